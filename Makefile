@@ -1,0 +1,44 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PORT ?= 8000
+PYTHON ?= python3
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: run install test lint format proto bench lock
+
+run: install  ## Serve MODEL on PORT; ARGS takes more flags
+	"$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
+
+install: .venv/.installed  ## Fill .venv with the pinned versions
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Tercet needs Python 3.11 or newer; set PYTHON." if sys.version_info < (3, 11) else 0)'
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: install  ## Run the tests; ARGS goes to pytest
+	scripts/install-redis
+	"$(BIN)/pytest" $(ARGS)
+
+lint: install  ## ruff, mypy, the import rules, and that the stubs match proto/
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	scripts/check-stubs
+
+format: install
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+proto: install  ## Regenerate the stubs after a change to proto/
+	scripts/generate-stubs shared
+
+bench: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+bench: install  ## Measure MODEL, beside the OpenAI server at PEER if one is given
+	"$(BIN)/python" bench/compare.py $(MODEL) $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+lock:  ## Pin what a new environment resolves to, keeping torch's version
+	scripts/lock $(PYTHON)

@@ -1,0 +1,83 @@
+"""A model's files: fetching them, reading its configuration, and telling two models apart."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tercet.errors import StartupError
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+# Subfolders and `consolidated` files hold the same weights again, for other engines.
+_NEVER_NEEDED = ["*/*", "consolidated*"]
+
+
+def fetch(model: str, *, revision: str | None = None, download_dir: Path | None = None, weights: bool = False) -> Path:
+    """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    if model.startswith(("/", ".", "~")):
+        raise StartupError(f"There is no folder {model}; give a model's folder or its Hugging Face name.")
+
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+
+    patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
+    try:
+        return Path(
+            snapshot_download(
+                model, revision=revision, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns=_NEVER_NEEDED
+            )
+        )
+    except errors.GatedRepoError:
+        raise StartupError(f"{model} is gated; accept its terms on Hugging Face and set HF_TOKEN.") from None
+    except errors.HFValidationError:
+        raise StartupError(f"{model!r} is neither a folder nor a Hugging Face name such as owner/model.") from None
+    except (OSError, ValueError) as error:
+        # Offline, a cache that another program filled may lack only files that are never read.
+        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(
+            config := try_to_load_from_cache(model, "config.json", download_dir, revision), str
+        ):
+            return Path(config).parent
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"Cannot fetch {model}; check the name, --revision and the network ({cause}).") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    config = read_json(folder / "config.json") | dict(overrides)
+    if not isinstance(config.get("vocab_size"), int):
+        raise StartupError(f"{folder / 'config.json'} has no vocab_size; give a text generation model.")
+    return config
+
+
+def context_len(config: Mapping[str, Any], requested: int | None) -> int:
+    trained: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    if trained is None:
+        if requested is None:
+            raise StartupError("The model does not state its context length; set --max-model-len.")
+        return requested
+    if requested is not None and requested > trained:
+        raise StartupError(f"--max-model-len is {requested}, but the model has {trained} positions; lower it.")
+    return requested or trained
+
+
+def tokenizer_fingerprint(folder: Path) -> str:
+    """Covers what gives token ids their meaning, and not the chat template, which may change on its own."""
+    digest = hashlib.sha256()
+    for name in _TOKENIZER_FILES:
+        if (path := folder / name).is_file():
+            digest.update(name.encode() + path.read_bytes())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,56 @@
+"""The `tercet` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from typing import NamedTuple
+
+from tercet import __version__, flags, lifecycle, logs
+from tercet.errors import StartupError
+from tercet.settings import GatewaySettings, RenderSettings, ServeSettings, ServiceSettings, WorkerSettings
+
+
+class _Command(NamedTuple):
+    settings: type[ServiceSettings]
+    module: str  # has `run(settings)`. Imported only when chosen, so a gateway needs none of a worker's libraries.
+    help: str
+
+
+_COMMANDS = {
+    "serve": _Command(ServeSettings, "tercet.supervisor", "Serve a model: start and supervise all three services"),
+    "gateway": _Command(GatewaySettings, "tercet_gateway.main", "Run the HTTP gateway alone"),
+    "render": _Command(RenderSettings, "tercet_render.main", "Run a model's chat template and tokenizer alone"),
+    "worker": _Command(WorkerSettings, "tercet_worker.main", "Run a model's engine alone"),
+}
+
+
+def parse(arguments: list[str]) -> tuple[str, ServiceSettings]:
+    parser = argparse.ArgumentParser(prog="tercet", description="An LLM inference server that speaks vLLM's API.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.help,
+            description=f"{command.help}. Every flag is also a variable: --log-level is TERCET_LOG_LEVEL.",
+            usage=f"tercet {name}{' MODEL' if 'model' in command.settings.model_fields else ''} [flags]",
+            allow_abbrev=False,
+        )
+        flags.add_flags(subparser, command.settings)
+    given = vars(parser.parse_args(list(flags.normalize(arguments))))
+    name = given.pop("command")
+    return name, flags.build(_COMMANDS[name].settings, given)
+
+
+def main() -> None:
+    try:
+        name, settings = parse(sys.argv[1:])
+        logs.configure(name, settings.log_level)
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
+        lifecycle.follow_supervisor()
+        importlib.import_module(_COMMANDS[name].module).run(settings)
+    except StartupError as error:
+        sys.exit(f"tercet: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,57 @@
+"""Every way in which a request, or a start, can fail. `tercet.rpc` maps these to gRPC and the gateway to HTTP."""
+
+from typing import ClassVar
+
+
+class StartupError(Exception):
+    """A service cannot start. The message is one sentence that says what to do."""
+
+
+class RequestError(Exception):
+    """A request failed. The message goes to the caller, so it holds no paths, addresses or tracebacks."""
+
+    status: ClassVar[int] = 500
+    type: ClassVar[str] = "InternalServerError"
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class InvalidRequest(RequestError):
+    """A well-formed request that breaks a rule."""
+
+    status = 400
+    type = "BadRequestError"
+
+
+class MalformedRequest(RequestError):
+    """Not JSON, or not of the route's schema."""
+
+    status = 400
+    type = "Bad Request"
+
+
+class UnknownModel(RequestError):
+    status = 404
+    type = "NotFoundError"
+
+
+class Unsupported(RequestError):
+    """The model does not serve this route."""
+
+    status = 501
+    type = "NotImplementedError"
+
+
+class Unavailable(RequestError):
+    """Nothing is wrong with the request; it may succeed later, or at another replica."""
+
+    status = 503
+    type = "Service Unavailable"
+
+
+def quoted(text: str, limit: int = 100) -> str:
+    """A caller's text, made short and harmless enough for a message or a log."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")

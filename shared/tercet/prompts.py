@@ -1,0 +1,20 @@
+"""Fitting a prompt into the context. Render does it for text, and the gateway for prompts that arrive as ids."""
+
+from tercet.errors import InvalidRequest
+from tercet.v1.render_pb2 import Prompt, PromptLimits
+
+
+def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:
+    """Truncate if asked to, then refuse a prompt that is empty or leaves no room. `field` is where it came from."""
+    truncated = limits.HasField("keep_tokens") and len(token_ids) > limits.keep_tokens
+    if truncated:
+        token_ids = token_ids[: limits.keep_tokens] if limits.keep_start else token_ids[-limits.keep_tokens :]
+    if not token_ids:
+        raise InvalidRequest(f"{field} gives no tokens; a prompt needs at least one.", param=field)
+    if len(token_ids) >= limits.context_len:
+        raise InvalidRequest(
+            f"{field} has {len(token_ids)} tokens, and the context holds {limits.context_len}, the reply included. "
+            "Shorten it, or set truncate_prompt_tokens.",
+            param="input_tokens" if len(token_ids) > limits.context_len else None,
+        )
+    return Prompt(token_ids=token_ids, truncated=truncated)

@@ -1,0 +1,59 @@
+"""gRPC as every service uses it: the same limits on both ends, and errors that keep their type across a call."""
+
+from typing import Any, NoReturn
+
+import grpc
+
+from tercet.errors import InvalidRequest, RequestError, StartupError, Unavailable, Unsupported
+
+MAX_MESSAGE_BYTES = 256 << 20
+
+_LIMITS = [("grpc.max_send_message_length", MAX_MESSAGE_BYTES), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+_PARAM = "tercet-param"
+_MAX_DETAILS = 1000  # they travel as metadata, which has a small limit of its own
+_CODES: dict[type[RequestError], grpc.StatusCode] = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Unsupported: grpc.StatusCode.UNIMPLEMENTED,
+    Unavailable: grpc.StatusCode.FAILED_PRECONDITION,
+}
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def new_server(host: str, port: int) -> grpc.aio.Server:
+    # With so_reuseport, a second service on a taken port would quietly share its traffic.
+    server = grpc.aio.server(options=[*_LIMITS, ("grpc.so_reuseport", 0)])
+    try:
+        server.add_insecure_port(host_port(host, port))
+    except RuntimeError:
+        raise StartupError(f"Cannot listen on {host_port(host, port)}; choose another --host or --port.") from None
+    return server
+
+
+def new_channel(address: str) -> grpc.aio.Channel:
+    options = [
+        *_LIMITS,
+        ("grpc.enable_http_proxy", 0),  # a proxy set for model downloads is not for traffic between services
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+    ]
+    return grpc.aio.insecure_channel(address, options)
+
+
+async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
+    metadata = ((_PARAM, error.param),) if error.param else ()
+    await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), error.message[:_MAX_DETAILS], metadata)
+
+
+def to_request_error(error: grpc.aio.AioRpcError, service: str) -> RequestError:
+    """What `abort` was given. gRPC's own messages name addresses, so they are not passed on."""
+    for kind, code in _CODES.items():
+        if error.code() == code:
+            param = error.trailing_metadata().get(_PARAM)
+            return kind(error.details() or "", param=None if param is None else str(param))
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+        return Unavailable(f"The {service} service is not answering.")
+    return RequestError(f"The {service} service failed.")

@@ -1,0 +1,165 @@
+"""Every setting, once. Each field is a `--flag` and a `TERCET_*` variable; `tercet.flags` makes the parser."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+def _parse_list(value: Any) -> Any:
+    """Words, comma-separated words, or a JSON list."""
+    if not isinstance(value, str | list):
+        return value
+    texts = [value] if isinstance(value, str) else value
+    if len(texts) == 1 and re.match(r'\[\s*["\]]', texts[0]):
+        return json.loads(texts[0])
+    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+
+
+def _parse_addresses(texts: list[str]) -> list[str]:
+    addresses = [address.strip() for text in texts for address in text.split(",")]
+    for address in addresses:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port or parts.path:
+            raise ValueError(f"{address!r} is not host:port")
+    return addresses
+
+
+def _parse_size(value: Any) -> Any:
+    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
+        return int(float(match[1]) * (1000 if match[2].islower() else 1024) ** ("kmg".index(match[2].lower()) + 1))
+    return value
+
+
+def _check_redis_url(url: str) -> str:
+    if urlsplit(url).scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("it must start with redis://, rediss:// or unix://")
+    return url
+
+
+_Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_parse_list)]
+_Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
+_Object = Annotated[
+    dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+]
+_Size = Annotated[PositiveInt, BeforeValidator(_parse_size)]
+_Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_ALWAYS_ON = "Accepted for vLLM's sake; this is always on"
+
+
+def _flag(default: Any, description: str, **rules: Any) -> Any:
+    return Field(default, description=description, **rules)
+
+
+class ServiceSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TERCET_", env_ignore_empty=True, enable_decoding=False, frozen=True)
+
+    host: str = _flag("127.0.0.1", "Address to listen on")
+    port: int = _flag(8000, "Port to listen on", ge=1, le=65535)
+    shutdown_timeout: NonNegativeFloat = _flag(30, "Seconds that requests get to finish after SIGTERM")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _Lowercase] = _flag("info", "Least level to log")
+    log_error_stack: bool = _flag(False, "Log the traceback of refused requests too; failures always have theirs")
+
+
+class _RedisSettings(ServiceSettings):
+    redis_url: Annotated[str, AfterValidator(_check_redis_url)] | None = _flag(
+        None, "Redis for admission leases and load reports; without it they are kept in memory"
+    )
+
+
+class ModelSettings(ServiceSettings):
+    """What render and worker must agree on."""
+
+    model: str = _flag(..., "A Hugging Face name or a folder")
+    served_model_name: _Words = _flag([], "Names that requests may use, in place of MODEL; replies carry the first")
+    revision: str | None = _flag(None, "Branch, tag or commit on Hugging Face")
+    download_dir: Path | None = _flag(None, "Where to keep downloads, in place of the Hugging Face cache")
+    tokenizer: str | None = _flag(None, "Take the tokenizer from this name or folder")
+    trust_remote_code: bool = _flag(False, "Run tokenizer code that comes with the model")
+    hf_overrides: _Object = _flag({}, "JSON object of values that replace those in config.json")
+    max_model_len: Annotated[
+        _Size | None, BeforeValidator(lambda value: None if value in ("auto", "-1", -1) else value)
+    ] = _flag(None, "Most tokens in a prompt and its reply; by default the model's, or what the cache holds")
+    runner: Literal["auto", "generate"] = _flag("auto", "What the model is used for")
+    convert: Literal["auto", "none"] = _flag("auto", "Adapt the model to another task")
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+
+class RenderSettings(ModelSettings):
+    tokenizer_mode: Literal["auto", "hf"] = _flag("auto", "Which library tokenizes")
+    chat_template: str | None = _flag(None, "A Jinja file, or the template itself, in place of the model's")
+    chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
+        "auto", "Give the template a message's parts joined by newlines (string) or as a list (openai)"
+    )
+    default_chat_template_kwargs: _Object = _flag({}, "JSON object of template variables; a request's own win")
+    generation_config: str = _flag("auto", "Sampling defaults: the model's (auto), none (vllm), or a folder's")
+    override_generation_config: _Object = _flag({}, "JSON object of sampling defaults that replace those")
+
+
+class WorkerSettings(ModelSettings, _RedisSettings):
+    kernels: Literal["auto", "cpu", "reference"] = _flag("auto", "Back end; auto is cpu where there is no GPU")
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
+    ] = _flag("auto", "Number format of the weights; auto is the checkpoint's")
+    kv_cache_dtype: Literal["auto"] = _flag("auto", "Number format of the cache: float16 on cpu, else the weights'")
+    load_format: Literal["auto", "safetensors"] = _flag("auto", "File format of the weights")
+    num_threads: PositiveInt | None = _flag(None, "Compute threads; by default one for each core that is available")
+    enforce_eager: bool = _flag(False, "Run a step operation by operation, rather than replaying a recording")
+    max_num_seqs: PositiveInt = _flag(128, "Most sequences in one step")
+    max_num_batched_tokens: _Size | None = _flag(None, "Most tokens in one step; by default 512 on a CPU, else 8192")
+    enable_chunked_prefill: bool = _flag(True, "Spread a long prompt over several steps")
+    enable_prefix_caching: bool = _flag(True, "Reuse the cache of prompts that start alike")
+    scheduling_policy: Literal["fcfs", "priority"] = _flag("fcfs", "Order of service; fcfs ignores `priority`")
+    block_size: PositiveInt = _flag(32, "Tokens in a cache block; a multiple of 16 on cpu")
+    gpu_memory_utilization: float = _flag(0.92, "Most of the device's memory for weights and cache", gt=0, le=1)
+    kv_cache_memory_bytes: _Size | None = _flag(None, "Size of the cache; by default up to 4G on a CPU")
+    num_gpu_blocks_override: PositiveInt | None = _flag(None, "Size of the cache in blocks, on any device")
+    tensor_parallel_size: int = _flag(1, "Devices that share each layer; only 1", ge=1, le=1)
+    pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
+    data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
+    step_timeout: PositiveFloat = _flag(60, "Seconds without a step after which the engine counts as stuck")
+    disable_log_stats: bool = _flag(False, "Do not log throughput and load every ten seconds")
+
+
+class HttpSettings(_RedisSettings):
+    api_key: _Words = Field(
+        default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [],
+        description="Keys that clients may send as `Authorization: Bearer`; by default VLLM_API_KEY",
+    )
+    allowed_origins: _Words = _flag([], "Origins that browsers may call from (CORS)")
+    root_path: str = _flag("", "Path prefix under which a proxy serves the gateway")
+    ssl_keyfile: Path | None = _flag(None, "TLS private key")
+    ssl_certfile: Path | None = _flag(None, "TLS certificate")
+    max_body_bytes: _Size = _flag(8 << 20, "Largest request body", le=64 << 20)
+    max_logprobs: int = _flag(20, "Most alternatives for each token; -1 allows the whole vocabulary", ge=-1)
+    max_num_queued_reqs: _Size = _flag(32768, "Most unfinished sequences for each model")
+    max_num_queued_tokens: _Size = _flag(16 << 20, "Refuse requests while a model has this many tokens to prefill")
+    seed: int | None = _flag(None, "Make the seeds picked for requests that have none repeat from start to start")
+    worker_timeout: float = _flag(10, "Seconds of silence after which a worker counts as dead", ge=2)
+    sse_keep_alive_interval: NonNegativeFloat = _flag(
+        0, "Seconds of silence before a stream gets a comment; 0 is never"
+    )
+    enable_force_include_usage: bool = _flag(False, "Put usage on every chunk of every stream")
+    enable_log_requests: bool = _flag(False, "Log each request's parameters and outcome, and at debug level its prompt")
+    enable_prompt_tokens_details: bool = _flag(False, _ALWAYS_ON)
+    enable_request_id_headers: bool = _flag(False, _ALWAYS_ON)
+    enable_server_load_tracking: bool = _flag(False, _ALWAYS_ON)
+
+
+class GatewaySettings(HttpSettings):
+    render: _Addresses = _flag(..., "Render services, as host:port; a host may resolve to many")
+    workers: _Addresses = _flag([], "Workers, as host:port; a host may resolve to many")
+
+
+class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
+    num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores among them")
