@@ -1,0 +1,3 @@
+"""The worker service: token ids in, token ids out. Private: nothing here is a stable Python API."""
+
+__all__: list[str] = []

@@ -1,0 +1,96 @@
+"""What goes into the engine and what comes out. These mirror `worker.proto`, which explains each field."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import chain
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    stop_token_ids: frozenset[int] = frozenset()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[Sequence[int]] = ()
+    logprobs: int | None = None
+    logprob_token_ids: Sequence[int] = ()
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    prompt_token_ids: Sequence[int]
+    sampling: Sampling
+    output_token_ids: Sequence[int] = ()
+    seed: int = 0
+    choice_index: int = 0
+    priority: int = 0
+    cache_scope: bytes = b""
+
+    def fault(self, vocab_size: int, context_len: int) -> str | None:
+        """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""
+        s = self.sampling
+        tokens = (self.prompt_token_ids, self.output_token_ids, s.stop_token_ids, s.logit_bias, s.allowed_token_ids)
+        if any(
+            ids and not 0 <= min(ids) <= max(ids) < vocab_size for ids in (*tokens, s.logprob_token_ids, *s.bad_words)
+        ):
+            return "a token id is outside the vocabulary"
+        if not self.prompt_token_ids or not all(s.bad_words):
+            return "the prompt or a bad word is empty"
+        if len(self.prompt_token_ids) + len(self.output_token_ids) >= context_len:
+            return "the sequence does not fit the context"
+        if self.output_token_ids and len(self.output_token_ids) >= s.max_tokens:
+            return "the sequence has already finished"
+        numbers = (s.temperature, s.presence_penalty, s.frequency_penalty, s.repetition_penalty)
+        in_range = (s.temperature == 0 or 1e-5 <= s.temperature <= 1e5) and 0 < s.top_p <= 1 and 0 <= s.min_p <= 1
+        if not (
+            in_range and s.repetition_penalty > 0 and all(map(math.isfinite, chain(numbers, s.logit_bias.values())))
+        ):
+            return "a sampling value is out of range"
+        return None
+
+
+class Finish(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+    ERROR = "error"
+
+
+class TokenLogprobs(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+    ranks: list[int]
+
+
+class Update(NamedTuple):
+    """News of one request. Its last has `finish` set; an aborted request gets no more."""
+
+    id: int
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    cached_tokens: int = 0
+    finish: Finish | None = None
+    error: str = ""
+
+
+class Load(NamedTuple):
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0

@@ -1,0 +1,180 @@
+"""Decides which tokens each step computes. It touches no tensors."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple
+
+from tercet_worker.engine.blocks import BlockPool
+from tercet_worker.engine.messages import Finish, Load, Request, TokenLogprobs, Update
+from tercet_worker.engine.sequence import Chunk, Sequence
+
+_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    context_len: int
+    num_blocks: int
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    chunked_prefill: bool = True
+    prefix_caching: bool = True
+    by_priority: bool = False
+
+    def __post_init__(self) -> None:
+        # With these, any one sequence can run alone, so none can block the queue for ever.
+        if self.num_blocks * self.block_size < self.context_len:
+            raise ValueError("the cache is smaller than the context")
+        if not self.chunked_prefill and self.max_num_batched_tokens < self.context_len:
+            raise ValueError("without chunked prefill, a step must hold the whole context")
+
+
+class Result(NamedTuple):
+    """What a step found for one chunk."""
+
+    token_id: int | None = None
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    error: str = ""
+
+
+class Scheduler:
+    """Call `plan`, compute the chunks, then `settle` them (or `restart`). Add and abort only between steps."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.num_blocks)
+        self.running: list[Sequence] = []  # both in order of rank
+        self.waiting: list[Sequence] = []
+        self._by_id: dict[int, Sequence] = {}
+        self._arrivals = count()
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._by_id
+
+    @property
+    def load(self) -> Load:
+        usage = 1 - self.pool.num_free / self.pool.num_blocks
+        totals = self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._preemptions
+        return Load(len(self.running), len(self.waiting), usage, *totals)
+
+    def add(self, request: Request) -> None:
+        sequence = Sequence(request, (request.priority if self.config.by_priority else 0, next(self._arrivals)))
+        self._by_id[request.id] = sequence
+        insort(self.waiting, sequence, key=_rank)
+
+    def abort(self, request_id: int) -> None:
+        if (sequence := self._by_id.pop(request_id, None)) is not None:
+            queue = self.running if sequence.blocks else self.waiting
+            del queue[bisect_left(queue, sequence.rank, key=_rank)]
+            self._release(sequence)
+
+    def plan(self) -> list[Chunk]:
+        """Every running sequence gets a token; prompts share what is left of the budget, in order of rank."""
+        preemptions = self._preemptions
+        self._grow_running()
+        budget = self.config.max_num_batched_tokens - len(self.running)
+        chunks = []
+        for sequence in self.running:
+            extra = min(len(sequence.token_ids) - sequence.num_computed - 1, budget)
+            chunks.append(self._take(sequence, 1 + extra))
+            budget -= extra
+        while self.waiting and budget and len(self.running) < self.config.max_num_seqs:
+            sequence = self.waiting[0]
+            if self._preemptions > preemptions or not self._admit(sequence, budget):
+                break
+            insort(self.running, self.waiting.pop(0), key=_rank)
+            size = min(len(sequence.token_ids) - sequence.num_computed, budget)
+            chunks.append(self._take(sequence, size))
+            budget -= size
+        return chunks
+
+    def settle(self, chunks: list[Chunk], results: list[Result]) -> list[Update]:
+        updates = []
+        for (sequence, _, end), (token_id, logprobs, prompt_logprobs, error) in zip(chunks, results, strict=True):
+            sequence.num_computed = end
+            sequence.num_scored += len(prompt_logprobs)
+            if token_id is not None:
+                sequence.token_ids.append(token_id)
+                self._generated_tokens += 1
+            finish = Finish.ERROR if error else self._finish(sequence, token_id)
+            if finish:
+                self.abort(sequence.request.id)
+            if finish or token_id is not None or prompt_logprobs:
+                tokens, scores = () if token_id is None else (token_id,), (logprobs,) if logprobs else ()
+                cached, sequence.cached_tokens = sequence.cached_tokens or 0, 0
+                updates.append(Update(sequence.request.id, tokens, scores, prompt_logprobs, cached, finish, error))
+        return updates
+
+    def restart(self) -> None:
+        """Distrust the whole cache, after a step that left blocks unwritten. Sequences lose no tokens, only time."""
+        while self.running:
+            self._preempt_last()
+        self.pool.forget()
+
+    def _finish(self, sequence: Sequence, token_id: int | None) -> Finish | None:
+        sampling = sequence.request.sampling
+        if token_id is None:
+            return Finish.LENGTH if sequence.num_computed == len(sequence.token_ids) else None
+        if token_id in sampling.stop_token_ids:
+            return Finish.STOP
+        if sequence.num_output >= sampling.max_tokens or len(sequence.token_ids) >= self.config.context_len:
+            return Finish.LENGTH
+        return None
+
+    def _grow_running(self) -> None:
+        """Give each running sequence room for its newest token, at the expense of those that rank last."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            if len(sequence.token_ids) <= len(sequence.blocks) * self.config.block_size:
+                index += 1
+            elif blocks := self.pool.acquire(1):
+                sequence.blocks.extend(blocks)
+            else:
+                self._preempt_last()
+
+    def _preempt_last(self) -> None:
+        sequence = self.running.pop()
+        self._release(sequence)
+        insort(self.waiting, sequence, key=_rank)
+        self._preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        sequence.num_computed = 0
+
+    def _admit(self, sequence: Sequence, budget: int) -> bool:
+        """Take blocks for all the tokens at once, so that a prompt is never begun only to be preempted for room."""
+        size, length = self.config.block_size, len(sequence.token_ids)
+        cached = []
+        if self.config.prefix_caching:
+            # The cache holds no logits, so the last token, and any that is yet to be scored, must be computed.
+            reusable = sequence.unscored.start if sequence.unscored else length - 1
+            cached = self.pool.find(sequence.hash_of_block(index, size) for index in range(reusable // size))
+        if not self.config.chunked_prefill and length - len(cached) * size > budget:
+            return False
+        if (blocks := self.pool.acquire(-(-length // size) - len(cached), cached)) is None:
+            return False
+        sequence.blocks.extend(blocks)
+        sequence.num_computed = len(cached) * size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.num_computed, sequence.num_prompt)
+            self._prompt_tokens += sequence.num_prompt
+            self._cached_tokens += sequence.cached_tokens
+        return True
+
+    def _take(self, sequence: Sequence, num_tokens: int) -> Chunk:
+        """Blocks are published before they are computed. Each layer writes all of a step's keys before it reads any,
+        so prompts that arrive together can share a prefix within the one step that computes it."""
+        start, end, size = sequence.num_computed, sequence.num_computed + num_tokens, self.config.block_size
+        if self.config.prefix_caching:
+            for index in range(start // size, end // size):
+                self.pool.publish(sequence.blocks[index], sequence.hash_of_block(index, size))
+        return Chunk(sequence, start, end)

@@ -1,0 +1,62 @@
+"""A request's progress."""
+
+from array import array
+from typing import NamedTuple
+
+from tercet_worker.engine.blocks import block_hash, scope_hash
+from tercet_worker.engine.messages import Request
+
+
+class Sequence:
+    __slots__ = (
+        "_hashes",
+        "blocks",
+        "cached_tokens",
+        "num_computed",
+        "num_prompt",
+        "num_scored",
+        "rank",
+        "request",
+        "token_ids",
+    )
+
+    def __init__(self, request: Request, rank: tuple[int, int]) -> None:
+        self.request = request
+        self.rank = rank  # lower is served first and preempted last
+        self.token_ids = array("q", request.prompt_token_ids)
+        self.token_ids.extend(request.output_token_ids)
+        self.num_prompt = len(request.prompt_token_ids)
+        self.num_computed = 0  # tokens whose keys and values are in `blocks`
+        self.num_scored = 0  # prompt positions whose logprobs have been reported
+        self.blocks = array("q")
+        self.cached_tokens: int | None = None  # set when first admitted
+        self._hashes = [scope_hash(request.cache_scope)]
+
+    @property
+    def num_output(self) -> int:
+        return len(self.token_ids) - self.num_prompt
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, each to score the prompt token after it."""
+        return (
+            range(0) if self.request.sampling.prompt_logprobs is None else range(self.num_scored, self.num_prompt - 1)
+        )
+
+    def hash_of_block(self, index: int, block_size: int) -> bytes:
+        while (known := len(self._hashes) - 1) <= index:
+            tokens = self.token_ids[known * block_size : (known + 1) * block_size]
+            self._hashes.append(block_hash(self._hashes[-1], tokens.tobytes()))
+        return self._hashes[index + 1]
+
+
+class Chunk(NamedTuple):
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        return self.end == len(self.sequence.token_ids) and self.sequence.request.sampling.max_tokens > 0

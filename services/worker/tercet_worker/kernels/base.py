@@ -1,0 +1,141 @@
+"""The interface between a model and a back end.
+
+Activations are `[rows, features]`: one row for each token of the step, whichever sequence it belongs to.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """The tokens of one step. All int64. A sequence's rows are adjacent, and their positions consecutive."""
+
+    token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows] where each token's key and value go: block id * block size + offset
+    row_starts: Tensor  # [sequences + 1] sequence i has rows row_starts[i] to row_starts[i + 1]
+    block_starts: Tensor  # [sequences + 1] the same, into block_ids
+    block_ids: Tensor  # the sequences' block tables, end to end
+
+
+class Draw(NamedTuple):
+    """How to choose one token. The filters apply in this order: temperature, min_p, top_k, top_p."""
+
+    temperature: float  # 0 takes the likeliest token
+    min_p: float
+    top_k: int  # 0 keeps every token
+    top_p: float
+    uniform: float  # in [0, 1): the place in the cumulative distribution, taken in order of token id
+
+
+NO_TOKEN = -1
+"""Sampled from a row that holds a NaN or +inf, or nothing but -inf."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's parameters, in a layout that only the back end that made them knows."""
+
+    weight: Tensor
+    bias: Tensor | None
+    out_features: int
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    num_layers: int
+    num_kv_heads: int
+    head_size: int
+    block_size: int
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.num_layers * self.num_kv_heads * self.head_size * self.block_size * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's keys and values. The block id comes first; the rest of the layout is the back end's."""
+
+    keys: Tensor
+    values: Tensor
+    shape: CacheShape
+
+
+Forward = Callable[[Batch], Tensor]
+
+
+class Kernels(ABC):
+    name: ClassVar[str]
+    block_multiple: ClassVar[int] = 1
+    """The cache's block size must be a multiple of this."""
+
+    device: torch.device
+    dtype: torch.dtype
+    """Of the weights."""
+    activation_dtype: torch.dtype
+    cache_dtype: torch.dtype
+
+    @property
+    @abstractmethod
+    def hardware(self) -> str:
+        """What the kernels run on, as far as it can change their results."""
+
+    @abstractmethod
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Copy `[out_features, in_features]` weights for `linear` or `embed`. The caller's tensor can be freed."""
+
+    @abstractmethod
+    def gated_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """As `matrix`, for `gated_linear`: the gate's rows, then the up projection's."""
+
+    @abstractmethod
+    def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]: ...
+
+    @abstractmethod
+    def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """RMS normalization."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias + residual`"""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`silu(gate(x)) * up(x)`"""
+
+    @abstractmethod
+    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        """Rotate queries and keys, write keys and values to the cache, and return the queries.
+
+        `rotary` is float32 `[positions, head_size]`: the cosines, then the sines.
+        """
+
+    @abstractmethod
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float) -> Tensor:
+        """Causal attention over the cache, which must hold this step's tokens already."""
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Of float32 rows."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        """One token, or `NO_TOKEN`, for each float32 row. Tokens that tie at a filter's edge are all kept."""
+
+    def capture(self, forward: Forward, max_rows: int) -> Forward:
+        """Return a faster `forward`, whose result is valid only until its next call.
+
+        `forward` must touch activations through this object's operations alone.
+        """
+        return forward
+
+    def close(self) -> None:  # noqa: B027 (most back ends hold nothing)
+        """Stop any threads."""

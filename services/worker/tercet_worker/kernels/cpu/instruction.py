@@ -1,0 +1,46 @@
+"""The records through which Python tells the kernels what to do. Arrays are addresses; strides count elements."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import from_dtype
+
+from tercet_worker.kernels.base import Batch, Draw
+from tercet_worker.kernels.cpu.native import record_reader
+
+EMBED, NORM, LINEAR, GATED_LINEAR, ROTATE, ATTEND, LOG_SOFTMAX, SAMPLE = range(8)
+BFLOAT16, FLOAT16, FLOAT32 = range(3)
+
+
+class Instruction(NamedTuple):
+    """One operation, for any number of rows."""
+
+    operation: int
+    out: int = 0
+    out_stride: int = 0
+    out_width: int = 0
+    x: int = 0
+    x_stride: int = 0
+    x_width: int = 0
+    weight: int = 0  # a packed matrix, a norm's weights, the rotary table, or the draws
+    weight_format: int = 0
+    bias: int = 0
+    residual: int = 0
+    residual_stride: int = 0
+    keys: int = 0
+    values: int = 0
+    block_stride: int = 0
+    block_size: int = 0
+    num_kv_heads: int = 0
+    head_size: int = 0
+    scalar: float = 0.0  # a norm's epsilon, or attention's scale
+
+
+INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
+DRAW = np.dtype(list(Draw.__annotations__.items()))
+STEP = np.dtype([(name, int) for name in ("rows", "sequences", *Batch._fields)])
+"""What changes from one run of a program to the next."""
+
+instruction_at = record_reader(from_dtype(INSTRUCTION))
+draw_at = record_reader(from_dtype(DRAW))
+step_at = record_reader(from_dtype(STEP))

@@ -1,0 +1,115 @@
+"""Linear layers and embedding look-ups over packed weights.
+
+A matrix is stored as `[panels, in_features, PANEL]`, so that a tile reads one unbroken stream of memory.
+"""
+
+import torch
+from torch import Tensor
+
+from tercet_worker.kernels.cpu.instruction import BFLOAT16, FLOAT16, FLOAT32, GATED_LINEAR
+from tercet_worker.kernels.cpu.native import Floats, Record, ceil_div, floats_at, halves_at, ints_at, kernel
+from tercet_worker.kernels.cpu.target import LANES, LINEAR_ROWS, PANEL
+from tercet_worker.kernels.cpu.tiles import weight_tile
+from tercet_worker.kernels.cpu.vectors import exp, float_from_bits, from_half, load, load_first, splat, store_first
+
+SCRATCH_FLOATS = LINEAR_ROWS * PANEL
+_BAND_FLOATS = 96 * 1024
+"""Inputs are taken in bands of rows about this large, which stay in the L2 cache while the weights pass by."""
+_PREFETCH_BYTES = 4096
+
+
+def pad_rows(weight: Tensor, multiple: int) -> Tensor:
+    missing = -len(weight) % multiple
+    return torch.cat([weight, weight.new_zeros(missing, *weight.shape[1:])]) if missing else weight
+
+
+def pair_gate_and_up(weight: Tensor) -> Tensor:
+    """Alternate vectors of gate and up rows, so that one tile holds both factors of its outputs."""
+    return torch.stack([pad_rows(half, LANES).unflatten(0, (-1, LANES)) for half in weight.chunk(2)], 1).flatten(0, 2)
+
+
+def pack(weight: Tensor, out: Tensor) -> None:
+    """Copy `[panels * PANEL, in_features]` weights into `out`, in the order that `weight_tile` reads."""
+    if out.dtype == torch.bfloat16:
+        pairs = weight.unflatten(0, (len(out), -1, 2, LANES))
+        out.unflatten(2, (-1, LANES, 2)).copy_(pairs.permute(0, 4, 1, 3, 2))
+    else:
+        out.copy_(weight.unflatten(0, (-1, PANEL)).transpose(1, 2))
+
+
+@kernel
+def _panels(op: Record) -> int:
+    return ceil_div(op.out_width, PANEL // 2 if op.operation == GATED_LINEAR else PANEL)
+
+
+@kernel
+def _band_rows(op: Record, rows: int) -> int:
+    """Bands of equal height, so that none is left with too few rows to pay for reading the weights."""
+    bands = ceil_div(rows, max(_BAND_FLOATS // op.x_width, 4 * LINEAR_ROWS))
+    return ceil_div(rows, bands * LINEAR_ROWS) * LINEAR_ROWS
+
+
+@kernel
+def count_linear_tasks(op: Record, rows: int) -> int:
+    return ceil_div(rows, _band_rows(op, rows)) * _panels(op)
+
+
+@kernel
+def linear(op: Record, step: Record, task: int, sums: Floats) -> None:
+    """One panel of columns, for one band of rows."""
+    panels, band_rows = _panels(op), _band_rows(op, step.rows)
+    panel, row = task % panels, task // panels * band_rows
+    end = min(row + band_rows, step.rows)
+    row_bytes = PANEL * (4 if op.weight_format == FLOAT32 else 2)
+    weights = op.weight + panel * op.x_width * row_bytes
+    tiles = ceil_div(end - row, LINEAR_ROWS)
+    # One tile is bound by memory, and prefetches just ahead of itself. Several share the fetching of the next panel.
+    prefetch_step = ceil_div(row_bytes, tiles)
+    prefetch = weights + (_PREFETCH_BYTES if tiles == 1 else op.x_width * row_bytes)
+    for tile in range(tiles):
+        rows = ceil_div(end - row, tiles - tile)
+        x = floats_at(op.x) + row * op.x_stride
+        weight_tile(sums, x, op.x_stride, rows, op.x_width, weights, op.weight_format, prefetch, prefetch_step)
+        for index in range(rows):
+            _finish_row(op, sums + index * PANEL, row + index, panel * PANEL)
+        prefetch += op.x_width * prefetch_step
+        row += rows
+
+
+@kernel
+def _finish_row(op: Record, sums: Floats, row: int, first: int) -> None:
+    out, bias = floats_at(op.out) + row * op.out_stride, floats_at(op.bias) + first
+    if op.operation == GATED_LINEAR:
+        for offset in range(0, PANEL, 2 * LANES):
+            gate, up = load(sums + offset), load(sums + offset + LANES)
+            if op.bias:
+                gate, up = gate + load(bias + offset), up + load(bias + offset + LANES)
+            column = (first + offset) // 2
+            store_first(out + column, op.out_width - column, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+    else:
+        residual = floats_at(op.residual) + row * op.residual_stride
+        for offset in range(0, PANEL, LANES):
+            value, column = load(sums + offset), first + offset
+            if op.bias:
+                value = value + load(bias + offset)
+            if op.residual:
+                value = value + load_first(residual + column, op.out_width - column, 0.0)
+            store_first(out + column, op.out_width - column, value)
+
+
+@kernel
+def embed(op: Record, step: Record, row: int) -> None:
+    """Read a token's row back out of a packed matrix, so that tied embeddings are stored once."""
+    token = ints_at(step.token_ids)[row]
+    out, column = floats_at(op.out) + row * op.out_stride, token % PANEL
+    if op.weight_format == BFLOAT16:
+        column = column // (2 * LANES) * (2 * LANES) + column % LANES * 2 + column // LANES % 2
+    first = token // PANEL * op.out_width * PANEL + column
+    for feature in range(op.out_width):
+        place = first + feature * PANEL
+        if op.weight_format == BFLOAT16:
+            out[feature] = float_from_bits(int(halves_at(op.weight)[place]) << 16)
+        elif op.weight_format == FLOAT16:
+            out[feature] = from_half(halves_at(op.weight)[place])
+        else:
+            out[feature] = floats_at(op.weight)[place]

@@ -1,0 +1,52 @@
+"""Memory for the cpu kernels: huge pages for what is streamed, and reusable buffers for a recorded step."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 256 << 20
+_LINE_BYTES = 64
+
+
+def huge_pages(size: int) -> Tensor:
+    """Zeroed bytes that take up memory only once touched. Huge pages spare a stream of weights its TLB misses."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # the system has none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class Arena:
+    """Lays tensors end to end on huge pages, which most matrices are too small to fill alone."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = huge_pages(max(size, _SLAB_BYTES))
+        taken, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
+        return taken.view(dtype).view(shape)
+
+
+class Activations:
+    """Buffers for a step that is being recorded. One is used again once the model has dropped its last reference."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._idle: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def take(self, rows: int, width: int) -> Tensor:
+        idle = self._idle[rows, width]
+        # Rows an odd number of cache lines apart never compete for the same sets of the cache.
+        line = _LINE_BYTES // 4
+        buffer = idle.pop() if idle else self._arena.take((rows, (math.ceil(width / line) | 1) * line), torch.float32)
+        view = buffer[:, :width]
+        weakref.finalize(view, idle.append, buffer)
+        return view

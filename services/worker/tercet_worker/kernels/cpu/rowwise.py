@@ -1,0 +1,58 @@
+"""Operations on one row at a time. Value `i` always falls in lane `i % LANES`, which fixes every sum's order."""
+
+import math
+
+from tercet_worker.kernels.cpu.native import Floats, Record, floats_at, kernel
+from tercet_worker.kernels.cpu.target import LANES
+from tercet_worker.kernels.cpu.vectors import (
+    exp,
+    fma,
+    lane_max,
+    lane_sum,
+    load_first,
+    maximum,
+    splat,
+    store,
+    store_first,
+)
+
+
+@kernel
+def highest(x: Floats, count: int) -> float:
+    best = splat(-math.inf)
+    for i in range(0, count, LANES):
+        best = maximum(load_first(x + i, count - i, -math.inf), best)
+    return lane_max(best)  # type: ignore[no-any-return]
+
+
+@kernel
+def exponentiate(out: Floats, x: Floats, count: int, shift: float, scale: float) -> float:
+    """`out = exp((x - shift) * scale)`, then zeros to the end of the last vector. Returns the sum."""
+    total, shifts, scales = splat(0.0), splat(shift), splat(scale)
+    for i in range(0, count, LANES):
+        weights = exp((load_first(x + i, count - i, -math.inf) - shifts) * scales)
+        store(out + i, weights)
+        total = total + weights
+    return lane_sum(total)  # type: ignore[no-any-return]
+
+
+@kernel
+def norm(op: Record, row: int) -> None:
+    x, out, width = floats_at(op.x) + row * op.x_stride, floats_at(op.out) + row * op.out_stride, op.x_width
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        value = load_first(x + i, width - i, 0.0)
+        squares = fma(value, value, squares)
+    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + op.scalar))
+    for i in range(0, width, LANES):
+        weight = load_first(floats_at(op.weight) + i, width - i, 0.0)
+        store_first(out + i, width - i, load_first(x + i, width - i, 0.0) * scale * weight)
+
+
+@kernel
+def log_softmax(op: Record, row: int, scratch: Floats) -> None:
+    x, out, width = floats_at(op.x) + row * op.x_stride, floats_at(op.out) + row * op.out_stride, op.x_width
+    shift = highest(x, width)
+    log_total = splat(math.log(exponentiate(scratch, x, width, shift, 1.0)))
+    for i in range(0, width, LANES):
+        store_first(out + i, width - i, load_first(x + i, width - i, 0.0) - splat(shift) - log_total)

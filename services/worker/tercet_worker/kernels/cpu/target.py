@@ -1,0 +1,37 @@
+"""The instruction set that Numba compiles for, and the tile shapes that fill its vector registers."""
+
+import platform
+from typing import NamedTuple
+
+from llvmlite import binding
+from numba import config
+
+
+class Target(NamedTuple):
+    name: str
+    lanes: int  # float32 values in a vector
+    panel_vectors: int  # a linear tile is this many vectors wide (an even number)...
+    linear_rows: int  # ...and up to this many rows high
+    attention_vectors: int
+    attention_rows: int
+
+
+def _detect() -> Target | None:
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return Target("neon", 4, 4, 5, 4, 5)
+    features = set((config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
+    if "+avx512f" in features:
+        return Target("avx512", 16, 2, 12, 4, 6)
+    if {"+avx2", "+fma", "+f16c"} <= features:
+        return Target("avx2", 8, 2, 6, 4, 3)
+    return None
+
+
+_target = _detect()
+if _target is None:
+    raise ImportError("the cpu kernels need a processor with AVX2, AVX-512 or NEON")
+
+NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _target
+PANEL = PANEL_VECTORS * LANES
+"""Output columns whose weights are stored together."""
+ATTENTION_WIDTH = ATTENTION_VECTORS * LANES

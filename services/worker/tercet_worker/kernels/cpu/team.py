@@ -1,0 +1,95 @@
+"""The Python side of a team of threads: compiles the interpreter, owns its working memory, and runs programs."""
+
+import functools
+import hashlib
+import logging
+import os
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numba import config, njit
+
+from tercet_worker.kernels.base import Batch
+from tercet_worker.kernels.cpu import interpreter, target
+from tercet_worker.kernels.cpu.instruction import INSTRUCTION, Instruction
+from tercet_worker.kernels.cpu.native import INT, OPTIONS, VOID
+
+_log = logging.getLogger(__name__)
+_NO_BATCH = (0,) * (1 + len(Batch._fields))
+
+
+@functools.cache
+def _compile() -> Callable[[int, int, int], None]:
+    # Numba notices changes to the entry point's own file only, so the folder's name covers all the others.
+    package = Path(__file__).parent
+    sources = b"".join(path.read_bytes() for path in sorted([*package.glob("*.py"), package.parent / "base.py"]))
+    root = os.environ.get("NUMBA_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
+    folder = Path(root).expanduser() / f"kernels-{target.NAME}-{hashlib.sha256(sources).hexdigest()[:16]}"
+    if not any(folder.glob("*/*.nbc")):
+        _log.info("Compiling the cpu kernels for %s; later starts reuse them", target.NAME)
+    config.CACHE_DIR = str(folder)
+    try:
+        compiled = njit(cache=True, **OPTIONS)(interpreter.take_part)
+    except RuntimeError:
+        _log.warning("Cannot write to %s, so every start will compile; set NUMBA_CACHE_DIR", folder)
+        compiled = njit(**OPTIONS)(interpreter.take_part)
+    return compiled.compile(VOID(INT, INT, INT))  # type: ignore[no-any-return]
+
+
+class Program:
+    """Instructions to run in order. Whoever made it keeps the memory that they point to alive."""
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self._records = np.array(instructions, INSTRUCTION)
+        self.address: int = self._records.ctypes.data
+        self.length = len(instructions)
+
+
+class Team:
+    """The calling thread and `threads - 1` helpers, which stay in native code and never take the GIL."""
+
+    def __init__(self, threads: int) -> None:
+        self._take_part = _compile()
+        self._threads = threads
+        self._wake_reader, self._wake_writer = os.pipe()
+        self._state = torch.zeros(interpreter.STATE_INTS, dtype=torch.int64)
+        self._state[interpreter.THREADS] = threads
+        self._state[interpreter.WAKE_READER] = self._wake_reader
+        self._state[interpreter.WAKE_WRITER] = self._wake_writer
+        self._counters = torch.empty(0, dtype=torch.int64)
+        self._scratch = torch.empty((threads, 0), dtype=torch.uint8)
+        self._float_bytes = self._int_bytes = 0
+        self._last_job: object = None
+        self._helpers = [threading.Thread(target=self._help, args=(n,), daemon=True) for n in range(1, threads)]
+        for helper in self._helpers:
+            helper.start()
+
+    def _help(self, thread: int) -> None:
+        self._take_part(self._state.data_ptr(), thread, 0)
+
+    def reserve(self, floats: int, ints: int = 0) -> None:
+        """Give each thread at least this much scratch memory, from now on."""
+        if 4 * floats > self._float_bytes or 8 * ints > self._int_bytes:
+            self._float_bytes = max(self._float_bytes, -(-floats // 16) * 64)
+            self._int_bytes = max(self._int_bytes, -(-ints // 8) * 64)
+            self._scratch = torch.empty((self._threads, self._float_bytes + self._int_bytes), dtype=torch.uint8)
+
+    def run(self, program: Program, rows: int, batch: Batch | None = None) -> None:
+        if (needed := program.length * (self._threads + 1) * interpreter.LINE) > self._counters.numel():
+            self._counters = torch.empty(needed, dtype=torch.int64)
+        memory = (self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0), self._float_bytes)
+        arrays = (batch.row_starts.numel() - 1, *(part.data_ptr() for part in batch)) if batch else _NO_BATCH
+        job = array("q", (program.address, program.length, *memory, rows, *arrays))
+        self._take_part(self._state.data_ptr(), 0, job.buffer_info()[0])
+        # A helper that found no task may read these until the next launch has waited for it.
+        self._last_job = (program, self._counters)
+
+    def close(self) -> None:
+        os.close(self._wake_writer)
+        for helper in self._helpers:
+            helper.join()
+        os.close(self._wake_reader)

@@ -1,0 +1,191 @@
+"""A register of float32 lanes as a Numba type, with arithmetic that is the same in every lane.
+
+A library's `exp` may round differently in its vector body and in its scalar tail. Here there is no scalar tail: the end
+of a row is a vector with fewer live lanes.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from tercet_worker.kernels.cpu.native import (
+    FLOAT,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    INT,
+    VOID,
+    Builder,
+    Value,
+    call,
+    primitive,
+)
+from tercet_worker.kernels.cpu.target import LANES
+
+Vector: TypeAlias = Any
+
+FLOAT_LANES = ir.VectorType(ir.FloatType(), LANES)
+HALF_LANES = ir.VectorType(ir.HalfType(), LANES)
+WORD_LANES = ir.VectorType(I32, LANES)
+_HALF_MAX = 65504.0
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+VECTOR = _VectorType("tercet_vector")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOAT_LANES))
+
+
+def _constant(value: float) -> Value:
+    return FLOAT_LANES([value] * LANES)
+
+
+def emit_splat(builder: Builder, value: Value) -> Value:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
+    return builder.shuffle_vector(first, first, WORD_LANES([0] * LANES))
+
+
+def emit_fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    return call(builder, f"llvm.fma.v{LANES}f32", FLOAT_LANES, a, b, c)
+
+
+def emit_load(builder: Builder, pointer: Value, kind: Any = FLOAT_LANES) -> Value:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def emit_load_halves(builder: Builder, pointer: Value) -> Value:
+    return builder.fpext(emit_load(builder, pointer, HALF_LANES), FLOAT_LANES)
+
+
+def emit_store(builder: Builder, pointer: Value, vector: Value) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def _first_lanes(builder: Builder, count: Value) -> Value:
+    return builder.icmp_signed("<", WORD_LANES(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+
+
+def _larger(builder: Builder, a: Value, b: Value) -> Value:
+    """`b`, unless `a` is larger: a NaN in `a` is dropped."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    width = LANES
+    while (width := width // 2) > 0:
+        across = WORD_LANES([lane ^ width for lane in range(LANES)])
+        vector = combine(vector, builder.shuffle_vector(vector, vector, across))
+    return builder.extract_element(vector, I32(0))
+
+
+def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
+    primitive(VECTOR, VECTOR, VECTOR, implements=symbol)(lambda builder, a, b: getattr(builder, instruction)(a, b))
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+splat = primitive(VECTOR, FLOAT)(emit_splat)
+fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
+maximum = primitive(VECTOR, VECTOR, VECTOR)(_larger)
+load = primitive(VECTOR, FLOATS)(emit_load)
+store = primitive(VOID, FLOATS, VECTOR)(emit_store)
+
+
+@primitive(VECTOR, FLOATS, INT, FLOAT)
+def load_first(builder: Builder, pointer: Value, count: Value, fill: Value) -> Value:
+    """Read up to `count` values, and put `fill` in the lanes that are left."""
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            full, from_full = emit_load(builder, pointer), builder.block
+        with part:
+            arguments = pointer, I32(4), _first_lanes(builder, count), emit_splat(builder, fill)
+            some, from_some = call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOAT_LANES, *arguments), builder.block
+    vector = builder.phi(FLOAT_LANES)
+    vector.add_incoming(full, from_full)
+    vector.add_incoming(some, from_some)
+    return vector
+
+
+@primitive(VOID, FLOATS, INT, VECTOR)
+def store_first(builder: Builder, pointer: Value, count: Value, vector: Value) -> None:
+    """Write up to `count` lanes."""
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            emit_store(builder, pointer, vector)
+        with part:
+            live = _first_lanes(builder, count)
+            call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), live)
+
+
+@primitive(FLOAT, VECTOR)
+def lane_sum(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, builder.fadd)
+
+
+@primitive(FLOAT, VECTOR)
+def lane_max(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, lambda a, b: _larger(builder, a, b))
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def where_at_least(builder: Builder, vector: Value, floor: Value, value: Value) -> Value:
+    """`value` in the lanes where `vector >= floor`, and zero in the others."""
+    return builder.select(builder.fcmp_ordered(">=", vector, floor), value, _constant(0.0))
+
+
+@primitive(types.boolean, VECTOR, VECTOR)
+def any_at_least(builder: Builder, vector: Value, floor: Value) -> Value:
+    bits = builder.bitcast(builder.fcmp_ordered(">=", vector, floor), ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@primitive(VECTOR, VECTOR)
+def exp(builder: Builder, x: Value) -> Value:
+    """e^x, as 2^n * e^r with |r| <= ln(2) / 2. A NaN stays one.
+
+    Below -60 it is exactly zero, which keeps slow subnormal numbers out of later products. Above 80 it is e^80.
+    """
+    vanishes = builder.fcmp_ordered("<", x, _constant(-60.0))
+    x = builder.select(builder.fcmp_ordered(">", x, _constant(80.0)), _constant(80.0), x)
+    # Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits; 127 is float32's exponent bias.
+    rounder = _constant(1.5 * 2**23 + 127)
+    biased = emit_fma(builder, x, _constant(1 / math.log(2)), rounder)
+    n = builder.fsub(biased, rounder)
+    ln2_high = 355 / 512  # has so few bits that its product with n is exact
+    r = emit_fma(builder, n, _constant(-ln2_high), x)
+    r = emit_fma(builder, n, _constant(ln2_high - math.log(2)), r)
+    series = _constant(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = emit_fma(builder, series, r, _constant(1 / math.factorial(power)))
+    two_to_n = builder.bitcast(builder.shl(builder.bitcast(biased, WORD_LANES), WORD_LANES([23] * LANES)), FLOAT_LANES)
+    return builder.select(vanishes, _constant(0.0), builder.fmul(series, two_to_n))
+
+
+@primitive(types.uint16, FLOAT)
+def to_half(builder: Builder, value: Value) -> Value:
+    """Round to float16, saturating: attention multiplies masked values by zero, so they have to be finite."""
+    high, low = ir.FloatType()(_HALF_MAX), ir.FloatType()(-_HALF_MAX)
+    value = _larger(builder, value, low)
+    value = builder.select(builder.fcmp_ordered("<", value, high), value, high)
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+
+
+@primitive(FLOAT, types.uint16)
+def from_half(builder: Builder, bits: Value) -> Value:
+    return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+
+
+@primitive(FLOAT, INT)
+def float_from_bits(builder: Builder, bits: Value) -> Value:
+    return builder.bitcast(builder.trunc(bits, I32), ir.FloatType())

@@ -1,0 +1,100 @@
+"""Every operation in plain torch, on any device: the definition that the other back ends are held to."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tercet_worker.kernels.base import NO_TOKEN, Batch, CacheShape, Draw, Kernels, LayerCache, Matrix
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = self.activation_dtype = self.cache_dtype = dtype
+
+    @property
+    def hardware(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return torch.backends.cpu.get_cpu_capability()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype, copy=True)
+        return Matrix(weight.to(self.device, self.dtype, copy=True), bias, len(weight))
+
+    def gated_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        both = self.matrix(weight, bias)
+        return Matrix(both.weight, both.bias, len(weight) // 2)
+
+    def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
+        size = (shape.num_layers, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
+        memory = torch.empty(size, dtype=self.cache_dtype, device=self.device)
+        return [LayerCache(keys, values, shape) for keys, values in memory]
+
+    def embed(self, table: Matrix, batch: Batch) -> Tensor:
+        return table.weight[batch.token_ids]
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        out = functional.linear(x, matrix.weight, matrix.bias)
+        return out if residual is None else out + residual
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        kv_heads = cache.shape.num_kv_heads
+        heads = qkv.unflatten(1, (-1, cache.shape.head_size))  # [rows, query + key + value heads, head_size]
+        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+        low, high = heads[:, :-kv_heads].float().chunk(2, dim=-1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        cache.keys.flatten(0, 1)[batch.slots] = rotated[:, -kv_heads:]
+        cache.values.flatten(0, 1)[batch.slots] = heads[:, -kv_heads:]
+        return rotated[:, :-kv_heads].flatten(1)
+
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float) -> Tensor:
+        heads = queries.unflatten(1, (-1, cache.shape.head_size))
+        out = torch.empty_like(heads)
+        positions, block_starts = batch.positions.tolist(), batch.block_starts.tolist()
+        for sequence, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
+            length = positions[end - 1] + 1
+            blocks = batch.block_ids[block_starts[sequence] : block_starts[sequence + 1]]
+            keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
+            visible = torch.arange(length, device=self.device) <= batch.positions[start:end, None]
+            q, k, v = (part.transpose(0, 1)[None] for part in (heads[start:end], keys, values))
+            mixed = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+            out[start:end] = mixed[0].transpose(0, 1)
+        return out.flatten(1)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+
+def _sample_row(logits: Tensor, draw: Draw) -> int:
+    highest = logits.max()
+    if not highest.isfinite():
+        return NO_TOKEN
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - highest).double() / draw.temperature).exp()  # the likeliest token weighs 1
+    weights[weights < draw.min_p] = 0
+    if 0 < draw.top_k < len(weights):
+        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        ranked = weights.sort(descending=True).values
+        mass = ranked.cumsum(0)
+        weights[weights < ranked[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
+    mass = weights.cumsum(0)
+    return int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))

@@ -1,0 +1,1 @@
+"""Models, each written once over the operations in `tercet_worker.kernels`."""

@@ -1,0 +1,28 @@
+"""The worker's settings as plain data, so that an engine can be built where only torch is installed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Apart from the first two, each field is the flag of the same name."""
+
+    folder: Path
+    config: Mapping[str, Any]
+    kernels: str = "auto"
+    dtype: str = "auto"
+    num_threads: int | None = None
+    enforce_eager: bool = False
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int | None = None
+    enable_chunked_prefill: bool = True
+    enable_prefix_caching: bool = True
+    scheduling_policy: str = "fcfs"
+    block_size: int = 32
+    gpu_memory_utilization: float = 0.92
+    kv_cache_memory_bytes: int | None = None
+    num_gpu_blocks_override: int | None = None
