@@ -1,0 +1,3 @@
+"""The gateway: HTTP in, gRPC out, and no state of its own. Private: nothing here is a stable Python API."""
+
+__all__: list[str] = []

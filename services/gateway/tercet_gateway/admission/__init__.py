@@ -1,0 +1,1 @@
+"""Who may start: limits on queued work, shared through Redis or kept in memory."""

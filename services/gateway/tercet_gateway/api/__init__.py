@@ -1,0 +1,1 @@
+"""HTTP: one module for each dialect, each a thin translation to one request and from one stream of deltas."""

@@ -1,0 +1,77 @@
+"""Logprobs in the three shapes that the API has for them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tercet.v1.worker_pb2 import TokenLogprobs
+from tercet_gateway.output.vocabulary import Vocabulary
+
+_FLOOR = -9999.0  # JSON has no infinity
+
+
+class LogprobWriter:
+    def __init__(self, vocabulary: Vocabulary, *, tokens_as_ids: bool) -> None:
+        self._vocabulary, self._tokens_as_ids = vocabulary, tokens_as_ids
+
+    def chat(self, positions: Iterable[TokenLogprobs]) -> dict[str, Any]:
+        content = []
+        for position in positions:
+            chosen, *alternatives = (
+                {
+                    "token": self._name(token_id),
+                    "logprob": logprob,
+                    "bytes": list(self._vocabulary.token_bytes[token_id]),
+                }
+                for token_id, logprob in _entries(position)
+            )
+            content.append(chosen | {"top_logprobs": alternatives})
+        return {"content": content}
+
+    def completion(
+        self, positions: Iterable[TokenLogprobs], offset: int, first_token: int | None, most: int | None
+    ) -> tuple[dict[str, Any], int]:
+        """`first_token` is an echoed prompt's, which has no logprob. Also returns the offset to carry on from."""
+        tokens: list[str] = [] if first_token is None else [self._name(first_token)]
+        token_logprobs: list[float | None] = [None] * len(tokens)
+        top_logprobs: list[dict[str, float] | None] = [None] * len(tokens)
+        for position in positions:
+            (token, logprob), *alternatives = ((self._name(token_id), value) for token_id, value in _entries(position))
+            top: dict[str, float] = {}
+            for name, value in alternatives[:most]:
+                top.setdefault(name, value)  # parts of characters all read alike, and the likeliest is kept
+            tokens.append(token)
+            token_logprobs.append(logprob)
+            top_logprobs.append(top | {token: logprob})
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += len(token)
+        lists = {
+            "tokens": tokens,
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
+            "text_offset": offsets,
+        }
+        return lists, offset
+
+    def prompt(self, positions: Sequence[TokenLogprobs], most: int) -> list[dict[str, Any] | None]:
+        end = None if most == -1 else 1 + most
+
+        def entry(position: TokenLogprobs) -> dict[str, Any]:
+            return {
+                str(token_id): {
+                    "logprob": logprob,
+                    "rank": rank,
+                    "decoded_token": self._vocabulary.token_text(token_id),
+                }
+                for (token_id, logprob), rank in zip(_entries(position), position.ranks[:end], strict=False)
+            }
+
+        return [None, *map(entry, positions)]
+
+    def _name(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self._tokens_as_ids else self._vocabulary.token_text(token_id)
+
+
+def _entries(position: TokenLogprobs) -> Iterable[tuple[int, float]]:
+    return zip(position.token_ids, (max(_FLOOR, logprob) for logprob in position.logprobs), strict=True)

@@ -1,0 +1,158 @@
+"""Runs a request for as long as its client stays, and writes its deltas as events or folds them into one body."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import orjson
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from tercet.errors import RequestError
+from tercet.lifecycle import first_of
+from tercet_gateway.api import errors
+from tercet_gateway.api.logprobs import LogprobWriter
+from tercet_gateway.fields import StreamOptions
+from tercet_gateway.generation import Generation
+from tercet_gateway.output.choice import Delta
+from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.request import GenerationRequest
+
+Json = dict[str, Any]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+_MANY_POSITIONS = 256
+
+
+class Dialect(ABC):
+    """The JSON of one reply. Chunks and bodies are given without the fields that all dialects share."""
+
+    chunk_object: ClassVar[str]
+    body_object: ClassVar[str]
+
+    def __init__(self, request: GenerationRequest, generation: Generation) -> None:
+        self.request, self.fields, self.plan = request, request.fields, generation.plan
+        self.logprobs = LogprobWriter(self.plan.rules.vocabulary, tokens_as_ids=self.fields.return_tokens_as_token_ids)
+
+    def opening_chunks(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def chunk(self, delta: Delta) -> Json | None:
+        """None if the delta has nothing that the caller asked for."""
+
+    @abstractmethod
+    def body(self, choices: list[Delta]) -> Json: ...
+
+
+class Reply(Response):
+    def __init__(self, request: GenerationRequest, dialect: type[Dialect]) -> None:
+        super().__init__()
+        self._request, self._dialect = request, dialect
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_disconnected() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        await first_of(self._run(Request(scope, receive), send), until_disconnected())
+
+    async def _run(self, http: Request, send: Send) -> None:
+        pipeline: Pipeline = http.app.state.pipeline
+        async with pipeline.generate(self._request) as generation:
+            dialect = self._dialect(self._request, generation)
+            head = {"id": self._request.id, "created": int(time.time()), "model": generation.plan.model_name}
+            if self._request.fields.stream:
+                await _EventStream(http, send, generation, dialect, head).run()
+            else:
+                await (await _fold(generation, dialect, head))(http.scope, http.receive, send)
+
+
+def _usage(generation: Generation) -> Json:
+    return {
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": generation.completion_tokens,
+        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+    }
+
+
+def _is_large(deltas: list[Delta]) -> bool:
+    """Then it is written in a thread, so that other requests' tokens keep flowing."""
+    return sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas) > _MANY_POSITIONS
+
+
+async def _fold(generation: Generation, dialect: Dialect, head: Json) -> Response:
+    choices = [Delta(index) for index in range(generation.plan.num_choices)]
+    async for deltas in generation.deltas():
+        for delta in deltas:
+            choices[delta.index].merge(delta)
+    body = await asyncio.to_thread(dialect.body, choices) if _is_large(choices) else dialect.body(choices)
+    unused = {"system_fingerprint": None, "service_tier": None, "kv_transfer_params": None}
+    return errors.json_response({**head, "object": dialect.body_object, **body, "usage": _usage(generation), **unused})
+
+
+class _EventStream:
+    def __init__(self, http: Request, send: Send, generation: Generation, dialect: Dialect, head: Json) -> None:
+        self._http, self._send, self._generation, self._dialect = http, send, generation, dialect
+        self._head = head | {"object": dialect.chunk_object}
+        settings, options = http.app.state.pipeline.settings, dialect.fields.stream_options or StreamOptions()
+        self._final_usage = settings.enable_force_include_usage or options.include_usage
+        self._running_usage = settings.enable_force_include_usage or (
+            options.include_usage and options.continuous_usage_stats
+        )
+        self._keep_alive_s: float = settings.sse_keep_alive_interval
+        self._last_write = time.monotonic()
+        self._held: dict[int, Delta] = {}  # for `stream_interval`
+
+    async def run(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await (first_of(self._write_chunks(), self._keep_alive()) if self._keep_alive_s else self._write_chunks())
+            ending = (
+                _event({**self._head, "choices": [], "usage": _usage(self._generation)}) if self._final_usage else b""
+            )
+        except Exception as error:
+            ending = _event(
+                errors.envelope(self._http, error if isinstance(error, RequestError) else errors.unexpected())
+            )
+        await self._send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    async def _write_chunks(self) -> None:
+        await self._write(self._encode(self._dialect.opening_chunks()))
+        interval, has_logprobs = self._dialect.fields.stream_interval, self._dialect.request.logprobs is not None
+        async for deltas in self._generation.deltas():
+            chunks = map(self._dialect.chunk, deltas if interval == 1 else self._gather(deltas, interval))
+            large = has_logprobs and _is_large(deltas)
+            await self._write(await asyncio.to_thread(self._encode, chunks) if large else self._encode(chunks))
+
+    def _gather(self, deltas: list[Delta], interval: int) -> Iterable[Delta]:
+        for delta in deltas:
+            (held := self._held.setdefault(delta.index, Delta(delta.index))).merge(delta)
+            if held.finish_reason or len(held.token_ids) >= interval:
+                yield self._held.pop(delta.index)
+
+    def _encode(self, chunks: Iterable[Json | None]) -> bytes:
+        shared = self._head | {"usage": _usage(self._generation)} if self._running_usage else self._head
+        return b"".join([_event(shared | chunk) for chunk in chunks if chunk])
+
+    async def _write(self, data: bytes) -> None:
+        if data:
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._last_write = time.monotonic()
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._last_write + self._keep_alive_s - time.monotonic())
+            if time.monotonic() >= self._last_write + self._keep_alive_s:
+                await self._write(b": keep-alive\n\n")
+
+
+def _event(content: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(content)

@@ -1,0 +1,145 @@
+"""The request fields that chat and completions share, with the rules that need no model.
+
+A wrong type or too long a list is a schema error. A value out of range raises `InvalidRequest`, which pydantic lets
+through. Its `param` is set for the same fields as in vLLM; the message always names the field.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
+
+from tercet.errors import InvalidRequest
+
+MAX_SEQUENCES = 16384
+"""In one request: prompts times `n`."""
+MAX_REQUEST_ID = 256
+INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
+
+
+def within(low: float, high: float = math.inf, *, open_low: bool = False, param: bool = False) -> AfterValidator:
+    allowed = f"{'(' if open_low else '['}{low}, {'infinity)' if high == math.inf else f'{high}]'}"
+
+    def check(value: float, info: ValidationInfo) -> float:
+        if not low <= value <= high or value == math.inf or (open_low and value == low):
+            message = f"{info.field_name} is {value!s:.40}; the allowed range is {allowed}."
+            raise InvalidRequest(message, param=info.field_name if param else None)
+        return value
+
+    return AfterValidator(check)
+
+
+def at_most(count: int) -> Any:
+    """For lists. One fault is reported, rather than a million."""
+    return Field(max_length=count, fail_fast=True)
+
+
+def _no_empty_strings(texts: list[str], info: ValidationInfo) -> list[str]:
+    if not all(texts):
+        raise InvalidRequest(f"{info.field_name} holds an empty string.")
+    return texts
+
+
+def _check_salt(salt: str) -> str:
+    if not re.fullmatch(r"[^@/\\\x00]{1,128}", salt):
+        raise InvalidRequest(
+            "cache_salt must be 1 to 128 characters, none of them @, /, \\ or NUL.", param="cache_salt"
+        )
+    return salt
+
+
+def _few_biases(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > 1024:
+        raise ValueError("it may have at most 1024 entries")
+    return value
+
+
+_Texts = list[Annotated[str, Field(max_length=1024)]]
+_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class _Fields(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, body: Any) -> Any:
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+
+
+class StreamOptions(_Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(_Fields):
+    """Where the default is None and the model has one of its own, the model's applies."""
+
+    model: str | None = None
+    temperature: Annotated[float, within(0, 2, param=True)] | None = None
+    top_p: Annotated[float, within(0, 1, open_low=True, param=True)] | None = None
+    top_k: Annotated[int, within(-1)] | None = None
+    min_p: Annotated[float, within(0, 1)] | None = None
+    presence_penalty: Annotated[float, within(-2, 2)] | None = None
+    frequency_penalty: Annotated[float, within(-2, 2)] | None = None
+    repetition_penalty: Annotated[float, within(0, open_low=True)] | None = None
+    n: Annotated[int, within(1, MAX_SEQUENCES)] = 1
+    seed: Annotated[int, within(*INT64)] = -1
+    stop: Annotated[_Texts, at_most(4), AfterValidator(_no_empty_strings), _one_or_many] = []
+    stop_token_ids: Annotated[list[int], at_most(128)] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: Annotated[int, within(0)] = 0
+    logit_bias: Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_few_biases)] = {}
+    allowed_token_ids: Annotated[list[int], at_most(1 << 18)] | None = None
+    bad_words: Annotated[_Texts, at_most(128), AfterValidator(_no_empty_strings)] = []
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool = True  # tokens' bytes are joined as they are, so none are ever added
+    truncate_prompt_tokens: Annotated[int, within(-1, param=True)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    prompt_logprobs: Annotated[int, within(-1, param=True)] | None = None
+    logprob_token_ids: Annotated[list[int], at_most(1 << 18)] = []
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    stream_interval: Annotated[int, within(1)] = 1
+    priority: Annotated[int, within(*INT32)] = 0
+    cache_salt: Annotated[str, AfterValidator(_check_salt)] | None = None
+    request_id: Annotated[str, Field(max_length=MAX_REQUEST_ID)] | None = None
+
+    _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = {
+        "response_format": lambda value: not (isinstance(value, dict) and value.get("type") == "text"),
+        **dict.fromkeys(
+            ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "prompt_embeds"),
+            lambda _: True,
+        ),
+        **dict.fromkeys(
+            ("use_beam_search", "repetition_detection", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"), bool
+        ),
+        **dict.fromkeys(("watermarking", "mm_processor_kwargs", "media_io_kwargs", "return_prompt_text"), bool),
+    }
+    """Documented fields that Tercet cannot honour, each with a test for the values that would change the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_not_built(cls, body: Any) -> Any:
+        for name, matters in cls._NOT_BUILT.items() if isinstance(body, dict) else ():
+            if (value := body.get(name)) is not None and matters(value):
+                raise InvalidRequest(f"{name} is not supported by this server.", param=name)
+        return body
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.stream_options is not None and not self.stream:
+            raise InvalidRequest("stream_options needs stream to be true.", param="stream_options")
+        if self.prompt_logprobs and self.stream:
+            raise InvalidRequest("prompt_logprobs cannot be streamed.", param="prompt_logprobs")
+        if len(self.logprob_token_ids) > 256:
+            raise InvalidRequest("logprob_token_ids may hold at most 256 ids.", param="logprob_token_ids")
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens of 0 would leave no prompt.", param="truncate_prompt_tokens")
+        if self.allowed_token_ids == []:
+            raise InvalidRequest("allowed_token_ids is empty, so no token could be chosen.")
+        return self

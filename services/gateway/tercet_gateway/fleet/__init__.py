@@ -1,0 +1,1 @@
+"""The render services and workers that a gateway can reach."""

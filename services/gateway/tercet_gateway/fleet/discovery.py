@@ -1,0 +1,58 @@
+"""Keeps one link for each address that a list of host names resolves to."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+from urllib.parse import urlsplit
+
+from tercet.rpc import host_port
+
+_log = logging.getLogger(__name__)
+_RESOLVE_S = 2
+
+
+class Link(Protocol):
+    async def run(self) -> None:
+        """Stay connected until retired."""
+
+    def retire(self) -> None:
+        """Take no new request, and let `run` return after the last one."""
+
+
+_Link = TypeVar("_Link", bound=Link)
+
+
+class Discovery(Generic[_Link]):
+    def __init__(self, names: list[str], connect: Callable[[str], _Link]) -> None:
+        self.links: dict[str, _Link] = {}  # by numeric address
+        self._addresses: dict[str, list[str]] = {name: [] for name in names}
+        self._unresolved: set[str] = set()
+        self._connect = connect
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await asyncio.gather(*map(self._resolve, self._addresses))
+                current = [address for addresses in self._addresses.values() for address in addresses]
+                for address in self.links.keys() - current:
+                    self.links.pop(address).retire()
+                for address in current:
+                    if address not in self.links:
+                        self.links[address] = self._connect(address)
+                        tasks.create_task(self.links[address].run())
+                await asyncio.sleep(_RESOLVE_S)
+
+    async def _resolve(self, name: str) -> None:
+        """While a name does not resolve, its last addresses stand: an outage of DNS is not one of the fleet."""
+        parts = urlsplit(f"//{name}")
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            if name not in self._unresolved:
+                _log.warning("Cannot resolve %s, and will keep trying: %s", name, error)
+            self._unresolved.add(name)
+        else:
+            self._unresolved.discard(name)
+            self._addresses[name] = sorted({host_port(str(entry[4][0]), int(entry[4][1])) for entry in found})

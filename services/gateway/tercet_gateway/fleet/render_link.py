@@ -1,0 +1,78 @@
+"""A gateway's connection to one render service."""
+
+import asyncio
+import logging
+from collections.abc import MutableMapping
+from typing import NamedTuple
+
+import grpc
+
+from tercet import rpc
+from tercet.errors import Unavailable
+from tercet.v1 import render_pb2 as pb
+from tercet.v1.render_pb2_grpc import RenderStub
+from tercet_gateway.output.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+_POLL_UP_S, _POLL_DOWN_S = 1.0, 0.1
+_DESCRIBE_TIMEOUT_S, _CALL_TIMEOUT_S = 10, 60
+_MAX_CALLS = 4096
+
+
+class Described(NamedTuple):
+    description: pb.DescribeResponse
+    vocabulary: Vocabulary
+
+
+class RenderLink:
+    def __init__(self, address: str, vocabularies: MutableMapping[tuple[str, int], Vocabulary]) -> None:
+        self.described: Described | None = None  # kept while the service is down, so that its model stays known
+        self.up = False
+        self.calls = 0
+        self._address, self._vocabularies, self._retired = address, vocabularies, False
+        self._channel = rpc.new_channel(address)
+        self._stub = RenderStub(self._channel)
+
+    def retire(self) -> None:
+        self._retired = True
+
+    async def run(self) -> None:
+        try:
+            while not self._retired or self.calls:
+                try:
+                    await self._describe()
+                except grpc.aio.AioRpcError as error:
+                    self._lose(error)
+                await asyncio.sleep(_POLL_UP_S if self.up else _POLL_DOWN_S)
+        finally:
+            await self._channel.close()
+
+    async def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        if self.calls >= _MAX_CALLS:
+            raise Unavailable("Too many requests are waiting to be rendered.")
+        self.calls += 1
+        try:
+            return await self._stub.Encode(request, timeout=_CALL_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                self._lose(error)
+            raise rpc.to_request_error(error, "render") from None
+        finally:
+            self.calls -= 1
+
+    async def _describe(self) -> None:
+        description = await self._stub.Describe(pb.DescribeRequest(), timeout=_DESCRIBE_TIMEOUT_S)
+        key = description.model.tokenizer_fingerprint, description.model.vocab_size
+        if (vocabulary := self._vocabularies.get(key)) is None:
+            fetched = await self._stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_TIMEOUT_S)
+            if (fetched.tokenizer_fingerprint, len(fetched.token_bytes)) != key:
+                return  # it was replaced between the two calls
+            vocabulary = self._vocabularies[key] = Vocabulary(fetched)
+        if not self.up:
+            _log.info("Render %s serves %s", self._address, description.model.names[0])
+        self.described, self.up = Described(description, vocabulary), True
+
+    def _lose(self, error: grpc.aio.AioRpcError) -> None:
+        if self.up:
+            _log.warning("Lost render %s: %s", self._address, error.code().name)
+        self.up = False

@@ -1,0 +1,162 @@
+"""A gateway's one stream to one worker."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+import grpc
+
+from tercet import rpc
+from tercet.errors import RequestError
+from tercet.lifecycle import first_of
+from tercet.v1 import worker_pb2 as pb
+from tercet.v1.worker_pb2_grpc import WorkerStub
+
+_log = logging.getLogger(__name__)
+_RECONNECT_S = 0.1
+_MESSAGE_BYTES = 16 << 20
+
+_Call = grpc.aio.StreamStreamCall[pb.GenerateRequest, pb.GenerateResponse]
+
+
+class Listener(Protocol):
+    """Neither method may block, since every request on the worker shares the stream."""
+
+    def receive(self, update: pb.SequenceUpdate) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+
+class WorkerStream:
+    """One connection's worth of sequences. When it breaks they all fail, and a new stream starts with none."""
+
+    def __init__(self, first: pb.GenerateResponse) -> None:
+        self.info, self.load = first.info, first.load
+        self._listeners: set[Listener] = set()
+        self._by_sequence: dict[int, Listener] = {}
+        self._ids = itertools.count(1)
+        self._starts: deque[pb.Sequence] = deque()
+        self._aborts: list[int] = []
+        self._wake = asyncio.Event()
+        self._heard = True
+        self._retired = False
+        self.broken = False
+
+    @property
+    def accepting(self) -> bool:
+        return not (self.load.draining or self._retired or self.broken)
+
+    @property
+    def busyness(self) -> int:
+        """The worker's report covers other gateways, and this gateway's own count what it has sent since."""
+        return max(self.load.num_running + self.load.num_waiting, len(self._by_sequence), len(self._listeners))
+
+    @contextlib.contextmanager
+    def attach(self, listener: Listener) -> Iterator[None]:
+        """Keeps the stream open, even to a draining worker."""
+        self._listeners.add(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+            if not self.accepting:
+                self._wake.set()
+
+    def start(self, sequence: pb.Sequence, listener: Listener) -> int:
+        sequence.id = next(self._ids)
+        self._by_sequence[sequence.id] = listener
+        self._starts.append(sequence)
+        self._wake.set()
+        return sequence.id
+
+    def abort(self, sequence_id: int) -> None:
+        if self._by_sequence.pop(sequence_id, None):
+            self._aborts.append(sequence_id)
+            self._wake.set()
+
+    def retire(self) -> None:
+        self._retired = True
+        self._wake.set()
+
+    async def run(self, call: _Call, timeout_s: float) -> None:
+        try:
+            await first_of(self._read(call), self._write(call), self._watch(timeout_s))
+        finally:
+            self.broken = True
+            for listener in self._listeners:
+                listener.fail(RequestError("The worker was lost while it served this request."))
+
+    async def _read(self, call: _Call) -> None:
+        while isinstance(response := await call.read(), pb.GenerateResponse):
+            self.load, self._heard = response.load, True
+            for update in response.updates:
+                find = self._by_sequence.pop if update.finish_reason else self._by_sequence.get
+                if listener := find(update.id, None):
+                    listener.receive(update)
+            if self.load.draining:
+                self._wake.set()
+
+    async def _write(self, call: _Call) -> None:
+        while self.accepting or self._listeners:
+            await self._wake.wait()
+            self._wake.clear()
+            while self._starts or self._aborts:
+                message, size = pb.GenerateRequest(aborts=self._aborts), 0
+                self._aborts = []
+                while self._starts and size < _MESSAGE_BYTES:
+                    if (sequence := self._starts.popleft()).id in self._by_sequence:  # else aborted already
+                        message.starts.append(sequence)
+                        size += sequence.ByteSize()
+                await call.write(message)
+
+    async def _watch(self, timeout_s: float) -> None:
+        """Counts ticks rather than time, so that a pause of this process is not blamed on the worker."""
+        ticks, silent = 10, 0
+        while silent < ticks:
+            self._heard = False
+            await asyncio.sleep(timeout_s / ticks)
+            silent = 0 if self._heard else silent + 1
+        raise TimeoutError
+
+
+class WorkerLink:
+    def __init__(self, address: str, timeout_s: float) -> None:
+        self.stream: WorkerStream | None = None  # kept once broken, so that its model stays known
+        self._address, self._timeout_s, self._retired = address, timeout_s, False
+
+    def retire(self) -> None:
+        self._retired = True
+        if self.stream:
+            self.stream.retire()
+
+    async def run(self) -> None:
+        async with rpc.new_channel(self._address) as channel:
+            while not self._retired:
+                call = WorkerStub(channel).Generate()
+                try:
+                    await self._serve(call)
+                finally:
+                    call.cancel()
+                await asyncio.sleep(_RECONNECT_S)
+
+    async def _serve(self, call: _Call) -> None:
+        try:
+            first = await asyncio.wait_for(call.read(), self._timeout_s)
+        except (grpc.aio.AioRpcError, TimeoutError):
+            return
+        if self._retired or not isinstance(first, pb.GenerateResponse) or not first.info.model.names:
+            return
+        stream = self.stream = WorkerStream(first)
+        _log.info("Worker %s serves %s", self._address, stream.info.model.names[0])
+        try:
+            await stream.run(call, self._timeout_s)
+        except TimeoutError:
+            _log.warning("Lost worker %s: silent for %g s", self._address, self._timeout_s)
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+            _log.warning("Lost worker %s: its stream broke", self._address)
+        else:
+            _log.info("Worker %s has left", self._address)

@@ -1,0 +1,74 @@
+"""`tercet gateway`"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from tercet import lifecycle, rpc
+from tercet.errors import StartupError
+from tercet.settings import GatewaySettings
+from tercet_gateway.app import create_app
+from tercet_gateway.pipeline import Pipeline
+
+_log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `lifecycle.Shutdown` has them
+
+
+def run(settings: GatewaySettings) -> None:
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: GatewaySettings) -> None:
+    shutdown, pipeline = lifecycle.Shutdown(), Pipeline(settings)
+    server = _Server(_configure(pipeline))
+    listener = lifecycle.listen(settings.host, settings.port)
+    gc.freeze()
+    _log.info("Gateway is on %s", rpc.host_port(settings.host, settings.port))
+
+    async def serve_http() -> None:
+        serving = asyncio.create_task(server.serve([listener]))
+        await lifecycle.first_of(asyncio.shield(serving), shutdown.requested.wait())
+        server.should_exit = True  # closes the port, then waits for the requests in progress
+        await shutdown.drain(asyncio.shield(serving), settings.shutdown_timeout)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()  # each request ends as it would had its client gone
+        await serving
+
+    def models() -> set[str]:
+        return {card.names[0] for card in pipeline.fleet.cards().values()}
+
+    await lifecycle.first_of(pipeline.fleet.run(), pipeline.gates.run(models), serve_http())
+
+
+def _configure(pipeline: Pipeline) -> uvicorn.Config:
+    settings = pipeline.settings
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile.")
+    config = uvicorn.Config(
+        create_app(pipeline),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        root_path=settings.root_path.rstrip("/"),
+        ssl_keyfile=settings.ssl_keyfile,
+        ssl_certfile=settings.ssl_certfile,
+        timeout_keep_alive=75,  # longer than clients and balancers keep an idle connection, so that they close it first
+        log_config=None,
+        access_log=False,
+        server_header=False,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(f"Cannot load --ssl-certfile and --ssl-keyfile ({error}); check both files.") from None
+    return config

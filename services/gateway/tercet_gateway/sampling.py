@@ -1,0 +1,127 @@
+"""Fills in a model's defaults, and applies the rules that depend on the model. No I/O."""
+
+from collections.abc import Collection
+from typing import Any
+
+from tercet.errors import InvalidRequest, quoted
+from tercet.v1.render_pb2 import PromptLimits
+from tercet.v1.worker_pb2 import Sampling
+from tercet_gateway.fleet.fleet import Model
+from tercet_gateway.output.choice import TextRules
+from tercet_gateway.request import GenerationRequest, Named
+
+_GREEDY_BELOW, _LEAST_TEMPERATURE = 1e-5, 0.01
+_MOST_BIAS = 100.0
+
+
+def check_token_ids(token_ids: Collection[int], model: Model, field: str, param: str | None = None) -> None:
+    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token_id < len(model.vocabulary):
+            message = f"{field} holds {token_id!s:.40}; token ids run from 0 to {len(model.vocabulary) - 1}."
+            raise InvalidRequest(message, param=param)
+
+
+def prompt_limits(request: GenerationRequest, model: Model) -> PromptLimits:
+    keep = request.fields.truncate_prompt_tokens
+    if keep == -1:
+        keep = max(1, model.context_len - max(1, request.max_tokens.value if request.max_tokens else 1))
+    elif keep is not None and keep > model.context_len:
+        message = f"truncate_prompt_tokens is {keep}, more than the context of {model.context_len} tokens."
+        raise InvalidRequest(message, param="truncate_prompt_tokens")
+    return PromptLimits(
+        context_len=model.context_len, keep_tokens=keep, keep_start=request.fields.truncation_side == "right"
+    )
+
+
+def text_rules(request: GenerationRequest, model: Model) -> TextRules:
+    fields = request.fields
+    return TextRules(
+        vocabulary=model.vocabulary,
+        eos_token_ids=frozenset(() if fields.ignore_eos else model.description.eos_token_ids),
+        stop=tuple(fields.stop),
+        include_stop=fields.include_stop_str_in_output,
+        skip_special_tokens=_setting(request, model, "skip_special_tokens", True),
+        min_tokens=fields.min_tokens,
+    )
+
+
+def sampling(request: GenerationRequest, model: Model, max_logprobs: int) -> Sampling:
+    """Without the bad words, which need tokenizing, and before `max_tokens` is lowered to a prompt's room."""
+    fields = request.fields
+    result = Sampling(
+        max_tokens=_max_tokens(request, model),
+        presence_penalty=_setting(request, model, "presence_penalty", 0.0),
+        frequency_penalty=_setting(request, model, "frequency_penalty", 0.0),
+        repetition_penalty=_setting(request, model, "repetition_penalty", 1.0),
+        logit_bias=_logit_bias(fields.logit_bias, model),
+        logprobs=_alternatives(request.logprobs, model, max_logprobs),
+        prompt_logprobs=_alternatives(request.prompt_logprobs, model, max_logprobs),
+    )
+    if fields.min_tokens > result.max_tokens:
+        raise InvalidRequest(f"min_tokens is {fields.min_tokens}, more than the limit of {result.max_tokens} tokens.")
+    result.min_tokens = fields.min_tokens
+
+    if (temperature := _setting(request, model, "temperature", 1.0)) >= _GREEDY_BELOW:
+        result.temperature = max(temperature, _LEAST_TEMPERATURE)
+        result.top_k = min(max(_setting(request, model, "top_k", 0), 0), len(model.vocabulary))
+        result.top_p = _setting(request, model, "top_p", 1.0)
+        result.min_p = _setting(request, model, "min_p", 0.0)
+    elif fields.n > 1:
+        raise InvalidRequest(f"n is {fields.n}, but a greedy request has only one answer; raise temperature.")
+
+    check_token_ids(fields.stop_token_ids, model, "stop_token_ids")
+    check_token_ids(fields.allowed_token_ids or (), model, "allowed_token_ids")
+    check_token_ids(fields.logprob_token_ids, model, "logprob_token_ids", "logprob_token_ids")
+    if fields.logprob_token_ids and request.logprobs is None:
+        raise InvalidRequest("logprob_token_ids needs logprobs.", param="logprob_token_ids")
+    result.stop_token_ids.extend(
+        {*fields.stop_token_ids, *(() if fields.ignore_eos else model.description.eos_token_ids)}
+    )
+    result.allowed_token_ids.extend(set(fields.allowed_token_ids or ()))
+    result.logprob_token_ids.extend(dict.fromkeys(fields.logprob_token_ids))
+    return result
+
+
+def check_some_token_is_left(sampling: Sampling) -> None:
+    banned = {word.token_ids[0] for word in sampling.bad_words if len(word.token_ids) == 1}
+    banned.update(sampling.stop_token_ids if sampling.min_tokens else ())
+    if sampling.allowed_token_ids and banned.issuperset(sampling.allowed_token_ids):
+        raise InvalidRequest("bad_words and min_tokens forbid every one of allowed_token_ids.")
+
+
+def _setting(request: GenerationRequest, model: Model, name: Any, default: Any) -> Any:
+    if (value := getattr(request.fields, name)) is not None:
+        return value
+    return getattr(model.description.defaults, name) if model.description.defaults.HasField(name) else default
+
+
+def _max_tokens(request: GenerationRequest, model: Model) -> int:
+    if request.max_tokens is None:
+        return min(model.description.defaults.max_new_tokens or model.context_len, model.context_len)
+    value, field = request.max_tokens
+    if value > model.context_len:
+        raise InvalidRequest(
+            f"{field} is {value!s:.40}, more than the context of {model.context_len} tokens.", param=field
+        )
+    return value
+
+
+def _alternatives(asked: Named | None, model: Model, max_logprobs: int) -> int | None:
+    if asked is None:
+        return None
+    count, most = (len(model.vocabulary) if number == -1 else number for number in (asked.value, max_logprobs))
+    if count > most:
+        message = f"{asked.field} is {asked.value!s:.40}; the allowed range is [0, {most}] (--max-logprobs)."
+        raise InvalidRequest(message, param=asked.field)
+    return min(count, len(model.vocabulary))
+
+
+def _logit_bias(given: dict[str, float], model: Model) -> dict[int, float]:
+    biases = {}
+    for key, bias in given.items():
+        try:
+            biases[int(key)] = min(max(bias, -_MOST_BIAS), _MOST_BIAS)
+        except ValueError:
+            raise InvalidRequest(f"logit_bias has the key {quoted(key)}, which is not a token id.") from None
+    check_token_ids(biases, model, "logit_bias")
+    return biases

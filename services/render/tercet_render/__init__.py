@@ -1,0 +1,3 @@
+"""The render service: messages and text in, token ids out. Private: nothing here is a stable Python API."""
+
+__all__: list[str] = []

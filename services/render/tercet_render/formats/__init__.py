@@ -1,0 +1,1 @@
+"""Ways of turning a conversation into a prompt."""
