@@ -37,7 +37,9 @@ class Tokenizer:
         except Exception as error:
             cause = " ".join(str(error).split())[:300]
             advice = (
-                "set --trust-remote-code" if "trust_remote_code" in cause else "check its files, or set --tokenizer"
+                "set --trust-remote-code"
+                if "trust_remote_code" in str(error)
+                else "check its files, or set --tokenizer"
             )
             raise StartupError(f"Cannot load the tokenizer; {advice} ({cause}).") from None
         self.hf.model_max_length = 1 << 60  # lengths are checked here; transformers would only log a warning

@@ -21,9 +21,9 @@ async def report_to_redis(service: WorkerService, url: str) -> None:
             report = {field.name: getattr(load, field.name) for field in load.DESCRIPTOR.fields}
             try:
                 if not service.stuck:
-                    await redis.set(key, json.dumps(report), ex=_REPORT_LIFE_S)
+                    await store.call(redis.set(key, json.dumps(report), ex=_REPORT_LIFE_S))
                 reachable = True
-            except store.FAILURES as error:
+            except store.StoreDown as error:
                 if reachable:
                     _log.warning("Cannot report load to Redis, and will keep trying: %s", error)
                 reachable = False

@@ -78,7 +78,8 @@ class Gate:
                 self._changed |= dict.fromkeys(self._held)
             await self.flush()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), max(0, renewal - time.monotonic()))
+                async with asyncio.timeout(renewal - time.monotonic()):
+                    await self._wake.wait()
             self._wake.clear()
 
     async def flush(self) -> None:
@@ -91,7 +92,7 @@ class Gate:
         entries = [Entry(lease.id, lease.sequences, lease.tokens, asking=False) for lease in changed]
         try:
             self._gateways, verdicts = await self._ledger.apply(entries + [entry for entry, _ in asking.values()])
-        except store.FAILURES as error:
+        except store.StoreDown as error:
             self._carry_on_alone(error)
             return
         if not self._shared:

@@ -40,5 +40,5 @@ class Ledger:
     async def apply(self, entries: Sequence[Entry]) -> tuple[int, list[Verdict]]:
         """Returns the number of gateways that serve the model, and a verdict on each entry. Safe to repeat."""
         values = [value for entry in entries for value in (*entry[:3], int(entry.asking))]
-        gateways, *verdicts = await self._script(self._keys, [*self._header, *values])  # type: ignore[list-item]
+        gateways, *verdicts = await store.call(self._script(self._keys, [*self._header, *values]))  # type: ignore[list-item]
         return gateways, [Verdict(verdict) for verdict in verdicts]

@@ -139,13 +139,16 @@ class WorkerLink:
                 call = WorkerStub(channel).Generate()
                 try:
                     await self._serve(call)
+                except Exception:  # whatever one worker sends, the gateway must go on serving the others
+                    _log.exception("Dropped the stream to worker %s", self._address)
                 finally:
                     call.cancel()
                 await asyncio.sleep(_RECONNECT_S)
 
     async def _serve(self, call: _Call) -> None:
         try:
-            first = await asyncio.wait_for(call.read(), self._timeout_s)
+            async with asyncio.timeout(self._timeout_s):
+                first = await call.read()
         except (grpc.aio.AioRpcError, TimeoutError):
             return
         if self._retired or not isinstance(first, pb.GenerateResponse) or not first.info.model.names:
@@ -156,7 +159,7 @@ class WorkerLink:
             await stream.run(call, self._timeout_s)
         except TimeoutError:
             _log.warning("Lost worker %s: silent for %g s", self._address, self._timeout_s)
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+        except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
             _log.warning("Lost worker %s: its stream broke", self._address)
         else:
             _log.info("Worker %s has left", self._address)

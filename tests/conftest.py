@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import settings
+
+from tercet import checkpoint
+from tests.support.models import CHAT_MODEL
+
+# Seeded, so that a failure here is a failure everywhere.
+settings.register_profile("tercet", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("tercet")
+
+
+@pytest.fixture(scope="session")
+def chat_folder():
+    return checkpoint.fetch(CHAT_MODEL, weights=True)
+
+
+@pytest.fixture(scope="session")
+def hf_tokenizer(chat_folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(chat_folder)
+
+
+@pytest.fixture(scope="session")
+def hf_model(chat_folder):
+    """The independent reference: transformers in float32."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(chat_folder, dtype=torch.float32).requires_grad_(False)
+
+
+@pytest.fixture
+def redis(tmp_path):
+    from tests.support.processes import Redis
+
+    with Redis(tmp_path) as server:
+        yield server

@@ -1,0 +1,94 @@
+import contextlib
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from tercet import checkpoint
+from tercet_worker.loader import load
+from tercet_worker.options import EngineOptions
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def prose(sentences, seed=0):
+    """Varied English, about 13 tokens a sentence."""
+    rng = random.Random(seed)
+    who = ["The baker", "A tired pilot", "My neighbour", "The committee", "Every student", "An old fox"]
+    did = ["counted", "painted", "forgot", "carried", "described", "repaired"]
+    what = ["bridges", "letters", "clocks", "apples", "telescopes", "ladders"]
+    when = ["before dawn", "in the rain", "on Tuesday", "without help", "near the harbour", "last winter"]
+    return " ".join(
+        f"{rng.choice(who)} {rng.choice(did)} {rng.randrange(2, 999)} {rng.choice(what)} {rng.choice(when)}."
+        for _ in range(sentences)
+    )
+
+
+def save_tiny_llama(folder, dtype=torch.float32, seed=0, shard="1GB", **changes):
+    """A random model whose sizes are no multiple of any tile, saved by transformers and returned in float32."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
+    rest = {"vocab_size": 301, "num_hidden_layers": 2, "max_position_embeddings": 512, "initializer_range": 0.1}
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**sizes | rest | changes)).requires_grad_(False).eval()
+    for name, parameter in model.named_parameters():
+        if "bias" in name or "norm" in name:  # these start as zeros and ones, which would hide mistakes
+            parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+@contextlib.contextmanager
+def open_engine(folder, **options):
+    options = {"kernels": "cpu", "num_gpu_blocks_override": 256} | options
+    threads = torch.get_num_threads()
+    engine = load(EngineOptions(folder, checkpoint.read_config(folder, {}), **options)).engine
+    if options["kernels"] == "cpu":
+        torch.set_num_threads(threads)  # for the references; the sampler's tensors are too small to be split
+    try:
+        yield engine
+    finally:
+        engine.model.kernels.close()
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish: object = None
+    error: str = ""
+    cached_tokens: int = field(default=0, compare=False)
+
+
+def run(engine, *requests):
+    """Each request's answer, in order."""
+    for request in requests:
+        engine.add(request)
+    answers = defaultdict(Answer)
+    while not engine.idle:
+        for update in engine.step():
+            answer = answers[update.id]
+            assert answer.finish is None, "an update came after the last"
+            answer.token_ids += update.token_ids
+            answer.logprobs += update.logprobs
+            answer.prompt_logprobs += update.prompt_logprobs
+            answer.cached_tokens += update.cached_tokens
+            answer.finish, answer.error = update.finish, update.error
+    assert engine.scheduler.load.kv_cache_usage == 0
+    return [answers[request.id] for request in requests]
+
+
+def worst_error(reference_model, prompt, answer):
+    """The largest gap to transformers among all the logprobs reported, the alternatives included."""
+    expected = reference_model(torch.tensor([[*prompt, *answer.token_ids]])).logits[0].log_softmax(-1)
+    positions = answer.prompt_logprobs + answer.logprobs
+    assert [position.token_ids[0] for position in positions] == [*prompt[1:], *answer.token_ids]
+    return max(
+        (row[position.token_ids] - torch.tensor(position.logprobs)).abs().max().item()
+        for row, position in zip(expected, positions, strict=False)
+    )

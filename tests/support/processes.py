@@ -1,0 +1,172 @@
+"""Real services on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+import redis
+
+from tests.support.models import CHAT_MODEL
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, timeout_s=30):
+    """Poll until `check` returns something true. The timeout guards against a hang, and is no measure of speed."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"{check.__code__} did not come true"
+        time.sleep(0.05)
+    return result
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    def __init__(self, command, folder, port, environment=None):
+        self.port, self.address = port, f"127.0.0.1:{port}"
+        self._command, self._log = [str(word) for word in command], folder / f"{port}.log"
+        self._environment = os.environ | (environment or {})
+        self.start()
+
+    def start(self):
+        with self._log.open("w") as log:
+            self.popen = subprocess.Popen(
+                self._command,
+                stdout=log,
+                stderr=log,
+                stdin=subprocess.DEVNULL,
+                env=self._environment,
+                cwd=self._log.parent,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def descendants(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def wait_for(self, text):
+        eventually(lambda: text in self.log or self.popen.poll() is not None, 240)
+        assert text in self.log, self.log
+        return self
+
+    def kill(self):
+        if self.popen.poll() is None:
+            for process in [psutil.Process(self.popen.pid), *self.descendants()]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGKILL)
+            self.popen.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        self.kill()
+        if failure:
+            print(self._command, self.log[-4000:])
+
+
+class Redis(Process):
+    def __init__(self, folder):
+        port = free_port()
+        self.url, self.client = f"redis://127.0.0.1:{port}", redis.Redis("127.0.0.1", port, decode_responses=True)
+        super().__init__(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], folder, port)
+
+    def start(self):
+        super().start()
+        self.wait_for("Ready to accept")
+
+    def loads(self):
+        return [json.loads(report) for key in self.client.keys("tercet:v1:load:*") if (report := self.client.get(key))]
+
+    def leases(self):
+        return sum(self.client.zcard(key) for key in self.client.keys("tercet:v1:leases:*"))
+
+
+class Tercet(Process):
+    def __init__(self, folder, command, *arguments, port=None, environment=None):
+        port = port or free_port()
+        super().__init__(
+            [sys.executable, "-m", "tercet", command, *arguments, "--port", port], folder, port, environment
+        )
+        self.url = f"http://{self.address}"
+        self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False)
+        self._greeting = "Ctrl-C" if command == "serve" else " is on "
+
+    def ready(self):
+        return self.wait_for(self._greeting)
+
+    def health(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code
+
+    def healthy(self):
+        eventually(lambda: self.ready().health() == 200, 240)
+        return self
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return strict_json(response.text)
+
+    def complete(self, prompt, **body):
+        return self.post("/v1/completions", prompt=prompt, **body)
+
+    def chat(self, messages, **body):
+        return self.post("/v1/chat/completions", messages=as_messages(messages), **body)
+
+    def stream(self, path="/v1/completions", **body):
+        """Yields each event as it arrives, and checks the framing."""
+        with self.http.stream("POST", path, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            assert response.headers["content-type"].startswith("text/event-stream")
+            pending, done = b"", False
+            for piece in response.iter_bytes():
+                *events, pending = (pending + piece).split(b"\n\n")
+                for event in events:
+                    assert not done
+                    assert event.startswith(b"data: ")
+                    if not (done := event == b"data: [DONE]"):
+                        yield strict_json(event.removeprefix(b"data: "))
+            assert done
+            assert not pending
+
+    def server_load(self):
+        return self.http.get("/load").json()["server_load"]
+
+
+def serve(folder, *flags, model=CHAT_MODEL, **options):
+    return Tercet(folder, "serve", model, *flags, **options)
+
+
+def as_messages(messages):
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def streamed_text(events, index=0):
+    choices = [choice for event in events for choice in event["choices"] if choice["index"] == index]
+    return "".join(choice["delta"].get("content") or "" for choice in choices)

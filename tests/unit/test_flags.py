@@ -1,0 +1,154 @@
+"""Goes down the flags of `vllm serve`. What the accepted ones do is tested in tests/server and tests/engine."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tercet import cli, flags, resources
+from tercet.errors import StartupError
+from tercet.settings import GatewaySettings, ServeSettings
+
+ACCEPTED = {
+    "--host 0.0.0.0": "0.0.0.0",
+    "--port 9": 9,
+    "--served-model-name a b": ["a", "b"],
+    "--api-key k1 k,2": ["k1", "k,2"],
+    "--max-model-len 4K": 4096,
+    "--max-model-len 1.5k": 1500,
+    "--max-model-len -1": None,
+    "--dtype half": "float16",
+    "--kv-cache-dtype auto": "auto",
+    "--gpu-memory-utilization 0.5": 0.5,
+    "--tensor-parallel-size 1": 1,
+    "--pipeline-parallel-size 1": 1,
+    "--data-parallel-size 1": 1,
+    "--max-num-seqs 3": 3,
+    "--max_num_batched_tokens=64": 64,
+    "--enable-prefix-caching": True,
+    "--no-enable-prefix-caching": False,
+    "--enable-chunked-prefill": True,
+    "--no-enable-chunked-prefill": False,
+    "--block-size 64": 64,
+    "--scheduling-policy priority": "priority",
+    "--max-num-queued-reqs 5": 5,
+    "--max-num-queued-tokens 500": 500,
+    "--enforce-eager": True,
+    "--trust-remote-code": True,
+    "--revision 123": "123",
+    "--download-dir models": Path("models"),
+    "--load-format safetensors": "safetensors",
+    """--hf-overrides '{"rope_theta": 5}'""": {"rope_theta": 5},
+    "--tokenizer org/other": "org/other",
+    "--tokenizer-mode auto": "auto",
+    "--generation-config vllm": "vllm",
+    """--override-generation-config '{"top_k": 1}'""": {"top_k": 1},
+    "--seed 0": 0,
+    "--max-logprobs -1": -1,
+    "--runner generate": "generate",
+    "--convert none": "none",
+    "--enable-prompt-tokens-details": True,
+    "--enable-force-include-usage": True,
+    "--enable-request-id-headers": True,
+    "--enable-server-load-tracking": True,
+    "--sse-keep-alive-interval 15": 15,
+    """--allowed-origins '["https://a.example", "*"]'""": ["https://a.example", "*"],
+    "--root-path /llm": "/llm",
+    "--ssl-keyfile key.pem": Path("key.pem"),
+    "--ssl-certfile cert.pem": Path("cert.pem"),
+    "--enable-log-requests": True,
+    "--log-error-stack": True,
+    "--disable-log-stats": True,
+    "--shutdown-timeout 0": 0,
+    "--chat-template '{{ messages }}'": "{{ messages }}",
+    "--chat-template-content-format openai": "openai",
+    """--default-chat-template-kwargs '{"enable_thinking": false}'""": {"enable_thinking": False},
+}
+REFUSED = [
+    "--kv-cache-dtype fp8",
+    "--quantization awq",
+    "--tensor-parallel-size 2",
+    "--pipeline-parallel-size 2",
+    "--data-parallel-size 2",
+    "--load-format gguf",
+    "--tokenizer-mode mistral",
+    "--runner pooling",
+    "--convert embed",
+    "--pooler-config {}",
+    "--enable-lora",
+    "--lora-modules a=b c=d",
+    "--max-loras 2",
+    "--max-lora-rank 8",
+    "--allowed-media-domains a.example",
+    "--allowed-local-media-path media",
+    "--limit-mm-per-prompt {}",
+    "--otlp-traces-endpoint grpc://127.0.0.1:4317",
+    "--trust-request-chat-template",
+    "--enable-auto-tool-choice",
+    "--tool-call-parser hermes",
+    "--exclude-tools-when-tool-choice-none",
+    "--reasoning-parser qwen3",
+    "--enable-prompt-embeds",
+    "--enable-scale-out",
+    "--enable-tokenizer-info-endpoint",
+    "--max-tokenize-tokens 5",
+    "--tokens-only",
+    # Mistakes.
+    "--max-num-seq 4",
+    "--max-num-seqs 0",
+    "--port http",
+    "--dtype int4",
+    "--hf-overrides {oops",
+    "--redis-url 127.0.0.1:6379",
+]
+
+
+def parse(line):
+    return cli.parse(["serve", "org/model", *shlex.split(line)])[1]
+
+
+@pytest.mark.parametrize(("line", "value"), ACCEPTED.items())
+def test_accepted(line, value, monkeypatch):
+    settings = parse(line)
+    name = line.split()[0].partition("=")[0].removeprefix("--").removeprefix("no-").replace("-", "_")
+    assert getattr(settings, name) == value
+    # This is how `tercet serve` hands settings to its children.
+    for variable, text in flags.to_environment(settings.model_dump(mode="json")).items():
+        monkeypatch.setenv(variable, text)
+    assert cli.parse(["serve"])[1] == settings
+
+
+@pytest.mark.parametrize("line", REFUSED)
+def test_refused_by_name(line, capsys):
+    with pytest.raises((SystemExit, StartupError)) as refusal:
+        parse(line)
+    assert line.split()[0] in capsys.readouterr().err + str(refusal.value)
+
+
+def test_a_flag_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("TERCET_MAX_NUM_SEQS", "7")
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert (parse("").max_num_seqs, parse("--max-num-seqs 9").max_num_seqs) == (7, 9)
+    assert (parse("").api_key, parse("--api-key own").api_key) == (["secret"], ["own"])
+
+
+def test_addresses(monkeypatch):
+    monkeypatch.setenv("TERCET_WORKERS", "[::1]:3, pods:4")
+    settings = cli.parse(["gateway", "--render", "a:1,b:2"])[1]
+    assert (settings.render, settings.workers) == (["a:1", "b:2"], ["[::1]:3", "pods:4"])
+    with pytest.raises(StartupError, match=r"--render.*host:port"):
+        cli.parse(["gateway", "--render", "http://a:1"])
+
+
+def test_every_flag_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    names = {*ServeSettings.model_fields, *GatewaySettings.model_fields}
+    assert [name for name in names if f"`{flags.flag_name(name)}`" not in manual] == []
+
+
+def test_a_container_limits_cores_and_memory(tmp_path):
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    (tmp_path / "memory.max").write_text("1000000\n")
+    assert (resources.cores(tmp_path), resources.memory_bytes(tmp_path)) == (1, 1000000)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert resources.cores(tmp_path) == resources.cores(tmp_path / "absent")

@@ -1,0 +1,173 @@
+"""The scheduler drives a toy model whose cache slots record which prefix wrote them, so any misuse of a block shows."""
+
+import zlib
+from collections import defaultdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tercet_worker.engine.messages import Finish, Request, Sampling
+from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(list(tokens))) % 3
+
+
+class Simulation:
+    def __init__(self, **config):
+        defaults = {
+            "context_len": 24,
+            "num_blocks": 64,
+            "block_size": 4,
+            "max_num_seqs": 8,
+            "max_num_batched_tokens": 64,
+        }
+        self.config = SchedulerConfig(**defaults | config)
+        self.scheduler, self.memory, self.computed = Scheduler(self.config), {}, 0
+        self.tokens, self.scores, self.finish = defaultdict(list), defaultdict(list), {}
+
+    def slots(self, sequence, start, end):
+        size = self.config.block_size
+        for position in range(start, end):
+            content = (sequence.request.cache_scope, *sequence.token_ids[: position + 1])
+            yield (sequence.blocks[position // size], position % size), content
+
+    def step(self):
+        chunks = self.scheduler.plan()
+        assert bool(chunks) != self.scheduler.idle
+        assert len(chunks) <= self.config.max_num_seqs
+        assert all(start < end for _, start, end in chunks)
+        assert sum(end - start for _, start, end in chunks) <= self.config.max_num_batched_tokens
+        assert self.config.chunked_prefill or all(end == len(sequence.token_ids) for sequence, _, end in chunks)
+        for chunk in chunks:
+            self.memory.update(self.slots(*chunk))
+            self.computed += chunk.end - chunk.start
+        results = []
+        for chunk in chunks:
+            sequence, start, end = chunk
+            assert all(self.memory[slot] == content for slot, content in self.slots(sequence, 0, end))
+            scored = tuple(position for position in sequence.unscored if start <= position < end)
+            results.append(Result(next_token(sequence.token_ids) if chunk.samples else None, None, scored))
+        for update in self.scheduler.settle(chunks, results):
+            assert update.id not in self.finish
+            self.tokens[update.id] += update.token_ids
+            self.scores[update.id] += update.prompt_logprobs
+            if update.finish:
+                self.finish[update.id] = update.finish
+        return chunks
+
+    def drain(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        for _ in range(2000):
+            if not self.step():
+                return
+        raise AssertionError("the scheduler makes no progress")
+
+
+@st.composite
+def configs(draw):
+    block_size, chunked = draw(st.integers(1, 5)), draw(st.booleans())
+    return {
+        "block_size": block_size,
+        "num_blocks": -(-24 // block_size) + draw(st.integers(0, 6)),
+        "max_num_seqs": draw(st.integers(1, 8)),
+        "max_num_batched_tokens": draw(st.integers(1 if chunked else 24, 40)),
+        "chunked_prefill": chunked,
+        "prefix_caching": draw(st.booleans()),
+        "by_priority": draw(st.booleans()),
+    }
+
+
+requests = st.builds(
+    dict,
+    prompt_token_ids=st.builds(
+        lambda n, end: [1] * n + end, st.integers(1, 12), st.lists(st.integers(0, 1), max_size=8)
+    ),
+    sampling=st.builds(
+        Sampling,
+        max_tokens=st.sampled_from([0, 1, 5, 30, 30]),
+        stop_token_ids=st.sampled_from([frozenset(), frozenset(), frozenset({2})]),
+        prompt_logprobs=st.sampled_from([None, None, 0]),
+    ),
+    priority=st.integers(-1, 1),
+    cache_scope=st.sampled_from([b"", b"", b"salt"]),
+)
+actions = st.lists(
+    requests | st.sampled_from(["step", "step", "step", "restart"]) | st.integers(0, 20), min_size=8, max_size=40
+)
+
+
+@given(configs(), actions)
+def test_every_request_gets_the_answer_it_would_get_alone(config, script):
+    simulation, live = Simulation(**config), {}
+    for number, action in enumerate(script):
+        if isinstance(action, dict):
+            live[number] = Request(number, **action)
+            simulation.scheduler.add(live[number])
+        elif isinstance(action, int):
+            simulation.scheduler.abort(action)
+            if action not in simulation.finish:
+                live.pop(action, None)
+        elif action == "restart":
+            simulation.scheduler.restart()
+            simulation.memory.clear()
+        else:
+            simulation.step()
+    simulation.drain()
+
+    assert simulation.finish.keys() == live.keys()
+    assert simulation.scheduler.pool.num_free == config["num_blocks"]
+    for number, request in live.items():
+        prompt, sampling, output = request.prompt_token_ids, request.sampling, []
+        while len(output) < min(sampling.max_tokens, 24 - len(prompt)) and not sampling.stop_token_ids & set(output):
+            output.append(next_token(prompt + output))
+        assert simulation.tokens[number] == output
+        assert simulation.finish[number] == (Finish.STOP if sampling.stop_token_ids & set(output) else Finish.LENGTH)
+        assert simulation.scores[number] == ([] if sampling.prompt_logprobs is None else list(range(len(prompt) - 1)))
+
+
+@pytest.mark.parametrize("budget", [3, 10, 64])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    simulation = Simulation(max_num_batched_tokens=budget)
+    simulation.drain(*(Request(number, [1] * 16 + [number], Sampling(1)) for number in range(5)))
+    assert simulation.computed == 16 + 5
+
+
+def test_salts_do_not_share_a_prefix():
+    simulation = Simulation()
+    simulation.drain(
+        *(Request(n, [1] * 17, Sampling(1), cache_scope=salt) for n, salt in enumerate([b"a", b"b", b"a"]))
+    )
+    assert simulation.computed == 17 + 17 + 1
+
+
+def test_a_long_prompt_does_not_stop_running_sequences():
+    simulation = Simulation(max_num_batched_tokens=4)
+    simulation.scheduler.add(Request(0, [0], Sampling(20)))
+    simulation.step()
+    simulation.scheduler.add(Request(1, [1] * 18, Sampling(1)))
+    assert [[end - start for _, start, end in simulation.step()] for _ in range(6)] == [[1, 3]] * 6
+
+
+@pytest.mark.parametrize(("by_priority", "order"), [(True, [2, 1, 3, 0]), (False, [0, 1, 2, 3])])
+def test_order_of_service(by_priority, order):
+    simulation = Simulation(max_num_seqs=1, by_priority=by_priority)
+    simulation.drain(*(Request(n, [n], Sampling(2), priority=priority) for n, priority in enumerate([5, 0, -1, 0])))
+    assert list(simulation.finish) == order
+
+
+def test_the_lowest_priority_is_preempted():
+    simulation = Simulation(num_blocks=6, by_priority=True)
+    simulation.scheduler.add(Request(0, [0], Sampling(20), priority=1))
+    simulation.step()
+    simulation.drain(Request(1, [1], Sampling(20), priority=0))
+    assert simulation.scheduler.load.preemptions > 0
+    assert list(simulation.finish) == [1, 0]
+
+
+def test_a_cache_smaller_than_the_context_is_refused():
+    with pytest.raises(ValueError, match="smaller than the context"):
+        Simulation(num_blocks=5)
