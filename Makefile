@@ -15,7 +15,7 @@ install: .venv/.installed  ## Fill .venv with the pinned versions
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Tercet needs Python 3.11 or newer; set PYTHON." if sys.version_info < (3, 11) else 0)'
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --constraint constraints.txt --editable '.[dev]'
+	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 test: install  ## Run the tests; ARGS goes to pytest

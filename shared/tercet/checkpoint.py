@@ -80,4 +80,8 @@ def tokenizer_fingerprint(folder: Path) -> str:
     for name in _TOKENIZER_FILES:
         if (path := folder / name).is_file():
             digest.update(name.encode() + path.read_bytes())
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if (path := folder / name).is_file():
+            roles = {key: value for key, value in read_json(path).items() if "token" in key}
+            digest.update(json.dumps(roles, sort_keys=True).encode())
     return digest.hexdigest()[:32]

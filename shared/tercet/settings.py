@@ -146,6 +146,7 @@ class HttpSettings(_RedisSettings):
     max_num_queued_tokens: _Size = _flag(16 << 20, "Refuse requests while a model has this many tokens to prefill")
     seed: int | None = _flag(None, "Make the seeds picked for requests that have none repeat from start to start")
     worker_timeout: float = _flag(10, "Seconds of silence after which a worker counts as dead", ge=2)
+    client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its stream is dropped")
     sse_keep_alive_interval: NonNegativeFloat = _flag(
         0, "Seconds of silence before a stream gets a comment; 0 is never"
     )
@@ -162,4 +163,4 @@ class GatewaySettings(HttpSettings):
 
 
 class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
-    num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores among them")
+    num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores and memory among them")

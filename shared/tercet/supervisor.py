@@ -87,7 +87,8 @@ async def _serve(settings: ServeSettings, render_port: int, worker_ports: list[i
         return _Child(command, settings.model_dump(mode="json", include=set(kind.model_fields)) | own)
 
     threads = settings.num_threads or max(1, resources.cores() // settings.num_workers)
-    workers = [child("worker", WorkerSettings, host=_LOOPBACK, port=port, num_threads=threads) for port in worker_ports]
+    share = {"num_threads": threads, "gpu_memory_utilization": settings.gpu_memory_utilization / settings.num_workers}
+    workers = [child("worker", WorkerSettings, host=_LOOPBACK, port=port, **share) for port in worker_ports]
     render = child("render", RenderSettings, host=_LOOPBACK, port=render_port)
     addresses = [host_port(_LOOPBACK, port) for port in (render_port, *worker_ports)]
     gateway = child("gateway", HttpSettings, render=addresses[:1], workers=addresses[1:])

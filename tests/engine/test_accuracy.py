@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tercet_worker.engine import sampler
 from tercet_worker.engine.messages import Request, Sampling
 from tests.support.models import needs_gpu, open_engine, prose, run, save_tiny_llama, worst_error
 
@@ -96,3 +97,8 @@ def test_presence_and_frequency_follow_openais_formula(tmp_path, presence, frequ
     sampling = Sampling(40, presence_penalty=presence, frequency_penalty=frequency, allowed_token_ids=range(8))
     with open_engine(tmp_path) as engine:
         assert run(engine, Request(0, prompt, sampling))[0].token_ids == expected
+
+
+def test_the_ranks_of_named_tokens():
+    report = sampler.report(torch.tensor([-3.0, -1.0, -2.0, -2.0, -9.0]), 0, 0, [4, 3, 1, 2])
+    assert report == ([0, 4, 3, 1, 2], [-3, -9, -2, -1, -2], [4, 5, 2, 1, 2])

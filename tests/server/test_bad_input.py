@@ -54,6 +54,8 @@ UNNAMED = [
     {"min_tokens": 3},
     {"stop": [""]},
     {"bad_words": [""]},
+    {"bad_words": ["1" * 65]},
+    {"bad_words": ["11"], "allowed_token_ids": [33]},  # the token of "1"
     {"stop_token_ids": [49152]},
     {"stop_token_ids": [-3]},
     {"logit_bias": {"49152": 1}},
@@ -85,6 +87,8 @@ ONE_ROUTE = [
     (TEXT, {"prompt": [5] * 9000}, "input_tokens"),
     (TEXT, {"prompt": [5] * 8192}, None),
     (TEXT, {"n": 9000, "prompt": ["a", "b"]}, None),
+    (TEXT, {"return_token_ids": True, "n": 16384, "prompt": [5] * 8000}, None),
+    (CHAT, {"echo": True, "n": 999, "messages": as_messages("a " * 9999), "truncate_prompt_tokens": 8}, None),
     (TEXT, {"logprobs": 21}, "logprobs"),
     (TEXT, {"logprobs": 20, "echo": True, "prompt": [[5] * 8000] * 7}, "logprobs"),
     (TEXT, {"suffix": "end"}, "suffix"),

@@ -154,6 +154,11 @@ def test_one_gateway_serves_two_models_and_never_mixes_tokenizers(start, gateway
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
     assert front.http.post("/v1/chat/completions", json=chat).json()["error"]["code"] == 501
 
+    first = start("render", CHAT_MODEL)
+    front = gateway([first, wrong], [worker, tiny_worker]).wait_for(f"Render {first.address}")
+    first.kill()
+    assert [status(front) for _ in range(3)] == [503] * 3  # the default model does not quietly become another
+
 
 def test_a_lost_render_fails_no_request_while_another_is_up(start, gateway, render, worker):
     second = start("render", CHAT_MODEL)
@@ -224,3 +229,18 @@ async def test_a_worker_resumes_sequences_and_survives_bad_ones(worker):
         good.output_token_ids.extend(update.token_ids[0] for update in whole[:8])
         assert await updates(good) == whole[8:]
         assert (len(whole), refusal.finish_reason) == (20, pb.FINISH_REASON_ERROR)
+
+
+def test_a_client_that_stops_reading_delays_nobody_and_is_dropped(gateway, render, worker):
+    front = gateway([render], [worker], "--client-timeout", 2)
+    stalled = front.stream(prompt=[40000] * 250, n=16000, max_tokens=0, return_token_ids=True)
+    next(stalled)
+    assert status(front) == 200
+    eventually(lambda: front.server_load() == 0, 100)
+
+
+def test_a_request_for_many_choices_leaves_room_for_others(gateway, render, worker):
+    front = gateway([render], [worker])
+    crowd = front.stream(**ENDLESS, n=128)
+    next(crowd)
+    assert (status(front), front.server_load()) == (200, 1)

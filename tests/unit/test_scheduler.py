@@ -171,3 +171,13 @@ def test_the_lowest_priority_is_preempted():
 def test_a_cache_smaller_than_the_context_is_refused():
     with pytest.raises(ValueError, match="smaller than the context"):
         Simulation(num_blocks=5)
+
+
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"num_blocks": 6}])
+def test_a_higher_priority_does_not_wait_for_a_lower(scarce):
+    simulation = Simulation(by_priority=True, **scarce)
+    simulation.scheduler.add(Request(0, [0] * 14, Sampling(9)))
+    simulation.step()
+    simulation.scheduler.add(Request(1, [1] * 14, Sampling(1), priority=-1))
+    simulation.step()
+    assert list(simulation.finish) == [1]

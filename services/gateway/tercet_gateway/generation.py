@@ -19,6 +19,7 @@ class Plan:
     context_len: int
     prompts: Sequence[Prompt]
     n: int
+    scored_samples: int  # how many of each prompt's samples report its logprobs
     common: pb.Sequence  # what all the sequences share
     seeds: Sequence[int]  # one for each prompt
     rules: TextRules
@@ -37,14 +38,16 @@ class Plan:
             prompt_token_ids=self.prompts[prompt].token_ids, seed=self.seeds[prompt], choice_index=sample
         )
         sequence.MergeFrom(self.common)
+        if sample >= self.scored_samples:
+            sequence.sampling.ClearField("prompt_logprobs")
         room = self.context_len - len(sequence.prompt_token_ids)
         sequence.sampling.max_tokens = min(sequence.sampling.max_tokens, room)
         return sequence
 
 
 class Generation:
-    """No more of a request's sequences are on the worker than fit in one step. So others get their turn beside a
-    request for thousands of choices, and one whose client stops reading stops taking new work."""
+    """A request has at most half of a step's sequences on the worker at once. So others run beside a request for
+    thousands of choices, and one whose client stops reading stops taking new work."""
 
     def __init__(self, plan: Plan, worker: WorkerStream, on_progress: Callable[[int, int], None]) -> None:
         """`on_progress` is told of each change in the unfinished choices or in the prompt tokens not yet read."""
@@ -105,11 +108,8 @@ class Generation:
         self._news.set()
 
     def _start_more(self) -> None:
-        while (
-            self._started < self.plan.num_choices
-            and len(self._live) < self._worker.info.max_num_seqs
-            and not self._error
-        ):
+        most = max(1, self._worker.info.max_num_seqs // 2)
+        while self._started < self.plan.num_choices and len(self._live) < most and not self._error:
             sequence_id = self._worker.start(self.plan.sequence(self._started), self)
             self._live[sequence_id] = ChoiceDecoder(self._started, self.plan.rules)
             self._started += 1

@@ -19,7 +19,7 @@ from tercet_gateway.generation import Generation, Plan
 from tercet_gateway.request import GenerationRequest
 
 _log = logging.getLogger(__name__)
-_MAX_PROMPT_LOGPROBS = 1 << 20
+_MAX_PROMPT_LOGPROBS, _MAX_REPEATED = 1 << 20, 1 << 22
 
 
 class Pipeline:
@@ -62,17 +62,13 @@ class Pipeline:
         )
         encoded = await self._encode(request, model)
         common.sampling.bad_words.extend(encoded.bad_words)
-        sampling.check_some_token_is_left(common.sampling)
+        sampling.check_bad_words(common.sampling)
         # Without a seed each prompt gets its own, so that equal prompts in one request are sampled apart.
         seeds = [self._seeds.getrandbits(63) if fields.seed == -1 else fields.seed for _ in encoded.prompts]
         rules = sampling.text_rules(request, model)
-        plan = Plan(model.name, model.context_len, encoded.prompts[:], fields.n, common, seeds, rules)
-        if request.prompt_logprobs:
-            count = plan.prompt_tokens * fields.n * (common.sampling.prompt_logprobs + 1)
-            if count > _MAX_PROMPT_LOGPROBS:
-                field = request.prompt_logprobs.field
-                message = f"{field} asks for {count} logprobs of prompt tokens; the most is {_MAX_PROMPT_LOGPROBS}."
-                raise InvalidRequest(message, param=field)
+        scored = fields.n if isinstance(request.prompts, list) else 1  # a chat reply scores its prompt once
+        plan = Plan(model.name, model.context_len, encoded.prompts[:], fields.n, scored, common, seeds, rules)
+        _check_reply_size(request, plan)
         return plan
 
     async def _encode(self, request: GenerationRequest, model: Model) -> render_pb2.EncodeResponse:
@@ -93,6 +89,20 @@ class Pipeline:
         response = render_pb2.EncodeResponse() if ready and not call.bad_words else await self.fleet.encode(model, call)
         response.prompts.extend(ready)
         return response
+
+
+def _check_reply_size(request: GenerationRequest, plan: Plan) -> None:
+    """Generating takes time, which bounds it. What a reply says of its prompts is multiplied by `n` for nothing."""
+    if request.prompt_logprobs:
+        count = plan.prompt_tokens * plan.scored_samples * (plan.common.sampling.prompt_logprobs + 1)
+        if count > _MAX_PROMPT_LOGPROBS:
+            field = request.prompt_logprobs.field
+            message = f"{field} asks for {count} logprobs of prompt tokens; the most is {_MAX_PROMPT_LOGPROBS}."
+            raise InvalidRequest(message, param=field)
+    given = sum(map(len, request.prompts)) if isinstance(request.prompts, list) else request.prompts.ByteSize()
+    for field, size in (("echo", given), ("return_token_ids", plan.prompt_tokens)):
+        if getattr(request.fields, field) and (repeated := (plan.n - 1) * size) > _MAX_REPEATED:
+            raise InvalidRequest(f"{field} would repeat {repeated} characters or ids; the most is {_MAX_REPEATED}.")
 
 
 def _log_arrival(request: GenerationRequest, plan: Plan) -> None:

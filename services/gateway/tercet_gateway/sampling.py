@@ -12,6 +12,7 @@ from tercet_gateway.request import GenerationRequest, Named
 
 _GREEDY_BELOW, _LEAST_TEMPERATURE = 1e-5, 0.01
 _MOST_BIAS = 100.0
+_MAX_BAD_WORD_TOKENS = 64
 
 
 def check_token_ids(token_ids: Collection[int], model: Model, field: str, param: str | None = None) -> None:
@@ -82,11 +83,17 @@ def sampling(request: GenerationRequest, model: Model, max_logprobs: int) -> Sam
     return result
 
 
-def check_some_token_is_left(sampling: Sampling) -> None:
-    banned = {word.token_ids[0] for word in sampling.bad_words if len(word.token_ids) == 1}
-    banned.update(sampling.stop_token_ids if sampling.min_tokens else ())
-    if sampling.allowed_token_ids and banned.issuperset(sampling.allowed_token_ids):
-        raise InvalidRequest("bad_words and min_tokens forbid every one of allowed_token_ids.")
+def check_bad_words(sampling: Sampling) -> None:
+    """Refuse what could leave a sequence with no token to choose."""
+    words = [tuple(word.token_ids) for word in sampling.bad_words]
+    if any(len(word) > _MAX_BAD_WORD_TOKENS for word in words):
+        raise InvalidRequest(f"bad_words holds a word of more than {_MAX_BAD_WORD_TOKENS} tokens.")
+    if not (allowed := set(sampling.allowed_token_ids)):
+        return
+    for output in {(), *(word[:-1] for word in words if allowed.issuperset(word))}:
+        banned = {word[-1] for word in words if len(word) == 1 or output[1 - len(word) :] == word[:-1]}
+        if banned.union(sampling.stop_token_ids if sampling.min_tokens else ()) >= allowed:
+            raise InvalidRequest("bad_words and min_tokens may forbid every one of allowed_token_ids.")
 
 
 def _setting(request: GenerationRequest, model: Model, name: Any, default: Any) -> Any:

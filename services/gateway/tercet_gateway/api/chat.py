@@ -28,7 +28,7 @@ class ChatRequest(SamplingFields):
     top_logprobs: Annotated[int, within(-1, param=True)] = 0
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    documents: Annotated[list[dict[str, str]], at_most(1024)] | None = None
+    documents: Annotated[list[dict[str, Any]], at_most(1024)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False

@@ -98,6 +98,10 @@ async def _fold(generation: Generation, dialect: Dialect, head: Json) -> Respons
     return errors.json_response({**head, "object": dialect.body_object, **body, "usage": _usage(generation), **unused})
 
 
+class _StoppedReading(Exception):
+    """The client would otherwise keep its admission for ever."""
+
+
 class _EventStream:
     def __init__(self, http: Request, send: Send, generation: Generation, dialect: Dialect, head: Json) -> None:
         self._http, self._send, self._generation, self._dialect = http, send, generation, dialect
@@ -108,6 +112,7 @@ class _EventStream:
             options.include_usage and options.continuous_usage_stats
         )
         self._keep_alive_s: float = settings.sse_keep_alive_interval
+        self._client_timeout_s: float = settings.client_timeout
         self._last_write = time.monotonic()
         self._held: dict[int, Delta] = {}  # for `stream_interval`
 
@@ -118,6 +123,8 @@ class _EventStream:
             ending = (
                 _event({**self._head, "choices": [], "usage": _usage(self._generation)}) if self._final_usage else b""
             )
+        except _StoppedReading:
+            return  # the server closes a reply that is left unfinished
         except Exception as error:
             ending = _event(
                 errors.envelope(self._http, error if isinstance(error, RequestError) else errors.unexpected())
@@ -144,7 +151,11 @@ class _EventStream:
 
     async def _write(self, data: bytes) -> None:
         if data:
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            try:
+                async with asyncio.timeout(self._client_timeout_s):
+                    await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            except TimeoutError:
+                raise _StoppedReading from None
             self._last_write = time.monotonic()
 
     async def _keep_alive(self) -> None:

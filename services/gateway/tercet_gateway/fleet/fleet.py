@@ -43,14 +43,12 @@ class Fleet:
         await first_of(self._renders.run(), self._workers.run())
 
     def cards(self) -> dict[str, ModelCard]:
-        """By served name, in the order of the addresses, with the shortest context that any live service allows."""
+        """By served name, with the shortest context that any live service allows."""
         seen = [(link.described.description.model, link.up) for link in self._renders.links.values() if link.described]
         seen += [(stream.info.model, not stream.broken) for stream in self._streams()]
-        cards: dict[str, ModelCard] = {}
-        for card, live in sorted(seen, key=lambda entry: not entry[1]):
-            for name in card.names:
-                if name not in cards or (live and card.context_len < cards[name].context_len):
-                    cards[name] = card
+        cards = {name: card for card, _ in seen for name in card.names}  # in the addresses' order, whatever is live
+        for card in sorted((card for card, live in seen if live), key=lambda card: -card.context_len):
+            cards |= dict.fromkeys(card.names, card)
         return cards
 
     @property

@@ -96,7 +96,11 @@ class WorkerStream:
             for update in response.updates:
                 find = self._by_sequence.pop if update.finish_reason else self._by_sequence.get
                 if listener := find(update.id, None):
-                    listener.receive(update)
+                    try:
+                        listener.receive(update)
+                    except Exception:
+                        _log.exception("A request failed on its worker's update")
+                        listener.fail(RequestError("The server failed unexpectedly; its log has the cause."))
             if self.load.draining:
                 self._wake.set()
 

@@ -8,7 +8,7 @@ so cannot depend on the batch.
 import hashlib
 import math
 import struct
-from collections.abc import Iterable
+from collections import abc
 
 import numpy as np
 import torch
@@ -55,11 +55,14 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[
     return results
 
 
-def report(logprobs: Tensor, token_id: int, count: int | None, named: Iterable[int] = ()) -> TokenLogprobs:
+def report(logprobs: Tensor, token_id: int, count: int | None, named: abc.Sequence[int] = ()) -> TokenLogprobs:
     """One token's logprob, then those of the `named` tokens or else of the `count` likeliest."""
-    token_ids = [token_id, *named]
-    ranks = [int((logprobs > logprobs[token]).sum()) + 1 for token in token_ids]
-    if count and len(token_ids) == 1:
+    token_ids, ranks = [token_id, *named], [int((logprobs > logprobs[token_id]).sum()) + 1]
+    if named:  # all their ranks from one pass over the vocabulary
+        edges, order = logprobs[token_ids[1:]].sort()
+        at_most = torch.bucketize(logprobs, edges).bincount(minlength=len(named)).cumsum(0)
+        ranks += (len(logprobs) + 1 - at_most[order.argsort()]).tolist()
+    elif count:
         token_ids += logprobs.topk(min(count, len(logprobs))).indices.tolist()
         ranks += range(1, len(token_ids))
     return TokenLogprobs(token_ids, logprobs[token_ids].tolist(), ranks)
@@ -87,14 +90,14 @@ def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
         values = logits[row, allowed]
         logits[row] = -math.inf
         logits[row, allowed] = values
-    banned = [word[-1] for word in sampling.bad_words if _output_ends_with(sequence, word[:-1])]
+    banned = [word[-1] for word in sampling.bad_words if _would_complete(sequence, word)]
     if sequence.num_output < sampling.min_tokens:
         banned += sampling.stop_token_ids
     if banned:
         logits[row, banned] = -math.inf
 
 
-def _output_ends_with(sequence: Sequence, tokens: Iterable[int]) -> bool:
-    ending = list(tokens)
-    start = len(sequence.token_ids) - len(ending)
-    return start >= sequence.num_prompt and sequence.token_ids[start:].tolist() == ending
+def _would_complete(sequence: Sequence, word: abc.Sequence[int]) -> bool:
+    """Whether the output ends with all of the word but its last token."""
+    before, tokens = len(word) - 1, sequence.token_ids
+    return before <= sequence.num_output and all(tokens[-back] == word[-1 - back] for back in range(1, before + 1))

@@ -76,6 +76,7 @@ class Scheduler:
 
     def plan(self) -> list[Chunk]:
         """Every running sequence gets a token; prompts share what is left of the budget, in order of rank."""
+        self._make_way()
         preemptions = self._preemptions
         self._grow_running()
         budget = self.config.max_num_batched_tokens - len(self.running)
@@ -126,6 +127,14 @@ class Scheduler:
         if sequence.num_output >= sampling.max_tokens or len(sequence.token_ids) >= self.config.context_len:
             return Finish.LENGTH
         return None
+
+    def _make_way(self) -> None:
+        """A sequence does not wait for room that those of a lower priority hold."""
+        while self.waiting and self.running and self.waiting[0].rank[0] < self.running[-1].rank[0]:
+            fits = len(self.waiting[0].token_ids) <= self.pool.num_free * self.config.block_size
+            if fits and len(self.running) < self.config.max_num_seqs:
+                return
+            self._preempt_last()
 
     def _grow_running(self) -> None:
         """Give each running sequence room for its newest token, at the expense of those that rank last."""

@@ -87,6 +87,11 @@ def _launch(state: Ints, job: Ints) -> None:
         counters[counter * LINE] = 0
     state[_LAUNCHES] += 1
     atomic_swap(state + _OPEN, state[_LAUNCHES])
+    _wake_all(state)
+
+
+@kernel
+def _wake_all(state: Ints) -> None:
     for _ in range(atomic_swap(state + _ASLEEP, 0)):
         write_byte(state[WAKE_WRITER])
 
@@ -98,6 +103,8 @@ def _await_launch(state: Ints, seen: int) -> bool:
     while atomic_load(state + _OPEN) <= seen:
         if clock_ns(_CLOCK) > deadline:
             atomic_add(state + _ASLEEP, 1)
+            if atomic_load(state + _OPEN) > seen:  # launched just now, perhaps before this thread was counted
+                _wake_all(state)
             return read_byte(state[WAKE_READER]) != 0  # a signal that interrupts this is a harmless false alarm
     return True
 

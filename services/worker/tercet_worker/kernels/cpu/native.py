@@ -61,11 +61,10 @@ def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def emit_prefetch(builder: Builder, pointer: Value) -> None:
-    read, second_level, data = I32(0), I32(2), I32(1)
-    call(
-        builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), read, second_level, data
-    )
+def emit_prefetch(builder: Builder, pointer: Value, *, keep: bool = True) -> None:
+    """Into the L2 cache; or, for what is read only once, past it."""
+    read, locality, data = I32(0), I32(2 if keep else 0), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), read, locality, data)
 
 
 def _pointer_to(kind: Any, element: Any) -> Callable[[int], Any]:

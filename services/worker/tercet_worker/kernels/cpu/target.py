@@ -35,3 +35,6 @@ NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _ta
 PANEL = PANEL_VECTORS * LANES
 """Output columns whose weights are stored together."""
 ATTENTION_WIDTH = ATTENTION_VECTORS * LANES
+STREAMED_ROWS = LINEAR_ROWS // 2 if (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver") else 0
+"""A tile of so few rows is the only one to read its weights. On Zen, streaming those past the caches is as fast as
+keeping them, and leaves Python's own working set cached between steps."""

@@ -33,6 +33,7 @@ from tercet_worker.kernels.cpu.target import (
     LINEAR_ROWS,
     PANEL,
     PANEL_VECTORS,
+    STREAMED_ROWS,
 )
 from tercet_worker.kernels.cpu.vectors import (
     FLOAT_LANES,
@@ -129,7 +130,7 @@ def weight_tile(
         for count in _cases(builder, rows, range(1, LINEAR_ROWS + 1)):
             tile = _Tile(builder, count, PANEL_VECTORS)
             with cgutils.for_range(builder, depth) as loop:
-                emit_prefetch(builder, _step(builder, ahead, loop.index, prefetch_step))
+                emit_prefetch(builder, _step(builder, ahead, loop.index, prefetch_step), keep=count > STREAMED_ROWS)
                 weights = load_row(builder, _step(builder, panel, loop.index, I64(PANEL)))
                 tile.add_products(builder.gep(x, [loop.index]), x_stride, weights)
             tile.store(out, I64(PANEL))
