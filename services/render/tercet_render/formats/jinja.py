@@ -1,18 +1,29 @@
-"""Prompts from a Jinja chat template, which transformers runs in a sandbox."""
+"""Prompts from a Jinja chat template."""
 
-import inspect
-import json
-from collections.abc import Mapping
+import contextlib
+import functools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from jinja2 import nodes
-
 from tercet.errors import InvalidRequest, StartupError, Unsupported
 from tercet.settings import RenderSettings
-from tercet.v1.render_pb2 import Conversation, PromptLimits
-from tercet_render.tokenizer import Tokenizer
+from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED, PromptLimits
+from tercet_render.formats import detection, messages, tools_as_text
+from tercet_render.formats.base import Chat, Encoded
+from tercet_render.formats.masking import Markers, Mask, Strength
+from tercet_render.formats.messages import Message
+from tercet_render.formats.sandbox import Sandbox, TemplateFailed
+from tercet_render.formats.strict_encoder import StrictEncoder
+from tercet_render.hf_tokenizer import HfTokenizer
+
+# The request's own fields set these, or they are options of transformers that would silently do nothing here.
+_RESERVED = {
+    *("messages", "tools", "add_generation_prompt", "continue_final_message", "conversation", "self"),
+    *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
+}
+# Characters that `Mask.stand_in` is asked for, to mark places in the text. No marker or word starts with them.
+_EMBEDS, _CUT = "\0", "\1"
 
 
 def _read_template(value: str) -> str:
@@ -25,82 +36,172 @@ def _read_template(value: str) -> str:
         raise StartupError(f"--chat-template is neither Jinja nor a readable UTF-8 file: {value}.") from None
 
 
-def _parse(template: str) -> nodes.Template:
-    # transformers adds a block of its own, which only marks the assistant's text.
-    for theirs, ours in (("endgeneration", "endwith"), ("generation", "with")):
-        for opening in ("{% ", "{%- "):
-            template = template.replace(f"{opening}{theirs} ", f"{opening}{ours} ")
-    try:
-        return jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise StartupError(f"Line {error.lineno} of the chat template is wrong ({error.message}); mend it.") from None
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    def is_content(node: nodes.Node | None) -> bool:
-        match node:
-            case (
-                nodes.Getattr(attr="content")
-                | nodes.Getitem(arg=nodes.Const(value="content"))
-                | nodes.Name(name="content")
-            ):
-                return True
-            case nodes.Filter(node=inner):
-                return is_content(inner)
-        return False
-
-    return any(is_content(loop.iter) for loop in tree.find_all(nodes.For))
+@dataclass(frozen=True)
+class _Template:
+    source: str
+    takes_parts: bool
+    reads_tools: bool
 
 
 class JinjaFormat:
-    def __init__(self, tokenizer: Tokenizer, settings: RenderSettings) -> None:
-        self._tokenizer = tokenizer
-        own = tokenizer.hf.chat_template
-        self._template: str | None = own.get("default") if isinstance(own, dict) else own
-        if settings.chat_template:
-            self._template = _read_template(settings.chat_template)
-        loops, wanted = _loops_over_content(_parse(self._template or "")), settings.chat_template_content_format
-        self._takes_parts = loops if wanted == "auto" else wanted == "openai"
-        self._defaults = settings.default_chat_template_kwargs
-        # Variables travel as keyword arguments, where these names would be taken for options.
-        self._reserved = {
-            *inspect.signature(tokenizer.hf.apply_chat_template).parameters,
-            "messages",
-            "conversations",
-            "self",
-        }
-        self._reserved -= {"documents", "kwargs"}
-        if taken := self._reserved & self._defaults.keys():
+    def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings) -> None:
+        self._tokenizer, self._settings, self._sandbox = tokenizer, settings, Sandbox()
+        self._markers = Markers(tokenizer.markers, tokenizer.special_markers)
+        self._encoder = StrictEncoder(tokenizer, self._markers, trusting=settings.trust_control_tokens)
+        self._shows_system = functools.lru_cache(maxsize=8)(self._probe_system)
+        if taken := {*_RESERVED, "chat_template"} & settings.default_chat_template_kwargs.keys():
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(taken)!r}; remove it.")
+        self._defaults = {"documents": None, **tokenizer.hf.special_tokens_map, **settings.default_chat_template_kwargs}
 
-    def encode(self, conversation: Conversation, limits: PromptLimits, *, add_special_tokens: bool) -> list[int]:
-        if self._template is None:
-            raise Unsupported("This model has no chat template; use /v1/completions, or serve it with --chat-template.")
-        variables = json.loads(conversation.variables_json or "{}")
-        if taken := self._reserved & variables.keys():
-            raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)!r}.", param="chat_template_kwargs")
+        own = tokenizer.hf.chat_template
+        self._named: dict[str, str] = own if isinstance(own, dict) else {"default": own} if own else {}
+        sources = {name: self._named[name] for name in ("default", "tool_use") if name in self._named}
+        if chosen := settings.chat_template:
+            sources = {"default": self._named.get(chosen) or _read_template(chosen)}
         try:
-            text = self._tokenizer.hf.apply_chat_template(
-                [self._prepare(message) for message in json.loads(conversation.messages_json)],
-                chat_template=self._template,
-                add_generation_prompt=conversation.add_generation_prompt,
-                continue_final_message=conversation.continue_final_message,
-                tokenize=False,
-                **self._defaults | variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            reason = str(error).partition("\n")[0][:300]
-            raise InvalidRequest(f"The chat template refused these messages: {reason}", param="messages") from error
-        return self._tokenizer.encode(
-            self._tokenizer.clip(text, limits, "messages"), add_special_tokens=add_special_tokens
-        )
+            self._templates = {name: self._inspect(source) for name, source in sources.items()}
+        except TemplateFailed as error:
+            raise StartupError(f"The chat template is unusable: {error}; mend it, or set --chat-template.") from None
+        text = "\n".join(sources.values())
+        self.tool_parser: str = settings.tool_call_parser or detection.tool_parser(text)
+        self.reasoning_parser: str = settings.reasoning_parser or detection.reasoning_parser(text)
+        self.short_call_ids = self.tool_parser == "mistral"
 
-    def _prepare(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        prepared, content = dict(message), message.get("content") or ""
-        texts = [content] if isinstance(content, str) else [part["text"] for part in content]
-        prepared["content"] = (
-            [{"type": "text", "text": text} for text in texts] if self._takes_parts else "\n".join(texts)
+    def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
+        tools = messages.shown_tools(chat, self._settings)
+        variables = {name: value for name, value in chat.variables.items() if name != "chat_template"}
+        if taken := _RESERVED & variables.keys():
+            raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)!r}.", param="chat_template_kwargs")
+        if chat.documents is not None:
+            variables["documents"] = chat.documents
+        template = self._choose(chat, has_tools=bool(tools))
+        try:
+            turns = [messages.normalize(message, short_call_ids=self.short_call_ids) for message in chat.messages]
+            mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source])
+            text = self._guarded_text(template, chat, mask, turns, [tools, variables, chat.tool_name])
+        except TemplateFailed as error:
+            raise InvalidRequest(f"The chat template refused these messages: {error}", param="messages") from error
+        except RecursionError:
+            raise InvalidRequest("The messages, tools or variables are nested too deeply.", param="messages") from None
+
+        clipped = self._tokenizer.clip(text, limits, "messages")
+        encoded = self._encoder.encode(clipped, mask, mask.stand_in(_EMBEDS), chat)
+        if encoded.offsets and not limits.keep_start and (dropped := len(text) - len(clipped)):
+            return Encoded(encoded.token_ids, [(start + dropped, end + dropped) for start, end in encoded.offsets])
+        return encoded
+
+    def _inspect(self, source: str) -> _Template:
+        found, wanted = self._sandbox.inspect(source), self._settings.chat_template_content_format
+        return _Template(source, found["takes_parts"] if wanted == "auto" else wanted == "openai", found["reads_tools"])
+
+    def _choose(self, chat: Chat, *, has_tools: bool) -> _Template:
+        own = chat.variables.get("chat_template") if chat.template is None else chat.template
+        if own is None:
+            if template := (has_tools and self._templates.get("tool_use")) or self._templates.get("default"):
+                return template
+            raise Unsupported("This model has no chat template; use /v1/completions, or serve it with --chat-template.")
+        if not self._settings.trust_request_chat_template:
+            raise InvalidRequest(
+                "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
+                param="chat_template",
+            )
+        if not isinstance(own, str):
+            raise InvalidRequest("chat_template must be a string.", param="chat_template")
+        try:
+            return self._inspect(self._named.get(own, own))
+        except TemplateFailed as error:
+            raise InvalidRequest(f"chat_template is unusable: {error}.", param="chat_template") from error
+
+    def _guarded_text(self, template: _Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any]) -> str:
+        """The prompt, in which only the template's markers are left unmasked."""
+        if self._settings.trust_control_tokens:
+            return self._text(template, chat, mask, turns, *rest)
+
+        def masked(strength: Strength) -> list[Any]:
+            return [[mask.message(turn, strength) for turn in turns], *mask.value(rest, strength)]
+
+        # A template may join, trim or wrap a caller's text into a marker. Stronger masks show whether it has, but
+        # may also change what it does, so their text is taken only where it is the same or the markers are not.
+        inputs = masked(Strength.MARKERS)
+        text = self._text(template, chat, mask, *inputs)
+        if (strongest := masked(Strength.NAMES)) == inputs:
+            return text
+        stronger = masked(Strength.BRACKETS)
+        if strongest != stronger:
+            with contextlib.suppress(TemplateFailed):
+                if mask.reveal(other := self._text(template, chat, mask, *strongest)) == mask.reveal(text):
+                    return other
+        if stronger == inputs:
+            return text
+        other = self._text(template, chat, mask, *stronger)
+        return text if self._markers.pattern.findall(text) == self._markers.pattern.findall(other) else other
+
+    def _text(
+        self,
+        template: _Template,
+        chat: Chat,
+        mask: Mask,
+        turns: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        tool_name: str,
+    ) -> str:
+        style = tools_as_text.Style(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
+        if not template.reads_tools:
+            if "tool_calls" not in template.source:
+                turns = tools_as_text.rewrite_history(turns, style)
+            forced = chat.tool_choice in (TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED)
+            if tools and (forced or (chat.tool_choice == TOOL_CHOICE_AUTO and style.parser)):
+                turns = tools_as_text.describe(turns, tools, style, has_system=self._shows_system(template))
+
+        cut = mask.stand_in(_CUT)
+        laid_out = [_lay_out(turn, template, mask.stand_in(_EMBEDS)) for turn in turns]
+        if chat.continue_final_message:
+            # The space shows whether the template trims the message's end.
+            laid_out[-1]["content"] = _append(laid_out[-1]["content"], f"{cut} ")
+        if effort := chat.reasoning_effort:
+            variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
+        own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
+        text = mask.unescape(self._sandbox.render(template.source, self._defaults | variables | own))
+        if not chat.continue_final_message:
+            return text
+        before, found, after = text.rpartition(cut)
+        if not found:
+            raise InvalidRequest(
+                "The chat template leaves out the final message, so it cannot be continued.",
+                param="continue_final_message",
+            )
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _probe_system(self, template: _Template) -> bool:
+        turns = [{"role": role, "content": [messages.text_part(f"{role} probe")]} for role in ("system", "user")]
+        own = {"messages": [_lay_out(turn, template, "") for turn in turns], "add_generation_prompt": True}
+        try:
+            return "system probe" in self._sandbox.render(template.source, self._defaults | own)
+        except TemplateFailed:
+            return False
+
+
+def _lay_out(message: Message, template: _Template, fence: str) -> Message:
+    """Prompt embeddings pass through the template as their rows' numbers between two fences."""
+    parts = message["content"]
+    texts = [
+        part["text"] if "text" in part else f"{fence}{part['first_row']},{part['num_rows']}{fence}" for part in parts
+    ]
+    content: str | list[Message]
+    # As in vLLM, a tool's result is one string, since even templates that loop over parts expect that of it.
+    if template.takes_parts and message["role"] != "tool":
+        content = [messages.text_part(text) for text in texts]
+    else:
+        content = "".join(
+            f"\n{text}" if index and "text" in parts[index] and "text" in parts[index - 1] else text
+            for index, text in enumerate(texts)
         )
-        if message["role"] == "developer" and "developer" not in (self._template or ""):
-            prepared["role"] = "system"
-        return prepared
+    role = "system" if message["role"] == "developer" and "developer" not in template.source else message["role"]
+    return message | {"role": role, "content": content}
+
+
+def _append(content: str | list[Message], text: str) -> str | list[Message]:
+    if isinstance(content, str):
+        return content + text
+    return [*content[:-1], messages.text_part((content[-1]["text"] if content else "") + text)]

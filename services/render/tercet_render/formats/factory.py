@@ -1,0 +1,66 @@
+"""Chooses a model's tokenizer and prompt format. Each library is imported only if it is used, to start sooner."""
+
+from pathlib import Path
+
+from tercet.checkpoint import read_json
+from tercet.errors import StartupError
+from tercet.model_files import ModelFiles
+from tercet.settings import RenderSettings
+from tercet_render.formats.base import ChatFormat
+from tercet_render.tokenizer import Tokenizer
+
+
+def load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
+    tokenizer, chat_format = _load(files, settings)
+    if settings.enable_auto_tool_choice and not chat_format.tool_parser:
+        raise StartupError(
+            "--enable-auto-tool-choice needs a tool parser, and the chat template shows none; set --tool-call-parser."
+        )
+    return tokenizer, chat_format
+
+
+def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
+    folder = files.tokenizer_folder
+    if (path := _mistral_file(folder, settings)) is not None:
+        from tercet_render.formats.mistral import MistralFormat
+        from tercet_render.mistral_tokenizer import MistralTokenizer
+
+        _refuse_template(settings, "Mistral's tokenizer", "remove it, or set --tokenizer-mode hf")
+        mistral = MistralTokenizer(path)
+        return mistral, MistralFormat(mistral, settings)
+
+    from tercet_render.hf_tokenizer import HfTokenizer
+
+    tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code)
+    if files.config.get("model_type") == "gpt_oss":
+        from tercet_render.formats.harmony import HarmonyFormat
+
+        _refuse_template(settings, "Harmony", "remove it")
+        return tokenizer, HarmonyFormat(tokenizer, settings)
+
+    from tercet_render.formats.jinja import JinjaFormat
+
+    return tokenizer, JinjaFormat(tokenizer, settings)
+
+
+def _refuse_template(settings: RenderSettings, name: str, advice: str) -> None:
+    if settings.chat_template:
+        raise StartupError(f"{name} builds prompts without --chat-template; {advice}.")
+
+
+def _mistral_file(folder: Path, settings: RenderSettings) -> Path | None:
+    paths = [*folder.glob("tekken.json"), *sorted(folder.glob("tokenizer.model.v*"), reverse=True)]
+    if settings.tokenizer_mode == "mistral":
+        if not paths:
+            raise StartupError("--tokenizer-mode mistral needs tekken.json or tokenizer.model.v*; set it to auto.")
+        return paths[0]
+    if settings.tokenizer_mode == "hf" or not paths:
+        return None
+    config = folder / "tokenizer_config.json"
+    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+    has_template = (
+        settings.chat_template
+        or (folder / "chat_template.jinja").exists()
+        or (config.exists() and read_json(config).get("chat_template"))
+    )
+    return None if has_tokenizer and has_template else paths[0]

@@ -1,0 +1,74 @@
+"""The one shape of message that every format starts from."""
+
+import json
+from typing import Any
+
+from tercet.errors import InvalidRequest
+from tercet.settings import RenderSettings
+from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, PromptLimits
+from tercet_render.formats.base import Chat
+from tercet_render.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+_SHORT_ID_LEN = 9
+
+
+def text_part(text: str) -> Message:
+    return {"type": "text", "text": text}
+
+
+def _part(part: Message) -> Message:
+    if part["type"] == "prompt_embeds":
+        return {key: part[key] for key in ("type", "first_row", "num_rows")}
+    return text_part(part["text"])
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else given
+        json.dumps(parsed, ensure_ascii=False).encode()  # an escape may stand for half of a surrogate pair
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def normalize(message: Message, *, short_call_ids: bool = False, parse_arguments: bool = True) -> Message:
+    """A copy with no null values, whose content is a list of parts, and whose reasoning is under every name."""
+    result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    content = result.get("content", [])
+    result["content"] = [text_part(content)] if isinstance(content, str) else [_part(part) for part in content]
+    if (reasoning := result.get("reasoning", result.get("reasoning_content"))) is not None:
+        result |= dict.fromkeys(REASONING_KEYS, reasoning)
+    for given in message.get("tool_calls") or ():
+        call = given | {"function": dict(given["function"])}
+        if parse_arguments:
+            call["function"]["arguments"] = _arguments(call["function"].get("arguments"))
+        if short_call_ids and isinstance(call.get("id"), str):
+            call["id"] = call["id"][-_SHORT_ID_LEN:]
+        result.setdefault("tool_calls", []).append(call)
+    if short_call_ids and isinstance(result.get("tool_call_id"), str):
+        result["tool_call_id"] = result["tool_call_id"][-_SHORT_ID_LEN:]
+    return result
+
+
+def texts(message: Message) -> list[str]:
+    """The parts of a normalized message, for the formats that take nothing but text."""
+    if any("text" not in part for part in message["content"]):
+        raise InvalidRequest("This model's prompt format cannot hold prompt_embeds.", param="prompt_embeds")
+    return [part["text"] for part in message["content"]]
+
+
+def bound(turns: list[Message], tokenizer: Tokenizer, limits: PromptLimits) -> None:
+    """Refuse, before the work of tokenizing, normalized messages whose text alone cannot fit."""
+    tokenizer.clip("".join(text for turn in turns for text in texts(turn)), limits, "messages")
+
+
+def arguments_text(call: Message) -> str:
+    given = call["function"].get("arguments") or {}
+    return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+
+
+def shown_tools(chat: Chat, settings: RenderSettings) -> list[dict[str, Any]]:
+    return [] if chat.tool_choice == TOOL_CHOICE_NONE and settings.exclude_tools_when_tool_choice_none else chat.tools

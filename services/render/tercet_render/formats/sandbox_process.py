@@ -1,0 +1,124 @@
+"""The process in which templates run. It reads one JSON job a line, and writes one JSON answer a line."""
+
+import contextlib
+import functools
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_MEMORY_BYTES = 1 << 30
+
+
+class _Generation(Extension):
+    """transformers adds this block, which only marks the assistant's text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    """Templates are written for transformers, so this offers what its environment does."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    environment.globals["dict"] = lambda *pairs, **items: dict(*pairs, **items)  # the class has unguarded methods
+    return environment
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+def _loops_over_content(tree: nodes.Template) -> bool:
+    def is_content(node: nodes.Node | None) -> bool:
+        match node:
+            case (
+                nodes.Getattr(attr="content")
+                | nodes.Getitem(arg=nodes.Const(value="content"))
+                | nodes.Name(name="content")
+            ):
+                return True
+            case nodes.Filter(node=inner):
+                return is_content(inner)
+        return False
+
+    return any(is_content(loop.iter) for loop in tree.find_all(nodes.For))
+
+
+def _inspect(source: str) -> dict[str, bool]:
+    _compile(source)
+    tree = _environment().parse(source)
+    return {
+        "takes_parts": _loops_over_content(tree),
+        "reads_tools": any(name.name == "tools" for name in tree.find_all(nodes.Name)),
+    }
+
+
+def _render(source: str, variables: dict[str, Any], most_characters: int) -> str:
+    chunks, length = [], 0
+    for chunk in _compile(source).generate(variables):
+        if (length := length + len(chunk)) > most_characters:
+            raise jinja2.TemplateError(f"it wrote more than {most_characters} characters")
+        chunks.append(chunk)
+    return "".join(chunks)
+
+
+def _answer(job: dict[str, Any]) -> bytes:
+    try:
+        if (variables := job["variables"]) is None:
+            return json.dumps({"result": _inspect(job["source"])}).encode()
+        text = _render(job["source"], variables, job["most_characters"])
+        return json.dumps({"result": text}, ensure_ascii=False).encode()
+    except jinja2.TemplateSyntaxError as error:
+        cause = f"Line {error.lineno} is wrong ({error.message})"
+    except MemoryError:
+        cause = "it needs too much memory"
+    except Exception as error:  # a template is a program, and may raise anything
+        cause = str(error) or type(error).__name__
+    return json.dumps({"error": " ".join(cause[:300].split())}).encode()
+
+
+def main() -> None:
+    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for line in sys.stdin.buffer:
+        job = json.loads(line)
+        # The signal ends the process, even within one long operation. It counts CPU time, so load cannot set it off.
+        signal.setitimer(signal.ITIMER_PROF, job["limit_s"])
+        answer = _answer(job)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        sys.stdout.buffer.write(answer + b"\n")
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    main()
