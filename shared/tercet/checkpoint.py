@@ -8,8 +8,16 @@ from typing import Any
 
 from tercet.errors import StartupError
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "tekken.json",
+)
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken", "*.py"]
 # Subfolders and `consolidated` files hold the same weights again, for other engines.
 _NEVER_NEEDED = ["*/*", "consolidated*"]
 

@@ -20,15 +20,6 @@ _NOT_BUILT = {
     "LoRA": ["--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"],
     "media input": ["--allowed-media-domains", "--allowed-local-media-path", "--limit-mm-per-prompt"],
     "tracing": ["--otlp-traces-endpoint"],
-    "tool calling": ["--enable-auto-tool-choice", "--tool-call-parser", "--exclude-tools-when-tool-choice-none"],
-    "reasoning parsers": ["--reasoning-parser"],
-    "templates in requests": ["--trust-request-chat-template"],
-    "prompt embeddings": ["--enable-prompt-embeds"],
-    "the render and tokenize routes": [
-        "--enable-scale-out",
-        "--enable-tokenizer-info-endpoint",
-        "--max-tokenize-tokens",
-    ],
     "serving without a tokenizer": ["--tokens-only"],
     "speculative decoding": ["--speculative-config"],
 }

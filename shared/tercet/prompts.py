@@ -9,9 +9,13 @@ def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:
     truncated = limits.HasField("keep_tokens") and len(token_ids) > limits.keep_tokens
     if truncated:
         token_ids = token_ids[: limits.keep_tokens] if limits.keep_start else token_ids[-limits.keep_tokens :]
-    if not token_ids:
+    if limits.only_tokenizing:
+        if len(token_ids) > limits.context_len:
+            message = f"{field} has {len(token_ids)} tokens; the most is {limits.context_len} (--max-tokenize-tokens)."
+            raise InvalidRequest(message, param="input_tokens")
+    elif not token_ids:
         raise InvalidRequest(f"{field} gives no tokens; a prompt needs at least one.", param=field)
-    if len(token_ids) >= limits.context_len:
+    elif len(token_ids) >= limits.context_len:
         raise InvalidRequest(
             f"{field} has {len(token_ids)} tokens, and the context holds {limits.context_len}, the reply included. "
             "Shorten it, or set truncate_prompt_tokens.",

@@ -1,6 +1,8 @@
 """gRPC as every service uses it: the same limits on both ends, and errors that keep their type across a call."""
 
-from typing import Any, NoReturn
+import logging
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 import grpc
 
@@ -8,9 +10,11 @@ from tercet.errors import InvalidRequest, RequestError, StartupError, Unavailabl
 
 MAX_MESSAGE_BYTES = 256 << 20
 
+_log = logging.getLogger(__name__)
+_Reply = TypeVar("_Reply")
 _LIMITS = [("grpc.max_send_message_length", MAX_MESSAGE_BYTES), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 _PARAM = "tercet-param"
-_MAX_DETAILS = 1000  # they travel as metadata, which has a small limit of its own
+_MAX_DETAILS = 600  # they travel as metadata, which has a small limit of its own
 _CODES: dict[type[RequestError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Unsupported: grpc.StatusCode.UNIMPLEMENTED,
@@ -43,13 +47,24 @@ def new_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options)
 
 
-async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
+async def answer(context: grpc.aio.ServicerContext[Any, Any], work: Awaitable[_Reply], *, log_refusals: bool) -> _Reply:
+    """The result of `work`; or the call fails in a way that `to_request_error` reads."""
+    try:
+        return await work
+    except RequestError as refusal:
+        if log_refusals:
+            _log.warning("Refused a request", exc_info=True)
+        error = refusal
+    except Exception:
+        _log.exception("A call failed unexpectedly")
+        error = RequestError("The call failed.")
     metadata = ((_PARAM, error.param),) if error.param else ()
     await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), error.message[:_MAX_DETAILS], metadata)
+    raise error  # not reached, since `abort` raises
 
 
 def to_request_error(error: grpc.aio.AioRpcError, service: str) -> RequestError:
-    """What `abort` was given. gRPC's own messages name addresses, so they are not passed on."""
+    """What `answer` caught. gRPC's own messages name addresses, so they are not passed on."""
     for kind, code in _CODES.items():
         if error.code() == code:
             param = error.trailing_metadata().get(_PARAM)

@@ -43,6 +43,9 @@ def _check_redis_url(url: str) -> str:
     return url
 
 
+ToolParser = Literal["hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_coder", "qwen3_xml"]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
+
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_parse_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
 _Object = Annotated[
@@ -96,12 +99,24 @@ class ModelSettings(ServiceSettings):
 
 
 class RenderSettings(ModelSettings):
-    tokenizer_mode: Literal["auto", "hf"] = _flag("auto", "Which library tokenizes")
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = _flag("auto", "Which library tokenizes")
     chat_template: str | None = _flag(None, "A Jinja file, or the template itself, in place of the model's")
     chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
         "auto", "Give the template a message's parts joined by newlines (string) or as a list (openai)"
     )
     default_chat_template_kwargs: _Object = _flag({}, "JSON object of template variables; a request's own win")
+    trust_request_chat_template: bool = _flag(False, "Let a request bring its own template")
+    trust_control_tokens: bool = _flag(False, "Let text in messages become control tokens, as vLLM does")
+    tool_call_parser: ToolParser | None = _flag(
+        None, "How the model writes tool calls; by default found from its template"
+    )
+    enable_auto_tool_choice: bool = _flag(False, "Stop start-up unless a tool parser is named or found")
+    exclude_tools_when_tool_choice_none: bool = _flag(
+        False, 'Leave tools out of the prompt under `tool_choice: "none"`'
+    )
+    reasoning_parser: ReasoningParser | None = _flag(
+        None, "How the model marks reasoning; by default found from its template"
+    )
     generation_config: str = _flag("auto", "Sampling defaults: the model's (auto), none (vllm), or a folder's")
     override_generation_config: _Object = _flag({}, "JSON object of sampling defaults that replace those")
 
@@ -127,6 +142,7 @@ class WorkerSettings(ModelSettings, _RedisSettings):
     tensor_parallel_size: int = _flag(1, "Devices that share each layer; only 1", ge=1, le=1)
     pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
     data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
+    enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")
     step_timeout: PositiveFloat = _flag(60, "Seconds without a step after which the engine counts as stuck")
     disable_log_stats: bool = _flag(False, "Do not log throughput and load every ten seconds")
 
@@ -152,6 +168,11 @@ class HttpSettings(_RedisSettings):
     )
     enable_force_include_usage: bool = _flag(False, "Put usage on every chunk of every stream")
     enable_log_requests: bool = _flag(False, "Log each request's parameters and outcome, and at debug level its prompt")
+    max_tokenize_tokens: _Size | None = _flag(
+        None, "Most tokens in /tokenize and /detokenize; by default twice the context, and at least 131,072"
+    )
+    enable_tokenizer_info_endpoint: bool = _flag(False, "Serve /tokenizer_info, which shows the chat template")
+    enable_scale_out: bool = _flag(False, _ALWAYS_ON)
     enable_prompt_tokens_details: bool = _flag(False, _ALWAYS_ON)
     enable_request_id_headers: bool = _flag(False, _ALWAYS_ON)
     enable_server_load_tracking: bool = _flag(False, _ALWAYS_ON)

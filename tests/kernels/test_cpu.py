@@ -79,7 +79,7 @@ if platform.machine() == "x86_64":
 
     def test_the_avx2_tiles_pass_these_tests_too():
         avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-        check = "from tercet_worker.kernels.cpu import target; import pytest, sys; assert target.NAME == 'avx2'; sys.exit(pytest.main())"
+        check = "import pytest, tercet_worker.kernels.cpu.target as t; assert t.NAME == 'avx2'; exit(pytest.main())"
         command = [sys.executable, "-c", check, "-q", Path(__file__).parent, "-k", "cpu and not avx2"]
         result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

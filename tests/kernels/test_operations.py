@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -48,6 +49,13 @@ def test_embed(kernels):
     table, token_ids = weights(kernels, 101, 37), list(reversed(range(101)))
     batch = make_batch([(list(range(7)), 0, 101)], device=kernels.device, token_ids=token_ids)
     assert torch.equal(kernels.embed(kernels.matrix(table), batch).cpu(), table[token_ids].float())
+    given = torch.randn(2, 37)
+    batch = make_batch([([0], 0, 3)], device=kernels.device, token_ids=[-2, 5, -1])._replace(
+        embeds=given.to(kernels.device)
+    )
+    assert torch.equal(
+        kernels.embed(kernels.matrix(table), batch).cpu(), torch.stack([given[1], table[5].float(), given[0]])
+    )
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
@@ -136,3 +144,13 @@ def test_greedy_takes_the_first_of_equals_and_broken_rows_give_no_token(kernels)
     logits[0, [20, 49]], logits[1, 33], logits[2, 7], logits[3] = 1, math.nan, math.inf, -math.inf
     assert kernels.sample(logits.to(kernels.device), [Draw(0, 0, 0, 1, 0.9)] * 4) == [20, *[NO_TOKEN] * 3]
     assert kernels.sample(logits.to(kernels.device), [Draw(1, 0, 1, 0.5, 0.9)] * 4) == [49, *[NO_TOKEN] * 3]
+
+
+@pytest.mark.parametrize("width", [5, 16, 1003])
+def test_restrict(kernels, width):
+    logits, allowed = torch.randn(4, width), torch.rand(2, width) < 0.5
+    expected = logits.clone()
+    expected[[3, 1]] = expected[[3, 1]].masked_fill(~allowed, -math.inf)
+    logits = logits.to(kernels.device)
+    kernels.restrict(logits, [3, 1], bytearray(np.packbits(allowed.numpy(), axis=1, bitorder="little")))
+    assert torch.equal(logits.cpu(), expected)

@@ -12,6 +12,16 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 BASE = {CHAT: {"messages": as_messages("Hi"), "max_tokens": 2}, TEXT: {"prompt": "Hi", "max_tokens": 2}}
 JSON = {"Content-Type": "application/json"}
 
+BAD_SCHEMAS = [
+    {"type": "strnig"},
+    {"enum": []},
+    {"$ref": "#/$defs/Nothing"},
+    {"$ref": "#"},
+    False,
+    {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+    {"const": "a" * 300_000},
+]
+
 # The field at fault comes first. NAMED ones are the error's `param`; the others are named by its message alone.
 NAMED = [
     {"temperature": -0.1},
@@ -34,11 +44,22 @@ NAMED = [
     {"use_beam_search": True},
     {"kv_transfer_params": {"remote": 1}},
     {"repetition_detection": {"max_pattern_size": 3}},
-    {"structured_outputs": {"regex": "a"}},
-    {"guided_choice": ["a"]},
-    {"prompt_embeds": "AAAA"},
+    {"response_format": {"type": "json_schema"}},
+    *({"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": bad}}} for bad in BAD_SCHEMAS),
 ]
 UNNAMED = [
+    {"structured_outputs": {}},
+    {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+    {"structured_outputs": {"regex": "(a"}},
+    {"structured_outputs": {"regex": "[^\\s\\S]"}},
+    {"structured_outputs": {"choice": []}},
+    {"structured_outputs": {"grammar": "start: nothing"}},
+    {"structured_outputs": {"grammar": "not a grammar"}},
+    {"structured_outputs": {"json": "{oops"}},
+    {"structured_outputs": {"json": '{"items":' * 900 + "{}" + "}" * 900}},
+    {"structured_outputs": {"structural_tag": "{}"}},
+    {"guided_json": 5},
+    {"guided_regex": "a", "response_format": {"type": "json_object"}},
     {"top_k": -2},
     {"min_p": 1.1},
     {"min_p": "nan"},
@@ -76,8 +97,16 @@ ONE_ROUTE = [
     (CHAT, {"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
     (CHAT, {"continue_final_message": True}, None),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
-    (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-    (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    (CHAT, {"tool_choice": "auto", "tools": [{"type": "function", "function": {"name": "f"}}]}, "tool_choice"),
+    (CHAT, {"tool_choice": {"function": {"name": "g"}}, "tools": [{"function": {"name": "f"}}]}, "tool_choice"),
+    (
+        CHAT,
+        {"tool_choice": {"function": {"name": "f"}}, "tools": [{"function": {"name": "f"}}], "guided_regex": "a"},
+        "tool_choice",
+    ),
+    (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": "strnig"}}}], "tool_choice": "required"}, None),
+    (CHAT, {"thinking_token_budget": 5}, "thinking_token_budget"),
+    (TEXT, {"prompt_embeds": "AAAA"}, "prompt_embeds"),  # the flag is off
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     *((TEXT, {"prompt": empty}, "prompt") for empty in (None, "", [], [[]], [""], ["a", ""])),
     (TEXT, {"prompt": "\x04"}, "prompt"),  # this tokenizer has no token for it
@@ -216,12 +245,14 @@ odd_values = st.recursive(
 )
 
 
-@pytest.mark.parametrize(("path", "schema"), [(CHAT, ChatRequest), (TEXT, CompletionRequest)])
+@pytest.mark.parametrize(
+    ("path", "schema"), [(CHAT, ChatRequest), (TEXT, CompletionRequest), (f"{CHAT}/render", ChatRequest)]
+)
 @settings(max_examples=600)
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_server_error(server, path, schema, data):
     names = sorted({*schema.model_fields, *schema._NOT_BUILT} - {"max_tokens"})
     body = data.draw(st.dictionaries(st.sampled_from(names), odd_values, min_size=1, max_size=2))
-    response = server.http.post(path, json=BASE[path] | body)
+    response = server.http.post(path, json=BASE[path.removesuffix("/render")] | body)
     assert response.status_code in (200, 400, 404), response.text
     assert 'data: {"error"' not in response.text

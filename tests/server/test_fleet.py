@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from llguidance import LLMatcher
 
 from tercet import rpc
 from tercet.v1 import worker_pb2 as pb
+from tercet.v1.guide_pb2 import Guide
 from tercet.v1.worker_pb2_grpc import WorkerStub
 from tests.support.models import CHAT_MODEL, save_tiny_llama
 from tests.support.processes import Tercet, alive, eventually, free_port
@@ -174,7 +176,7 @@ def test_every_render_behind_one_name_gets_work(start, worker, tmp_path):
     port, hosts = free_port(), tmp_path / "hosts"
     for number in (1, 2, 3):
         start(
-            "render", CHAT_MODEL, "--host", f"127.0.0.{number}", "--chat-template", "{{ '1' * %d }}" % number, port=port
+            "render", CHAT_MODEL, "--host", f"127.0.0.{number}", "--chat-template", "1" * number + "{{ '' }}", port=port
         ).ready()
         (tmp_path / f"{port}.log").unlink()
     (tmp_path / "site").mkdir()
@@ -212,7 +214,8 @@ uvloop.Loop.getaddrinfo = getaddrinfo
 
 async def test_a_worker_resumes_sequences_and_survives_bad_ones(worker):
     sampling = pb.Sampling(max_tokens=20, temperature=1, frequency_penalty=0.5, logprobs=1)
-    good = pb.Sequence(id=1, prompt_token_ids=[500, 600], sampling=sampling, seed=3)
+    guide = Guide(grammar=LLMatcher.grammar_from_regex("([a-z]{3} [0-9] ){40}"), eos_token_ids=[2])
+    good = pb.Sequence(id=1, prompt_token_ids=[500, 600], sampling=sampling, seed=3, guide=guide)
     async with rpc.new_channel(worker.ready().address) as channel:
         call = WorkerStub(channel).Generate()
         assert (await call.read()).info.model.names == [CHAT_MODEL]
@@ -226,6 +229,8 @@ async def test_a_worker_resumes_sequences_and_survives_bad_ones(worker):
 
         whole = await updates(good)
         [refusal] = await updates(pb.Sequence(id=2, prompt_token_ids=[2**32 - 1], sampling=sampling))
+        [broken] = await updates(pb.Sequence(id=3, prompt_token_ids=[5], sampling=sampling, guide=Guide(grammar="?")))
+        assert broken.finish_reason == pb.FINISH_REASON_ERROR
         good.output_token_ids.extend(update.token_ids[0] for update in whole[:8])
         assert await updates(good) == whole[8:]
         assert (len(whole), refusal.finish_reason) == (20, pb.FINISH_REASON_ERROR)

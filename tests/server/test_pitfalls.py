@@ -50,6 +50,8 @@ def test_special_tokens_are_added_once(tmp_path):
             1,
             len(reply["prompt_token_ids"]),
         )
+        rendered = server.post(f"{CHAT}/render", messages=messages)["token_ids"]
+        assert server.post("/tokenize", messages=messages)["tokens"] == rendered == reply["prompt_token_ids"]
         for add, count in ((None, 1), (False, 0)):
             [choice] = server.complete("The", add_special_tokens=add, return_token_ids=True, max_tokens=0)["choices"]
             assert choice["prompt_token_ids"].count(1) == count
@@ -159,7 +161,8 @@ def test_work_ends_when_the_client_hangs_up(server, shared_redis, stream):
 
     before = eventually(lambda: load()["num_running"] == 0 and load())
     body = json.dumps({"prompt": "Go", "n": 2, "max_tokens": 4000, "ignore_eos": True, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+    head += "Content-Type: application/json\r\n\r\n"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall((head + body).encode())
         assert eventually(lambda: load()["num_running"] == 2 and load())["kv_cache_usage"] > 0

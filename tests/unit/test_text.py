@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.v1 import worker_pb2 as pb
-from tercet.v1.render_pb2 import GetVocabularyResponse
+from tercet.v1.render_pb2 import REASONING_POSSIBLE, GetVocabularyResponse
+from tercet.vocabulary import Vocabulary
 from tercet_gateway.output.choice import ChoiceDecoder, Delta, TextRules
+from tercet_gateway.output.parsers.base import ParseRules
+from tercet_gateway.output.parsers.factory import make_parser
 from tercet_gateway.output.stops import StopMatcher
-from tercet_gateway.output.vocabulary import Vocabulary
 
 EOS = 256
 BYTES = Vocabulary(
@@ -63,14 +65,14 @@ def decode(pieces, finish=pb.FINISH_REASON_LENGTH, **rules):
 
 def test_characters_arrive_whole_under_every_split():
     for pieces in every_split(list("龘🦉é!".encode())):
-        assert decode(pieces).text == "龘🦉é!"
+        assert decode(pieces).parsed.content == "龘🦉é!"
         stopped = decode(pieces, stop=("🦉",))
-        assert (stopped.text, stopped.stop_reason, len(stopped.token_ids)) == ("龘", "🦉", 7)
+        assert (stopped.parsed.content, stopped.stop_reason, len(stopped.token_ids)) == ("龘", "🦉", 7)
 
 
 @given(st.binary(min_size=1, max_size=8))
 def test_broken_utf8_reads_as_it_would_all_at_once(data):
-    assert decode([[byte] for byte in data]).text == data.decode(errors="replace")
+    assert decode([[byte] for byte in data]).parsed.content == data.decode(errors="replace")
 
 
 @pytest.mark.parametrize(
@@ -86,9 +88,24 @@ def test_broken_utf8_reads_as_it_would_all_at_once(data):
 )
 def test_a_stop_token_is_counted_and_not_shown(last, rules, text, stop_reason):
     whole = decode([list(b"hi"), [last]], pb.FINISH_REASON_STOP, **rules)
-    assert (whole.text, whole.finish_reason, whole.stop_reason) == (text, "stop", stop_reason)
+    assert (whole.parsed.content, whole.finish_reason, whole.stop_reason) == (text, "stop", stop_reason)
     assert whole.token_ids == [*b"hi", last]
 
 
 def test_a_stop_string_waits_for_min_tokens():
-    assert decode([list(b"a.b.c.d")], stop=(".",), min_tokens=2).text == "a.b"
+    assert decode([list(b"a.b.c.d")], stop=(".",), min_tokens=2).parsed.content == "a.b"
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "content"),
+    [((), "ab", "c</think>d"), ((">x", "b<x"), "ab", "c</think>d"), (("/think>d",), "ab", "c<"), (("b",), "a", "")],
+)
+def test_markers_reach_the_parser_whole_past_the_stop_matcher(special, stop, reasoning, content):
+    table = GetVocabularyResponse(token_bytes=[*BYTES.token_bytes, b"<think>", b"</think>"], added_token_ids=[257, 258])
+    table.special_token_ids.extend([257, 258] * special)
+    vocabulary, tokens = Vocabulary(table), [257, *b"ab", 258, *b"c</think>d"]  # the second only spells the marker
+    parser = make_parser(ParseRules(vocabulary, reasoning_parser="qwen3", reasoning=REASONING_POSSIBLE))
+    decoder = ChoiceDecoder(0, TextRules(vocabulary, stop=stop), parser)
+    delta = decoder.decode(pb.SequenceUpdate(token_ids=tokens, finish_reason=pb.FINISH_REASON_LENGTH))
+    assert (delta.parsed.reasoning, delta.parsed.content) == (reasoning, content)

@@ -1,39 +1,18 @@
-"""The request fields that chat and completions share, with the rules that need no model.
+"""The request fields that chat and completions share, with the rules that need no model."""
 
-A wrong type or too long a list is a schema error. A value out of range raises `InvalidRequest`, which pydantic lets
-through. Its `param` is set for the same fields as in vLLM; the message always names the field.
-"""
-
-import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from tercet.errors import InvalidRequest
+from tercet_gateway.constraints import ConstraintFields
+from tercet_gateway.schema import INT32, INT64, ONE_OR_MANY, Fields, at_most, within
 
 MAX_SEQUENCES = 16384
 """In one request: prompts times `n`."""
 MAX_REQUEST_ID = 256
-INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
-
-
-def within(low: float, high: float = math.inf, *, open_low: bool = False, param: bool = False) -> AfterValidator:
-    allowed = f"{'(' if open_low else '['}{low}, {'infinity)' if high == math.inf else f'{high}]'}"
-
-    def check(value: float, info: ValidationInfo) -> float:
-        if not low <= value <= high or value == math.inf or (open_low and value == low):
-            message = f"{info.field_name} is {value!s:.40}; the allowed range is {allowed}."
-            raise InvalidRequest(message, param=info.field_name if param else None)
-        return value
-
-    return AfterValidator(check)
-
-
-def at_most(count: int) -> Any:
-    """For lists. One fault is reported, rather than a million."""
-    return Field(max_length=count, fail_fast=True)
 
 
 def _no_empty_strings(texts: list[str], info: ValidationInfo) -> list[str]:
@@ -57,22 +36,14 @@ def _few_biases(value: Any) -> Any:
 
 
 _Texts = list[Annotated[str, Field(max_length=1024)]]
-_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
-class _Fields(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
-
-
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class SamplingFields(_Fields):
+class SamplingFields(ConstraintFields):
     """Where the default is None and the model has one of its own, the model's applies."""
 
     model: str | None = None
@@ -85,7 +56,7 @@ class SamplingFields(_Fields):
     repetition_penalty: Annotated[float, within(0, open_low=True)] | None = None
     n: Annotated[int, within(1, MAX_SEQUENCES)] = 1
     seed: Annotated[int, within(*INT64)] = -1
-    stop: Annotated[_Texts, at_most(4), AfterValidator(_no_empty_strings), _one_or_many] = []
+    stop: Annotated[_Texts, at_most(4), AfterValidator(_no_empty_strings), ONE_OR_MANY] = []
     stop_token_ids: Annotated[list[int], at_most(128)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -101,6 +72,7 @@ class SamplingFields(_Fields):
     logprob_token_ids: Annotated[list[int], at_most(1 << 18)] = []
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_token_offsets: bool = False  # on the render routes
     echo: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -110,11 +82,6 @@ class SamplingFields(_Fields):
     request_id: Annotated[str, Field(max_length=MAX_REQUEST_ID)] | None = None
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = {
-        "response_format": lambda value: not (isinstance(value, dict) and value.get("type") == "text"),
-        **dict.fromkeys(
-            ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "prompt_embeds"),
-            lambda _: True,
-        ),
         **dict.fromkeys(
             ("use_beam_search", "repetition_detection", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"), bool
         ),

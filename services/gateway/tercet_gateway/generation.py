@@ -1,48 +1,38 @@
 """A request that is running: its sequences on a worker, and the deltas that they yield."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from tercet.errors import RequestError
 from tercet.v1 import worker_pb2 as pb
-from tercet.v1.render_pb2 import Prompt
 from tercet_gateway.fleet.worker_link import WorkerStream
-from tercet_gateway.output.choice import ChoiceDecoder, Delta, TextRules
+from tercet_gateway.output.choice import ChoiceDecoder, Delta
+from tercet_gateway.planning import Plan
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A request that has passed every check. Choice `i` is sample `i % n` of prompt `i // n`."""
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int | None = None  # None without a reasoning parser
 
-    model_name: str
-    context_len: int
-    prompts: Sequence[Prompt]
-    n: int
-    scored_samples: int  # how many of each prompt's samples report its logprobs
-    common: pb.Sequence  # what all the sequences share
-    seeds: Sequence[int]  # one for each prompt
-    rules: TextRules
+    def count(self, delta: Delta) -> None:
+        self.completion_tokens += delta.num_tokens
+        if self.reasoning_tokens is not None:
+            self.reasoning_tokens += delta.num_reasoning
 
-    @property
-    def num_choices(self) -> int:
-        return len(self.prompts) * self.n
-
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(len(prompt.token_ids) for prompt in self.prompts)
-
-    def sequence(self, index: int) -> pb.Sequence:
-        prompt, sample = divmod(index, self.n)
-        sequence = pb.Sequence(
-            prompt_token_ids=self.prompts[prompt].token_ids, seed=self.seeds[prompt], choice_index=sample
-        )
-        sequence.MergeFrom(self.common)
-        if sample >= self.scored_samples:
-            sequence.sampling.ClearField("prompt_logprobs")
-        room = self.context_len - len(sequence.prompt_token_ids)
-        sequence.sampling.max_tokens = min(sequence.sampling.max_tokens, room)
-        return sequence
+    def to_json(self) -> dict[str, object]:
+        usage: dict[str, object] = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+        if self.reasoning_tokens is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        return usage
 
 
 class Generation:
@@ -52,13 +42,17 @@ class Generation:
     def __init__(self, plan: Plan, worker: WorkerStream, on_progress: Callable[[int, int], None]) -> None:
         """`on_progress` is told of each change in the unfinished choices or in the prompt tokens not yet read."""
         self.plan = plan
-        self.prompt_tokens, self.cached_tokens, self.completion_tokens = plan.prompt_tokens, 0, 0
+        self.usage = Usage(plan.prompt_tokens, reasoning_tokens=0 if plan.reasons else None)
         self._worker, self._on_progress = worker, on_progress
-        self._unfinished, self._unread_tokens, self._started = plan.num_choices, self.prompt_tokens, 0
+        self._unfinished, self._unread_tokens, self._started = plan.num_choices, plan.prompt_tokens, 0
         self._live: dict[int, ChoiceDecoder] = {}  # by sequence id
         self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._news = asyncio.Event()
+
+    @property
+    def worker_load(self) -> pb.Load:
+        return self._worker.load
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """In batches: all that has arrived since the last."""
@@ -87,10 +81,10 @@ class Generation:
         decoder = self._live[update.id]
         opens_prompt = decoder.num_tokens == 0 and decoder.index % self.plan.n == 0
         if opens_prompt:
-            self.cached_tokens += update.cached_tokens
+            self.usage.cached_tokens += update.cached_tokens
         if (delta := decoder.decode(update)) is None:
             return
-        self.completion_tokens += len(delta.token_ids)
+        self.usage.count(delta)
         if opens_prompt:
             self._unread_tokens -= len(self.plan.prompts[decoder.index // self.plan.n].token_ids)
         if delta.finish_reason:
@@ -111,5 +105,5 @@ class Generation:
         most = max(1, self._worker.info.max_num_seqs // 2)
         while self._started < self.plan.num_choices and len(self._live) < most and not self._error:
             sequence_id = self._worker.start(self.plan.sequence(self._started), self)
-            self._live[sequence_id] = ChoiceDecoder(self._started, self.plan.rules)
+            self._live[sequence_id] = self.plan.decoder(self._started)
             self._started += 1

@@ -8,6 +8,7 @@ from tercet.v1.render_pb2 import PromptLimits
 from tercet.v1.worker_pb2 import Sampling
 from tercet_gateway.fleet.fleet import Model
 from tercet_gateway.output.choice import TextRules
+from tercet_gateway.output.parsers.base import ParseRules
 from tercet_gateway.request import GenerationRequest, Named
 
 _GREEDY_BELOW, _LEAST_TEMPERATURE = 1e-5, 0.01
@@ -38,11 +39,13 @@ def text_rules(request: GenerationRequest, model: Model) -> TextRules:
     fields = request.fields
     return TextRules(
         vocabulary=model.vocabulary,
-        eos_token_ids=frozenset(() if fields.ignore_eos else model.description.eos_token_ids),
+        eos_token_ids=frozenset(_eos_token_ids(request, model)),
         stop=tuple(fields.stop),
         include_stop=fields.include_stop_str_in_output,
         skip_special_tokens=_setting(request, model, "skip_special_tokens", True),
         min_tokens=fields.min_tokens,
+        include_reasoning=request.reading is None or request.reading.include_reasoning,
+        parallel_calls=request.reading is None or request.reading.tools.parallel,
     )
 
 
@@ -75,9 +78,7 @@ def sampling(request: GenerationRequest, model: Model, max_logprobs: int) -> Sam
     check_token_ids(fields.logprob_token_ids, model, "logprob_token_ids", "logprob_token_ids")
     if fields.logprob_token_ids and request.logprobs is None:
         raise InvalidRequest("logprob_token_ids needs logprobs.", param="logprob_token_ids")
-    result.stop_token_ids.extend(
-        {*fields.stop_token_ids, *(() if fields.ignore_eos else model.description.eos_token_ids)}
-    )
+    result.stop_token_ids.extend({*fields.stop_token_ids, *_eos_token_ids(request, model)})
     result.allowed_token_ids.extend(set(fields.allowed_token_ids or ()))
     result.logprob_token_ids.extend(dict.fromkeys(fields.logprob_token_ids))
     return result
@@ -96,10 +97,40 @@ def check_bad_words(sampling: Sampling) -> None:
             raise InvalidRequest("bad_words and min_tokens may forbid every one of allowed_token_ids.")
 
 
+def _eos_token_ids(request: GenerationRequest, model: Model) -> Collection[int]:
+    """Nothing can follow a grammar's end, so `ignore_eos` does not apply to it."""
+    return () if request.fields.ignore_eos and request.structured is None else model.description.eos_token_ids
+
+
 def _setting(request: GenerationRequest, model: Model, name: Any, default: Any) -> Any:
     if (value := getattr(request.fields, name)) is not None:
         return value
-    return getattr(model.description.defaults, name) if model.description.defaults.HasField(name) else default
+    own = request.model_defaults and model.description.defaults.HasField(name)
+    return getattr(model.description.defaults, name) if own else default
+
+
+def parse_rules(request: GenerationRequest, model: Model, rules: TextRules) -> ParseRules | None:
+    """None where the whole reply is content."""
+    if (reading := request.reading) is None:
+        return None
+    tools, description = reading.tools, model.description
+    if tools.choice == "auto" and not description.tool_parser:
+        raise InvalidRequest(
+            'tool_choice "auto" needs a tool parser, and this model\'s template names none; serve it with '
+            '--enable-auto-tool-choice and --tool-call-parser, or use "required" or a named function.',
+            param="tool_choice",
+        )
+    if tools.choice == "none" and not description.reasoning_parser:
+        return None
+    return ParseRules(
+        vocabulary=model.vocabulary,
+        skip_special_tokens=rules.skip_special_tokens,
+        reasoning_parser=description.reasoning_parser,
+        tools=tools.functions,
+        tool_parser=description.tool_parser if tools.choice == "auto" and request.structured is None else "",
+        required=tools.choice == "required",
+        named=tools.name,
+    )
 
 
 def _max_tokens(request: GenerationRequest, model: Model) -> int:

@@ -19,9 +19,11 @@ def run(settings: RenderSettings) -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from tercet_render.renderer import Renderer
     from tercet_render.service import RenderService
 
-    uvloop.run(_serve(RenderService(ModelFiles.fetch(settings, weights=False), settings), settings))
+    renderer = Renderer(ModelFiles.fetch(settings, weights=False), settings)
+    uvloop.run(_serve(RenderService(renderer, log_refusals=settings.log_error_stack), settings))
 
 
 async def _serve(service: RenderServicer, settings: RenderSettings) -> None:

@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable
 
 from tercet.errors import StartupError
 from tercet_worker import ipc
-from tercet_worker.options import EngineOptions
 
 # Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
@@ -23,7 +22,7 @@ class EngineClient(asyncio.Protocol):
         self._unpacker = ipc.Unpacker()
         self._transport: asyncio.WriteTransport
 
-    def send(self, message: ipc.Orders | EngineOptions) -> None:
+    def send(self, message: ipc.Orders | ipc.Setup) -> None:
         if not self._transport.is_closing():
             self._transport.write(ipc.pack(message))
 
@@ -41,7 +40,7 @@ class EngineClient(asyncio.Protocol):
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def spawn(cls, options: EngineOptions, log_level: str) -> AsyncIterator["EngineClient"]:
+    async def spawn(cls, setup: ipc.Setup, log_level: str) -> AsyncIterator["EngineClient"]:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
@@ -53,7 +52,7 @@ class EngineClient(asyncio.Protocol):
         transport, client = await asyncio.get_running_loop().create_unix_connection(cls, sock=ours)
         client._transport = transport
         try:
-            client.send(options)
+            client.send(setup)
             yield client
         finally:
             client.ready.cancel()

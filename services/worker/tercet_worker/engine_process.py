@@ -6,12 +6,16 @@ import select
 import signal
 import socket
 import sys
+from concurrent.futures import Future
 from typing import Any
 
 from tercet import logs
 from tercet.errors import StartupError
 from tercet_worker import ipc
+from tercet_worker.engine.messages import GuideError, Request
+from tercet_worker.guides import GuideMaker
 
+_COMPILING_POLL_S = 0.001
 _IDLE_REPORT_S = 0.5
 """An idle engine speaks this often, so that silence always means that it is stuck."""
 
@@ -39,25 +43,38 @@ class _Channel:
 
 
 def _serve(channel: _Channel) -> None:
-    [options] = channel.receive(timeout_s=-1)
+    [(options, tokenizer_folder)] = channel.receive(timeout_s=-1)
     from tercet_worker.loader import load  # imports torch, which takes long enough for a signal to arrive
 
     try:
         engine, *fingerprints = load(options)
+        guides = GuideMaker(tokenizer_folder, engine.model.vocab_size)
     except StartupError as error:
         channel.send(error)
         return
     engine.warm_up()
     gc.collect()
     gc.freeze()  # torch's and Numba's millions of objects would make each full collection stall a step
-    channel.send(ipc.Ready(engine.scheduler.config.context_len, *fingerprints))
+    channel.send(ipc.Ready(engine.scheduler.config.context_len, engine.model.hidden_size, *fingerprints))
 
+    compiling: dict[int, Future[Request]] = {}
     while True:
-        for starts, aborts in channel.receive(_IDLE_REPORT_S if engine.idle else 0):
-            for request in starts:
-                engine.add(request)
+        wait_s = 0 if not engine.idle else _COMPILING_POLL_S if compiling else _IDLE_REPORT_S
+        for starts, aborts in channel.receive(wait_s):
+            for request, guide in starts:
+                if guide:
+                    compiling[request.id] = guides.attach(request, guide)
+                else:
+                    engine.add(request)
             for request_id in aborts:
                 engine.abort(request_id)
+                if abandoned := compiling.pop(request_id, None):
+                    abandoned.cancel()
+        for request_id in [request_id for request_id, future in compiling.items() if future.done()]:
+            if failure := (future := compiling.pop(request_id)).exception():
+                engine.refuse(request_id, str(failure) if isinstance(failure, GuideError) else "the grammar failed")
+            else:
+                engine.add(future.result())
         channel.send(ipc.Step(engine.step(), engine.scheduler.load))
 
 

@@ -2,23 +2,48 @@
 
 import pickle
 import struct
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tercet_worker.engine.messages import Load, Request, Update
+from tercet_worker.options import EngineOptions
 
 _LENGTH = struct.Struct("<Q")
+
+
+class Setup(NamedTuple):
+    """The engine's first order."""
+
+    options: EngineOptions
+    tokenizer_folder: Path
 
 
 class Ready(NamedTuple):
     """The engine's first message, unless that is a `StartupError`."""
 
     context_len: int
+    hidden_size: int
     weights_fingerprint: str
     numerics_fingerprint: str
 
 
+class Budget(NamedTuple):
+    max_tokens: int
+    opening: str
+    closing: str
+    closing_token_ids: list[int]
+
+
+class GuideSpec(NamedTuple):
+    """As in `guide.proto`."""
+
+    grammar: str
+    eos_token_ids: list[int]
+    budget: Budget | None
+
+
 class Orders(NamedTuple):
-    starts: list[Request]
+    starts: list[tuple[Request, GuideSpec | None]]
     aborts: list[int]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import secrets
 import sys
+from functools import partial
 
 import uvloop
 
@@ -12,7 +13,7 @@ from tercet.model_files import ModelFiles
 from tercet.settings import WorkerSettings
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
-from tercet_worker import reports
+from tercet_worker import ipc, reports
 from tercet_worker.engine_client import EngineClient
 from tercet_worker.options import EngineOptions
 from tercet_worker.service import WorkerService
@@ -30,7 +31,10 @@ async def _serve(settings: WorkerSettings, files: ModelFiles) -> bool:
     """False if it ends because the engine did. The port opens only once the engine is warm."""
     shutdown = lifecycle.Shutdown()
     flags = settings.model_dump(include={field.name for field in dataclasses.fields(EngineOptions)})
-    async with EngineClient.spawn(EngineOptions(files.folder, files.config, **flags), settings.log_level) as engine:
+    setup = ipc.Setup(EngineOptions(files.folder, files.config, **flags), files.tokenizer_folder)
+    async with EngineClient.spawn(setup, settings.log_level) as engine:
+        if settings.enable_prompt_embeds:
+            from tercet_worker import embeds  # the one reason for this process to load torch
         await lifecycle.first_of(engine.ready, shutdown.requested.wait())
         if shutdown.requested.is_set():
             return True
@@ -43,7 +47,8 @@ async def _serve(settings: WorkerSettings, files: ModelFiles) -> bool:
             max_num_seqs=settings.max_num_seqs,
         )
         info.model.context_len = ready.context_len
-        service = WorkerService(engine, info, settings.step_timeout)
+        read_embeds = partial(embeds.read, hidden_size=ready.hidden_size) if settings.enable_prompt_embeds else None
+        service = WorkerService(engine, info, settings, read_embeds)
         server = rpc.new_server(settings.host, settings.port)
         add_WorkerServicer_to_server(service, server)
         await server.start()

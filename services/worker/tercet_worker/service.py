@@ -4,30 +4,40 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import secrets
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 
+from tercet import rpc
+from tercet.errors import InvalidRequest, Unavailable
 from tercet.lifecycle import first_of
+from tercet.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerServicer
 from tercet_worker import ipc, translate
-from tercet_worker.engine.messages import Load, Update
+from tercet_worker.engine.messages import Embeds, Load, Update
 from tercet_worker.engine_client import EngineClient
 
 _log = logging.getLogger(__name__)
 _HEARTBEAT_S = 1
 _LOGPROBS_PER_MESSAGE = 1 << 20
+_MAX_STAGED_BYTES = 2 << 30
 
-_Context = grpc.aio.ServicerContext[pb.GenerateRequest, pb.GenerateResponse]
+_Context = grpc.aio.ServicerContext[Any, Any]
+EmbedsReader = Callable[[Sequence[bytes]], tuple[Embeds, list[int]]]
 
 
 class _Stream:
     """One gateway. What it has not read yet waits here, so a slow gateway never holds up the engine."""
 
     def __init__(self) -> None:
+        self.id = secrets.token_hex(8)
+        self.staged: dict[int, Embeds] = {}
         self.request_ids: dict[int, int] = {}  # by the gateway's sequence id
         self.outbox: deque[pb.GenerateResponse] = deque()
         self.has_news = asyncio.Event()
@@ -45,9 +55,12 @@ class _Stream:
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, engine: EngineClient, info: pb.WorkerInfo, step_timeout_s: float) -> None:
+    def __init__(
+        self, engine: EngineClient, info: pb.WorkerInfo, settings: WorkerSettings, read_embeds: EmbedsReader | None
+    ) -> None:
         self.info = info
-        self._engine, self._step_timeout_s = engine, step_timeout_s
+        self._engine, self._settings, self._step_timeout_s = engine, settings, settings.step_timeout
+        self._read_embeds, self._reader_thread = read_embeds, ThreadPoolExecutor(1)
         self._streams: set[_Stream] = set()
         self._no_streams = asyncio.Event()
         self._owners: dict[int, tuple[_Stream, int]] = {}  # by the engine's request id
@@ -70,13 +83,31 @@ class WorkerService(WorkerServicer):
         self._streams.add(stream)
         self._no_streams.clear()
         try:
-            await context.write(pb.GenerateResponse(info=self.info, load=self.load))
+            hello = pb.GenerateResponse(info=self.info, load=self.load)
+            hello.info.stream_id = stream.id
+            await context.write(hello)
             await first_of(self._read(stream, request_iterator), self._write(stream, context), stream.dropped.wait())
         finally:
             self._streams.remove(stream)
             self._engine.send(ipc.Orders([], self._forget(stream, list(stream.request_ids))))
             if not self._streams:
                 self._no_streams.set()
+
+    async def StageEmbeds(self, request: pb.StageEmbedsRequest, context: _Context) -> pb.StageEmbedsResponse:
+        return await rpc.answer(context, self._stage(request), log_refusals=self._settings.log_error_stack)
+
+    async def _stage(self, request: pb.StageEmbedsRequest) -> pb.StageEmbedsResponse:
+        if self._read_embeds is None:
+            raise InvalidRequest("prompt_embeds needs --enable-prompt-embeds.", param="prompt_embeds")
+        loop = asyncio.get_running_loop()
+        embeds, num_rows = await loop.run_in_executor(self._reader_thread, self._read_embeds, request.tensors)
+        if sum(len(held.values) for stream in self._streams for held in stream.staged.values()) > _MAX_STAGED_BYTES:
+            raise Unavailable("The worker holds too many prompt embeddings already.")
+        for stream in self._streams:
+            if stream.id == request.stream_id:
+                stream.staged[request.embeds_id] = embeds
+                return pb.StageEmbedsResponse(num_rows=num_rows)
+        raise Unavailable("The worker was lost.")
 
     async def watch(self) -> None:
         """Send heartbeats while the engine makes progress, and let go of the gateways when it does not."""
@@ -104,7 +135,10 @@ class WorkerService(WorkerServicer):
                     return
                 request_id = stream.request_ids[sequence.id] = next(self._request_ids)
                 self._owners[request_id] = stream, sequence.id
-                starts.append(translate.to_request(sequence, request_id))
+                embeds = stream.staged.get(sequence.embeds_id) if sequence.HasField("embeds_id") else None
+                starts.append((translate.to_request(sequence, request_id, embeds), translate.to_guide(sequence)))
+            for embeds_id in message.releases:
+                stream.staged.pop(embeds_id, None)
             self._engine.send(ipc.Orders(starts, self._forget(stream, list(message.aborts))))
 
     async def _write(self, stream: _Stream, context: _Context) -> None:

@@ -3,7 +3,8 @@
 from array import array
 
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker.engine.messages import Finish, Request, Sampling, Update
+from tercet_worker.engine.messages import Embeds, Finish, Request, Sampling, Update
+from tercet_worker.ipc import Budget, GuideSpec
 
 _FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
@@ -13,7 +14,7 @@ _FINISH_REASONS = {
 }
 
 
-def to_request(sequence: pb.Sequence, request_id: int) -> Request:
+def to_request(sequence: pb.Sequence, request_id: int, embeds: Embeds | None) -> Request:
     given = sequence.sampling
     sampling = Sampling(
         max_tokens=given.max_tokens,
@@ -42,7 +43,16 @@ def to_request(sequence: pb.Sequence, request_id: int) -> Request:
         choice_index=sequence.choice_index,
         priority=sequence.priority,
         cache_scope=sequence.cache_scope,
+        embeds=embeds,
     )
+
+
+def to_guide(sequence: pb.Sequence) -> GuideSpec | None:
+    guide, given = sequence.guide, sequence.guide.budget
+    budget = Budget(given.max_tokens, given.opening, given.closing, given.closing_token_ids[:])
+    if not (guide.grammar or budget.closing_token_ids):
+        return None
+    return GuideSpec(guide.grammar, guide.eos_token_ids[:], budget if budget.closing_token_ids else None)
 
 
 def add_update(response: pb.GenerateResponse, update: Update, sequence_id: int) -> int:

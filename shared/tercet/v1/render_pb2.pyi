@@ -11,6 +11,8 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from tercet.v1 import guide_pb2 as _guide_pb2
 from tercet.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -22,6 +24,53 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _ToolChoice:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
+    TOOL_CHOICE_AUTO: _ToolChoice.ValueType  # 2
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
+    """The reply is held to a JSON array of `{"name": ..., "parameters": ...}`."""
+    TOOL_CHOICE_NAMED: _ToolChoice.ValueType  # 4
+    """The reply is held to the JSON arguments of one function."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
+TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 2
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
+"""The reply is held to a JSON array of `{"name": ..., "parameters": ...}`."""
+TOOL_CHOICE_NAMED: ToolChoice.ValueType  # 4
+"""The reply is held to the JSON arguments of one function."""
+Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
+
+class _Reasoning:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ReasoningEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reasoning.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REASONING_UNSPECIFIED: _Reasoning.ValueType  # 0
+    REASONING_POSSIBLE: _Reasoning.ValueType  # 1
+    """It may open its reasoning, or answer at once."""
+    REASONING_OPEN: _Reasoning.ValueType  # 2
+    REASONING_ENDED: _Reasoning.ValueType  # 3
+
+class Reasoning(_Reasoning, metaclass=_ReasoningEnumTypeWrapper):
+    """Where a prompt leaves the model."""
+
+REASONING_UNSPECIFIED: Reasoning.ValueType  # 0
+REASONING_POSSIBLE: Reasoning.ValueType  # 1
+"""It may open its reasoning, or answer at once."""
+REASONING_OPEN: Reasoning.ValueType  # 2
+REASONING_ENDED: Reasoning.ValueType  # 3
+Global___Reasoning: _TypeAlias = Reasoning  # noqa: Y015
 
 @_typing.final
 class DescribeRequest(_message.Message):
@@ -45,6 +94,14 @@ class DescribeResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
+    TOOL_PARSER_FIELD_NUMBER: _builtins.int
+    REASONING_PARSER_FIELD_NUMBER: _builtins.int
+    SHORT_CALL_IDS_FIELD_NUMBER: _builtins.int
+    tool_parser: _builtins.str
+    """How the model writes tool calls and reasoning, under the names of vLLM's parsers. Empty if it does not."""
+    reasoning_parser: _builtins.str
+    short_call_ids: _builtins.bool
+    """The model's format takes only tool call ids of nine letters or digits."""
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
     @_builtins.property
@@ -59,10 +116,13 @@ class DescribeResponse(_message.Message):
         model: _model_pb2.ModelCard | None = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         defaults: Global___GenerationDefaults | None = ...,
+        tool_parser: _builtins.str = ...,
+        reasoning_parser: _builtins.str = ...,
+        short_call_ids: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "model", b"model", "reasoning_parser", b"reasoning_parser", "short_call_ids", b"short_call_ids", "tool_parser", b"tool_parser"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -171,6 +231,7 @@ class GetVocabularyResponse(_message.Message):
     TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ADDS_LEADING_SPACE_FIELD_NUMBER: _builtins.int
+    ADDED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     tokenizer_fingerprint: _builtins.str
     adds_leading_space: _builtins.bool
     """The tokenizer puts a space before the first word of a text (SentencePiece), which is not part of the text."""
@@ -180,6 +241,10 @@ class GetVocabularyResponse(_message.Message):
 
     @_builtins.property
     def special_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def added_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Markers such as `<tool_call>`, which are one token each. Every special token is among them."""
+
     def __init__(
         self,
         *,
@@ -187,105 +252,194 @@ class GetVocabularyResponse(_message.Message):
         token_bytes: _abc.Iterable[_builtins.bytes] | None = ...,
         special_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         adds_leading_space: _builtins.bool = ...,
+        added_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adds_leading_space", b"adds_leading_space", "special_token_ids", b"special_token_ids", "token_bytes", b"token_bytes", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_token_ids", b"added_token_ids", "adds_leading_space", b"adds_leading_space", "special_token_ids", b"special_token_ids", "token_bytes", b"token_bytes", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetVocabularyResponse: _TypeAlias = GetVocabularyResponse  # noqa: Y015
 
 @_typing.final
+class GetTokenizerInfoRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTokenizerInfoRequest: _TypeAlias = GetTokenizerInfoRequest  # noqa: Y015
+
+@_typing.final
+class GetTokenizerInfoResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFO_JSON_FIELD_NUMBER: _builtins.int
+    info_json: _builtins.bytes
+    """The tokenizer's configuration and class, as a JSON object."""
+    def __init__(
+        self,
+        *,
+        info_json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["info_json", b"info_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTokenizerInfoResponse: _TypeAlias = GetTokenizerInfoResponse  # noqa: Y015
+
+@_typing.final
 class EncodeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _builtins.int
-    TEXTS_FIELD_NUMBER: _builtins.int
-    CONVERSATION_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
+    CONSTRAINT_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    RETURN_OFFSETS_FIELD_NUMBER: _builtins.int
+    RETURN_PIECES_FIELD_NUMBER: _builtins.int
     tokenizer_fingerprint: _builtins.str
     """The tokenizer that the caller expects. Any other answers FAILED_PRECONDITION."""
     add_special_tokens: _builtins.bool
+    thinking_token_budget: _builtins.int
+    """The most tokens of reasoning."""
+    reasoning: Global___Reasoning.ValueType
+    """Unspecified, it is read off the end of each prompt."""
+    return_offsets: _builtins.bool
+    return_pieces: _builtins.bool
     @_builtins.property
-    def texts(self) -> Global___Texts: ...
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]: ...
     @_builtins.property
-    def conversation(self) -> Global___Conversation: ...
+    def chat(self) -> Global___ChatOptions:
+        """The same for every input that is a conversation."""
+
     @_builtins.property
     def limits(self) -> Global___PromptLimits: ...
     @_builtins.property
     def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def constraint(self) -> Global___Constraint: ...
     def __init__(
         self,
         *,
         tokenizer_fingerprint: _builtins.str = ...,
-        texts: Global___Texts | None = ...,
-        conversation: Global___Conversation | None = ...,
+        inputs: _abc.Iterable[Global___Input] | None = ...,
+        chat: Global___ChatOptions | None = ...,
         add_special_tokens: _builtins.bool = ...,
         limits: Global___PromptLimits | None = ...,
         bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        constraint: Global___Constraint | None = ...,
+        thinking_token_budget: _builtins.int | None = ...,
+        reasoning: Global___Reasoning.ValueType = ...,
+        return_offsets: _builtins.bool = ...,
+        return_pieces: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "input", b"input", "limits", b"limits", "texts", b"texts"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "chat", b"chat", "constraint", b"constraint", "limits", b"limits", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "conversation", b"conversation", "input", b"input", "limits", b"limits", "texts", b"texts", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "chat", b"chat", "constraint", b"constraint", "inputs", b"inputs", "limits", b"limits", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["texts", "conversation"]  # noqa: Y015
-    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
 
 Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
 
 @_typing.final
-class Texts(_message.Message):
+class Input(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    TEXTS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    MESSAGES_JSON_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    messages_json: _builtins.bytes
+    """OpenAI's `messages` array. It stays JSON because templates may read any key of a message. In place of its data,
+    a part of type `prompt_embeds` has `first_row` and `num_rows`.
+    """
     @_builtins.property
-    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def tokens(self) -> Global___Prompt:
+        """Ids that need only fitting to the limits."""
+
     def __init__(
         self,
         *,
-        texts: _abc.Iterable[_builtins.str] | None = ...,
+        text: _builtins.str = ...,
+        tokens: Global___Prompt | None = ...,
+        messages_json: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "messages_json", b"messages_json", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "messages_json", b"messages_json", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "tokens", "messages_json"]  # noqa: Y015
+    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
-Global___Texts: _TypeAlias = Texts  # noqa: Y015
+Global___Input: _TypeAlias = Input  # noqa: Y015
 
 @_typing.final
-class Conversation(_message.Message):
+class ChatOptions(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    MESSAGES_JSON_FIELD_NUMBER: _builtins.int
     VARIABLES_JSON_FIELD_NUMBER: _builtins.int
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
-    messages_json: _builtins.bytes
-    """OpenAI's `messages` array. It stays JSON because templates may read any key of a message."""
+    TOOLS_JSON_FIELD_NUMBER: _builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    TEMPLATE_FIELD_NUMBER: _builtins.int
     variables_json: _builtins.bytes
-    """A JSON object of further template variables."""
+    """A JSON object of template variables: the request's `chat_template_kwargs`."""
     add_generation_prompt: _builtins.bool
     continue_final_message: _builtins.bool
+    tools_json: _builtins.bytes
+    """OpenAI's `tools` array, or empty."""
+    tool_choice: Global___ToolChoice.ValueType
+    tool_name: _builtins.str
+    """With TOOL_CHOICE_NAMED."""
+    documents_json: _builtins.bytes
+    """A JSON array, or empty."""
+    reasoning_effort: _builtins.str
+    template: _builtins.str
+    """The request's own Jinja template."""
     def __init__(
         self,
         *,
-        messages_json: _builtins.bytes = ...,
         variables_json: _builtins.bytes = ...,
         add_generation_prompt: _builtins.bool = ...,
         continue_final_message: _builtins.bool = ...,
+        tools_json: _builtins.bytes = ...,
+        tool_choice: Global___ToolChoice.ValueType = ...,
+        tool_name: _builtins.str = ...,
+        documents_json: _builtins.bytes = ...,
+        reasoning_effort: _builtins.str = ...,
+        template: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_template", b"_template", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "messages_json", b"messages_json", "variables_json", b"variables_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_template", b"_template", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "documents_json", b"documents_json", "reasoning_effort", b"reasoning_effort", "template", b"template", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools_json", b"tools_json", "variables_json", b"variables_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__template: _TypeAlias = _typing.Literal["template"]  # noqa: Y015
+    _WhichOneofArgType__template: _TypeAlias = _typing.Literal["_template", b"_template"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__template) -> _WhichOneofReturnType__template | None: ...
 
-Global___Conversation: _TypeAlias = Conversation  # noqa: Y015
+Global___ChatOptions: _TypeAlias = ChatOptions  # noqa: Y015
 
 @_typing.final
 class PromptLimits(_message.Message):
@@ -294,22 +448,26 @@ class PromptLimits(_message.Message):
     CONTEXT_LEN_FIELD_NUMBER: _builtins.int
     KEEP_TOKENS_FIELD_NUMBER: _builtins.int
     KEEP_START_FIELD_NUMBER: _builtins.int
+    ONLY_TOKENIZING_FIELD_NUMBER: _builtins.int
     context_len: _builtins.int
     """A prompt must be shorter than this, after truncation."""
     keep_tokens: _builtins.int
     """Truncate a longer prompt to this many tokens."""
     keep_start: _builtins.bool
     """Truncation keeps the start of the prompt rather than its end."""
+    only_tokenizing: _builtins.bool
+    """No reply follows: a prompt may be empty, or as long as `context_len`."""
     def __init__(
         self,
         *,
         context_len: _builtins.int = ...,
         keep_tokens: _builtins.int | None = ...,
         keep_start: _builtins.bool = ...,
+        only_tokenizing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_tokens", b"_keep_tokens", "keep_tokens", b"keep_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_tokens", b"_keep_tokens", "context_len", b"context_len", "keep_start", b"keep_start", "keep_tokens", b"keep_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_tokens", b"_keep_tokens", "context_len", b"context_len", "keep_start", b"keep_start", "keep_tokens", b"keep_tokens", "only_tokenizing", b"only_tokenizing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_tokens: _TypeAlias = _typing.Literal["keep_tokens"]  # noqa: Y015
     _WhichOneofArgType__keep_tokens: _TypeAlias = _typing.Literal["_keep_tokens", b"_keep_tokens"]  # noqa: Y015
@@ -318,28 +476,89 @@ class PromptLimits(_message.Message):
 Global___PromptLimits: _TypeAlias = PromptLimits  # noqa: Y015
 
 @_typing.final
+class Constraint(_message.Message):
+    """What the answer, after any reasoning, must look like."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    FIELD_FIELD_NUMBER: _builtins.int
+    json_schema: _builtins.str
+    regex: _builtins.str
+    grammar: _builtins.str
+    """Lark, as llguidance reads it, or GBNF."""
+    field: _builtins.str
+    """The HTTP field that a fault in it is blamed on."""
+    def __init__(
+        self,
+        *,
+        json_schema: _builtins.str = ...,
+        regex: _builtins.str = ...,
+        grammar: _builtins.str = ...,
+        field: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_rule: _TypeAlias = _typing.Literal["json_schema", "regex", "grammar"]  # noqa: Y015
+    _WhichOneofArgType_rule: _TypeAlias = _typing.Literal["rule", b"rule"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_rule) -> _WhichOneofReturnType_rule | None: ...
+
+Global___Constraint: _TypeAlias = Constraint  # noqa: Y015
+
+@_typing.final
 class EncodeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GuidesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _guide_pb2.Guide: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _guide_pb2.Guide | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPTS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
+    GUIDES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
-        """One for each text, or one for the conversation."""
+        """One for each input."""
 
     @_builtins.property
     def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.TokenIds]:
         """Every spelling of the bad words: at the start of a text, and after a space."""
+
+    @_builtins.property
+    def guides(self) -> _containers.MessageMap[_builtins.int, _guide_pb2.Guide]:
+        """By the `Reasoning` of the prompts that each is for. Empty without a constraint or a budget."""
 
     def __init__(
         self,
         *,
         prompts: _abc.Iterable[Global___Prompt] | None = ...,
         bad_words: _abc.Iterable[_model_pb2.TokenIds] | None = ...,
+        guides: _abc.Mapping[_builtins.int, _guide_pb2.Guide] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "guides", b"guides", "prompts", b"prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,18 +570,35 @@ class Prompt(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     truncated: _builtins.bool
+    reasoning: Global___Reasoning.ValueType
     @_builtins.property
-    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """-1 - r stands for row r of the request's prompt embeddings."""
+
+    @_builtins.property
+    def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If asked for, and known: a start and an end for each token, in characters of the text."""
+
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If asked for: each token as the vocabulary spells it."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         truncated: _builtins.bool = ...,
+        reasoning: Global___Reasoning.ValueType = ...,
+        offsets: _abc.Iterable[_builtins.int] | None = ...,
+        pieces: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offsets", b"offsets", "pieces", b"pieces", "reasoning", b"reasoning", "token_ids", b"token_ids", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -49,6 +49,11 @@ class RenderStub:
                 request_serializer=tercet_dot_v1_dot_render__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_render__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.GetTokenizerInfo = channel.unary_unary(
+                '/tercet.v1.Render/GetTokenizerInfo',
+                request_serializer=tercet_dot_v1_dot_render__pb2.GetTokenizerInfoRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_render__pb2.GetTokenizerInfoResponse.FromString,
+                _registered_method=True)
 
 
 class RenderServicer:
@@ -74,6 +79,12 @@ class RenderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTokenizerInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RenderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +102,11 @@ def add_RenderServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=tercet_dot_v1_dot_render__pb2.EncodeRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_render__pb2.EncodeResponse.SerializeToString,
+            ),
+            'GetTokenizerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenizerInfo,
+                    request_deserializer=tercet_dot_v1_dot_render__pb2.GetTokenizerInfoRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_render__pb2.GetTokenizerInfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +190,33 @@ class Render:
             '/tercet.v1.Render/Encode',
             tercet_dot_v1_dot_render__pb2.EncodeRequest.SerializeToString,
             tercet_dot_v1_dot_render__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenizerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.Render/GetTokenizerInfo',
+            tercet_dot_v1_dot_render__pb2.GetTokenizerInfoRequest.SerializeToString,
+            tercet_dot_v1_dot_render__pb2.GetTokenizerInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

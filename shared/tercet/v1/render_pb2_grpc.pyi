@@ -40,6 +40,7 @@ class RenderStub:
     GetVocabulary: _grpc.UnaryUnaryMultiCallable[_render_pb2.GetVocabularyRequest, _render_pb2.GetVocabularyResponse]
     """Fetched once for each tokenizer, so that gateways can turn ids into text without calling render."""
     Encode: _grpc.UnaryUnaryMultiCallable[_render_pb2.EncodeRequest, _render_pb2.EncodeResponse]
+    GetTokenizerInfo: _grpc.UnaryUnaryMultiCallable[_render_pb2.GetTokenizerInfoRequest, _render_pb2.GetTokenizerInfoResponse]
 
 @_typing.type_check_only
 class RenderAsyncStub(RenderStub):
@@ -49,6 +50,7 @@ class RenderAsyncStub(RenderStub):
     GetVocabulary: _aio.UnaryUnaryMultiCallable[_render_pb2.GetVocabularyRequest, _render_pb2.GetVocabularyResponse]  # type: ignore[assignment]
     """Fetched once for each tokenizer, so that gateways can turn ids into text without calling render."""
     Encode: _aio.UnaryUnaryMultiCallable[_render_pb2.EncodeRequest, _render_pb2.EncodeResponse]  # type: ignore[assignment]
+    GetTokenizerInfo: _aio.UnaryUnaryMultiCallable[_render_pb2.GetTokenizerInfoRequest, _render_pb2.GetTokenizerInfoResponse]  # type: ignore[assignment]
 
 class RenderServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -73,5 +75,12 @@ class RenderServicer(metaclass=_abc_1.ABCMeta):
         request: _render_pb2.EncodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_render_pb2.EncodeResponse, _abc.Awaitable[_render_pb2.EncodeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetTokenizerInfo(
+        self,
+        request: _render_pb2.GetTokenizerInfoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_render_pb2.GetTokenizerInfoResponse, _abc.Awaitable[_render_pb2.GetTokenizerInfoResponse]]: ...
 
 def add_RenderServicer_to_server(servicer: RenderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from tercet.v1 import guide_pb2 as _guide_pb2
 from tercet.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -49,21 +50,27 @@ class GenerateRequest(_message.Message):
 
     STARTS_FIELD_NUMBER: _builtins.int
     ABORTS_FIELD_NUMBER: _builtins.int
+    RELEASES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sequence]: ...
     @_builtins.property
     def aborts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sequence ids. One that is unknown or has finished is ignored."""
 
+    @_builtins.property
+    def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Staged embeddings that no later sequence will use."""
+
     def __init__(
         self,
         *,
         starts: _abc.Iterable[Global___Sequence] | None = ...,
         aborts: _abc.Iterable[_builtins.int] | None = ...,
+        releases: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "releases", b"releases", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -83,6 +90,8 @@ class Sequence(_message.Message):
     CHOICE_INDEX_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
+    GUIDE_FIELD_NUMBER: _builtins.int
+    EMBEDS_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique on its stream."""
     seed: _builtins.int
@@ -92,14 +101,19 @@ class Sequence(_message.Message):
     """Lower runs first, on a worker with the priority policy."""
     cache_scope: _builtins.bytes
     """Cached prefixes are shared only among sequences with equal scopes."""
+    embeds_id: _builtins.int
     @_builtins.property
-    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """-1 - r stands for row r of the staged embeddings."""
+
     @_builtins.property
     def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens already generated. They count towards limits and penalties, and are not sent back."""
 
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def guide(self) -> _guide_pb2.Guide: ...
     def __init__(
         self,
         *,
@@ -111,12 +125,16 @@ class Sequence(_message.Message):
         choice_index: _builtins.int = ...,
         priority: _builtins.int = ...,
         cache_scope: _builtins.bytes = ...,
+        guide: _guide_pb2.Guide | None = ...,
+        embeds_id: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_embeds_id", b"_embeds_id", "embeds_id", b"embeds_id", "guide", b"guide", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "choice_index", b"choice_index", "id", b"id", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_embeds_id", b"_embeds_id", "cache_scope", b"cache_scope", "choice_index", b"choice_index", "embeds_id", b"embeds_id", "guide", b"guide", "id", b"id", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__embeds_id: _TypeAlias = _typing.Literal["embeds_id"]  # noqa: Y015
+    _WhichOneofArgType__embeds_id: _TypeAlias = _typing.Literal["_embeds_id", b"_embeds_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__embeds_id) -> _WhichOneofReturnType__embeds_id | None: ...
 
 Global___Sequence: _TypeAlias = Sequence  # noqa: Y015
 
@@ -281,6 +299,7 @@ class WorkerInfo(_message.Message):
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     NUMERICS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made at start-up. It names the worker's load report in Redis."""
     weights_fingerprint: _builtins.str
@@ -289,6 +308,8 @@ class WorkerInfo(_message.Message):
     """Where version, kernels, number formats and hardware are equal too, so is this."""
     max_num_seqs: _builtins.int
     """The most sequences in one step."""
+    stream_id: _builtins.str
+    """Names this stream in `StageEmbeds`."""
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
     def __init__(
@@ -299,10 +320,11 @@ class WorkerInfo(_message.Message):
         weights_fingerprint: _builtins.str = ...,
         numerics_fingerprint: _builtins.str = ...,
         max_num_seqs: _builtins.int = ...,
+        stream_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics_fingerprint", b"numerics_fingerprint", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics_fingerprint", b"numerics_fingerprint", "stream_id", b"stream_id", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -431,3 +453,54 @@ class Load(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class StageEmbedsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAM_ID_FIELD_NUMBER: _builtins.int
+    EMBEDS_ID_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    stream_id: _builtins.str
+    embeds_id: _builtins.int
+    """Chosen by the gateway, and unique on its stream."""
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each is one `[rows, hidden_size]` tensor, as `torch.save` writes it. Their rows are numbered end to end."""
+
+    def __init__(
+        self,
+        *,
+        stream_id: _builtins.str = ...,
+        embeds_id: _builtins.int = ...,
+        tensors: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeds_id", b"embeds_id", "stream_id", b"stream_id", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageEmbedsRequest: _TypeAlias = StageEmbedsRequest  # noqa: Y015
+
+@_typing.final
+class StageEmbedsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_ROWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def num_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each tensor."""
+
+    def __init__(
+        self,
+        *,
+        num_rows: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_rows", b"num_rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageEmbedsResponse: _TypeAlias = StageEmbedsResponse  # noqa: Y015

@@ -39,6 +39,11 @@ class WorkerStub:
                 request_serializer=tercet_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_worker__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.StageEmbeds = channel.unary_unary(
+                '/tercet.v1.Worker/StageEmbeds',
+                request_serializer=tercet_dot_v1_dot_worker__pb2.StageEmbedsRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_worker__pb2.StageEmbedsResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -51,6 +56,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StageEmbeds(self, request, context):
+        """Checks prompt embeddings and holds them for a stream's sequences, until they are released or the stream ends.
+        It fails as render's calls do.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +71,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tercet_dot_v1_dot_worker__pb2.GenerateRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_worker__pb2.GenerateResponse.SerializeToString,
+            ),
+            'StageEmbeds': grpc.unary_unary_rpc_method_handler(
+                    servicer.StageEmbeds,
+                    request_deserializer=tercet_dot_v1_dot_worker__pb2.StageEmbedsRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_worker__pb2.StageEmbedsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +105,33 @@ class Worker:
             '/tercet.v1.Worker/Generate',
             tercet_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
             tercet_dot_v1_dot_worker__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StageEmbeds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.Worker/StageEmbeds',
+            tercet_dot_v1_dot_worker__pb2.StageEmbedsRequest.SerializeToString,
+            tercet_dot_v1_dot_worker__pb2.StageEmbedsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,12 +33,20 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Generate: _grpc.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]
     """One stream for each pair of gateway and worker. When it ends, the worker aborts the sequences that it carried."""
+    StageEmbeds: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StageEmbedsRequest, _worker_pb2.StageEmbedsResponse]
+    """Checks prompt embeddings and holds them for a stream's sequences, until they are released or the stream ends.
+    It fails as render's calls do.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]  # type: ignore[assignment]
     """One stream for each pair of gateway and worker. When it ends, the worker aborts the sequences that it carried."""
+    StageEmbeds: _aio.UnaryUnaryMultiCallable[_worker_pb2.StageEmbedsRequest, _worker_pb2.StageEmbedsResponse]  # type: ignore[assignment]
+    """Checks prompt embeddings and holds them for a stream's sequences, until they are released or the stream ends.
+    It fails as render's calls do.
+    """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +56,15 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.GenerateResponse], _abc.AsyncIterator[_worker_pb2.GenerateResponse]]:
         """One stream for each pair of gateway and worker. When it ends, the worker aborts the sequences that it carried."""
+
+    @_abc_1.abstractmethod
+    def StageEmbeds(
+        self,
+        request: _worker_pb2.StageEmbedsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StageEmbedsResponse, _abc.Awaitable[_worker_pb2.StageEmbedsResponse]]:
+        """Checks prompt embeddings and holds them for a stream's sequences, until they are released or the stream ends.
+        It fails as render's calls do.
+        """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

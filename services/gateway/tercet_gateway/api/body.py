@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from tercet.errors import MalformedRequest
+from tercet_gateway.pipeline import Pipeline
 
 MAX_DEPTH = 64
 _LARGE_BYTES = 256 << 10
@@ -32,7 +33,7 @@ class JsonRoute(APIRoute):
 
         async def read_and_handle(original: Request) -> Response:
             request = _ParsedRequest(original.scope, original.receive)
-            request.raw = await _read(original, original.app.state.pipeline.settings.max_body_bytes)
+            request.raw = await _read(original, Pipeline.of(original).settings.max_body_bytes)
             try:
                 request.parsed = orjson.loads(request.raw.removeprefix(b"\xef\xbb\xbf"))
             except orjson.JSONDecodeError as error:

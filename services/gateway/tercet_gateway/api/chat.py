@@ -1,72 +1,115 @@
 """`POST /v1/chat/completions`"""
 
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, cast
 
 import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
 from tercet.errors import InvalidRequest
-from tercet.v1.render_pb2 import Conversation
+from tercet.v1.render_pb2 import REASONING_UNSPECIFIED, ChatOptions, ToolChoice
 from tercet_gateway.api import headers
+from tercet_gateway.api.assistant import MessageWriter
 from tercet_gateway.api.body import JsonRoute
-from tercet_gateway.api.messages import Messages, text_of
-from tercet_gateway.api.reply import Dialect, Json, Reply
-from tercet_gateway.fields import SamplingFields, at_most, within
+from tercet_gateway.api.dialect import Dialect, Json
+from tercet_gateway.api.messages import Message, Messages, text_of, to_conversation
+from tercet_gateway.api.reply import Reply
+from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
-from tercet_gateway.request import GenerationRequest, Named
+from tercet_gateway.planning import Plan
+from tercet_gateway.request import Conversation, GenerationRequest, Named, Reading
+from tercet_gateway.schema import INT32, at_most, within
+from tercet_gateway.tools import ToolFields, Tools
 
 router = APIRouter(route_class=JsonRoute)
 
+ThinkingBudget = Annotated[int, within(-1, INT32[1], param=True)]
 
-class ChatRequest(SamplingFields):
-    messages: Messages
-    max_completion_tokens: Annotated[int, within(1, param=True)] | None = None
-    max_tokens: Annotated[int, within(1, param=True)] | None = None
-    logprobs: bool = False
-    top_logprobs: Annotated[int, within(-1, param=True)] = 0
+
+class TemplateFields(ToolFields):
+    """What shapes a conversation's prompt."""
+
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     documents: Annotated[list[dict[str, Any]], at_most(1024)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    add_special_tokens: bool = False
 
-    _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = SamplingFields._NOT_BUILT | {
-        "tools": lambda value: value != [],
-        "tool_choice": lambda value: value not in ("none", "auto"),
-        "thinking_token_budget": lambda value: value != -1,
-        "chat_template": lambda _: True,
-    }
-
-    @model_validator(mode="after")
-    def _check_chat(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
+    def chat_options(self, tools: Tools) -> ChatOptions:
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest("continue_final_message needs add_generation_prompt to be false.")
-        return self
-
-    def conversation(self) -> Conversation:
-        variables: dict[str, Any] = {}
-        if self.reasoning_effort:
-            variables = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
-        if self.documents is not None:
-            variables["documents"] = self.documents
-        return Conversation(
-            messages_json=orjson.dumps(self.messages),
-            variables_json=orjson.dumps(variables | self.chat_template_kwargs),
+        template = self.chat_template_kwargs.get("chat_template") if self.chat_template is None else self.chat_template
+        return ChatOptions(
+            variables_json=orjson.dumps({k: v for k, v in self.chat_template_kwargs.items() if k != "chat_template"}),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            tools_json=orjson.dumps([{"type": "function", "function": function} for function in tools.functions]),
+            tool_choice=ToolChoice.Value(f"TOOL_CHOICE_{tools.choice.upper()}"),
+            tool_name=tools.name,
+            documents_json=orjson.dumps(self.documents),
+            reasoning_effort=self.reasoning_effort or "",
+            template=None if template is None else str(template),
         )
 
 
-class _Chat(Dialect):
+class ChatFields(SamplingFields, TemplateFields):
+    """All of a chat request but its messages."""
+
+    max_completion_tokens: Annotated[int, within(1, param=True)] | None = None
+    max_tokens: Annotated[int, within(1, param=True)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, within(-1, param=True)] = 0
+    include_reasoning: bool = True
+    thinking_token_budget: ThinkingBudget = -1
+    add_special_tokens: bool = False
+    prompt_embeds: None = None  # in chat they are a part of a message, and here they would be ignored
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        return self
+
+    def translate(self, http: Request, conversations: list[list[Message]], tools: Tools) -> GenerationRequest:
+        structured = self.structured()
+        if tools.choice == "named" and structured and not structured[1].json_object:
+            raise InvalidRequest(f"A named tool_choice cannot go with {structured[0]}.", param="tool_choice")
+        forcing = tools.forcing()
+        return GenerationRequest(
+            id=headers.reply_id("chatcmpl-", http, self),
+            prompts=[to_conversation(messages) for messages in conversations],
+            fields=self,
+            priority=headers.priority(http, self),
+            max_tokens=Named.first(self, "max_completion_tokens", "max_tokens"),
+            logprobs=Named(self.top_logprobs, "top_logprobs") if self.logprobs else None,
+            prompt_logprobs=Named.first(self, "prompt_logprobs"),
+            add_special_tokens=self.add_special_tokens,
+            chat=self.chat_options(tools),
+            structured=("tools", forcing) if forcing else structured,
+            thinking_token_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            reasoning=REASONING_UNSPECIFIED,
+            reading=Reading(tools, self.include_reasoning),
+        )
+
+
+class ChatRequest(ChatFields):
+    messages: Messages
+
+    def to_request(self, http: Request) -> GenerationRequest:
+        return self.translate(http, [self.messages], self.offered())
+
+
+class ChatDialect(Dialect):
     chunk_object, body_object = "chat.completion.chunk", "chat.completion"
 
+    def __init__(self, request: GenerationRequest, plan: Plan) -> None:
+        super().__init__(request, plan)
+        self._writer = MessageWriter(plan)
+
     def opening_chunks(self) -> Iterable[Json]:
-        role, echo, ids = self._role(), self._echo(), self._prompt_token_ids()
+        (role, echo), ids = self._speaker(0), self.prompt_token_ids(self.plan.prompts[0])
         for index in range(self.plan.num_choices):
             choice = {"index": index, "delta": {"role": role, "content": ""}, "logprobs": None, "finish_reason": None}
             yield {"choices": [choice], "prompt_token_ids": ids}
@@ -74,53 +117,43 @@ class _Chat(Dialect):
                 yield {"choices": [choice | {"delta": {"content": echo}}]}
 
     def chunk(self, delta: Delta) -> Json | None:
-        if not (delta.text or delta.finish_reason or delta.logprobs or self.fields.return_token_ids):
+        parsed = delta.parsed
+        has_news = parsed.content or parsed.reasoning or parsed.calls or delta.finish_reason or delta.logprobs
+        if not (has_news or (self.fields.return_token_ids and delta.token_ids)):
             return None
-        return {"choices": [self._choice(delta, "delta", {"content": delta.text})]}
+        return {"choices": [self._choice(delta, "delta", self._writer.delta(delta))]}
 
     def body(self, choices: list[Delta]) -> Json:
-        message, echo = {"role": self._role(), "refusal": None, "reasoning": None}, self._echo()
-        most = self.fields.prompt_logprobs
-        return {
-            "choices": [
-                self._choice(choice, "message", message | {"content": echo + choice.text}) for choice in choices
-            ],
-            "prompt_logprobs": None if most is None else self.logprobs.prompt(choices[0].prompt_logprobs, most),
-            "prompt_token_ids": self._prompt_token_ids(),
-        }
+        return {"choices": [self.whole_choice(choice) for choice in choices], **self.about_prompt(choices[0])}
+
+    def whole_choice(self, choice: Delta) -> Json:
+        return self._choice(
+            choice, "message", self._writer.message(choice, *self._speaker(choice.index // self.plan.n))
+        )
+
+    def about_prompt(self, choice: Delta) -> Json:
+        ids = self.prompt_token_ids(self.plan.prompts[choice.index // self.plan.n])
+        return {"prompt_logprobs": self.prompt_logprobs(choice), "prompt_token_ids": ids}
 
     def _choice(self, delta: Delta, key: str, content: Json) -> Json:
         return {
             "index": delta.index,
             key: content,
             "logprobs": self.logprobs.chat(delta.logprobs) if self.request.logprobs else None,
-            "finish_reason": delta.finish_reason,
+            "finish_reason": self._writer.finish_reason(delta),
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self.fields.return_token_ids else None,
         }
 
-    def _role(self) -> str:
-        chat = cast(ChatRequest, self.fields)
-        return "assistant" if chat.add_generation_prompt else chat.messages[-1]["role"]
-
-    def _echo(self) -> str:
-        last = cast(ChatRequest, self.fields).messages[-1]
-        return text_of(last) if self.fields.echo and last["role"] == self._role() else ""
-
-    def _prompt_token_ids(self) -> list[int] | None:
-        return self.plan.prompts[0].token_ids[:] if self.fields.return_token_ids else None
+    def _speaker(self, number: int) -> tuple[str, str]:
+        """The reply's role, and the text that it echoes."""
+        if not isinstance(conversation := self.request.prompts[number], Conversation) or self.request.chat is None:
+            return "assistant", ""
+        last = cast(Message, conversation.messages[-1])
+        role = "assistant" if self.request.chat.add_generation_prompt else last["role"]
+        return role, text_of(last) if self.fields.echo and last["role"] == role else ""
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatRequest, http: Request) -> Response:
-    request = GenerationRequest(
-        id=headers.reply_id("chatcmpl-", http, body),
-        prompts=body.conversation(),
-        fields=body,
-        add_special_tokens=body.add_special_tokens,
-        max_tokens=Named.first(body, "max_completion_tokens", "max_tokens"),
-        logprobs=Named(body.top_logprobs, "top_logprobs") if body.logprobs else None,
-        prompt_logprobs=Named.first(body, "prompt_logprobs"),
-        priority=headers.priority(http, body),
-    )
-    return Reply(request, _Chat)
+    return Reply(body.to_request(http), ChatDialect)

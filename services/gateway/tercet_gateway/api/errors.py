@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from tercet.errors import MalformedRequest, RequestError, Unavailable
+from tercet_gateway.pipeline import Pipeline
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def unexpected() -> RequestError:
 
 
 def error_response(request: Request, error: RequestError) -> Response:
-    if request.app.state.pipeline.settings.log_error_stack:
+    if Pipeline.of(request).settings.log_error_stack:
         _log.warning("Answered %d: %r", error.status, error.message, exc_info=error)
     return json_response(
         envelope(request, error), error.status, {"Retry-After": "1"} if isinstance(error, Unavailable) else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 import secrets
 
 from fastapi import Request
@@ -9,8 +10,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet.errors import InvalidRequest
+from tercet.v1.worker_pb2 import Load
 from tercet_gateway.api.errors import json_response
-from tercet_gateway.fields import INT32, MAX_REQUEST_ID, SamplingFields
+from tercet_gateway.fields import MAX_REQUEST_ID, SamplingFields
+from tercet_gateway.schema import INT32
 
 _OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/load"})
 
@@ -30,6 +33,18 @@ def priority(request: Request, fields: SamplingFields) -> int:
     if value is None or not INT32[0] <= value <= INT32[1]:
         raise InvalidRequest("X-Vllm-Priority must be a 32-bit integer.")
     return value
+
+
+def load_metrics(request: Request, load: Load) -> dict[str, str]:
+    """The ORCA header, for balancers that ask for it."""
+    metrics = {"kv_cache_usage_perc": load.kv_cache_usage, "num_requests_waiting": float(load.num_waiting)}
+    match request.headers.get("endpoint-load-metrics-format", "").upper():
+        case "TEXT":
+            pairs = (f"named_metrics.{name}={value}" for name, value in metrics.items())
+            return {"endpoint-load-metrics": f"TEXT {', '.join(pairs)}"}
+        case "JSON":
+            return {"endpoint-load-metrics": f"JSON {json.dumps({'named_metrics': metrics})}"}
+    return {}
 
 
 # Plain ASGI, because Starlette's BaseHTTPMiddleware would hide disconnects from the routes.

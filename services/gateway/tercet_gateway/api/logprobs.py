@@ -1,10 +1,10 @@
-"""Logprobs in the three shapes that the API has for them."""
+"""Logprobs in the shapes that the API has for them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tercet.v1.worker_pb2 import TokenLogprobs
-from tercet_gateway.output.vocabulary import Vocabulary
+from tercet.vocabulary import Vocabulary
 
 _FLOOR = -9999.0  # JSON has no infinity
 
@@ -53,6 +53,16 @@ class LogprobWriter:
             "text_offset": offsets,
         }
         return lists, offset
+
+    def tokens(self, positions: Iterable[TokenLogprobs]) -> dict[str, Any]:
+        content = []
+        for position in positions:
+            chosen, *alternatives = (
+                {"token_id": token_id, "logprob": logprob, "rank": rank}
+                for (token_id, logprob), rank in zip(_entries(position), position.ranks, strict=True)
+            )
+            content.append(chosen | {"top_logprobs": alternatives})
+        return {"content": content}
 
     def prompt(self, positions: Sequence[TokenLogprobs], most: int) -> list[dict[str, Any] | None]:
         end = None if most == -1 else 1 + most

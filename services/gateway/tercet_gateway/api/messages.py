@@ -1,33 +1,46 @@
 """The schema of a conversation. Keys beyond these are kept, since a template may read them."""
 
-from typing import Annotated, Any, Literal, Required
+import base64
+from typing import Annotated, Any, Literal, Required, cast
 
 from pydantic import AfterValidator, ConfigDict, Discriminator, Tag, with_config
 from typing_extensions import TypedDict
 
 from tercet.errors import InvalidRequest, quoted
-from tercet_gateway.fields import at_most
+from tercet_gateway.request import Conversation
+from tercet_gateway.schema import at_most
 
 
 @with_config(ConfigDict(extra="allow"))
 class _Part(TypedDict, total=False):
     type: Required[str]
     text: str
+    data: str
 
 
-def _text_only(part: _Part) -> _Part:
-    if part["type"] != "text":
-        raise InvalidRequest(
-            f"messages holds a part of type {quoted(part['type'])}; only text is supported.", param="messages"
-        )
-    if "text" not in part:
-        raise ValueError("a text part needs text")
+def _check_part(part: _Part) -> _Part:
+    if (key := {"text": "text", "prompt_embeds": "data"}.get(part["type"])) is None:
+        message = f"messages holds a part of type {quoted(part['type'])}; only text and prompt_embeds are supported."
+        raise InvalidRequest(message, param="messages")
+    if key not in part:
+        raise ValueError(f"this part needs {key}")
     return part
+
+
+class _Function(TypedDict, total=False):
+    name: Required[str]
+    arguments: Any
+
+
+@with_config(ConfigDict(extra="allow"))
+class _ToolCall(TypedDict, total=False):
+    id: str
+    function: Required[_Function]
 
 
 _Content = Annotated[
     Annotated[str, Tag("<text>")]
-    | Annotated[list[Annotated[_Part, AfterValidator(_text_only)]], at_most(1024), Tag("<parts>")],
+    | Annotated[list[Annotated[_Part, AfterValidator(_check_part)]], at_most(1024), Tag("<parts>")],
     Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
 ]
 
@@ -37,8 +50,10 @@ class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: _Content | None
     name: str | None
+    reasoning: str | None
+    reasoning_content: str | None
     tool_call_id: str | None
-    tool_calls: Annotated[list[dict[str, Any]], at_most(1024)] | None
+    tool_calls: Annotated[list[_ToolCall], at_most(1024)] | None
 
 
 def _not_empty(messages: list[Message]) -> list[Message]:
@@ -52,4 +67,19 @@ Messages = Annotated[list[Message], at_most(16384), AfterValidator(_not_empty)]
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return (
+        content if isinstance(content, str) else "\n".join(part["text"] for part in content if part["type"] == "text")
+    )
+
+
+def to_conversation(messages: list[Message]) -> Conversation:
+    parts = (part for message in messages if isinstance(content := message.get("content"), list) for part in content)
+    embeds = [decode_embeds(part["data"]) for part in parts if part["type"] == "prompt_embeds"]
+    return Conversation(cast(list[dict[str, Any]], messages), embeds)
+
+
+def decode_embeds(text: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError:
+        raise InvalidRequest("prompt_embeds is not base64.", param="prompt_embeds") from None

@@ -2,9 +2,7 @@
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar
 
 import orjson
 from fastapi import Request, Response
@@ -12,15 +10,13 @@ from starlette.types import Receive, Scope, Send
 
 from tercet.errors import RequestError
 from tercet.lifecycle import first_of
-from tercet_gateway.api import errors
-from tercet_gateway.api.logprobs import LogprobWriter
+from tercet_gateway.api import errors, headers
+from tercet_gateway.api.dialect import Dialect, Json
 from tercet_gateway.fields import StreamOptions
-from tercet_gateway.generation import Generation
+from tercet_gateway.generation import Generation, Usage
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest
-
-Json = dict[str, Any]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,27 +24,6 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 _MANY_POSITIONS = 256
-
-
-class Dialect(ABC):
-    """The JSON of one reply. Chunks and bodies are given without the fields that all dialects share."""
-
-    chunk_object: ClassVar[str]
-    body_object: ClassVar[str]
-
-    def __init__(self, request: GenerationRequest, generation: Generation) -> None:
-        self.request, self.fields, self.plan = request, request.fields, generation.plan
-        self.logprobs = LogprobWriter(self.plan.rules.vocabulary, tokens_as_ids=self.fields.return_tokens_as_token_ids)
-
-    def opening_chunks(self) -> Iterable[Json]:
-        return ()
-
-    @abstractmethod
-    def chunk(self, delta: Delta) -> Json | None:
-        """None if the delta has nothing that the caller asked for."""
-
-    @abstractmethod
-    def body(self, choices: list[Delta]) -> Json: ...
 
 
 class Reply(Response):
@@ -64,23 +39,14 @@ class Reply(Response):
         await first_of(self._run(Request(scope, receive), send), until_disconnected())
 
     async def _run(self, http: Request, send: Send) -> None:
-        pipeline: Pipeline = http.app.state.pipeline
-        async with pipeline.generate(self._request) as generation:
-            dialect = self._dialect(self._request, generation)
-            head = {"id": self._request.id, "created": int(time.time()), "model": generation.plan.model_name}
+        async with Pipeline.of(http).generate(self._request) as generation:
+            dialect = self._dialect(self._request, generation.plan)
             if self._request.fields.stream:
-                await _EventStream(http, send, generation, dialect, head).run()
+                await _EventStream(http, send, generation, dialect).run()
             else:
-                await (await _fold(generation, dialect, head))(http.scope, http.receive, send)
-
-
-def _usage(generation: Generation) -> Json:
-    return {
-        "prompt_tokens": generation.prompt_tokens,
-        "completion_tokens": generation.completion_tokens,
-        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-    }
+                body = await whole_body(dialect, await _fold(generation), generation.usage)
+                orca = headers.load_metrics(http, generation.worker_load) if dialect.reports_load else None
+                await errors.json_response(body, headers=orca)(http.scope, http.receive, send)
 
 
 def _is_large(deltas: list[Delta]) -> bool:
@@ -88,14 +54,18 @@ def _is_large(deltas: list[Delta]) -> bool:
     return sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas) > _MANY_POSITIONS
 
 
-async def _fold(generation: Generation, dialect: Dialect, head: Json) -> Response:
+async def _fold(generation: Generation) -> list[Delta]:
     choices = [Delta(index) for index in range(generation.plan.num_choices)]
     async for deltas in generation.deltas():
         for delta in deltas:
             choices[delta.index].merge(delta)
+    return choices
+
+
+async def whole_body(dialect: Dialect, choices: list[Delta], usage: Usage) -> Json:
     body = await asyncio.to_thread(dialect.body, choices) if _is_large(choices) else dialect.body(choices)
     unused = {"system_fingerprint": None, "service_tier": None, "kv_transfer_params": None}
-    return errors.json_response({**head, "object": dialect.body_object, **body, "usage": _usage(generation), **unused})
+    return {**dialect.head(streamed=False), **body, "usage": usage.to_json(), **unused}
 
 
 class _StoppedReading(Exception):
@@ -103,10 +73,10 @@ class _StoppedReading(Exception):
 
 
 class _EventStream:
-    def __init__(self, http: Request, send: Send, generation: Generation, dialect: Dialect, head: Json) -> None:
+    def __init__(self, http: Request, send: Send, generation: Generation, dialect: Dialect) -> None:
         self._http, self._send, self._generation, self._dialect = http, send, generation, dialect
-        self._head = head | {"object": dialect.chunk_object}
-        settings, options = http.app.state.pipeline.settings, dialect.fields.stream_options or StreamOptions()
+        self._head = dialect.head(streamed=True)
+        settings, options = Pipeline.of(http).settings, dialect.fields.stream_options or StreamOptions()
         self._final_usage = settings.enable_force_include_usage or options.include_usage
         self._running_usage = settings.enable_force_include_usage or (
             options.include_usage and options.continuous_usage_stats
@@ -121,7 +91,9 @@ class _EventStream:
         try:
             await (first_of(self._write_chunks(), self._keep_alive()) if self._keep_alive_s else self._write_chunks())
             ending = (
-                _event({**self._head, "choices": [], "usage": _usage(self._generation)}) if self._final_usage else b""
+                _event({**self._head, "choices": [], "usage": self._generation.usage.to_json()})
+                if self._final_usage
+                else b""
             )
         except _StoppedReading:
             return  # the server closes a reply that is left unfinished
@@ -142,11 +114,11 @@ class _EventStream:
     def _gather(self, deltas: list[Delta], interval: int) -> Iterable[Delta]:
         for delta in deltas:
             (held := self._held.setdefault(delta.index, Delta(delta.index))).merge(delta)
-            if held.finish_reason or len(held.token_ids) >= interval:
+            if held.finish_reason or held.num_tokens >= interval:
                 yield self._held.pop(delta.index)
 
     def _encode(self, chunks: Iterable[Json | None]) -> bytes:
-        shared = self._head | {"usage": _usage(self._generation)} if self._running_usage else self._head
+        shared = self._head | {"usage": self._generation.usage.to_json()} if self._running_usage else self._head
         return b"".join([_event(shared | chunk) for chunk in chunks if chunk])
 
     async def _write(self, data: bytes) -> None:

@@ -27,17 +27,12 @@ _PERMISSION = {
 }
 
 
-def _pipeline(request: Request) -> Pipeline:
-    pipeline: Pipeline = request.app.state.pipeline
-    return pipeline
-
-
 @router.get("/health")
 @router.get("/ping")
 @router.post("/ping")
 async def health(request: Request) -> Response:
     """200 while some model can be served."""
-    return Response(status_code=200 if _pipeline(request).fleet.healthy else 503)
+    return Response(status_code=200 if Pipeline.of(request).fleet.healthy else 503)
 
 
 @router.get("/version")
@@ -47,7 +42,7 @@ async def version() -> Response:
 
 @router.get("/load")
 async def load(request: Request) -> Response:
-    return json_response({"server_load": _pipeline(request).in_progress})
+    return json_response({"server_load": Pipeline.of(request).in_progress})
 
 
 @router.get("/v1/models")
@@ -63,6 +58,6 @@ async def list_models(request: Request) -> Response:
             "max_model_len": card.context_len,
             "permission": [{"id": f"modelperm-{secrets.token_hex(8)}", **_PERMISSION}],
         }
-        for name, card in _pipeline(request).fleet.cards().items()
+        for name, card in Pipeline.of(request).fleet.cards().items()
     ]
     return json_response({"object": "list", "data": models})

@@ -2,17 +2,21 @@
 
 import random
 import weakref
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tercet.errors import Unavailable, UnknownModel, quoted
 from tercet.lifecycle import first_of
 from tercet.settings import GatewaySettings
 from tercet.v1.model_pb2 import ModelCard
 from tercet.v1.render_pb2 import DescribeResponse, EncodeRequest, EncodeResponse
+from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.discovery import Discovery
 from tercet_gateway.fleet.render_link import RenderLink
 from tercet_gateway.fleet.worker_link import WorkerLink, WorkerStream
-from tercet_gateway.output.vocabulary import Vocabulary
+
+_Reply = TypeVar("_Reply")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ def _same_tokens(a: ModelCard, b: ModelCard) -> bool:
 
 class Fleet:
     def __init__(self, settings: GatewaySettings) -> None:
+        self._has_workers = bool(settings.workers)
         vocabularies = weakref.WeakValueDictionary[tuple[str, int], Vocabulary]()
         self._renders = Discovery(settings.render, lambda address: RenderLink(address, vocabularies))
         self._workers = Discovery(settings.workers, lambda address: WorkerLink(address, settings.worker_timeout))
@@ -53,22 +58,25 @@ class Fleet:
 
     @property
     def healthy(self) -> bool:
-        return any(self._pair(name) for name in self.cards())
+        return any(self._pair(name, self._has_workers) for name in self.cards())
 
-    def model(self, requested: str | None) -> Model:
+    def model(self, requested: str | None, *, needs_worker: bool = True) -> Model:
         if not (cards := self.cards()):
             raise Unavailable("No model is ready yet.")
         name = requested or next(iter(cards))
         if name not in cards:
             served = ", ".join(cards)
             raise UnknownModel(f"No model named {quoted(name)} is served. The models are: {served}.", param="model")
-        if model := self._pair(name):
+        if model := self._pair(name, True) or self._pair(name, needs_worker):
             return model
         raise Unavailable(f"{name} needs a render service and a worker with the same tokenizer, and has none ready.")
 
     async def encode(self, model: Model, request: EncodeRequest) -> EncodeResponse:
-        """Tries the least busy render service first, and the others if it cannot answer."""
         request.tokenizer_fingerprint = model.description.model.tokenizer_fingerprint
+        return await self.ask_render(model, lambda link: link.encode(request))
+
+    async def ask_render(self, model: Model, ask: Callable[[RenderLink], Awaitable[_Reply]]) -> _Reply:
+        """Tries the least busy render service first, and the others if it cannot answer."""
         links = [
             link
             for link in self._renders.links.values()
@@ -77,7 +85,7 @@ class Fleet:
         failure = Unavailable(f"{model.name} has no render service ready.")
         for link in sorted(links, key=lambda link: (link.calls, random.random())):
             try:
-                return await link.encode(request)
+                return await ask(link)
             except Unavailable as error:
                 failure = error
         raise failure
@@ -97,13 +105,14 @@ class Fleet:
     def _streams(self) -> list[WorkerStream]:
         return [link.stream for link in self._workers.links.values() if link.stream]
 
-    def _pair(self, name: str) -> Model | None:
+    def _pair(self, name: str, needs_worker: bool) -> Model | None:
         workers = [
             stream.info.model for stream in self._streams() if stream.accepting and name in stream.info.model.names
         ]
         for link in self._renders.links.values():
             if not (link.up and link.described and name in (card := link.described.description.model).names):
                 continue
-            if lengths := [worker.context_len for worker in workers if _same_tokens(worker, card)]:
-                return Model(card.names[0], name, min(card.context_len, *lengths), *link.described)
+            lengths = [worker.context_len for worker in workers if _same_tokens(worker, card)]
+            if lengths or not needs_worker:
+                return Model(card.names[0], name, min([card.context_len, *lengths]), *link.described)
         return None

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import MutableMapping
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import NamedTuple, TypeVar
 
 import grpc
 
@@ -11,12 +11,13 @@ from tercet import rpc
 from tercet.errors import Unavailable
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderStub
-from tercet_gateway.output.vocabulary import Vocabulary
+from tercet.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 _POLL_UP_S, _POLL_DOWN_S = 1.0, 0.1
 _DESCRIBE_TIMEOUT_S, _CALL_TIMEOUT_S = 10, 60
 _MAX_CALLS = 4096
+_Reply = TypeVar("_Reply")
 
 
 class Described(NamedTuple):
@@ -48,11 +49,19 @@ class RenderLink:
             await self._channel.close()
 
     async def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        return await self._call(lambda: self._stub.Encode(request, timeout=_CALL_TIMEOUT_S))
+
+    async def tokenizer_info(self) -> pb.GetTokenizerInfoResponse:
+        return await self._call(
+            lambda: self._stub.GetTokenizerInfo(pb.GetTokenizerInfoRequest(), timeout=_CALL_TIMEOUT_S)
+        )
+
+    async def _call(self, make: Callable[[], Awaitable[_Reply]]) -> _Reply:
         if self.calls >= _MAX_CALLS:
             raise Unavailable("Too many requests are waiting to be rendered.")
         self.calls += 1
         try:
-            return await self._stub.Encode(request, timeout=_CALL_TIMEOUT_S)
+            return await make()
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 self._lose(error)

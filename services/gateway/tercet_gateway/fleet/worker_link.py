@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Protocol
 
 import grpc
@@ -17,7 +17,7 @@ from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerStub
 
 _log = logging.getLogger(__name__)
-_RECONNECT_S = 0.1
+_RECONNECT_S, _STAGE_TIMEOUT_S = 0.1, 60
 _MESSAGE_BYTES = 16 << 20
 
 _Call = grpc.aio.StreamStreamCall[pb.GenerateRequest, pb.GenerateResponse]
@@ -34,7 +34,9 @@ class Listener(Protocol):
 class WorkerStream:
     """One connection's worth of sequences. When it breaks they all fail, and a new stream starts with none."""
 
-    def __init__(self, first: pb.GenerateResponse) -> None:
+    def __init__(self, first: pb.GenerateResponse, channel: grpc.aio.Channel) -> None:
+        self._stub = WorkerStub(channel)
+        self._releases: list[int] = []
         self.info, self.load = first.info, first.load
         self._listeners: set[Listener] = set()
         self._by_sequence: dict[int, Listener] = {}
@@ -65,6 +67,28 @@ class WorkerStream:
             self._listeners.remove(listener)
             if not self.accepting:
                 self._wake.set()
+
+    @contextlib.asynccontextmanager
+    async def stage(self, tensors: list[bytes]) -> AsyncIterator[tuple[int, list[int]]]:
+        """Have the worker check and hold prompt embeddings. Yields their id, and each tensor's number of rows."""
+        request = pb.StageEmbedsRequest(stream_id=self.info.stream_id, embeds_id=next(self._ids), tensors=tensors)
+        embeds_id, call = request.embeds_id, self._stub.StageEmbeds(request, timeout=_STAGE_TIMEOUT_S)
+        staging = asyncio.ensure_future(call)
+
+        def release(_: object) -> None:
+            if not staging.cancelled():
+                staging.exception()  # seen, even if the request has gone
+            self._releases.append(embeds_id)
+            self._wake.set()
+
+        try:
+            try:
+                staged = await asyncio.shield(staging)
+            except grpc.aio.AioRpcError as error:
+                raise rpc.to_request_error(error, "worker") from None
+            yield embeds_id, staged.num_rows[:]
+        finally:
+            staging.add_done_callback(release)  # a release must not overtake the call that it undoes
 
     def start(self, sequence: pb.Sequence, listener: Listener) -> int:
         sequence.id = next(self._ids)
@@ -108,9 +132,9 @@ class WorkerStream:
         while self.accepting or self._listeners:
             await self._wake.wait()
             self._wake.clear()
-            while self._starts or self._aborts:
-                message, size = pb.GenerateRequest(aborts=self._aborts), 0
-                self._aborts = []
+            while self._starts or self._aborts or self._releases:
+                message, size = pb.GenerateRequest(aborts=self._aborts, releases=self._releases), 0
+                self._aborts, self._releases = [], []
                 while self._starts and size < _MESSAGE_BYTES:
                     if (sequence := self._starts.popleft()).id in self._by_sequence:  # else aborted already
                         message.starts.append(sequence)
@@ -142,14 +166,14 @@ class WorkerLink:
             while not self._retired:
                 call = WorkerStub(channel).Generate()
                 try:
-                    await self._serve(call)
+                    await self._serve(call, channel)
                 except Exception:  # whatever one worker sends, the gateway must go on serving the others
                     _log.exception("Dropped the stream to worker %s", self._address)
                 finally:
                     call.cancel()
                 await asyncio.sleep(_RECONNECT_S)
 
-    async def _serve(self, call: _Call) -> None:
+    async def _serve(self, call: _Call, channel: grpc.aio.Channel) -> None:
         try:
             async with asyncio.timeout(self._timeout_s):
                 first = await call.read()
@@ -157,7 +181,7 @@ class WorkerLink:
             return
         if self._retired or not isinstance(first, pb.GenerateResponse) or not first.info.model.names:
             return
-        stream = self.stream = WorkerStream(first)
+        stream = self.stream = WorkerStream(first, channel)
         _log.info("Worker %s serves %s", self._address, stream.info.model.names[0])
         try:
             await stream.run(call, self._timeout_s)

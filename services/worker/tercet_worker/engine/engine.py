@@ -31,12 +31,16 @@ class Engine:
         self._runner.run([Chunk(sequence, 0, 1)])
 
     def add(self, request: Request) -> None:
-        if fault := request.fault(self.model.vocab_size, self.scheduler.config.context_len):
-            self._answered.append(Update(request.id, finish=Finish.ERROR, error=fault))
+        if fault := request.fault(self.model.vocab_size, self.model.hidden_size, self.scheduler.config.context_len):
+            self.refuse(request.id, fault)
         elif request.sampling.max_tokens == 0 and request.sampling.prompt_logprobs is None:
             self._answered.append(Update(request.id, finish=Finish.LENGTH))
         else:
             self.scheduler.add(request)
+
+    def refuse(self, request_id: int, reason: str) -> None:
+        """End a request that was never added."""
+        self._answered.append(Update(request_id, finish=Finish.ERROR, error=reason))
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,31 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
+class Mask(NamedTuple):
+    bits: bytearray  # token t is allowed if bit t % 8 of byte t // 8 is set
+    must_end: bool  # only end-of-sequence tokens are
+
+
+class GuideError(Exception):
+    """Ends the sequence that the guide belongs to."""
+
+
+class Guide(Protocol):
+    """Limits one sequence's next token, by its output so far."""
+
+    num_followed: int
+
+    def follow(self, token_ids: Sequence[int]) -> None: ...
+
+    def mask(self) -> Mask | None:
+        """None allows every token."""
+
+
+class Embeds(NamedTuple):
+    values: bytearray  # float32 [rows, hidden_size]
+    digest: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
@@ -38,17 +63,24 @@ class Request:
     choice_index: int = 0
     priority: int = 0
     cache_scope: bytes = b""
+    guide: Guide | None = None
+    embeds: Embeds | None = None
 
-    def fault(self, vocab_size: int, context_len: int) -> str | None:
+    def fault(self, vocab_size: int, hidden_size: int, context_len: int) -> str | None:
         """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""
         s = self.sampling
-        tokens = (self.prompt_token_ids, self.output_token_ids, s.stop_token_ids, s.logit_bias, s.allowed_token_ids)
+        tokens = (self.output_token_ids, s.stop_token_ids, s.logit_bias, s.allowed_token_ids)
         if any(
             ids and not 0 <= min(ids) <= max(ids) < vocab_size for ids in (*tokens, s.logprob_token_ids, *s.bad_words)
         ):
             return "a token id is outside the vocabulary"
         if not self.prompt_token_ids or not all(s.bad_words):
             return "the prompt or a bad word is empty"
+        num_embeds = len(self.embeds.values) // (4 * hidden_size) if self.embeds else 0
+        if not -num_embeds <= min(self.prompt_token_ids) <= max(self.prompt_token_ids) < vocab_size:
+            return "a prompt token is outside the vocabulary"
+        if self.embeds and s.prompt_logprobs is not None:
+            return "embeddings have no logprobs"
         if len(self.prompt_token_ids) + len(self.output_token_ids) >= context_len:
             return "the sequence does not fit the context"
         if self.output_token_ids and len(self.output_token_ids) >= s.max_tokens:

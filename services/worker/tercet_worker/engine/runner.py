@@ -18,12 +18,15 @@ _SCORED_ROWS = 64
 """Prompt rows whose logits exist at one time. A whole chunk's could be gigabytes."""
 
 
-def make_batch(chunks: list[Chunk], block_size: int, device: torch.device) -> Batch:
+def make_batch(chunks: list[Chunk], block_size: int, hidden_size: int, device: torch.device) -> Batch:
     token_ids, positions, slots, block_ids = array("q"), array("q"), array("q"), array("q")
     row_starts, block_starts = array("q", [0]), array("q", [0])
+    embeds = bytearray()
     for sequence, start, end in chunks:
         blocks = sequence.blocks
         token_ids += sequence.token_ids[start:end]
+        if sequence.request.embeds and start < sequence.num_prompt:
+            _gather_embeds(token_ids, end - start, sequence.request.embeds.values, embeds, 4 * hidden_size)
         for position in range(start, end):
             positions.append(position)
             slots.append(blocks[position // block_size] * block_size + position % block_size)
@@ -32,7 +35,18 @@ def make_batch(chunks: list[Chunk], block_size: int, device: torch.device) -> Ba
         block_starts.append(len(block_ids))
     parts = (token_ids, positions, slots, row_starts, block_starts, block_ids)
     joined = torch.frombuffer(bytearray().join(parts), dtype=torch.int64).to(device)  # one transfer
-    return Batch(*joined.split_with_sizes([len(part) for part in parts]))
+    batch = Batch(*joined.split_with_sizes([len(part) for part in parts]))
+    if not embeds:
+        return batch
+    return batch._replace(embeds=torch.frombuffer(embeds, dtype=torch.float32).view(-1, hidden_size).to(device))
+
+
+def _gather_embeds(token_ids: "array[int]", count: int, source: bytearray, out: bytearray, row_bytes: int) -> None:
+    """Copy the rows that the last `count` ids stand for, and renumber those ids to their places in `out`."""
+    for index in range(len(token_ids) - count, len(token_ids)):
+        if (row := -1 - token_ids[index]) >= 0:
+            token_ids[index] = -1 - len(out) // row_bytes
+            out += source[row * row_bytes : (row + 1) * row_bytes]
 
 
 class Runner:
@@ -45,7 +59,7 @@ class Runner:
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Result]:
         """Writes to the cache and changes nothing else, so a step can be run again."""
-        hidden = self._forward(make_batch(chunks, self._block_size, self._kernels.device))
+        hidden = self._forward(make_batch(chunks, self._block_size, self._model.hidden_size, self._kernels.device))
         row_starts = list(accumulate((chunk.end - chunk.start for chunk in chunks), initial=0))
         results = [Result()] * len(chunks)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_worker.engine.messages import TokenLogprobs
+from tercet_worker.engine.messages import GuideError, TokenLogprobs
 from tercet_worker.engine.scheduler import Result
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.kernels.base import NO_TOKEN, Draw, Kernels
@@ -34,17 +34,31 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[
     """The next token of each sequence. `logits` is float32 `[sequences, vocabulary]`, and is overwritten."""
     reporting = [row for row, sequence in enumerate(sequences) if sequence.request.sampling.logprobs is not None]
     logprobs = dict(zip(reporting, kernels.log_softmax(logits[reporting]), strict=True)) if reporting else {}
-    draws = []
+    draws, masks, errors = [], {}, {}
     for row, sequence in enumerate(sequences):
         request, sampling = sequence.request, sequence.request.sampling
-        _adjust(logits, row, sequence)
+        mask = None
+        if guide := request.guide:
+            try:
+                guide.follow(sequence.token_ids[sequence.num_prompt + guide.num_followed :])
+                mask = guide.mask()
+            except GuideError as error:
+                errors[row] = str(error)
+        if mask:
+            masks[row] = mask.bits
+        _adjust(
+            logits, row, sequence, may_end=sequence.num_output >= sampling.min_tokens or bool(mask and mask.must_end)
+        )
         number = uniform(request.seed, request.choice_index, sequence.num_output)
         draws.append(Draw(sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, number))
 
+    if masks:
+        kernels.restrict(logits, list(masks), bytearray().join(masks.values()))
+
     results = []
     for row, token_id in enumerate(kernels.sample(logits, draws)):
-        if token_id == NO_TOKEN:
-            results.append(Result(error=_NO_TOKEN_LEFT))
+        if token_id == NO_TOKEN or row in errors:
+            results.append(Result(error=errors.get(row, _NO_TOKEN_LEFT)))
         elif row in logprobs:
             sampling = sequences[row].request.sampling
             results.append(
@@ -68,7 +82,7 @@ def report(logprobs: Tensor, token_id: int, count: int | None, named: abc.Sequen
     return TokenLogprobs(token_ids, logprobs[token_ids].tolist(), ranks)
 
 
-def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
+def _adjust(logits: Tensor, row: int, sequence: Sequence, *, may_end: bool) -> None:
     """Bias, penalties and bans, in vLLM's order. Most rows have none, and cost no tensor operation."""
     sampling, device = sequence.request.sampling, logits.device
     if sampling.logit_bias:
@@ -76,9 +90,8 @@ def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
         logits[row, list(sampling.logit_bias)] += bias
     if sampling.repetition_penalty != 1:
         penalty = min(max(sampling.repetition_penalty, _PENALTY_RANGE[0]), _PENALTY_RANGE[1])
-        seen = torch.from_numpy(np.array(sequence.token_ids)).to(
-            device
-        )  # a repeated id is written the same value again
+        token_ids = np.array(sequence.token_ids)  # one that repeats is written the same value again
+        seen = torch.from_numpy(token_ids[token_ids >= 0]).to(device)
         values = logits[row, seen]
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.num_output:
@@ -91,7 +104,7 @@ def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
         logits[row] = -math.inf
         logits[row, allowed] = values
     banned = [word[-1] for word in sampling.bad_words if _would_complete(sequence, word)]
-    if sequence.num_output < sampling.min_tokens:
+    if not may_end:
         banned += sampling.stop_token_ids
     if banned:
         logits[row, banned] = -math.inf

@@ -31,6 +31,8 @@ class Sequence:
         self.blocks = array("q")
         self.cached_tokens: int | None = None  # set when first admitted
         self._hashes = [scope_hash(request.cache_scope)]
+        if request.embeds:  # their ids only number them, so their content must enter the chain another way
+            self._hashes = [block_hash(self._hashes[0], request.embeds.digest)]
 
     @property
     def num_output(self) -> int:

@@ -13,14 +13,15 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """The tokens of one step. All int64. A sequence's rows are adjacent, and their positions consecutive."""
+    """The tokens of one step. A sequence's rows are adjacent, and their positions consecutive."""
 
-    token_ids: Tensor  # [rows]
+    token_ids: Tensor  # [rows] like the next five, int64. -1 - r stands for row r of `embeds`
     positions: Tensor  # [rows]
     slots: Tensor  # [rows] where each token's key and value go: block id * block size + offset
     row_starts: Tensor  # [sequences + 1] sequence i has rows row_starts[i] to row_starts[i + 1]
     block_starts: Tensor  # [sequences + 1] the same, into block_ids
     block_ids: Tensor  # the sequences' block tables, end to end
+    embeds: Tensor | None = None  # float32 [any, hidden_size]
 
 
 class Draw(NamedTuple):
@@ -125,6 +126,10 @@ class Kernels(ABC):
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Of float32 rows."""
+
+    @abstractmethod
+    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+        """In each of these rows, set to -inf the tokens whose bit is clear. Each row's bits start at a whole byte."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:

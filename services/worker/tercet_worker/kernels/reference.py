@@ -37,7 +37,11 @@ class ReferenceKernels(Kernels):
         return [LayerCache(keys, values, shape) for keys, values in memory]
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        return table.weight[batch.token_ids]
+        x = table.weight[batch.token_ids.clamp(min=0)]
+        if batch.embeds is None:
+            return x
+        given = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
+        return torch.where(batch.token_ids[:, None] < 0, given, x)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -77,6 +81,11 @@ class ReferenceKernels(Kernels):
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
+
+    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+        packed = torch.frombuffer(bits, dtype=torch.uint8).view(len(rows), -1, 1).to(self.device)
+        allowed = (packed >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
+        logits[rows] = logits[rows].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]

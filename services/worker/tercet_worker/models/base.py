@@ -10,6 +10,7 @@ from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 class CausalModel(nn.Module, ABC):
     kernels: Kernels
     vocab_size: int
+    hidden_size: int
 
     @abstractmethod
     def cache_shape(self, block_size: int) -> CacheShape: ...

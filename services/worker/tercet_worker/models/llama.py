@@ -80,7 +80,7 @@ class _Layer(nn.Module):
 class Llama(CausalModel):
     def __init__(self, config: Mapping[str, Any], weights: Weights, kernels: Kernels, context_len: int) -> None:
         super().__init__()
-        self.kernels, self.vocab_size = kernels, config["vocab_size"]
+        self.kernels, self.vocab_size, self.hidden_size = kernels, config["vocab_size"], config["hidden_size"]
         self._shape = shape = _Shape.read(config)
         self.rotary = rotary_table(config, shape.head_size, context_len).to(kernels.device)
         self.embedding = kernels.matrix(weights.take("model.embed_tokens.weight", self.vocab_size, shape.hidden_size))

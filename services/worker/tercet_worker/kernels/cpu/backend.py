@@ -121,6 +121,11 @@ class CpuKernels(Kernels):
         self._team.reserve(width + target.LANES)
         return self._emit(instruction.LOG_SOFTMAX, rows, width, **_input(logits))
 
+    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+        numbers, masks = np.array(rows), np.frombuffer(bits, np.uint8).reshape(len(rows), -(-logits.shape[1] // 8))
+        operands = (_address(logits), logits.stride(0), logits.shape[1], masks.ctypes.data, masks.shape[1])
+        self._team.run(Program([Instruction(instruction.RESTRICT, *operands, weight=numbers.ctypes.data)]), len(rows))
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         rows, width = logits.shape
         if len(draws) != rows:

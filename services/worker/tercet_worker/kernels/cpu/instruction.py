@@ -8,7 +8,7 @@ from numba import from_dtype
 from tercet_worker.kernels.base import Batch, Draw
 from tercet_worker.kernels.cpu.native import record_reader
 
-EMBED, NORM, LINEAR, GATED_LINEAR, ROTATE, ATTEND, LOG_SOFTMAX, SAMPLE = range(8)
+EMBED, NORM, LINEAR, GATED_LINEAR, ROTATE, ATTEND, LOG_SOFTMAX, RESTRICT, SAMPLE = range(9)
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 
 
@@ -22,7 +22,7 @@ class Instruction(NamedTuple):
     x: int = 0
     x_stride: int = 0
     x_width: int = 0
-    weight: int = 0  # a packed matrix, a norm's weights, the rotary table, or the draws
+    weight: int = 0  # a packed matrix, a norm's weights, the rotary table, row numbers, or the draws
     weight_format: int = 0
     bias: int = 0
     residual: int = 0

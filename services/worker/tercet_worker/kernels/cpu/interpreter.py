@@ -18,6 +18,7 @@ from tercet_worker.kernels.cpu.instruction import (
     LINEAR,
     LOG_SOFTMAX,
     NORM,
+    RESTRICT,
     ROTATE,
     SAMPLE,
     STEP,
@@ -147,7 +148,7 @@ def _count_tasks(op: Record, step: Record) -> int:
         return linear.count_linear_tasks(op, step.rows)
     if op.operation == ATTEND:
         return attention.count_attention_tasks(op, step)
-    return ceil_div(step.rows, 1 if op.operation in (LOG_SOFTMAX, SAMPLE) else _ROWS_PER_TASK)
+    return ceil_div(step.rows, 1 if op.operation in (LOG_SOFTMAX, RESTRICT, SAMPLE) else _ROWS_PER_TASK)
 
 
 @kernel
@@ -158,6 +159,8 @@ def _perform(op: Record, step: Record, task: int, floats: Floats, ints: Ints) ->
         attention.attend(op, step, task, floats, ints)
     elif op.operation == LOG_SOFTMAX:
         rowwise.log_softmax(op, task, floats)
+    elif op.operation == RESTRICT:
+        sampling.restrict(op, task)
     elif op.operation == SAMPLE:
         sampling.sample(op, task, floats, ints)
     else:

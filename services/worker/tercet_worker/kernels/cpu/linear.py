@@ -102,6 +102,10 @@ def embed(op: Record, step: Record, row: int) -> None:
     """Read a token's row back out of a packed matrix, so that tied embeddings are stored once."""
     token = ints_at(step.token_ids)[row]
     out, column = floats_at(op.out) + row * op.out_stride, token % PANEL
+    if token < 0:
+        for feature in range(op.out_width):
+            out[feature] = floats_at(step.embeds)[(-1 - token) * op.out_width + feature]
+        return
     if op.weight_format == BFLOAT16:
         column = column // (2 * LANES) * (2 * LANES) + column % LANES * 2 + column // LANES % 2
     first = token // PANEL * op.out_width * PANEL + column

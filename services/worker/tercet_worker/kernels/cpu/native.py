@@ -76,6 +76,7 @@ def _pointer_to(kind: Any, element: Any) -> Callable[[int], Any]:
 floats_at = _pointer_to(FLOATS, ir.FloatType())
 halves_at = _pointer_to(HALVES, I16)
 ints_at = _pointer_to(INTS, I64)
+bytes_at = _pointer_to(types.CPointer(types.uint8), I8)
 
 
 def record_reader(kind: Any) -> Callable[[int], Record]:

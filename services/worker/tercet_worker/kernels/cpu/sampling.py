@@ -4,7 +4,7 @@ import math
 
 from tercet_worker.kernels.base import NO_TOKEN
 from tercet_worker.kernels.cpu.instruction import DRAW, draw_at
-from tercet_worker.kernels.cpu.native import Floats, Ints, Record, floats_at, ints_at, kernel
+from tercet_worker.kernels.cpu.native import Floats, Ints, Record, bytes_at, floats_at, ints_at, kernel
 from tercet_worker.kernels.cpu.rowwise import exponentiate, highest
 from tercet_worker.kernels.cpu.target import LANES
 from tercet_worker.kernels.cpu.vectors import (
@@ -12,9 +12,12 @@ from tercet_worker.kernels.cpu.vectors import (
     float_from_bits,
     lane_sum,
     load,
+    load_first,
     splat,
     store,
+    store_first,
     where_at_least,
+    where_bits,
 )
 
 PADDING = 2 * LANES
@@ -22,6 +25,16 @@ PADDING = 2 * LANES
 _DRAW_BYTES = DRAW.itemsize
 # Positive floats are ordered as their bits are. These are the bits of the smallest normal number and of 1.
 _LEAST_BITS, _ONE_BITS = 0x00800000, 0x3F800000
+
+
+@kernel
+def restrict(op: Record, task: int) -> None:
+    logits, mask = floats_at(op.out) + ints_at(op.weight)[task] * op.out_stride, bytes_at(op.x) + task * op.x_stride
+    for first in range(0, op.out_width, LANES):
+        count, bits = op.out_width - first, int(mask[first // 8]) >> first % 8
+        if LANES > 8 and count > 8:
+            bits |= int(mask[first // 8 + 1]) << 8
+        store_first(logits + first, count, where_bits(bits, load_first(logits + first, count, 0.0), splat(-math.inf)))
 
 
 @kernel

@@ -82,7 +82,11 @@ class Team:
         if (needed := program.length * (self._threads + 1) * interpreter.LINE) > self._counters.numel():
             self._counters = torch.empty(needed, dtype=torch.int64)
         memory = (self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0), self._float_bytes)
-        arrays = (batch.row_starts.numel() - 1, *(part.data_ptr() for part in batch)) if batch else _NO_BATCH
+        arrays = (
+            (batch.row_starts.numel() - 1, *(0 if part is None else part.data_ptr() for part in batch))
+            if batch
+            else _NO_BATCH
+        )
         job = array("q", (program.address, program.length, *memory, rows, *arrays))
         self._take_part(self._state.data_ptr(), 0, job.buffer_info()[0])
         # A helper that found no task may read these until the next launch has waited for it.

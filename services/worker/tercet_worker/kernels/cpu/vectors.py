@@ -144,6 +144,13 @@ def where_at_least(builder: Builder, vector: Value, floor: Value, value: Value) 
     return builder.select(builder.fcmp_ordered(">=", vector, floor), value, _constant(0.0))
 
 
+@primitive(VECTOR, INT, VECTOR, VECTOR)
+def where_bits(builder: Builder, bits: Value, chosen: Value, other: Value) -> Value:
+    """Lane `i` from `chosen` if bit `i` is set, else from `other`."""
+    lanes = builder.bitcast(builder.trunc(bits, ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
+    return builder.select(lanes, chosen, other)
+
+
 @primitive(types.boolean, VECTOR, VECTOR)
 def any_at_least(builder: Builder, vector: Value, floor: Value) -> Value:
     bits = builder.bitcast(builder.fcmp_ordered(">=", vector, floor), ir.IntType(LANES))

@@ -9,6 +9,9 @@ class Vocabulary:
     def __init__(self, fetched: GetVocabularyResponse) -> None:
         self.token_bytes = list(fetched.token_bytes)
         self.special_ids = frozenset(fetched.special_token_ids)
+        self.added_ids = frozenset(fetched.added_token_ids) | self.special_ids
+        self.markers = {self.token_text(token_id): token_id for token_id in self.added_ids}
+        """The added tokens, by their text. Other tokens may spell the same text, and are then only text."""
         self._adds_leading_space = fetched.adds_leading_space
 
     def __len__(self) -> int:

@@ -1,0 +1,90 @@
+"""The render routes: a chat or completion request as the generate request that would answer it."""
+
+from dataclasses import replace
+
+from fastapi import APIRouter, Request, Response
+
+from tercet.v1.render_pb2 import REASONING_ENDED
+from tercet_gateway.api.body import JsonRoute
+from tercet_gateway.api.chat import ChatRequest
+from tercet_gateway.api.completions import CompletionRequest
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.api.errors import json_response
+from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.planning import Plan
+from tercet_gateway.request import GenerationRequest
+
+router = APIRouter(route_class=JsonRoute)
+
+_AS_GIVEN = {
+    *("n", "seed", "stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "min_tokens", "logit_bias"),
+    *("allowed_token_ids", "bad_words", "spaces_between_special_tokens", "logprob_token_ids", "stream_interval"),
+}
+_PLAIN_DEFAULTS = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+
+@router.post("/v1/chat/completions/render")
+async def render_chat_completion(body: ChatRequest, http: Request) -> Response:
+    request = body.to_request(http)
+    plan = await Pipeline.of(http).plan(request)
+    context = body.model_dump(
+        include={"tools", "tool_choice", "parallel_tool_calls", "include_reasoning", "chat_template_kwargs"}
+    )
+    context["history_tool_call_cnt"] = sum(len(message.get("tool_calls") or ()) for message in body.messages)
+    kwargs = {"chat_template_kwargs": body.chat_template_kwargs} if plan.model.description.reasoning_parser else None
+    return json_response(
+        _generate_request(request, plan, 0) | {"parse_context": context, "reasoning_parser_kwargs": kwargs}
+    )
+
+
+@router.post("/v1/completions/render")
+async def render_completion(body: CompletionRequest, http: Request) -> Response:
+    request = body.to_request(http)
+    plan = await Pipeline.of(http).plan(request)
+    if len(plan.prompts) == 1:
+        return json_response([_generate_request(request, plan, 0)])
+    numbers = range(len(plan.prompts))
+    return json_response([_generate_request(replace(request, id=f"{request.id}-{n}"), plan, n) for n in numbers])
+
+
+def _generate_request(request: GenerationRequest, plan: Plan, number: int) -> Json:
+    fields, prompt = request.fields, plan.prompts[number]
+    return {
+        "request_id": request.id,
+        "model": plan.model.name,
+        "token_ids": prompt.token_ids[:],
+        "token_offsets": list(zip(prompt.offsets[::2], prompt.offsets[1::2], strict=True)) or None,
+        "features": None,
+        "sampling_params": _sampling_params(request, plan, number),
+        "stream": fields.stream,
+        "stream_options": fields.stream_options.model_dump() if fields.stream_options else None,
+        "cache_salt": fields.cache_salt,
+        "priority": request.priority,
+        "return_token_ids": fields.return_token_ids,
+        "reasoning_ended": prompt.reasoning == REASONING_ENDED if plan.model.description.reasoning_parser else None,
+    }
+
+
+def _sampling_params(request: GenerationRequest, plan: Plan, number: int) -> Json:
+    """With the model's defaults filled in, since generate applies none."""
+    used = plan.sequence(number * plan.n).sampling
+    params = request.fields.model_dump(include=_AS_GIVEN, exclude_defaults=True) | {"max_tokens": used.max_tokens}
+    resolved = {name: getattr(used, name) for name in _PLAIN_DEFAULTS} | {"top_p": used.top_p or 1.0}
+    params |= {name: value for name, value in resolved.items() if value != _PLAIN_DEFAULTS[name]}
+    optional = {
+        "skip_special_tokens": None if plan.rules.skip_special_tokens else False,
+        "logprobs": request.logprobs and request.logprobs.value,
+        "prompt_logprobs": request.prompt_logprobs and request.prompt_logprobs.value,
+        "thinking_token_budget": request.thinking_token_budget,
+        "structured_outputs": request.structured
+        and request.structured[1].model_dump(by_alias=True, exclude_defaults=True),
+    }
+    return params | {name: value for name, value in optional.items() if value is not None}

@@ -1,0 +1,144 @@
+"""Structured output: its three spellings in a request, reduced to one, and that to what render takes."""
+
+from typing import Annotated, Any, Literal, Self
+
+import orjson
+from pydantic import Field, model_validator
+
+from tercet.errors import InvalidRequest
+from tercet.v1.render_pb2 import Constraint
+from tercet_gateway.schema import Fields, at_most
+
+_KINDS = ("json", "regex", "choice", "grammar")
+# A space, or a line break and an indent. With no bound, a small model can fill its whole reply with whitespace.
+_WHITESPACE = r" |\n[ \t]{0,24}"
+_SUBSCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+_Choices = Annotated[list[str], at_most(16384)]
+
+
+class StructuredOutputs(Fields):
+    json_schema: Any = Field(None, alias="json")
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: Any = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    @classmethod
+    def of(cls, **keys: Any) -> Self:
+        return cls.model_validate(keys)
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if self.structural_tag is not None:
+            raise InvalidRequest("structured_outputs.structural_tag is not supported by this server.")
+        if (
+            self.json_object
+            + sum(rule is not None for rule in (self.json_schema, self.regex, self.choice, self.grammar))
+            != 1
+        ):
+            raise InvalidRequest(
+                "structured_outputs needs exactly one of json, regex, choice, grammar and json_object."
+            )
+        return self
+
+    def constraint(self, field: str) -> Constraint:
+        if self.choice == []:
+            raise InvalidRequest(f"{field} has no choices.")
+        if self.choice:
+            return Constraint(field=field, grammar=f"start: {' | '.join(map(lark_literal, self.choice))}")
+        if self.regex is not None:
+            return Constraint(field=field, regex=self.regex)
+        if self.grammar is not None:
+            return Constraint(field=field, grammar=self.grammar)
+        schema = {"type": "object"} if self.json_object else _read_schema(self.json_schema, field)
+        try:
+            if self.disable_additional_properties:
+                schema = _closed(schema)
+            whitespace = None if self.disable_any_whitespace else self.whitespace_pattern or _WHITESPACE
+            return Constraint(field=field, json_schema=schema_text(schema, whitespace))
+        except (RecursionError, orjson.JSONEncodeError):  # a schema that came as text escaped the body's own limit
+            raise InvalidRequest(f"{field} is nested too deeply.") from None
+
+
+class _JsonSchemaFormat(Fields):
+    json_schema: dict[str, Any] | bool | None = Field(None, alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: _JsonSchemaFormat | None = None
+
+    def rule(self) -> StructuredOutputs | None:
+        if self.type == "structural_tag":
+            raise InvalidRequest("response_format of type structural_tag is not supported.", param="response_format")
+        if self.type != "json_schema":
+            return StructuredOutputs.of(json_object=True) if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.json_schema is None:
+            raise InvalidRequest(
+                "response_format of type json_schema needs json_schema.schema.", param="response_format"
+            )
+        return StructuredOutputs.of(json=self.json_schema.json_schema)
+
+
+class ConstraintFields(Fields):
+    response_format: _ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+
+    def structured(self) -> tuple[str, StructuredOutputs] | None:
+        """The one constraint, and the field that it came in."""
+        rules = {
+            "response_format": self.response_format.rule() if self.response_format else None,
+            "structured_outputs": self.structured_outputs,
+        }
+        for kind in _KINDS:
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                rules[f"guided_{kind}"] = StructuredOutputs.of(**{kind: value})
+        given = [(field, rule) for field, rule in rules.items() if rule]
+        if len(given) > 1:
+            raise InvalidRequest(f"{given[0][0]} and {given[1][0]} each constrain the reply; give only one.")
+        return given[0] if given else None
+
+
+def lark_literal(text: str) -> str:
+    return orjson.dumps(text).decode().replace("\x7f", "\\u007f")
+
+
+def schema_text(schema: dict[str, Any], whitespace: str | None = _WHITESPACE) -> str:
+    """With llguidance's options set by us alone: a schema could otherwise ask for its own keywords to be ignored."""
+    compact = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    return orjson.dumps(schema | {"x-guidance": {"whitespace_pattern": whitespace} if whitespace else compact}).decode()
+
+
+def _read_schema(given: Any, field: str) -> dict[str, Any]:
+    try:
+        schema = orjson.loads(given) if isinstance(given, str) else given
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequest(f"{field} is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict | bool):
+        raise InvalidRequest(f"{field} must be a JSON schema.")
+    return schema if isinstance(schema, dict) else {"allOf": [schema]}
+
+
+def _closed(schema: Any) -> Any:
+    """Objects that list their properties, and say nothing of others, take no others."""
+    if isinstance(schema, list):
+        return [_closed(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closed = ({"additionalProperties": False} if "properties" in schema else {}) | schema
+    for key, value in schema.items():
+        if key in _SUBSCHEMAS:
+            closed[key] = _closed(value)
+        elif key in _SUBSCHEMA_MAPS and isinstance(value, dict):
+            closed[key] = {name: _closed(item) for name, item in value.items()}
+    return closed

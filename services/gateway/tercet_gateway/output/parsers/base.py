@@ -1,0 +1,48 @@
+"""What a parser is told, and what it yields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from tercet.v1.render_pb2 import REASONING_ENDED, Reasoning
+from tercet.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ParseRules:
+    vocabulary: Vocabulary
+    skip_special_tokens: bool = True  # those that are not part of the markup
+    reasoning_parser: str = ""
+    reasoning: Reasoning.ValueType = REASONING_ENDED
+    tools: Sequence[Mapping[str, Any]] = ()  # each tool's `function`
+    # At most one of these three is set. With none, the answer is all content.
+    tool_parser: str = ""
+    required: bool = False  # the answer is a JSON array of {"name": ..., "parameters": ...}
+    named: str = ""  # the answer is the JSON arguments of this function
+
+
+class CallDelta(NamedTuple):
+    number: int  # 0 for a reply's first call
+    name: str | None  # whole, in a call's first delta and no other
+    arguments: str
+
+
+@dataclass(slots=True)
+class Parsed:
+    """A parser appends to this."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
+
+
+class ReplyParser(Protocol):
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether the last piece fed belonged to the reasoning or to its markers."""
+
+    def feed(self, token_id: int | None, text: str, out: Parsed) -> None:
+        """One token's text, special tokens too. The id is None for a fragment of a token, which is never a marker."""
+
+    def finish(self, out: Parsed) -> None:
+        """No more will come, whether or not the markup is complete."""

@@ -1,0 +1,80 @@
+"""The tools that a request offers, and the grammar that forces a call."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Required
+
+from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
+from typing_extensions import TypedDict
+
+from tercet.errors import InvalidRequest, quoted
+from tercet_gateway.constraints import StructuredOutputs, lark_literal, schema_text
+from tercet_gateway.schema import Fields, at_most
+
+_COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
+
+
+@with_config(ConfigDict(extra="allow"))
+class _Function(TypedDict, total=False):
+    name: Required[Annotated[str, Field(min_length=1, max_length=256)]]
+    description: str | None
+    parameters: dict[str, Any] | None
+
+
+class _Tool(TypedDict, total=False):
+    type: Literal["function"]
+    function: Required[_Function]
+
+
+_ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("<mode>")] | Annotated[_Tool, Tag("<named>")],
+    Discriminator(lambda value: "<named>" if isinstance(value, dict) else "<mode>"),
+]
+
+
+@dataclass(frozen=True)
+class Tools:
+    functions: tuple[dict[str, Any], ...] = ()
+    choice: Literal["none", "auto", "required", "named"] = "none"
+    name: str = ""
+    parallel: bool = True
+
+    def forcing(self) -> StructuredOutputs | None:
+        """The same for every model, so that forced calls need no parser."""
+        if self.choice == "named":
+            return StructuredOutputs.of(json=next(_arguments(f) for f in self.functions if f["name"] == self.name))
+        if self.choice != "required":
+            return None
+        # Each schema is a document of its own here, so that its `$defs` cannot meet another's.
+        lines = ['start: "[" call (", " call)* "]"' if self.parallel else 'start: "[" call "]"']
+        lines.append(f"call: {' | '.join(f'call_{number}' for number in range(len(self.functions)))}")
+        for number, function in enumerate(self.functions):
+            opening = lark_literal(f'{{"name": {lark_literal(function["name"])}, "parameters": ')
+            lines.append(f'call_{number}: {opening} arguments_{number} "}}"')
+            lines.append(f"arguments_{number}: %json {schema_text(_arguments(function))}")
+        return StructuredOutputs.of(grammar="\n".join(lines))
+
+
+def _arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """Arguments are an object, and a function takes no others than those it lists unless it says so."""
+    schema = function.get("parameters") or {"properties": {}}
+    closed = {"additionalProperties": False} if "properties" in schema and not _COMBINATORS & schema.keys() else {}
+    return {"type": "object"} | closed | schema
+
+
+class ToolFields(Fields):
+    tools: Annotated[list[_Tool], at_most(1024)] = []
+    tool_choice: _ToolChoice | None = None
+    parallel_tool_calls: bool = True
+
+    def offered(self) -> Tools:
+        functions = tuple({k: v for k, v in tool["function"].items() if v is not None} for tool in self.tools)
+        choice = self.tool_choice or "auto"
+        if choice in ("none", "auto"):
+            return Tools(functions, "auto" if functions and choice == "auto" else "none", "", self.parallel_tool_calls)
+        if not functions:
+            raise InvalidRequest("This tool_choice needs tools.", param="tool_choice")
+        if isinstance(choice, str):
+            return Tools(functions, "required", "", self.parallel_tool_calls)
+        if (name := choice["function"]["name"]) not in [function["name"] for function in functions]:
+            raise InvalidRequest(f"tool_choice names {quoted(name)}, which is not in tools.", param="tool_choice")
+        return Tools(functions, "named", name)

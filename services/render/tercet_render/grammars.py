@@ -1,0 +1,113 @@
+"""Checks a constraint, and makes the guide that holds a reply to it once the reasoning has ended."""
+
+import functools
+import json
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+
+from tercet.errors import InvalidRequest
+from tercet.grammar_tokenizer import LIMITS
+from tercet.reasoning import MARKERS, Markers
+from tercet.v1.guide_pb2 import Guide, ThinkingBudget
+from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, Constraint, Reasoning
+from tercet.vocabulary import Vocabulary
+
+MAX_CONSTRAINT_BYTES = 256 << 10
+
+
+class Guides:
+    def __init__(
+        self, tokenizer: LLTokenizer | None, vocabulary: Vocabulary, reasoning_parser: str, eos_token_ids: Sequence[int]
+    ) -> None:
+        self._tokenizer, self._vocabulary, self._eos_token_ids = tokenizer, vocabulary, eos_token_ids
+        self._markers = MARKERS.get(reasoning_parser)
+        self._checked = functools.lru_cache(256)(self._check)
+
+    def make(self, constraint: Constraint, budget: int | None, reasoning: Reasoning.ValueType) -> Guide:
+        kind = constraint.WhichOneof("rule")
+        if self._tokenizer is None:
+            field = constraint.field if kind else "thinking_token_budget"
+            raise InvalidRequest(f"{field} needs a model with a tokenizer.json or tekken.json that llguidance reads.")
+        guide, markers = (
+            Guide(eos_token_ids=self._eos_token_ids),
+            None if reasoning == REASONING_ENDED else self._markers,
+        )
+        if kind:
+            if constraint.ByteSize() > MAX_CONSTRAINT_BYTES:
+                raise _refusal(constraint, f"it is larger than {MAX_CONSTRAINT_BYTES} bytes")
+            try:
+                grammars = [self._checked(kind, getattr(constraint, kind))]
+            except (ValueError, RecursionError) as error:
+                raise _refusal(constraint, str(error)) from error
+            if markers:
+                grammars.insert(0, json.dumps({"lark_grammar": self._around_answer(markers, reasoning)}))
+            guide.grammar = _joined(grammars)
+        if markers and budget is not None:
+            closing = (markers.closing, *markers.after_closing, *markers.before_answer)
+            guide.budget.CopyFrom(
+                ThinkingBudget(
+                    max_tokens=budget,
+                    opening="" if reasoning == REASONING_OPEN else "".join(markers.opening),
+                    closing=markers.closing,
+                    closing_token_ids=[token for piece in closing for token in self._token_ids(piece)],
+                )
+            )
+        return guide
+
+    def _check(self, kind: str, source: str) -> str:
+        """The grammar of the answer alone, as JSON."""
+        assert self._tokenizer is not None
+        if kind == "json_schema":
+            rule = {"json_schema": json.loads(source)}
+        elif kind == "regex":
+            rule = {"lark_grammar": json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]}
+        else:
+            try:
+                rule = {"lark_grammar": any_to_lark(source)}
+            except Exception as error:  # the GBNF reader raises plain exceptions
+                raise ValueError(f"it is neither Lark with a `start` rule nor GBNF ({error})") from error
+        grammar = json.dumps({"name": "answer", **rule})
+        matcher = LLMatcher(self._tokenizer, _joined([grammar]), log_level=0, limits=LIMITS)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        possible = any(matcher.compute_bitmask()[: len(self._vocabulary) // 8]) or matcher.is_accepting()
+        if matcher.is_error() or not possible:
+            raise ValueError("no text satisfies it, or it is too complex")
+        return grammar
+
+    def _around_answer(self, markers: Markers, reasoning: Reasoning.ValueType) -> str:
+        closing = self._symbols([markers.closing])
+        # A closing marker that is text could also be read as more reasoning, so the shortest match must win.
+        thought = f"thought: TEXT {closing}" if closing.startswith("<[") else f"thought[lazy]: TEXT {closing}"
+        opening, rest = self._symbols(markers.opening), f"thought {self._symbols(markers.after_closing)}"
+        if reasoning != REASONING_OPEN:
+            lead = f"({opening} {rest} GAP?)?"
+        else:
+            lead = f"{f'{opening}?' if markers.always and opening.startswith('<[') else ''} {rest} GAP?"
+        if markers.before_answer:
+            lead = f"{lead.replace(' GAP?', '')} {self._symbols(markers.before_answer)}"
+        return f"start: {lead} @answer\n{thought}\nTEXT: /(?s:.*)/\nGAP: /\\n{{1,2}}/\n"
+
+    def _symbols(self, pieces: Sequence[str]) -> str:
+        assert self._tokenizer is not None
+        tokens = [self._vocabulary.markers.get(piece) for piece in pieces]
+        return " ".join(
+            f"<[{token}]>" if token is not None and self._tokenizer.is_special_token(token) else json.dumps(piece)
+            for piece, token in zip(pieces, tokens, strict=True)
+        )
+
+    def _token_ids(self, piece: str) -> list[int]:
+        assert self._tokenizer is not None
+        token = self._vocabulary.markers.get(piece)
+        return self._tokenizer.tokenize_str(piece) if token is None else [token]
+
+
+def _joined(grammars: list[str]) -> str:
+    return f'{{"grammars": [{", ".join(grammars)}]}}'
+
+
+def _refusal(constraint: Constraint, reason: str) -> InvalidRequest:
+    message = f"{constraint.field} cannot be used: {' '.join(reason.split())[:400]}"
+    return InvalidRequest(message, param="response_format" if constraint.field == "response_format" else None)

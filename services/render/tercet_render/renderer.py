@@ -1,0 +1,101 @@
+"""What the render service does, without its transport."""
+
+import json
+from itertools import chain
+
+from tercet import grammar_tokenizer, prompts, reasoning
+from tercet.errors import InvalidRequest, Unavailable
+from tercet.model_files import ModelFiles
+from tercet.settings import RenderSettings
+from tercet.v1 import render_pb2 as pb
+from tercet.vocabulary import Vocabulary
+from tercet_render import defaults
+from tercet_render.formats import factory
+from tercet_render.formats.base import Chat, Encoded
+from tercet_render.grammars import Guides
+
+
+class Renderer:
+    """Safe to share among threads."""
+
+    def __init__(self, files: ModelFiles, settings: RenderSettings) -> None:
+        self._card = files.card
+        self.tokenizer, self._format = factory.load(files, settings)
+        self.description = pb.DescribeResponse(
+            model=files.card,
+            eos_token_ids=defaults.eos_token_ids(files, self.tokenizer.eos_token_id),
+            defaults=defaults.sampling_defaults(files, settings),
+            tool_parser=self._format.tool_parser,
+            reasoning_parser=self._format.reasoning_parser,
+            short_call_ids=self._format.short_call_ids,
+        )
+        self.token_table = self.tokenizer.vocabulary(files.card.vocab_size)
+        self.token_table.tokenizer_fingerprint = files.card.tokenizer_fingerprint
+        self._vocabulary = Vocabulary(self.token_table)
+        self._guides = Guides(
+            grammar_tokenizer.load(files.tokenizer_folder, files.card.vocab_size),
+            self._vocabulary,
+            self._format.reasoning_parser,
+            self.description.eos_token_ids[:],
+        )
+
+    def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        if request.tokenizer_fingerprint != self._card.tokenizer_fingerprint:
+            raise Unavailable("The render service has changed its tokenizer.")
+        response = pb.EncodeResponse(prompts=[self._prompt(given, request) for given in request.inputs])
+        budget = request.thinking_token_budget if request.HasField("thinking_token_budget") else None
+        if request.HasField("constraint") or budget is not None:
+            for state in {prompt.reasoning for prompt in response.prompts}:
+                response.guides[state].CopyFrom(self._guides.make(request.constraint, budget, state))
+        for word in request.bad_words:
+            bare = word.lstrip()
+            for spelling in (bare, f" {bare}") if bare else (word,):
+                if token_ids := self._known(self.tokenizer.encode(spelling), "bad_words"):
+                    response.bad_words.add(token_ids=token_ids)
+        return response
+
+    def _prompt(self, given: pb.Input, request: pb.EncodeRequest) -> pb.Prompt:
+        field = "messages" if given.HasField("messages_json") else "prompt"
+        token_ids, offsets = self._tokenize(given, request)
+        prompt = prompts.fit(self._known(token_ids, field), request.limits, field)
+        kept, parser = prompt.token_ids[:], self._format.reasoning_parser
+        prompt.reasoning = request.reasoning or reasoning.state_after(kept, parser, self._vocabulary)
+        if offsets and not prompt.truncated:  # a text that is to be truncated may have been clipped first
+            prompt.offsets.extend(chain.from_iterable(offsets))
+        if request.return_pieces:
+            prompt.pieces.extend(self.tokenizer.pieces(kept))
+        return prompt
+
+    def _tokenize(self, given: pb.Input, request: pb.EncodeRequest) -> Encoded:
+        if given.HasField("tokens"):
+            return Encoded(given.tokens.token_ids[:])
+        if given.HasField("messages_json"):
+            return self._format.encode(_chat(given.messages_json, request), request.limits)
+        text = self.tokenizer.clip(given.text, request.limits, "prompt")
+        if request.return_offsets:
+            return self.tokenizer.encode_with_offsets(text, add_special_tokens=request.add_special_tokens)
+        return Encoded(self.tokenizer.encode(text, add_special_tokens=request.add_special_tokens))
+
+    def _known(self, token_ids: list[int], field: str) -> list[int]:
+        """Some tokenizers have added tokens that the model has no embedding for."""
+        if token_ids and max(token_ids) >= self._card.vocab_size:
+            raise InvalidRequest(f"{field} holds token {max(token_ids)}, which the model does not know.", param=field)
+        return token_ids
+
+
+def _chat(messages_json: bytes, request: pb.EncodeRequest) -> Chat:
+    options = request.chat
+    return Chat(
+        messages=json.loads(messages_json),
+        tools=json.loads(options.tools_json or "[]"),
+        tool_choice=options.tool_choice or pb.TOOL_CHOICE_NONE,
+        tool_name=options.tool_name,
+        documents=json.loads(options.documents_json or "null"),
+        variables=json.loads(options.variables_json or "{}"),
+        reasoning_effort=options.reasoning_effort,
+        template=options.template if options.HasField("template") else None,
+        add_generation_prompt=options.add_generation_prompt,
+        continue_final_message=options.continue_final_message,
+        add_special_tokens=request.add_special_tokens,
+        return_offsets=request.return_offsets,
+    )

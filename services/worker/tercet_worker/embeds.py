@@ -1,0 +1,63 @@
+"""Reads callers' prompt embeddings, in the gRPC process, so that the engine only ever sees plain finite numbers."""
+
+import hashlib
+import io
+import warnings
+import zipfile
+from collections.abc import Sequence
+
+import torch
+
+from tercet.errors import InvalidRequest
+from tercet_worker.engine.messages import Embeds
+
+MAX_BYTES = 256 << 20
+"""Of one request's tensors, as dense float32."""
+
+
+def _refusal(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"prompt_embeds {reason}.", param="prompt_embeds")
+
+
+def read(payloads: Sequence[bytes], hidden_size: int) -> tuple[Embeds, list[int]]:
+    """All the rows end to end, and how many each payload gave."""
+    values, counts = bytearray(), []
+    for payload in payloads:
+        tensor = _read_one(payload, hidden_size, MAX_BYTES - len(values))
+        values += tensor.numpy().tobytes()
+        counts.append(len(tensor))
+    return Embeds(values, hashlib.blake2b(values, digest_size=32).digest()), counts
+
+
+def _read_one(payload: bytes, hidden_size: int, room: int) -> torch.Tensor:
+    too_large = _refusal(f"is larger than {MAX_BYTES} bytes when unpacked")
+    try:
+        with zipfile.ZipFile(io.BytesIO(payload)) as archive:
+            if not payload.startswith(b"PK\x03\x04"):  # torch would read it in its older format, which has no bounds
+                raise zipfile.BadZipFile
+            if sum(entry.file_size for entry in archive.infolist()) > room:
+                raise too_large
+        with warnings.catch_warnings(action="ignore"), torch.sparse.check_sparse_tensor_invariants():
+            tensor = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
+    except InvalidRequest:
+        raise
+    except Exception as error:  # a damaged archive or pickle may raise anything
+        raise _refusal("is not a tensor written by torch.save") from error
+
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.is_nested or tensor.is_meta:
+        raise _refusal("must hold one tensor of floating-point numbers")
+    if (
+        not (tensor.ndim == 2 or (tensor.ndim == 3 and len(tensor) == 1))
+        or tensor.shape[-1] != hidden_size
+        or not tensor.numel()
+    ):
+        raise _refusal(f"has the shape {list(tensor.shape)[:8]}, not [tokens, {hidden_size}]")
+    if 4 * tensor.numel() > room:  # a sparse or broadcast tensor can be far larger than its file
+        raise too_large
+    try:
+        dense = tensor.detach().float().to_dense().resolve_neg().reshape(-1, hidden_size)
+    except RuntimeError as error:
+        raise _refusal("is of a kind that cannot be read") from error
+    if not dense.isfinite().all():
+        raise _refusal("holds a value that is not finite")
+    return dense

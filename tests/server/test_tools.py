@@ -1,0 +1,217 @@
+"""Tools and reasoning on a live model. tests/parsers has each format's markup."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from tests.support.models import CHAT_MODEL
+from tests.support.processes import as_messages, serve, streamed_text
+
+CHAT = "/v1/chat/completions"
+
+
+def tool(name, **schema):
+    return {"type": "function", "function": {"name": name, "description": name.replace("_", " "), "parameters": schema}}
+
+
+def with_item(name, item):
+    return tool(
+        name,
+        type="object",
+        properties={"item": {"$ref": "#/$defs/Item"}},
+        required=["item"],
+        **{"$defs": {"Item": item}},
+    )
+
+
+ALARM = tool(
+    "set_alarm", type="object", properties={"hour": {"type": "integer", "minimum": 0, "maximum": 23}}, required=["hour"]
+)
+WEATHER = tool("get_weather", type="object", properties={"city": {"type": "string"}}, required=["city"])
+NAMED = {"tools": [WEATHER, ALARM], "tool_choice": {"type": "function", "function": {"name": "set_alarm"}}}
+# The examples teach a small model the markup by heart.
+TEMPLATE = """{% if tools %}{% for _ in range(4) %}<|im_start|>user
+Wake me.<|im_end|>
+<|im_start|>assistant
+<tool_call>
+{"name": "{{ tools[0].function.name }}", "arguments": {"hour": 7}}
+</tool_call>
+<tool_call>
+{"name": "get_weather", "arguments": {"city": "Oslo"}}
+</tool_call><|im_end|>
+{% endfor %}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{% if enable_thinking %}<think>
+{% endif %}"""
+
+
+@pytest.fixture(scope="module")
+def parsing(tmp_path_factory):
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
+    flags += ["--chat-template", TEMPLATE, "--exclude-tools-when-tool-choice-none", "--trust-request-chat-template"]
+    with serve(tmp_path_factory.mktemp("parsing"), *flags) as server:
+        yield server.ready()
+        assert "Traceback" not in server.log, server.log
+
+
+def calls(choice):
+    return [
+        (call["function"]["name"], call["function"]["arguments"]) for call in choice["message"].get("tool_calls", [])
+    ]
+
+
+def streamed_calls(events):
+    found = []
+    for piece in (piece for event in events for piece in event["choices"][0]["delta"].get("tool_calls", [])):
+        if piece["index"] == len(found):
+            assert piece["type"] == "function"
+            assert re.fullmatch("chatcmpl-tool-[0-9a-f]{16}", piece["id"])
+            found.append((piece["function"]["name"], ""))
+        else:
+            assert (piece.keys(), piece["function"].keys()) == ({"index", "function"}, {"arguments"})
+        name, arguments = found[piece["index"]]
+        found[piece["index"]] = name, arguments + piece["function"]["arguments"]
+    return found
+
+
+def test_a_two_step_tool_loop(client):
+    messages, options = (
+        as_messages("What is the weather in Paris?"),
+        {"model": CHAT_MODEL, "tools": [WEATHER], "temperature": 0},
+    )
+    [choice] = client.chat.completions.create(
+        messages=messages, tool_choice="required", parallel_tool_calls=False, **options
+    ).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "get_weather")
+    assert "Paris" in json.loads(call.function.arguments)["city"]
+
+    messages += [
+        choice.message,
+        {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees and sunny in Paris."},
+    ]
+    [choice] = client.chat.completions.create(messages=messages, tool_choice="none", max_tokens=60, **options).choices
+    assert "23" in choice.message.content
+    assert choice.message.tool_calls is None
+
+
+def test_a_named_call_streams_with_its_identity(server):
+    body = {"messages": as_messages("Wake me at 7."), "temperature": 0, **NAMED}
+    [choice], events = server.post(CHAT, **body)["choices"], list(server.stream(CHAT, **body))
+    assert streamed_calls(events) == calls(choice)
+    assert [(name, json.loads(arguments).keys()) for name, arguments in calls(choice)] == [("set_alarm", {"hour"})]
+    assert events[-1]["choices"][0]["finish_reason"] == choice["finish_reason"] == "stop"
+    assert len(events) > 4
+
+
+def test_required_calls_keep_each_schemas_own_references(server):
+    tools = {"count": with_item("count", {"enum": [1, 2]}), "paint": with_item("paint", {"enum": ["red", "blue"]})}
+    reply = server.chat(
+        "Count or paint.",
+        tools=list(tools.values()),
+        tool_choice="required",
+        n=24,
+        seed=1,
+        temperature=2,
+        max_tokens=60,
+    )
+    made = [call for choice in reply["choices"] if choice["finish_reason"] == "tool_calls" for call in calls(choice)]
+    assert {name for name, _ in made} == tools.keys()
+    for name, arguments in made:
+        jsonschema.validate(json.loads(arguments), tools[name]["function"]["parameters"])
+
+
+def test_tools_are_described_to_a_model_whose_template_ignores_them(server):
+    prompt = server.post("/detokenize", tokens=server.post("/tokenize", messages=as_messages("Hi"), **NAMED)["tokens"])[
+        "prompt"
+    ]
+    assert all(word in prompt for word in ("set_alarm", "hour"))
+
+
+def test_parallel_calls_of_the_models_own_accord(parsing):
+    body = {"messages": as_messages("Wake me."), "tools": [ALARM, WEATHER], "temperature": 0, "max_tokens": 80}
+    expected = [("set_alarm", '{"hour": 7}'), ("get_weather", '{"city": "Oslo"}')]
+    [choice], events = parsing.post(CHAT, **body)["choices"], list(parsing.stream(CHAT, **body))
+    assert calls(choice) == streamed_calls(events) == expected
+    assert (choice["finish_reason"], choice["message"]["content"], streamed_text(events)) == ("tool_calls", None, "")
+    assert calls(parsing.post(CHAT, **body, parallel_tool_calls=False)["choices"][0]) == expected[:1]
+
+    [cut] = parsing.post(CHAT, **body | {"max_tokens": 8})["choices"]
+    assert (cut["finish_reason"], cut["message"]["content"][:13]) == ("length", "<tool_call>\n{")
+    assert parsing.post(CHAT, **body | {"max_tokens": 1}, tool_choice="none")["usage"]["prompt_tokens"] < 20
+
+
+@pytest.mark.parametrize("budget", [0, 6])
+def test_a_grammar_applies_once_the_thinking_budget_is_spent(parsing, budget):
+    body = {"messages": as_messages("Is water wet?"), "reasoning_effort": "low", "thinking_token_budget": budget}
+    body |= {
+        "guided_choice": ["yes", "no"],
+        "temperature": 0,
+        "return_token_ids": True,
+        "logprobs": True,
+        "max_tokens": 40,
+    }
+    reply, events = parsing.post(CHAT, **body), list(parsing.stream(CHAT, **body))
+    [choice], usage = reply["choices"], reply["usage"]
+    reasoning, answer = choice["message"]["reasoning"] or "", choice["message"]["content"]
+    assert (answer in ("yes", "no"), bool(reasoning), streamed_text(events)) == (True, budget > 0, answer)
+    assert "".join(event["choices"][0]["delta"].get("reasoning", "") for event in events) == reasoning
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": budget + 3}  # `</think>` is three tokens here
+
+    hidden = parsing.post(CHAT, **body, include_reasoning=False)
+    assert hidden["choices"][0]["message"] == choice["message"] | {"reasoning": None}
+    assert hidden["choices"][0]["token_ids"] == choice["token_ids"][budget + 3 :]
+    assert hidden["choices"][0]["logprobs"]["content"] == choice["logprobs"]["content"][budget + 3 :]
+    assert hidden["usage"]["completion_tokens"] == usage["completion_tokens"]
+
+
+def test_a_model_that_skips_its_reasoning_is_still_constrained(parsing):
+    assert parsing.chat("Is water wet?", guided_regex="[0-9]{2}", temperature=0)["choices"][0]["message"][
+        "content"
+    ].isdigit()
+
+
+def test_a_requests_own_template(parsing, server):
+    body = {"messages": as_messages("Hi"), "chat_template": "{{ messages[0].content }}!"}
+    assert parsing.post("/tokenize", **body, return_token_strs=True)["token_strs"] == ["Hi", "!"]
+    for refused in (body, {"messages": body["messages"], "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}):
+        assert server.http.post(CHAT, json=refused).json()["error"]["param"] == "chat_template"
+    failed = parsing.http.post(CHAT, json=body | {"chat_template": "{{ raise_exception('no greetings') }}"})
+    assert (failed.status_code, "no greetings" in failed.text) == (400, True)
+
+
+def test_render_generate_derender_equals_chat_with_parsers(parsing):
+    def without_ids(choice):
+        return choice["message"] | {"tool_calls": calls(choice)}, choice["finish_reason"]
+
+    plain = {"messages": as_messages("Wake me."), "temperature": 0, "max_tokens": 80}
+    thinking = {"reasoning_effort": "high", "thinking_token_budget": 4}
+    for options in (
+        {"tools": [ALARM, WEATHER]},
+        NAMED | thinking,
+        {"tools": [ALARM], "tool_choice": "required"},
+        thinking,
+    ):
+        expected = without_ids(parsing.post(CHAT, **plain, **options)["choices"][0])
+        rendered = parsing.post(f"{CHAT}/render", **plain, **options)
+        generated = parsing.post("/inference/v1/generate", **rendered)
+        assert (
+            without_ids(
+                parsing.post(f"{CHAT}/derender", generate_response=generated, chat_request=plain | options)["choices"][
+                    0
+                ]
+            )
+            == expected
+        )
+        assert (
+            without_ids(parsing.post("/inference/v1/generate", **rendered, output_mode="derender")["choices"][0])
+            == expected
+        )
+    for path, body, param in (
+        (f"{CHAT}/derender", {"generate_response": generated}, "chat_request"),
+        ("/inference/v1/generate", rendered | {"output_mode": "derender", "parse_context": None}, "parse_context"),
+    ):
+        assert parsing.http.post(path, json=body).json()["error"]["param"] == param
