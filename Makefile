@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test lint format proto bench lock
+.PHONY: run install test lint format proto bench bench-features lock
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	"$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -39,6 +39,10 @@ proto: install  ## Regenerate the stubs after a change to proto/
 bench: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 bench: install  ## Measure MODEL, beside the OpenAI server at PEER if one is given
 	"$(BIN)/python" bench/compare.py $(MODEL) $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+bench-features: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+bench-features: install  ## Measure what a JSON schema and a long conversation cost
+	"$(BIN)/python" bench/features.py $(MODEL) $(ARGS)
 
 lock:  ## Pin what a new environment resolves to, keeping torch's version
 	scripts/lock $(PYTHON)

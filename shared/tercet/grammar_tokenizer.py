@@ -1,6 +1,7 @@
 """The model's tokenizer as llguidance sees it. Render checks grammars with the one that workers apply them with."""
 
 import base64
+import json
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,38 +13,47 @@ from llguidance import LLParserLimits, LLTokenizer
 from tercet.checkpoint import read_json
 
 _log = logging.getLogger(__name__)
-# Ids past the vocabulary, for tokens that the model lacks and for an end token that is none of the model's own. Which
-# tokens may end a reply is then the caller's to say.
-_SPARE_IDS = 4096
+_END = "<|tercet_end|>"
 _STACK_BYTES = 256 << 20
 
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def load(folder: Path, vocab_size: int) -> LLTokenizer | None:
-    """None if the model's files are of no kind that llguidance reads."""
-    size = vocab_size + _SPARE_IDS
+    """None if the model's files are of no kind that llguidance reads.
+
+    Its end token is one of its own, after all the tokenizer's, so that which tokens end a reply is the caller's to say.
+    """
     try:
         if (path := folder / "tokenizer.json").is_file():
-            return LLTokenizer(path.read_text(encoding="utf-8"), n_vocab=size, eos_token=size - 1)
+            return _from_tokenizers(read_json(path), vocab_size)
         if (path := folder / "tekken.json").is_file():
-            return _from_tekken(read_json(path), size)
-    except ValueError as error:
+            return _from_tekken(read_json(path), vocab_size)
+    except (ValueError, KeyError) as error:
         _log.warning("Structured output is off, because llguidance cannot read the tokenizer: %s", error)
     return None
 
 
-def _from_tekken(tekken: dict[str, Any], size: int) -> LLTokenizer:
+def _from_tokenizers(tokenizer: dict[str, Any], vocab_size: int) -> LLTokenizer:
+    added = tokenizer.get("added_tokens") or []
+    end = max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokenizer |= {"added_tokens": [*added, {"id": end, "content": _END, "special": True, **flags}]}
+    return LLTokenizer(json.dumps(tokenizer | {"truncation": None, "padding": None}), max(vocab_size, end + 1), end)
+
+
+def _from_tekken(tekken: dict[str, Any], vocab_size: int) -> LLTokenizer:
     config = tekken["config"]
-    first = config["default_num_special_tokens"]
+    first, end = config["default_num_special_tokens"], config["default_vocab_size"]
     names = {token["rank"]: token["token_str"] for token in tekken.get("special_tokens") or ()}
-    ordinary = tekken["vocab"][: config["default_vocab_size"] - first]
     return LLTokenizer.from_tiktoken(  # type: ignore[attr-defined, no-any-return]
-        encoder={base64.b64decode(token["token_bytes"]): first + token["rank"] for token in ordinary},
-        special_tokens={names.get(rank, f"<SPECIAL_{rank}>"): rank for rank in range(first)},
+        encoder={
+            base64.b64decode(token["token_bytes"]): first + token["rank"] for token in tekken["vocab"][: end - first]
+        },
+        special_tokens={names.get(rank, f"<SPECIAL_{rank}>"): rank for rank in range(first)} | {_END: end},
         pattern=config["pattern"],
-        eos_token=size - 1,
-        n_vocab=size,
+        eos_token=end,
+        n_vocab=max(vocab_size, end + 1),
     )
 
 

@@ -132,6 +132,10 @@ def test_a_template_that_ignores_tools_is_told_of_them(tokenizer, show):
     assert '{"name": "weather", "parameters": {"city": "Tromsø"}}' in calls
     assert results == "\n<|im_start|>user\nweather returned:\nSnow\nweather returned:\nSun"
 
+    answering = show(None, TOOL_LOOP, tools=TOOLS)
+    assert 'weather with {"city": "Tromsø"} returned:\nSnow' in answering
+    assert '"parameters"' not in answering
+
     assert "Call weather" in show(None, [user("Hi")], tools=TOOLS, tool_choice=TOOL_CHOICE_NAMED, tool_name="weather")
     auto = {"tools": TOOLS, "tool_choice": TOOL_CHOICE_AUTO}
     assert show(None, [user("Hi")], **auto) == show(None, [user("Hi")])

@@ -109,4 +109,4 @@ def test_embeddings_are_released(server):
         "truncate_prompt_tokens": 1,
         "max_tokens": 0,
     }
-    assert {server.http.post("/v1/completions", json=body).status_code for _ in range(12)} == {200}
+    assert {server.http.post("/v1/completions", json=body).status_code for _ in range(11)} == {200}

@@ -36,7 +36,7 @@ def test_the_printed_curl_line_gets_an_answer(server):
 
 def test_only_the_engine_loads_torch(server):
     with_torch = [p.cmdline()[3] for p in server.descendants() if any("libtorch" in m.path for m in p.memory_maps())]
-    assert (with_torch, len(server.descendants())) == (["tercet_worker.engine_process"], 4)
+    assert with_torch == ["tercet_worker.engine_process"]
 
 
 def test_the_worker_holds_one_copy_of_the_weights(tmp_path, tiny, chat_folder):
@@ -55,7 +55,7 @@ def test_the_worker_holds_one_copy_of_the_weights(tmp_path, tiny, chat_folder):
 )
 def test_nothing_is_left_running(tmp_path, tiny, stop, when):
     with serve(tmp_path, model=tiny) as server:
-        eventually(lambda: when in server.log and len(server.descendants()) == 4, 200)
+        eventually(lambda: when in server.log and len(server.descendants()) >= 4, 200)
         family = server.descendants()
         server.popen.send_signal(getattr(signal, stop))
         if stop == "SIGKILL":

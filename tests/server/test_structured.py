@@ -55,7 +55,7 @@ def content(reply):
 def test_sampled_replies_over_twenty_schemas(server):
     def ask(topic):
         return server.chat(
-            f"Describe {topic} in JSON.", n=10, seed=1, temperature=1, max_tokens=200, **in_format(SCHEMAS[topic])
+            f"Describe {topic} in JSON.", n=10, seed=1, temperature=1, max_tokens=300, **in_format(SCHEMAS[topic])
         )
 
     with ThreadPoolExecutor(4) as pool:

@@ -24,9 +24,9 @@ def read(payloads: Sequence[bytes], hidden_size: int) -> tuple[Embeds, list[int]
     values, counts = bytearray(), []
     for payload in payloads:
         tensor = _read_one(payload, hidden_size, MAX_BYTES - len(values))
-        values += tensor.numpy().tobytes()
+        values += tensor.contiguous().numpy().data
         counts.append(len(tensor))
-    return Embeds(values, hashlib.blake2b(values, digest_size=32).digest()), counts
+    return Embeds(values, hashlib.sha256(values).digest()), counts
 
 
 def _read_one(payload: bytes, hidden_size: int, room: int) -> torch.Tensor:

@@ -75,6 +75,8 @@ class _Guide:
             raise GuideError("the grammar is too complex to follow any further")
         if not matcher.is_accepting():
             return Mask(bits, must_end=False)
+        if (own_end := self._tokenizer.eos_token) // 8 < len(bits):
+            bits[own_end // 8] &= ~(1 << own_end % 8)
         must_end = not np.frombuffer(bits, np.uint8).any()
         for token_id in self._eos_token_ids:
             bits[token_id // 8] |= 1 << token_id % 8

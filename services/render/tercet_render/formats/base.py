@@ -37,4 +37,4 @@ class ChatFormat(Protocol):
     short_call_ids: bool
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
-        """The limits only bound the work: the caller truncates. Raises a `RequestError` for what the caller must mend."""
+        """The limits only bound the work: the caller truncates. A fault in the chat raises a `RequestError`."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from tercet.v1.render_pb2 import TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED, ToolChoice
+from tercet.v1.render_pb2 import TOOL_CHOICE_NAMED, TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, ToolChoice
 from tercet_render.formats.messages import Message, text_part
 
 _Call = tuple[str, dict[str, Any]]
@@ -69,14 +69,18 @@ def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *,
 
 
 def rewrite_history(turns: list[Message], style: Style) -> list[Message]:
-    """Calls join the assistant's text. Results, and what the user says next, become one turn, so roles alternate."""
+    """Calls join the assistant's text. Results, and what the user says next, become one turn, so roles alternate.
+
+    Where the reply cannot be a call, none is shown for the model to imitate: each result names its call instead, and
+    joins the question that it answers.
+    """
     result: list[Message] = []
     names: dict[str, str] = {}
     results: list[Message] | None = None
     for turn in turns:
         if turn["role"] == "tool" and names:
             if results is None:
-                results = []
+                results = list(result.pop()["content"]) if result and result[-1]["role"] == "user" else []
                 result.append({"role": "user", "content": results})
             name = names.get(str(turn.get("tool_call_id")), "The function")
             results += [text_part(f"{name} returned:"), *turn["content"]]
@@ -84,10 +88,13 @@ def rewrite_history(turns: list[Message], style: Style) -> list[Message]:
         if turn["role"] == "user" and results is not None:
             results += turn["content"]
         elif calls := turn.get("tool_calls"):
-            names |= {str(call.get("id")): call["function"]["name"] for call in calls}
-            text = _write([(call["function"]["name"], call["function"]["arguments"]) for call in calls], style)
+            made = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
             said = [part for part in turn["content"] if part.get("text") != ""]
-            result.append(turn | {"content": [*said, text_part(text)]})
+            shown = style.choice != TOOL_CHOICE_NONE
+            for call, (name, arguments) in zip(calls, made, strict=True):
+                names[str(call.get("id"))] = name if shown else f"{name} with {_json(arguments)}"
+            if shown or said:
+                result.append(turn | {"content": [*said, text_part(_write(made, style))] if shown else said})
         else:
             result.append(turn)
         results = None
