@@ -66,6 +66,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     config = read_json(folder / "config.json") | dict(overrides)
+    if config.get("model_type") == "gemma3":  # its text model is served; the published files leave these two out
+        text = {"vocab_size": 262208, "max_position_embeddings": 131072} | (config.get("text_config") or {})
+        config = text | {key: value for key, value in config.items() if value is not None} | dict(overrides)
     if not isinstance(config.get("vocab_size"), int):
         raise StartupError(f"{folder / 'config.json'} has no vocab_size; give a text generation model.")
     return config

@@ -1,7 +1,7 @@
 """The table of rotary angles."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,28 +9,101 @@ from torch import Tensor
 
 from tercet.errors import StartupError
 
+Rope = Mapping[str, Any]
+"""One kind of layer's rotary settings, under transformers 5's names."""
 
-def rotary_table(config: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
-    """float32 `[positions, head_size]`: the cosines, then the sines."""
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+
+def read_rope(config: Mapping[str, Any], layer_type: str = "full_attention") -> Rope:
+    """From either spelling, or from a mix: `--hf-overrides` can put `rope_scaling` beside `rope_parameters`."""
+    stated, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    if stated.keys() & {"full_attention", "sliding_attention"}:
+        stated = stated.get(layer_type) or {}
+    theta = config.get("rope_theta", 10000.0)
+    if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
+        theta, scaling = config["rope_local_base_freq"], {}
+    trained = config.get("max_position_embeddings")
+    rope = {
+        "rope_type": "default",
+        "rope_theta": theta,
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
+        "original_max_position_embeddings": trained,
+    }
+    for given in (stated, scaling):
+        given = {"rope_type": given.get("type")} | given
+        rope |= {key: value for key, value in given.items() if value is not None}
+    if original := config.get("original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = original
+    if rope["rope_type"] in ("su", "yarn") and "long_factor" in rope:  # the names in Phi-3's first releases
+        rope["rope_type"] = "longrope"
+    if rope["rope_type"] in ("yarn", "longrope") and "factor" not in rope:
+        rope["factor"] = config["max_position_embeddings"] / rope["original_max_position_embeddings"]
+    return rope
+
+
+def _unscaled(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
+    return frequencies, 1.0
+
+
+def _linear(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
+    return frequencies / rope["factor"], 1.0
+
+
+def _llama3(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
+    """Waves that turn often within the original context stay, slow ones are stretched, and the rest are blended."""
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+    return kept * frequencies + (1 - kept) * frequencies / rope["factor"], 1.0
+
+
+def _yarn(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
+    """As llama3, but the blend is linear in a wave's index."""
+    count, factor = len(frequencies), rope["factor"]
+
+    def index_of(turns: float) -> float:
+        return count * math.log(rope["original_max_position_embeddings"] / (2 * math.pi * turns), rope["rope_theta"])
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = index_of(rope.get("beta_fast") or 32), index_of(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * count - 1)
+    kept = 1 - ((torch.arange(count) - first) / (last - first or 0.001)).clamp(0, 1)
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    amplitude = gain(above) / gain(below) if above and below else gain(1)
+    return kept * frequencies + (1 - kept) * frequencies / factor, rope.get("attention_factor", amplitude)
+
+
+def _longrope(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
+    """The server's context picks the factors. If a sequence's length did, its cached keys would go stale as it grew."""
+    original = rope["original_max_position_embeddings"]
+    stretches = torch.tensor(rope["long_factor" if positions > original else "short_factor"])
+    amplitude = math.sqrt(1 + math.log(max(rope["factor"], 1), original))
+    return frequencies / stretches, rope.get("attention_factor", amplitude)
+
+
+SCALINGS: dict[str, Callable[[Rope, Tensor, int], tuple[Tensor, float]]] = {
+    "default": _unscaled,
+    "dynamic": _unscaled,  # it starts to scale past max_position_embeddings, where no context reaches
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+"""Each gives the scaled frequencies and the waves' amplitude."""
+
+
+def rotary_table(
+    config: Mapping[str, Any], head_size: int, positions: int, layer_type: str = "full_attention"
+) -> Tensor:
+    """float32 `[positions, width]`: the cosines, then the sines, for the part of a head that turns."""
+    rope = read_rope(config, layer_type)
+    if (scaling := SCALINGS.get(rope["rope_type"])) is None:
+        raise StartupError(f"Rotary scaling {rope['rope_type']!r} is not supported; use one of: {', '.join(SCALINGS)}.")
+    width = int(head_size * rope["partial_rotary_factor"])
     # In float32, as the models were trained: at long positions, exact angles would be different ones.
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    match rope.get("rope_type", rope.get("type", "default")):
-        case "default":
-            pass
-        case "linear":
-            frequencies = frequencies / rope["factor"]
-        case "llama3":
-            # Waves that turn often within the original context stay, slow ones are stretched, and the rest are blended.
-            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-            kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(
-                0, 1
-            )
-            frequencies = kept * frequencies + (1 - kept) * frequencies / rope["factor"]
-        case other:
-            raise StartupError(
-                f"Rotary scaling {other!r} is not supported; choose a model with none, linear or llama3."
-            )
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    frequencies, amplitude = scaling(rope, frequencies, positions)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
-    return torch.cat([angles.cos(), angles.sin()], dim=1).float()
+    return (amplitude * torch.cat([angles.cos(), angles.sin()], dim=1)).float()

@@ -1,0 +1,130 @@
+"""The decoder that every native family is a case of.
+
+Where a family scales its embeddings, the residual stream is kept divided by that scale instead, so the table can serve
+as the head too. A norm of the stream gives the same result once its eps is divided by the scale's square, and all that
+is added to the stream comes out of a norm, whose weights take the division.
+"""
+
+from torch import Tensor, nn
+
+from tercet_worker.kernels.base import Batch, CacheShape, HeadNorms, Kernels, LayerCache
+from tercet_worker.models.base import CausalModel, WeightSource
+from tercet_worker.models.families import SLIDING, Architecture
+from tercet_worker.models.parameters import Parameters, Share, check_heads
+from tercet_worker.models.rotary import rotary_table
+from tercet_worker.models.shard import Shard
+
+
+class _Attention(nn.Module):
+    def __init__(self, arch: Architecture, source: Parameters, rotary: Tensor, window: int) -> None:
+        super().__init__()
+        self.kernels, self.rotary, self.window, self.scale = source.kernels, rotary, window, arch.attention_scale
+        q, kv = (Share.of(source.shard, heads, arch.head_size) for heads in (arch.num_heads, arch.num_kv_heads))
+        modules = {"qkv_proj": [q, kv, kv]} if arch.fused else {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
+        self.qkv = self.kernels.matrix(*source.rows(modules, arch.hidden_size, arch.qkv_bias))
+        self.output = source.columns("o_proj", arch.hidden_size, q, arch.output_bias)
+        self.norms = None
+        if arch.head_norms:
+            query, key = (source.norm(name, arch.head_size, arch.norm_offset) for name in ("q_norm", "k_norm"))
+            self.norms = HeadNorms(query, key, arch.eps)
+
+    def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        kernels = self.kernels
+        queries = kernels.rotate_and_cache(kernels.linear(x, self.qkv), self.rotary, cache, batch, self.norms)
+        return kernels.linear(kernels.attention(queries, cache, batch, self.scale, self.window), self.output)
+
+
+class _Mlp(nn.Module):
+    def __init__(self, arch: Architecture, source: Parameters) -> None:
+        super().__init__()
+        self.kernels, self.activation = source.kernels, arch.activation
+        inner = Share.of(source.shard, arch.intermediate_size)
+        modules = {"gate_up_proj": [inner, inner]} if arch.fused else {"gate_proj": [inner], "up_proj": [inner]}
+        self.gate_up = self.kernels.gated_matrix(*source.rows(modules, arch.hidden_size, arch.mlp_bias))
+        self.down = source.columns("down_proj", arch.hidden_size, inner, arch.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(self.kernels.gated_linear(x, self.gate_up, self.activation), self.down)
+
+
+class _Layer(nn.Module):
+    def __init__(self, arch: Architecture, source: Parameters, rotary: Tensor, window: int) -> None:
+        super().__init__()
+
+        def norm(name: str) -> Tensor:
+            return source.norm(f"{name}_layernorm", arch.hidden_size, arch.norm_offset)
+
+        self.kernels, self.shard = source.kernels, source.shard
+        self.eps, self.stream_eps = arch.eps, arch.eps / arch.embedding_scale**2
+        self.attention = _Attention(arch, source.under("self_attn"), rotary, window)
+        self.mlp = _Mlp(arch, source.under("mlp"))
+        self.before_attention = norm("input")
+        self.before_mlp = norm("pre_feedforward" if arch.output_norms else "post_attention")
+        self.after_attention = norm("post_attention") / arch.embedding_scale if arch.output_norms else None
+        self.after_mlp = norm("post_feedforward") / arch.embedding_scale if arch.output_norms else None
+
+    def forward(self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The stream, coming and going, is `x + residual`: the next norm does the addition."""
+        if residual is None:
+            x, residual = self.kernels.norm(x, self.before_attention, self.stream_eps), x
+        else:
+            x, residual = self.kernels.add_norm(x, residual, self.before_attention, self.stream_eps)
+        x = self._whole(self.attention(x, cache, batch), self.after_attention)
+        x, residual = self.kernels.add_norm(x, residual, self.before_mlp, self.stream_eps)
+        return self._whole(self.mlp(x), self.after_mlp), residual
+
+    def _whole(self, part: Tensor, norm: Tensor | None) -> Tensor:
+        x = self.shard.sum(part)
+        return x if norm is None else self.kernels.norm(x, norm, self.eps)
+
+
+class Decoder(CausalModel):
+    def __init__(
+        self, arch: Architecture, weights: WeightSource, kernels: Kernels, context_len: int, shard: Shard
+    ) -> None:
+        super().__init__()
+        check_heads(shard, arch.num_heads, arch.num_kv_heads)
+        self.arch, self.kernels, self.shard = arch, kernels, shard
+        self.vocab_size, self.hidden_size, self.embedding_scale = (
+            arch.vocab_size,
+            arch.hidden_size,
+            arch.embedding_scale,
+        )
+        self.recordable = shard.size == 1
+        source = Parameters(weights, kernels, shard, arch.prefix)
+        self._load_vocabulary(source)
+        rotary = {
+            kind: rotary_table(arch.config, arch.head_size, context_len, kind).to(kernels.device)
+            for kind in set(arch.layer_types)
+        }
+        self.layers = nn.ModuleList(
+            _Layer(arch, source.under(f"model.layers.{index}"), rotary[kind], arch.window if kind == SLIDING else 0)
+            for index, kind in enumerate(arch.layer_types)
+        )
+        self.norm = source.norm("model.norm", arch.hidden_size, arch.norm_offset)
+        for suffix in arch.unused:
+            weights.discard(suffix)
+
+    def _load_vocabulary(self, source: Parameters) -> None:
+        table = source.take("model.embed_tokens.weight", self.vocab_size, self.hidden_size)
+        self.embedding = self.kernels.matrix(table)
+        if self.arch.tied_head:
+            self.head = self.embedding if self.shard.size == 1 else source.vocabulary_rows(table)
+            source.weights.discard("lm_head.weight")
+        else:
+            del table
+            self.head = source.vocabulary_rows(source.take("lm_head.weight", self.vocab_size, self.hidden_size))
+
+    def cache_shape(self, block_size: int) -> CacheShape:
+        kv_heads = max(self.arch.num_kv_heads // self.shard.size, 1)
+        return CacheShape(len(self.layers), kv_heads, self.arch.head_size, block_size)
+
+    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+        x, residual = self.kernels.embed(self.embedding, batch), None
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, residual = layer(x, residual, layer_cache, batch)
+        assert residual is not None
+        return self.kernels.add_norm(x, residual, self.norm, self.arch.eps / self.embedding_scale**2)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.shard.join(self.kernels.linear(hidden, self.head))[:, : self.vocab_size].float().contiguous()

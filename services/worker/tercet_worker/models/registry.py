@@ -1,0 +1,55 @@
+"""Picks a checkpoint's implementation: the native decoder where it can run the model, and transformers' otherwise."""
+
+from tercet.errors import StartupError
+from tercet_worker.kernels.base import Kernels
+from tercet_worker.models.base import CausalModel
+from tercet_worker.models.decoder import Decoder
+from tercet_worker.models.families import FAMILIES, FULL, SLIDING, Config
+from tercet_worker.models.rotary import SCALINGS, read_rope
+from tercet_worker.models.shard import Shard
+from tercet_worker.models.weights import Weights
+from tercet_worker.options import EngineOptions
+
+_LACKING = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+
+
+def is_native(config: Config) -> bool:
+    if (family := FAMILIES.get(config.get("model_type", ""))) is None:
+        return False
+    config = family.complete(config)
+    return (
+        config.get(family.activation_key, family.activation) == family.activation
+        and not any(config.get(feature) for feature in _LACKING)
+        and set(config.get("layer_types") or ()) <= {FULL, SLIDING}
+        and all(read_rope(config, kind)["rope_type"] in SCALINGS for kind in (FULL, SLIDING))
+    )
+
+
+def build(options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int, shard: Shard) -> CausalModel:
+    """For a native model, any `WeightSource` will do. A size that config.json lacks is a KeyError."""
+    config = options.config
+    if is_native(config):
+        family = FAMILIES[config["model_type"]]
+        return Decoder(family.describe(family.complete(config)), weights, kernels, context_len, shard)
+    if shard.size > 1:
+        raise StartupError(
+            f"This {config.get('model_type')} model runs through transformers, which Tercet cannot split; "
+            "set --tensor-parallel-size to 1."
+        )
+    from tercet_worker.models.fallback import TransformersModel  # importing transformers takes seconds
+
+    return TransformersModel(options, weights, kernels, context_len)
+
+
+def head_shape(config: Config) -> tuple[int, int, int]:
+    """Heads, key-value heads and head size. A guess, where a configuration names them in a way of its own."""
+    if family := FAMILIES.get(config.get("model_type", "")):
+        config = family.complete(config)
+
+    def first(*keys: str) -> int | None:
+        return next((value for key in keys if isinstance(value := config.get(key), int) and value > 0), None)
+
+    heads = first("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads") or 8
+    kv_heads = first("num_key_value_heads", "num_kv_heads", "n_head_kv") or (1 if config.get("multi_query") else heads)
+    hidden_size = first("hidden_size", "n_embd", "d_model") or 64 * heads
+    return heads, kv_heads, first("head_dim") or hidden_size // heads
