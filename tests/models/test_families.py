@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cache
+from threading import Barrier
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tercet import checkpoint
+from tercet.errors import StartupError
+from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.models import families, registry
+from tercet_worker.models.shard import WHOLE, Shard
+from tercet_worker.models.weights import Weights
+from tercet_worker.options import EngineOptions
+from tests.support.batches import make_batch
+from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
+from tests.support.models import open_engine, run, worst_error
+
+PROMPT = torch.randint(VOCAB_SIZE, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, FAMILIES[name](folder)
+
+    return save
+
+
+def build(folder, shard=WHOLE, **overrides):
+    config = checkpoint.read_config(folder, overrides)
+    options, weights = EngineOptions(folder, config), Weights(folder, config)
+    model = registry.build(options, weights, ReferenceKernels(torch.device("cpu"), torch.float32), 512, shard)
+    weights.finish()
+    return model
+
+
+def logits_of(model, token_ids=PROMPT, embeds=None):
+    batch = make_batch([(list(range(8)), 0, len(token_ids))], token_ids=token_ids)._replace(embeds=embeds)
+    return model.logits(model(batch, model.kernels.new_cache(model.cache_shape(16), 8)))
+
+
+@pytest.mark.parametrize(("kernels", "tolerance"), [("reference", 1e-4), ("cpu", 0.01)])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_matches_transformers_past_its_window(saved, name, kernels, tolerance):
+    folder, reference = saved(name)
+    prompts = [PROMPT, PROMPT[: WINDOW - 5][::-1]]  # the second leaves its first window while it decodes
+    sampling = Sampling(max_tokens=12, temperature=0, logprobs=5, prompt_logprobs=5)
+    with open_engine(folder, kernels=kernels, max_num_batched_tokens=29) as engine:
+        answers = run(engine, *(Request(index, prompt, sampling) for index, prompt in enumerate(prompts)))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert len(answer.token_ids) == 12
+        assert worst_error(reference, prompt, answer) < tolerance
+
+
+@dataclass(frozen=True)
+class ThreadShard(Shard):
+    parts: list
+    barrier: Barrier
+
+    def gather(self, x):
+        self.parts[self.rank] = x
+        self.barrier.wait()
+        parts = list(self.parts)
+        self.barrier.wait()
+        return parts
+
+    def sum(self, x):
+        return sum(self.gather(x))
+
+    def join(self, x):
+        return torch.cat(self.gather(x), dim=-1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_ranks_together_match_transformers(saved, name, size):
+    folder, reference = saved(name)
+    parts, barrier = [None] * size, Barrier(size, timeout=30)
+    models = [build(folder, ThreadShard(rank, size, parts, barrier)) for rank in range(size)]
+    assert {(model.cache_shape(16).num_kv_heads, model.recordable) for model in models} == {
+        (2, True) if size == 1 else (1, False)
+    }
+    expected = reference(torch.tensor([PROMPT])).logits[0]
+    with ThreadPoolExecutor(size) as threads:
+        for logits in threads.map(logits_of, models):
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_embeddings_divided_by_the_scale_are_inputs_embeds(saved, name):
+    folder, reference = saved(name)
+    model = build(folder)
+    embeds = torch.randn(9, model.hidden_size)
+    logits = logits_of(model, list(range(-1, -10, -1)), embeds / model.embedding_scale)
+    torch.testing.assert_close(logits, reference(inputs_embeds=embeds[None]).logits[0], atol=1e-4, rtol=0)
+    assert model.head is model.embedding
+
+
+def describe(config):
+    family = families.FAMILIES[config["model_type"]]
+    arch = family.describe(family.complete(config))
+    return replace(arch, config={}, window=arch.window * (families.SLIDING in arch.layer_types))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        *((model_type, {}) for model_type in ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text")),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 2}),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 2, "use_sliding_window": True}),
+        ("qwen3", {"use_sliding_window": True}),
+        ("gemma3_text", {"sliding_window": 9, "sliding_window_pattern": 4}),
+    ],
+)
+def test_an_old_sparse_config_means_what_transformers_makes_of_it(model_type, settings):
+    sizes = {"vocab_size": 40000, "hidden_size": 512, "intermediate_size": 8, "num_attention_heads": 64}
+    old = {"model_type": model_type, "num_hidden_layers": 30} | sizes | settings
+    assert describe(old) == describe(AutoConfig.for_model(**deepcopy(old)).to_dict())
+
+
+def test_a_published_gemma_config_gets_its_defaults(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    config, expected = checkpoint.read_config(tmp_path, {}), AutoConfig.from_pretrained(tmp_path).text_config
+    assert describe(config) == describe(expected.to_dict() | {"model_type": "gemma3"})
+    assert checkpoint.context_len(config, None) == expected.max_position_embeddings
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"model_type": "gpt2"},
+        {"model_type": "llama", "hidden_act": "gelu"},
+        {"model_type": "llama", "rope_scaling": {"type": "proportional"}},
+        {"model_type": "qwen3", "layer_types": ["chunked_attention"]},
+        {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0},
+        {"model_type": "gemma3_text", "final_logit_softcapping": 30.0},
+    ],
+)
+def test_what_the_shared_layers_lack_is_not_native(config):
+    assert not registry.is_native(config)
+
+
+@pytest.mark.parametrize(
+    ("size", "overrides", "message"), [(3, {}, "one of: 1, 2, 4"), (2, {"hidden_act": "gelu"}, "cannot split")]
+)
+def test_an_impossible_split_stops_start_up(saved, size, overrides, message):
+    with pytest.raises(StartupError, match=message):
+        build(saved("llama")[0], Shard(0, size), **overrides)
+
+
+@pytest.mark.parametrize(
+    ("config", "shape"),
+    [
+        ({"model_type": "gpt2", "n_head": 12, "n_embd": 768}, (12, 12, 64)),
+        ({"model_type": "gemma3"}, (8, 4, 256)),
+        ({"num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 2880, "head_dim": 64}, (64, 8, 64)),
+        ({}, (8, 8, 64)),
+    ],
+)
+def test_head_shape(config, shape):
+    assert registry.head_shape(config) == shape
+
+
+def test_the_registry_does_not_import_transformers():
+    code = "import sys, tercet_worker.models.registry; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
