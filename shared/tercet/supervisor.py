@@ -78,7 +78,7 @@ def run(settings: ServeSettings) -> None:
         wanted = [(settings.host, settings.port)] + [(_LOOPBACK, 0)] * (1 + settings.num_workers)
         _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in wanted)
         _log.info("Fetching %s", settings.model)
-        ModelFiles.fetch(settings, weights=True)
+        ModelFiles.fetch(settings, weights=settings.load_format != "dummy")
     asyncio.run(_serve(settings, ports[0], ports[1:]))
 
 

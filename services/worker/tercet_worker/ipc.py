@@ -1,4 +1,4 @@
-"""What passes between a worker's gRPC process and its engine process, over a socket pair that only they hold."""
+"""What passes between a worker's gRPC process and its engine processes, over socket pairs that only they hold."""
 
 import pickle
 import struct
@@ -11,20 +11,32 @@ from tercet_worker.options import EngineOptions
 _LENGTH = struct.Struct("<Q")
 
 
+class Seat(NamedTuple):
+    """A rank, and the file descriptors that it inherits to reach the others. A lone rank has none."""
+
+    rank: int = 0
+    links: tuple[int, ...] = ()  # rank 0's sockets to the others, or another's to rank 0
+    rendezvous: int | None = None  # a file that all ranks share
+
+
 class Setup(NamedTuple):
-    """The engine's first order."""
+    """With its `Seat`, each rank's first order."""
 
     options: EngineOptions
     tokenizer_folder: Path
 
 
 class Ready(NamedTuple):
-    """The engine's first message, unless that is a `StartupError`."""
+    """Each rank's first message, unless that is a `StartupError` or a `Crash`."""
 
     context_len: int
     hidden_size: int
     weights_fingerprint: str
     numerics_fingerprint: str
+
+
+class Crash(NamedTuple):
+    traceback: str
 
 
 class Budget(NamedTuple):
@@ -50,6 +62,22 @@ class Orders(NamedTuple):
 class Step(NamedTuple):
     updates: list[Update]
     load: Load
+
+
+class Verdict(NamedTuple):
+    """A guided request's grammar has compiled, unless there is a refusal."""
+
+    request_id: int
+    refusal: str | None
+
+
+class Turn(NamedTuple):
+    """From rank 0 to the others: all that it gave its engine before the step that they are now to take together."""
+
+    orders: list[Orders]
+    verdicts: list[Verdict]
+    last_checksum: int  # of the step before
+    roll_call: bool  # asks for a reply, since an idle step has no collective in which a frozen rank would show
 
 
 def pack(message: object) -> bytes:

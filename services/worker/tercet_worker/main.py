@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 
 def run(settings: WorkerSettings) -> None:
     lifecycle.listen(settings.host, settings.port).close()  # a taken port should fail now, not after loading
-    if not uvloop.run(_serve(settings, ModelFiles.fetch(settings, weights=True))):
+    files = ModelFiles.fetch(settings, weights=settings.load_format != "dummy")
+    if not uvloop.run(_serve(settings, files)):
         sys.exit("tercet: The engine process died.")
 
 

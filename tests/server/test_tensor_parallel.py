@@ -1,0 +1,204 @@
+"""`--tensor-parallel-size`, with real processes on gloo."""
+
+import asyncio
+import contextlib
+import ipaddress
+from collections import defaultdict
+
+import grpc
+import pytest
+from llguidance import LLMatcher
+
+from tercet import rpc
+from tercet.v1 import worker_pb2 as pb
+from tercet.v1.guide_pb2 import Guide
+from tercet.v1.worker_pb2_grpc import WorkerStub
+from tests.support.models import save_tiny_llama
+from tests.support.processes import Tercet, alive, eventually
+from tests.support.tokenizers import save_sentencepiece_style
+
+ENDLESS = pb.Sequence(id=1, prompt_token_ids=[7, 8], sampling=pb.Sampling(max_tokens=8000))
+
+
+def save(folder, **changes):
+    vocab_size = len(save_sentencepiece_style(folder)) | 1
+    save_tiny_llama(folder, vocab_size=vocab_size, max_position_embeddings=8192, **changes)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("tiny"), attention_bias=True, mlp_bias=True)
+
+
+def start(folder, model, size, *flags):
+    (folder / "temporary").mkdir(exist_ok=True)
+    flags = ("--tensor-parallel-size", size, "--max-num-batched-tokens", 48, "--num-gpu-blocks-override", 512, *flags)
+    return Tercet(
+        folder, "worker", model, "--host", "127.0.0.1", *flags, environment={"TMPDIR": str(folder / "temporary")}
+    )
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, tiny):
+    """For tests that leave it alive."""
+    with start(tmp_path_factory.mktemp("pair"), tiny, 2, "--step-timeout", 2) as worker:
+        yield worker
+
+
+def ranks(worker):
+    """In order: rank 0 is started first."""
+    return sorted(worker.descendants(), key=lambda process: (process.create_time(), process.pid))
+
+
+@contextlib.asynccontextmanager
+async def connect(worker):
+    async with rpc.new_channel(worker.ready().address) as channel:
+        call = WorkerStub(channel).Generate()
+        await call.read()
+        yield call
+
+
+async def begin(call, sequence):
+    await call.write(pb.GenerateRequest(starts=[sequence]))
+    while not (await call.read()).updates:
+        pass
+
+
+def mixed_sequences():
+    def sequence(number, length, guide=None, **sampling):
+        prompt = [3 + (number + 7 * place) % 290 for place in range(length)]
+        sampling = pb.Sampling(**{"max_tokens": 24, "logprobs": 0} | sampling)
+        return pb.Sequence(id=number, prompt_token_ids=prompt, sampling=sampling, seed=number, guide=guide)
+
+    def regex(pattern):
+        return Guide(grammar=LLMatcher.grammar_from_regex(pattern), eos_token_ids=[2])
+
+    return [
+        sequence(1, 5),
+        sequence(2, 70, temperature=1, frequency_penalty=0.5),
+        sequence(3, 9, regex("([a-z]{3} [0-9] ){40}"), temperature=0.8),
+        sequence(4, 100, prompt_logprobs=0),
+        sequence(5, 3, Guide(grammar="no grammar", eos_token_ids=[2])),
+        sequence(6, 1, regex("[A-Z]{90}")),
+        sequence(7, 4, top_p=7),
+    ]
+
+
+async def answers(worker):
+    """Each sequence's tokens and ending, and all logprobs. Others come and go meanwhile."""
+    tokens, logprobs, endings = defaultdict(list), defaultdict(list), {}
+    sequences = mixed_sequences()
+    async with connect(worker) as call, asyncio.timeout(60):
+        async with connect(worker) as leaving:
+            await begin(leaving, ENDLESS)
+            await call.write(pb.GenerateRequest(starts=sequences[:4]))
+            abandoned = pb.Sequence(id=2, prompt_token_ids=[5], sampling=ENDLESS.sampling, guide=sequences[2].guide)
+            await leaving.write(pb.GenerateRequest(starts=[abandoned], aborts=[2]))
+        await call.write(pb.GenerateRequest(starts=sequences[4:]))
+        while True:
+            response = await call.read()
+            for update in response.updates:
+                tokens[update.id] += update.token_ids
+                logprobs[update.id] += [place.logprobs[0] for place in (*update.prompt_logprobs, *update.logprobs)]
+                if update.finish_reason:
+                    endings[update.id] = update.finish_reason, update.error
+            if len(endings) == len(sequences) and not response.load.num_running:
+                return tokens, endings, [value for number in sorted(logprobs) for value in logprobs[number]]
+
+
+async def assert_alike(one, two):
+    tokens, endings, logprobs = await answers(one)
+    assert [len(tokens[number]) for number in range(1, 8)] == [24, 24, 24, 24, 0, 24, 0]
+    assert len(logprobs) == 5 * 24 + 99
+    assert await answers(two) == (tokens, endings, pytest.approx(logprobs, abs=5e-3))
+    assert "Traceback" not in two.log
+
+
+async def test_two_ranks_give_the_answers_of_one(tmp_path, tiny, pair):
+    with start(tmp_path, tiny, 1) as one:
+        await assert_alike(one, pair)
+        assert not ranks(one)[0].net_connections("inet")
+
+
+async def test_ranks_can_outnumber_key_value_heads(tmp_path):
+    model = save(tmp_path / "model", num_key_value_heads=1)
+    with start(tmp_path, model, 1) as one, start(tmp_path, model, 2) as two:
+        await assert_alike(one, two)
+
+
+async def test_idle_ranks_sleep_and_keep_to_loopback(pair):
+    def cpu_seconds():
+        return sum(sum(rank.cpu_times()[:2]) for rank in ranks(pair.ready()))
+
+    before = cpu_seconds()
+    await asyncio.sleep(1)
+    assert cpu_seconds() - before < 0.2
+    hosts = {connection.laddr.ip for rank in ranks(pair) for connection in rank.net_connections("inet")}
+    assert hosts
+    assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
+
+
+async def test_a_frozen_rank_is_a_stuck_engine_even_when_idle(pair):
+    async with connect(pair) as call:
+        (frozen := ranks(pair)[1]).suspend()
+        try:
+            async with asyncio.timeout(30):
+                while await call.read() is not grpc.aio.EOF:
+                    pass
+        finally:
+            frozen.resume()
+    assert "--step-timeout" in pair.log
+    async with asyncio.timeout(30):
+        while True:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                async with connect(pair) as call:
+                    return await begin(call, ENDLESS)
+
+
+def assert_ends(worker, family, folder):
+    assert worker.popen.wait(20) == 1
+    assert not any(map(alive, family))
+    assert not [path for path in (folder / "temporary").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(("victim", "when"), [(1, "starting"), (1, "idle"), (0, "in a collective")])
+async def test_the_death_of_a_rank_ends_the_worker(tmp_path, tiny, victim, when):
+    with start(tmp_path, tiny, 2) as worker:
+        eventually(lambda: len(worker.descendants()) == 2)
+        family = ranks(worker)
+        async with contextlib.nullcontext() if when == "starting" else connect(worker) as call:
+            if when == "in a collective":
+                await begin(call, ENDLESS)
+                family[victim].suspend()  # the other runs on until it needs this one
+                await asyncio.sleep(0.2)
+            family[victim].kill()
+            assert_ends(worker, family, tmp_path)
+        assert f"Rank {victim} of the engine" in worker.log
+
+
+async def test_ranks_do_not_outlive_the_grpc_process(tmp_path, tiny):
+    with start(tmp_path, tiny, 2) as worker:
+        async with connect(worker) as call:
+            await begin(call, ENDLESS)
+            waiting, frozen = ranks(worker)
+            frozen.suspend()
+            try:
+                await asyncio.sleep(0.2)
+                worker.popen.kill()
+                eventually(lambda: not alive(waiting))
+            finally:
+                frozen.resume()
+            eventually(lambda: not alive(frozen))
+        assert "Traceback" not in worker.log
+
+
+def test_heads_that_do_not_divide_stop_start_up_with_one_sentence(tmp_path):
+    model = save(tmp_path / "model", num_attention_heads=3, num_key_value_heads=3)
+    with start(tmp_path, model, 2) as worker:
+        eventually(lambda: len(worker.descendants()) == 2)
+        family = ranks(worker)
+        worker.popen.wait(120)
+        assert_ends(worker, family, tmp_path)
+        [sentence] = worker.log.splitlines()
+        assert "--tensor-parallel-size" in sentence
