@@ -7,8 +7,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tercet_worker.kernels.base import NO_TOKEN, CacheShape, Draw
-from tercet_worker.models.rotary import rotary_table
+from tercet_worker.kernels.base import NO_TOKEN, CacheShape, Draw, HeadNorms
 from tests.support.batches import make_batch, shuffled_tables
 
 
@@ -16,53 +15,75 @@ def close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=tolerance, rtol=tolerance)
 
 
+def check(kernels, actual, expected, roundings=2, least=2e-5):
+    """An activation, which may have been rounded a few times on its way."""
+    assert actual.dtype == kernels.activation_dtype
+    close(actual, expected, max(least, roundings * torch.finfo(kernels.activation_dtype).eps))
+
+
 def weights(kernels, rows, columns):
     return (torch.randn(rows, columns) / math.sqrt(columns)).to(kernels.dtype)
+
+
+def activations(kernels, rows, columns, scale=1):
+    return (scale * torch.randn(rows, columns)).to(kernels.activation_dtype)
+
+
+def normalized(x, weight, eps):
+    return weight * x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt()
 
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 1, 1), (1, 576, 960), (7, 33, 17), (13, 64, 95), (300, 1536, 70)]
 )
 def test_linear(kernels, rows, inputs, outputs):
-    weight, bias, x, residual = (
-        weights(kernels, outputs, inputs),
-        torch.randn(outputs),
-        torch.randn(rows, inputs),
-        torch.randn(rows, outputs),
-    )
-    product, device = x.double() @ weight.double().T, kernels.device
-    close(kernels.linear(x.to(device), kernels.matrix(weight)), product)
-    close(kernels.linear(x.to(device), kernels.matrix(weight, bias), residual.to(device)), product + bias + residual)
+    weight, bias = weights(kernels, outputs, inputs), torch.randn(outputs).to(kernels.dtype)
+    x = activations(kernels, rows, inputs)
+    product = x.double() @ weight.double().T
+    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(weight)), product)
+    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(weight, bias)), product + bias)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 64), (25, 40, 101)])
-def test_gated_linear(kernels, rows, inputs, outputs):
-    weight, bias, x = weights(kernels, 2 * outputs, inputs), torch.randn(2 * outputs), torch.randn(rows, inputs)
+def test_gated_linear(kernels, rows, inputs, outputs, activation):
+    weight, bias = weights(kernels, 2 * outputs, inputs), torch.randn(2 * outputs).to(kernels.dtype)
     bias[:2] = torch.tensor([200, -200])  # past where exp overflows
+    bias[outputs] = 8  # a factor near zero would leave 200 times its rounding error
+    x = activations(kernels, rows, inputs)
     gate, up = (x.double() @ weight.double().T + bias).chunk(2, dim=1)
-    close(
-        kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(weight, bias)), gate * gate.sigmoid() * up, 1e-4
-    )
+    if activation == "silu":
+        share = gate.sigmoid()
+    else:
+        share = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+    out = kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(weight, bias), activation)
+    check(kernels, out, gate * share * up, roundings=4)
 
 
 def test_embed(kernels):
     table, token_ids = weights(kernels, 101, 37), list(reversed(range(101)))
+    matrix, dtype = kernels.matrix(table), kernels.activation_dtype
     batch = make_batch([(list(range(7)), 0, 101)], device=kernels.device, token_ids=token_ids)
-    assert torch.equal(kernels.embed(kernels.matrix(table), batch).cpu(), table[token_ids].float())
-    given = torch.randn(2, 37)
-    batch = make_batch([([0], 0, 3)], device=kernels.device, token_ids=[-2, 5, -1])._replace(
-        embeds=given.to(kernels.device)
-    )
-    assert torch.equal(
-        kernels.embed(kernels.matrix(table), batch).cpu(), torch.stack([given[1], table[5].float(), given[0]])
-    )
+    assert torch.equal(kernels.embed(matrix, batch).cpu(), table[token_ids].to(dtype))
+    given = activations(kernels, 2, 37).float()
+    batch = make_batch([([0], 0, 3)], device=kernels.device, token_ids=[-2, 5, -1])
+    out = kernels.embed(matrix, batch._replace(embeds=given.to(kernels.device)))
+    assert torch.equal(out.cpu(), torch.stack([given[1], table[5].float(), given[0]]).to(dtype))
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
 def test_norm(kernels, width):
-    x, weight = torch.randn(19, width) * torch.logspace(-4, 4, 19)[:, None], torch.randn(width)
-    expected = weight * x.double() / (x.double().square().mean(1, keepdim=True) + 1e-5).sqrt()
-    close(kernels.norm(x.to(kernels.device), weight.to(kernels.device), 1e-5), expected)
+    x, weight = activations(kernels, 19, width, torch.logspace(-4, 4, 19)[:, None]), torch.randn(width)
+    check(kernels, kernels.norm(x.to(kernels.device), weight.to(kernels.device), 1e-5), normalized(x, weight, 1e-5))
+
+
+@pytest.mark.parametrize("width", [3, 64, 577])
+def test_add_norm(kernels, width):
+    x, residual = (activations(kernels, 19, width, torch.logspace(-4, 3, 19)[:, None]) for _ in range(2))
+    weight, expected = torch.randn(width), x.double() + residual.double()
+    out, total = kernels.add_norm(*(part.to(kernels.device, copy=True) for part in (x, residual, weight)), 1e-5)
+    check(kernels, total, expected, roundings=1)
+    check(kernels, out, normalized(expected, weight, 1e-5), roundings=3)
 
 
 def test_log_softmax(kernels):
@@ -71,15 +92,57 @@ def test_log_softmax(kernels):
     close(kernels.log_softmax(logits.to(kernels.device)), logits.double().log_softmax(1))
 
 
-def attend(qkv, heads, kv_heads, size, cache_dtype):
-    """One whole sequence. A rotation is a multiplication of complex numbers."""
+def angles(length, width):
+    return torch.arange(length)[:, None] * 1e4 ** -(torch.arange(0, width, 2).double() / width)
+
+
+def rotated(x, width):
+    """`[tokens, heads, size]`. A rotation is a multiplication of complex numbers."""
+    turned = (
+        torch.complex(x[..., : width // 2], x[..., width // 2 : width]) * (1j * angles(len(x), width)[:, None]).exp()
+    )
+    return torch.cat([turned.real, turned.imag, x[..., width:]], dim=2)
+
+
+def attend(qkv, heads, kv_heads, size, cache_dtype, width, norms, window, sinks):
+    """The queries and the output of one whole sequence."""
     q, k, v = qkv.double().view(len(qkv), -1, size).split([heads, kv_heads, kv_heads], dim=1)
-    angles = torch.arange(len(qkv))[:, None, None] * 1e4 ** -(torch.arange(0, size, 2).double() / size)
-    q, k = (torch.complex(*part.chunk(2, dim=2)) * torch.exp(1j * angles) for part in (q, k))
-    q, k = (torch.cat([part.real, part.imag], dim=2) for part in (q, k))
+    if norms:
+        q, k = normalized(q, norms.query_weight.cpu(), norms.eps), normalized(k, norms.key_weight.cpu(), norms.eps)
+    q, k = rotated(q, width), rotated(k, width)
     k, v = (part.to(cache_dtype).double().repeat_interleave(heads // kv_heads, dim=1) for part in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(size) + torch.full((len(qkv),) * 2, -math.inf).triu(1)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v).flatten(1)
+    hidden = torch.full((len(qkv),) * 2, -math.inf)
+    mask = hidden.triu(1) + hidden.tril(-(window or len(qkv)))
+    shares = (torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(size) + mask).exp()
+    totals = shares.sum(2, keepdim=True) + (0 if sinks is None else sinks.cpu().double().exp()[:, None, None])
+    return q.flatten(1), torch.einsum("hqk,khd->qhd", shares / totals, v).flatten(1)
+
+
+def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norms=None, window=0, sinks=None):
+    """Two steps: the starts of some prompts, then their ends beside single tokens."""
+    lengths, cuts, width = [1, 140, 150, 64, 65, 17], [0, 139, 70, 63, 1, 16], size if width is None else width
+    tables, num_blocks = shuffled_tables(lengths, block_size)
+    cache = kernels.new_cache(CacheShape(2, kv_heads, size, block_size), num_blocks)[1]
+    cache.keys.fill_(math.nan)  # whatever a block held before must not matter
+    cache.values.fill_(math.nan)
+    turns = angles(max(lengths), width)
+    rotary = torch.cat([turns.cos(), turns.sin()], dim=1).float().to(kernels.device)
+    inputs = [activations(kernels, length, (heads + 2 * kv_heads) * size) for length in lengths]
+    expected = [attend(qkv, heads, kv_heads, size, kernels.cache_dtype, width, norms, window, sinks) for qkv in inputs]
+
+    for starts, ends in (([0] * len(cuts), cuts), (cuts, lengths)):
+        spans = [(n, start, end) for n, (start, end) in enumerate(zip(starts, ends, strict=True)) if start < end]
+        batch = make_batch([(tables[n], start, end) for n, start, end in spans], block_size, kernels.device)
+        qkv = torch.cat([inputs[n][start:end] for n, start, end in spans]).to(kernels.device)
+        queries = kernels.rotate_and_cache(qkv, rotary, cache, batch, norms)
+        check(kernels, queries, torch.cat([expected[n][0][start:end] for n, start, end in spans]))
+        out = kernels.attention(queries, cache, batch, size**-0.5, window, sinks)
+        least = max(1e-3, torch.finfo(kernels.cache_dtype).eps)
+        check(kernels, out, torch.cat([expected[n][1][start:end] for n, start, end in spans]), 4, least)
+
+
+def head_norms(kernels, size):
+    return HeadNorms(*((0.5 + torch.rand(size)).to(kernels.device) for _ in range(2)), eps=0.1)
 
 
 @pytest.mark.parametrize(
@@ -87,21 +150,28 @@ def attend(qkv, heads, kv_heads, size, cache_dtype):
     [(9, 3, 64, 32), (2, 2, 128, 16), (8, 1, 96, 48), (7, 1, 12, 16), (4, 2, 256, 128)],
 )
 def test_paged_attention_on_ragged_batches(kernels, heads, kv_heads, size, block_size):
-    lengths, cuts = [1, 150, 64, 65, 17], [0, 70, 63, 1, 16]
-    tables, num_blocks = shuffled_tables(lengths, block_size)
-    cache = kernels.new_cache(CacheShape(2, kv_heads, size, block_size), num_blocks)[1]
-    cache.keys.fill_(math.nan)  # whatever a block held before must not matter
-    cache.values.fill_(math.nan)
-    rotary = rotary_table({}, size, max(lengths)).to(kernels.device)
-    inputs = [torch.randn(length, (heads + 2 * kv_heads) * size) for length in lengths]
-    expected = [attend(qkv, heads, kv_heads, size, kernels.cache_dtype) for qkv in inputs]
+    check_attention(kernels, heads, kv_heads, size, block_size)
 
-    for starts, ends in (([0] * 5, cuts), (cuts, lengths)):
-        spans = [(n, start, end) for n, (start, end) in enumerate(zip(starts, ends, strict=True)) if start < end]
-        batch = make_batch([(tables[n], start, end) for n, start, end in spans], block_size, kernels.device)
-        qkv = torch.cat([inputs[n][start:end] for n, start, end in spans]).to(kernels.device)
-        out = kernels.attention(kernels.rotate_and_cache(qkv, rotary, cache, batch), cache, batch, size**-0.5)
-        close(out, torch.cat([expected[n][start:end] for n, start, end in spans]), 1e-3)
+
+@pytest.mark.parametrize(("size", "width"), [(64, 0), (64, 16), (96, 38), (128, 96)])
+def test_partial_rotation(kernels, size, width):
+    check_attention(kernels, 2, 1, size, 16, width=width)
+
+
+@pytest.mark.parametrize(("size", "width"), [(64, 0), (96, 24), (128, 128)])
+def test_head_norms(kernels, size, width):
+    check_attention(kernels, 4, 2, size, 16, width=width, norms=head_norms(kernels, size))
+
+
+@pytest.mark.parametrize(("window", "block_size"), [(1, 16), (5, 32), (16, 16), (37, 16), (70, 48), (1000, 16)])
+def test_sliding_window(kernels, window, block_size):
+    check_attention(kernels, 2, 1, 64, block_size, window=window)
+
+
+@pytest.mark.parametrize(("size", "window"), [(64, 0), (256, 21)])
+def test_sinks(kernels, size, window):
+    sinks = torch.tensor([-200, -1, 0.5, 2, 4, 200], device=kernels.device)  # the ends are past where exp overflows
+    check_attention(kernels, 6, 2, size, 16, window=window, sinks=sinks)
 
 
 @pytest.mark.parametrize(
@@ -130,11 +200,13 @@ def test_sampling_follows_the_distribution_of_transformers(kernels, temperature,
         scores = warper(None, scores)
     expected = scores.softmax(1)[0]
 
-    count = 2000  # evenly spaced numbers give each token its share to within one draw
+    count = 20 if kernels.name == "triton" and kernels.device.type == "cpu" else 2000  # its interpreter is slow
+    # Evenly spaced numbers give each token its share to within one draw.
     draws = [Draw(temperature, min_p, top_k, top_p, n / count) for n in range(count)] + [
         Draw(temperature, min_p, top_k, top_p, 1 - 2**-53)
     ]
-    tokens = torch.tensor(kernels.sample(logits.repeat(count + 1, 1).to(kernels.device), draws))
+    tokens = kernels.sample(logits.repeat(count + 1, 1).to(kernels.device), draws).cpu()
+    assert tokens.dtype == torch.int64
     assert expected[tokens].min() > 0
     assert (tokens[:-1].bincount(minlength=1003) - count * expected).abs().max() <= 1.01
 
@@ -142,8 +214,8 @@ def test_sampling_follows_the_distribution_of_transformers(kernels, temperature,
 def test_greedy_takes_the_first_of_equals_and_broken_rows_give_no_token(kernels):
     logits = torch.zeros(4, 50)
     logits[0, [20, 49]], logits[1, 33], logits[2, 7], logits[3] = 1, math.nan, math.inf, -math.inf
-    assert kernels.sample(logits.to(kernels.device), [Draw(0, 0, 0, 1, 0.9)] * 4) == [20, *[NO_TOKEN] * 3]
-    assert kernels.sample(logits.to(kernels.device), [Draw(1, 0, 1, 0.5, 0.9)] * 4) == [49, *[NO_TOKEN] * 3]
+    assert kernels.sample(logits.to(kernels.device), [Draw(0, 0, 0, 1, 0.9)] * 4).tolist() == [20, *[NO_TOKEN] * 3]
+    assert kernels.sample(logits.to(kernels.device), [Draw(1, 0, 1, 0.5, 0.9)] * 4).tolist() == [49, *[NO_TOKEN] * 3]
 
 
 @pytest.mark.parametrize("width", [5, 16, 1003])

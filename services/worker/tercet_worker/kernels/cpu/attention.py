@@ -4,11 +4,13 @@ A block holds one head's float16 keys as `[head_size, block_size]` and its value
 attention's products then run along the lanes, and neither needs a sum across them.
 """
 
+import math
+
 from tercet_worker.kernels.cpu.native import Floats, Ints, Record, ceil_div, floats_at, halves_at, ints_at, kernel
-from tercet_worker.kernels.cpu.rowwise import exponentiate, highest
+from tercet_worker.kernels.cpu.rowwise import exponentiate, highest, normalize
 from tercet_worker.kernels.cpu.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
 from tercet_worker.kernels.cpu.tiles import key_tile, value_tile
-from tercet_worker.kernels.cpu.vectors import load, load_first, splat, store, store_first, to_half
+from tercet_worker.kernels.cpu.vectors import exp, lane_max, load, load_first, splat, store, store_first, to_half
 
 
 def scratch_floats(head_size: int, max_length: int) -> int:
@@ -22,17 +24,17 @@ def scratch_ints(max_length: int) -> int:
 
 @kernel
 def rotate_and_cache(op: Record, step: Record, row: int, rotated: Floats) -> None:
-    size, half = op.head_size, op.head_size // 2
+    size = op.head_size
     x, queries = floats_at(op.x) + row * op.x_stride, floats_at(op.out) + row * op.out_stride
-    angles = floats_at(op.weight) + ints_at(step.positions)[row] * size
+    angles = floats_at(op.rotary) + ints_at(step.positions)[row] * op.rotary_stride
     for start in range(0, op.out_width, size):
-        _rotate(queries + start, x + start, angles, half)
+        _rotate(op, queries + start, x + start, angles, op.weight)
     slot = ints_at(step.slots)[row]
     offset = slot % op.block_size
     for head in range(op.num_kv_heads):
         block = slot // op.block_size * op.block_stride + head * size * op.block_size
         keys, values = halves_at(op.keys) + block + offset, halves_at(op.values) + block + offset * size
-        _rotate(rotated, x + op.out_width + head * size, angles, half)
+        _rotate(op, rotated, x + op.out_width + head * size, angles, op.key_weight)
         value = x + op.out_width + (op.num_kv_heads + head) * size
         for i in range(size):
             keys[i * op.block_size] = to_half(rotated[i])
@@ -41,7 +43,14 @@ def rotate_and_cache(op: Record, step: Record, row: int, rotated: Floats) -> Non
 
 
 @kernel
-def _rotate(out: Floats, x: Floats, angles: Floats, half: int) -> None:
+def _rotate(op: Record, out: Floats, x: Floats, angles: Floats, norm_weight: int) -> None:
+    size, half = op.head_size, op.rotary_width // 2
+    if norm_weight:
+        normalize(out, x, floats_at(norm_weight), size, op.scalar)
+        x = out
+    else:
+        for i in range(op.rotary_width, size, LANES):
+            store_first(out + i, size - i, load_first(x + i, size - i, 0.0))
     for i in range(0, half, LANES):
         count = half - i
         low, high = load_first(x + i, count, 0.0), load_first(x + half + i, count, 0.0)
@@ -69,24 +78,33 @@ def attend(op: Record, step: Record, task: int, scratch: Floats, offsets: Ints) 
     head, row = task // per_head, task % per_head * task_rows
     last = min(row + task_rows, step.rows)
     group = op.out_width // (op.head_size * op.num_kv_heads)
-    row_starts, sequence = ints_at(step.row_starts), 0
+    positions, row_starts, sequence = ints_at(step.positions), ints_at(step.row_starts), 0
     while row < last:
         while row_starts[sequence + 1] <= row:
             sequence += 1
         end = min(last, row_starts[sequence + 1])
         block_ids = ints_at(step.block_ids) + ints_at(step.block_starts)[sequence]
-        _locate_keys(op, offsets, block_ids, ints_at(step.positions)[end - 1] + 1)
+        _locate_keys(op, offsets, block_ids, _oldest_visible(op, positions[row]), positions[end - 1] + 1)
         for first in range(row * group, end * group, ATTENTION_ROWS):
             count = min(ATTENTION_ROWS, end * group - first)
-            _attend_tile(op, ints_at(step.positions), head, group, first, count, block_ids, offsets, scratch)
+            _attend_tile(op, positions, head, group, first, count, block_ids, offsets, scratch)
         row = end
 
 
 @kernel
-def _locate_keys(op: Record, offsets: Ints, block_ids: Ints, length: int) -> None:
-    """Where each vector of keys starts. The last is repeated for tiles, and prefetches, that run past the end."""
-    count = 0
-    for block in range(ceil_div(length, op.block_size)):
+def _oldest_visible(op: Record, position: int) -> int:
+    return max(position + 1 - op.window, 0) if op.window else 0
+
+
+@kernel
+def _locate_keys(op: Record, offsets: Ints, block_ids: Ints, oldest: int, length: int) -> None:
+    """Where each vector of keys starts, from the block that holds `oldest`.
+
+    The last is repeated for tiles, and prefetches, that run past the end.
+    """
+    first_block = oldest // op.block_size
+    count = first_block * op.block_size // LANES
+    for block in range(first_block, ceil_div(length, op.block_size)):
         for offset in range(0, op.block_size, LANES):
             if count * LANES < length:
                 offsets[count] = block_ids[block] * op.block_stride + offset
@@ -109,7 +127,10 @@ def _attend_tile(
 ) -> None:
     """`count` queries of one sequence, from number `first`. Query `q` is head `q % group` of row `q // group`."""
     size = op.head_size
-    length = positions[(first + count - 1) // group] + 1
+    oldest = _oldest_visible(op, positions[first // group])
+    # Scores are numbered from `origin`. It is a whole number of vectors, so a token's lane is the same in every tile.
+    origin = oldest // LANES * LANES
+    length = positions[(first + count - 1) // group] + 1 - origin
     stride = ceil_div(length, ATTENTION_WIDTH) * ATTENTION_WIDTH + LANES  # the extra vector avoids cache aliasing
     scores = mixed + ATTENTION_ROWS * ATTENTION_WIDTH
     totals = scores + ATTENTION_ROWS * stride
@@ -123,18 +144,29 @@ def _attend_tile(
 
     keys = halves_at(op.keys) + head * size * op.block_size
     for start in range(0, length, ATTENTION_WIDTH):
-        key_tile(scores + start, stride, queries, count, size, keys, offsets + start // LANES, op.block_size)
+        key_tile(scores + start, stride, queries, count, size, keys, offsets + (origin + start) // LANES, op.block_size)
 
     for index in range(count):
-        weights, visible = scores + index * stride, positions[(first + index) // group] + 1
-        totals[index] = exponentiate(weights, weights, visible, highest(weights, visible), op.scalar)
-        # The tile's later tokens weigh exactly nothing, so they leave this row's sums as decode would find them.
+        weights, position = scores + index * stride, positions[(first + index) // group]
+        visible = position + 1 - origin
+        # Tokens before the window and after this one weigh exactly nothing, which leaves the sums as decode finds them.
+        for i in range(_oldest_visible(op, position) - origin):
+            weights[i] = -math.inf
+        top = highest(weights, visible)
+        totals[index] = exponentiate(weights, weights, visible, top, op.scalar)
+        if op.weight:  # where exp saturates, the sink has left the values no share to speak of
+            sink = floats_at(op.weight)[head * group + (first + index) % group]
+            totals[index] += lane_max(exp(splat(sink - top * op.scalar)))
         for i in range(ceil_div(visible, LANES) * LANES, length, LANES):
             store(weights + i, splat(0.0))
 
+    # Value tiles number the tokens from the start of the first block that they read.
+    blocks, skipped = block_ids + oldest // op.block_size, oldest % op.block_size
+    lead = origin - (oldest - skipped)
+    shares, end = scores + -lead, length + lead
     for start in range(0, size, ATTENTION_WIDTH):
         values = halves_at(op.values) + head * size * op.block_size + start
-        value_tile(mixed, scores, stride, count, length, values, size, block_ids, op.block_stride, op.block_size)
+        value_tile(mixed, shares, stride, count, skipped, end, values, size, blocks, op.block_stride, op.block_size)
         for index in range(count):
             row, column = (first + index) // group, (head * group + (first + index) % group) * size + start
             out, total = floats_at(op.out) + row * op.out_stride + column, splat(totals[index])

@@ -7,7 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, CacheShape, Draw, Forward, Kernels, LayerCache, Matrix
+from tercet_worker.kernels.base import (
+    Activation,
+    Batch,
+    CacheShape,
+    Draw,
+    Forward,
+    HeadNorms,
+    Kernels,
+    LayerCache,
+    Matrix,
+)
 from tercet_worker.kernels.cpu import attention, instruction, linear, sampling, target
 from tercet_worker.kernels.cpu.instruction import Instruction
 from tercet_worker.kernels.cpu.memory import Activations, Arena, huge_pages
@@ -18,18 +28,21 @@ _FORMATS = {
     torch.float16: instruction.FLOAT16,
     torch.float32: instruction.FLOAT32,
 }
+_ACTIVATIONS = {"silu": instruction.SILU, "gelu_tanh": instruction.GELU_TANH}
 
 
 @dataclass
 class _Recording:
     activations: Activations = field(default_factory=Activations)
     instructions: list[Instruction] = field(default_factory=list)
+    # What the instructions point to. Not the tensors themselves: holding an activation would stop its buffer's reuse.
+    storages: list[torch.UntypedStorage] = field(default_factory=list)
 
 
 class _Replay:
-    def __init__(self, team: Team, recording: _Recording, result: Tensor, forward: Forward) -> None:
+    def __init__(self, team: Team, recording: _Recording, result: Tensor) -> None:
         self._team, self._program, self._result = team, Program(recording.instructions), result
-        self._owners = (recording, forward)  # of the memory that the program points to
+        self._recording = recording  # owns the memory that the program points to
 
     def __call__(self, batch: Batch) -> Tensor:
         rows = batch.token_ids.shape[0]
@@ -61,11 +74,11 @@ class CpuKernels(Kernels):
         self._team.close()
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        padded = linear.pad_rows(weight, target.PANEL)
+        padded = linear.pad_rows(weight.detach(), target.PANEL)
         packed = self._weights.take((len(padded) // target.PANEL, weight.shape[1], target.PANEL), self.dtype)
         linear.pack(padded, packed)
         if bias is not None:
-            bias = linear.pad_rows(bias.to(torch.float32, copy=True), target.PANEL)
+            bias = linear.pad_rows(bias.detach().to(torch.float32, copy=True), target.PANEL)
         return Matrix(packed, bias, len(weight))
 
     def gated_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -87,34 +100,66 @@ class CpuKernels(Kernels):
     def capture(self, forward: Forward, max_rows: int) -> Forward:
         recording = self._recording = _Recording()
         try:
-            result = forward(Batch(*(torch.empty(max_rows, dtype=torch.int64) for _ in Batch._fields)))
+            blank = torch.empty(max_rows, dtype=torch.int64)
+            result = forward(Batch(blank, blank, blank, blank, blank, blank))
         finally:
             self._recording = None
-        return _Replay(self._team, recording, result, forward)
+        return _Replay(self._team, recording, result)
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         return self._emit(instruction.EMBED, len(batch.token_ids), table.weight.shape[1], batch, **_weights(table))
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._emit(instruction.NORM, x.shape[0], x.shape[1], **_input(x), weight=_address(weight), scalar=eps)
+        operands = _input(x) | {"weight": _checked(weight, x.shape[1]), "scalar": eps}
+        return self._emit(instruction.NORM, x.shape[0], x.shape[1], **operands)
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        operands = _input(x) | _weights(matrix)
-        if residual is not None:
-            operands |= {"residual": _address(residual), "residual_stride": residual.stride(0)}
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        operands = _input(x) | {"weight": _checked(weight, x.shape[1]), "scalar": eps}
+        rows, width = x.shape
+        total = self._output(rows, width)
+        operands |= {"residual": _checked(residual, rows, width), "residual_stride": residual.stride(0), "total": total}
+        return self._emit(instruction.NORM, rows, width, **operands), total
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        operands = _input(x, matrix.weight.shape[1]) | _weights(matrix)
         return self._emit(instruction.LINEAR, x.shape[0], matrix.out_features, **operands)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._emit(instruction.GATED_LINEAR, x.shape[0], matrix.out_features, **_input(x), **_weights(matrix))
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
+        operands = _input(x, matrix.weight.shape[1]) | _weights(matrix) | {"activation": _ACTIVATIONS[activation]}
+        return self._emit(instruction.GATED_LINEAR, x.shape[0], matrix.out_features, **operands)
 
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        width = qkv.shape[1] - 2 * cache.shape.num_kv_heads * cache.shape.head_size
-        operands = _input(qkv) | _cache(cache)
-        return self._emit(instruction.ROTATE, qkv.shape[0], width, batch, **operands, weight=_address(rotary))
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
+        operands, size = _input(qkv) | _cache(cache), cache.shape.head_size
+        width = qkv.shape[1] - 2 * cache.shape.num_kv_heads * size
+        _count_query_heads(width, cache.shape)
+        if turned := rotary.shape[1]:
+            if turned % 2 or turned > size:
+                raise ValueError(f"a rotary table of width {turned} does not fit heads of size {size}")
+            operands |= {"rotary": _checked(rotary), "rotary_stride": rotary.stride(0), "rotary_width": turned}
+        if norms:
+            operands |= {"weight": _checked(norms.query_weight, size), "key_weight": _checked(norms.key_weight, size)}
+            operands["scalar"] = norms.eps
+        return self._emit(instruction.ROTATE, qkv.shape[0], width, batch, **operands)
 
-    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if window < 0:
+            raise ValueError(f"a window of {window} tokens")
+        operands = _input(queries) | _cache(cache) | {"scalar": scale, "window": window}
         rows, width = queries.shape
-        return self._emit(instruction.ATTEND, rows, width, batch, **_input(queries), **_cache(cache), scalar=scale)
+        heads = _count_query_heads(width, cache.shape)
+        if sinks is not None:
+            operands["weight"] = _checked(sinks, heads)
+        return self._emit(instruction.ATTEND, rows, width, batch, **operands)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
@@ -123,49 +168,73 @@ class CpuKernels(Kernels):
 
     def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
         numbers, masks = np.array(rows), np.frombuffer(bits, np.uint8).reshape(len(rows), -(-logits.shape[1] // 8))
-        operands = (_address(logits), logits.stride(0), logits.shape[1], masks.ctypes.data, masks.shape[1])
+        operands = (_checked(logits).data_ptr(), logits.stride(0), logits.shape[1], masks.ctypes.data, masks.shape[1])
         self._team.run(Program([Instruction(instruction.RESTRICT, *operands, weight=numbers.ctypes.data)]), len(rows))
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         rows, width = logits.shape
         if len(draws) != rows:
             raise ValueError(f"{len(draws)} draws for {rows} rows")
         self._team.reserve(width + sampling.PADDING, width)
         records, tokens = np.array(draws, instruction.DRAW), torch.empty(rows, dtype=torch.int64)
-        choose = Instruction(instruction.SAMPLE, tokens.data_ptr(), **_input(logits), weight=records.ctypes.data)
-        self._team.run(Program([choose]), rows)
-        return tokens.tolist()
+        operands = _addresses(_input(logits)) | {"weight": records.ctypes.data}
+        self._team.run(Program([Instruction(instruction.SAMPLE, tokens.data_ptr(), **operands)]), rows)
+        return tokens
+
+    def _output(self, rows: int, width: int) -> Tensor:
+        if self._recording:
+            return self._recording.activations.take(rows, width)
+        return torch.empty((rows, width), dtype=torch.float32)
 
     def _emit(self, operation: int, rows: int, width: int, batch: Batch | None = None, /, **operands: Any) -> Tensor:
-        recording = self._recording
-        out = recording.activations.take(rows, width) if recording else torch.empty((rows, width), dtype=torch.float32)
-        made = Instruction(operation, out.data_ptr(), out.stride(0), width, **operands)
-        if recording:
+        """The operands are an instruction's fields, with tensors in place of addresses."""
+        if batch and batch.positions.shape[0] != rows:
+            raise ValueError(f"{rows} rows for a batch of {batch.positions.shape[0]}")
+        out = self._output(rows, width)
+        made = Instruction(operation, out.data_ptr(), out.stride(0), width, **_addresses(operands))
+        if recording := self._recording:
             recording.instructions.append(made)
-        elif rows:
+            recording.storages += [part.untyped_storage() for part in operands.values() if isinstance(part, Tensor)]
+        elif rows and width:
             self._team.run(Program([made]), rows, batch)
         return out
 
 
-def _address(tensor: Tensor) -> int:
-    if tensor.dtype != torch.float32 or tensor.stride(-1) != 1:
-        raise TypeError("the cpu kernels take float32 tensors with unbroken rows")
-    return tensor.data_ptr()
+def _addresses(operands: dict[str, Any]) -> dict[str, Any]:
+    return {name: part.data_ptr() if isinstance(part, Tensor) else part for name, part in operands.items()}
 
 
-def _input(x: Tensor) -> dict[str, Any]:
-    return {"x": _address(x), "x_stride": x.stride(0), "x_width": x.shape[1]}
+def _checked(tensor: Tensor, *shape: int) -> Tensor:
+    """The kernels trust their addresses, so a tensor of the wrong kind would be read out of bounds."""
+    if tensor.dtype != torch.float32 or not tensor.is_cpu or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
+        raise TypeError("the cpu kernels take float32 tensors in main memory, with unbroken rows")
+    if shape and tensor.shape != shape:
+        raise ValueError(f"expected a tensor of shape {shape}, not {tuple(tensor.shape)}")
+    return tensor
+
+
+def _count_query_heads(width: int, shape: CacheShape) -> int:
+    if width <= 0 or width % (shape.num_kv_heads * shape.head_size):
+        raise ValueError(f"queries of width {width} do not fit {shape.num_kv_heads} heads of size {shape.head_size}")
+    return width // shape.head_size
+
+
+def _input(x: Tensor, width: int | None = None) -> dict[str, Any]:
+    shape = x.shape
+    if len(shape) != 2 or width not in (None, shape[1]):
+        raise ValueError(f"expected a tensor of shape (rows, {width or 'features'}), not {tuple(shape)}")
+    return {"x": _checked(x), "x_stride": x.stride(0), "x_width": shape[1]}
 
 
 def _weights(matrix: Matrix) -> dict[str, Any]:
-    bias = 0 if matrix.bias is None else _address(matrix.bias)
-    return {"weight": matrix.weight.data_ptr(), "weight_format": _FORMATS[matrix.weight.dtype], "bias": bias}
+    bias = 0 if matrix.bias is None else _checked(matrix.bias)
+    return {"weight": matrix.weight, "weight_format": _FORMATS[matrix.weight.dtype], "bias": bias}
 
 
 def _cache(cache: LayerCache) -> dict[str, Any]:
     return {
-        "keys": cache.keys.data_ptr(),
-        "values": cache.values.data_ptr(),
+        "keys": cache.keys,
+        "values": cache.values,
         "block_stride": cache.keys.stride(0),
         "block_size": cache.shape.block_size,
         "num_kv_heads": cache.shape.num_kv_heads,

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import from_dtype
 
-from tercet_worker.kernels.base import Batch, Draw
+from tercet_worker.kernels.base import Draw
 from tercet_worker.kernels.cpu.native import record_reader
 
 EMBED, NORM, LINEAR, GATED_LINEAR, ROTATE, ATTEND, LOG_SOFTMAX, RESTRICT, SAMPLE = range(9)
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
+SILU, GELU_TANH = range(2)
 
 
 class Instruction(NamedTuple):
@@ -22,11 +23,20 @@ class Instruction(NamedTuple):
     x: int = 0
     x_stride: int = 0
     x_width: int = 0
-    weight: int = 0  # a packed matrix, a norm's weights, the rotary table, row numbers, or the draws
+    weight: int = (
+        0  # a packed matrix, a norm's weights, the queries' norm weights, the sinks, row numbers, or the draws
+    )
     weight_format: int = 0
     bias: int = 0
-    residual: int = 0
+    activation: int = 0
+    residual: int = 0  # a norm adds this to x...
     residual_stride: int = 0
+    total: int = 0  # ...and keeps the sum here, with the stride of out
+    rotary: int = 0
+    rotary_stride: int = 0
+    rotary_width: int = 0
+    key_weight: int = 0
+    window: int = 0
     keys: int = 0
     values: int = 0
     block_stride: int = 0
@@ -38,7 +48,8 @@ class Instruction(NamedTuple):
 
 INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
 DRAW = np.dtype(list(Draw.__annotations__.items()))
-STEP = np.dtype([(name, int) for name in ("rows", "sequences", *Batch._fields)])
+BATCH_ARRAYS = ("token_ids", "positions", "slots", "row_starts", "block_starts", "block_ids", "embeds")
+STEP = np.dtype([(name, int) for name in ("rows", "sequences", *BATCH_ARRAYS)])
 """What changes from one run of a program to the next."""
 
 instruction_at = record_reader(from_dtype(INSTRUCTION))

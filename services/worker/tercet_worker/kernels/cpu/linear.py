@@ -3,19 +3,23 @@
 A matrix is stored as `[panels, in_features, PANEL]`, so that a tile reads one unbroken stream of memory.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.cpu.instruction import BFLOAT16, FLOAT16, FLOAT32, GATED_LINEAR
+from tercet_worker.kernels.cpu.instruction import BFLOAT16, FLOAT16, FLOAT32, GATED_LINEAR, GELU_TANH
 from tercet_worker.kernels.cpu.native import Floats, Record, ceil_div, floats_at, halves_at, ints_at, kernel
 from tercet_worker.kernels.cpu.target import LANES, LINEAR_ROWS, PANEL
 from tercet_worker.kernels.cpu.tiles import weight_tile
-from tercet_worker.kernels.cpu.vectors import exp, float_from_bits, from_half, load, load_first, splat, store_first
+from tercet_worker.kernels.cpu.vectors import Vector, exp, float_from_bits, fma, from_half, load, splat, store_first
 
 SCRATCH_FLOATS = LINEAR_ROWS * PANEL
 _BAND_FLOATS = 96 * 1024
 """Inputs are taken in bands of rows about this large, which stay in the L2 cache while the weights pass by."""
 _PREFETCH_BYTES = 4096
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def pad_rows(weight: Tensor, multiple: int) -> Tensor:
@@ -85,16 +89,20 @@ def _finish_row(op: Record, sums: Floats, row: int, first: int) -> None:
             if op.bias:
                 gate, up = gate + load(bias + offset), up + load(bias + offset + LANES)
             column = (first + offset) // 2
-            store_first(out + column, op.out_width - column, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+            store_first(out + column, op.out_width - column, _activate(gate, op.activation) * up)
     else:
-        residual = floats_at(op.residual) + row * op.residual_stride
         for offset in range(0, PANEL, LANES):
             value, column = load(sums + offset), first + offset
             if op.bias:
                 value = value + load(bias + offset)
-            if op.residual:
-                value = value + load_first(residual + column, op.out_width - column, 0.0)
             store_first(out + column, op.out_width - column, value)
+
+
+@kernel
+def _activate(x: Vector, activation: int) -> Vector:
+    """Both are `x * sigmoid(something)`, since `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    inner = x * fma(x * x, splat(_GELU_CUBIC), splat(_GELU_LINEAR)) if activation == GELU_TANH else x
+    return x / (splat(1.0) + exp(splat(0.0) - inner))
 
 
 @kernel

@@ -37,16 +37,27 @@ def exponentiate(out: Floats, x: Floats, count: int, shift: float, scale: float)
 
 
 @kernel
-def norm(op: Record, row: int) -> None:
-    x, out, width = floats_at(op.x) + row * op.x_stride, floats_at(op.out) + row * op.out_stride, op.x_width
+def normalize(out: Floats, x: Floats, weight: Floats, width: int, eps: float) -> None:
     squares = splat(0.0)
     for i in range(0, width, LANES):
         value = load_first(x + i, width - i, 0.0)
         squares = fma(value, value, squares)
-    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + op.scalar))
+    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + eps))
     for i in range(0, width, LANES):
-        weight = load_first(floats_at(op.weight) + i, width - i, 0.0)
-        store_first(out + i, width - i, load_first(x + i, width - i, 0.0) * scale * weight)
+        count = width - i
+        store_first(out + i, count, load_first(x + i, count, 0.0) * scale * load_first(weight + i, count, 0.0))
+
+
+@kernel
+def norm(op: Record, row: int) -> None:
+    x, width = floats_at(op.x) + row * op.x_stride, op.x_width
+    if op.residual:
+        residual, total = floats_at(op.residual) + row * op.residual_stride, floats_at(op.total) + row * op.out_stride
+        for i in range(0, width, LANES):
+            count = width - i
+            store_first(total + i, count, load_first(x + i, count, 0.0) + load_first(residual + i, count, 0.0))
+        x = total
+    normalize(floats_at(op.out) + row * op.out_stride, x, floats_at(op.weight), width, op.scalar)
 
 
 @kernel

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import operator
 import os
 import threading
 from array import array
@@ -15,11 +16,12 @@ from numba import config, njit
 
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.cpu import interpreter, target
-from tercet_worker.kernels.cpu.instruction import INSTRUCTION, Instruction
+from tercet_worker.kernels.cpu.instruction import BATCH_ARRAYS, INSTRUCTION, Instruction
 from tercet_worker.kernels.cpu.native import INT, OPTIONS, VOID
 
 _log = logging.getLogger(__name__)
-_NO_BATCH = (0,) * (1 + len(Batch._fields))
+_NO_BATCH = (0,) * (1 + len(BATCH_ARRAYS))
+_arrays_of = operator.attrgetter(*BATCH_ARRAYS)
 
 
 @functools.cache
@@ -83,7 +85,7 @@ class Team:
             self._counters = torch.empty(needed, dtype=torch.int64)
         memory = (self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0), self._float_bytes)
         arrays = (
-            (batch.row_starts.numel() - 1, *(0 if part is None else part.data_ptr() for part in batch))
+            (batch.row_starts.numel() - 1, *(0 if part is None else part.data_ptr() for part in _arrays_of(batch)))
             if batch
             else _NO_BATCH
         )

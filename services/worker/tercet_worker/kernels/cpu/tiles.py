@@ -167,13 +167,14 @@ def key_tile(
         tile.store(scores, scores_stride)
 
 
-@primitive(VOID, FLOATS, FLOATS, INT, INT, INT, HALVES, INT, INTS, INT, INT)
+@primitive(VOID, FLOATS, FLOATS, INT, INT, INT, INT, HALVES, INT, INTS, INT, INT)
 def value_tile(
     builder: Builder,
     out: Value,
     weights: Value,
     weights_stride: Value,
     rows: Value,
+    skipped: Value,
     length: Value,
     values: Value,
     head_size: Value,
@@ -181,7 +182,10 @@ def value_tile(
     block_stride: Value,
     block_size: Value,
 ) -> None:
-    """`out[rows, ATTENTION_WIDTH] = weights[rows, length] @ values`, with the values in blocks."""
+    """`out[rows, ATTENTION_WIDTH] = weights[rows, skipped:length] @ values[skipped:length]`
+
+    The values are in blocks, and `skipped` is less than one of them.
+    """
     load_row = _plain_row(emit_load_halves, ATTENTION_VECTORS)
     last = builder.sdiv(builder.sub(length, I64(1)), block_size)
 
@@ -196,7 +200,8 @@ def value_tile(
         with cgutils.for_range(builder, builder.add(last, I64(1))) as blocks:
             block, following = block_at(blocks.index), block_at(smaller(builder.add(blocks.index, I64(1)), last))
             start = builder.mul(blocks.index, block_size)
-            with cgutils.for_range(builder, smaller(block_size, builder.sub(length, start))) as tokens:
+            first = builder.select(builder.icmp_signed("==", blocks.index, I64(0)), skipped, I64(0))
+            with cgutils.for_range(builder, smaller(block_size, builder.sub(length, start)), first) as tokens:
                 ahead = _step(builder, following, tokens.index, head_size)
                 for offset in range(0, ATTENTION_WIDTH, _CACHE_LINE // 2):
                     emit_prefetch(builder, builder.gep(ahead, [I64(offset)]))
