@@ -94,9 +94,10 @@ def cut_off(folder):
     ("damage", "options", "message"),
     [
         (change_config(model_type="mamba"), {}, "'mamba' is not supported"),
-        (change_config(quantization_config={"quant_method": "awq"}), {}, "Quantized"),
-        (change_config(hidden_act="gelu"), {}, "gelu"),
-        (change_config(rope_parameters={"rope_type": "longrope"}), {}, "longrope"),
+        (change_config(quantization_config={"quant_method": "awq"}), {}, "the awq format are not supported"),
+        (change_config(hidden_act="unheard_of"), {}, "unheard_of"),
+        (change_config(rope_parameters={"rope_type": "longrope"}), {}, "lacks 'short_factor'"),
+        (change_config(rope_parameters={"rope_type": "unheard_of"}), {}, "unheard_of"),
         (change_config(intermediate_size=7), {}, r"gate_proj.weight is \[100, 72\]"),
         (change_config(num_hidden_layers=1), {}, "no use for model.layers.1"),
         (change_weights(lambda tensors: tensors.pop("model.norm.weight")), {}, "lacks model.norm.weight"),

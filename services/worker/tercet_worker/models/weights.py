@@ -3,9 +3,9 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,9 +13,28 @@ from torch import Tensor
 
 from tercet.checkpoint import read_json
 from tercet.errors import StartupError
+from tercet_worker.models.quantized import quantization_of, unsupported, widen_fp8, widen_mxfp4
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_FP8 = ("F8_E4M3", "F8_E5M2")
 _SAMPLED_VALUES = 1024
+# Activations and the cache are never quantized here.
+_UNUSED_SCALES = (
+    *(f".{part}_scale" for part in ("input", "output", "q", "k", "v", "kv", "prob")),
+    *("activation_scale", ".input_scale_ub", "_zero_point"),
+)
+
+
+def lacking(name: str) -> StartupError:
+    return StartupError(f"The checkpoint lacks {name}; check that its config.json belongs to its weights.")
+
+
+def left_over(name: str) -> StartupError:
+    return StartupError(f"The model has no use for {name}; check that config.json belongs to it.")
+
+
+def misshapen(name: str, found: Sequence[int], expected: Sequence[int]) -> StartupError:
+    return StartupError(f"{name} is {list(found)}, but config.json makes it {list(expected)}; mend one of them.")
 
 
 def _open(path: Path) -> Any:
@@ -25,52 +44,122 @@ def _open(path: Path) -> Any:
         raise StartupError(f"{path} is missing or cut off; download it again.") from None
 
 
+class _Stored(NamedTuple):
+    path: Path
+    name: str
+    format: str
+    shape: list[int]
+
+    def read(self) -> Tensor:
+        # Opened anew each time: pages of a file that stays mapped would count towards the process's memory.
+        with _open(self.path) as file:
+            tensor: Tensor = file.get_tensor(self.name)
+        return tensor
+
+
+def _list_tensors(folder: Path) -> dict[str, _Stored]:
+    if (index := folder / "model.safetensors.index.json").exists():
+        paths = sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
+    else:
+        paths = sorted(folder.glob("model*.safetensors"))
+    if not paths:
+        if any(folder.glob("*.gguf")):
+            raise unsupported("the GGUF format")
+        raise StartupError(f"{folder} has no model.safetensors; give a checkpoint in that format.")
+    tensors = {}
+    for path in paths:
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                header = file.get_slice(name)
+                tensors[name] = _Stored(path, name, header.get_dtype(), header.get_shape())
+    return tensors
+
+
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        if (index := folder / "model.safetensors.index.json").exists():
-            paths = sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
-        else:
-            paths = sorted(folder.glob("model*.safetensors"))
-        if not paths:
-            raise StartupError(f"{folder} has no model.safetensors; Tercet loads weights in that format only.")
-        self._paths: dict[str, Path] = {}
+    """A checkpoint as if it were not quantized: scales are hidden, and tensors have their widened names and shapes."""
+
+    num_values: int
+    dtype: torch.dtype
+    """The 16- or 32-bit format to serve in."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         self.on_read: Callable[[int], object] = lambda _: None  # told the size of each tensor that is taken
+        self._quantization = quantization_of(config)
+        self._unread = _list_tensors(folder)
+        self._scales: dict[str, _Stored] = {}
         self._digests: dict[str, bytes] = {}
-        formats = Counter[str]()
-        for path in paths:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    self._paths[name] = path
-                    tensor = file.get_slice(name)
-                    formats[tensor.get_dtype()] += math.prod(tensor.get_shape())
-        if unknown := formats.keys() - _DTYPES.keys():
-            raise StartupError(f"The weights hold {', '.join(sorted(unknown))} values; give an unquantized checkpoint.")
-        self.num_values = formats.total()
-        self.dtype = _DTYPES[formats.most_common(1)[0][0]]
+        if self._quantization:
+            self._pair_with_scales(self._quantization.kind)
+
+        plain, self.num_values = Counter[str](), 0
+        for name, stored in self._unread.items():
+            size = math.prod(stored.shape)
+            if name in self._scales:
+                self.num_values += size if stored.format in _FP8 else 2 * size
+            elif stored.format in _DTYPES:
+                plain[stored.format] += size
+            elif stored.format.startswith("F") or name.endswith(("weight", "weight_packed", "_blocks")):
+                raise unsupported(f"bare {stored.format} (such as {name})")
+        self.num_values += plain.total()
+        self.dtype = _DTYPES[max(plain, key=plain.__getitem__, default="BF16")]
+        if self._scales and self.dtype == torch.float32:
+            self.dtype = torch.bfloat16
+
+    def _pair_with_scales(self, kind: str) -> None:
+        for name, stored in list(self._unread.items()):
+            if kind == "mxfp4" and name.endswith("_blocks") and stored.format == "U8":
+                name = name.removesuffix("_blocks")
+                self._unread[name] = self._unread.pop(stored.name)
+                scales = f"{name}_scales"
+            elif kind == "fp8" and stored.format in _FP8 and len(stored.shape) > 1:
+                # Despite its name, `scale_inv` multiplies too.
+                scales = f"{name}_scale_inv" if f"{name}_scale_inv" in self._unread else f"{name}_scale"
+            else:
+                continue
+            if scales not in self._unread:
+                raise lacking(scales)
+            self._scales[name] = self._unread.pop(scales)
+            if (self._scales[name].format == "U8") != (kind == "mxfp4"):
+                raise unsupported(f"{kind.upper()} with {self._scales[name].format} scales")
+        for suffix in _UNUSED_SCALES:
+            self.discard(suffix)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the tensors that are neither taken nor discarded yet."""
+        return list(self._unread)
+
+    def read(self, name: str) -> Tensor:
+        """As `take`, for a caller that checks the shape itself."""
+        if name not in self._unread:
+            raise lacking(name)
+        tensor = self._unread.pop(name).read()
+        if self._quantization and (scales := self._scales.get(name)):
+            if self._quantization.kind == "mxfp4":
+                tensor = widen_mxfp4(name, tensor, scales.read(), self.dtype)
+            else:
+                tensor = widen_fp8(name, tensor, scales.read(), self._quantization.block, self.dtype)
+        values = tensor.flatten()
+        self._digests[name] = values[:: len(values) // _SAMPLED_VALUES + 1].float().numpy().tobytes()
+        self.on_read(len(values) if tensor.is_floating_point() else 0)
+        return tensor
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor may be a view of the file, to be copied and dropped."""
-        if name not in self._paths:
-            raise StartupError(f"The checkpoint lacks {name}; check that its config.json belongs to its weights.")
-        # Opened anew each time: pages of a file that stays mapped would count towards the process's memory.
-        with _open(self._paths.pop(name)) as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{name} is {list(tensor.shape)}, but config.json makes it {list(shape)}; mend one of them."
-            )
-        values = tensor.flatten()
-        self._digests[name] = values[:: len(values) // _SAMPLED_VALUES + 1].float().numpy().tobytes()
-        self.on_read(len(values))
+        if (tensor := self.read(name)).shape != shape:
+            raise misshapen(name, tensor.shape, shape)
         return tensor
 
     def discard(self, suffix: str) -> None:
-        self._paths = {name: path for name, path in self._paths.items() if not name.endswith(suffix)}
+        self._unread = {name: stored for name, stored in self._unread.items() if not name.endswith(suffix)}
 
     def finish(self) -> str:
-        """Check that every tensor was used, and return a fingerprint made from a sample of each."""
-        if self._paths:
-            raise StartupError(f"The model has no use for {min(self._paths)}; check that config.json belongs to it.")
+        """Check that every weight was used, and return a fingerprint made from a sample of each."""
+        # What is not a float is a mask or a list of positions, which old checkpoints saved.
+        if unused := [
+            name for name, stored in self._unread.items() if stored.format in _DTYPES or name in self._scales
+        ]:
+            raise left_over(min(unused))
         digest = hashlib.sha256()
         for name, sample in sorted(self._digests.items()):
             digest.update(name.encode() + sample)

@@ -1,0 +1,191 @@
+"""Decoders with no native model: transformers' own modules, with attention on our paged cache.
+
+A step's rows are packed as one sequence. That is right only if rows meet in attention alone and take their positions
+from `position_ids`, which a probe checks at start-up. Weights are held in `kernels.activation_dtype`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet_worker.models.base import CausalModel
+from tercet_worker.models.fallback_loading import (
+    cannot_serve,
+    check_architecture,
+    explained,
+    find_architecture,
+    load_modules,
+)
+from tercet_worker.models.weights import Weights
+from tercet_worker.options import EngineOptions
+
+_ATTENTION = "tercet"  # no mask function has this name, so transformers builds no mask
+_PROBE_ROWS = 8
+
+
+class _Call(NamedTuple):
+    """One layer's request for attention."""
+
+    module: Any
+    queries: Tensor  # [rows, heads, head_size]
+    keys: Tensor  # [rows, kv_heads, head_size]
+    values: Tensor
+    settings: Mapping[str, Any]
+
+
+_Attend = Callable[[_Call], Tensor]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    tercet_attend: _Attend | None = None,
+    **settings: Any,
+) -> tuple[Tensor, None]:
+    """From `[1, heads, rows, head_size]` to `[1, rows, heads, head_size]`."""
+    if tercet_attend is None:
+        raise cannot_serve(module.config, "its layers do not pass keyword arguments on to attention")
+    queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
+    out = tercet_attend(_Call(module, queries, keys, values, settings | {"attention_mask": attention_mask}))
+    return out.reshape(1, *queries.shape), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+def _window(call: _Call, config: Any) -> int:
+    if "sliding_window" in call.settings:
+        return call.settings["sliding_window"] or 0
+    # Some families state the window only in the mask, which is not built.
+    if layer_types := getattr(config, "layer_types", None):
+        slides = "sliding_attention" in layer_types and layer_types[call.module.layer_idx] == "sliding_attention"
+    else:
+        slides = hasattr(type(config), "sliding_window")  # a stray key in config.json does not count
+    return (config.sliding_window or 0) if slides else 0
+
+
+def _objection(call: _Call) -> str | None:
+    """Why our attention cannot do what this call asks."""
+    causal = call.settings.get("is_causal")
+    if not (getattr(call.module, "is_causal", True) if causal is None else causal):
+        return "its attention is not causal"
+    if call.settings.get("softcap"):
+        return "it soft-caps attention scores"
+    if call.keys.shape != call.values.shape:
+        return "its keys and values have different head sizes"
+    for name, value in call.settings.items():
+        if isinstance(value, Tensor) and name not in ("s_aux", "position_ids", "cache_position"):
+            return f"it biases or masks attention scores itself (with {name})"
+    return None
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    tolerance = 1e-3 if a.dtype == torch.float32 else 0.05
+    return bool((a.float() - b.float()).norm() > tolerance * b.float().norm())
+
+
+class _Layer(NamedTuple):
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int
+    sinks: Tensor | None
+
+
+class TransformersModel(CausalModel):
+    recordable = graphable = False
+
+    def __init__(self, options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int) -> None:
+        super().__init__()
+        self.kernels = kernels
+        with explained("read the model's configuration"):
+            model_class, config = find_architecture(options)
+            check_architecture(model_class, config, context_len)
+        with explained("load the model"):
+            self.model = load_modules(
+                model_class, config, weights, kernels.device, kernels.activation_dtype, _ATTENTION
+            )
+        self._no_rotary = torch.empty(context_len, 0, device=kernels.device)  # the modules have rotated already
+        self._decoder_forward = self.model.get_decoder().forward
+        with explained("run the model"), torch.inference_mode():
+            self._probe(config, min(_PROBE_ROWS, context_len))
+
+    def _probe(self, config: Any, rows: int) -> None:
+        """Learn the layers and the sizes, split the model into decoder and head, and check that all this is sound."""
+        calls: list[_Call] = []
+
+        def attend_to_self(call: _Call) -> Tensor:
+            if reason := _objection(call):
+                raise cannot_serve(config, reason)
+            calls.append(call)
+            group = call.queries.shape[1] // call.keys.shape[1]
+            keys, values = (part.repeat_interleave(group, dim=1) for part in (call.keys, call.values))
+            return values * (call.queries + keys).sigmoid()  # shows a change in any of the three
+
+        embedding = self.model.get_input_embeddings()
+        positions = torch.arange(rows, device=self.kernels.device)
+        token_ids = (positions + 1) * (len(embedding.weight) // (rows + 1))
+        expected = self.model(
+            input_ids=token_ids[None], position_ids=positions[None], use_cache=False, tercet_attend=attend_to_self
+        ).logits[0]
+        # In order of call, as a model may run one module several times.
+        self._layers = [self._layer(call, config.get_text_config()) for call in calls]
+        if not self._layers:
+            raise cannot_serve(config, "it does not use transformers' attention interface")
+        if len({(layer.kv_heads, layer.head_size) for layer in self._layers}) > 1:
+            raise cannot_serve(config, "its layers' keys differ in shape")
+
+        x = embedding(token_ids)
+        output = self._decode(x.clone(), positions, attend_to_self)
+        backwards = self._decode(x.flip(0), positions.flip(0), attend_to_self)
+        if _differ(backwards.last_hidden_state.flip(1), output.last_hidden_state):
+            raise cannot_serve(config, "it has recurrent layers or ignores position_ids")
+
+        # With a decoder that hands back its input, the model is its own head, however that scales or caps logits.
+        output_class = type(output)
+        self.model.get_decoder().forward = lambda *_, inputs_embeds, **__: output_class(last_hidden_state=inputs_embeds)
+        if _differ(self.logits(output.last_hidden_state[0]).to(expected.dtype), expected):
+            raise cannot_serve(config, "it does not divide into an embedding, a decoder and a head")
+        self.hidden_size, self.vocab_size = x.shape[1], expected.shape[1]
+
+    @staticmethod
+    def _layer(call: _Call, config: Any) -> _Layer:
+        _, kv_heads, head_size = call.keys.shape
+        scale, sinks = call.settings.get("scaling") or head_size**-0.5, call.settings.get("s_aux")
+        return _Layer(kv_heads, head_size, scale, _window(call, config), None if sinks is None else sinks.float())
+
+    def _decode(self, x: Tensor, positions: Tensor, attend: _Attend) -> Any:
+        return self._decoder_forward(
+            inputs_embeds=x[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
+        )
+
+    def cache_shape(self, block_size: int) -> CacheShape:
+        return CacheShape(len(self._layers), self._layers[0].kv_heads, self._layers[0].head_size, block_size)
+
+    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+        layers = zip(self._layers, cache, strict=True)
+
+        def attend(call: _Call) -> Tensor:
+            layer, layer_cache = next(layers)
+            qkv = torch.cat([call.queries, call.keys, call.values], dim=1).flatten(1)
+            qkv = qkv.to(self.kernels.activation_dtype).contiguous()
+            queries = self.kernels.rotate_and_cache(qkv, self._no_rotary, layer_cache, batch)
+            return self.kernels.attention(queries, layer_cache, batch, layer.scale, layer.window, layer.sinks)
+
+        x = self.model.get_input_embeddings()(batch.token_ids.clamp(min=0))
+        if batch.embeds is not None:
+            given = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
+            x = torch.where(batch.token_ids[:, None] < 0, given, x)
+        hidden: Tensor = self._decode(x, batch.positions, attend).last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        return logits.float().contiguous()

@@ -1,0 +1,149 @@
+"""Builds transformers' own modules for a checkpoint, and fills them from `Weights`."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from tercet.errors import StartupError
+from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
+from tercet_worker.options import EngineOptions
+
+_OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")
+
+
+def cannot_serve(config: Any, reason: str, remedy: str = "choose another model") -> StartupError:
+    return StartupError(f"The model type {config.model_type!r} is not supported, as {reason}; {remedy}.")
+
+
+@contextmanager
+def explained(attempt: str) -> Iterator[None]:
+    """A model's code may raise anything. The cause stays attached, for the debug log."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise StartupError("The model does not fit in the device's free memory; choose a smaller one.") from error
+    except Exception as error:
+        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        raise StartupError(
+            f"transformers cannot {attempt} ({type(error).__name__}: {cause}); "
+            "check that config.json is right and belongs to the weights."
+        ) from error
+
+
+def find_architecture(options: EngineOptions) -> tuple[Any, Any]:
+    """transformers' model class and configuration."""
+    # Weights arrive widened, and transformers must not look for quantized ones.
+    settings = {k: v for k, v in options.config.items() if k not in ("quantization_config", "compression_config")}
+    name, remote = settings.get("model_type"), settings.get("auto_map") or {}
+    remote = remote if "AutoModelForCausalLM" in remote else {}
+    trusted = remote if options.trust_remote_code else {}
+    if "AutoConfig" in trusted:
+        config_class = get_class_from_dynamic_module(trusted["AutoConfig"], options.folder)
+    elif name in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[name]
+    elif remote and not trusted:
+        raise StartupError(
+            f"The model type {name!r} needs the checkpoint's own code; read it, then pass --trust-remote-code."
+        )
+    else:
+        raise StartupError(
+            f"The model type {name!r} is not supported, as transformers {transformers.__version__} does not know it; "
+            "upgrade transformers, or choose another model."
+        )
+    config = config_class.from_dict(copy.deepcopy(settings))
+    if trusted:
+        return get_class_from_dynamic_module(trusted["AutoModelForCausalLM"], options.folder), config
+    if config.is_encoder_decoder or config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise cannot_serve(config, "it is not a causal language model")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class], config
+
+
+def check_architecture(model_class: Any, config: Any, context_len: int) -> None:
+    """Refuse what the configuration alone gives away, before any weight is read."""
+    text = config.get_text_config()
+    if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise cannot_serve(config, f"it has {' and '.join(sorted(others))} layers")
+    if getattr(text, "alibi", False):
+        raise cannot_serve(config, "it uses ALiBi")
+    if not model_class.is_backend_compatible():
+        raise cannot_serve(config, "it does not use transformers' attention interface")
+    rotary = getattr(text, "rope_parameters", None) or {}
+    for table in [part for part in rotary.values() if isinstance(part, Mapping)] or [rotary]:  # by layer type, or one
+        # Past a threshold these change every position's angles, which would outdate the cached keys.
+        kind = table.get("rope_type", "default")
+        if kind == "longrope" or "dynamic" in kind:
+            fixed = table["original_max_position_embeddings"] if kind == "longrope" else text.max_position_embeddings
+            if context_len > fixed:
+                reason = f"its {kind} rotary depends on a sequence's length past {fixed} tokens"
+                raise cannot_serve(config, reason, f"set --max-model-len to {fixed}")
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """Stands in for a safetensors slice, which transformers reads with `slice[...].to(device, dtype)`.
+
+    The device that it asks for is ignored: it is always the CPU unless `accelerate` is installed, and the whole
+    model would pass through the host's memory.
+    """
+
+    weights: Weights
+    name: str
+    device: torch.device
+
+    def __getitem__(self, _: object) -> Self:
+        return self
+
+    def to(self, device: object = None, dtype: torch.dtype | None = None) -> Tensor:
+        return self.weights.read(self.name).to(self.device, dtype, copy=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """We show the progress, and transformers' report says that missing weights were made up, which we refuse."""
+    logs = transformers.logging
+    verbosity, had_bar = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if had_bar:
+            logs.enable_progress_bar()
+
+
+def load_modules(
+    model_class: Any, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype, attention: str
+) -> Any:
+    """transformers does the renaming, the fusing of experts and the tying, which differ by family and by release."""
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would read ahead of the fusing, and race in `weights`
+    with _quietly():
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict={name: _Unread(weights, name, device) for name in weights.names},
+            dtype=dtype,
+            attn_implementation=attention,
+            generation_config=transformers.GenerationConfig(),
+            use_kernels=False,  # they would be fetched from the hub
+            ignore_mismatched_sizes=True,  # to have them in the report
+            output_loading_info=True,
+        )
+    if report["mismatched_keys"]:
+        raise misshapen(*min(report["mismatched_keys"]))
+    if report["missing_keys"]:
+        raise lacking(min(report["missing_keys"]))
+    if unused := [name for name in report["unexpected_keys"] if not name.endswith(_OLD_BUFFERS)]:
+        raise left_over(min(unused))
+    weights.discard("")  # the rest are ones that the model's class declares needless
+    return model.requires_grad_(False).to(device)
