@@ -17,6 +17,7 @@ from tests.support.models import save_tiny_llama
 from tests.support.processes import Tercet, alive, eventually
 from tests.support.tokenizers import save_sentencepiece_style
 
+QUICK_START = "--kernels", "reference"
 ENDLESS = pb.Sequence(id=1, prompt_token_ids=[7, 8], sampling=pb.Sampling(max_tokens=8000))
 
 
@@ -34,9 +35,8 @@ def tiny(tmp_path_factory):
 def start(folder, model, size, *flags):
     (folder / "temporary").mkdir(exist_ok=True)
     flags = ("--tensor-parallel-size", size, "--max-num-batched-tokens", 48, "--num-gpu-blocks-override", 512, *flags)
-    return Tercet(
-        folder, "worker", model, "--host", "127.0.0.1", *flags, environment={"TMPDIR": str(folder / "temporary")}
-    )
+    environment = {"TMPDIR": str(folder / "temporary"), "CUDA_VISIBLE_DEVICES": ""}
+    return Tercet(folder, "worker", model, "--host", "127.0.0.1", *flags, environment=environment)
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +164,7 @@ def assert_ends(worker, family, folder):
 
 @pytest.mark.parametrize(("victim", "when"), [(1, "starting"), (1, "idle"), (0, "in a collective")])
 async def test_the_death_of_a_rank_ends_the_worker(tmp_path, tiny, victim, when):
-    with start(tmp_path, tiny, 2) as worker:
+    with start(tmp_path, tiny, 2, *QUICK_START) as worker:
         eventually(lambda: len(worker.descendants()) == 2)
         family = ranks(worker)
         async with contextlib.nullcontext() if when == "starting" else connect(worker) as call:
@@ -178,7 +178,7 @@ async def test_the_death_of_a_rank_ends_the_worker(tmp_path, tiny, victim, when)
 
 
 async def test_ranks_do_not_outlive_the_grpc_process(tmp_path, tiny):
-    with start(tmp_path, tiny, 2) as worker:
+    with start(tmp_path, tiny, 2, *QUICK_START) as worker:
         async with connect(worker) as call:
             await begin(call, ENDLESS)
             waiting, frozen = ranks(worker)
@@ -195,7 +195,7 @@ async def test_ranks_do_not_outlive_the_grpc_process(tmp_path, tiny):
 
 def test_heads_that_do_not_divide_stop_start_up_with_one_sentence(tmp_path):
     model = save(tmp_path / "model", num_attention_heads=3, num_key_value_heads=3)
-    with start(tmp_path, model, 2) as worker:
+    with start(tmp_path, model, 2, *QUICK_START) as worker:
         eventually(lambda: len(worker.descendants()) == 2)
         family = ranks(worker)
         worker.popen.wait(120)
