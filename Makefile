@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test lint format proto bench bench-features lock
+.PHONY: run install test lint format proto bench bench-features gpu-check lock
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	"$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -43,6 +43,12 @@ bench: install  ## Measure MODEL, beside the OpenAI server at PEER if one is giv
 bench-features: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 bench-features: install  ## Measure what a JSON schema and a long conversation cost
 	"$(BIN)/python" bench/features.py $(MODEL) $(ARGS)
+
+gpu-check: export PYTHONPATH := shared:services/worker
+gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
+	$(PYTHON) -m pytest -q tests/kernels/test_operations.py tests/gpu -k 'triton or cuda' --deselect tests/gpu/test_compile.py
+	$(PYTHON) bench/gpu.py $(ARGS)
 
 lock:  ## Pin what a new environment resolves to, keeping torch's version
 	scripts/lock $(PYTHON)

@@ -1,12 +1,21 @@
+import contextlib
+import os
+
 import pytest
-from hypothesis import settings
+import torch
 
 from tercet import checkpoint
 from tests.support.models import CHAT_MODEL
 
-# Seeded, so that a failure here is a failure everywhere.
-settings.register_profile("tercet", derandomize=True, deadline=None, database=None, max_examples=300)
-settings.load_profile("tercet")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
+
+with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
+    from hypothesis import settings
+
+    # Seeded, so that a failure here is a failure everywhere.
+    settings.register_profile("tercet", derandomize=True, deadline=None, database=None, max_examples=300)
+    settings.load_profile("tercet")
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +33,6 @@ def hf_tokenizer(chat_folder):
 @pytest.fixture(scope="session")
 def hf_model(chat_folder):
     """The independent reference: transformers in float32."""
-    import torch
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(chat_folder, dtype=torch.float32).requires_grad_(False)

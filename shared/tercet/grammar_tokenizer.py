@@ -16,7 +16,8 @@ _log = logging.getLogger(__name__)
 _END = "<|tercet_end|>"
 _STACK_BYTES = 256 << 20
 
-LIMITS = LLParserLimits(verbose_errors=False)
+LIMITS = LLParserLimits(step_max_items=10_000, verbose_errors=False)
+"""Masks are made inside a step, which every request waits for. These count work, not time, so all ranks agree."""
 
 
 def load(folder: Path, vocab_size: int) -> LLTokenizer | None:

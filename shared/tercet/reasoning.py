@@ -30,8 +30,13 @@ MARKERS = {
 }
 
 
-def state_after(prompt: Sequence[int], parser: str, vocabulary: Vocabulary) -> Reasoning.ValueType:
-    """Judged by the end of the prompt alone, since earlier turns have reasoning of their own."""
+def state_after(
+    prompt: Sequence[int], parser: str, vocabulary: Vocabulary, *, continues: bool = False
+) -> Reasoning.ValueType:
+    """Judged by the end of the prompt alone, since earlier turns have reasoning of their own.
+
+    `continues`: the prompt ends inside a message's content, which is the answer unless it is marked otherwise.
+    """
     if (markers := MARKERS.get(parser)) is None:
         return REASONING_ENDED
     opening, before_answer = "".join(markers.opening), "".join(markers.before_answer)
@@ -41,8 +46,14 @@ def state_after(prompt: Sequence[int], parser: str, vocabulary: Vocabulary) -> R
         start and prompt[start - 1] >= 0 and (prompt[start - 1] in own or prompt[start - 1] not in vocabulary.added_ids)
     ):
         start -= 1
-    turn = vocabulary.decode(prompt[start:])
+    # Where the markers are tokens of their own, other tokens that spell them are only text.
+    spelled = markers.closing not in vocabulary.markers
+    turn = "".join(
+        text if spelled or token in own or text.isalpha() else " "
+        for token in prompt[start:]
+        for text in [vocabulary.token_text(token)]
+    )
     opened, closed = turn.rfind(opening), turn.rfind(before_answer or markers.closing)
     if opened == closed:
-        return REASONING_OPEN if markers.always else REASONING_POSSIBLE
+        return REASONING_ENDED if continues else REASONING_OPEN if markers.always else REASONING_POSSIBLE
     return REASONING_OPEN if opened > closed else REASONING_ENDED

@@ -4,13 +4,13 @@ import contextlib
 import os
 from pathlib import Path
 
-import psutil
-
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def cores(cgroup: Path = _CGROUP) -> int:
     """Physical cores, within the process's affinity and its container's CPU limit."""
+    import psutil  # here, so that an engine on a GPU runs without it
+
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -25,7 +25,7 @@ def cores(cgroup: Path = _CGROUP) -> int:
 
 
 def memory_bytes(cgroup: Path = _CGROUP) -> int:
-    limits = [psutil.virtual_memory().total]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int((cgroup / name).read_text()))

@@ -85,7 +85,7 @@ class ModelSettings(ServiceSettings):
     revision: str | None = _flag(None, "Branch, tag or commit on Hugging Face")
     download_dir: Path | None = _flag(None, "Where to keep downloads, in place of the Hugging Face cache")
     tokenizer: str | None = _flag(None, "Take the tokenizer from this name or folder")
-    trust_remote_code: bool = _flag(False, "Run tokenizer code that comes with the model")
+    trust_remote_code: bool = _flag(False, "Run code that comes with the model")
     hf_overrides: _Object = _flag({}, "JSON object of values that replace those in config.json")
     max_model_len: Annotated[
         _Size | None, BeforeValidator(lambda value: None if value in ("auto", "-1", -1) else value)
@@ -122,15 +122,22 @@ class RenderSettings(ModelSettings):
 
 
 class WorkerSettings(ModelSettings, _RedisSettings):
-    kernels: Literal["auto", "cpu", "reference"] = _flag("auto", "Back end; auto is cpu where there is no GPU")
+    kernels: Literal["auto", "triton", "cpu", "reference"] = _flag(
+        "auto", "Back end; auto is triton on a GPU, else cpu"
+    )
+    deterministic: bool = _flag(False, "On a GPU, give up some speed so that answers do not depend on the batch")
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
     ] = _flag("auto", "Number format of the weights; auto is the checkpoint's")
     kv_cache_dtype: Literal["auto"] = _flag("auto", "Number format of the cache: float16 on cpu, else the weights'")
-    load_format: Literal["auto", "safetensors"] = _flag("auto", "File format of the weights")
+    load_format: Literal["auto", "safetensors", "dummy"] = _flag(
+        "auto", "Where weights come from; dummy is random, for benchmarks"
+    )
     num_threads: PositiveInt | None = _flag(None, "Compute threads; by default one for each core that is available")
-    enforce_eager: bool = _flag(False, "Run a step operation by operation, rather than replaying a recording")
-    max_num_seqs: PositiveInt = _flag(128, "Most sequences in one step")
+    enforce_eager: bool = _flag(
+        False, "Run a step operation by operation, rather than replaying a recording or a CUDA graph"
+    )
+    max_num_seqs: PositiveInt = _flag(256, "Most sequences in one step")
     max_num_batched_tokens: _Size | None = _flag(None, "Most tokens in one step; by default 512 on a CPU, else 8192")
     enable_chunked_prefill: bool = _flag(True, "Spread a long prompt over several steps")
     enable_prefix_caching: bool = _flag(True, "Reuse the cache of prompts that start alike")
@@ -139,7 +146,7 @@ class WorkerSettings(ModelSettings, _RedisSettings):
     gpu_memory_utilization: float = _flag(0.92, "Most of the device's memory for weights and cache", gt=0, le=1)
     kv_cache_memory_bytes: _Size | None = _flag(None, "Size of the cache; by default up to 4G on a CPU")
     num_gpu_blocks_override: PositiveInt | None = _flag(None, "Size of the cache in blocks, on any device")
-    tensor_parallel_size: int = _flag(1, "Devices that share each layer; only 1", ge=1, le=1)
+    tensor_parallel_size: PositiveInt = _flag(1, "Devices, or CPU processes, that share each layer")
     pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
     data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
     enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")

@@ -33,7 +33,6 @@ def test_a_bad_request_ends_alone(tiny):
         {"top_p": 0.0},
         {"bad_words": [[]]},
         {"logprob_token_ids": [999], "logprobs": 0},
-        {"allowed_token_ids": [5], "bad_words": [[5]]},
     ]
     bad = [Request(0, prompt, Sampling(5)) for prompt in ([], [301], [-3], [2**32 - 1], [1] * 512)]
     bad += [Request(0, [1], Sampling(5, **changes)) for changes in bad_samplings]

@@ -43,8 +43,9 @@ def alone(chat_folder, scored):
     return answer
 
 
-def test_among_fifteen_others(chat_folder, scored, others, alone):
-    with open_engine(chat_folder) as engine:
+@pytest.mark.parametrize("like_a_gpu", [False, True], ids=["plain", "overlapped and padded"])
+def test_among_fifteen_others(chat_folder, scored, others, alone, like_a_gpu):
+    with open_engine(chat_folder, like_a_gpu=like_a_gpu, max_num_seqs=16) as engine:
         assert run(engine, *others[:9], scored, *others[9:])[9] == alone
 
 
@@ -54,6 +55,7 @@ def test_among_fifteen_others(chat_folder, scored, others, alone):
         *({"max_num_batched_tokens": size} for size in (1, 2, 7, 32, 33, 109)),
         {"enable_chunked_prefill": False, "max_model_len": 256},
         {"num_threads": 1, "block_size": 16},
+        {"like_a_gpu": True, "max_num_batched_tokens": 50, "max_num_seqs": 2},
         {"num_threads": 3, "enforce_eager": True, "enable_prefix_caching": False},
     ],
     ids=str,
@@ -71,10 +73,12 @@ def test_from_the_prefix_cache(chat_folder, request_, alone):
     assert first == same_step == later == replace(alone, prompt_logprobs=[])
 
 
-@pytest.mark.parametrize("caching", [True, False])
-def test_after_preemption(chat_folder, scored, alone, caching):
+@pytest.mark.parametrize(
+    "options", [{}, {"enable_prefix_caching": False}, {"like_a_gpu": True, "max_num_seqs": 4}], ids=str
+)
+def test_after_preemption(chat_folder, scored, alone, options):
     earlier = Request(1, list(range(1000, 1060)), Sampling(100))
-    with open_engine(chat_folder, num_gpu_blocks_override=7, enable_prefix_caching=caching) as engine:
+    with open_engine(chat_folder, num_gpu_blocks_override=7, **options) as engine:
         assert run(engine, earlier, scored)[1] == alone
         assert engine.scheduler.load.preemptions > 0  # of the later of the two, which is ours
 

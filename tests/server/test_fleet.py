@@ -246,6 +246,6 @@ def test_a_client_that_stops_reading_delays_nobody_and_is_dropped(gateway, rende
 
 def test_a_request_for_many_choices_leaves_room_for_others(gateway, render, worker):
     front = gateway([render], [worker])
-    crowd = front.stream(**ENDLESS, n=128)
+    crowd = front.stream(**ENDLESS, n=256)
     next(crowd)
     assert (status(front), front.server_load()) == (200, 1)

@@ -68,12 +68,18 @@ class NotATensor:
     pass
 
 
+class HugeBytes:
+    def __reduce__(self):
+        return bytearray, (1 << 40,)
+
+
 BAD = {
     "not base64": lambda: "a b",
     "not a tensor file": lambda: "AAAA",
     "cut off": lambda: saved(torch.ones(2, 576))[:2000],
     "the old format": lambda: saved(torch.ones(2, 576), _use_new_zipfile_serialization=False),
     "an object": lambda: saved(NotATensor()),
+    "a huge bytearray": lambda: saved(HugeBytes()),
     "a list": lambda: saved([torch.ones(2, 576)]),
     "integers": lambda: saved(torch.ones(2, 576, dtype=torch.int32)),
     "the wrong width": lambda: saved(torch.ones(2, 575)),
@@ -96,7 +102,9 @@ def test_an_unreadable_tensor_is_refused_before_any_event(server, kind):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt_embeds")
 
 
-@pytest.mark.parametrize(("rows", "options"), [(2, {"echo": True}), (2, {"prompt_logprobs": 0}), (9000, {})])
+@pytest.mark.parametrize(
+    ("rows", "options"), [(2, {"echo": True}), (2, {"prompt_logprobs": 0}), (2, {"n": 1025}), (9000, {})]
+)
 def test_other_refusals(server, rows, options):
     body = {"prompt_embeds": saved(torch.ones(1, 576).expand(rows, 576))} | options
     assert server.http.post("/v1/completions", json=body).status_code == 400

@@ -147,3 +147,28 @@ def test_a_monstrous_grammar_harms_nobody(server, kind):
     assert response.status_code in (200, 400), response.text
     assert list(bystander)[-1]["choices"][0]["finish_reason"] == "length"
     assert "exited" not in server.log
+
+
+@pytest.mark.parametrize(
+    "grammar", ['start: "a" x\nx: x "b"', "start: x+\nx: /[a-z ]/ | x x"], ids=["dead end", "too costly"]
+)
+def test_a_grammar_that_fails_late_is_the_callers_fault(server, grammar):
+    response = server.http.post(
+        "/v1/completions", json={"prompt": "Hi", "max_tokens": 60, "min_tokens": 60, "guided_grammar": grammar}
+    )
+    assert (response.status_code, "constraints" in response.text) == (400, True)
+
+
+def test_a_complete_answer_may_end_whatever_tokens_are_allowed(server, hf_tokenizer):
+    assert content(server.chat("Hi", guided_choice=["yes"], allowed_token_ids=hf_tokenizer.encode("yes"))) == "yes"
+
+
+def test_large_but_honest_constraints_are_within_the_limits(server):
+    choices = [f"item {number}" for number in range(5000)]
+    assert content(server.chat("Pick one.", guided_choice=choices)) in choices
+    wide = {"type": "object", "properties": {f"field_{number}": WHOLE for number in range(300)}}
+    assert content(server.chat("Fill it in.", max_tokens=30, seed=1, **in_format(wide))).startswith("{")
+    tools = [{"function": {"name": f"tool_{number}", "parameters": record(text=TEXT)}} for number in range(100)]
+    assert server.chat("Go.", tools=tools, tool_choice="required", max_tokens=30, truncate_prompt_tokens=40)["choices"][
+        0
+    ]["message"]["tool_calls"]

@@ -98,6 +98,11 @@ def generated(**choice):
             "index",
         ),
         (f"{CHAT}/derender", {"stream": True, "generate_chunk": generated()}, "stream"),
+        (
+            f"{CHAT}/derender",
+            {"generate_response": generated() | {"choices": generated()["choices"] * 2}},
+            "same index",
+        ),
         (f"{TEXT}/derender", {"generate_responses": []}, "generate_responses"),
         (f"{TEXT}/derender", {"generate_responses": [generated()], "prompt_tokens": [1, 2]}, "prompt_tokens"),
         ("/tokenize", {}, "prompt"),

@@ -148,7 +148,7 @@ def test_parallel_calls_of_the_models_own_accord(parsing):
 def test_a_grammar_applies_once_the_thinking_budget_is_spent(parsing, budget):
     body = {"messages": as_messages("Is water wet?"), "reasoning_effort": "low", "thinking_token_budget": budget}
     body |= {
-        "guided_choice": ["yes", "no"],
+        "guided_choice": [" yes", " no"],
         "temperature": 0,
         "return_token_ids": True,
         "logprobs": True,
@@ -157,7 +157,7 @@ def test_a_grammar_applies_once_the_thinking_budget_is_spent(parsing, budget):
     reply, events = parsing.post(CHAT, **body), list(parsing.stream(CHAT, **body))
     [choice], usage = reply["choices"], reply["usage"]
     reasoning, answer = choice["message"]["reasoning"] or "", choice["message"]["content"]
-    assert (answer in ("yes", "no"), bool(reasoning), streamed_text(events)) == (True, budget > 0, answer)
+    assert (answer in (" yes", " no"), bool(reasoning), streamed_text(events)) == (True, budget > 0, answer)
     assert "".join(event["choices"][0]["delta"].get("reasoning", "") for event in events) == reasoning
     assert usage["completion_tokens_details"] == {"reasoning_tokens": budget + 3}  # `</think>` is three tokens here
 

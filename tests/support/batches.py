@@ -13,7 +13,9 @@ def make_batch(spans, block_size=16, device="cpu", token_ids=None):
     block_starts = torch.tensor([0] + [len(table) for table, _, _ in spans]).cumsum(0)
     block_ids = [block for table, _, _ in spans for block in table]
     parts = (token_ids or [0] * len(positions), positions, slots, row_starts, block_starts, block_ids)
-    return Batch(*(torch.as_tensor(part, device=device) for part in parts))
+    rows = [end - start for _, start, end in spans]
+    num_decodes = next((number for number, count in enumerate(rows) if count > 1), len(rows))
+    return Batch(*(torch.as_tensor(part, device=device) for part in parts), None, num_decodes, max(rows))
 
 
 def shuffled_tables(lengths, block_size):

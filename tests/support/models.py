@@ -11,6 +11,7 @@ from tercet_worker.loader import load
 from tercet_worker.options import EngineOptions
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -20,7 +20,7 @@ ACCEPTED = {
     "--dtype half": "float16",
     "--kv-cache-dtype auto": "auto",
     "--gpu-memory-utilization 0.5": 0.5,
-    "--tensor-parallel-size 1": 1,
+    "--tensor-parallel-size 2": 2,
     "--pipeline-parallel-size 1": 1,
     "--data-parallel-size 1": 1,
     "--max-num-seqs 3": 3,
@@ -77,7 +77,6 @@ ACCEPTED = {
 REFUSED = [
     "--kv-cache-dtype fp8",
     "--quantization awq",
-    "--tensor-parallel-size 2",
     "--pipeline-parallel-size 2",
     "--data-parallel-size 2",
     "--load-format gguf",

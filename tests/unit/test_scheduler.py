@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet_worker.engine.messages import Finish, Request, Sampling
@@ -16,7 +16,8 @@ def next_token(tokens):
 
 
 class Simulation:
-    def __init__(self, **config):
+    def __init__(self, overlap=False, **config):
+        self.overlap, self.in_flight, self.latest = overlap, ([], []), {}
         defaults = {
             "context_len": 24,
             "num_blocks": 64,
@@ -29,40 +30,52 @@ class Simulation:
         self.tokens, self.scores, self.finish = defaultdict(list), defaultdict(list), {}
 
     def slots(self, sequence, start, end):
-        size = self.config.block_size
+        size, tokens = self.config.block_size, [*sequence.token_ids, self.latest.get(sequence)]
         for position in range(start, end):
-            content = (sequence.request.cache_scope, *sequence.token_ids[: position + 1])
-            yield (sequence.blocks[position // size], position % size), content
+            yield (
+                (sequence.blocks[position // size], position % size),
+                (sequence.request.cache_scope, *tokens[: position + 1]),
+            )
 
     def step(self):
+        """In the engine's order: compute this step, settle the last, then sample."""
         chunks = self.scheduler.plan()
-        assert bool(chunks) != self.scheduler.idle
+        assert chunks or self.in_flight[0] or self.scheduler.idle
         assert len(chunks) <= self.config.max_num_seqs
-        assert all(start < end for _, start, end in chunks)
-        assert sum(end - start for _, start, end in chunks) <= self.config.max_num_batched_tokens
-        assert self.config.chunked_prefill or all(end == len(sequence.token_ids) for sequence, _, end in chunks)
-        for chunk in chunks:
-            self.memory.update(self.slots(*chunk))
-            self.computed += chunk.end - chunk.start
-        results = []
-        for chunk in chunks:
-            sequence, start, end = chunk
+        assert all(chunk.start < chunk.end for chunk in chunks)
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.config.max_num_batched_tokens
+        assert self.config.chunked_prefill or all(chunk.end >= len(chunk.sequence.token_ids) for chunk in chunks)
+        for sequence, start, end, _ in chunks:
+            self.memory.update(self.slots(sequence, start, end))
+            self.computed += end - start
+        for sequence, _, end, _ in chunks:
             assert all(self.memory[slot] == content for slot, content in self.slots(sequence, 0, end))
+        self.settle()
+        results = []
+        for sequence, start, end, samples in chunks:
             scored = tuple(position for position in sequence.unscored if start <= position < end)
-            results.append(Result(next_token(sequence.token_ids) if chunk.samples else None, None, scored))
-        for update in self.scheduler.settle(chunks, results):
+            self.latest[sequence] = next_token(sequence.token_ids) if samples else None
+            results.append(Result(self.latest[sequence], None, scored))
+        self.in_flight = chunks, results
+        if not self.overlap:
+            self.settle()
+        return chunks
+
+    def settle(self):
+        for update in self.scheduler.settle(*self.in_flight):
             assert update.id not in self.finish
             self.tokens[update.id] += update.token_ids
             self.scores[update.id] += update.prompt_logprobs
             if update.finish:
                 self.finish[update.id] = update.finish
-        return chunks
+        self.in_flight = [], []
 
     def drain(self, *requests):
         for request in requests:
             self.scheduler.add(request)
         for _ in range(2000):
-            if not self.step():
+            self.step()
+            if self.scheduler.idle:
                 return
         raise AssertionError("the scheduler makes no progress")
 
@@ -78,6 +91,7 @@ def configs(draw):
         "chunked_prefill": chunked,
         "prefix_caching": draw(st.booleans()),
         "by_priority": draw(st.booleans()),
+        "overlap": draw(st.booleans()),
     }
 
 
@@ -100,6 +114,7 @@ actions = st.lists(
 )
 
 
+@settings(max_examples=800)
 @given(configs(), actions)
 def test_every_request_gets_the_answer_it_would_get_alone(config, script):
     simulation, live = Simulation(**config), {}
@@ -112,6 +127,7 @@ def test_every_request_gets_the_answer_it_would_get_alone(config, script):
             if action not in simulation.finish:
                 live.pop(action, None)
         elif action == "restart":
+            simulation.settle()
             simulation.scheduler.restart()
             simulation.memory.clear()
         else:
@@ -149,7 +165,7 @@ def test_a_long_prompt_does_not_stop_running_sequences():
     simulation.scheduler.add(Request(0, [0], Sampling(20)))
     simulation.step()
     simulation.scheduler.add(Request(1, [1] * 18, Sampling(1)))
-    assert [[end - start for _, start, end in simulation.step()] for _ in range(6)] == [[1, 3]] * 6
+    assert [[end - start for _, start, end, _ in simulation.step()] for _ in range(6)] == [[1, 3]] * 6
 
 
 @pytest.mark.parametrize(("by_priority", "order"), [(True, [2, 1, 3, 0]), (False, [0, 1, 2, 3])])

@@ -51,7 +51,9 @@ class StructuredOutputs(Fields):
         if self.choice == []:
             raise InvalidRequest(f"{field} has no choices.")
         if self.choice:
-            return Constraint(field=field, grammar=f"start: {' | '.join(map(lark_literal, self.choice))}")
+            return Constraint(
+                field=field, grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, self.choice))}"
+            )
         if self.regex is not None:
             return Constraint(field=field, regex=self.regex)
         if self.grammar is not None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from tercet.errors import RequestError
+from tercet.errors import InvalidRequest, RequestError
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.fleet.worker_link import WorkerStream
 from tercet_gateway.output.choice import ChoiceDecoder, Delta
@@ -77,6 +77,9 @@ class Generation:
         """Runs as tokens arrive, so a stop string frees the worker at once, however slow the client is."""
         if update.finish_reason == pb.FINISH_REASON_ERROR:
             self.fail(RequestError(f"Generation failed: {update.error}."))
+            return
+        if update.finish_reason == pb.FINISH_REASON_IMPASSE:
+            self.fail(InvalidRequest(f"The reply cannot go on within the request's constraints: {update.error}."))
             return
         decoder = self._live[update.id]
         opens_prompt = decoder.num_tokens == 0 and decoder.index % self.plan.n == 0

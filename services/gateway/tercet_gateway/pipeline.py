@@ -17,6 +17,7 @@ from tercet_gateway.planning import Plan, Planner
 from tercet_gateway.request import GenerationRequest
 
 _log = logging.getLogger(__name__)
+_MAX_EMBEDS_CHOICES = 1024  # each may copy its embeddings to the engine
 
 
 class Pipeline:
@@ -44,6 +45,10 @@ class Pipeline:
             if tensors := request.embeds:
                 if request.prompt_logprobs:
                     raise InvalidRequest("prompt_embeds have no tokens for prompt_logprobs to score.")
+                if len(request.prompts) * request.fields.n > _MAX_EMBEDS_CHOICES:
+                    raise InvalidRequest(
+                        f"With prompt_embeds, n times the number of prompts is at most {_MAX_EMBEDS_CHOICES}."
+                    )
                 worker = self.fleet.worker(model)  # now, because only a worker can tell how many tokens they make
                 embeds_id, embed_rows = await stack.enter_async_context(worker.stage(tensors))
                 plan = await self._planner.plan(request, model, embed_rows)

@@ -126,6 +126,7 @@ def parse_rules(request: GenerationRequest, model: Model, rules: TextRules) -> P
         vocabulary=model.vocabulary,
         skip_special_tokens=rules.skip_special_tokens,
         reasoning_parser=description.reasoning_parser,
+        constrained=request.structured is not None,
         tools=tools.functions,
         tool_parser=description.tool_parser if tools.choice == "auto" and request.structured is None else "",
         required=tools.choice == "required",

@@ -59,7 +59,10 @@ class Renderer:
         token_ids, offsets = self._tokenize(given, request)
         prompt = prompts.fit(self._known(token_ids, field), request.limits, field)
         kept, parser = prompt.token_ids[:], self._format.reasoning_parser
-        prompt.reasoning = request.reasoning or reasoning.state_after(kept, parser, self._vocabulary)
+        continues = request.chat.continue_final_message and bool(json.loads(given.messages_json)[-1].get("content"))
+        prompt.reasoning = request.reasoning or reasoning.state_after(
+            kept, parser, self._vocabulary, continues=continues
+        )
         if offsets and not prompt.truncated:  # a text that is to be truncated may have been clipped first
             prompt.offsets.extend(chain.from_iterable(offsets))
         if request.return_pieces:

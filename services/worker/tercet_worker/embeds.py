@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import pickletools
+import re
 import warnings
 import zipfile
 from collections.abc import Sequence
@@ -13,6 +15,11 @@ from tercet_worker.engine.messages import Embeds
 
 MAX_BYTES = 256 << 20
 """Of one request's tensors, as dense float32."""
+_MAX_PICKLE_BYTES = 4096
+_TENSOR_NAMES = re.compile(
+    r"collections OrderedDict|torch (Size|\w+Storage|b?float\w+)|torch\.storage UntypedStorage"
+    r"|torch\.serialization _get_layout|torch\._utils _rebuild_(tensor_v[23]|sparse_tensor|parameter)"
+)
 
 
 def _refusal(reason: str) -> InvalidRequest:
@@ -29,6 +36,15 @@ def read(payloads: Sequence[bytes], hidden_size: int) -> tuple[Embeds, list[int]
     return Embeds(values, hashlib.sha256(values).digest()), counts
 
 
+def _check_pickle(program: bytes) -> None:
+    """`weights_only` still lets a pickle make things of any size, such as a bytearray. A tensor needs few names."""
+    if len(program) > _MAX_PICKLE_BYTES:
+        raise ValueError("the pickle is too long")
+    for operation, argument, _ in pickletools.genops(program):
+        if operation.name == "GLOBAL" and not _TENSOR_NAMES.fullmatch(str(argument)):
+            raise ValueError(f"the pickle names {argument}")
+
+
 def _read_one(payload: bytes, hidden_size: int, room: int) -> torch.Tensor:
     too_large = _refusal(f"is larger than {MAX_BYTES} bytes when unpacked")
     try:
@@ -37,6 +53,9 @@ def _read_one(payload: bytes, hidden_size: int, room: int) -> torch.Tensor:
                 raise zipfile.BadZipFile
             if sum(entry.file_size for entry in archive.infolist()) > room:
                 raise too_large
+            for name in archive.namelist():
+                if name.lower().endswith(".pkl"):
+                    _check_pickle(archive.read(name))
         with warnings.catch_warnings(action="ignore"), torch.sparse.check_sparse_tensor_invariants():
             tensor = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
     except InvalidRequest:

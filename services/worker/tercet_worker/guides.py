@@ -17,7 +17,10 @@ from tercet_worker.ipc import Budget, GuideSpec
 class _Thinking:
     """Counts the tokens of reasoning, and says which token must come next once they are spent."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Where the markers are tokens of their own, other tokens that spell them are only text.
+        self._by_id = tokenizer.is_special_token(budget.closing_token_ids[0])
         self._budget, self._opening, self._closing = budget, budget.opening.encode(), budget.closing.encode()
         self._text, self._spent, self._num_forced = b"", 0, 0
         self._over = False
@@ -27,28 +30,32 @@ class _Thinking:
         due = not (self._over or self._opening) and self._spent >= self._budget.max_tokens
         return self._budget.closing_token_ids[self._num_forced] if due else None
 
-    def advance(self, token_id: int, text: bytes) -> None:
+    def advance(self, token_id: int) -> None:
         if self._over:
             return
+        text = self._tokenizer.decode_bytes([token_id])
         if token_id == self.forced:
             self._num_forced += 1
             self._over = self._num_forced == len(self._budget.closing_token_ids)
         elif self._opening:
+            spelled = self._by_id and not self._text and text.strip() and not self._tokenizer.is_special_token(token_id)
             self._text = (self._text + text).lstrip()
-            if self._text.startswith(self._opening):
+            if spelled:
+                self._over = True
+            elif self._text.startswith(self._opening):
                 self._opening = b""
             else:
                 self._over = not self._opening.startswith(self._text)
         else:
             self._spent += 1
             self._text = self._text[-len(self._closing) :] + text
-            self._over = self._closing in self._text
+            self._over = token_id == self._budget.closing_token_ids[0] if self._by_id else self._closing in self._text
 
 
 class _Guide:
     def __init__(self, spec: GuideSpec, tokenizer: LLTokenizer, matcher: LLMatcher | None, vocab_size: int) -> None:
         self._tokenizer, self._matcher, self._eos_token_ids = tokenizer, matcher, spec.eos_token_ids
-        self._thinking = _Thinking(spec.budget) if spec.budget else None
+        self._thinking = _Thinking(spec.budget, tokenizer) if spec.budget else None
         self._mask_bytes = -(-vocab_size // 8)
         self.num_followed = 0
 
@@ -56,7 +63,7 @@ class _Guide:
         self.num_followed += len(token_ids)
         for token_id in token_ids:
             if self._thinking:
-                self._thinking.advance(token_id, self._tokenizer.decode_bytes([token_id]))
+                self._thinking.advance(token_id)
             if self._matcher and not self._matcher.consume_token(token_id):
                 raise GuideError("the output so far breaks the grammar")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """Apart from the first two, each field is the flag of the same name."""
+    """Apart from the first two and the last, each field is the flag of the same name."""
 
     folder: Path
     config: Mapping[str, Any]
@@ -16,8 +16,12 @@ class EngineOptions:
     dtype: str = "auto"
     num_threads: int | None = None
     enforce_eager: bool = False
+    deterministic: bool = False
+    load_format: str = "auto"
+    trust_remote_code: bool = False
+    tensor_parallel_size: int = 1
     max_model_len: int | None = None
-    max_num_seqs: int = 128
+    max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
@@ -26,3 +30,5 @@ class EngineOptions:
     gpu_memory_utilization: float = 0.92
     kv_cache_memory_bytes: int | None = None
     num_gpu_blocks_override: int | None = None
+    like_a_gpu: bool = False
+    """Overlap steps and pad them to graph sizes even on a CPU, where neither is faster, so that both can be tested."""

@@ -32,6 +32,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """The last token is one of `stop_token_ids`."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     FINISH_REASON_ERROR: _FinishReason.ValueType  # 3
+    FINISH_REASON_IMPASSE: _FinishReason.ValueType  # 4
+    """The sequence's own grammar and bans left no token to choose, or proved too costly to follow."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -40,6 +42,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """The last token is one of `stop_token_ids`."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 FINISH_REASON_ERROR: FinishReason.ValueType  # 3
+FINISH_REASON_IMPASSE: FinishReason.ValueType  # 4
+"""The sequence's own grammar and bans left no token to choose, or proved too costly to follow."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -347,7 +351,7 @@ class SequenceUpdate(_message.Message):
     finish_reason: Global___FinishReason.ValueType
     """Set in a sequence's last update."""
     error: _builtins.str
-    """What went wrong, with FINISH_REASON_ERROR."""
+    """What went wrong, with FINISH_REASON_ERROR or FINISH_REASON_IMPASSE."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

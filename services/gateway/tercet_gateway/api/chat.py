@@ -74,8 +74,10 @@ class ChatFields(SamplingFields, TemplateFields):
 
     def translate(self, http: Request, conversations: list[list[Message]], tools: Tools) -> GenerationRequest:
         structured = self.structured()
-        if tools.choice == "named" and structured and not structured[1].json_object:
-            raise InvalidRequest(f"A named tool_choice cannot go with {structured[0]}.", param="tool_choice")
+        if tools.choice in ("named", "required") and structured and not structured[1].json_object:
+            raise InvalidRequest(
+                f"A tool_choice that forces a call cannot go with {structured[0]}.", param="tool_choice"
+            )
         forcing = tools.forcing()
         return GenerationRequest(
             id=headers.reply_id("chatcmpl-", http, self),

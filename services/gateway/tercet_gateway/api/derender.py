@@ -166,6 +166,8 @@ async def _derender(
         scores = (
             _prompt_scores(response, plan, number, pipeline.settings.max_logprobs) if request.prompt_logprobs else []
         )
+        if len({choice.index for choice in response.choices}) < len(response.choices):
+            raise InvalidRequest("Two choices have the same index.")
         for choice in response.choices:
             if choice.index >= plan.n:
                 raise InvalidRequest(f"A choice has the index {choice.index}, but the request's n is {plan.n}.")

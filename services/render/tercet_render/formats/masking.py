@@ -13,6 +13,7 @@ from tercet_render.formats.messages import REASONING_KEYS, Message
 _STAND_INS = range(0x20000, 0x2A6D0)
 _ANY_STAND_IN = re.compile("[\U00020000-\U0002a6cf]")
 _ESCAPED_STAND_IN = re.compile(r"\\\\ud(8[4-6][0-9a-f])\\\\ud([c-f][0-9a-f]{2})")
+_REPLY_MARKUP = re.compile("think|tool.call", re.IGNORECASE)
 _PUNCTUATION = re.compile(r"^[\W_]+|[\W_]+$")
 # Templates look these up, so masking them would only hide what the other names do.
 _STRUCTURE = {"role", "content", "type", "text", "name", "function", "arguments", "tool_calls", *REASONING_KEYS}
@@ -40,7 +41,8 @@ class Strength(enum.IntEnum):
 class Markers:
     def __init__(self, markers: Collection[str], special: Collection[str]) -> None:
         self.pattern = re.compile(_any_of(markers))
-        self.not_special = set(markers) - set(special)
+        # Not those that open a turn: a reply that quotes one as text may come back as history.
+        self.models_own = {marker for marker in set(markers) - set(special) if _REPLY_MARKUP.search(marker)}
         self.names = {_PUNCTUATION.sub("", marker) for marker in markers} - {""}
         self.longest = max(map(len, markers), default=0)
         brackets = {end for marker in markers for end in (marker.strip()[0], marker.strip()[-1]) if not end.isalnum()}
@@ -121,7 +123,7 @@ class Mask:
         """Templates split earlier replies at markers such as `</think>`, which the model wrote as tokens."""
         pieces, start = [], 0
         for match in self._markers.pattern.finditer(text):
-            if match[0] in self._markers.not_special:
+            if match[0] in self._markers.models_own:
                 pieces += [self._text(text[start : match.start()], strength), match[0]]
                 start = match.end()
         return "".join([*pieces, self._text(text[start:], strength)])

@@ -3,8 +3,8 @@
 import logging
 
 from tercet_worker.engine.messages import Finish, Request, Sampling, Update
-from tercet_worker.engine.runner import Runner
-from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
+from tercet_worker.engine.runner import Launched, Runner
+from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.models.base import CausalModel
 
@@ -14,57 +14,83 @@ _log = logging.getLogger(__name__)
 class Engine:
     """Every request that is added and not aborted ends in exactly one update with `finish` set."""
 
-    def __init__(self, model: CausalModel, config: SchedulerConfig, *, eager: bool = False) -> None:
+    def __init__(
+        self, model: CausalModel, config: SchedulerConfig, *, eager: bool = False, queued: bool = False
+    ) -> None:
+        """`queued`: the device runs behind the host, so steps are overlapped, and decode steps replayed as graphs."""
         self.model = model
         self.scheduler = Scheduler(config)
-        self._runner = Runner(model, config, eager=eager)
-        self._answered: list[Update] = []
+        self.isolate_failures = True
+        self._runner = Runner(model, config, record=not eager, graphs=queued and not eager)
+        self._overlap = queued
+        self._in_flight = Launched()
+        self._updates: list[Update] = []
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._answered
+        return self.scheduler.idle and not self._updates
 
     def warm_up(self) -> None:
-        """Run one token before any request, so that the first neither pays for lazy set-up nor finds a broken model."""
-        sequence = Sequence(Request(0, [0], Sampling(max_tokens=1, temperature=1.0, logprobs=1)), rank=(0, 0))
+        """Run a prompt and a token while nothing is cached, so that no request pays for lazy set-up."""
+        config = self.scheduler.config
+        length = max(1, min(config.block_size, config.max_num_batched_tokens, config.context_len) - 1)
+        sequence = Sequence(Request(0, [0] * length, Sampling(max_tokens=1, temperature=1.0, logprobs=1)), rank=(0, 0))
         sequence.blocks.append(0)
-        self._runner.run([Chunk(sequence, 0, 1)])
+        for start in (0, length - 1):
+            self._run_alone(Chunk(sequence, start, length, samples=True))
 
     def add(self, request: Request) -> None:
         if fault := request.fault(self.model.vocab_size, self.model.hidden_size, self.scheduler.config.context_len):
             self.refuse(request.id, fault)
         elif request.sampling.max_tokens == 0 and request.sampling.prompt_logprobs is None:
-            self._answered.append(Update(request.id, finish=Finish.LENGTH))
+            self._updates.append(Update(request.id, finish=Finish.LENGTH))
         else:
             self.scheduler.add(request)
 
     def refuse(self, request_id: int, reason: str) -> None:
-        """End a request that was never added."""
-        self._answered.append(Update(request_id, finish=Finish.ERROR, error=reason))
+        """End a request that is not, or no longer, scheduled."""
+        self._updates.append(Update(request_id, finish=Finish.ERROR, error=reason))
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
 
     def step(self) -> list[Update]:
-        updates, self._answered = self._answered, []
-        if chunks := self.scheduler.plan():
+        """With overlap, the updates are those of the step before."""
+        if planned := self.scheduler.plan():
+            chunks = sorted(planned, key=lambda chunk: chunk.end - chunk.start > 1)
             try:
-                results = self._runner.run(chunks)
+                hidden = self._runner.forward(chunks, self._in_flight.sampled)
+                self._settle()  # only now, so that the device works while Python does
+                self._in_flight = self._runner.sample(chunks, hidden)
             except Exception:
+                if not self.isolate_failures:
+                    raise
                 _log.exception("A step failed; looking for the sequence at fault")
-                return updates + self._recover(chunks)
-            updates += self.scheduler.settle(chunks, results)
+                self._recover(planned)
+        if not (planned and self._overlap):
+            self._settle()
+        updates, self._updates = self._updates, []
         return updates
 
-    def _recover(self, chunks: list[Chunk]) -> list[Update]:
-        """Run each chunk alone, in order, since a later one may read blocks that an earlier one writes."""
-        results = []
+    def _settle(self) -> None:
+        if self._in_flight.chunks:
+            self._updates += self.scheduler.settle(self._in_flight.chunks, self._in_flight.results())
+            self._in_flight = Launched()
+
+    def _run_alone(self, chunk: Chunk) -> Result:
+        return self._runner.sample([chunk], self._runner.forward([chunk])).results()[0]
+
+    def _recover(self, planned: list[Chunk]) -> None:
+        """Run each chunk alone, in the plan's order, since a later one may read blocks that an earlier one writes."""
+        self._settle()
+        chunks, results = [chunk for chunk in planned if not chunk.sequence.done], []
         for chunk in chunks:
             try:
-                results += self._runner.run([chunk])
+                results.append(self._run_alone(chunk))
             except Exception:
-                request_id = chunk.sequence.request.id
-                self.scheduler.abort(request_id)
+                self.scheduler.abort(chunk.sequence.request.id)
                 self.scheduler.restart()
-                return [Update(request_id, finish=Finish.ERROR, error="the model failed on this sequence")]
-        return self.scheduler.settle(chunks, results)
+                self.warm_up()  # if this raises too, the device is at fault, and the worker must die to be replaced
+                self.refuse(chunk.sequence.request.id, "the model failed on this sequence")
+                return
+        self._updates += self.scheduler.settle(chunks, results)

@@ -98,6 +98,7 @@ class Finish(Enum):
     STOP = "stop"
     LENGTH = "length"
     ERROR = "error"
+    IMPASSE = "impasse"
 
 
 class TokenLogprobs(NamedTuple):

@@ -1,90 +1,105 @@
-"""Computes a step: chunks in, tokens out."""
+"""Computes a step in two halves, forward and sample. Both only queue work on the device."""
 
-from array import array
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from tercet_worker.engine import sampler
+from tercet_worker.engine import logprobs
+from tercet_worker.engine.inputs import Inputs
 from tercet_worker.engine.messages import TokenLogprobs
+from tercet_worker.engine.sampler import Sampled
 from tercet_worker.engine.scheduler import Result, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
-from tercet_worker.kernels.base import Batch, Forward
+from tercet_worker.kernels.base import Forward
 from tercet_worker.models.base import CausalModel
 
 _SCORED_ROWS = 64
 """Prompt rows whose logits exist at one time. A whole chunk's could be gigabytes."""
+_LARGEST_GRAPH = 512
 
 
-def make_batch(chunks: list[Chunk], block_size: int, hidden_size: int, device: torch.device) -> Batch:
-    token_ids, positions, slots, block_ids = array("q"), array("q"), array("q"), array("q")
-    row_starts, block_starts = array("q", [0]), array("q", [0])
-    embeds = bytearray()
-    for sequence, start, end in chunks:
-        blocks = sequence.blocks
-        token_ids += sequence.token_ids[start:end]
-        if sequence.request.embeds and start < sequence.num_prompt:
-            _gather_embeds(token_ids, end - start, sequence.request.embeds.values, embeds, 4 * hidden_size)
-        for position in range(start, end):
-            positions.append(position)
-            slots.append(blocks[position // block_size] * block_size + position % block_size)
-        block_ids += blocks
-        row_starts.append(len(token_ids))
-        block_starts.append(len(block_ids))
-    parts = (token_ids, positions, slots, row_starts, block_starts, block_ids)
-    joined = torch.frombuffer(bytearray().join(parts), dtype=torch.int64).to(device)  # one transfer
-    batch = Batch(*joined.split_with_sizes([len(part) for part in parts]))
-    if not embeds:
-        return batch
-    return batch._replace(embeds=torch.frombuffer(embeds, dtype=torch.float32).view(-1, hidden_size).to(device))
+def graph_sizes(config: SchedulerConfig) -> list[int]:
+    """Close enough together that padding a step to the next costs little."""
+    most = min(config.max_num_seqs, config.max_num_batched_tokens, _LARGEST_GRAPH)
+    return [*(size for size in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if size < most), most]
 
 
-def _gather_embeds(token_ids: "array[int]", count: int, source: bytearray, out: bytearray, row_bytes: int) -> None:
-    """Copy the rows that the last `count` ids stand for, and renumber those ids to their places in `out`."""
-    for index in range(len(token_ids) - count, len(token_ids)):
-        if (row := -1 - token_ids[index]) >= 0:
-            token_ids[index] = -1 - len(out) // row_bytes
-            out += source[row * row_bytes : (row + 1) * row_bytes]
+@dataclass
+class Launched:
+    """A step that the device may still be working on."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    sampled: Sampled | None = None
+    scores: dict[int, list[Callable[[], list[TokenLogprobs]]]] = field(default_factory=dict)  # by chunk
+
+    def results(self) -> list[Result]:
+        """Waits for it."""
+        found = dict(zip(self.sampled.rows, self.sampled.results(), strict=True)) if self.sampled else {}
+        results = [found.get(chunk.sequence) or Result() for chunk in self.chunks]
+        for index, parts in self.scores.items():
+            results[index] = results[index]._replace(prompt_logprobs=tuple(score for wait in parts for score in wait()))
+        return results
 
 
 class Runner:
-    def __init__(self, model: CausalModel, config: SchedulerConfig, *, eager: bool = False) -> None:
-        self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
-        cache = self._kernels.new_cache(model.cache_shape(config.block_size), config.num_blocks)
-        forward: Forward = partial(model, cache=cache)
-        self._forward = forward if eager else self._kernels.capture(forward, config.max_num_batched_tokens)
+    """Writes to the cache and changes nothing else, so a step can be run again."""
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk]) -> list[Result]:
-        """Writes to the cache and changes nothing else, so a step can be run again."""
-        hidden = self._forward(make_batch(chunks, self._block_size, self._model.hidden_size, self._kernels.device))
-        row_starts = list(accumulate((chunk.end - chunk.start for chunk in chunks), initial=0))
-        results = [Result()] * len(chunks)
-
-        if sampled := [index for index, chunk in enumerate(chunks) if chunk.samples]:
-            last = (
-                hidden if len(sampled) == row_starts[-1] else hidden[[row_starts[index + 1] - 1 for index in sampled]]
+    def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
+        self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
+        self._spare_block = config.num_blocks
+        cache = self._kernels.new_cache(model.cache_shape(config.block_size), config.num_blocks + 1)
+        self._forward: Forward = partial(model, cache=cache)
+        self._sizes = graph_sizes(config) if graphs and model.graphable else []
+        self._graphs: dict[int, Callable[[], Tensor]] = {}
+        most = max(self._sizes, default=0)
+        room = 2 + most * (6 + config.context_len // config.block_size)
+        self._buffer = torch.zeros(room, dtype=torch.int64, device=self._kernels.device)
+        for size in reversed(self._sizes):  # the largest first, so that the others fit in the memory that it took
+            inputs = Inputs([], self._block_size, model)
+            inputs.pad(size, self._spare_block)
+            self._graphs[size] = self._kernels.graph(
+                partial(self._forward, inputs.upload(self._kernels, None, self._buffer))
             )
-            found = sampler.sample(
-                self._kernels, self._model.logits(last), [chunks[index].sequence for index in sampled]
-            )
-            for index, result in zip(sampled, found, strict=True):
-                results[index] = result
+        if record and model.recordable:
+            self._forward = self._kernels.capture(self._forward, config.max_num_batched_tokens)
 
-        for index, (first, end) in enumerate(pairwise(row_starts)):
-            if chunks[index].sequence.unscored:
-                scores = self._score_prompt(chunks[index], hidden[first:end])
-                results[index] = results[index]._replace(prompt_logprobs=scores)
-        return results
+    @torch.inference_mode()
+    def forward(self, chunks: list[Chunk], previous: Sampled | None = None) -> Tensor:
+        """Hidden states, valid until the next call. Chunks of one row should come first."""
+        inputs = Inputs(chunks, self._block_size, self._model)
+        if inputs.only_decodes and (place := bisect_left(self._sizes, inputs.rows)) < len(self._sizes):
+            inputs.pad(self._sizes[place], self._spare_block)
+            inputs.upload(self._kernels, previous, self._buffer)
+            return self._graphs[self._sizes[place]]()[: inputs.rows]
+        return self._forward(inputs.upload(self._kernels, previous))
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> tuple[TokenLogprobs, ...]:
-        sequence, scores = chunk.sequence, list[TokenLogprobs]()
-        count, stop = sequence.request.sampling.prompt_logprobs, min(sequence.unscored.stop, chunk.end)
+    @torch.inference_mode()
+    def sample(self, chunks: list[Chunk], hidden: Tensor) -> Launched:
+        """Every earlier step must be settled, since penalties and grammars go by a sequence's tokens."""
+        launched, ends = Launched(chunks), list(accumulate(chunk.end - chunk.start for chunk in chunks))
+        if wanted := [index for index, chunk in enumerate(chunks) if chunk.samples and not chunk.sequence.done]:
+            last = hidden
+            if len(wanted) < ends[-1]:
+                last = hidden[self._kernels.upload(torch.tensor([ends[index] - 1 for index in wanted]))]
+            logits = self._model.logits(last).contiguous()
+            launched.sampled = Sampled(self._kernels, logits, [chunks[index].sequence for index in wanted])
+        for index, chunk in enumerate(chunks):
+            if chunk.sequence.unscored and not chunk.sequence.done:
+                launched.scores[index] = self._score_prompt(chunk, hidden[ends[index] - (chunk.end - chunk.start) :])
+        return launched
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[Callable[[], list[TokenLogprobs]]]:
+        kernels, sequence, parts = self._kernels, chunk.sequence, []
+        count, stop = sequence.request.sampling.prompt_logprobs or 0, min(sequence.unscored.stop, chunk.end)
         for start in range(sequence.unscored.start, stop, _SCORED_ROWS):
             end = min(start + _SCORED_ROWS, stop)
-            logprobs = self._kernels.log_softmax(self._model.logits(hidden[start - chunk.start : end - chunk.start]))
-            following = sequence.token_ids[start + 1 : end + 1]
-            scores += (sampler.report(row, token, count) for row, token in zip(logprobs, following, strict=True))
-        return tuple(scores)
+            table = kernels.log_softmax(self._model.logits(hidden[start - chunk.start : end - chunk.start]))
+            following = kernels.upload(torch.tensor(sequence.token_ids[start + 1 : end + 1]))
+            parts.append(logprobs.report(kernels, table, following, count))
+        return parts

@@ -1,26 +1,19 @@
-"""From logits to tokens and logprobs.
-
-Penalties are a function of a sequence's tokens, with nothing remembered between steps, so resuming needs no replay.
-Sums and exponentials are left to the kernels. What torch does here is exact or correctly rounded, value by value, and
-so cannot depend on the batch.
-"""
+"""From logits to tokens. The work is only queued on the device; nothing waits until the results are asked for."""
 
 import hashlib
-import math
 import struct
-from collections import abc
+from collections import defaultdict
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_worker.engine.messages import GuideError, TokenLogprobs
+from tercet_worker.engine import logprobs
+from tercet_worker.engine.adjustments import Adjustments
+from tercet_worker.engine.messages import GuideError, Mask
 from tercet_worker.engine.scheduler import Result
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.kernels.base import NO_TOKEN, Draw, Kernels
 
-# Any positive repetition penalty is valid; beyond these it would only turn logits into infinities.
-_PENALTY_RANGE = 1e-20, 1e20
 _NO_TOKEN_LEFT = "no token could be chosen: the constraints exclude them all, or the model's output is not finite"
 
 
@@ -30,87 +23,52 @@ def uniform(seed: int, choice_index: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[Result]:
+class Sampled:
     """The next token of each sequence. `logits` is float32 `[sequences, vocabulary]`, and is overwritten."""
-    reporting = [row for row, sequence in enumerate(sequences) if sequence.request.sampling.logprobs is not None]
-    logprobs = dict(zip(reporting, kernels.log_softmax(logits[reporting]), strict=True)) if reporting else {}
-    draws, masks, errors = [], {}, {}
-    for row, sequence in enumerate(sequences):
-        request, sampling = sequence.request, sequence.request.sampling
-        mask = None
-        if guide := request.guide:
-            try:
-                guide.follow(sequence.token_ids[sequence.num_prompt + guide.num_followed :])
-                mask = guide.mask()
-            except GuideError as error:
-                errors[row] = str(error)
-        if mask:
-            masks[row] = mask.bits
-        _adjust(
-            logits, row, sequence, may_end=sequence.num_output >= sampling.min_tokens or bool(mask and mask.must_end)
-        )
-        number = uniform(request.seed, request.choice_index, sequence.num_output)
-        draws.append(Draw(sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, number))
 
-    if masks:
-        kernels.restrict(logits, list(masks), bytearray().join(masks.values()))
+    def __init__(self, kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> None:
+        self.rows = {sequence: row for row, sequence in enumerate(sequences)}
+        self._errors: dict[int, str] = {}
+        adjustments, draws, masks = Adjustments(logits.shape[1]), [], {}
+        reporting = defaultdict[tuple[int, tuple[int, ...]], list[int]](list)
+        for row, sequence in enumerate(sequences):
+            request, sampling = sequence.request, sequence.request.sampling
+            if mask := self._mask(row, sequence):
+                masks[row] = mask.bits
+            adjustments.add(row, sequence, must_end=mask is not None and mask.must_end)
+            number = uniform(request.seed, request.choice_index, sequence.num_output)
+            draws.append(Draw(sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, number))
+            if sampling.logprobs is not None:
+                reporting[sampling.logprobs, tuple(sampling.logprob_token_ids)].append(row)
 
-    results = []
-    for row, token_id in enumerate(kernels.sample(logits, draws)):
-        if token_id == NO_TOKEN or row in errors:
-            results.append(Result(error=errors.get(row, _NO_TOKEN_LEFT)))
-        elif row in logprobs:
-            sampling = sequences[row].request.sampling
-            results.append(
-                Result(token_id, report(logprobs[row], token_id, sampling.logprobs, sampling.logprob_token_ids))
-            )
-        else:
-            results.append(Result(token_id))
-    return results
+        # Logprobs are the model's own, so they are taken before the logits change.
+        groups = [(wanted, rows, kernels.upload(torch.tensor(rows))) for wanted, rows in reporting.items()]
+        tables = [kernels.log_softmax(logits[index]) for _, _, index in groups]
+        adjustments.apply(kernels, logits)
+        if masks:
+            kernels.restrict(logits, list(masks), bytearray().join(masks.values()))
+        self.token_ids = kernels.sample(logits, draws)
+        self._tokens = kernels.download(self.token_ids)
+        self._reports = [
+            (rows, logprobs.report(kernels, table, self.token_ids[index], *wanted))
+            for (wanted, rows, index), table in zip(groups, tables, strict=True)
+        ]
 
+    def results(self) -> list[Result]:
+        reports = {row: report for rows, wait in self._reports for row, report in zip(rows, wait(), strict=True)}
+        return [
+            Result(error=self._errors.get(row, _NO_TOKEN_LEFT))
+            if token_id == NO_TOKEN or row in self._errors
+            else Result(token_id, reports.get(row))
+            for row, token_id in enumerate(self._tokens())
+        ]
 
-def report(logprobs: Tensor, token_id: int, count: int | None, named: abc.Sequence[int] = ()) -> TokenLogprobs:
-    """One token's logprob, then those of the `named` tokens or else of the `count` likeliest."""
-    token_ids, ranks = [token_id, *named], [int((logprobs > logprobs[token_id]).sum()) + 1]
-    if named:  # all their ranks from one pass over the vocabulary
-        edges, order = logprobs[token_ids[1:]].sort()
-        at_most = torch.bucketize(logprobs, edges).bincount(minlength=len(named)).cumsum(0)
-        ranks += (len(logprobs) + 1 - at_most[order.argsort()]).tolist()
-    elif count:
-        token_ids += logprobs.topk(min(count, len(logprobs))).indices.tolist()
-        ranks += range(1, len(token_ids))
-    return TokenLogprobs(token_ids, logprobs[token_ids].tolist(), ranks)
-
-
-def _adjust(logits: Tensor, row: int, sequence: Sequence, *, may_end: bool) -> None:
-    """Bias, penalties and bans, in vLLM's order. Most rows have none, and cost no tensor operation."""
-    sampling, device = sequence.request.sampling, logits.device
-    if sampling.logit_bias:
-        bias = torch.tensor(list(sampling.logit_bias.values()), dtype=logits.dtype, device=device)
-        logits[row, list(sampling.logit_bias)] += bias
-    if sampling.repetition_penalty != 1:
-        penalty = min(max(sampling.repetition_penalty, _PENALTY_RANGE[0]), _PENALTY_RANGE[1])
-        token_ids = np.array(sequence.token_ids)  # one that repeats is written the same value again
-        seen = torch.from_numpy(token_ids[token_ids >= 0]).to(device)
-        values = logits[row, seen]
-        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.num_output:
-        tokens, counts = np.unique(sequence.token_ids[sequence.num_prompt :], return_counts=True)
-        penalties = (sampling.frequency_penalty * counts + sampling.presence_penalty).astype(np.float32)
-        logits[row, torch.from_numpy(tokens).to(device)] -= torch.from_numpy(penalties).to(device)
-    if sampling.allowed_token_ids:
-        allowed = torch.from_numpy(np.array(sampling.allowed_token_ids)).to(device)
-        values = logits[row, allowed]
-        logits[row] = -math.inf
-        logits[row, allowed] = values
-    banned = [word[-1] for word in sampling.bad_words if _would_complete(sequence, word)]
-    if not may_end:
-        banned += sampling.stop_token_ids
-    if banned:
-        logits[row, banned] = -math.inf
-
-
-def _would_complete(sequence: Sequence, word: abc.Sequence[int]) -> bool:
-    """Whether the output ends with all of the word but its last token."""
-    before, tokens = len(word) - 1, sequence.token_ids
-    return before <= sequence.num_output and all(tokens[-back] == word[-1 - back] for back in range(1, before + 1))
+    def _mask(self, row: int, sequence: Sequence) -> Mask | None:
+        if (guide := sequence.request.guide) is None:
+            return None
+        try:
+            guide.follow(sequence.token_ids[sequence.num_prompt + guide.num_followed :])
+            return guide.mask()
+        except GuideError as error:
+            self._errors[row] = str(error)
+            return None

@@ -42,7 +42,11 @@ class Result(NamedTuple):
 
 
 class Scheduler:
-    """Call `plan`, compute the chunks, then `settle` them (or `restart`). Add and abort only between steps."""
+    """Call `plan`, compute the chunks, then `settle` them (or `restart`).
+
+    One more step may be planned before the last is settled. It then has rows for tokens that are not known yet, and
+    some for sequences that turn out to have ended. Steps must run in order, since a block may be reused at once.
+    """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
@@ -73,21 +77,24 @@ class Scheduler:
             queue = self.running if sequence.blocks else self.waiting
             del queue[bisect_left(queue, sequence.rank, key=_rank)]
             self._release(sequence)
+            sequence.done = True
 
     def plan(self) -> list[Chunk]:
         """Every running sequence gets a token; prompts share what is left of the budget, in order of rank."""
         self._make_way()
         preemptions = self._preemptions
         self._grow_running()
-        budget = self.config.max_num_batched_tokens - len(self.running)
+        active = [sequence for sequence in self.running if self._has_work(sequence)]
+        budget = self.config.max_num_batched_tokens - len(active)
         chunks = []
-        for sequence in self.running:
-            extra = min(len(sequence.token_ids) - sequence.num_computed - 1, budget)
+        for sequence in active:
+            extra = min(sequence.length - sequence.num_computed - 1, budget)
             chunks.append(self._take(sequence, 1 + extra))
             budget -= extra
-        while self.waiting and budget and len(self.running) < self.config.max_num_seqs:
+        most = min(self.config.max_num_seqs, self.config.max_num_batched_tokens)
+        while self.waiting and budget and len(self.running) < most:
             sequence = self.waiting[0]
-            if self._preemptions > preemptions or not self._admit(sequence, budget):
+            if self._preemptions > preemptions or sequence.num_awaited or not self._admit(sequence, budget):
                 break
             insort(self.running, self.waiting.pop(0), key=_rank)
             size = min(len(sequence.token_ids) - sequence.num_computed, budget)
@@ -97,13 +104,17 @@ class Scheduler:
 
     def settle(self, chunks: list[Chunk], results: list[Result]) -> list[Update]:
         updates = []
-        for (sequence, _, end), (token_id, logprobs, prompt_logprobs, error) in zip(chunks, results, strict=True):
-            sequence.num_computed = end
+        for (sequence, _, end, samples), (token_id, logprobs, prompt_logprobs, error) in zip(
+            chunks, results, strict=True
+        ):
+            if sequence.done:
+                continue
+            sequence.num_awaited -= samples
             sequence.num_scored += len(prompt_logprobs)
             if token_id is not None:
                 sequence.token_ids.append(token_id)
                 self._generated_tokens += 1
-            finish = Finish.ERROR if error else self._finish(sequence, token_id)
+            finish = _failure(sequence) if error else self._finish(sequence, token_id, end)
             if finish:
                 self.abort(sequence.request.id)
             if finish or token_id is not None or prompt_logprobs:
@@ -113,20 +124,28 @@ class Scheduler:
         return updates
 
     def restart(self) -> None:
-        """Distrust the whole cache, after a step that left blocks unwritten. Sequences lose no tokens, only time."""
+        """Distrust the whole cache, after a step that left blocks unwritten. Earlier steps must be settled."""
         while self.running:
+            self.running[-1].num_awaited = 0
             self._preempt_last()
         self.pool.forget()
 
-    def _finish(self, sequence: Sequence, token_id: int | None) -> Finish | None:
+    def _finish(self, sequence: Sequence, token_id: int | None, end: int) -> Finish | None:
         sampling = sequence.request.sampling
         if token_id is None:
-            return Finish.LENGTH if sequence.num_computed == len(sequence.token_ids) else None
+            return Finish.LENGTH if end == len(sequence.token_ids) else None
         if token_id in sampling.stop_token_ids:
             return Finish.STOP
-        if sequence.num_output >= sampling.max_tokens or len(sequence.token_ids) >= self.config.context_len:
-            return Finish.LENGTH
-        return None
+        return Finish.LENGTH if len(sequence.token_ids) >= self._full_length(sequence) else None
+
+    def _full_length(self, sequence: Sequence) -> int:
+        return min(sequence.num_prompt + sequence.request.sampling.max_tokens, self.config.context_len)
+
+    def _has_work(self, sequence: Sequence) -> bool:
+        """Not if it only waits for its last result."""
+        if sequence.num_awaited:
+            return sequence.length < self._full_length(sequence)
+        return sequence.num_computed < len(sequence.token_ids)
 
     def _make_way(self) -> None:
         """A sequence does not wait for room that those of a lower priority hold."""
@@ -141,7 +160,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if len(sequence.token_ids) <= len(sequence.blocks) * self.config.block_size:
+            if sequence.length <= len(sequence.blocks) * self.config.block_size or not self._has_work(sequence):
                 index += 1
             elif blocks := self.pool.acquire(1):
                 sequence.blocks.extend(blocks)
@@ -172,7 +191,7 @@ class Scheduler:
         if (blocks := self.pool.acquire(-(-length // size) - len(cached), cached)) is None:
             return False
         sequence.blocks.extend(blocks)
-        sequence.num_computed = len(cached) * size
+        sequence.num_computed, sequence.num_published = len(cached) * size, len(cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.num_computed, sequence.num_prompt)
             self._prompt_tokens += sequence.num_prompt
@@ -183,7 +202,17 @@ class Scheduler:
         """Blocks are published before they are computed. Each layer writes all of a step's keys before it reads any,
         so prompts that arrive together can share a prefix within the one step that computes it."""
         start, end, size = sequence.num_computed, sequence.num_computed + num_tokens, self.config.block_size
-        if self.config.prefix_caching:
-            for index in range(start // size, end // size):
-                self.pool.publish(sequence.blocks[index], sequence.hash_of_block(index, size))
-        return Chunk(sequence, start, end)
+        while (
+            self.config.prefix_caching and (index := sequence.num_published) < min(end, len(sequence.token_ids)) // size
+        ):
+            self.pool.publish(sequence.blocks[index], sequence.hash_of_block(index, size))
+            sequence.num_published += 1
+        samples = end == sequence.length and sequence.request.sampling.max_tokens > 0
+        sequence.num_computed = end
+        sequence.num_awaited += samples
+        return Chunk(sequence, start, end, samples)
+
+
+def _failure(sequence: Sequence) -> Finish:
+    """Why no token could be chosen. Without constraints, only the model can be at fault."""
+    return Finish.IMPASSE if sequence.request.guide or sequence.request.sampling.allowed_token_ids else Finish.ERROR

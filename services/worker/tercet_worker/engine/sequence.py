@@ -12,8 +12,11 @@ class Sequence:
         "_hashes",
         "blocks",
         "cached_tokens",
+        "done",
+        "num_awaited",
         "num_computed",
         "num_prompt",
+        "num_published",
         "num_scored",
         "rank",
         "request",
@@ -26,7 +29,10 @@ class Sequence:
         self.token_ids = array("q", request.prompt_token_ids)
         self.token_ids.extend(request.output_token_ids)
         self.num_prompt = len(request.prompt_token_ids)
-        self.num_computed = 0  # tokens whose keys and values are in `blocks`
+        self.num_computed = 0  # tokens whose keys and values are in `blocks`, or will be by the steps planned
+        self.num_awaited = 0  # tokens that those steps will add
+        self.num_published = 0  # blocks offered to the prefix cache
+        self.done = False
         self.num_scored = 0  # prompt positions whose logprobs have been reported
         self.blocks = array("q")
         self.cached_tokens: int | None = None  # set when first admitted
@@ -37,6 +43,10 @@ class Sequence:
     @property
     def num_output(self) -> int:
         return len(self.token_ids) - self.num_prompt
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.num_awaited
 
     @property
     def unscored(self) -> range:
@@ -58,7 +68,4 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.token_ids) and self.sequence.request.sampling.max_tokens > 0
+    samples: bool

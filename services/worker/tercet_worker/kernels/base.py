@@ -6,7 +6,7 @@ Activations are `[rows, features]`: one row for each token of the step, whicheve
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,9 @@ class Batch(NamedTuple):
     block_starts: Tensor  # [sequences + 1] the same, into block_ids
     block_ids: Tensor  # the sequences' block tables, end to end
     embeds: Tensor | None = None  # float32 [any, hidden_size]
+    # What a launch needs to know without reading the device.
+    num_decodes: int = 0  # this many sequences, at the start, are known to have one row each
+    most_rows: int = 0  # of any one sequence
 
 
 class Draw(NamedTuple):
@@ -36,6 +39,17 @@ class Draw(NamedTuple):
 
 NO_TOKEN = -1
 """Sampled from a row that holds a NaN or +inf, or nothing but -inf."""
+
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class HeadNorms(NamedTuple):
+    """RMS normalization of each query head and each key head, before rotation."""
+
+    query_weight: Tensor  # float32 [head_size]
+    key_weight: Tensor
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -102,26 +116,45 @@ class Kernels(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """RMS normalization."""
+        """RMS normalization. `weight` is float32."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias + residual`"""
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """`norm(x + residual)`, and that sum."""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """`silu(gate(x)) * up(x)`"""
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`x @ weight.T + bias`"""
 
     @abstractmethod
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
+        """`activation(gate(x)) * up(x)`"""
+
+    @abstractmethod
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
-        `rotary` is float32 `[positions, head_size]`: the cosines, then the sines.
+        `rotary` is float32 `[positions, width]`: the cosines, then the sines. It turns the first `width` values of each
+        head, pairing value `i` with `i + width / 2`, and leaves the rest. The width may be zero.
         """
 
     @abstractmethod
-    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float) -> Tensor:
-        """Causal attention over the cache, which must hold this step's tokens already."""
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the cache, which must hold this step's tokens already.
+
+        With a `window`, a token sees only that many, itself among them. `sinks` is float32 `[heads]`: one more score
+        for each head, which is not scaled, takes its share of the softmax and has no value.
+        """
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -132,8 +165,8 @@ class Kernels(ABC):
         """In each of these rows, set to -inf the tokens whose bit is clear. Each row's bits start at a whole byte."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        """One token, or `NO_TOKEN`, for each float32 row. Tokens that tie at a filter's edge are all kept."""
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        """One int64 token, or `NO_TOKEN`, for each float32 row. Tokens that tie at a filter's edge are all kept."""
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:
         """Return a faster `forward`, whose result is valid only until its next call.
@@ -141,6 +174,27 @@ class Kernels(ABC):
         `forward` must touch activations through this object's operations alone.
         """
         return forward
+
+    def graph(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """As `capture`, for a step whose shapes and buffers never change. It may use any torch operation."""
+        return step
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """To the device, without waiting for the work that is queued there."""
+        return tensor if self.device.type == "cpu" else tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], list[Any]]:
+        """Start copying to the host. What is returned waits for that copy alone, not for work queued after it."""
+        if self.device.type == "cpu":
+            return tensor.tolist
+        host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def wait() -> list[Any]:
+            copied.synchronize()
+            return host.tolist()
+
+        return wait
 
     def close(self) -> None:  # noqa: B027 (most back ends hold nothing)
         """Stop any threads."""

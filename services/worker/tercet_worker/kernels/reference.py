@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_worker.kernels.base import NO_TOKEN, Batch, CacheShape, Draw, Kernels, LayerCache, Matrix
+from tercet_worker.kernels.base import (
+    NO_TOKEN,
+    Activation,
+    Batch,
+    CacheShape,
+    Draw,
+    HeadNorms,
+    Kernels,
+    LayerCache,
+    Matrix,
+)
 
 
 class ReferenceKernels(Kernels):
@@ -44,28 +54,46 @@ class ReferenceKernels(Kernels):
         return torch.where(batch.token_ids[:, None] < 0, given, x)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+        return _normalized(x.float(), weight, eps).to(x.dtype)
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        out = functional.linear(x, matrix.weight, matrix.bias)
-        return out if residual is None else out + residual
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return self.norm(total, weight, eps), total
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
 
-    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        kv_heads = cache.shape.num_kv_heads
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
+        kv_heads, half = cache.shape.num_kv_heads, rotary.shape[1] // 2
         heads = qkv.unflatten(1, (-1, cache.shape.head_size))  # [rows, query + key + value heads, head_size]
-        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
-        low, high = heads[:, :-kv_heads].float().chunk(2, dim=-1)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        turning = heads[:, :-kv_heads].float()
+        if norms:
+            queries = _normalized(turning[:, :-kv_heads], norms.query_weight, norms.eps)
+            turning = torch.cat([queries, _normalized(turning[:, -kv_heads:], norms.key_weight, norms.eps)], dim=1)
+        if half:
+            cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+            low, high, rest = turning.tensor_split([half, 2 * half], dim=-1)
+            turning = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+        rotated = turning.to(qkv.dtype)
         cache.keys.flatten(0, 1)[batch.slots] = rotated[:, -kv_heads:]
         cache.values.flatten(0, 1)[batch.slots] = heads[:, -kv_heads:]
         return rotated[:, :-kv_heads].flatten(1)
 
-    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         heads = queries.unflatten(1, (-1, cache.shape.head_size))
         out = torch.empty_like(heads)
         positions, block_starts = batch.positions.tolist(), batch.block_starts.tolist()
@@ -73,9 +101,14 @@ class ReferenceKernels(Kernels):
             length = positions[end - 1] + 1
             blocks = batch.block_ids[block_starts[sequence] : block_starts[sequence + 1]]
             keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
-            visible = torch.arange(length, device=self.device) <= batch.positions[start:end, None]
+            behind = batch.positions[start:end, None] - torch.arange(length, device=self.device)
+            mask = (behind >= 0) & (behind < (window or length))
+            if sinks is not None:  # a key and a value of zeros, whose score comes from the mask
+                keys, values = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (keys, values))
+                added = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+                mask = torch.cat([added, sinks[:, None, None].expand(-1, end - start, 1)], dim=2).to(queries.dtype)
             q, k, v = (part.transpose(0, 1)[None] for part in (heads[start:end], keys, values))
-            mixed = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+            mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
             out[start:end] = mixed[0].transpose(0, 1)
         return out.flatten(1)
 
@@ -87,8 +120,12 @@ class ReferenceKernels(Kernels):
         allowed = (packed >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        return self.upload(torch.tensor([_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]))
+
+
+def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps))
 
 
 def _sample_row(logits: Tensor, draw: Draw) -> int:

@@ -14,6 +14,7 @@ class ParseRules:
     skip_special_tokens: bool = True  # those that are not part of the markup
     reasoning_parser: str = ""
     reasoning: Reasoning.ValueType = REASONING_ENDED
+    constrained: bool = False  # then the answer's own leading whitespace may matter
     tools: Sequence[Mapping[str, Any]] = ()  # each tool's `function`
     # At most one of these three is set. With none, the answer is all content.
     tool_parser: str = ""

@@ -72,7 +72,7 @@ def make_parser(rules: ParseRules) -> ReplyParser:
     elif rules.reasoning_parser and rules.reasoning != REASONING_ENDED:
         (opening,), closing = MARKERS[rules.reasoning_parser].opening, MARKERS[rules.reasoning_parser].closing
         markers += (opening, closing)
-        steps = [read_thinking(reader, opening, closing, rules.reasoning), answer()]
+        steps = [read_thinking(reader, opening, closing, rules), answer()]
     else:
         steps = [answer()]
     return _Parser(MarkerMatcher(markers, rules.vocabulary, rules.skip_special_tokens), reader, steps)

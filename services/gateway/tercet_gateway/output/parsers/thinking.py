@@ -2,7 +2,8 @@
 
 import re
 
-from tercet.v1.render_pb2 import REASONING_OPEN, Reasoning
+from tercet.v1.render_pb2 import REASONING_OPEN
+from tercet_gateway.output.parsers.base import ParseRules
 from tercet_gateway.output.parsers.reader import Reader, Step
 
 _NEWLINES = re.compile(r"\n*")
@@ -14,8 +15,9 @@ def stream_reasoning(reader: Reader) -> Step[None]:
     yield from reader.trimmed(reader.reply.add_reasoning, "\n")
 
 
-def read_thinking(reader: Reader, opening: str, closing: str, state: Reasoning.ValueType) -> Step[None]:
+def read_thinking(reader: Reader, opening: str, closing: str, rules: ParseRules) -> Step[None]:
     """If there is no reasoning, the whitespace that was read stays pending, as part of the answer."""
+    state = rules.reasoning
     reader.set_reasoning(state == REASONING_OPEN)
     if (yield from reader.expect(opening)):
         reader.accept()
@@ -26,5 +28,8 @@ def read_thinking(reader: Reader, opening: str, closing: str, state: Reasoning.V
         yield from stream_reasoning(reader)
     yield from reader.take(closing)
     reader.set_reasoning(False)
-    yield from reader.look()
+    if rules.constrained:
+        yield from reader.run(_NEWLINES)
+    else:
+        yield from reader.look()
     reader.accept()

@@ -1,0 +1,80 @@
+"""Picks the device and the back end."""
+
+import logging
+import os
+
+import torch
+
+from tercet import resources
+from tercet.errors import StartupError
+from tercet_worker.kernels import self_check
+from tercet_worker.kernels.base import CacheShape, Kernels
+from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.models import registry
+from tercet_worker.models.shard import Shard
+from tercet_worker.options import EngineOptions
+
+_log = logging.getLogger(__name__)
+
+
+def choose(options: EngineOptions, stored: torch.dtype, shard: Shard) -> Kernels:
+    asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
+    if options.kernels != "cpu" and torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", shard.rank))
+        wide = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return _for_gpu(options, device, asked or (stored if stored == torch.float16 else wide), shard)
+    if options.kernels == "triton":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise StartupError("--kernels triton needs an NVIDIA GPU, and torch sees none; use --kernels cpu.")
+        return _triton(options, torch.device("cpu"), asked or stored)
+    return _for_cpu(options, asked, stored, max(1, (options.num_threads or resources.cores()) // shard.size))
+
+
+def _triton(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Kernels:
+    from tercet_worker.kernels.triton.backend import TritonKernels
+
+    return TritonKernels(device, dtype, deterministic=options.deterministic)
+
+
+def _for_gpu(options: EngineOptions, device: torch.device, dtype: torch.dtype, shard: Shard) -> Kernels:
+    if options.kernels == "reference" or dtype == torch.float32:
+        if options.kernels == "triton" or options.deterministic:
+            flag = "--deterministic" if options.deterministic else "--kernels triton"
+            raise StartupError(f"{flag} needs the triton kernels in 16 bits; set --dtype auto and --kernels auto.")
+        return ReferenceKernels(device, dtype)
+    heads, kv_heads, head_size = registry.head_shape(options.config)
+    shape = CacheShape(1, max(1, kv_heads // shard.size), head_size, options.block_size)
+    kernels = None
+    try:
+        kernels = _triton(options, device, dtype)
+        wrong = self_check.mismatch(
+            kernels, shape.num_kv_heads * max(1, heads // shard.size // shape.num_kv_heads), shape
+        )
+        problem = wrong and f"give wrong results in {wrong}"
+    except Exception as error:  # no triton, no C compiler for its launcher, or a card that it cannot compile for
+        problem = f"do not run here ({type(error).__name__}: {str(error).strip()[-300:]})"
+    if shard.least(not problem, device) and kernels:
+        return kernels
+    problem = problem or "failed on another rank"
+    if options.deterministic:
+        raise StartupError(f"The triton kernels {problem}; mend that, or drop --deterministic.")
+    _log.error("THE TRITON KERNELS %s. SERVING ON THE MUCH SLOWER REFERENCE KERNELS.", problem)
+    return ReferenceKernels(device, dtype)
+
+
+def _for_cpu(options: EngineOptions, asked: torch.dtype | None, stored: torch.dtype, threads: int) -> Kernels:
+    if options.kernels != "reference":
+        try:
+            from tercet_worker.kernels.cpu.backend import CpuKernels
+        except ImportError as error:
+            if options.kernels == "cpu":
+                raise StartupError(f"Cannot use --kernels cpu ({error}); use --kernels reference.") from None
+            _log.warning("Serving on the slow reference kernels: %s", error)
+        else:
+            # For a native model the kernels have the only thread pool.
+            torch.set_num_threads(1 if registry.is_native(options.config) else threads)
+            return CpuKernels(asked or stored, threads)
+    if options.deterministic:
+        raise StartupError("--deterministic needs the cpu or triton kernels; drop it, or set --kernels auto.")
+    torch.set_num_threads(threads)
+    return ReferenceKernels(torch.device("cpu"), asked or torch.float32)  # most CPUs only emulate 16-bit arithmetic

@@ -1,0 +1,92 @@
+"""Bias, penalties and bans, in vLLM's order, each as one tensor operation for all the rows that have it.
+
+They are a function of a sequence's tokens, with nothing remembered between steps, so resuming needs no replay. What
+torch does here is exact or correctly rounded, value by value, and so cannot depend on the batch.
+"""
+
+import math
+from collections import abc
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from tercet_worker.engine.sequence import Sequence
+from tercet_worker.kernels.base import Kernels
+
+# Any positive repetition penalty is valid; beyond these it would only turn logits into infinities.
+_PENALTY_RANGE = 1e-20, 1e20
+
+
+class _Entries:
+    """Places in the flattened logits, with a value for each."""
+
+    def __init__(self) -> None:
+        self.places: list[NDArray[np.int64]] = []
+        self._values: list[NDArray[np.float32]] = []
+
+    def add(self, first: int, token_ids: ArrayLike, values: ArrayLike = 0.0) -> None:
+        self.places.append(first + np.asarray(token_ids, np.int64))
+        self._values.append(np.broadcast_to(np.asarray(values, np.float32), self.places[-1].shape))
+
+    def upload(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        places, values = (torch.from_numpy(np.concatenate(parts)) for parts in (self.places, self._values))
+        return kernels.upload(places), kernels.upload(values)
+
+
+class Adjustments:
+    """Most rows have none, and cost nothing."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._bias, self._repetition, self._presence, self._allowed, self._banned = (_Entries() for _ in range(5))
+        self._narrowed_rows: list[int] = []
+
+    def add(self, row: int, sequence: Sequence, *, must_end: bool) -> None:
+        """`must_end`: a grammar allows nothing but an end, which neither `min_tokens` nor a list may then forbid."""
+        sampling, first = sequence.request.sampling, row * self._vocab_size
+        if sampling.logit_bias:
+            self._bias.add(first, list(sampling.logit_bias), list(sampling.logit_bias.values()))
+        if sampling.repetition_penalty != 1:
+            seen = np.array(sequence.token_ids)  # one that repeats is written the same value again
+            self._repetition.add(first, seen[seen >= 0], np.clip(sampling.repetition_penalty, *_PENALTY_RANGE))
+        if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.num_output:
+            tokens, counts = np.unique(sequence.token_ids[sequence.num_prompt :], return_counts=True)
+            self._presence.add(first, tokens, sampling.frequency_penalty * counts + sampling.presence_penalty)
+        if must_end:
+            return
+        if sampling.allowed_token_ids:
+            self._narrowed_rows.append(row)
+            self._allowed.add(first, sampling.allowed_token_ids)
+        banned = [word[-1] for word in sampling.bad_words if _would_complete(sequence, word)]
+        if sequence.num_output < sampling.min_tokens:
+            banned += sampling.stop_token_ids
+        if banned:
+            self._banned.add(first, banned)
+
+    def apply(self, kernels: Kernels, logits: Tensor) -> None:
+        flat = logits.view(-1)
+        if self._bias.places:
+            places, bias = self._bias.upload(kernels)
+            flat[places] += bias
+        if self._repetition.places:
+            places, penalties = self._repetition.upload(kernels)
+            values = flat[places]
+            flat[places] = torch.where(values > 0, values / penalties, values * penalties)
+        if self._presence.places:
+            places, penalties = self._presence.upload(kernels)
+            flat[places] -= penalties
+        if self._allowed.places:
+            places, _ = self._allowed.upload(kernels)
+            values = flat[places]
+            logits.index_fill_(0, kernels.upload(torch.tensor(self._narrowed_rows)), -math.inf)
+            flat[places] = values
+        if self._banned.places:
+            flat.index_fill_(0, self._banned.upload(kernels)[0], -math.inf)
+
+
+def _would_complete(sequence: Sequence, word: abc.Sequence[int]) -> bool:
+    """Whether the output ends with all of the word but its last token."""
+    before, tokens = len(word) - 1, sequence.token_ids
+    return before <= sequence.num_output and all(tokens[-back] == word[-1 - back] for back in range(1, before + 1))

@@ -1,0 +1,55 @@
+"""A quick comparison of a back end with the reference, on the device and head shape that a worker is about to use."""
+
+import torch
+from torch import Tensor
+
+from tercet_worker.kernels.base import Batch, CacheShape, Draw, Kernels
+from tercet_worker.kernels.reference import ReferenceKernels
+
+_LENGTHS = (150, 1, 70)  # a decode over a cached prompt, a decode with nothing before it, and a prompt
+
+
+def exercise(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str, Tensor]:
+    """Every operation's result on fixed random inputs."""
+    generator, size, width = torch.Generator().manual_seed(0), shape.head_size, 256
+
+    def random(*sizes: int, dtype: torch.dtype = kernels.activation_dtype) -> Tensor:
+        return torch.randn(sizes, generator=generator).bfloat16().to(kernels.device, dtype)
+
+    x, weight, logits = random(5, width), random(width, dtype=torch.float32), 3 * random(3, 5000, dtype=torch.float32)
+    results = {
+        "norm": kernels.norm(x, weight, 1e-5),
+        "add_norm": torch.cat(kernels.add_norm(x, random(5, width), weight, 1e-5)),
+        "gated_linear": kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16)),
+        "log_softmax": kernels.log_softmax(logits),
+        "sample": kernels.sample(logits, [Draw(0, 0, 0, 1, 0), Draw(1, 0, 20, 0.9, 0.6), Draw(0.5, 0.01, 0, 0.8, 0.3)]),
+    }
+    per_sequence = -(-max(_LENGTHS) // shape.block_size)
+    [cache] = kernels.new_cache(shape, per_sequence * len(_LENGTHS))
+    rotary = random(max(_LENGTHS), size, dtype=torch.float32).tanh()
+    for name, spans in (("prefill", [(0, 0, 149)]), ("decode", [(0, 149, 150), (1, 0, 1), (2, 0, 70)])):
+        batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
+        qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
+        results[name] = kernels.attention(kernels.rotate_and_cache(qkv, rotary, cache, batch), cache, batch, size**-0.5)
+    return results
+
+
+def mismatch(kernels: Kernels, heads: int, shape: CacheShape) -> str | None:
+    """The first operation that gives wrong results, if any does."""
+    expected = exercise(ReferenceKernels(kernels.device, torch.float32), heads, shape)
+    for name, actual in exercise(kernels, heads, shape).items():
+        error = (actual.float() - expected[name]).norm() / expected[name].float().norm()
+        if not error <= (0.03 if actual.is_floating_point() else 0):
+            return name
+    return None
+
+
+def _batch(spans: list[tuple[int, int, int]], per_sequence: int, block_size: int, device: torch.device) -> Batch:
+    """Sequence `n` has the blocks from `n * per_sequence` on."""
+    positions = torch.cat([torch.arange(start, end) for _, start, end in spans])
+    slots = torch.cat([number * per_sequence * block_size + torch.arange(start, end) for number, start, end in spans])
+    counts = [end - start for _, start, end in spans]
+    row_starts, block_starts = torch.tensor([0, *counts]).cumsum(0), per_sequence * torch.arange(len(spans) + 1)
+    parts = (positions, positions, slots, row_starts, block_starts, torch.arange(per_sequence * len(spans)))
+    token_ids, positions, slots, row_starts, block_starts, block_ids = (part.to(device) for part in parts)
+    return Batch(token_ids, positions, slots, row_starts, block_starts, block_ids, None, counts.count(1), max(counts))

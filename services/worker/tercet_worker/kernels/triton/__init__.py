@@ -1,0 +1,4 @@
+"""The `triton` back end, for NVIDIA GPUs: cuBLAS for linear layers, Triton for the rest.
+
+`rowwise`, `attention`, `sampling` and `matmul` hold the kernels. `backend` launches them.
+"""

@@ -1,0 +1,213 @@
+"""Launches the Triton kernels. Weights and cache are laid out as in the reference back end."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from tercet_worker.kernels.base import Activation, Batch, Draw, HeadNorms, LayerCache, Matrix
+from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
+
+_NO_WINDOW = 2**30
+_MOST_SPLITS = 32
+_VOCABULARY_BLOCK = 4096
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _power_of_two(least: int) -> int:
+    return max(16, 1 << (least - 1).bit_length())
+
+
+class TritonKernels(ReferenceKernels):
+    """With `deterministic`, a token's bits depend on nothing but its own sequence."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False) -> None:
+        super().__init__(device, dtype)
+        self._deterministic = deterministic
+        self._processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+        )
+        self._graph_pool: Any = None
+
+    @property
+    def hardware(self) -> str:
+        return super().hardware + (", deterministic" if self._deterministic else "")
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        """Every launch passes through here, so that a test can compile them for cards that it does not have."""
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+
+    def graph(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self.device.type != "cuda":
+            return step
+        step()  # compiles, and lets cuBLAS and NCCL set themselves up, none of which can be captured
+        graph, self._graph_pool = torch.cuda.CUDAGraph(), self._graph_pool or torch.cuda.graph_pool_handle()
+        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+            result = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, None, weight, eps)[0]
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return self._norm(x, residual.contiguous(), weight, eps)
+
+    def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        x, (rows, width) = x.contiguous(), x.shape
+        out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+        block = _power_of_two(width)
+        shape = {
+            "WIDTH": width,
+            "BLOCK": block,
+            "ADD": residual is not None,
+            "num_warps": min(max(block // 512, 1), 16),
+        }
+        self.launch(rowwise.norm, (rows,), out, total, x, x if residual is None else residual, weight, eps, **shape)
+        return out, total
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not self._deterministic:
+            return super().linear(x, matrix)
+        rows, (outputs, inputs), bias = len(x), matrix.weight.shape, matrix.bias
+        out = x.new_empty(rows, outputs)
+        self.launch(
+            *(matmul.linear, (triton.cdiv(rows, 64), triton.cdiv(outputs, 64))),
+            *(out, x.contiguous(), matrix.weight, out if bias is None else bias, rows),
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            BIAS=bias is not None,
+            BLOCK_ROWS=64,
+            BLOCK_OUTPUTS=64,
+            BLOCK_INPUTS=128,
+            num_warps=4,
+            num_stages=3,
+        )
+        return out
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
+        out, width = x.new_empty(len(x), matrix.out_features), matrix.out_features
+        grid, gelu = (len(x), triton.cdiv(width, 1024)), activation == "gelu_tanh"
+        self.launch(rowwise.gate, grid, out, self.linear(x, matrix), WIDTH=width, BLOCK=1024, GELU=gelu)
+        return out
+
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    ) -> Tensor:
+        size, kv_heads = cache.shape.head_size, cache.shape.num_kv_heads
+        heads, block = qkv.shape[1] // size - 2 * kv_heads, _power_of_two(size)
+        queries, block_heads = qkv.new_empty(len(qkv), heads * size), max(1, min(1024 // block, 16))
+        self.launch(
+            *(rowwise.rotate_and_cache, (len(qkv), triton.cdiv(heads + kv_heads, block_heads))),
+            *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, batch.positions, batch.slots),
+            *(norms or (rotary, rotary, 0.0)),
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            SIZE=size,
+            HALF=rotary.shape[1] // 2,
+            NORM=norms is not None,
+            BLOCK_HEADS=block_heads,
+            BLOCK_SIZE=block,
+        )
+        return queries
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        queries, size, kv_heads = queries.contiguous(), cache.shape.head_size, cache.shape.num_kv_heads
+        out, heads, block = torch.empty_like(queries), queries.shape[1] // size, _power_of_two(size)
+        decodes, prefills = batch.num_decodes, batch.row_starts.shape[0] - 1 - batch.num_decodes
+
+        def attend(tile: Tile, first: int, grid: tuple[int, int], parts: Tensor = out, logs: Tensor = out) -> None:
+            self.launch(
+                *(attention.attend, grid, out, parts, logs, queries, cache.keys, cache.values),
+                *(
+                    out if sinks is None else sinks,
+                    batch.positions,
+                    batch.row_starts,
+                    batch.block_starts,
+                    batch.block_ids,
+                ),
+                *(scale, first, min(window or _NO_WINDOW, _NO_WINDOW), grid[1]),
+                HEADS=heads,
+                KV_HEADS=kv_heads,
+                SIZE=size,
+                PAGE=cache.shape.block_size,
+                SINKS=sinks is not None,
+                SPLIT=parts is not out,
+                BLOCK_SIZE=block,
+                BLOCK_QUERIES=tile.queries,
+                BLOCK_KEYS=tile.keys,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+
+        decode_tile, prefill_tile = self.tiles(heads // kv_heads, block)
+        if prefills:
+            tokens = prefill_tile.queries // (heads // kv_heads)
+            attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.most_rows, tokens)))
+        if decodes:
+            # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
+            splits = (
+                1 if self._deterministic else min(triton.cdiv(2 * self._processors, decodes * kv_heads), _MOST_SPLITS)
+            )
+            if splits == 1:
+                attend(decode_tile, 0, (decodes * kv_heads, 1))
+            else:
+                logs = queries.new_empty(decodes * heads * splits, dtype=torch.float32)
+                parts = logs.new_empty(len(logs), size)
+                attend(decode_tile, 0, (decodes * kv_heads, splits), parts, logs)
+                shape = {"SIZE": size, "BLOCK_SPLITS": _MOST_SPLITS, "BLOCK_SIZE": block}
+                self.launch(attention.merge, (decodes * heads,), out, parts, logs, splits, **shape)
+        return out
+
+    def tiles(self, group: int, head_block: int) -> tuple[Tile, Tile]:
+        """For decode and for prefill. Each has room for a whole group of query heads."""
+        narrow = head_block <= 128
+        if self._deterministic:
+            tile = Tile(max(64, _power_of_two(group)), 64 if narrow else 32, 4 if head_block <= 64 else 8, 2)
+            return tile, tile
+        decode = Tile(_power_of_two(group), 64 if narrow else 32, 4, 3 if narrow else 2)
+        return decode, Tile(128, 64, 8, 3) if narrow else Tile(max(64, _power_of_two(group)), 32, 8, 2)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out, (rows, width) = torch.empty_like(logits := logits.contiguous()), logits.shape
+        block = min(_power_of_two(width), _VOCABULARY_BLOCK)
+        self.launch(rowwise.log_softmax, (rows,), out, logits, WIDTH=width, BLOCK=block, num_warps=16)
+        return out
+
+    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+        numbers, masks = self.upload(torch.tensor(rows)), self.upload(torch.frombuffer(bits, dtype=torch.uint8))
+        grid = (len(rows), triton.cdiv(logits.shape[1], 2048))
+        self.launch(rowwise.restrict, grid, logits, numbers, masks, WIDTH=logits.shape[1], BLOCK=2048)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        rows, width = logits.shape
+        block = min(_power_of_two(width), _VOCABULARY_BLOCK)
+        room = triton.cdiv(width, block) * block
+        out, settings = logits.new_empty(rows, dtype=torch.int64), self.upload(torch.tensor(draws, dtype=torch.float32))
+        scratch = logits.new_empty(rows, room), logits.new_empty(rows, room, dtype=torch.int32)
+        shape = {"WIDTH": width, "ROOM": room, "BLOCK": block, "num_warps": 16}
+        self.launch(sampling.sample, (rows,), out, logits.contiguous(), settings, *scratch, **shape)
+        return out

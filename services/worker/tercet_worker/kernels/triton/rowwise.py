@@ -1,0 +1,90 @@
+"""Kernels that treat each row alone. All arithmetic is float32, and offsets are 64-bit."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def norm(
+    out: tl.tensor, total: tl.tensor, x: tl.tensor, residual: tl.tensor, weight: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    if ADD:
+        summed = (values + tl.load(residual + places, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + places, summed, inside)
+        values = summed.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + places, values * scale * tl.load(weight + columns, inside, 0.0), inside)
+
+
+@triton.jit
+def gate(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    opening = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    logit = opening
+    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2y), and this factor is 2 * sqrt(2 / pi)
+        logit = 1.5957691216057308 * (opening + 0.044715 * opening * opening * opening)
+    tl.store(out + row * WIDTH + columns, opening * tl.sigmoid(logit) * up, inside)
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def rotate_and_cache(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor, rotary: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A few of one row's query and key heads. Whoever has a key head copies its value too."""
+    row = tl.program_id(0).to(tl.int64)
+    heads, dims = (
+        (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None],
+        tl.arange(0, BLOCK_SIZE)[None, :],
+    )
+    in_head = dims < SIZE
+    is_query, is_key = (heads < HEADS) & in_head, (heads >= HEADS) & (heads < HEADS + KV_HEADS) & in_head
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * SIZE
+    x = tl.load(source + dims, is_query | is_key, 0.0).to(tl.float32)
+    if NORM:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
+        weight = tl.where(heads < HEADS, query_weight, key_weight)
+        x = x * scale * tl.load(weight + dims, in_head, 0.0)
+    if HALF > 0:
+        low, turns = dims < HALF, dims < 2 * HALF
+        partners = tl.where(low, dims + HALF, dims - HALF)
+        y = tl.load(source + partners, (is_query | is_key) & turns, 0.0).to(tl.float32)
+        if NORM:
+            y = y * scale * tl.load(weight + partners, turns, 0.0)
+        angles = rotary + tl.load(positions + row) * 2 * HALF + tl.where(low, dims, partners)
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
+        x = x * cos + y * tl.where(low, -sin, sin)
+    tl.store(queries + (row * HEADS + heads) * SIZE + dims, x, is_query)
+    places = (tl.load(slots + row) * KV_HEADS + heads - HEADS) * SIZE + dims
+    tl.store(keys + places, x, is_key)
+    tl.store(values + places, tl.load(source + KV_HEADS * SIZE + dims, is_key, 0.0), is_key)
+
+
+@triton.jit
+def log_softmax(out: tl.tensor, logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    first, lanes = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    tops, sums = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        tops = tl.maximum(tops, tl.load(logits + first + start + lanes, start + lanes < WIDTH, -float("inf")))
+    top = tl.max(tops)
+    for start in range(0, WIDTH, BLOCK):
+        sums += tl.exp(tl.load(logits + first + start + lanes, start + lanes < WIDTH, -float("inf")) - top)
+    log_total = tl.log(tl.sum(sums))
+    for start in range(0, WIDTH, BLOCK):
+        places, inside = first + start + lanes, start + lanes < WIDTH
+        tl.store(out + places, tl.load(logits + places, inside, 0.0) - top - log_total, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "bits"])
+def restrict(logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    mask, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    byte = tl.load(bits + mask * ((WIDTH + 7) // 8) + tokens // 8, tokens < WIDTH, 255).to(tl.int32)
+    tl.store(logits + tl.load(rows + mask) * WIDTH + tokens, -float("inf"), ((byte >> tokens % 8) & 1) == 0)

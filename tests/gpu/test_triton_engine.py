@@ -1,0 +1,132 @@
+"""The whole engine on the Triton kernels: on the card if there is one, else under the interpreter."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tercet.errors import StartupError
+from tercet_worker import backends
+from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.kernels import self_check
+from tercet_worker.kernels.base import CacheShape
+from tercet_worker.kernels.triton.backend import TritonKernels
+from tercet_worker.models.shard import WHOLE
+from tercet_worker.options import EngineOptions
+from tests.support.families import FAMILIES
+from tests.support.models import DEVICE, needs_gpu, open_engine, run, save_tiny_llama, worst_error
+
+SHAPE = {
+    "hidden_size": 128,
+    "head_dim": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 192,
+}
+
+
+def requests(count, tokens):
+    sampled = Sampling(tokens, temperature=0.8, top_k=30, top_p=0.9, repetition_penalty=1.2, logprobs=2)
+    samplings = [
+        Sampling(tokens, logprobs=2),
+        sampled,
+        replace(sampled, top_k=0, max_tokens=tokens - 2, logit_bias={5: 1.0}),
+    ]
+    return [
+        Request(n, [(7 * n + i) % 301 for i in range(3 + 31 * n % 90)], samplings[n % 3], seed=n) for n in range(count)
+    ]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    save_tiny_llama(folder := tmp_path_factory.mktemp("tiny"), torch.float16, **SHAPE)
+    return folder
+
+
+def test_the_engine_gives_the_tokens_of_the_reference(tiny):
+    options = {"max_num_batched_tokens": 48, "max_num_seqs": 4}
+    with open_engine(tiny, kernels="reference", dtype="float32", **options) as engine:
+        expected = run(engine, *requests(3, 6))
+    with open_engine(tiny, kernels="triton", like_a_gpu=True, **options) as engine:
+        assert engine.model.kernels.name == "triton"
+        answers = run(engine, *requests(3, 6))
+    assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected]
+    for ours, theirs in zip(answers, expected, strict=True):
+        assert [p.logprobs[0] for p in ours.logprobs] == pytest.approx(
+            [p.logprobs[0] for p in theirs.logprobs], abs=0.02
+        )
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_deterministic_answers_have_the_same_bits(tmp_path, dtype):
+    save_tiny_llama(
+        tmp_path, **SHAPE | {"hidden_size": 1024, "head_dim": 128, "num_attention_heads": 8, "initializer_range": 0.03}
+    )
+    crowd, options = requests(40, 150), {"kernels": "triton", "deterministic": True, "dtype": dtype, "max_num_seqs": 48}
+    with open_engine(tmp_path, **options, enforce_eager=True, enable_prefix_caching=False) as engine:
+        alone = [run(engine, request)[0] for request in crowd[:3]]
+    with open_engine(tmp_path, **options, num_gpu_blocks_override=400) as engine:
+        together, cached = run(engine, *crowd), run(engine, *crowd)
+    with open_engine(tmp_path, **options, max_num_batched_tokens=37, num_gpu_blocks_override=24) as engine:
+        squeezed = run(engine, *crowd)
+        assert engine.scheduler.load.preemptions > 0
+    assert any(answer.cached_tokens for answer in cached)
+    assert together[:3] == alone
+    assert together == cached == squeezed
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_match_transformers_with_graphs_and_overlap(tmp_path, family):
+    reference = FAMILIES[family](tmp_path)
+    prompts = [torch.randint(100, (length,), generator=torch.manual_seed(length)).tolist() for length in (90, 5, 33)]
+    sampling = Sampling(20, temperature=1.0, logprobs=3, prompt_logprobs=3)
+    with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=64, max_num_seqs=4) as engine:
+        assert engine.model.kernels.name == "triton"
+        answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
+    assert max(worst_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.05
+
+
+@needs_gpu
+def test_offsets_beyond_32_bits_and_a_cache_sized_by_profiling(tiny):
+    with open_engine(tiny, kernels="triton", max_num_seqs=4) as engine:
+        expected = run(engine, *requests(3, 8))
+    total = torch.cuda.mem_get_info()[1]
+    share = min(0.9, 20e9 / total)
+    with open_engine(
+        tiny, kernels="triton", max_num_seqs=4, num_gpu_blocks_override=None, gpu_memory_utilization=share
+    ) as engine:
+        pool = engine.scheduler.pool
+        held = pool.acquire(pool.num_blocks - 64)  # so that the requests get the last blocks
+        assert len(held) * 32 * 2 * 64 > 2**31 or total < 22e9
+        engine.scheduler.pool.num_blocks = 64
+        assert run(engine, *requests(3, 8)) == expected
+        assert 0.85 * share * total < torch.cuda.memory_reserved() <= share * total
+
+
+class Wrong(TritonKernels):
+    def attention(self, queries, cache, batch, scale, window=0, sinks=None):
+        return super().attention(queries, cache, batch, scale, 64)
+
+
+class Broken(TritonKernels):
+    def launch(self, *arguments, **constants):
+        raise RuntimeError("no compiler")
+
+
+def test_the_check_at_start_up_tells_right_from_wrong():
+    shape = CacheShape(1, 1, 64, 32)
+    assert self_check.mismatch(TritonKernels(DEVICE, torch.bfloat16), 2, shape) is None
+    assert self_check.mismatch(Wrong(DEVICE, torch.float16), 2, shape) == "prefill"
+
+
+@pytest.mark.parametrize(("faulty", "words"), [(Wrong, "wrong results in prefill"), (Broken, "no compiler")])
+def test_faulty_kernels_are_replaced_loudly(monkeypatch, caplog, tmp_path, faulty, words):
+    monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: faulty(device, dtype))
+    options = EngineOptions(tmp_path, {"model_type": "llama", **SHAPE, "num_key_value_heads": 1})
+    assert backends._for_gpu(options, DEVICE, torch.float16, WHOLE).name == "reference"
+    assert [(record.levelno, words in record.message) for record in caplog.records] == [(logging.ERROR, True)]
+    with pytest.raises(StartupError, match="--deterministic"):
+        backends._for_gpu(replace(options, deterministic=True), DEVICE, torch.float16, WHOLE)
