@@ -1,7 +1,7 @@
 """The engine on a GPU, with random weights in the shapes of real models, against the card's own measured limits.
 
-Decode is bound by memory, so its share is of the bandwidth of a large copy. Prefill is bound by arithmetic, so its share
-is of the rate of a large matrix product. The peer is transformers' continuous batching, on the same requests.
+Decode is bound by memory, so its share is of the bandwidth of a large copy. Prefill is bound by arithmetic, so its
+share is of the rate of a large matrix product. The peer is transformers' continuous batching, on the same requests.
 """
 
 import argparse
@@ -90,7 +90,8 @@ def measure_ours(config: dict[str, Any], limits: tuple[float, float], determinis
         )
         share = read / step_s / limits[0]
         print(
-            f"  decode, {streams:3} streams: {1000 * step_s:6.2f} ms a step, {streams / step_s:7.0f} tokens/s, {share:4.0%} of bandwidth"
+            f"  decode, {streams:3} streams: {1000 * step_s:6.2f} ms a step, "
+            f"{streams / step_s:7.0f} tokens/s, {share:4.0%} of bandwidth"
         )
     elapsed = [seconds(partial(serve, engine, prompts(LONG_PROMPTS, LONG_PROMPT), 1, [])) for _ in range(3)]
     rate = LONG_PROMPTS * LONG_PROMPT / statistics.median(elapsed)
@@ -124,7 +125,8 @@ def measure_transformers(config: dict[str, Any], ours: dict[int, float], attenti
                 streams * REPLY / min(seconds_on_host(partial(serve_peer, prompts(streams, PROMPT))) for _ in range(2))
             )
             print(
-                f"  whole requests, {streams:3} streams: {rate:6.0f} tokens/s, transformers {theirs:6.0f}, {rate / theirs:.1f}x"
+                f"  whole requests, {streams:3} streams: {rate:6.0f} tokens/s, "
+                f"transformers {theirs:6.0f}, {rate / theirs:.1f}x"
             )
 
 

@@ -23,7 +23,7 @@ TYPES = {
     torch.int32: "i32",
     torch.uint8: "u8",
 }
-# Heads, key and value heads, head size, and whether it has sinks or head norms: gpt-oss, Phi-3, Qwen3 or Llama, Gemma 3.
+# Heads, key and value heads, head size, sinks and head norms of gpt-oss, Phi-3, Qwen3 and Gemma 3.
 SHAPES = [(64, 8, 64, True, False), (32, 32, 96, False, False), (32, 8, 128, False, True), (8, 4, 256, False, True)]
 seen = set()
 

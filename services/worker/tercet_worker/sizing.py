@@ -71,7 +71,8 @@ def scheduler_config(
         if options.max_model_len or capacity < 2:
             advice = "raise it" if options.num_gpu_blocks_override or options.kv_cache_memory_bytes else _TOO_BIG
             raise StartupError(
-                f"The cache holds {capacity} tokens, less than one context of {context_len}; lower --max-model-len, or {advice}."
+                f"The cache holds {capacity} tokens, less than one context of {context_len}; "
+                f"lower --max-model-len, or {advice}."
             )
         _log.warning("The cache holds only %d tokens, so the context is cut to that", capacity)
     return replace(config, num_blocks=num_blocks, context_len=min(context_len, capacity))

@@ -56,7 +56,7 @@ class Inputs:
         self._num_decodes = rows
 
     def upload(self, kernels: Kernels, previous: Sampled | None, buffer: Tensor | None = None) -> Batch:
-        """In a `buffer`, each tensor's place depends on the number of rows alone, since only the last varies besides."""
+        """In a `buffer`, the number of rows fixes each tensor's place, since only the last varies otherwise."""
         joined = kernels.upload(torch.frombuffer(bytearray().join(self._parts), dtype=torch.int64))
         sizes = [len(part) for part in self._parts]
         if buffer is not None:

@@ -95,7 +95,7 @@ class ReferenceKernels(Kernels):
         sinks: Tensor | None = None,
     ) -> Tensor:
         heads = queries.unflatten(1, (-1, cache.shape.head_size))
-        out = torch.empty_like(heads)
+        out: Tensor = torch.empty_like(heads)
         positions, block_starts = batch.positions.tolist(), batch.block_starts.tolist()
         for sequence, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
             length = positions[end - 1] + 1

@@ -1,7 +1,7 @@
 """Paged attention. The cache is `[slots, kv_heads, head_size]`, and scores are kept in units of log 2.
 
 A program takes one key and value head for a tile of queries: a few tokens of one sequence, times the query heads that
-share that head. A decode step has too few such tiles to fill a GPU, so it also splits the keys, and `merge` joins the parts.
+share that head. A decode step has too few such tiles to fill a GPU, so it also splits the keys, for `merge` to join.
 
 Tiles of keys start at multiples of their size, and one that a query cannot see leaves its sums exactly as they were. So
 without splits, and with one shape of tile, a token gets the same bits from prefill as from decode.
@@ -67,7 +67,7 @@ def attend(
         key, value = tl.load(keys + offsets, written, 0.0), tl.load(values + offsets, written, 0.0)
         scores = dot(query, tl.trans(key), tl.zeros([BLOCK_QUERIES, BLOCK_KEYS], tl.float32)) * (scale * _LOG2_E)
         behind = (own - others[None, :]).to(tl.uint32)  # a later key wraps around to a huge distance
-        scores = tl.where(behind < window.to(tl.uint32), scores, -float("inf"))
+        scores = tl.where(behind < tl.cast(window, tl.uint32), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
