@@ -27,7 +27,8 @@ SHAPE = {
 
 
 def requests(count, tokens):
-    sampled = Sampling(tokens, temperature=0.8, top_k=30, top_p=0.9, repetition_penalty=1.2, logprobs=2)
+    # Few candidates: among many, two at a filter's edge are often closer than 16 bits can tell apart.
+    sampled = Sampling(tokens, temperature=0.2, top_k=4, top_p=0.9, repetition_penalty=1.2, logprobs=2)
     samplings = [
         Sampling(tokens, logprobs=2),
         sampled,

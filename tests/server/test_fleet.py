@@ -228,7 +228,7 @@ async def test_a_worker_resumes_sequences_and_survives_bad_ones(worker):
             return found
 
         whole = await updates(good)
-        [refusal] = await updates(pb.Sequence(id=2, prompt_token_ids=[2**32 - 1], sampling=sampling))
+        [refusal] = await updates(pb.Sequence(id=2, prompt_token_ids=[2**31 - 1], sampling=sampling))
         [broken] = await updates(pb.Sequence(id=3, prompt_token_ids=[5], sampling=sampling, guide=Guide(grammar="?")))
         assert broken.finish_reason == pb.FINISH_REASON_ERROR
         good.output_token_ids.extend(update.token_ids[0] for update in whole[:8])

@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import ssl
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import psutil
@@ -94,6 +97,29 @@ def test_a_failed_start_says_why(tmp_path, tiny, model, flags, words):
         assert server.popen.wait(120) == 1
         assert words in server.log
         assert "Traceback" not in server.log
+
+
+def test_a_gated_model_says_what_to_do(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        with serve(
+            tmp_path, model="org/gated", environment={"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        ) as server:
+            assert server.popen.wait(60) == 1
+            assert "org/gated is gated" in server.log
+        hub.shutdown()
+
+
+def test_random_weights_need_no_checkpoint(tmp_path, tiny):
+    shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with serve(tmp_path, "--load-format", "dummy", model=tmp_path / "model") as server:
+        assert server.ready().complete("The", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
 def test_a_taken_port_says_so(tmp_path):

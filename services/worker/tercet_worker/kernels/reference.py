@@ -83,7 +83,7 @@ class ReferenceKernels(Kernels):
         rotated = turning.to(qkv.dtype)
         cache.keys.flatten(0, 1)[batch.slots] = rotated[:, -kv_heads:]
         cache.values.flatten(0, 1)[batch.slots] = heads[:, -kv_heads:]
-        return rotated[:, :-kv_heads].flatten(1)
+        return torch.flatten(rotated[:, :-kv_heads], 1)
 
     def attention(
         self,
