@@ -47,7 +47,7 @@ bench-features: install  ## Measure what a JSON schema and a long conversation c
 gpu-check: export PYTHONPATH := shared:services/worker
 gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
-	$(PYTHON) -m pytest -q tests/kernels/test_operations.py tests/gpu -k 'triton or cuda' --deselect tests/gpu/test_compile.py
+	$(PYTHON) -m pytest -q tests/kernels/test_operations.py tests/gpu -k 'triton or cuda' --ignore tests/gpu/test_compile.py
 	$(PYTHON) bench/gpu.py $(ARGS)
 
 lock:  ## Pin what a new environment resolves to, keeping torch's version

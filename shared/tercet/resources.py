@@ -1,7 +1,8 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""The cores, memory and GPUs that this process may really use, inside a container too."""
 
 import contextlib
 import os
+import subprocess
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -9,9 +10,11 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def cores(cgroup: Path = _CGROUP) -> int:
     """Physical cores, within the process's affinity and its container's CPU limit."""
-    import psutil  # here, so that an engine on a GPU runs without it
+    limits = [os.cpu_count() or 1]
+    with contextlib.suppress(ImportError):  # an engine on a bare GPU machine runs without it
+        import psutil
 
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+        limits.append(psutil.cpu_count(logical=False) or limits[0])
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
@@ -30,3 +33,14 @@ def memory_bytes(cgroup: Path = _CGROUP) -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int((cgroup / name).read_text()))
     return min(limits)
+
+
+def gpus() -> list[str]:
+    """As `CUDA_VISIBLE_DEVICES` names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.replace(" ", "").split(",") if name and name != "-1"]
+    try:
+        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []

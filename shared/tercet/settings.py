@@ -191,4 +191,4 @@ class GatewaySettings(HttpSettings):
 
 
 class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
-    num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores and memory among them")
+    num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores, memory and GPUs among them")

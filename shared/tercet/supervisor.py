@@ -30,7 +30,7 @@ class _Child:
     def __init__(self, command: str, values: dict[str, Any]) -> None:
         self._command = command
         # The files are on disk by now, and staying offline keeps a restarted child on the others' revision.
-        self._environment = os.environ | flags.to_environment(values) | {lifecycle.LIFELINE: "1", "HF_HUB_OFFLINE": "1"}
+        self.environment = os.environ | flags.to_environment(values) | {lifecycle.LIFELINE: "1", "HF_HUB_OFFLINE": "1"}
         self._process: asyncio.subprocess.Process | None = None
 
     async def supervise(self, ready: asyncio.Event) -> None:
@@ -42,7 +42,7 @@ class _Child:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "tercet", self._command),
                 stdin=asyncio.subprocess.PIPE,
-                env=self._environment,
+                env=self.environment,
                 start_new_session=True,
             )
             status = await self._process.wait()
@@ -86,9 +86,10 @@ async def _serve(settings: ServeSettings, render_port: int, worker_ports: list[i
     def child(command: str, kind: type[ServiceSettings], **own: Any) -> _Child:
         return _Child(command, settings.model_dump(mode="json", include=set(kind.model_fields)) | own)
 
-    threads = settings.num_threads or max(1, resources.cores() // settings.num_workers)
-    share = {"num_threads": threads, "gpu_memory_utilization": settings.gpu_memory_utilization / settings.num_workers}
-    workers = [child("worker", WorkerSettings, host=_LOOPBACK, port=port, **share) for port in worker_ports]
+    workers = []
+    for port, (share, environment) in zip(worker_ports, divide_machine(settings), strict=True):
+        workers.append(child("worker", WorkerSettings, host=_LOOPBACK, port=port, **share))
+        workers[-1].environment |= environment
     render = child("render", RenderSettings, host=_LOOPBACK, port=render_port)
     addresses = [host_port(_LOOPBACK, port) for port in (render_port, *worker_ports)]
     gateway = child("gateway", HttpSettings, render=addresses[:1], workers=addresses[1:])
@@ -112,6 +113,22 @@ async def _serve(settings: ServeSettings, render_port: int, worker_ports: list[i
         stopping = asyncio.gather(*(child.stop(signal.SIGINT) for child in children))
         await lifecycle.first_of(stopping, asyncio.sleep(_EXIT_GRACE_S))
         await asyncio.gather(*(child.kill() for child in children))
+
+
+def divide_machine(settings: ServeSettings) -> list[tuple[dict[str, Any], dict[str, str]]]:
+    """Each worker's settings and variables. Workers get GPUs of their own, and share memory only where they must."""
+    count, ranks = settings.num_workers, settings.tensor_parallel_size
+    gpus = resources.gpus() if count > 1 and settings.kernels != "cpu" else []
+    groups = [",".join(gpus[first : first + ranks]) for first in range(0, len(gpus) - ranks + 1, ranks)] or [""]
+    places = [groups[number % len(groups)] for number in range(count)]
+    threads = settings.num_threads or max(1, resources.cores() // count)
+    return [
+        (
+            {"num_threads": threads, "gpu_memory_utilization": settings.gpu_memory_utilization / places.count(place)},
+            {"CUDA_VISIBLE_DEVICES": place} if place else {},
+        )
+        for place in places
+    ]
 
 
 def _reachable_host(settings: ServeSettings) -> str:

@@ -16,6 +16,7 @@ from tercet_worker.models.shard import WHOLE
 from tercet_worker.options import EngineOptions
 from tests.support.families import FAMILIES
 from tests.support.models import DEVICE, needs_gpu, open_engine, run, save_tiny_llama, worst_error
+from tests.support.other_decoders import save_tiny
 
 SHAPE = {
     "hidden_size": 128,
@@ -88,6 +89,22 @@ def test_families_match_transformers_with_graphs_and_overlap(tmp_path, family):
         assert engine.model.kernels.name == "triton"
         answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
     assert max(worst_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.05
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_moe"])
+def test_other_decoders_match_transformers(tmp_path, family):
+    reference, prompts = save_tiny(tmp_path, family), [list(range(3, 70)), [9]]
+    sampling = Sampling(8, logprobs=1, prompt_logprobs=1)
+    with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=48) as engine:
+        assert engine.model.kernels.name == "triton"
+        answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
+    # In 16 bits a close call between experts may go the other way, so the typical error counts and not the worst.
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tokens = [*prompt, *answer.token_ids]
+        expected = reference(torch.tensor([tokens])).logits[0].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+        ours = torch.tensor([position.logprobs[0] for position in answer.prompt_logprobs + answer.logprobs])
+        assert (ours - expected).abs().quantile(0.8) < 0.02
 
 
 @needs_gpu

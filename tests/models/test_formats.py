@@ -11,8 +11,8 @@ from tercet import checkpoint
 from tercet.errors import StartupError
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.models.weights import Weights
-from tests.models.test_fallback import save_tiny
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
+from tests.support.other_decoders import save_tiny
 
 BLOCK = (16, 32)  # neither divides the tiny models' sizes
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tercet import cli, flags, resources
+from tercet import cli, flags, resources, supervisor
 from tercet.errors import StartupError
 from tercet.settings import GatewaySettings, ServeSettings
 
@@ -153,3 +153,17 @@ def test_a_container_limits_cores_and_memory(tmp_path):
     assert (resources.cores(tmp_path), resources.memory_bytes(tmp_path)) == (1, 1000000)
     (tmp_path / "cpu.max").write_text("max 100000\n")
     assert resources.cores(tmp_path) == resources.cores(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("visible", "line", "expected"),
+    [
+        ("4,5,6,7", "--num-workers 2 -tp 2", [("4,5", 0.8), ("6,7", 0.8)]),
+        ("0,1", "--num-workers 3", [("0", 0.4), ("1", 0.8), ("0", 0.4)]),
+        ("", "--num-workers 2", [(None, 0.4)] * 2),
+    ],
+)
+def test_workers_divide_the_gpus(monkeypatch, visible, line, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    shares = supervisor.divide_machine(parse(f"{line} --gpu-memory-utilization 0.8"))
+    assert [(own.get("CUDA_VISIBLE_DEVICES"), share["gpu_memory_utilization"]) for share, own in shares] == expected

@@ -19,7 +19,9 @@ _log = logging.getLogger(__name__)
 
 def choose(options: EngineOptions, stored: torch.dtype, shard: Shard) -> Kernels:
     asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
+    threads = max(1, (options.num_threads or resources.cores()) // shard.size)
     if options.kernels != "cpu" and torch.cuda.is_available():
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
         torch.cuda.set_device(device := torch.device("cuda", shard.rank))
         wide = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         return _for_gpu(options, device, asked or (stored if stored == torch.float16 else wide), shard)
@@ -27,7 +29,7 @@ def choose(options: EngineOptions, stored: torch.dtype, shard: Shard) -> Kernels
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise StartupError("--kernels triton needs an NVIDIA GPU, and torch sees none; use --kernels cpu.")
         return _triton(options, torch.device("cpu"), asked or stored)
-    return _for_cpu(options, asked, stored, max(1, (options.num_threads or resources.cores()) // shard.size))
+    return _for_cpu(options, asked, stored, threads)
 
 
 def _triton(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -17,7 +17,7 @@ from tercet_worker.options import EngineOptions
 
 _log = logging.getLogger(__name__)
 _CPU_CACHE_BYTES = 4 << 30
-_GRAPH_BYTES = 512 << 20
+_GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
 _TOO_BIG = "raise --gpu-memory-utilization or --tensor-parallel-size, or choose a smaller model"
 
 
@@ -83,7 +83,7 @@ def _spare_after_a_step(options: EngineOptions, model: CausalModel, config: Sche
     device = model.kernels.device
     count = min(config.max_num_seqs, config.max_num_batched_tokens)
     length = min(config.max_num_batched_tokens // count, config.context_len - 1)
-    blocks = count * (length // config.block_size + 1)
+    blocks = max(count * -(-length // config.block_size), length // config.block_size + 1)
     small = replace(config, num_blocks=blocks, context_len=length + 1, prefix_caching=False, chunked_prefill=True)
     engine = Engine(model, small, eager=True)
     engine.isolate_failures = False
@@ -94,6 +94,8 @@ def _spare_after_a_step(options: EngineOptions, model: CausalModel, config: Sche
     engine.step()
     # A quarter more, for what the allocator loses between blocks.
     step_bytes = (torch.cuda.max_memory_allocated(device) - before) * 5 // 4
+    if model.kernels.name == "reference":  # a long context takes more than these short prompts did
+        step_bytes += _REFERENCE_ATTENTION_BYTES
     del engine
     gc.collect()
     torch.cuda.empty_cache()

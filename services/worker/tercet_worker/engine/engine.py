@@ -1,6 +1,9 @@
 """The step: plan, compute, settle. A failure ends the request that caused it, never the loop."""
 
+import contextlib
 import logging
+
+import torch
 
 from tercet_worker.engine.messages import Finish, Request, Sampling, Update
 from tercet_worker.engine.runner import Launched, Runner
@@ -38,6 +41,8 @@ class Engine:
         sequence.blocks.append(0)
         for start in (0, length - 1):
             self._run_alone(Chunk(sequence, start, length, samples=True))
+        kernels, width = self.model.kernels, self.model.vocab_size
+        kernels.restrict(torch.zeros(1, width, device=kernels.device), [0], bytearray(-(-width // 8)))
 
     def add(self, request: Request) -> None:
         if fault := request.fault(self.model.vocab_size, self.model.hidden_size, self.scheduler.config.context_len):
@@ -56,21 +61,26 @@ class Engine:
 
     def step(self) -> list[Update]:
         """With overlap, the updates are those of the step before."""
-        if planned := self.scheduler.plan():
-            chunks = sorted(planned, key=lambda chunk: chunk.end - chunk.start > 1)
-            try:
-                hidden = self._runner.forward(chunks, self._in_flight.sampled)
-                self._settle()  # only now, so that the device works while Python does
-                self._in_flight = self._runner.sample(chunks, hidden)
-            except Exception:
-                if not self.isolate_failures:
-                    raise
-                _log.exception("A step failed; looking for the sequence at fault")
-                self._recover(planned)
+        if (planned := self.scheduler.plan()) and not self._launch(planned):
+            self._recover(planned)
         if not (planned and self._overlap):
             self._settle()
         updates, self._updates = self._updates, []
         return updates
+
+    def _launch(self, planned: list[Chunk]) -> bool:
+        """Reports a failure rather than handling it, since the traceback holds on to the step's memory."""
+        chunks = sorted(planned, key=lambda chunk: chunk.end - chunk.start > 1)
+        try:
+            hidden = self._runner.forward(chunks, self._in_flight.sampled)
+            self._settle()  # only now, so that the device works while Python does
+            self._in_flight = self._runner.sample(chunks, hidden)
+        except Exception:
+            if not self.isolate_failures:
+                raise
+            _log.exception("A step failed; looking for the sequence at fault")
+            return False
+        return True
 
     def _settle(self) -> None:
         if self._in_flight.chunks:
@@ -84,13 +94,14 @@ class Engine:
         """Run each chunk alone, in the plan's order, since a later one may read blocks that an earlier one writes."""
         self._settle()
         chunks, results = [chunk for chunk in planned if not chunk.sequence.done], []
-        for chunk in chunks:
-            try:
+        with contextlib.suppress(Exception):
+            for chunk in chunks:
                 results.append(self._run_alone(chunk))
-            except Exception:
-                self.scheduler.abort(chunk.sequence.request.id)
-                self.scheduler.restart()
-                self.warm_up()  # if this raises too, the device is at fault, and the worker must die to be replaced
-                self.refuse(chunk.sequence.request.id, "the model failed on this sequence")
-                return
-        self._updates += self.scheduler.settle(chunks, results)
+        if len(results) == len(chunks):
+            self._updates += self.scheduler.settle(chunks, results)
+            return
+        culprit = chunks[len(results)].sequence.request.id
+        self.scheduler.abort(culprit)
+        self.scheduler.restart()
+        self.warm_up()  # if this raises too, the device is at fault, and the worker must die to be replaced
+        self.refuse(culprit, "the model failed on this sequence")

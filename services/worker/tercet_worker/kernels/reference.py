@@ -18,6 +18,9 @@ from tercet_worker.kernels.base import (
     Matrix,
 )
 
+MOST_SCORES = 1 << 24
+"""Attention takes a prompt's rows a few at a time, so that its memory does not grow with the square of the length."""
+
 
 class ReferenceKernels(Kernels):
     name = "reference"
@@ -101,15 +104,19 @@ class ReferenceKernels(Kernels):
             length = positions[end - 1] + 1
             blocks = batch.block_ids[block_starts[sequence] : block_starts[sequence + 1]]
             keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
-            behind = batch.positions[start:end, None] - torch.arange(length, device=self.device)
-            mask = (behind >= 0) & (behind < (window or length))
             if sinks is not None:  # a key and a value of zeros, whose score comes from the mask
                 keys, values = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (keys, values))
-                added = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-                mask = torch.cat([added, sinks[:, None, None].expand(-1, end - start, 1)], dim=2).to(queries.dtype)
-            q, k, v = (part.transpose(0, 1)[None] for part in (heads[start:end], keys, values))
-            mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-            out[start:end] = mixed[0].transpose(0, 1)
+            at_once = max(1, MOST_SCORES // (length * heads.shape[1]))
+            for first in range(start, end, at_once):
+                rows = slice(first, min(first + at_once, end))
+                behind = batch.positions[rows, None] - torch.arange(length, device=self.device)
+                mask = (behind >= 0) & (behind < (window or length))
+                if sinks is not None:
+                    added = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+                    mask = torch.cat([added, sinks[:, None, None].expand(-1, len(behind), 1)], dim=2).to(queries.dtype)
+                q, k, v = (part.transpose(0, 1)[None] for part in (heads[rows], keys, values))
+                mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+                out[rows] = mixed[0].transpose(0, 1)
         return out.flatten(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:

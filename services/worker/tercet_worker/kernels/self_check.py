@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, CacheShape, Draw, Kernels
+from tercet_worker.kernels.base import Batch, CacheShape, Draw, HeadNorms, Kernels
 from tercet_worker.kernels.reference import ReferenceKernels
 
-_LENGTHS = (150, 1, 70)  # a decode over a cached prompt, a decode with nothing before it, and a prompt
+_LENGTH = 150
 
 
 def exercise(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str, Tensor]:
@@ -24,13 +24,27 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str, Tenso
         "log_softmax": kernels.log_softmax(logits),
         "sample": kernels.sample(logits, [Draw(0, 0, 0, 1, 0), Draw(1, 0, 20, 0.9, 0.6), Draw(0.5, 0.01, 0, 0.8, 0.3)]),
     }
-    per_sequence = -(-max(_LENGTHS) // shape.block_size)
-    [cache] = kernels.new_cache(shape, per_sequence * len(_LENGTHS))
-    rotary = random(max(_LENGTHS), size, dtype=torch.float32).tanh()
-    for name, spans in (("prefill", [(0, 0, 149)]), ("decode", [(0, 149, 150), (1, 0, 1), (2, 0, 70)])):
-        batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
-        qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
-        results[name] = kernels.attention(kernels.rotate_and_cache(qkv, rotary, cache, batch), cache, batch, size**-0.5)
+    kernels.restrict(logits, [1], bytearray(range(125)) * 5)
+    results["restrict"] = logits.isfinite()
+    results["gelu"] = kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16), "gelu_tanh")
+
+    crowd = 16 if kernels.device.type == "cpu" else 320  # so many that attention does not split their keys
+    steps = {
+        "prefill": [(0, 0, _LENGTH - 1)],
+        "decode": [(0, _LENGTH - 1, _LENGTH), (1, 0, 1), (2, 0, 70)],
+        "crowded decode": [(0, _LENGTH - 1, _LENGTH), *((number, 0, 1) for number in range(1, crowd))],
+    }
+    per_sequence = -(-_LENGTH // shape.block_size)
+    [cache] = kernels.new_cache(shape, per_sequence * crowd)
+    rotary, sinks = random(_LENGTH, size, dtype=torch.float32).tanh(), random(heads, dtype=torch.float32)
+    norms = HeadNorms(random(size, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
+    for extras in (False, True):
+        for name, spans in steps.items():
+            batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
+            qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
+            queries = kernels.rotate_and_cache(qkv, rotary, cache, batch, norms if extras else None)
+            mixed = kernels.attention(queries, cache, batch, size**-0.5, 100 * extras, sinks if extras else None)
+            results[name + " with head norms, a window and sinks" * extras] = mixed
     return results
 
 
@@ -38,7 +52,7 @@ def mismatch(kernels: Kernels, heads: int, shape: CacheShape) -> str | None:
     """The first operation that gives wrong results, if any does."""
     expected = exercise(ReferenceKernels(kernels.device, torch.float32), heads, shape)
     for name, actual in exercise(kernels, heads, shape).items():
-        error = (actual.float() - expected[name]).norm() / expected[name].float().norm()
+        error = (actual.float() - expected[name].float()).norm() / expected[name].float().norm()
         if not error <= (0.03 if actual.is_floating_point() else 0):
             return name
     return None

@@ -188,7 +188,7 @@ class TritonKernels(ReferenceKernels):
         if self._deterministic:
             tile = Tile(max(64, _power_of_two(group)), 64 if narrow else 32, 4 if head_block <= 64 else 8, 2)
             return tile, tile
-        decode = Tile(_power_of_two(group), 64 if narrow else 32, 4, 3 if narrow else 2)
+        decode = Tile(_power_of_two(group), 64 if narrow else 32, 4, 3)
         return decode, Tile(128, 64, 8, 3) if narrow else Tile(max(64, _power_of_two(group)), 32, 8, 2)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
