@@ -51,7 +51,7 @@ def render_ms(url: str, count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments, flags = parser.parse_known_args()
     with serve(arguments.model, flags) as url:
         guided = {"structured_outputs": {"json": _SCHEMA}}
