@@ -50,5 +50,5 @@ gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers a
 	$(PYTHON) -m pytest -q tests/kernels/test_operations.py tests/gpu -k 'triton or cuda' --ignore tests/gpu/test_compile.py
 	$(PYTHON) bench/gpu.py $(ARGS)
 
-lock:  ## Pin what a new environment resolves to, keeping torch's version
+lock:  ## Pin what a new environment resolves to, keeping the versions of torch and triton
 	scripts/lock $(PYTHON)
