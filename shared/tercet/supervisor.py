@@ -156,7 +156,9 @@ def _is_ready(settings: ServeSettings, worker_ports: list[int]) -> bool:
 
 def _greeting(settings: ServeSettings, elapsed_s: float) -> str:
     url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(_reachable_host(settings), settings.port)}/v1"
-    body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100})
+    body = json.dumps(
+        {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0, "max_tokens": 100}
+    )
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     return (
         f"\nTercet is serving {settings.names[0]} at {url} (ready in {elapsed_s:.1f} s). Try:\n\n"
