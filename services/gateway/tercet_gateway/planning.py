@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import orjson
@@ -42,7 +43,7 @@ class Plan:
     def num_choices(self) -> int:
         return len(self.prompts) * self.n
 
-    @property
+    @cached_property
     def prompt_tokens(self) -> int:
         return sum(len(prompt.token_ids) for prompt in self.prompts)
 

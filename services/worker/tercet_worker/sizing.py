@@ -53,10 +53,10 @@ def scheduler_config(
     )
 
     block_bytes = model.cache_shape(block_size).block_bytes(model.kernels.cache_dtype)
-    asked = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // block_bytes
+    size_given = bool(options.num_gpu_blocks_override or options.kv_cache_memory_bytes)
     spare = allowed_bytes(options, device, shard) - weight_bytes
-    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
-        num_blocks = asked
+    if size_given:
+        num_blocks = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // block_bytes
     elif device.type == "cpu":  # a CPU's memory is shared with everything else on the machine
         num_blocks = min(spare // 2, _CPU_CACHE_BYTES // shard.size) // block_bytes
     else:
@@ -69,7 +69,7 @@ def scheduler_config(
 
     if (capacity := num_blocks * block_size) < context_len:
         if options.max_model_len or capacity < 2:
-            advice = "raise it" if options.num_gpu_blocks_override or options.kv_cache_memory_bytes else _TOO_BIG
+            advice = "raise it" if size_given else _TOO_BIG
             raise StartupError(
                 f"The cache holds {capacity} tokens, less than one context of {context_len}; "
                 f"lower --max-model-len, or {advice}."
