@@ -215,7 +215,7 @@ class WorkerSettings(ModelSettings, RedisSettings):
 class HttpSettings(RedisSettings):
     api_key: _Words = Field(
         default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [],
-        description="Keys that clients may send as `Authorization: Bearer`; by default VLLM_API_KEY",
+        description="Keys that clients may send as `Authorization: Bearer` or `X-Api-Key`; by default VLLM_API_KEY",
         repr=False,
     )
     tenants_file: Path | None = _flag(None, "YAML file of tenants, with their keys and limits; changes apply at once")
@@ -244,6 +244,7 @@ class HttpSettings(RedisSettings):
         None, "Most tokens in /tokenize and /detokenize; by default twice the context, and at least 131,072"
     )
     enable_tokenizer_info_endpoint: bool = _flag(False, "Serve /tokenizer_info, which shows the chat template")
+    disable_playground: bool = _flag(False, "Do not serve the page at /")
     enable_scale_out: bool = _flag(False, _ALWAYS_ON)
     enable_prompt_tokens_details: bool = _flag(False, _ALWAYS_ON)
     enable_request_id_headers: bool = _flag(False, _ALWAYS_ON)

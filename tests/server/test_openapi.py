@@ -44,7 +44,7 @@ SOUND = {
     **({"/classify": {"input": "Tea"}} if EXAMPLES else {}),
 }
 """A request that each route answers. A body made wholly at random nearly always breaks some rule."""
-BODILESS = ["/health", "/ping", "/live", "/metrics", "/version", "/load", "/v1/models", "/tokenizer_info"]
+BODILESS = ["/health", "/ping", "/live", "/metrics", "/version", "/load", "/v1/models", "/v1/fleet", "/tokenizer_info"]
 PATHS = list(dict.fromkeys([*SOUND, "/classify", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", *BODILESS]))
 POOLERS = {"embedder": "AutoModel"} | ({"classifier": "AutoModelForSequenceClassification"} if EXAMPLES else {})
 

@@ -13,8 +13,10 @@ from tercet_gateway.api import (
     derender,
     door,
     errors,
+    fleet_view,
     generate,
     openapi,
+    playground,
     render,
     service,
     tokenize,
@@ -23,7 +25,10 @@ from tercet_gateway.api.decisions import routes as decisions
 from tercet_gateway.api.pooling import routes as pooling
 from tercet_gateway.gateway import Gateway
 
-_MODULES = (chat, batch, completions, render, generate, derender, tokenize, decisions, pooling, adapters, service)
+_MODULES = (
+    *(chat, batch, completions, render, generate, derender, tokenize),
+    *(decisions, pooling, adapters, service, fleet_view),
+)
 _EXPOSED_HEADERS = [
     *("x-request-id", "retry-after"),
     *(f"x-ratelimit-{name}-{unit}" for name in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
@@ -51,6 +56,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
     routers = [module.router for module in _MODULES]
     if settings.enable_tokenizer_info_endpoint:
         routers.append(tokenize.info_router)
+    if not settings.disable_playground:
+        routers.append(playground.router)
     for router in routers:
         api.include_router(router)
     api.add_middleware(door.Door, gateway)

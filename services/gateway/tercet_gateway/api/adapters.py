@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 
 from tercet.errors import AdapterRefused, NotFound, Unavailable, quoted
 from tercet.v1.worker_pb2 import LoadAdapter, UpdateAdaptersRequest
+from tercet_gateway.api import door
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.worker_stream import WorkerStream
-from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.schema import Fields
 
 router = APIRouter(route_class=JsonRoute)
@@ -31,7 +31,7 @@ class LoadRequest(UnloadRequest):
 
 @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
 async def load_lora_adapter(body: LoadRequest, http: Request) -> Response:
-    fleet, name = _as_admin(http), body.lora_name
+    fleet, name = door.as_admin(http, "change adapters").fleet, body.lora_name
     bases = _workers_by_model(fleet)
     if not (name and body.lora_path):
         raise AdapterRefused("lora_name and lora_path must not be empty.")
@@ -51,7 +51,7 @@ async def load_lora_adapter(body: LoadRequest, http: Request) -> Response:
 
 @router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
 async def unload_lora_adapter(body: UnloadRequest, http: Request) -> Response:
-    fleet, name = _as_admin(http), body.lora_name
+    fleet, name = door.as_admin(http, "change adapters").fleet, body.lora_name
     bases = _workers_by_model(fleet)
     if not name:
         raise AdapterRefused("lora_name must not be empty.")
@@ -64,12 +64,6 @@ async def unload_lora_adapter(body: UnloadRequest, http: Request) -> Response:
             continue
         return PlainTextResponse(f"Success: LoRA adapter {quoted(name, 256)} removed successfully.")
     raise NotFound(f"No adapter named {quoted(name)} was loaded at run time.")
-
-
-def _as_admin(http: Request) -> Fleet:
-    if not (pipeline := Pipeline.of(http)).visit.tenant.terms.admin:
-        raise HTTPException(403, "Only a key whose tenant has `admin: true` may change adapters.")
-    return pipeline.fleet
 
 
 def _workers_by_model(fleet: Fleet) -> dict[str, list[WorkerStream]]:

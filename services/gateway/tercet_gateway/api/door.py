@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,6 +23,18 @@ _PROBES = frozenset({"/health", "/ping", "/live", "/version", "/load", "/metrics
 
 def is_probe(scope: Scope) -> bool:
     return _route(scope) in _PROBES
+
+
+def as_admin(http: Request, deed: str) -> Gateway:
+    if not (pipeline := Pipeline.of(http)).visit.tenant.terms.admin:
+        raise HTTPException(403, f"Only a key whose tenant has `admin: true` may {deed}.")
+    return pipeline.gateway
+
+
+def _is_open(scope: Scope) -> bool:
+    route, method = _route(scope), scope["method"]
+    is_page = method == "GET" and (route == "/" or route.startswith("/playground/"))
+    return method == "OPTIONS" or route in _PROBES or is_page
 
 
 def _route(scope: Scope) -> str:
@@ -64,8 +77,7 @@ class Door:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tracing.name_in_logs()
-        is_open = scope["method"] == "OPTIONS" or is_probe(scope)
-        if (tenant := ANYONE if is_open else self._tenant(Headers(scope=scope))) is None:
+        if (tenant := ANYONE if _is_open(scope) else self._tenant(Headers(scope=scope))) is None:
             await json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
             return
         app, visit = self._app, Visit(self._gateway.admission, tenant)

@@ -17,6 +17,7 @@ _ERRORS = {
     "501": "The model does not serve this route",
     "503": "The queue is full, or the model is not ready",
 }
+_FEW_ERRORS = {"/v1/models": ["401"], "/v1/fleet": ["401", "403"]}
 _OTHER_MEDIA = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"), "text/event-stream"),
     **dict.fromkeys(("/v1/embeddings", "/pooling"), "application/octet-stream"),
@@ -59,7 +60,7 @@ def _amend_operation(path: str, operation: Json) -> None:
             responses["503"] = {"description": "Not ready"}
         return
     statuses = [status for status in _ERRORS if status != "403" or path.endswith("_lora_adapter")]
-    for status in ["401"] if path == "/v1/models" else statuses:
+    for status in _FEW_ERRORS.get(path, statuses):
         responses[status] = {"$ref": f"#/components/responses/{status}"}
     if path in _OTHER_MEDIA:
         responses["200"]["content"][_OTHER_MEDIA[path]] = {}

@@ -8,7 +8,9 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tercet import __version__
+from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.api.errors import json_response
+from tercet_gateway.fleet.model import task_name
 from tercet_gateway.pipeline import Pipeline
 
 router = APIRouter()
@@ -61,14 +63,15 @@ async def load(request: Request) -> Response:
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     fleet = Pipeline.of(request).fleet
-    cards = [_card(name, card.root, None, card.context_len) for name, card in fleet.cards().items()]
-    cards += [_card(name, adapter.path, base, None) for name, (base, adapter) in fleet.adapters().items()]
+    bases = fleet.cards()
+    cards = [_card(name, card.root, None, card.context_len, card) for name, card in bases.items()]
+    cards += [_card(name, adapter.path, base, None, bases[base]) for name, (base, adapter) in fleet.adapters().items()]
     released = time.strftime("%Y-%m-%d", time.gmtime(_STARTED))
     typesafe = [{"name": card["id"], "description": card["root"], "release_date": released} for card in cards]
     return json_response({"object": "list", "data": cards, "models": typesafe})
 
 
-def _card(name: str, root: str, parent: str | None, context_len: int | None) -> dict[str, object]:
+def _card(name: str, root: str, parent: str | None, context_len: int | None, base: ModelCard) -> dict[str, object]:
     return {
         "id": name,
         "object": "model",
@@ -77,5 +80,6 @@ def _card(name: str, root: str, parent: str | None, context_len: int | None) -> 
         "root": root,
         "parent": parent,
         "max_model_len": context_len,
+        "task": task_name(base.task),
         "permission": [{"id": f"modelperm-{secrets.token_hex(8)}", **_PERMISSION}],
     }

@@ -17,7 +17,7 @@ from tercet.v1.worker_pb2 import Adapter
 from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.discovery import Discovery
-from tercet_gateway.fleet.model import Model, kind
+from tercet_gateway.fleet.model import Model, kind, task_name
 from tercet_gateway.fleet.occupancy import Need, Seat
 from tercet_gateway.fleet.render_link import RenderLink
 from tercet_gateway.fleet.routing import Router
@@ -79,8 +79,7 @@ class Fleet:
             served = ", ".join(cards)
             raise NotFound(f"No model named {quoted(name)} is served. The models are: {served}.", param="model")
         if (task := cards[base].task) not in tasks:
-            task_name = Task.Name(task).removeprefix("TASK_").lower()
-            raise Unsupported(f"{name} is served for the task {task_name}, which this route does not take.")
+            raise Unsupported(f"{name} is served for the task {task_name(task)}, which this route does not take.")
         if model := self._pair(base, True) or self._pair(base, needs_worker):
             return replace(model, name=name, adapter=adapter.digest) if adapter else model
         raise Unavailable(f"{name} needs a render service and a worker with the same tokenizer, and has none ready.")
@@ -115,6 +114,12 @@ class Fleet:
 
     def connected(self) -> list[WorkerStream]:
         return [stream for stream in self._connected if not stream.broken]
+
+    def waiting_sequences(self, name: str) -> int:
+        """Admitted ones that are still in this gateway: with no worker yet, or behind their request's others."""
+        workers = (worker for worker in self.connected() if worker.info.model.names[0] == name)
+        held_back = sum(seat.held_back for worker in workers for seats in worker.seats.values() for seat in seats)
+        return held_back + (self.backlogs[name].sequences if name in self.backlogs else 0)
 
     def renders(self) -> list[ModelCard]:
         return [link.described.description.model for link in self._renders.links.values() if link.up and link.described]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tercet.v1.model_pb2 import ModelCard
+from tercet.v1.model_pb2 import ModelCard, Task
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet.vocabulary import Vocabulary
 
@@ -30,3 +30,7 @@ class Model:
 def kind(card: ModelCard) -> tuple[str, int, int, int]:
     """A render service and a worker go together where this is equal."""
     return card.tokenizer_fingerprint, card.vocab_size, card.task, card.pooling.output_size
+
+
+def task_name(task: Task.ValueType) -> str:
+    return Task.Name(task).removeprefix("TASK_").lower()

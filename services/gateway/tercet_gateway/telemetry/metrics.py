@@ -99,11 +99,10 @@ class Metrics(Collector):
     def _of_fleet(self, workers: Sequence[Occupancy]) -> Iterator[Metric]:
         models = sorted({model for model, _ in self._series})
         admission, backlogs = self._admission, self._fleet.backlogs
-        waiting = Counter({model: backlog.sequences for model, backlog in backlogs.items()})
+        waiting = Counter({model: self._fleet.waiting_sequences(model) for model in models})
         seated: Counter[str] = Counter()
         for worker in workers:
             seated[worker.info.model.names[0]] += sum(map(len, worker.seats.values()))
-            waiting[worker.info.model.names[0]] += sum(seat.held_back for own in worker.seats.values() for seat in own)
         unread = Counter({model: backlog.prompt_tokens for model, backlog in backlogs.items()})
         ready = Counter(worker.info.model.names[0] for worker in workers if worker.accepting)
         for name, meaning, counts in (

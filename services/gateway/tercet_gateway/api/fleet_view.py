@@ -1,0 +1,58 @@
+"""`GET /v1/fleet`: the models and workers that this gateway sees, for the playground and `tercet status`."""
+
+from fastapi import APIRouter, Request, Response
+
+from tercet import __version__
+from tercet.v1.model_pb2 import ModelCard
+from tercet_gateway.api import door
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.api.errors import json_response
+from tercet_gateway.fleet.model import task_name
+from tercet_gateway.fleet.occupancy import Occupancy
+from tercet_gateway.gateway import Gateway
+
+router = APIRouter()
+
+
+@router.get("/v1/fleet")
+async def view_fleet(http: Request) -> Response:
+    """Only for admins, since it shows when other tenants are busy. It holds no addresses."""
+    gateway = door.as_admin(http, "see the fleet")
+    cards = {card.names[0]: card for card in gateway.fleet.cards().values()}
+    workers = sorted(gateway.fleet.connected(), key=lambda worker: (worker.info.model.names[0], int(worker.engine)))
+    redis = ("up" if gateway.admission.gate.shared else "down") if gateway.settings.redis_url else None
+    return json_response(
+        {
+            "version": __version__,
+            "in_progress": gateway.in_progress,
+            "redis": redis,
+            "models": [_model(gateway, name, card) for name, card in cards.items()],
+            "workers": [_worker(worker) for worker in workers],
+        }
+    )
+
+
+def _model(gateway: Gateway, name: str, card: ModelCard) -> Json:
+    return {
+        "name": name,
+        "task": task_name(card.task),
+        "ready": gateway.healthy(name),
+        "renders": sum(render.names[0] == name for render in gateway.fleet.renders()),
+        "backlog": gateway.fleet.waiting_sequences(name),
+    }
+
+
+def _worker(worker: Occupancy) -> Json:
+    info, load = worker.info, worker.load
+    return {
+        "id": info.id,
+        "model": info.model.names[0],
+        "engine": int(worker.engine),
+        "state": "draining" if not worker.accepting else "silent" if worker.quiet else "ready",
+        "running": load.num_running,
+        "waiting": load.num_waiting,
+        "kv_cache_usage": load.kv_cache_usage,
+        "kv_cache_tokens": info.num_blocks * info.block_size,
+        "prompt_tokens": load.prompt_tokens,
+        "generated_tokens": load.generated_tokens,
+    }
