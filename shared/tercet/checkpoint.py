@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ _TOKENIZER_FILES = (
     "tekken.json",
 )
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken", "*.py"]
-# Subfolders and `consolidated` files hold the same weights again, for other engines.
-_NEVER_NEEDED = ["*/*", "consolidated*"]
+_ALL_FILES = [*_SMALL_FILES, "*.safetensors"]
+# Subfolders and `consolidated` files hold the same model again, for other engines. Only named templates are wanted.
+_NEVER_NEEDED = ["consolidated*", *(f"*/{kind}" for kind in _ALL_FILES if kind != "*.jinja")]
 _LLAMA_DEFAULTS = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -46,7 +48,7 @@ def fetch(model: str, *, revision: str | None = None, download_dir: Path | None 
 
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
-    patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
+    patterns = _ALL_FILES if weights else _SMALL_FILES
     try:
         download = partial(snapshot_download, model, revision=revision, cache_dir=download_dir)
         folder = Path(download(allow_patterns=patterns, ignore_patterns=_NEVER_NEEDED))
@@ -67,13 +69,31 @@ def fetch(model: str, *, revision: str | None = None, download_dir: Path | None 
         raise StartupError(f"Cannot fetch {model}; check the name, --revision and the network ({cause}).") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@contextmanager
+def naming_the_line(name: str | Path, failure: type[Exception] = StartupError, end: str = ".") -> Iterator[None]:
+    """For files that people edit: what goes wrong in reading, decoding or parsing one says where it is."""
     try:
-        content = json.loads(path.read_bytes())
+        yield
     except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+        raise failure(f"Cannot read {name}: {error.strerror}{end}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise failure(f"{name}, line {line}: this is not UTF-8{end}") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise failure(f"{name}, line {error.lineno}: this is not valid JSON ({cause}){end}") from None
+    except (ValueError, RecursionError):
+        raise failure(f"{name} is nested too deeply, or holds too long a number{end}") from None
+
+
+def read_text(path: Path) -> str:
+    with naming_the_line(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with naming_the_line(path):
+        content = json.loads(path.read_bytes())
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -96,6 +97,15 @@ def test_fused_projections(tmp_path):
     with open_engine(tmp_path, enable_lora=True) as engine:
         [answer] = run(engine, Request(0, PROMPT, SCORED, adapter=read(tmp_path / "adapter", room_of(tmp_path))))
     assert worst_error(reference, PROMPT, answer) < 0.02 < worst_error(base, PROMPT, answer)
+
+
+def test_a_config_reads_alike_with_a_bom_and_crlf_and_a_mistake_names_its_line(folder, references):
+    plain = sources.from_folder(folder / "0", (room := room_of(folder)).max_bytes)
+    marked = plain._replace(config=b"\xef\xbb\xbf" + plain.config.replace(b"\n", b"\r\n"))
+    np.testing.assert_equal(peft_format.read(marked, room).modules, peft_format.read(plain, room).modules)
+    for mistake, said in (b"True", "valid JSON"), (b'"\xe9"', "UTF-8"):
+        with pytest.raises(peft_format.BadAdapter, match=f"^adapter_config.json, line 2: this is not {said}"):
+            peft_format.read(plain._replace(config=b'{\r\n"use_rslora": %s}' % mistake), room)
 
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"

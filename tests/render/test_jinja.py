@@ -4,6 +4,7 @@ import pytest
 
 from tercet.errors import InvalidRequest, StartupError, Unsupported
 from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED
+from tercet_render.formats import template_files
 from tests.render.chats import EMBEDS, TOOL_LOOP, TOOLS, assistant, call, ids, jinja, parts, user
 
 PARTS = [{"role": "developer", "content": parts("a", "b")}]
@@ -86,13 +87,12 @@ def test_variables(tokenizer, show):
             show(template, variables={name: 1})
 
 
-def test_a_template_file_reads_alike_with_a_bom_and_crlf(tokenizer, tmp_path):
-    (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbfone\r\n{{ 2 }}\r\n")
-    assert tokenizer.hf.decode(ids(jinja(tokenizer, str(tmp_path / "t.jinja")), PARTS)) == "one\n2"
-
-
 def test_named_templates_and_excluded_tools(tokenizer, monkeypatch):
-    monkeypatch.setattr(tokenizer.hf, "chat_template", {"default": "plain", "tool_use": "{{ tools | length }}"})
+    named = {
+        "default": template_files.given("plain", "a"),
+        "tool_use": template_files.given("{{ tools | length }}", "b"),
+    }
+    monkeypatch.setattr(tokenizer, "templates", named)
     excluding = jinja(tokenizer, exclude_tools_when_tool_choice_none=True)
     assert ids(jinja(tokenizer), PARTS, tools=TOOLS) == tokenizer.encode("1")
     assert ids(excluding, PARTS, tools=TOOLS) == tokenizer.encode("plain")
@@ -111,15 +111,15 @@ def test_a_requests_template_needs_trust(tokenizer, show):
 def test_template_faults(tokenizer, show, monkeypatch):
     with pytest.raises(InvalidRequest, match="roles must alternate"):
         show("{{ raise_exception('roles must alternate') }}")
-    with pytest.raises(InvalidRequest, match="Line 1"):
+    with pytest.raises(InvalidRequest, match="chat_template, line 1: "):
         show("{% if %}")
     with pytest.raises(InvalidRequest, match="cannot be continued"):
         show("x", continue_final_message=True)
-    with pytest.raises(StartupError, match="Line 2"):
+    with pytest.raises(StartupError, match="--chat-template, line 2: "):
         jinja(tokenizer, "fine\n{% if %}")
     with pytest.raises(StartupError, match="--chat-template"):
         jinja(tokenizer, "absent.jinja")
-    monkeypatch.setattr(tokenizer.hf, "chat_template", None)
+    monkeypatch.setattr(tokenizer, "templates", {})
     with pytest.raises(Unsupported):
         ids(jinja(tokenizer), PARTS)
 

@@ -6,6 +6,7 @@ from tercet.checkpoint import read_json
 from tercet.errors import StartupError
 from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
+from tercet_render.formats import template_files
 from tercet_render.formats.base import ChatFormat
 from tercet_render.tokenizer import Tokenizer
 
@@ -32,9 +33,6 @@ def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatF
     from tercet_render.hf_tokenizer import HfTokenizer
 
     tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code)
-    # Older multimodal checkpoints keep their template here, where only transformers' processors look for it.
-    if (legacy := folder / "chat_template.json").exists() and not (folder / "chat_template.jinja").exists():
-        tokenizer.hf.chat_template = read_json(legacy).get("chat_template") or tokenizer.hf.chat_template
     if files.config.get("model_type") == "gpt_oss":
         from tercet_render.formats.harmony import HarmonyFormat
 
@@ -59,11 +57,11 @@ def _mistral_file(folder: Path, settings: RenderSettings) -> Path | None:
         return paths[0]
     if settings.tokenizer_mode == "hf" or not paths:
         return None
-    config = folder / "tokenizer_config.json"
     has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+    config = folder / "tokenizer_config.json"
     has_template = (
         settings.chat_template
-        or (folder / "chat_template.jinja").exists()
+        or (folder / template_files.DEFAULT_FILE).exists()
         or (config.exists() and read_json(config).get("chat_template"))
     )
     return None if has_tokenizer and has_template else paths[0]

@@ -3,18 +3,18 @@
 import contextlib
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tercet.errors import InvalidRequest, StartupError, Unsupported
 from tercet.settings import RenderSettings
 from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED, PromptLimits
-from tercet_render.formats import detection, messages, tools_as_text
+from tercet_render.formats import detection, messages, template_files, tools_as_text
 from tercet_render.formats.base import Chat, Encoded
 from tercet_render.formats.masking import Markers, Mask, Strength
 from tercet_render.formats.messages import Message
 from tercet_render.formats.sandbox import Sandbox, TemplateFailed
 from tercet_render.formats.strict_encoder import StrictEncoder
+from tercet_render.formats.template_files import Source
 from tercet_render.hf_tokenizer import HfTokenizer
 
 # The request's own fields set these, or they are options of transformers that would silently do nothing here.
@@ -26,19 +26,9 @@ _RESERVED = {
 _EMBEDS, _CUT = "\0", "\1"
 
 
-def _read_template(value: str) -> str:
-    """`--chat-template` is a file, or else the template itself."""
-    if "{{" in value or "{%" in value:
-        return value
-    try:
-        return Path(value).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError):
-        raise StartupError(f"--chat-template is neither Jinja nor a readable UTF-8 file: {value}.") from None
-
-
 @dataclass(frozen=True)
 class _Template:
-    source: str
+    source: Source
     takes_parts: bool
     reads_tools: bool
 
@@ -53,16 +43,11 @@ class JinjaFormat:
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(taken)!r}; remove it.")
         self._defaults = {"documents": None, **tokenizer.hf.special_tokens_map, **settings.default_chat_template_kwargs}
 
-        own = tokenizer.hf.chat_template
-        self._named: dict[str, str] = own if isinstance(own, dict) else {"default": own} if own else {}
-        sources = {name: self._named[name] for name in ("default", "tool_use") if name in self._named}
+        sources = tokenizer.templates
         if chosen := settings.chat_template:
-            sources = {"default": self._named.get(chosen) or _read_template(chosen)}
-        try:
-            self._templates = {name: self._inspect(source) for name, source in sources.items()}
-        except TemplateFailed as error:
-            raise StartupError(f"The chat template is unusable: {error}; mend it, or set --chat-template.") from None
-        text = "\n".join(sources.values())
+            sources = {"default": sources.get(chosen) or template_files.of_flag(chosen)}
+        self._templates = {name: self._check(source) for name, source in sources.items()}
+        text = "\n".join(sources[name].text for name in ("default", "tool_use") if name in sources)
         self.tool_parser: str = settings.tool_call_parser or detection.tool_parser(text)
         self.reasoning_parser: str = settings.reasoning_parser or detection.reasoning_parser(text)
         self.short_call_ids = self.tool_parser == "mistral"
@@ -77,10 +62,12 @@ class JinjaFormat:
         template = self._choose(chat, has_tools=bool(tools))
         try:
             turns = [messages.normalize(message, short_call_ids=self.short_call_ids) for message in chat.messages]
-            mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source])
+            mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source.text])
             text = self._guarded_text(template, chat, mask, turns, [tools, variables, chat.tool_name])
         except TemplateFailed as error:
-            raise InvalidRequest(f"The chat template refused these messages: {error}", param="messages") from error
+            place = template.source.place(error.line, for_caller=True)
+            outcome = f"failed on these messages: {place}" if error.line else "refused these messages"
+            raise InvalidRequest(f"The chat template {outcome}: {error}", param="messages") from error
         except RecursionError:
             raise InvalidRequest("The messages, tools or variables are nested too deeply.", param="messages") from None
 
@@ -90,8 +77,18 @@ class JinjaFormat:
             return Encoded(encoded.token_ids, [(start + dropped, end + dropped) for start, end in encoded.offsets])
         return encoded
 
-    def _inspect(self, source: str) -> _Template:
-        found, wanted = self._sandbox.inspect(source), self._settings.chat_template_content_format
+    def _check(self, source: Source) -> _Template:
+        """One of the server's own templates, at start-up."""
+        advice = "mend it" if self._settings.chat_template else "mend it, or set --chat-template"
+        if not source.text.strip():
+            raise StartupError(f"{source.place(None)}: the chat template is empty; {advice}.")
+        try:
+            return self._inspect(source)
+        except TemplateFailed as error:
+            raise StartupError(f"{source.place(error.line)}: {str(error).rstrip('.')}; {advice}.") from None
+
+    def _inspect(self, source: Source) -> _Template:
+        found, wanted = self._sandbox.inspect(source.text), self._settings.chat_template_content_format
         return _Template(source, found["takes_parts"] if wanted == "auto" else wanted == "openai", found["reads_tools"])
 
     def _choose(self, chat: Chat, *, has_tools: bool) -> _Template:
@@ -107,10 +104,12 @@ class JinjaFormat:
             )
         if not isinstance(own, str):
             raise InvalidRequest("chat_template must be a string.", param="chat_template")
+        source = self._tokenizer.templates.get(own) or template_files.given(own, "chat_template")
         try:
-            return self._inspect(self._named.get(own, own))
+            return self._inspect(source)
         except TemplateFailed as error:
-            raise InvalidRequest(f"chat_template is unusable: {error}.", param="chat_template") from error
+            place = source.place(error.line, for_caller=True)
+            raise InvalidRequest(f"{place}: {str(error).rstrip('.')}.", param="chat_template") from error
 
     def _guarded_text(self, template: _Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any]) -> str:
         """The prompt, in which only the template's markers are left unmasked."""
@@ -148,7 +147,7 @@ class JinjaFormat:
     ) -> str:
         style = tools_as_text.Style(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
         if not template.reads_tools:
-            if "tool_calls" not in template.source:
+            if "tool_calls" not in template.source.text:
                 turns = tools_as_text.rewrite_history(turns, style)
             forced = chat.tool_choice in (TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED)
             if tools and (forced or (chat.tool_choice == TOOL_CHOICE_AUTO and style.parser)):
@@ -162,7 +161,7 @@ class JinjaFormat:
         if effort := chat.reasoning_effort:
             variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
         own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
-        text = mask.unescape(self._sandbox.render(template.source, self._defaults | variables | own))
+        text = mask.unescape(self._sandbox.render(template.source.text, self._defaults | variables | own))
         if not chat.continue_final_message:
             return text
         before, found, after = text.rpartition(cut)
@@ -177,7 +176,7 @@ class JinjaFormat:
         turns = [{"role": role, "content": [messages.text_part(f"{role} probe")]} for role in ("system", "user")]
         own = {"messages": [_lay_out(turn, template, "", "") for turn in turns], "add_generation_prompt": True}
         try:
-            return "system probe" in self._sandbox.render(template.source, self._defaults | own)
+            return "system probe" in self._sandbox.render(template.source.text, self._defaults | own)
         except TemplateFailed:
             return False
 
@@ -200,7 +199,7 @@ def _lay_out(message: Message, template: _Template, fence: str, image_token: str
             f"\n{text}" if index and "text" in parts[index] and "text" in parts[index - 1] else text
             for index, text in enumerate(map(spell, parts))
         )
-    role = "system" if message["role"] == "developer" and "developer" not in template.source else message["role"]
+    role = "system" if message["role"] == "developer" and "developer" not in template.source.text else message["role"]
     return message | {"role": role, "content": content}
 
 

@@ -22,7 +22,11 @@ _Process = subprocess.Popen[bytes]
 
 
 class TemplateFailed(Exception):
-    """The message is the cause, fit to show to the caller."""
+    """The message is the cause, fit to show to the caller. A template that refuses, or meets a limit, has no `line`."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
 
 
 def _start() -> _Process:
@@ -81,7 +85,7 @@ class Sandbox:
         else:
             _stop(process)
         if "error" in (answer := json.loads(line)):
-            raise TemplateFailed(answer["error"])
+            raise TemplateFailed(answer["error"], answer.get("line"))
         return answer["result"]
 
     def _take(self) -> _Process:

@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import json
+import re
 import resource
 import signal
 import sys
+import traceback
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -16,6 +19,16 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _MEMORY_BYTES = 1 << 30
+_NAMING_FILTERS = {
+    "map": ("filter", 0),
+    **dict.fromkeys(("select", "reject"), ("test", 0)),
+    **dict.fromkeys(("selectattr", "rejectattr"), ("test", 1)),
+}
+"""Those that take the name of another filter or of a test, and which argument that is."""
+
+
+class _Refusal(Exception):
+    """No mistake in the template, so it has no line."""
 
 
 class _Generation(Extension):
@@ -29,7 +42,7 @@ class _Generation(Extension):
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise _Refusal(str(message) or "it gave no reason")
 
 
 def _tojson(
@@ -53,7 +66,36 @@ def _environment() -> jinja2.Environment:
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    return _environment().from_string(source)
+    try:
+        return _environment().from_string(source)
+    except SyntaxError as error:  # Jinja leaves a few, such as a `break` outside a loop, for Python to find
+        # Its code ends with pairs of a template's line and the line of code at which that starts.
+        pairs = re.findall(r"(\d+)=(\d+)", _environment().compile(source, raw=True).rpartition("debug_info")[2])
+        lines = [int(line) for line, start in pairs if int(start) <= (error.lineno or 0)]
+        raise jinja2.TemplateSyntaxError(error.msg, lines[-1] if lines else 1) from None
+
+
+def _filters_and_tests(tree: nodes.Template) -> Iterator[tuple[int, str, str]]:
+    """The line, kind and name of each use."""
+    for test in tree.find_all(nodes.Test):
+        yield test.lineno, "test", test.name
+    for node in tree.find_all(nodes.Filter):
+        yield node.lineno, "filter", node.name
+        if node.name in _NAMING_FILTERS:
+            kind, place = _NAMING_FILTERS[node.name]
+            if place < len(node.args) and isinstance(name := node.args[place], nodes.Const):
+                yield node.lineno, kind, str(name.value)
+
+
+def _check_names(tree: nodes.Template) -> None:
+    """Within an `if`, Jinja would not miss a filter or a test until some request got there."""
+    known = {"filter": set(_environment().filters), "test": set(_environment().tests)}
+    for test in tree.find_all(nodes.Test):
+        if test.name in known and isinstance(test.node, nodes.Const):  # the template asks first: `'name' is filter`
+            known[test.name].add(test.node.value)
+    for line, kind, name in sorted(_filters_and_tests(tree)):
+        if name not in known[kind]:
+            raise jinja2.TemplateSyntaxError(f"No {kind} named {name!r}", line)
 
 
 def _loops_over_content(tree: nodes.Template) -> bool:
@@ -73,8 +115,8 @@ def _loops_over_content(tree: nodes.Template) -> bool:
 
 
 def _inspect(source: str) -> dict[str, bool]:
+    _check_names(tree := _environment().parse(source))
     _compile(source)
-    tree = _environment().parse(source)
     return {
         "takes_parts": _loops_over_content(tree),
         "reads_tools": any(name.name == "tools" for name in tree.find_all(nodes.Name)),
@@ -85,24 +127,32 @@ def _render(source: str, variables: dict[str, Any], most_characters: int) -> str
     chunks, length = [], 0
     for chunk in _compile(source).generate(variables):
         if (length := length + len(chunk)) > most_characters:
-            raise jinja2.TemplateError(f"it wrote more than {most_characters} characters")
+            raise _Refusal(f"it wrote more than {most_characters} characters")
         chunks.append(chunk)
     return "".join(chunks)
 
 
+def _line_of(error: Exception) -> int | None:
+    """Jinja rewrites a traceback to show the template's lines. The last is the one within any macro."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "<template>"]
+    return lines[-1] if lines else None
+
+
 def _answer(job: dict[str, Any]) -> bytes:
+    line = None
     try:
         if (variables := job["variables"]) is None:
             return json.dumps({"result": _inspect(job["source"])}).encode()
         text = _render(job["source"], variables, job["most_characters"])
         return json.dumps({"result": text}, ensure_ascii=False).encode()
     except jinja2.TemplateSyntaxError as error:
-        cause = f"Line {error.lineno} is wrong ({error.message})"
+        cause, line = str(error.message), error.lineno
     except MemoryError:
         cause = "it needs too much memory"
     except Exception as error:  # a template is a program, and may raise anything
         cause = str(error) or type(error).__name__
-    return json.dumps({"error": " ".join(cause[:300].split())}).encode()
+        line = None if isinstance(error, _Refusal) else _line_of(error)
+    return json.dumps({"error": " ".join(cause[:300].split()), "line": line}).encode()
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from tercet.adapter_files import CONFIG, WEIGHTS
+from tercet.checkpoint import naming_the_line
 from tercet.errors import quoted
 from tercet_worker.engine.messages import Adapter
 
@@ -81,10 +82,8 @@ def read(files: Files, room: Room) -> Adapter:
 
 
 def _read_config(content: bytes) -> dict[str, Any]:
-    try:
+    with naming_the_line(CONFIG, BadAdapter, end=""):
         config = json.loads(content)
-    except (ValueError, RecursionError):
-        raise BadAdapter(f"{CONFIG} is not valid JSON") from None
     if not isinstance(config, dict) or config.get("peft_type", "LORA") != "LORA":
         raise BadAdapter("its peft_type is not LORA")
     for key in _NOT_PLAIN:

@@ -1,0 +1,68 @@
+"""Reads chat templates from wherever they are kept, and remembers the place, so that a mistake can be found."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tercet.checkpoint import read_json, read_text
+from tercet.errors import StartupError
+
+DEFAULT_FILE, NAMED_FOLDER = "chat_template.jinja", "additional_chat_templates"
+_KEY, _BOM = "chat_template", "\ufeff"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A template's text. Its line ends may be of any kind, since Jinja makes them all alike."""
+
+    text: str
+    origin: Path  # its file, or the name of the flag or field that held it
+    key: str = ""  # where it is in a JSON file, whose own lines are not the template's
+
+    def place(self, line: int | None, *, for_caller: bool = False) -> str:
+        """A caller is not shown the server's paths."""
+        origin = self.origin.name if for_caller else str(self.origin)
+        within = " of ".join(filter(None, [f"line {line}" if line else "", self.key]))
+        return f"{origin}, {within}" if within else origin
+
+
+def given(text: str, origin: str | Path, key: str = "") -> Source:
+    """A template that came as a string. It may have been pasted from a file, with that file's byte-order mark."""
+    return Source(text.removeprefix(_BOM), Path(origin), key)
+
+
+def of_flag(value: str) -> Source:
+    """`--chat-template` is a file, or else the template itself."""
+    if "{{" in value or "{%" in value:
+        return given(value, "--chat-template")
+    if not os.path.exists(path := os.path.expanduser(value)):
+        raise StartupError(f"--chat-template is neither Jinja, a file nor one of the model's templates: {value}.")
+    return _of_file(Path(path))
+
+
+def of_model(folder: Path) -> dict[str, Source]:
+    """By name. As in transformers, files of their own take the place of all those in `tokenizer_config.json`."""
+    paths = {path.stem: path for path in sorted((folder / NAMED_FOLDER).glob("*.jinja"))}
+    if (folder / DEFAULT_FILE).exists():
+        paths = {"default": folder / DEFAULT_FILE} | paths
+    elif legacy := _of_json(folder / "chat_template.json"):  # where older multimodal checkpoints keep theirs
+        return legacy
+    return {name: _of_file(path) for name, path in paths.items()} or _of_json(folder / "tokenizer_config.json")
+
+
+def _of_file(path: Path) -> Source:
+    return Source(read_text(path), path)
+
+
+def _of_json(path: Path) -> dict[str, Source]:
+    held: Any = read_json(path).get(_KEY) if path.exists() else None
+    if not held:
+        return {}
+    if isinstance(held, str):
+        return {"default": given(held, path, _KEY)}
+    try:
+        named = held if isinstance(held, dict) else {entry["name"]: entry["template"] for entry in held}
+        return {name: given(text, path, f"{_KEY} {name!r}") for name, text in named.items()}
+    except (KeyError, TypeError, AttributeError):
+        raise StartupError(f"{path}: {_KEY} must be a string, or a list of names with their templates.") from None

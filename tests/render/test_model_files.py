@@ -1,0 +1,71 @@
+"""The JSON files of a model's folder, which people edit by hand."""
+
+import json
+
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+
+from tercet import checkpoint
+from tercet.errors import StartupError
+from tercet.model_files import ModelFiles
+from tercet.settings import RenderSettings
+from tercet.v1 import render_pb2 as pb
+from tercet_render.renderer import Renderer
+from tests.render.chats import LIMITS, user
+from tests.support.tokenizers import save_config, save_sentencepiece_style
+
+EDITED = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_config(tmp_path, len(save_sentencepiece_style(tmp_path)), [2])
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.5}')
+    (tmp_path / "special_tokens_map.json").write_text('{"bos_token": "<s>"}')
+    return tmp_path
+
+
+def served(folder):
+    settings = RenderSettings(model=str(folder))
+    renderer = Renderer(files := ModelFiles.fetch(settings, weights=False), settings)
+    request = pb.EncodeRequest(
+        tokenizer_fingerprint=files.card.tokenizer_fingerprint,
+        inputs=[pb.Input(messages_json=json.dumps([user("Hi")]).encode())],
+        limits=LIMITS,
+    )
+    return renderer.description, renderer.encode(request), renderer.tokenizer.info()
+
+
+def test_a_bom_and_crlf_change_nothing(folder):
+    before = served(folder)
+    for path in map(folder.joinpath, EDITED):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    assert served(folder) == before
+    assert before[0].defaults.temperature == 0.5
+
+
+@pytest.mark.parametrize("name", EDITED)
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (
+            b'\xef\xbb\xbf{\r\n"a": 1,\r\n"b": True\r\n}',
+            ", line 3: this is not valid JSON (Expecting value at column 6).",
+        ),
+        (b'\xef\xbb\xbf{\r\n"a": "\xe9"\r\n}', ", line 2: this is not UTF-8."),
+        (b"[" * 100_000, " is nested too deeply"),
+    ],
+    ids=["syntax", "encoding", "depth"],
+)
+def test_a_mistake_names_its_file_and_line(folder, name, content, said):
+    (folder / name).write_bytes(content)
+    with pytest.raises(StartupError) as caught:
+        served(folder)
+    assert str(caught.value).startswith(f"{folder / name}{said}")
+
+
+def test_of_a_hub_models_subfolders_only_templates_are_fetched():
+    wanted = ["config.json", "model.safetensors", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+    others = ["consolidated.safetensors", "onnx/config.json", "original/model.safetensors", "original/tokenizer.model"]
+    patterns = {"allow_patterns": checkpoint._ALL_FILES, "ignore_patterns": checkpoint._NEVER_NEEDED}
+    assert list(filter_repo_objects(wanted + others, **patterns)) == wanted
