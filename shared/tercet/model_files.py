@@ -7,6 +7,7 @@ from typing import Any, Self
 from tercet import checkpoint, pooling, speculative_config
 from tercet.pooling import PoolingSpec
 from tercet.settings import ModelSettings, WorkerSettings
+from tercet.speculative_config import Speculation
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, PoolingCard, Task
 
 
@@ -38,12 +39,12 @@ class ModelFiles:
         return cls(folder, tokenizer_folder, config, card, spec)
 
 
-def fetch_draft(settings: WorkerSettings) -> Path | None:
-    """The folder of the draft model that --speculative-config names."""
+def fetch_draft(settings: WorkerSettings) -> tuple[Speculation | None, Path | None]:
+    """What --speculative-config asks for, and the folder of the draft model if it names one."""
     if not ((asked := speculative_config.parse(settings.speculative_config)) and asked.model):
-        return None
-    weights = settings.load_format != "dummy"
-    return checkpoint.fetch(asked.model, revision=asked.revision, download_dir=settings.download_dir, weights=weights)
+        return asked, None
+    cache, weights = settings.download_dir, settings.load_format != "dummy"
+    return asked, checkpoint.fetch(asked.model, revision=asked.revision, download_dir=cache, weights=weights)
 
 
 def _pooling_card(spec: PoolingSpec) -> PoolingCard:

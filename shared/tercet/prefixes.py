@@ -19,6 +19,11 @@ def tile_digest(pixels: bytes) -> bytes:
     return hashlib.sha256(pixels).digest()
 
 
+def locate_row(token_id: int, rows_per_tile: int) -> tuple[int, int]:
+    """The tile's number and the row in it that a negative id stands for."""
+    return divmod(-1 - token_id, rows_per_tile)
+
+
 def short(digest: bytes) -> int:
     """Enough to route by, where a collision costs only a cache miss."""
     return int.from_bytes(digest[:8], "little")
@@ -57,7 +62,7 @@ class Chain:
         digests = []
         for place, token_id in enumerate(tokens):
             if token_id < 0:
-                number, row = divmod(-1 - token_id, self._rows_per_tile)
+                number, row = locate_row(token_id, self._rows_per_tile)
                 tokens[place] = -1 - row
                 digests.append(self._tiles[number])
         return b"".join([tokens.tobytes(), *digests])

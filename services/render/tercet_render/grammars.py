@@ -30,10 +30,8 @@ class Guides:
         if self._tokenizer is None:
             field = constraint.field if kind else "thinking_token_budget"
             raise InvalidRequest(f"{field} needs a model with a tokenizer.json or tekken.json that llguidance reads.")
-        guide, markers = (
-            Guide(eos_token_ids=self._eos_token_ids),
-            None if reasoning == REASONING_ENDED else self._markers,
-        )
+        guide = Guide(eos_token_ids=self._eos_token_ids)
+        markers = None if reasoning == REASONING_ENDED else self._markers
         if kind:
             if constraint.ByteSize() > MAX_CONSTRAINT_BYTES:
                 raise _refusal(constraint, f"it is larger than {MAX_CONSTRAINT_BYTES} bytes")

@@ -33,11 +33,13 @@ class Loaded(NamedTuple):
 
 def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
     config, started, native = options.config, time.monotonic(), backends.is_native(options)
-    if not native and (options.deterministic or options.load_format == "dummy"):
-        flag = "--deterministic" if options.deterministic else "--load-format dummy"
-        raise StartupError(f"{flag} needs one of the native architectures; drop it.")
-    if not native and options.quantization:
-        raise StartupError("--quantization needs one of the native architectures; drop it.")
+    for flag, given in (
+        ("--deterministic", options.deterministic),
+        ("--load-format dummy", options.load_format == "dummy"),
+        ("--quantization", options.quantization),
+    ):
+        if given and not native:
+            raise StartupError(f"{flag} needs one of the native architectures; drop it.")
     context_len = checkpoint.context_len(config, options.max_model_len)
     weights = None if options.load_format == "dummy" else Weights(options.folder, config)
     kernels = backends.choose(options, weights.dtype if weights else torch.bfloat16, shard)
@@ -60,6 +62,7 @@ def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
             getattr(model, "digest", None),
             options.quantization,
         )
+        # Counted again: random weights are not known until they are taken, and int8 leaves some as they were.
         weight_bytes = source.num_values * dtype.itemsize // shard.size
         if options.quantization:
             weight_bytes = int8.held_bytes(model)

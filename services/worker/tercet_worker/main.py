@@ -8,7 +8,7 @@ import sys
 import prometheus_client
 import uvloop
 
-from tercet import lifecycle, rpc, speculative_config, tracing, transport
+from tercet import lifecycle, rpc, tracing, transport
 from tercet.health import Health
 from tercet.model_files import ModelFiles, fetch_draft
 from tercet.settings import WorkerServerSettings
@@ -42,7 +42,7 @@ async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Heal
     flags |= {"enable_lora": bool(settings.enable_lora or settings.lora_modules or settings.lora_dir)}
     if files.pooling:  # its context may be shorter than its positions allow
         flags["max_model_len"] = files.card.context_len
-    speculation, draft = speculative_config.parse(settings.speculative_config), fetch_draft(settings)
+    speculation, draft = fetch_draft(settings)
     options = EngineOptions(files.folder, files.config, files.pooling, speculation, draft, **flags)
     setup = ipc.Setup(options, files.tokenizer_folder, settings.log_level, settings.log_format)
     adapters = Library(settings)

@@ -1,1 +1,4 @@
-"""Images, from their URLs to the tiles that a worker takes and the tokens that stand for them."""
+"""Images, from their URLs to the tiles that a worker takes and the tokens that stand for them.
+
+`images` reads each from `sources` (or `download`), decodes it with `pictures`, and has `tiler` cut it for an `album`.
+"""

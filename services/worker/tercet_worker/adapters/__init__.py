@@ -1,1 +1,4 @@
-"""LoRA adapters on the gRPC side of a worker: found, read and checked here, so that no step waits for a disk."""
+"""LoRA adapters on the gRPC side of a worker: found, read and checked here, so that no step waits for a disk.
+
+`library` follows the `manifest`, gets files from `sources`, and has `peft_format` check them.
+"""

@@ -33,7 +33,7 @@ class Library:
         self.on_change: Callable[[], None] = lambda: None
         self._settings, self._modules = settings, adapter_files.fetch_modules(settings)
         self._manifest = Manifest(self._root, settings.names[0]) if self._root else None
-        self._fixed: dict[str, Entry] = {}  # by name
+        self._fixed: dict[str, Entry] = {}  # those of --lora-modules, by name
         self._held: dict[str, float] = {}  # the digests that the engine has, and when each was last wanted
         self._failed: dict[str, float] = {}  # those that could not be read, and when
         self._lock = asyncio.Lock()
@@ -120,6 +120,7 @@ class Library:
     async def _sync(self) -> None:
         async with self._lock:
             recorded = await asyncio.to_thread(self._manifest.entries) if self._manifest else {}
+            # Those of the flags are listed first, and also win over a recorded one of the same name.
             now, wanted = time.monotonic(), self._fixed | recorded | self._fixed
             self._failed = {digest: when for digest, when in self._failed.items() if now - when < _RETRY_S}
             for name, entry in wanted.items():

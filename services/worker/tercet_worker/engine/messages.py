@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.prefixes import locate_row
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -72,8 +74,7 @@ class Images(NamedTuple):
     rows_per_tile: int
 
     def locate(self, token_id: int) -> tuple[int, int]:
-        """The tile's number and the row in it that a negative id stands for."""
-        return divmod(-1 - token_id, self.rows_per_tile)
+        return locate_row(token_id, self.rows_per_tile)
 
 
 class Adapter(NamedTuple):

@@ -14,7 +14,7 @@ from tercet_worker.engine.scheduler import Result
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.kernels.base import NO_TOKEN, Draw, Kernels
 
-_new = tuple.__new__
+_new = tuple.__new__  # quicker than calling a named tuple's class, as in the scheduler
 _NO_TOKEN_LEFT = "no token could be chosen: the constraints exclude them all, or the model's output is not finite"
 
 

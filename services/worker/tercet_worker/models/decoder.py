@@ -95,11 +95,8 @@ class Decoder(CausalModel):
         super().__init__()
         check_heads(shard, arch.num_heads, arch.num_kv_heads)
         self.arch, self.kernels, self.shard = arch, kernels, shard
-        self.vocab_size, self.hidden_size, self.embedding_scale = (
-            arch.vocab_size,
-            arch.hidden_size,
-            arch.embedding_scale,
-        )
+        self.vocab_size, self.hidden_size = arch.vocab_size, arch.hidden_size
+        self.embedding_scale = arch.embedding_scale
         self.recordable = shard.size == 1
         source = Parameters(weights, kernels, shard, arch.prefix, int8)
         self._load_vocabulary(source, head)
