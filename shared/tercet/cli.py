@@ -1,52 +1,64 @@
-"""The `tercet` command."""
+"""The `tercet` command. It imports only what the chosen command needs.
+
+So a gateway needs none of a worker's libraries, and a client does not wait for pydantic.
+"""
 
 import argparse
 import contextlib
 import importlib
+import io
 import os
+import re
 import resource
+import signal
 import sys
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tercet import __version__, flags, lifecycle, logs
+from tercet import __version__
 from tercet.errors import StartupError
-from tercet.settings import GatewaySettings, RenderServerSettings, ServeSettings, ServiceSettings, WorkerServerSettings
+
+if TYPE_CHECKING:
+    from tercet.settings import ServiceSettings
 
 
-class _Command(NamedTuple):
-    settings: type[ServiceSettings]
-    module: str  # has `run(settings)`. Imported only when chosen, so a gateway needs none of a worker's libraries.
+class _Service(NamedTuple):
+    module: str  # has `run(settings)`
+    settings: str  # a class in `tercet.settings`
     help: str
     positional: str = " MODEL"
 
 
-_COMMANDS = {
-    "serve": _Command(
-        ServeSettings, "tercet.supervisor", "Serve models: start and supervise all three services", " MODEL..."
+class _Client(NamedTuple):
+    module: str  # has `run(arguments)`, which parses them and returns the exit status
+    help: str
+
+
+_SERVICES = {
+    "serve": _Service(
+        "tercet.supervisor", "ServeSettings", "Serve models: start and supervise all three services", " MODEL..."
     ),
-    "gateway": _Command(GatewaySettings, "tercet_gateway.main", "Run the HTTP gateway alone", ""),
-    "render": _Command(RenderServerSettings, "tercet_render.main", "Run a model's chat template and tokenizer alone"),
-    "worker": _Command(WorkerServerSettings, "tercet_worker.main", "Run a model's engine alone"),
+    "gateway": _Service("tercet_gateway.main", "GatewaySettings", "Run the HTTP gateway alone", ""),
+    "render": _Service("tercet_render.main", "RenderServerSettings", "Run a model's chat template and tokenizer alone"),
+    "worker": _Service("tercet_worker.main", "WorkerServerSettings", "Run a model's engine alone"),
+}
+_CLIENTS = {
+    "chat": _Client("tercet.terminal.chat", "Chat with a model that is being served"),
+    "status": _Client("tercet.terminal.status", "Show a gateway's models and workers"),
+    "bench": _Client("tercet.bench.main", "Measure any OpenAI server"),
 }
 
 
-def parse(arguments: list[str]) -> tuple[str, ServiceSettings]:
-    parser = argparse.ArgumentParser(prog="tercet", description="An LLM inference server that speaks vLLM's API.")
-    parser.add_argument("--version", action="version", version=__version__)
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        subparser = subparsers.add_parser(
-            name,
-            help=command.help,
-            description=f"{command.help}. Every flag is also a variable: --log-level is TERCET_LOG_LEVEL.",
-            usage=f"tercet {name}{command.positional} [flags]",
-            allow_abbrev=False,
-        )
-        flags.add_flags(subparser, command.settings)
-    subparsers.add_parser("bench", help="Measure any OpenAI server")  # for the list; it parses its own flags
-    given = vars(parser.parse_args(list(flags.normalize(arguments))))
-    name = given.pop("command")
-    return name, flags.build(_COMMANDS[name].settings, given)
+def main() -> None:
+    allow_many_files()
+    arguments = sys.argv[1:]
+    try:
+        if arguments and arguments[0] in _CLIENTS:
+            sys.exit(_run_client(arguments[0], arguments[1:]))
+        _run_service(arguments)
+    except StartupError as error:
+        sys.exit(f"tercet: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def allow_many_files() -> None:
@@ -56,27 +68,65 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _bench(arguments: list[str]) -> int:
+def parse(arguments: list[str]) -> tuple[str, "ServiceSettings"]:
+    """A service's name and settings."""
+    from tercet import flags, settings
+
+    parser = argparse.ArgumentParser(prog="tercet", description="An LLM inference server that speaks vLLM's API.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, service in _SERVICES.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=service.help,
+            description=f"{service.help}. Every flag is also a variable: --log-level is TERCET_LOG_LEVEL.",
+            usage=f"tercet {name}{service.positional} [flags]",
+            allow_abbrev=False,
+        )
+        flags.add_flags(subparser, getattr(settings, service.settings))
+    for name, client in _CLIENTS.items():
+        subparsers.add_parser(name, help=client.help)  # only for the list of commands
+    given = vars(parser.parse_args(_with_dashes(arguments)))
+    name = given.pop("command")
+    return name, flags.build(getattr(settings, _SERVICES[name].settings), given)
+
+
+def _with_dashes(arguments: list[str]) -> list[str]:
+    """vLLM takes `--max_model_len` for `--max-model-len`."""
+    return [re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]
+
+
+def _run_service(arguments: list[str]) -> None:
+    from tercet import lifecycle, logs
+
+    name, settings = parse(arguments)
+    logs.configure(name, settings.log_level, settings.log_format)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
+    lifecycle.follow_supervisor()
+    with lifecycle.importing():
+        service = importlib.import_module(_SERVICES[name].module)
+    service.run(settings)
+
+
+def _run_client(name: str, arguments: list[str]) -> int:
+    _tolerate_any_streams()
     try:
-        status: int = importlib.import_module("tercet.bench.main").run(list(flags.normalize(arguments)))
+        status: int = importlib.import_module(_CLIENTS[name].module).run(_with_dashes(arguments))
     except ModuleNotFoundError as error:
-        raise StartupError(f"bench needs {error.name}, which the images leave out; use a full install.") from None
+        raise StartupError(f"{name} needs {error.name}, which the images leave out; use a full install.") from None
+    except OSError as error:
+        # Python flushes standard output as it exits, and would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # its reader, such as `head`, has had enough
+            return 128 + signal.SIGPIPE
+        raise StartupError(f"{name} failed ({error}).") from None
     return status
 
 
-def main() -> None:
-    allow_many_files()
-    try:
-        if sys.argv[1:2] == ["bench"]:
-            sys.exit(_bench(sys.argv[2:]))
-        name, settings = parse(sys.argv[1:])
-        logs.configure(name, settings.log_level, settings.log_format)
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
-        lifecycle.follow_supervisor()
-        with lifecycle.importing():
-            service = importlib.import_module(_COMMANDS[name].module)
-        service.run(settings)
-    except StartupError as error:
-        sys.exit(f"tercet: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+def _tolerate_any_streams() -> None:
+    """The standard streams may be closed, or have an encoding that does not fit the text."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if (stream := getattr(sys, name)) is None:
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")

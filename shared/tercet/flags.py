@@ -2,8 +2,7 @@
 
 import argparse
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -52,12 +51,6 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[ServiceSettings]) 
         parser.add_argument(
             *flags, action=_Refuse, nargs="*", const=feature, default=argparse.SUPPRESS, help=argparse.SUPPRESS
         )
-
-
-def normalize(arguments: list[str]) -> Iterator[str]:
-    """vLLM takes `--max_model_len` for `--max-model-len`."""
-    for argument in arguments:
-        yield re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), argument)
 
 
 def build(settings: type[_Settings], given: Mapping[str, Any]) -> _Settings:

@@ -11,16 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, P
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tercet import speculative_config
-
-
-def _parse_list(value: Any) -> Any:
-    """Words, comma-separated words, or a JSON list."""
-    if not isinstance(value, str | list):
-        return value
-    texts = [value] if isinstance(value, str) else value
-    if len(texts) == 1 and re.match(r'\[\s*["\]]', texts[0]):
-        return json.loads(texts[0])
-    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+from tercet.argument_types import word_list
 
 
 def _parse_addresses(texts: list[str]) -> list[str]:
@@ -61,7 +52,7 @@ def _check_speculation(given: dict[str, Any]) -> dict[str, Any]:
 ToolParser = Literal["hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_coder", "qwen3_xml"]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
 
-_Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_parse_list)]
+_Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
 _Object = Annotated[
     dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import httpx
@@ -90,6 +91,48 @@ class Process:
         self.kill()
         if failure:
             print(self._command, self.log[-4000:])
+
+
+class Terminal(Process):
+    """A command on a pseudo-terminal of its own, as if a user had typed it. Its `log` is all that it has shown."""
+
+    # A job in the background inherits an ignored SIGINT, and whatever Python starts an ignored SIGPIPE.
+    _LOGIN = (
+        "import os, signal as s, sys; s.signal(s.SIGINT, s.SIG_DFL); s.signal(s.SIGPIPE, s.SIG_DFL); "
+        "os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+
+    def __init__(self, command, environment, folder=None):
+        self._command, self._shown = [str(word) for word in command], bytearray()
+        self._keyboard, own_end = os.openpty()
+        login = [sys.executable, "-S", "-c", self._LOGIN, *self._command]
+        self.popen = subprocess.Popen(login, stdin=own_end, env=environment | {"TERM": "xterm"}, cwd=folder)
+        os.close(own_end)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with contextlib.suppress(OSError):  # which is how Linux says that the other end has closed
+            while data := os.read(self._keyboard, 1 << 16):
+                self._shown += data
+
+    @property
+    def log(self):
+        return self._shown.decode(errors="replace").replace("\r", "")
+
+    def type(self, keys):
+        os.write(self._keyboard, keys.encode())
+
+    def wait(self):
+        """Its exit status, once nothing holds the terminal and the log is whole."""
+        self._reader.join(60)
+        assert not self._reader.is_alive(), self.log
+        return self.popen.wait(60)
+
+    def __exit__(self, *failure):
+        super().__exit__(*failure)
+        self._reader.join(60)
+        os.close(self._keyboard)
 
 
 class Redis(Process):

@@ -8,10 +8,10 @@ import re
 import secrets
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import orjson
 
+from tercet.argument_types import base_url, count, json_object, positive, whole
 from tercet.bench.client import Server
 from tercet.bench.workloads import NAMED, Workload
 from tercet.errors import StartupError
@@ -41,20 +41,20 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "load", "Name workloads or give sizes. The default is every named one."
     ).add_argument
     add("--workload", nargs="+", choices=NAMED, metavar="NAME", help=", ".join(NAMED))
-    add("--prompt-tokens", type=_count, metavar="N", help=f"Each prompt's own tokens ({_DEFAULT_TOKENS})")
-    add("--output-tokens", type=_count, metavar="N", help=f"Tokens in each reply ({_DEFAULT_TOKENS})")
-    add("--shared-tokens", type=_whole, metavar="N", help="More tokens, which start every prompt in a round (0)")
-    add("--concurrency", type=_count, nargs="+", metavar="N", help="Most requests at once (1, or any with --rate)")
-    add("--rate", type=_positive, nargs="+", metavar="R", help="Requests a second, arriving at random")
-    add("--requests", type=_count, metavar="N", help="In a round (4 times --concurrency, or 10 s of --rate)")
-    add("--rounds", type=_count, default=3, metavar="N", help="For each workload and server (3)")
+    add("--prompt-tokens", type=count, metavar="N", help=f"Each prompt's own tokens ({_DEFAULT_TOKENS})")
+    add("--output-tokens", type=count, metavar="N", help=f"Tokens in each reply ({_DEFAULT_TOKENS})")
+    add("--shared-tokens", type=whole, metavar="N", help="More tokens, which start every prompt in a round (0)")
+    add("--concurrency", type=count, nargs="+", metavar="N", help="Most requests at once (1, or any with --rate)")
+    add("--rate", type=positive, nargs="+", metavar="R", help="Requests a second, arriving at random")
+    add("--requests", type=count, metavar="N", help="In a round (4 times --concurrency, or 10 s of --rate)")
+    add("--rounds", type=count, default=3, metavar="N", help="For each workload and server (3)")
 
     add = parser.add_argument_group("requests").add_argument
     add("--chat", action="store_true", help="Use /v1/chat/completions, with prompts of words")
     add("--words", action="store_true", help="Send words to /v1/completions, in place of token ids")
     add("--extra-body", type=_object, default={}, metavar="JSON", help="Fields for each request; null removes one")
     add("--seed", type=int, default=secrets.randbits(31), metavar="N", help="Repeat an earlier run's prompts")
-    add("--timeout", type=_positive, default=600, metavar="S", help="Seconds after which a request has failed (600)")
+    add("--timeout", type=positive, default=600, metavar="S", help="Seconds after which a request has failed (600)")
 
     add = parser.add_argument_group("output").add_argument
     add("--json", type=_json_file, metavar="FILE", help="Write every figure here; - prints them in place of the table")
@@ -96,45 +96,8 @@ def _sized(given: argparse.Namespace, concurrency: int | None, rate: float | Non
     return Workload(name, requests, concurrency, *tokens, rate)
 
 
-def base_url(text: str) -> str:
-    try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_sound = False
-    if not is_sound or parts.query or parts.fragment or "@" in parts.netloc:
-        raise argparse.ArgumentTypeError("it must look like http://HOST:PORT or https://HOST/PATH")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
-
-
-def _whole(text: str, least: int = 0) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"it must be a whole number, {least} or more")
-    return int(text)
-
-
-def _count(text: str) -> int:
-    return _whole(text, 1)
-
-
-def _positive(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = 0
-    if not 0 < value <= 10**9:
-        raise argparse.ArgumentTypeError("it must be a number above 0, and at most a billion")
-    return value
-
-
 def _object(text: str) -> dict[str, Any]:
-    try:
-        value = orjson.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError("it must be a JSON object")
-    return value
+    return json_object(text, orjson.loads)
 
 
 def _writable(text: str) -> Path:

@@ -1,0 +1,69 @@
+"""Reads the values of flags, with the standard library alone, so that the commands which are clients start at once."""
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+
+def word_list(value: Any) -> Any:
+    """Words, comma-separated words, or a JSON list."""
+    if not isinstance(value, str | list):
+        return value
+    texts = [value] if isinstance(value, str) else value
+    if len(texts) == 1 and re.match(r'\[\s*["\]]', texts[0]):
+        return json.loads(texts[0])
+    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+
+
+def base_url(text: str) -> str:
+    """Without a last slash or /v1."""
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or parts.query or parts.fragment or "@" in parts.netloc:
+        raise argparse.ArgumentTypeError("it must look like http://HOST:PORT or https://HOST/PATH")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"it must be a whole number, {least} or more")
+    return int(text)
+
+
+def count(text: str) -> int:
+    return whole(text, 1)
+
+
+def number(text: str) -> float:
+    """JSON has no NaN or infinity."""
+    if not math.isfinite(value := float(text)):
+        raise argparse.ArgumentTypeError("it must be a finite number")
+    return value
+
+
+def positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = 0
+    if not 0 < value <= 10**9:
+        raise argparse.ArgumentTypeError("it must be a number above 0, and at most a billion")
+    return value
+
+
+def json_object(text: str, loads: Callable[[str], Any] = json.loads) -> dict[str, Any]:
+    """`loads` should be of the library that will write it again, since they differ in what they allow."""
+    try:
+        value = loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("it must be a JSON object")
+    return value
