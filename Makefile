@@ -9,7 +9,7 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 .PHONY: run install test lint format proto bench soak gpu-check lock
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
-	"$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
+	exec "$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
 
 install: .venv/.installed  ## Fill .venv with the pinned versions
 

@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import http.client
-import json
 import logging
 import os
 import secrets
-import shlex
 import signal
 import socket
 import ssl
@@ -19,6 +17,7 @@ from urllib.parse import quote
 
 from tercet import adapter_files, flags, lifecycle, lineup
 from tercet.errors import StartupError
+from tercet.greeting import greeting
 from tercet.model_files import ModelFiles, fetch_draft
 from tercet.rpc import host_port
 from tercet.settings import HttpSettings, RenderSettings, ServeSettings, ServiceSettings, WorkerSettings
@@ -127,7 +126,8 @@ async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iter
         while not await asyncio.to_thread(_is_ready, each, workers):  # noqa: ASYNC110 (it is another process)
             await asyncio.sleep(0.1)
         ready.set()
-        print(_greeting(each, files[0], time.monotonic() - started), flush=True)
+        url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(_reachable_host(settings), settings.port)}"
+        print(greeting(url, each, files, time.monotonic() - started), flush=True)
         await shutdown.requested.wait()
 
     try:
@@ -136,9 +136,14 @@ async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iter
             allowed_s = settings.shutdown_delay + settings.shutdown_timeout + _EXIT_GRACE_S
             await shutdown.drain(gateway.stop(signal.SIGTERM), allowed_s)
     finally:
-        stopping = asyncio.gather(*(child.stop(signal.SIGINT) for child in children))
-        await lifecycle.first_of(stopping, asyncio.sleep(_EXIT_GRACE_S))
-        await asyncio.gather(*(child.kill() for child in children))
+        await _stop([gateway])  # first, or it would see the others go and report them lost
+        await _stop([*workers, *renders])
+
+
+async def _stop(children: list[_Child]) -> None:
+    stopping = asyncio.gather(*(child.stop(signal.SIGINT) for child in children))
+    await lifecycle.first_of(stopping, asyncio.sleep(_EXIT_GRACE_S))
+    await asyncio.gather(*(child.kill() for child in children))
 
 
 def _reachable_host(settings: ServeSettings) -> str:
@@ -164,17 +169,3 @@ def _is_ready(each: list[ServeSettings], workers: list[_Child]) -> bool:
     except (OSError, http.client.HTTPException):
         return False
     return True
-
-
-def _greeting(each: list[ServeSettings], first: ModelFiles, elapsed_s: float) -> str:
-    settings, names = each[0], ", ".join(one.names[0] for one in each)
-    url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(_reachable_host(settings), settings.port)}"
-    question = "Why is the sky blue?"
-    chat = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 100}
-    route, body = ("/pooling", {"input": question}) if first.pooling else ("/v1/chat/completions", chat)
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key or settings.tenants_file else ""
-    return (
-        f"\nTercet is serving {names} at {url}/v1 (ready in {elapsed_s:.1f} s). Try:\n\n"
-        f"  curl {url}{route} -H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}\n\n"
-        "Ctrl-C stops it.\n"
-    )

@@ -31,12 +31,6 @@ def child(server, word):
     return next(process for process in server.descendants() if word in process.cmdline())
 
 
-def test_the_printed_curl_line_gets_an_answer(server):
-    [line] = re.findall(r"curl .*", server.log)
-    reply = json.loads(subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout)
-    assert reply["choices"][0]["message"]["content"]
-
-
 def test_only_the_engine_loads_torch(server):
     with_torch = [p.cmdline()[3] for p in server.descendants() if any("libtorch" in m.path for m in p.memory_maps())]
     assert with_torch == ["tercet_worker.engine_process"]
@@ -53,10 +47,9 @@ def test_the_worker_holds_one_copy_of_the_weights(tmp_path, tiny, chat_folder):
     assert 0.9 < copies < 1.2
 
 
-@pytest.mark.parametrize(
-    ("stop", "when"), [("SIGINT", "Ctrl-C"), ("SIGTERM", "Ctrl-C"), ("SIGKILL", "Ctrl-C"), ("SIGINT", "Gateway is on")]
-)
+@pytest.mark.parametrize(("stop", "when"), [("SIGTERM", "Ctrl-C"), ("SIGKILL", "Ctrl-C"), ("SIGINT", "Gateway is on")])
 def test_nothing_is_left_running(tmp_path, tiny, stop, when):
+    """test_quick_start.py sends SIGINT to a server that is ready."""
     with serve(tmp_path, model=tiny) as server:
         eventually(lambda: when in server.log and len(server.descendants()) >= 4, 200)
         family = server.descendants()
@@ -66,6 +59,7 @@ def test_nothing_is_left_running(tmp_path, tiny, stop, when):
         else:
             assert server.popen.wait(30) == 0
             assert not any(map(alive, family))
+            assert "Lost" not in server.log
         assert "Traceback" not in server.log
 
 
@@ -141,11 +135,23 @@ def flagged(tmp_path_factory):
             "--sse-keep-alive-interval",
             0.1,
         ),
-        *("--allowed-origins", '["https://app.example"]', "--root-path", "/llm"),
+        *("--allowed-origins", '["https://app.example"]', "--root-path", "/llm", "--disable-playground"),
     ]
     with serve(tmp_path_factory.mktemp("flagged"), *flags, environment={"TERCET_MAX_BODY_BYTES": "10k"}) as server:
         server.http.headers["Authorization"] = "Bearer new"
         yield server.ready()
+
+
+def test_the_greetings_commands_take_a_key(flagged):
+    curl, chat = (
+        subprocess.run(
+            ["sh", "-c", f"API_KEY=old; {line}"], input="Why is the sky blue?", capture_output=True, text=True
+        )
+        for line in re.findall(r"^  (\S.*\$API_KEY.*)", flagged.log, re.MULTILINE)
+    )
+    assert chat.stdout.strip(), chat.stderr
+    assert json.loads(curl.stdout)["choices"][0]["message"]["content"].startswith(chat.stdout.strip())
+    assert "playground" not in flagged.log
 
 
 def test_names_and_defaults(flagged):
