@@ -5,13 +5,9 @@ Rates drift from minute to minute on shared hardware, so the figure to trust is 
 
 import argparse
 import asyncio
-import contextlib
-import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Iterator
 
+from harness import serve
 from tercet.bench import arguments as bench_arguments
 from tercet.bench import main as bench
 from tercet.errors import StartupError
@@ -22,28 +18,6 @@ _FOR_BENCH = {
     "json": "a file for every figure",
     "plot": "an .svg, .png or .pdf file",
 }
-
-
-def spare_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return int(spare.getsockname()[1])
-
-
-@contextlib.contextmanager
-def serve(model: str, flags: list[str]) -> Iterator[str]:
-    port = spare_port()
-    command = [sys.executable, "-m", "tercet", "serve", model, "--port", str(port), "--log-level", "warning", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            if not any("is serving" in line for line in process.stdout or ()):
-                sys.exit("Tercet did not start.")
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.send_signal(signal.SIGINT)
-
-
-def row(cells: list[str]) -> str:
-    return "| " + " | ".join(f"{cell:>14}" for cell in cells) + " |"
 
 
 def main() -> None:

@@ -6,8 +6,7 @@ import random
 import statistics
 import time
 
-from compare import row, serve
-from features import post
+from harness import post, row, serve
 
 _STATE_TOKENS = 2000
 _WORDS = (

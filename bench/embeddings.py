@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 
-from compare import row, serve
-from features import post
+from harness import post, row, serve
 
 _TEXTS, _PER_REQUEST = 1000, 32
 _PROSE = [word for word in " ".join(topics.values()).split() if word.isalpha()]  # Python's own manual

@@ -4,11 +4,10 @@ import argparse
 import json
 import statistics
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from compare import row, serve
+from harness import post, row, serve
 
 _STREAMS, _TOKENS = 16, 96
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"enum": ["baker", "pilot", "clerk"]}}
@@ -18,12 +17,6 @@ _SCHEMA = {
     "minItems": 50,
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False},
 }
-
-
-def post(url: str, body: dict[str, Any]) -> Any:
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=900) as reply:
-        return reply.read()
 
 
 def decode_rate(url: str, options: dict[str, Any]) -> float:
@@ -49,7 +42,7 @@ def render_ms(url: str, count: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag goes to `tercet serve`.")
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=9)
     arguments, flags = parser.parse_known_args()

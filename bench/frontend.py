@@ -25,7 +25,7 @@ import psutil
 import uvloop
 
 import scrape
-from compare import spare_port
+from harness import spare_port
 from tercet.bench.client import Server
 from tercet.bench.events import EventReader
 from tercet.bench.table import figure

@@ -1,15 +1,12 @@
 """Two waits: from starting the server to its first token, and a stream's longest stall while a long prompt arrives."""
 
 import argparse
-import json
 import random
 import statistics
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from compare import row, serve
-from features import post
+from harness import post, row, send, serve
 
 _PROMPT_TOKENS, _ROUNDS = 4000, 3
 
@@ -23,10 +20,7 @@ def prefill_s(url: str, tokens: int) -> float:
 def stall(url: str) -> tuple[float, float]:
     """The longest gap between the stream's tokens, and the prompt's time beside it."""
     body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True, "return_token_ids": True}
-    request = urllib.request.Request(
-        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request, timeout=900) as stream, ThreadPoolExecutor(1) as other:
+    with send(f"{url}/v1/completions", body) as stream, ThreadPoolExecutor(1) as other:
         arrivals = (time.perf_counter() for line in stream if line.startswith(b"data:"))
         last, longest_s, prompt = next(arrivals), 0.0, other.submit(prefill_s, url, _PROMPT_TOKENS)
         for now in arrivals:

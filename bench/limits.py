@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from compare import row
+from harness import row
 from tercet_worker.kernels.cpu.memory import huge_pages
 
 _BYTES, _SIDE = 1 << 30, 2048

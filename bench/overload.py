@@ -1,19 +1,17 @@
 """One tenant sends ten times what the server can do, while another sends a request at a time."""
 
 import argparse
-import json
 import random
 import statistics
 import tempfile
 import time
 import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import psutil
 
-from compare import row, serve
+from harness import row, send, serve
 
 _TENANTS = "tenants: {flood: {keys: [flood]}, light: {keys: [light]}}"
 _BATCH, _QUEUE, _OVERLOAD = 16, 128, 10
@@ -26,11 +24,9 @@ class Outcome(NamedTuple):
 
 def ask(url: str, key: str) -> Outcome:
     body = {"messages": [{"role": "user", "content": f"{random.random()}?"}], "max_tokens": 16, "ignore_eos": True}
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     started = time.perf_counter()
     try:
-        with urllib.request.urlopen(request, timeout=900) as reply:
+        with send(f"{url}/v1/chat/completions", body, key) as reply:
             reply.read()
             return Outcome(reply.status, time.perf_counter() - started)
     except urllib.error.HTTPError as refusal:

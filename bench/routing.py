@@ -7,8 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import scrape
-from compare import row, serve
-from features import post
+from harness import post, row, serve
 
 _CHATS, _TURNS, _AT_ONCE = 48, 8, 8
 _SYSTEM_TOKENS, _USER_TOKENS, _REPLY_TOKENS = 200, (40, 200), 24

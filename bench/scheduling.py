@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from compare import row
+from harness import row
 from tercet_worker.engine.inputs import Inputs
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.engine.sampler import Sampled

@@ -10,8 +10,7 @@ import statistics
 import textwrap
 import time
 
-from compare import row, serve
-from features import post
+from harness import post, row, serve
 
 _EDITS = {
     "rename": f"```python\n{inspect.getsource(colorsys.rgb_to_hsv)}```\nRewrite this, renaming `maxc` to `top`.",
