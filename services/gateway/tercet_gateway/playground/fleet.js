@@ -1,0 +1,85 @@
+// The fleet view: each model with its workers, and news of those that left or joined.
+
+import { get } from "./api.js";
+import { byId, copyOf, setChildren, setText } from "./dom.js";
+import * as format from "./format.js";
+import { WorkerCard } from "./worker-card.js";
+
+const EVERY_MS = 1000;
+const NEWS_MS = 60_000;
+const MOST_NEWS = 4;
+const REFUSALS = { 401: "The fleet needs a key.", 403: "Only an admin's key may see the fleet." };
+
+const [summary, note, list, news] = ["fleet-summary", "fleet-note", "fleet-models", "fleet-news"].map(byId);
+let sections = new Map(); // by model name
+let cards = null; // by worker id; null before the first look, whose workers are no news
+
+export async function lookAtFleet() {
+  let fleet;
+  try {
+    fleet = await get("v1/fleet");
+  } catch (error) {
+    showFailure(error);
+    return error.status === 403 ? Infinity : EVERY_MS;
+  }
+  show(fleet);
+  return EVERY_MS;
+}
+
+function showFailure({ status, message }) {
+  if (status in REFUSALS) {
+    cards = null;
+    list.replaceChildren();
+    news.replaceChildren();
+  }
+  list.classList.add("stale");
+  setText(summary, "");
+  setText(note, REFUSALS[status] ?? (list.children.length ? `${message} This is the last that it said.` : message));
+}
+
+function show({ in_progress, redis, models, workers }) {
+  updateCards(workers);
+  // A worker that is finishing its last requests may outlast its model's entry.
+  const named = new Map(workers.map(({ model }) => [model, { name: model }]));
+  for (const model of models) named.set(model.name, model);
+  sections = new Map([...named.keys()].sort().map((name) => [name, sections.get(name) ?? copyOf("model")]));
+  for (const [name, section] of sections) {
+    showModel(section, named.get(name), workers.filter(({ model }) => model === name));
+  }
+  setChildren(list, [...sections.values()].map(({ root }) => root));
+  list.classList.remove("stale");
+  setText(note, sections.size ? "" : "No service has connected yet.");
+  setText(summary, `${format.count(in_progress, "request")} in progress${redis ? ` · Redis ${redis}` : ""}`);
+}
+
+function showModel(section, { name, task = "generate", ready, renders = 0, backlog = 0 }, workers) {
+  const facts = [format.count(workers.length, "worker"), format.count(renders, "render"), `backlog ${format.number(backlog)}`];
+  setText(section.name, name);
+  setText(section.facts, (task === "generate" ? facts : [task, ...facts]).join(" · "));
+  setText(section.trouble, ready ? "" : "Not ready for requests.");
+
+  const now = performance.now();
+  const own = workers.map(({ id }) => cards.get(id));
+  own.forEach((card, index) => card.show(workers[index], task === "generate", now));
+  const peak = Math.max(1, ...own.map((card) => card.peakRate));
+  for (const card of own) card.drawHistory(peak, now);
+  setChildren(section.workers, own.map((card) => card.element));
+}
+
+function updateCards(workers) {
+  const before = cards;
+  cards = new Map(workers.map((worker) => [worker.id, before?.get(worker.id) ?? new WorkerCard(worker)]));
+  if (!before) return;
+  for (const [id, card] of before) if (!cards.has(id)) report(card, "left");
+  for (const [id, card] of cards) if (!before.has(id)) report(card, "joined");
+}
+
+function report({ name, shortId }, deed) {
+  const { root, time, text } = copyOf("news");
+  root.classList.add(deed);
+  time.textContent = new Date().toLocaleTimeString("en", { hourCycle: "h23" });
+  text.textContent = `${name} (${shortId}) ${deed}.`;
+  news.append(root);
+  if (news.children.length > MOST_NEWS) news.firstElementChild.remove();
+  setTimeout(() => root.remove(), NEWS_MS);
+}

@@ -1,0 +1,12 @@
+// Numbers as the page writes them.
+
+export const number = (value, digits = 0) =>
+  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+export const percent = (share) => `${number(100 * share, 1)}%`;
+
+export const rate = (perSecond) => number(perSecond, perSecond > 0 && perSecond < 100 ? 1 : 0);
+
+export const duration = (ms) => (ms < 999.5 ? `${number(ms)}\u00a0ms` : `${number(ms / 1000, 1)}\u00a0s`);

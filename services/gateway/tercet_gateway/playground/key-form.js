@@ -1,0 +1,47 @@
+// Asks for a key when the server wants one, and keeps it only once the server has accepted it.
+
+import { get } from "./api.js";
+import { byId } from "./dom.js";
+import { session } from "./session.js";
+
+const [form, input, error, forget] = ["key-form", "key", "key-error", "forget-key"].map(byId);
+let focusedBefore;
+
+export function startKeyForm() {
+  session.addEventListener("locked", ask);
+  session.addEventListener("changed", show);
+  form.addEventListener("submit", tryKey);
+  forget.addEventListener("click", () => session.use(""));
+  show();
+}
+
+function show() {
+  form.hidden = !session.locked;
+  forget.hidden = !session.key;
+}
+
+function ask() {
+  show();
+  error.textContent = session.key && "The server no longer accepts the key that you gave.";
+  focusedBefore = document.activeElement;
+  input.focus();
+}
+
+async function tryKey(event) {
+  event.preventDefault();
+  const key = input.value.trim();
+  error.textContent = "";
+  try {
+    if (/[^ -~]/.test(key)) {
+      throw new Error("A key can hold only plain ASCII. Look for a curly quote or an invisible character in this one.");
+    }
+    await get("v1/models", key);
+  } catch (failure) {
+    error.textContent = failure.message;
+    input.select();
+    return;
+  }
+  form.reset();
+  session.use(key);
+  focusedBefore?.focus();
+}
