@@ -205,6 +205,18 @@ def test_the_ingress_and_the_route_are_set_up_for_streams(default, examples):
     assert [settings(made.container("gateway")).sse_keep_alive_interval for made in releases] == [0, 15, 15]
 
 
+def test_the_playground_is_routed_and_its_root_is_no_prefix(examples):
+    """As one, it would pass /metrics and /load."""
+    paths = examples["chat-and-embedder"].one("Ingress")["spec"]["rules"][0]["http"]["paths"]
+    types = {path["path"]: path["pathType"] for path in paths}
+    assert (types["/"], types["/playground"]) == ("Exact", "Prefix")
+    rules = examples["production"].one("HTTPRoute")["spec"]["rules"]
+    types = {match["path"]["value"]: match["path"]["type"] for rule in rules for match in rule["matches"]}
+    assert types.pop("/") == "Exact"
+    assert types["/playground"] == "PathPrefix"
+    assert set(types.values()) == {"PathPrefix"}
+
+
 def test_each_autoscaler_has_a_deployment_whose_count_is_its_own(examples):
     made = examples["production"]
     scalers = [*made.of("HorizontalPodAutoscaler"), made.one("ScaledObject")]

@@ -180,9 +180,10 @@ redis:
   priorityClassName: ""
 
 # The prefixes that the Ingress and the HTTPRoute pass on: every route but /metrics and /load, which need no key.
+# / is no prefix: it matches only the playground's page.
 publicPaths:
   [/v1, /v2, /inference, /pooling, /classify, /score, /rerank, /tokenize, /detokenize, /tokenizer_info,
-   /health, /live, /ping, /version, /openapi.json]
+   /health, /live, /ping, /version, /openapi.json, /, /playground]
 
 ingress:
   enabled: false

@@ -17,7 +17,7 @@ spec:
     {{- range chunk 8 $.Values.publicPaths }}
     - matches:
         {{- range . }}
-        - path: {type: PathPrefix, value: {{ quote . }}}
+        - path: {type: {{ eq . "/" | ternary "Exact" "PathPrefix" }}, value: {{ quote . }}}
         {{- end }}
       timeouts:
         request: {{ quote $.Values.httpRoute.timeout }}

@@ -19,8 +19,8 @@ spec:
         paths:
           {{- range $.Values.publicPaths }}
           - path: {{ quote . }}
-            {{- /* ingress-nginx refuses a dot in a Prefix. */}}
-            pathType: {{ contains "." . | ternary "ImplementationSpecific" "Prefix" }}
+            {{- /* As a prefix, / would pass /metrics too. ingress-nginx refuses a dot in a Prefix. */}}
+            pathType: {{ eq . "/" | ternary "Exact" (contains "." . | ternary "ImplementationSpecific" "Prefix") }}
             backend: {service: {name: {{ $name }}, port: {name: http}}}
           {{- end }}
       {{- with .host }}

@@ -4,6 +4,7 @@ import { stream } from "./api.js";
 import { announce, byId } from "./dom.js";
 import { follow } from "./follow.js";
 import { chosenModel } from "./models.js";
+import { session } from "./session.js";
 import { sampling, settingsAreValid, systemMessages } from "./settings.js";
 import { Turn } from "./turn.js";
 
@@ -25,6 +26,7 @@ export function startChat() {
     event.preventDefault();
     if (!answering) send();
   });
+  session.addEventListener("changed", () => (error.textContent = ""));
   byId("new-chat").addEventListener("click", startAgain);
 }
 
@@ -67,6 +69,7 @@ async function receive(turn, body) {
   } catch (failure) {
     return answering.signal.aborted ? { stopped: true } : { error: failure.message };
   } finally {
+    answering.abort(); // if the fault was here, the server is still generating
     answering = null;
     button.textContent = "Send";
   }

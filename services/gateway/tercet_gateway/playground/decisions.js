@@ -5,6 +5,7 @@ import { announce, byId } from "./dom.js";
 import * as format from "./format.js";
 import { chosenModel } from "./models.js";
 import { Question } from "./question.js";
+import { session } from "./session.js";
 
 const EXAMPLE = {
   text: "The lid cracked on day two, and hot water leaked all over the table. I want a refund.",
@@ -26,6 +27,7 @@ export function startDecisions() {
   addButton.addEventListener("click", () => add({}).focus());
   form.addEventListener("submit", decide);
   form.addEventListener("input", clear);
+  session.addEventListener("changed", clear);
   byId("model").addEventListener("change", clear);
 }
 

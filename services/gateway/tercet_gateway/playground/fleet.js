@@ -3,6 +3,8 @@
 import { get } from "./api.js";
 import { byId, copyOf, setChildren, setText } from "./dom.js";
 import * as format from "./format.js";
+import { poll } from "./poll.js";
+import { session } from "./session.js";
 import { WorkerCard } from "./worker-card.js";
 
 const EVERY_MS = 1000;
@@ -14,7 +16,12 @@ const [summary, note, list, news] = ["fleet-summary", "fleet-note", "fleet-model
 let sections = new Map(); // by model name
 let cards = null; // by worker id; null before the first look, whose workers are no news
 
-export async function lookAtFleet() {
+export function startFleet() {
+  session.addEventListener("locked", () => showFailure({ status: 401 }));
+  poll(look);
+}
+
+async function look() {
   let fleet;
   try {
     fleet = await get("v1/fleet");

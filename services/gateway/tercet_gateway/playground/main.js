@@ -1,9 +1,8 @@
 import { startChat } from "./chat.js";
 import { startDecisions } from "./decisions.js";
-import { lookAtFleet } from "./fleet.js";
+import { startFleet } from "./fleet.js";
 import { startKeyForm } from "./key-form.js";
-import { lookAtModels } from "./models.js";
-import { poll } from "./poll.js";
+import { startModels } from "./models.js";
 import { startSettings } from "./settings.js";
 import { startViews } from "./views.js";
 
@@ -12,5 +11,5 @@ startKeyForm();
 startSettings();
 startChat();
 startDecisions();
-poll(lookAtModels);
-poll(lookAtFleet);
+startModels();
+startFleet();

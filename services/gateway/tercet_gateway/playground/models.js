@@ -2,6 +2,8 @@
 
 import { get } from "./api.js";
 import { byId, setText } from "./dom.js";
+import { poll } from "./poll.js";
+import { session } from "./session.js";
 
 const [picker, notice] = ["model", "server-notice"].map(byId);
 let listed;
@@ -9,7 +11,12 @@ let listed;
 /** Undefined while there is none, so that a request leaves it out and the server says what is wrong. */
 export const chosenModel = () => picker.value || undefined;
 
-export async function lookAtModels() {
+export function startModels() {
+  session.addEventListener("locked", () => setText(notice, ""));
+  poll(look);
+}
+
+async function look() {
   try {
     const { data: cards } = await get("v1/models");
     const generating = cards.filter((card) => card.task === "generate");
