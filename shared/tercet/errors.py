@@ -18,12 +18,33 @@ class RequestError(Exception):
         self.message = message
         self.param = param
 
+    @staticmethod
+    def unexpected() -> "RequestError":
+        """In place of an exception whose own message may hold what callers must not see."""
+        return RequestError("The server failed unexpectedly; its log has the cause.")
+
 
 class InvalidRequest(RequestError):
     """A well-formed request that breaks a rule."""
 
     status = 400
     type = "BadRequestError"
+
+
+class PromptTooLong(InvalidRequest):
+    """Clients shorten their history when a refusal has the words that vLLM or Anthropic use, so this has both."""
+
+    @classmethod
+    def of(
+        cls,
+        context_len: int,
+        size: str,
+        *,
+        param: str | None,
+        advice: str = "shorten it, or set truncate_prompt_tokens",
+    ) -> "PromptTooLong":
+        limit = f"This model's maximum context length is {context_len} tokens, the reply included"
+        return cls(f"{limit}, and the prompt is too long at {size}; {advice}.", param=param)
 
 
 class MalformedRequest(RequestError):

@@ -1,6 +1,6 @@
 """Fitting a prompt into the context. Render does it for text, and the gateway for prompts that arrive as ids."""
 
-from tercet.errors import InvalidRequest
+from tercet.errors import InvalidRequest, PromptTooLong
 from tercet.v1.render_pb2 import Prompt, PromptLimits
 
 
@@ -16,9 +16,6 @@ def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:
     elif not token_ids:
         raise InvalidRequest(f"{field} gives no tokens; a prompt needs at least one.", param=field)
     elif len(token_ids) >= limits.context_len:
-        raise InvalidRequest(
-            f"{field} has {len(token_ids)} tokens, and the context holds {limits.context_len}, the reply included. "
-            "Shorten it, or set truncate_prompt_tokens.",
-            param="input_tokens" if len(token_ids) > limits.context_len else None,
-        )
+        param = "input_tokens" if len(token_ids) > limits.context_len else None
+        raise PromptTooLong.of(limits.context_len, f"{len(token_ids)} tokens", param=param)
     return Prompt(token_ids=token_ids, truncated=truncated)

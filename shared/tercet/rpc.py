@@ -11,7 +11,15 @@ from opentelemetry.trace import SpanKind
 from prometheus_client import Histogram
 
 from tercet import logs, tracing
-from tercet.errors import AdapterRefused, InvalidRequest, NotFound, RequestError, Unavailable, Unsupported
+from tercet.errors import (
+    AdapterRefused,
+    InvalidRequest,
+    NotFound,
+    PromptTooLong,
+    RequestError,
+    Unavailable,
+    Unsupported,
+)
 
 MAX_MESSAGE_BYTES = 256 << 20
 REQUEST_ID = "x-request-id"
@@ -23,6 +31,7 @@ _PARAM = "tercet-param"
 _MAX_DETAILS = 600  # they travel as metadata, which has a small limit of its own
 _CODES: dict[type[RequestError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    PromptTooLong: grpc.StatusCode.OUT_OF_RANGE,
     AdapterRefused: grpc.StatusCode.ALREADY_EXISTS,
     NotFound: grpc.StatusCode.NOT_FOUND,
     RequestError: grpc.StatusCode.ABORTED,
@@ -63,7 +72,7 @@ async def answer(
         error, code = refusal, _CODES.get(type(refusal), grpc.StatusCode.ABORTED)
     except Exception:
         _log.exception("A call failed unexpectedly")
-        error, code = RequestError("The server failed unexpectedly; its log has the cause."), grpc.StatusCode.ABORTED
+        error, code = RequestError.unexpected(), grpc.StatusCode.ABORTED
     finally:
         _DURATIONS.labels(method, code.name).observe(time.monotonic() - started)
     await context.abort(code, error.message[:_MAX_DETAILS], ((_PARAM, error.param),) if error.param else ())

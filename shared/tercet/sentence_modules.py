@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.checkpoint import read_json
+from tercet.checkpoint import naming_the_line, read_json
 from tercet.errors import StartupError
 
 # The modes, each with its flag in older files, which concatenate them in this order.
@@ -71,10 +71,8 @@ def read(folder: Path) -> Modules | None:
 
 
 def _read_list(path: Path) -> list[Any]:
-    try:
+    with naming_the_line(path):
         return list(json.loads(path.read_bytes()))
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read {path}: {error}.") from None
 
 
 def _read(folder: Path, listed: list[Any]) -> Modules:

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.models import save_quick_chat_model
 from tests.support.processes import QUICK, Redis, Tercet, serve
+from tests.support.tools import TEMPLATE
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,16 @@ def server(tmp_path_factory, shared_redis):
 @pytest.fixture(scope="session")
 def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture(scope="session")
+def parsing(tmp_path_factory):
+    """The real model, with a template and parsers for tool calls and reasoning."""
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
+    flags += ["--chat-template", TEMPLATE, "--exclude-tools-when-tool-choice-none", "--trust-request-chat-template"]
+    with serve(tmp_path_factory.mktemp("parsing"), *flags) as server:
+        yield server.ready()
+        assert "Traceback" not in server.log, server.log
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import save_adapter
+from tests.support.clients import named_events, without
 from tests.support.models import CHAT_MODEL, prose
 from tests.support.processes import QUICK, Tercet, as_messages, eventually
 
@@ -44,11 +45,11 @@ class Streams:
 
     def __init__(self, front, path, bodies):
         usage = {"stream_options": {"include_usage": True}, "return_token_ids": True}
-        self.events, pool = [[] for _ in bodies], ThreadPoolExecutor(len(bodies))
-        self._readers = [
-            pool.submit(self._read, front.stream(path, **body | usage), events)
-            for body, events in zip(bodies, self.events, strict=True)
-        ]
+        self._start([front.stream(path, **body | usage) for body in bodies])
+
+    def _start(self, streams):
+        self.events, pool = [[] for _ in streams], ThreadPoolExecutor(len(streams))
+        self._readers = [pool.submit(self._read, *pair) for pair in zip(streams, self.events, strict=True)]
         pool.shutdown(wait=False)
 
     @staticmethod
@@ -56,22 +57,44 @@ class Streams:
         for event in stream:
             events.append(event)
 
-    def begun(self):
-        def has_tokens(events):
-            return any(
-                choice["token_ids"] for event in events[:] for choice in event["choices"] if "token_ids" in choice
-            )
+    @staticmethod
+    def _has_tokens(event):
+        return any(choice.get("token_ids") for choice in event["choices"])
 
-        eventually(lambda: all(map(has_tokens, self.events)), 200)
+    def begun(self):
+        eventually(lambda: all(any(map(self._has_tokens, events[:])) for events in self.events), 200)
         return self
 
     def replies(self):
         for reader in self._readers:
             reader.result()
-        return [_fold(events) for events in self.events]
+        return [self._fold(events) for events in self.events]
+
+    @staticmethod
+    def _fold(events):
+        return _fold_chunks(events)
 
 
-def _fold(events):
+class BlockStreams(Streams):
+    """One of the Responses API, and one of the Messages API."""
+
+    def __init__(self, front):
+        sampling = {"ignore_eos": True, "seed": 1}
+        response = named_events(front, "/v1/responses", input="Go", max_output_tokens=800, **sampling)
+        message = named_events(front, "/v1/messages", messages=as_messages("Go"), max_tokens=800, **sampling)
+        self._start([response, message])
+
+    @staticmethod
+    def _has_tokens(event):
+        return "delta" in event
+
+    @staticmethod
+    def _fold(events):
+        assert events[-1]["type"] in ("response.incomplete", "message_stop")
+        return without(events, "id", "item_id", "created_at", "usage")
+
+
+def _fold_chunks(events):
     """All that a client can tell from a stream, apart from its ids and what was cached."""
     assert "usage" in events[-1], events[-1]
     reply = defaultdict(list, counts=[events[-1]["usage"][name] for name in ("prompt_tokens", "completion_tokens")])
@@ -145,18 +168,24 @@ def test_a_reply_waits_for_its_own_weights_and_is_never_spliced(start, gateway, 
         LONG | {"prompt": prose(3), "echo": True, "logprobs": 1},
         LONG | {"prompt": None, "prompt_embeds": base64.b64encode(embeds.getvalue()).decode()},
     ]
-    undisturbed = Streams(patient, "/v1/completions", bodies).replies()
+    undisturbed, undisturbed_blocks = (
+        Streams(patient, "/v1/completions", bodies).replies(),
+        BlockStreams(patient).replies(),
+    )
 
     cut_short = hasty.stream(**LONG | {"max_tokens": 8000})
     next(cut_short)
-    streams = Streams(patient, "/v1/completions", bodies).begun()
+    streams, blocks = Streams(patient, "/v1/completions", bodies), BlockStreams(patient)
+    streams.begun()
+    blocks.begun()
     old.kill()
     new.popen.send_signal(signal.SIGCONT)
     assert "weights that began this reply" in list(cut_short)[-1]["error"]["message"]
     assert Streams(patient.healthy(), "/v1/completions", bodies[:1]).replies() != undisturbed[:1]
-    assert patient.metric("tercet:backlog_sequences") == 2
+    assert patient.metric("tercet:backlog_sequences") == 4
     old.start()
     assert streams.replies() == undisturbed
+    assert blocks.replies() == undisturbed_blocks
 
 
 def test_pooling_and_decisions_are_retried(start, gateway, quick_model, quick_render, quick_worker):

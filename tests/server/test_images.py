@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tercet import checkpoint
+from tests.support.clients import anthropic_client, openai_client
 from tests.support.pictures import ONE_TILE, VISION_MODEL, data_url, disc, load_processor, processed
 from tests.support.processes import serve
 
@@ -66,6 +67,21 @@ def test_only_the_same_image_shares_the_cache(smolvlm):
     assert "red" in red["choices"][0]["message"]["content"].lower()
     assert "blue" in blue["choices"][0]["message"]["content"].lower()
     assert again["choices"] == red["choices"]
+
+
+def test_responses_and_messages_take_images(smolvlm):
+    url, greedy = data_url(disc("red")), {"model": VISION_MODEL, "extra_body": {"temperature": 0}}
+    expected = smolvlm.chat(asking(url), max_tokens=8, temperature=0)["choices"][0]["message"]["content"]
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": QUESTION}]
+    response = openai_client(smolvlm).responses.create(
+        input=[{"role": "user", "content": parts}], max_output_tokens=8, **greedy
+    )
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": QUESTION}]
+    message = anthropic_client(smolvlm).messages.create(
+        messages=[{"role": "user", "content": blocks}], max_tokens=8, **greedy
+    )
+    assert response.output_text == message.content[0].text == expected
 
 
 def test_a_decision_matches_transformers_logits(smolvlm, processor, reference):

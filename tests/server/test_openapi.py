@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections import Counter
 from functools import partial
@@ -34,6 +35,8 @@ SOUND = {
     "/v1/completions/render": COMPLETION,
     "/v1/completions/derender": {"generate_responses": [GENERATED]},
     "/inference/v1/generate": {"token_ids": [5, 6], "sampling_params": {"max_tokens": 3}},
+    **{path: {"input": "Hello", "max_output_tokens": 3} for path in ("/v1/responses", "/v1/responses/input_tokens")},
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), CHAT),
     "/tokenize": {"messages": MESSAGES},
     "/detokenize": {"tokens": [5]},
     "/v1/systemone": {"state": "Rain.", "questions": {"q": {"type": "noul"}}},
@@ -84,8 +87,11 @@ def schema(document):
 def test_the_document_is_valid_and_declares_errors_and_keys(server, document, schema):
     schema.validate()
     assert sorted(document["paths"]) == sorted(PATHS)
-    assert document["components"]["securitySchemes"] == {"bearer": {"type": "http", "scheme": "bearer"}}
-    assert document["security"] == [{"bearer": []}]
+    assert document["components"]["securitySchemes"] == {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    assert document["security"] == [{"bearer": []}, {"apiKey": []}]
     assert "ValidationError" not in str(document)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -114,10 +120,14 @@ def affordable(value):
     if not isinstance(value, dict):
         return value
     value = {name: affordable(item) for name, item in value.items()}
-    for name, most in (("n", 16384), ("max_tokens", 8192), ("max_completion_tokens", 8192)):
+    for name, most in (("n", 16384), *((f"max_{kind}tokens", 8192) for kind in ("", "completion_", "output_"))):
         with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
             value[name] = 3 if 3 < float(value[name]) <= most else value[name]
     return value
+
+
+def is_large(limit):
+    return isinstance(limit, int | float) and limit > 3
 
 
 def graft(sound, generated, accepts):
@@ -137,6 +147,9 @@ def test_schemathesis_finds_no_server_error(server, schema, path):
         if case.operation.body:
             if isinstance(body, dict) and path in ("/v1/chat/completions", "/v1/chat/completions/batch"):
                 body = body | {"max_tokens": body.get("max_tokens") or 3}
+            elif isinstance(body, dict) and path in ("/v1/responses", "/v1/messages"):
+                limit = "max_tokens" if path == "/v1/messages" else "max_output_tokens"
+                body = body | ({limit: 3} if body.get(limit) is None or is_large(body[limit]) else {})
             case.body = affordable(body)
         case.headers = KEY.copy()
         response = case.call(base_url=server.url, session=session, timeout=200)
@@ -152,6 +165,8 @@ def test_schemathesis_finds_no_server_error(server, schema, path):
                 case.body,
                 text,
             )
+        elif text.startswith("event: "):
+            assert not re.search('"(server_error|api_error)"', text), (case.body, text)
         else:
             case.validate_response(response, checks=CHECKS)
         return status == 200

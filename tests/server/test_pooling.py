@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import pipeline
 
@@ -70,6 +71,13 @@ def reranker():
 @pytest.fixture(scope="module")
 def tagger():
     return pipeline("token-classification", downloaded(TAGGER), aggregation_strategy="first", device="cpu")
+
+
+def test_langchain_embeds(pool, embedder):
+    """Unless told not to check lengths, it would send the ids of OpenAI's own tokenizer."""
+    client = OpenAIEmbeddings(model=EMBEDDER, base_url=f"{pool.url}/v1", api_key="-", check_embedding_ctx_length=False)
+    np.testing.assert_allclose(client.embed_documents(TEXTS), embedder.encode(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(client.embed_query(QUERY), embedder.encode(QUERY), atol=1e-5)
 
 
 def embed(pool, given, **body):

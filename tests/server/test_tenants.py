@@ -10,11 +10,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
+import anthropic
 import openai
 import pytest
 import yaml
 
 from tests.admission.servers import GuardedRedis
+from tests.support.clients import anthropic_client
 from tests.support.processes import QUICK, Redis, Tercet, eventually
 
 TENANTS = {
@@ -24,6 +26,7 @@ TENANTS = {
     "doomed": {"max_concurrent_requests": 2},
     "serial": {"max_concurrent_requests": 1},
     "sdk": {"requests_per_minute": 2, "tokens_per_minute": 1000},
+    "claude": {"requests_per_minute": 2, "tokens_per_minute": 1000},
     "settled": {"tokens_per_minute": 10_000},
     "leaver": {"tokens_per_minute": 10_000, "max_concurrent_requests": 1},
     "embedder": {"tokens_per_minute": 10, "max_concurrent_requests": 1},
@@ -255,6 +258,23 @@ def test_only_an_admin_reaches_the_adapter_routes(three, path):
     assert "--allow-runtime-lora-updating" in replies[1].text
 
 
+def test_anthropics_client_is_known_by_its_key_and_meets_the_same_limits(three):
+    body = {"model": "quick", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+    with pytest.raises(anthropic.AuthenticationError):
+        anthropic_client(three[0], key("nobody")).messages.create(**body)
+    client = anthropic_client(three[0], key("claude"))
+    usage = client.with_options(auth_token="for another service").messages.create(**body).usage
+    response = ask(three[0], "claude", "/v1/responses", input="Hi", max_output_tokens=3).json()
+    used = usage.input_tokens + usage.output_tokens + response["usage"]["total_tokens"]
+    assert three[0].metric("tercet:tenant_tokens_total", tenant="claude") == used
+    with pytest.raises(anthropic.RateLimitError) as refusal:
+        client.messages.create(**body)
+    assert (refusal.value.body["error"]["type"], "retry-after" in refusal.value.response.headers) == (
+        "rate_limit_error",
+        True,
+    )
+
+
 def test_keys_guard_every_route_but_the_probes(three):
     http = three[0].http
     paths = http.get("/openapi.json", headers=bearer("light")).json()["paths"]
@@ -265,6 +285,8 @@ def test_keys_guard_every_route_but_the_probes(three):
             response = http.request(method, path, headers=headers)
             if path in PROBES:
                 assert response.status_code == 200
+            elif path.startswith("/v1/messages"):
+                assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
             else:
                 assert (response.status_code, response.json()) == (401, {"error": "Unauthorized"}), path
     light, hashed = key("light"), hashlib.sha256(key("light").encode()).hexdigest()

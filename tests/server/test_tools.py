@@ -7,13 +7,10 @@ import jsonschema
 import pytest
 
 from tests.support.models import CHAT_MODEL
-from tests.support.processes import as_messages, serve, streamed_text
+from tests.support.processes import as_messages, streamed_text
+from tests.support.tools import ALARM, WEATHER, tool
 
 CHAT = "/v1/chat/completions"
-
-
-def tool(name, **schema):
-    return {"type": "function", "function": {"name": name, "description": name.replace("_", " "), "parameters": schema}}
 
 
 def with_item(name, item):
@@ -26,35 +23,7 @@ def with_item(name, item):
     )
 
 
-ALARM = tool(
-    "set_alarm", type="object", properties={"hour": {"type": "integer", "minimum": 0, "maximum": 23}}, required=["hour"]
-)
-WEATHER = tool("get_weather", type="object", properties={"city": {"type": "string"}}, required=["city"])
 NAMED = {"tools": [WEATHER, ALARM], "tool_choice": {"type": "function", "function": {"name": "set_alarm"}}}
-# The examples teach a small model the markup by heart.
-TEMPLATE = """{% if tools %}{% for _ in range(4) %}<|im_start|>user
-Wake me.<|im_end|>
-<|im_start|>assistant
-<tool_call>
-{"name": "{{ tools[0].function.name }}", "arguments": {"hour": 7}}
-</tool_call>
-<tool_call>
-{"name": "get_weather", "arguments": {"city": "Oslo"}}
-</tool_call><|im_end|>
-{% endfor %}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}<|im_end|>
-{% endfor %}<|im_start|>assistant
-{% if enable_thinking %}<think>
-{% endif %}"""
-
-
-@pytest.fixture(scope="module")
-def parsing(tmp_path_factory):
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
-    flags += ["--chat-template", TEMPLATE, "--exclude-tools-when-tool-choice-none", "--trust-request-chat-template"]
-    with serve(tmp_path_factory.mktemp("parsing"), *flags) as server:
-        yield server.ready()
-        assert "Traceback" not in server.log, server.log
 
 
 def calls(choice):

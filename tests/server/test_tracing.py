@@ -94,6 +94,16 @@ def test_one_trace_runs_from_the_caller_through_all_three_services(fleet, protoc
         assert span.attributes["tercet.prompt_tokens"] == reply["usage"]["prompt_tokens"]
 
 
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_the_other_chat_apis_are_traced_alike(fleet, path):
+    trace_id, headers = traced()
+    body = {"input": "Hi", "max_output_tokens": 2, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    reply = fleet.gateways["grpc"].http.post(path, json=body, headers=headers).json()
+    spans = {span.name: span for span in fleet.collector.trace(trace_id, 4)}
+    assert spans.keys() == {f"POST {path}", "chat quick", "tercet.v1.Render/Encode", "sequence"}
+    assert spans["chat quick"].attributes["gen_ai.response.id"] == reply["id"]
+
+
 def test_a_client_that_leaves_ends_its_spans(fleet):
     trace_id, headers = traced()
     endless = {"prompt": [1, 2], "max_tokens": 8000, "ignore_eos": True, "stream": True}

@@ -21,16 +21,18 @@ from tercet_gateway.api import (
     service,
     tokenize,
 )
+from tercet_gateway.api.anthropic import routes as anthropic
 from tercet_gateway.api.decisions import routes as decisions
 from tercet_gateway.api.pooling import routes as pooling
+from tercet_gateway.api.responses import routes as responses
 from tercet_gateway.gateway import Gateway
 
 _MODULES = (
-    *(chat, batch, completions, render, generate, derender, tokenize),
+    *(chat, batch, completions, responses, anthropic, render, generate, derender, tokenize),
     *(decisions, pooling, adapters, service, fleet_view),
 )
 _EXPOSED_HEADERS = [
-    *("x-request-id", "retry-after"),
+    *("x-request-id", "request-id", "retry-after"),
     *(f"x-ratelimit-{name}-{unit}" for name in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
 ]
 

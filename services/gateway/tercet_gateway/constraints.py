@@ -1,4 +1,4 @@
-"""Structured output: its three spellings in a request, reduced to one, and that to what render takes."""
+"""Structured output: its several spellings in a request, reduced to one, and that to what render takes."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -68,6 +68,10 @@ class StructuredOutputs(Fields):
             raise InvalidRequest(f"{field} is nested too deeply.") from None
 
 
+Structured = tuple[str, StructuredOutputs]
+"""A constraint, after the field that it came in."""
+
+
 class _JsonSchemaFormat(Fields):
     json_schema: dict[str, Any] | bool | None = Field(None, alias="schema")
 
@@ -96,8 +100,8 @@ class ConstraintFields(Fields):
     guided_choice: _Choices | None = None
     guided_grammar: str | None = None
 
-    def structured(self) -> tuple[str, StructuredOutputs] | None:
-        """The one constraint, and the field that it came in."""
+    def rules(self) -> dict[str, StructuredOutputs | None]:
+        """By the fields that may hold one."""
         rules = {
             "response_format": self.response_format.rule() if self.response_format else None,
             "structured_outputs": self.structured_outputs,
@@ -105,7 +109,10 @@ class ConstraintFields(Fields):
         for kind in _KINDS:
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 rules[f"guided_{kind}"] = StructuredOutputs.of(**{kind: value})
-        given = [(field, rule) for field, rule in rules.items() if rule]
+        return rules
+
+    def structured(self) -> Structured | None:
+        given = [(field, rule) for field, rule in self.rules().items() if rule]
         if len(given) > 1:
             raise InvalidRequest(f"{given[0][0]} and {given[1][0]} each constrain the reply; give only one.")
         return given[0] if given else None

@@ -1,4 +1,4 @@
-"""The request fields that chat and completions share, with the rules that need no model."""
+"""The request fields that the APIs share, with the rules that need no model."""
 
 import re
 from collections.abc import Callable
@@ -35,7 +35,8 @@ def _few_biases(value: Any) -> Any:
     return value
 
 
-_Texts = list[Annotated[str, Field(max_length=1024)]]
+Texts = list[Annotated[str, Field(max_length=1024)]]
+NONE_EMPTY = AfterValidator(_no_empty_strings)
 
 
 class StreamOptions(Fields):
@@ -52,8 +53,8 @@ class RequestFields(Fields):
     request_id: Annotated[str, Field(max_length=MAX_REQUEST_ID)] | None = None
 
 
-class SamplingFields(RequestFields, ConstraintFields):
-    """Where the default is None and the model has one of its own, the model's applies."""
+class ChoiceFields(RequestFields, ConstraintFields):
+    """What decides one choice, in every API. Where the default is None, the model's own applies if it has one."""
 
     temperature: Annotated[float, within(0, 2, param=True)] | None = None
     top_p: Annotated[float, within(0, 1, open_low=True, param=True)] | None = None
@@ -62,29 +63,20 @@ class SamplingFields(RequestFields, ConstraintFields):
     presence_penalty: Annotated[float, within(-2, 2)] | None = None
     frequency_penalty: Annotated[float, within(-2, 2)] | None = None
     repetition_penalty: Annotated[float, within(0, open_low=True)] | None = None
-    n: Annotated[int, within(1, MAX_SEQUENCES)] = 1
     seed: Annotated[int, within(*INT64)] = -1
-    stop: Annotated[_Texts, at_most(4), AfterValidator(_no_empty_strings), ONE_OR_MANY] = []
+    stop: Annotated[Texts, at_most(4), NONE_EMPTY, ONE_OR_MANY] = []
     stop_token_ids: Annotated[list[int], at_most(128)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: Annotated[int, within(0)] = 0
     logit_bias: Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_few_biases)] = {}
     allowed_token_ids: Annotated[list[int], at_most(1 << 18)] | None = None
-    bad_words: Annotated[_Texts, at_most(128), AfterValidator(_no_empty_strings)] = []
+    bad_words: Annotated[Texts, at_most(128), NONE_EMPTY] = []
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool = True  # tokens' bytes are joined as they are, so none are ever added
     truncate_prompt_tokens: Annotated[int, within(-1, param=True)] | None = None
     truncation_side: Literal["left", "right"] = "left"
-    prompt_logprobs: Annotated[int, within(-1, param=True)] | None = None
-    logprob_token_ids: Annotated[list[int], at_most(1 << 18)] = []
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    return_token_offsets: bool = False  # on the render routes
-    echo: bool = False
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    stream_interval: Annotated[int, within(1)] = 1
     mm_processor_kwargs: dict[str, Any] = {}
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = {
@@ -104,6 +96,28 @@ class SamplingFields(RequestFields, ConstraintFields):
         return body
 
     @model_validator(mode="after")
+    def _leave_something(self) -> Self:
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens of 0 would leave no prompt.", param="truncate_prompt_tokens")
+        if self.allowed_token_ids == []:
+            raise InvalidRequest("allowed_token_ids is empty, so no token could be chosen.")
+        return self
+
+
+class SamplingFields(ChoiceFields):
+    """With what a reply made of choices may show."""
+
+    n: Annotated[int, within(1, MAX_SEQUENCES)] = 1
+    prompt_logprobs: Annotated[int, within(-1, param=True)] | None = None
+    logprob_token_ids: Annotated[list[int], at_most(1 << 18)] = []
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_token_offsets: bool = False  # on the render routes
+    echo: bool = False
+    stream_options: StreamOptions | None = None
+    stream_interval: Annotated[int, within(1)] = 1
+
+    @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.stream_options is not None and not self.stream:
             raise InvalidRequest("stream_options needs stream to be true.", param="stream_options")
@@ -111,8 +125,4 @@ class SamplingFields(RequestFields, ConstraintFields):
             raise InvalidRequest("prompt_logprobs cannot be streamed.", param="prompt_logprobs")
         if len(self.logprob_token_ids) > 256:
             raise InvalidRequest("logprob_token_ids may hold at most 256 ids.", param="logprob_token_ids")
-        if self.truncate_prompt_tokens == 0:
-            raise InvalidRequest("truncate_prompt_tokens of 0 would leave no prompt.", param="truncate_prompt_tokens")
-        if self.allowed_token_ids == []:
-            raise InvalidRequest("allowed_token_ids is empty, so no token could be chosen.")
         return self

@@ -86,6 +86,14 @@ class Generation:
                     self._start_more()
                 yield batch
 
+    async def choices(self) -> list[Delta]:
+        """Each one whole."""
+        choices = [Delta(index) for index in range(self.plan.num_choices)]
+        async for deltas in self.deltas():
+            for delta in deltas:
+                choices[delta.index].merge(delta)
+        return choices
+
     def close(self) -> None:
         if seat := self._placement.seat:
             self.worker_load = seat.worker.load

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 import numpy as np
@@ -72,10 +71,7 @@ class Pipeline:
             stack.enter_context(self._holding(bulk))
             need = self._need(model, priority, plan.num_choices, plan.prompt_tokens, common.sampling.max_tokens)
             if not tensors:  # only a worker can name their blocks
-                digests = await asyncio.to_thread(_digests, bulk.tiles) if bulk.tiles else {}
-                need = replace(
-                    need, blocks=PromptBlocks(plan.prompts[0].token_ids, common.cache_scope, model.adapter, digests)
-                )
+                need.blocks = await _first_prompts_blocks(plan)
             placement = self._placement(model, need, bulk, record)
             record.begin(plan)
             generation = Generation(plan, placement, ticket, record)
@@ -166,5 +162,7 @@ def _fit(model: Model) -> Fit:
     return Fit(model.base_name, kind(model.description.model), model.context_len, model.adapter)
 
 
-def _digests(tiles: Sequence[bytes]) -> dict[int, bytes]:
-    return dict(enumerate(map(prefixes.tile_digest, tiles)))
+async def _first_prompts_blocks(plan: Plan) -> PromptBlocks:
+    tiles = plan.encoded.tiles
+    digests = await asyncio.to_thread(lambda: dict(enumerate(map(prefixes.tile_digest, tiles)))) if tiles else {}
+    return PromptBlocks(plan.prompts[0].token_ids, plan.common.cache_scope, plan.model.adapter, digests)

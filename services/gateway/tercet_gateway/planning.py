@@ -15,7 +15,7 @@ from tercet_gateway.fields import MAX_SEQUENCES
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.inputs import Inputs
-from tercet_gateway.output.choice import ChoiceDecoder, TextRules
+from tercet_gateway.output.choice import ChoiceDecoder, StepwiseDecoder, TextRules
 from tercet_gateway.output.parsers.base import ParseRules
 from tercet_gateway.output.parsers.factory import make_parser
 from tercet_gateway.request import Conversation, GenerationRequest
@@ -72,10 +72,9 @@ class Plan:
         return sequence
 
     def decoder(self, index: int) -> ChoiceDecoder:
-        if self.parsing is None:
-            return ChoiceDecoder(index, self.rules)
-        parser = make_parser(replace(self.parsing, reasoning=self.prompts[index // self.n].reasoning))
-        return ChoiceDecoder(index, self.rules, parser)
+        state = self.prompts[index // self.n].reasoning
+        parser = make_parser(replace(self.parsing, reasoning=state)) if self.parsing else None
+        return (StepwiseDecoder if self.rules.stepwise else ChoiceDecoder)(index, self.rules, parser)
 
 
 class Planner:

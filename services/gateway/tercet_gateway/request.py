@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tercet.v1.render_pb2 import REASONING_ENDED, ChatOptions, Reasoning
 from tercet.v1.worker_pb2 import PoolInput
-from tercet_gateway.constraints import StructuredOutputs
-from tercet_gateway.fields import SamplingFields
+from tercet_gateway.constraints import Structured
+from tercet_gateway.fields import ChoiceFields, SamplingFields
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.tools import Tools
 
@@ -22,7 +22,7 @@ class Named(NamedTuple):
     field: str
 
     @classmethod
-    def first(cls, fields: SamplingFields, *names: str) -> "Named | None":
+    def first(cls, fields: ChoiceFields, *names: str) -> "Named | None":
         """The first of these fields that is set."""
         return next((cls(value, name) for name in names if (value := getattr(fields, name)) is not None), None)
 
@@ -62,10 +62,11 @@ class GenerationRequest:
     scores_every_sample: bool = False  # rather than each prompt once
     add_special_tokens: bool = False
     chat: ChatOptions | None = None
-    structured: tuple[str, StructuredOutputs] | None = None  # with the field that it came in
+    structured: Structured | None = None
     thinking_token_budget: int | None = None
     reasoning: Reasoning.ValueType = REASONING_ENDED
     reading: Reading | None = None
+    stepwise: bool = False  # its deltas keep their `steps`
     model_defaults: bool = True
     opening: Conversation | None = None
 

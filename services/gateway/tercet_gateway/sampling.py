@@ -46,6 +46,7 @@ def text_rules(request: GenerationRequest, model: Model) -> TextRules:
         min_tokens=fields.min_tokens,
         include_reasoning=request.reading is None or request.reading.include_reasoning,
         parallel_calls=request.reading is None or request.reading.tools.parallel,
+        stepwise=request.stepwise,
     )
 
 

@@ -7,7 +7,17 @@ through. Its `param` is set for the same fields as in vLLM; the message always n
 import math
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictInt, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    ValidationInfo,
+    model_validator,
+)
 
 from tercet.errors import InvalidRequest
 
@@ -31,6 +41,18 @@ def at_most(count: int) -> Any:
     return Field(max_length=count, fail_fast=True)
 
 
+def by_type(default: str | None = None) -> Discriminator:
+    """For a union of objects whose branches have their `type`, in angle brackets, as their tag."""
+
+    def tag(value: Any) -> str | None:
+        kind = value.get("type") or default if isinstance(value, dict) else None
+        return f"<{kind}>" if isinstance(kind, str) else None
+
+    return Discriminator(tag)
+
+
+TEXT_OR_LIST = Discriminator(lambda value: "<list>" if isinstance(value, list) else "<text>")
+Text = Annotated[str, Tag("<text>")]
 ANY_LENGTH = at_most(1 << 30)
 """For lists whose limit is a rule with a message of its own."""
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)

@@ -12,10 +12,13 @@ from tercet_gateway.schema import Fields, at_most
 
 _COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
 
+MAX_TOOLS = 1024
+ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+
 
 @with_config(ConfigDict(extra="allow"))
 class _Function(TypedDict, total=False):
-    name: Required[Annotated[str, Field(min_length=1, max_length=256)]]
+    name: Required[ToolName]
     description: str | None
     parameters: dict[str, Any] | None
 
@@ -62,7 +65,7 @@ def _arguments(function: dict[str, Any]) -> dict[str, Any]:
 
 
 class ToolFields(Fields):
-    tools: Annotated[list[_Tool], at_most(1024)] = []
+    tools: Annotated[list[_Tool], at_most(MAX_TOOLS)] = []
     tool_choice: _ToolChoice | None = None
     parallel_tool_calls: bool = True
 

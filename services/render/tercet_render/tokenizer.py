@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tercet.errors import InvalidRequest
+from tercet.errors import InvalidRequest, PromptTooLong
 from tercet.v1.render_pb2 import GetVocabularyResponse, PromptLimits
 from tercet_render.formats.base import Encoded
 
@@ -65,8 +65,8 @@ class Tokenizer(ABC):
             most = 2 * (limits.keep_tokens + 1) * self._longest_piece  # twice, to stay well clear of the cut
             return text[:most] if limits.keep_start else text[-most:]
         if len(text) > limits.context_len * self._longest_piece:
-            raise InvalidRequest(
-                f"{field} has {len(text)} characters, too many for a context of {limits.context_len} tokens.",
-                param="input_text",
-            )
+            if limits.only_tokenizing:
+                message = f"{field} has {len(text)} characters, too many for {limits.context_len} tokens."
+                raise InvalidRequest(message, param="input_text")
+            raise PromptTooLong.of(limits.context_len, f"{len(text)} characters", param="input_text")
         return text

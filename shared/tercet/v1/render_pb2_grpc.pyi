@@ -3,8 +3,9 @@
 isort:skip_file
 Render turns messages and text into token ids. It is called once a request and keeps no state.
 
-A request that breaks a rule fails with INVALID_ARGUMENT, and one that the model cannot serve with UNIMPLEMENTED.
-The trailing metadata `tercet-param` names the HTTP field at fault, if there is one.
+A request that breaks a rule fails with INVALID_ARGUMENT, a prompt that is too long with OUT_OF_RANGE, and a request
+that the model cannot serve with UNIMPLEMENTED. The trailing metadata `tercet-param` names the HTTP field at fault,
+if there is one.
 """
 
 from collections import abc as _abc

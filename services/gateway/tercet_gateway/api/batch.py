@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 
 from tercet.errors import InvalidRequest
+from tercet_gateway.api import chunks
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ChatDialect, ChatFields
 from tercet_gateway.api.dialect import Json
 from tercet_gateway.api.messages import Messages
-from tercet_gateway.api.reply import Reply
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.schema import at_most
 from tercet_gateway.tools import Tools
@@ -38,4 +38,4 @@ async def create_chat_completion_batch(body: BatchChatRequest, http: Request) ->
     if body.tool_choice not in (None, "none"):
         raise InvalidRequest('tool_choice must be "none" in a batch.', param="tool_choice")
     body.stream = False
-    return Reply(body.translate(http, body.messages, Tools()), _Batch)
+    return chunks.reply(body.translate(http, body.messages, Tools(), body.structured()), _Batch)

@@ -9,12 +9,12 @@ from pydantic import model_validator
 
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_UNSPECIFIED, ChatOptions, ToolChoice
-from tercet_gateway.api import headers
+from tercet_gateway.api import chunks, headers
 from tercet_gateway.api.assistant import MessageWriter
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.dialect import Dialect, Json
 from tercet_gateway.api.messages import Message, Messages, text_of, to_conversation
-from tercet_gateway.api.reply import Reply
+from tercet_gateway.constraints import Structured
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
@@ -24,13 +24,14 @@ from tercet_gateway.tools import ToolFields, Tools
 
 router = APIRouter(route_class=JsonRoute)
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ThinkingBudget = Annotated[int, within(-1, INT32[1], param=True)]
 
 
 class TemplateFields(ToolFields):
     """What shapes a conversation's prompt."""
 
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     documents: Annotated[list[dict[str, Any]], at_most(1024)] | None = None
@@ -76,8 +77,9 @@ class ChatFields(SamplingFields, TemplateFields):
             raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self
 
-    def translate(self, http: Request, conversations: list[list[Message]], tools: Tools) -> GenerationRequest:
-        structured = self.structured()
+    def translate(
+        self, http: Request, conversations: list[list[Message]], tools: Tools, structured: Structured | None
+    ) -> GenerationRequest:
         if tools.choice in ("named", "required") and structured and not structured[1].json_object:
             raise InvalidRequest(
                 f"A tool_choice that forces a call cannot go with {structured[0]}.", param="tool_choice"
@@ -104,7 +106,7 @@ class ChatRequest(ChatFields):
     messages: Messages
 
     def to_request(self, http: Request) -> GenerationRequest:
-        return self.translate(http, [self.messages], self.offered())
+        return self.translate(http, [self.messages], self.offered(), self.structured())
 
 
 class ChatDialect(Dialect):
@@ -162,4 +164,4 @@ class ChatDialect(Dialect):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatRequest, http: Request) -> Response:
-    return Reply(body.to_request(http), ChatDialect)
+    return chunks.reply(body.to_request(http), ChatDialect)

@@ -8,11 +8,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Discriminator, Tag, model_validator
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api import headers
+from tercet_gateway.api import chunks, headers
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.dialect import Dialect, Json
 from tercet_gateway.api.messages import decode_embeds
-from tercet_gateway.api.reply import Reply
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
@@ -148,4 +147,4 @@ class CompletionDialect(Dialect):
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionRequest, http: Request) -> Response:
-    return Reply(body.to_request(http), CompletionDialect)
+    return chunks.reply(body.to_request(http), CompletionDialect)

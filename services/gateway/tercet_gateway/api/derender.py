@@ -13,10 +13,10 @@ from tercet.v1 import worker_pb2 as pb
 from tercet_gateway import sampling
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ChatDialect, ChatRequest
+from tercet_gateway.api.chunks import whole_body
 from tercet_gateway.api.completions import CompletionDialect, CompletionRequest
 from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.api.errors import json_response
-from tercet_gateway.api.reply import whole_body
 from tercet_gateway.fields import MAX_SEQUENCES, SamplingFields
 from tercet_gateway.generation import Usage
 from tercet_gateway.output.choice import Delta

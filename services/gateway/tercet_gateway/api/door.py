@@ -13,7 +13,7 @@ from tercet import logs, tracing
 from tercet.errors import TryLater
 from tercet_gateway.admission.tenants import ANYONE, Tenant
 from tercet_gateway.admission.visit import Visit
-from tercet_gateway.api.errors import error_response, json_response
+from tercet_gateway.api.errors import error_response, is_anthropic, route_of, unauthorized
 from tercet_gateway.fields import MAX_REQUEST_ID
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.pipeline import Pipeline
@@ -22,7 +22,7 @@ _PROBES = frozenset({"/health", "/ping", "/live", "/version", "/load", "/metrics
 
 
 def is_probe(scope: Scope) -> bool:
-    return _route(scope) in _PROBES
+    return route_of(scope) in _PROBES
 
 
 def as_admin(http: Request, deed: str) -> Gateway:
@@ -32,13 +32,9 @@ def as_admin(http: Request, deed: str) -> Gateway:
 
 
 def _is_open(scope: Scope) -> bool:
-    route, method = _route(scope), scope["method"]
+    route, method = route_of(scope), scope["method"]
     is_page = method == "GET" and (route == "/" or route.startswith("/playground/"))
     return method == "OPTIONS" or route in _PROBES or is_page
-
-
-def _route(scope: Scope) -> str:
-    return str(scope["path"]).removeprefix(scope["root_path"])
 
 
 class Outcomes:
@@ -53,19 +49,23 @@ class Outcomes:
         logs.trace_id.set("")  # a connection's later requests inherit the context of its first
         # Every layer wraps `send`, but for a reply's start or end alone. What lies between can go straight out.
         scope["state"]["send_middle"] = send
-        status = 499
+        status, route = 499, route_of(scope)
+        names = (b"x-request-id", b"request-id") if is_anthropic(route) else (b"x-request-id",)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode("latin-1"))]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    *((name, request_id.encode("latin-1")) for name in names),
+                ]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if (route := _route(scope)) not in _PROBES:
+            if route not in _PROBES:
                 self._responses[route if route in self._routes else "other", str(status)] += 1
 
 
@@ -78,7 +78,7 @@ class Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tracing.name_in_logs()
         if (tenant := ANYONE if _is_open(scope) else self._tenant(Headers(scope=scope))) is None:
-            await json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            await unauthorized(Request(scope))(scope, receive, send)
             return
         app, visit = self._app, Visit(self._gateway.admission, tenant)
         scope["state"]["pipeline"] = Pipeline(self._gateway, visit)
@@ -103,5 +103,6 @@ class Door:
 
     def _tenant(self, headers: Headers) -> Tenant | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        sent = key.strip(" ") if scheme.lower() == "bearer" else ""
-        return self._gateway.admission.tenants.find(sent.encode("latin-1"))
+        bearer, find = key.strip(" ") if scheme.lower() == "bearer" else "", self._gateway.admission.tenants.find
+        # Anthropic's clients send both where they have both.
+        return find(bearer.encode("latin-1")) or find(headers.get("x-api-key", "").encode("latin-1"))

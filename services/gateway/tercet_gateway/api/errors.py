@@ -1,7 +1,8 @@
-"""Errors as HTTP. This is the only place that knows the envelope."""
+"""Errors as HTTP. This is the only place that knows the envelopes."""
 
 import logging
 import math
+import re
 from http import HTTPStatus
 from typing import Any
 
@@ -9,10 +10,30 @@ import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from tercet.errors import MalformedRequest, RequestError, TryLater
+from tercet import logs
+from tercet.errors import MalformedRequest, RequestError, TryLater, quoted
 
 _log = logging.getLogger(__name__)
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    501: "api_error",
+    503: "overloaded_error",
+}
+_IN_RESPONSES: dict[str | None, str] = {"messages": "input", "reasoning_effort": "reasoning.effort"}
+
+
+def route_of(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope["root_path"])
+
+
+def is_anthropic(route: str) -> bool:
+    return route == "/v1/messages" or route.startswith("/v1/messages/")
 
 
 def envelope(request: Request, error: RequestError) -> dict[str, Any]:
@@ -20,9 +41,9 @@ def envelope(request: Request, error: RequestError) -> dict[str, Any]:
 
 
 def unexpected() -> RequestError:
-    """For an exception that is being handled, whose own message may hold what callers must not see."""
+    """For an exception that is being handled."""
     _log.exception("A request failed unexpectedly")
-    return RequestError("The server failed unexpectedly; its log has the cause.")
+    return RequestError.unexpected()
 
 
 def error_response(request: Request, error: RequestError) -> Response:
@@ -30,6 +51,13 @@ def error_response(request: Request, error: RequestError) -> Response:
         _log.warning("Answered %d: %r", error.status, error.message, exc_info=error)
     headers = {"Retry-After": str(max(1, math.ceil(error.retry_after_s)))} if isinstance(error, TryLater) else None
     return json_response(envelope(request, error), error.status, headers)
+
+
+def unauthorized(request: Request) -> Response:
+    body: dict[str, Any] = {"error": "Unauthorized"}
+    if is_anthropic(route_of(request.scope)):
+        body = _envelope(request, "The key in x-api-key is missing or wrong.", "", None, 401)
+    return json_response(body, 401, {"WWW-Authenticate": "Bearer"})
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -46,7 +74,7 @@ def install(app: FastAPI) -> None:
         fault = error.errors()[0]
         # Names in angle brackets are the branches of a union, not places in the body.
         path = ".".join(f"{part!s:.100}" for part in fault["loc"] if not str(part).startswith("<"))
-        return error_response(request, MalformedRequest(f"{path}: {fault['msg']}.", param=path))
+        return error_response(request, MalformedRequest(f"{path}: {_explain(fault)}.", param=path))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -59,8 +87,21 @@ def install(app: FastAPI) -> None:
         return error_response(request, unexpected())
 
 
+def _explain(fault: dict[str, Any]) -> str:
+    """pydantic's own words for `schema.by_type` would name a function, and repeat a caller's text at any length."""
+    if fault["type"] == "union_tag_invalid":
+        kind, supported = fault["ctx"]["tag"].strip("<>"), re.findall(r"\w+", fault["ctx"]["expected_tags"])
+        return f"the type {quoted(kind)} is not supported; the supported ones are {', '.join(supported)}"
+    return "it must be an object with a type" if fault["type"] == "union_tag_not_found" else str(fault["msg"])
+
+
 def _envelope(request: Request, message: str, kind: str, param: str | None, status: int) -> dict[str, Any]:
+    if is_anthropic(route := route_of(request.scope)):
+        error = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message}
+        return {"type": "error", "error": error, "request_id": logs.request_id.get()}
+    if route.startswith("/v1/responses"):
+        param = _IN_RESPONSES.get(param, param)
     fields = {"message": message, "type": kind, "param": param, "code": status}
-    if request.scope["path"].endswith("/v1/completions"):  # ktransformers' clients read the fields at the top level
+    if route == "/v1/completions":  # ktransformers' clients read the fields at the top level
         return {"error": fields, "object": "error", **fields}
     return {"error": fields}

@@ -8,12 +8,11 @@ from pydantic import model_validator
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_UNSPECIFIED
 from tercet_gateway import sampling
-from tercet_gateway.api import headers
+from tercet_gateway.api import chunks, headers
 from tercet_gateway.api.assistant import MessageWriter
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ThinkingBudget
 from tercet_gateway.api.dialect import Dialect, Json
-from tercet_gateway.api.reply import Reply
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
@@ -145,4 +144,4 @@ async def generate(body: GenerateRequest, http: Request) -> Response:
         reading=Reading(context.offered(), context.include_reasoning) if parses and context else None,
         model_defaults=False,
     )
-    return Reply(request, _Generate)
+    return chunks.reply(request, _Generate)

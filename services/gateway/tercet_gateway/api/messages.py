@@ -3,13 +3,14 @@
 import base64
 from typing import Annotated, Any, Literal, Required, cast
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Discriminator, Tag, with_config
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Tag, with_config
 from typing_extensions import TypedDict
 
 from tercet.errors import InvalidRequest, quoted
 from tercet_gateway.request import Conversation
-from tercet_gateway.schema import at_most
+from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most
 
+MAX_MESSAGES, MAX_PARTS = 16384, 1024
 _PAYLOADS = {"text": "text", "image_url": "image_url", "prompt_embeds": "data"}
 
 
@@ -48,9 +49,8 @@ class _ToolCall(TypedDict, total=False):
 
 
 _Content = Annotated[
-    Annotated[str, Tag("<text>")]
-    | Annotated[list[Annotated[_Part, AfterValidator(_check_part)]], at_most(1024), Tag("<parts>")],
-    Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
+    Text | Annotated[list[Annotated[_Part, AfterValidator(_check_part)]], at_most(MAX_PARTS), Tag("<list>")],
+    TEXT_OR_LIST,
 ]
 
 
@@ -71,7 +71,7 @@ def _not_empty(messages: list[Message]) -> list[Message]:
     return messages
 
 
-Messages = Annotated[list[Message], at_most(16384), AfterValidator(_not_empty)]
+Messages = Annotated[list[Message], at_most(MAX_MESSAGES), AfterValidator(_not_empty)]
 
 
 def text_of(message: Message) -> str:

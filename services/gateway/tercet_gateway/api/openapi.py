@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from tercet_gateway.api import door, generate
+from tercet_gateway.api import door, errors, generate
 from tercet_gateway.api.dialect import Json
 
 _ERRORS = {
@@ -20,6 +20,7 @@ _ERRORS = {
 _FEW_ERRORS = {"/v1/models": ["401"], "/v1/fleet": ["401", "403"]}
 _OTHER_MEDIA = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"), "text/event-stream"),
+    **dict.fromkeys(("/v1/responses", "/v1/messages"), "text/event-stream"),
     **dict.fromkeys(("/v1/embeddings", "/pooling"), "application/octet-stream"),
 }
 _RETRY_AFTER = {"Retry-After": {"description": "Seconds to wait", "schema": {"type": "integer"}}}
@@ -41,11 +42,20 @@ def _amend(document: Json, *, needs_key: bool) -> None:
         error=_object(message=text, type=text, param={"type": ["string", "null"]}, code={"type": "integer"})
     )
     schemas["Unauthorized"] = _object(error={"const": "Unauthorized"})
+    schemas["AnthropicError"] = _object(
+        type={"const": "error"}, error=_object(type=text, message=text), request_id=text
+    )
     generate.amend_schemas(schemas)
     _loosen_unions(schemas)
-    components["responses"] = {status: _error_response(status) for status in _ERRORS}
-    components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
-    document["security"] = [{"bearer": []}] if needs_key else [{}, {"bearer": []}]
+    components["responses"] = {
+        **{status: _error_response(status, "Unauthorized" if status == "401" else "Error") for status in _ERRORS},
+        **{f"anthropic{status}": _error_response(status, "AnthropicError") for status in _ERRORS},
+    }
+    components["securitySchemes"] = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    document["security"] = [*([] if needs_key else [{}]), {"bearer": []}, {"apiKey": []}]
     for path, operations in document["paths"].items():
         for operation in operations.values():
             _amend_operation(path, operation)
@@ -61,13 +71,14 @@ def _amend_operation(path: str, operation: Json) -> None:
         return
     statuses = [status for status in _ERRORS if status != "403" or path.endswith("_lora_adapter")]
     for status in _FEW_ERRORS.get(path, statuses):
-        responses[status] = {"$ref": f"#/components/responses/{status}"}
+        name = f"anthropic{status}" if errors.is_anthropic(path) else status
+        responses[status] = {"$ref": f"#/components/responses/{name}"}
     if path in _OTHER_MEDIA:
         responses["200"]["content"][_OTHER_MEDIA[path]] = {}
 
 
-def _error_response(status: str) -> Json:
-    schema = {"$ref": f"#/components/schemas/{'Unauthorized' if status == '401' else 'Error'}"}
+def _error_response(status: str, schema_name: str) -> Json:
+    schema = {"$ref": f"#/components/schemas/{schema_name}"}
     response = {"description": _ERRORS[status], "content": {"application/json": {"schema": schema}}}
     return {**response, "headers": _RETRY_AFTER} if status in ("429", "503") else response
 

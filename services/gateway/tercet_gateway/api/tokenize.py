@@ -6,16 +6,18 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from tercet.errors import InvalidRequest
-from tercet.v1.render_pb2 import REASONING_ENDED, PromptLimits
+from tercet.v1.render_pb2 import REASONING_ENDED, Prompt, PromptLimits
 from tercet_gateway import sampling
 from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import TemplateFields
+from tercet_gateway.api.dialect import Json
 from tercet_gateway.api.errors import json_response
 from tercet_gateway.api.messages import Messages, to_conversation
 from tercet_gateway.fleet.fleet import ANY_TASK
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.inputs import Inputs, shown_ids
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.request import GenerationRequest, Source
 from tercet_gateway.schema import INT32, Fields, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
@@ -40,6 +42,22 @@ def _most_tokens(pipeline: Pipeline, model: Model) -> int:
     return min(pipeline.settings.max_tokenize_tokens or max(2 * model.context_len, 131072), INT32[1])
 
 
+async def _encode(pipeline: Pipeline, model: Model, source: Source, image_options: Json, **rest: Any) -> Prompt:
+    """Unlike a prompt that is to be answered, it may be longer than the context."""
+    limits = PromptLimits(context_len=_most_tokens(pipeline, model), only_tokenizing=True)
+    call = Inputs(model).request(
+        [source], image_options_json=orjson.dumps(image_options), limits=limits, reasoning=REASONING_ENDED, **rest
+    )
+    [prompt] = (await pipeline.fleet.encode(model, call)).prompts
+    return prompt
+
+
+async def count_prompt(pipeline: Pipeline, request: GenerationRequest) -> int:
+    [source], fields = request.prompts, request.fields
+    model = pipeline.fleet.model(fields.model, needs_worker=False)
+    return len((await _encode(pipeline, model, source, fields.mm_processor_kwargs, chat=request.chat)).token_ids)
+
+
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, http: Request) -> Response:
     source = to_conversation(body.messages) if body.messages else body.prompt
@@ -47,16 +65,15 @@ async def tokenize(body: TokenizeRequest, http: Request) -> Response:
         raise InvalidRequest("Give either prompt or messages.", param="prompt")
     pipeline = Pipeline.of(http)
     model = pipeline.fleet.model(body.model, tasks=ANY_TASK, needs_worker=False)
-    call = Inputs(model).request(
-        [source],
-        image_options_json=orjson.dumps(body.mm_processor_kwargs),
+    prompt = await _encode(
+        pipeline,
+        model,
+        source,
+        body.mm_processor_kwargs,
         chat=body.chat_options(body.offered(), [body.messages] if body.messages else []),
         add_special_tokens=not body.messages if body.add_special_tokens is None else body.add_special_tokens,
-        limits=PromptLimits(context_len=_most_tokens(pipeline, model), only_tokenizing=True),
-        reasoning=REASONING_ENDED,
         return_pieces=body.return_token_strs,
     )
-    [prompt] = (await pipeline.fleet.encode(model, call)).prompts
     tokens, pieces = shown_ids(prompt, model), prompt.pieces[:] if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": model.context_len, "tokens": tokens, "token_strs": pieces}

@@ -13,6 +13,7 @@ from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderStub
 from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.complaints import Complaints
+from tercet_gateway.fleet.waits import Waits
 
 _log = logging.getLogger(__name__)
 _POLL_UP_S, _POLL_DOWN_S = 1.0, 0.1
@@ -32,7 +33,7 @@ class RenderLink:
     ) -> None:
         self.described: Described | None = None  # kept while the service is down, so that its model stays known
         self.up = False
-        self._waits: set[asyncio.Timeout] = set()
+        self._waits = Waits()
         self._complaints = Complaints("render", address)
         self._address, self._vocabularies, self._retired = address, vocabularies, False
         self.channel = channel
@@ -53,9 +54,7 @@ class RenderLink:
                 except grpc.aio.AioRpcError as error:
                     self._lose(error)
                     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # it has frozen, so its calls go elsewhere
-                        for wait in self._waits:
-                            if not wait.expired():
-                                wait.reschedule(0)
+                        self._waits.cut_short()
                 await asyncio.sleep(_POLL_UP_S if self.up else _POLL_DOWN_S)
         finally:
             await self.channel.close()
@@ -71,10 +70,8 @@ class RenderLink:
     async def call(self, make: Callable[[], Awaitable[_Reply]]) -> _Reply:
         if self.calls >= _MAX_CALLS:
             raise Unavailable("Too many requests are waiting to be rendered.")
-        wait = asyncio.timeout(None)
         try:
-            async with wait:
-                self._waits.add(wait)
+            async with self._waits.one():
                 return await make()
         except TimeoutError:
             raise Unavailable("The render service is not answering.") from None
@@ -82,8 +79,6 @@ class RenderLink:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 self._lose(error)
             raise rpc.to_request_error(error, "render") from None
-        finally:
-            self._waits.discard(wait)
 
     async def _describe(self) -> None:
         description = await self._stub.Describe(pb.DescribeRequest(), timeout=_DESCRIBE_TIMEOUT_S)

@@ -15,6 +15,7 @@ from tercet.lifecycle import first_of
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerStub
 from tercet_gateway.fleet.occupancy import Occupancy
+from tercet_gateway.fleet.waits import Waits
 
 _log = logging.getLogger(__name__)
 _STAGE_TIMEOUT_S, _ADAPTER_TIMEOUT_S = 60, 600
@@ -52,7 +53,7 @@ class WorkerStream(Occupancy):
         super().__init__(first)
         self._stub = WorkerStub(channel)
         self._by_sequence: dict[int, Listener] = {}
-        self._waits: set[asyncio.Timeout] = set()
+        self._waits = Waits()
         self._ids = itertools.count(1)
         self._starts: deque[pb.Sequence] = deque()
         self._aborts: list[int] = []
@@ -123,8 +124,7 @@ class WorkerStream(Occupancy):
             self.broken = True
             for listener in dict.fromkeys(self._by_sequence.values()):
                 listener.lose_worker()
-            for wait in self._waits:
-                wait.reschedule(0)
+            self._waits.cut_short()
             self._by_sequence.clear()
             self._starts.clear()
             self.cached.clear()
@@ -132,10 +132,8 @@ class WorkerStream(Occupancy):
 
     async def _attend(self, call: Awaitable[_Reply]) -> _Reply:
         """The wait ends when the stream breaks, which is the only sign that a worker has frozen."""
-        wait = asyncio.timeout(None)
         try:
-            async with wait:
-                self._waits.add(wait)
+            async with self._waits.one():
                 try:
                     return await call
                 except grpc.aio.AioRpcError as error:
@@ -147,7 +145,6 @@ class WorkerStream(Occupancy):
         except TimeoutError:
             raise WorkerLost from None
         finally:
-            self._waits.discard(wait)
             if not self.accepting:
                 self._wake.set()
 
@@ -162,7 +159,7 @@ class WorkerStream(Occupancy):
                         listener.receive(update)
                     except Exception:
                         _log.exception("A request failed on its worker's update")
-                        listener.fail(RequestError("The server failed unexpectedly; its log has the cause."))
+                        listener.fail(RequestError.unexpected())
             if self.load.draining:
                 self._wake.set()
 

@@ -2,6 +2,7 @@
 
 import codecs
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tercet.v1 import worker_pb2 as pb
@@ -25,6 +26,7 @@ class Delta:
     prompt_logprobs: list[pb.TokenLogprobs] = field(default_factory=list)  # all of them, in a choice's first delta
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    steps: "Sequence[Delta]" = ()  # the same, token by token, where a `StepwiseDecoder` had several at once
 
     def merge(self, later: "Delta") -> None:
         self.parsed.content += later.parsed.content
@@ -48,6 +50,7 @@ class TextRules:
     min_tokens: int = 0
     include_reasoning: bool = True
     parallel_calls: bool = True
+    stepwise: bool = False
 
 
 class _Feeder:
@@ -161,3 +164,26 @@ class ChoiceDecoder:
             self._feeder.release(len(text), out, last=last)
         else:
             out.content += text
+
+
+class StepwiseDecoder(ChoiceDecoder):
+    """For replies that show the order of their reasoning, text and calls. One delta does not keep that order, and how
+    many tokens arrive together depends on speculation."""
+
+    def decode(self, update: pb.SequenceUpdate) -> Delta | None:
+        if (count := len(update.token_ids)) <= 1:
+            return super().decode(update)
+        whole, steps = Delta(self.index), []
+        for place, token_id in enumerate(update.token_ids):
+            finish = update.finish_reason if place == count - 1 else pb.FINISH_REASON_UNSPECIFIED
+            one = pb.SequenceUpdate(
+                token_ids=[token_id], logprobs=update.logprobs[place : place + 1], finish_reason=finish
+            )
+            step = super().decode(one)
+            assert step is not None
+            whole.merge(step)
+            steps.append(step)
+            if step.finish_reason:
+                break
+        whole.steps = steps
+        return whole

@@ -48,8 +48,9 @@ class MistralFormat:
         return Encoded(token_ids if self._settings.trust_control_tokens else self._tokenizer.spell_out(token_ids))
 
     def _check(self, chat: Chat) -> None:
-        # Decisions always turn thinking off, which is how this format starts a reply anyway.
-        if chat.template is not None or chat.variables not in ({}, {"enable_thinking": False}):
+        # This format starts a reply with no thinking, and a model that can think is free to.
+        harmless = [{"enable_thinking": thinks} for thinks in (False, bool(self.reasoning_parser))]
+        if chat.template is not None or (chat.variables and chat.variables not in harmless):
             raise InvalidRequest(
                 "Mistral's tokenizers take neither chat_template nor chat_template_kwargs.", param="chat_template"
             )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tercet.errors import InvalidRequest, StartupError
+from tercet.errors import InvalidRequest, PromptTooLong, StartupError
 from tercet.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet.vision import VisionSpec
@@ -71,8 +71,8 @@ class Images:
             raise refusal(f"The images make at least {sum(counts)} tiles, and a request may have {most}; {_ADVICE}.")
         tiles = max((sum(counts[index] for index in shown) for shown in prompts), default=0)
         if (rows := tiles * self._spec.rows_per_tile) >= limits.context_len:
-            message = f"The images take at least {rows} tokens, and the context holds {limits.context_len}; {_ADVICE}."
-            raise InvalidRequest(message, param="input_tokens")
+            size = f"at least {rows} tokens of images"
+            raise PromptTooLong.of(limits.context_len, size, param="input_tokens", advice=_ADVICE)
 
     def _token_ids(self, text: str, first_tile: int) -> list[int]:
         token_ids: list[int] = []

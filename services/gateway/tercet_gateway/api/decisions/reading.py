@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tercet.errors import InvalidRequest, Unsupported
+from tercet.errors import InvalidRequest, PromptTooLong, Unsupported
 from tercet.v1.render_pb2 import ChatOptions
 from tercet.v1.worker_pb2 import TokenLogprobs
 from tercet_gateway.api.decisions.questions import Question
-from tercet_gateway.api.reply import fold
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.generation import Usage
 from tercet_gateway.pipeline import Pipeline
@@ -83,16 +82,16 @@ async def read(pipeline: Pipeline, inquiry: Inquiry) -> Findings:
                         f"The chat template ends the prompt of question {question.id} in a way that the labels were "
                         "not found for; check chat_template_kwargs."
                     )
-            choices = await fold(generation)
-    except InvalidRequest as error:
-        if not _is_too_long(error):
-            raise InvalidRequest(error.message) from error  # its param would name a field of chat's
+            choices = await generation.choices()
+    except PromptTooLong as error:
         question = questions[await _first_too_long(pipeline, request)]
         raise InvalidRequest(
             f"The state and question {question.id} make a prompt of more than {model.context_len - 1} tokens, the most "
             "that leaves room for an answer. Nothing is truncated, so shorten them.",
             param=error.param or "input_tokens",
         ) from error
+    except InvalidRequest as error:
+        raise InvalidRequest(error.message) from error  # its param would name a field of chat's
     answers = [Answer.at(choice.logprobs[0], ids) for choice, ids in zip(choices, label_ids, strict=True)]
     return Findings(model.name, answers, generation.usage)
 
@@ -115,11 +114,6 @@ def _request(inquiry: Inquiry, label_ids: list[int]) -> GenerationRequest:
         chat=ChatOptions(variables_json=orjson.dumps(variables), add_generation_prompt=True),
         model_defaults=False,
     )
-
-
-def _is_too_long(error: InvalidRequest) -> bool:
-    """A prompt that fills the context exactly is refused with no param, and is known by the advice to truncate it."""
-    return error.param in ("input_tokens", "input_text") or error.message.endswith("set truncate_prompt_tokens.")
 
 
 async def _first_too_long(pipeline: Pipeline, request: GenerationRequest) -> int:

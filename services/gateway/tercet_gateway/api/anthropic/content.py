@@ -1,0 +1,121 @@
+"""The messages of a request, and their blocks. Each adds itself to a transcript."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Tag
+
+from tercet.errors import InvalidRequest
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.api.messages import MAX_PARTS
+from tercet_gateway.api.transcript import Transcript, image_part, text_part
+from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most, by_type
+
+# Claude Code opens its system text with a line that differs in every request, so that no prefix would ever be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class _TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+    def part(self) -> Json:
+        return text_part(self.text)
+
+
+class _Base64Source(BaseModel):
+    type: Literal["base64"]
+    media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class _UrlSource(BaseModel):
+    type: Literal["url"]
+    url: str
+
+
+class _ImageBlock(BaseModel):
+    type: Literal["image"]
+    source: Annotated[Annotated[_Base64Source, Tag("<base64>")] | Annotated[_UrlSource, Tag("<url>")], by_type()]
+
+    def part(self) -> Json:
+        return image_part(self.source.url)
+
+
+_Shown = Annotated[_TextBlock, Tag("<text>")] | Annotated[_ImageBlock, Tag("<image>")]
+_Result = Annotated[
+    Text | Annotated[list[Annotated[_Shown, by_type()]], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST
+]
+
+
+class _ToolResultBlock(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: _Result | None = None
+    is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+
+    def parts(self) -> list[Json]:
+        content = self.content or ""
+        parts = [text_part(content)] if isinstance(content, str) else [block.part() for block in content]
+        return [text_part("Error:"), *parts] if self.is_error or self.status == "failed" else parts
+
+
+class _ToolUseBlock(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class _ThinkingBlock(BaseModel):
+    """A redacted one has no text, and only its maker could read it."""
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+_Block = Annotated[
+    _Shown
+    | Annotated[_ToolResultBlock, Tag("<tool_result>")]
+    | Annotated[_ToolUseBlock, Tag("<tool_use>")]
+    | Annotated[_ThinkingBlock, Tag("<thinking>")]
+    | Annotated[_ThinkingBlock, Tag("<redacted_thinking>")],
+    by_type(),
+]
+_OWNERS = {_ToolResultBlock: "user", _ToolUseBlock: "assistant", _ThinkingBlock: "assistant"}
+
+
+class Turn(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[Text | Annotated[list[_Block], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+
+    def add_to(self, transcript: Transcript) -> None:
+        if isinstance(self.content, str):
+            transcript.say(self.role, [text_part(self.content)])
+            return
+        # Templates want results right after their calls.
+        for block in sorted(self.content, key=lambda block: not isinstance(block, _ToolResultBlock)):
+            if (owner := _OWNERS.get(type(block), self.role)) != self.role:
+                raise InvalidRequest(f"A {block.type} block belongs in a message whose role is {owner}.")
+            if isinstance(block, _ToolResultBlock):
+                transcript.result(block.tool_use_id, block.parts())
+            elif isinstance(block, _ToolUseBlock):
+                transcript.call(block.id, block.name, block.input)
+            elif isinstance(block, _ThinkingBlock):
+                transcript.reason(block.thinking)
+            else:
+                transcript.say(self.role, [block.part()])
+
+
+System = Annotated[Text | Annotated[list[_TextBlock], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+
+
+def add_system(system: System, transcript: Transcript) -> None:
+    for given in [system] if isinstance(system, str) else [block.text for block in system]:
+        if text := _BILLING_LINE.sub("", given):
+            transcript.say("system", [text_part(text)])

@@ -1,0 +1,118 @@
+"""A generation as a message, and as the events that build one."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import orjson
+import pydantic_core
+from fastapi import Request
+
+from tercet.errors import RequestError
+from tercet_gateway.api import errors
+from tercet_gateway.api.block_writer import BlockWriter
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.generation import Generation, Usage
+from tercet_gateway.output.blocks import Block, Change, Grew, Opened
+from tercet_gateway.output.choice import Delta
+from tercet_gateway.request import GenerationRequest
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class AnthropicWriter(BlockWriter):
+    def __init__(self, max_tokens: int, http: Request, request: GenerationRequest, generation: Generation) -> None:
+        super().__init__(http, request, generation)
+        self._max_tokens, self._started = max_tokens, False
+
+    def opening(self) -> bytes:
+        """`message_start` waits for the first token, since only then is it known how much of the prompt was cached."""
+        return b""
+
+    def events(self, deltas: Iterable[Delta]) -> bytes:
+        if not self._max_tokens:
+            deltas = [Delta(0, finish_reason="length")]
+        if self._started:
+            return super().events(deltas)
+        self._started = True
+        usage = self._input_usage() | {"output_tokens": 0}
+        message: Json = self._head() | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return self.encode([{"type": "message_start", "message": message}]) + super().events(deltas)
+
+    def tell(self, change: Change) -> Iterator[Json]:
+        block = change.block
+        if isinstance(change, Grew):
+            kind, key = _DELTAS[block.kind]
+            yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: change.text}}
+        elif isinstance(change, Opened):
+            yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+        else:
+            if block.kind == "reasoning":
+                delta = {"type": "signature_delta", "signature": _signature(block)}
+                yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+            yield {"type": "content_block_stop", "index": block.index}
+
+    def closing(self) -> bytes:
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        return self.encode([ending, {"type": "message_stop"}])
+
+    def failure(self, error: RequestError) -> bytes:
+        return self.encode([errors.envelope(self.http, error)])
+
+    def body(self) -> Json:
+        content = [self._content(block) for block in self.blocks.all]
+        return {**self._head(), "content": content, **self._ending(), "usage": self._usage()}
+
+    def _head(self) -> Json:
+        return {"id": self.request.id, "type": "message", "role": "assistant", "model": self.generation.plan.model.name}
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "call":
+            call = {"id": self.block_id("toolu", block), "name": block.name, "input": tool_input(block)}
+            return {"type": "tool_use", **call}
+        if block.kind == "reasoning":
+            return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
+        return {"type": "text", "text": block.text}
+
+    def _ending(self) -> Json:
+        if isinstance(stop := self.blocks.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        if self.blocks.finish_reason == "length":
+            is_spent = self.generation.usage.completion_tokens >= self._max_tokens
+            reason = "max_tokens" if is_spent else "model_context_window_exceeded"
+        else:
+            reason = "tool_use" if any(block.kind == "call" for block in self.blocks.all) else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _input_usage(self) -> Json:
+        """In this API the three add up to the prompt."""
+        usage = self.generation.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+        }
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage if self._max_tokens else Usage()
+        details = {"output_tokens_details": {"thinking_tokens": usage.reasoning_tokens or 0}}
+        return self._input_usage() | {"output_tokens": usage.completion_tokens} | details
+
+
+def _signature(block: Block) -> str:
+    """Some clients drop thinking that has none. It proves nothing, and is never checked."""
+    return hashlib.sha256(block.text.encode()).hexdigest() if block.pieces else ""
+
+
+def tool_input(block: Block) -> object:
+    """It has to be an object. Of a call that was cut off it holds what is whole, as a client's parser would find."""
+    try:
+        parsed = pydantic_core.from_json(block.text or "{}", allow_inf_nan=False, allow_partial=block.state == "cut")
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        return {"INVALID_JSON": block.text}
+    return orjson.Fragment(pydantic_core.to_json(parsed, inf_nan_mode="strings"))  # orjson has no long integers

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, with no state kept between requests."""

@@ -1,0 +1,109 @@
+"""The items of a request's `input`. Each adds itself to a transcript."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Tag
+
+from tercet.errors import InvalidRequest
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.api.messages import MAX_PARTS
+from tercet_gateway.api.transcript import Transcript, image_part, text_part
+from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most, by_type
+
+
+class _TextPart(BaseModel):
+    type: Literal["input_text", "output_text"]
+    text: str
+
+    def part(self) -> Json:
+        return text_part(self.text)
+
+
+class _RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+    def part(self) -> Json:
+        return text_part(self.refusal)
+
+
+class _ImagePart(BaseModel):
+    type: Literal["input_image"]
+    image_url: str  # there are no stored files for a `file_id` to name
+
+    def part(self) -> Json:
+        return image_part(self.image_url)
+
+
+_Part = Annotated[
+    Annotated[_TextPart, Tag("<input_text>")]
+    | Annotated[_TextPart, Tag("<output_text>")]
+    | Annotated[_RefusalPart, Tag("<refusal>")]
+    | Annotated[_ImagePart, Tag("<input_image>")],
+    by_type(),
+]
+_Content = Annotated[Text | Annotated[list[_Part], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+
+
+def _parts(content: _Content) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else [part.part() for part in content]
+
+
+class MessageItem(BaseModel):
+    type: Literal["message"] | None = None
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+    status: Literal["in_progress", "completed", "incomplete"] | None = None
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.say(self.role, _parts(self.content), joins=self.role != "user")
+
+
+class _ReasoningText(BaseModel):
+    text: str
+
+
+class ReasoningItem(BaseModel):
+    type: Literal["reasoning"]
+    content: Annotated[list[_ReasoningText], at_most(MAX_PARTS)] | None = None
+    summary: Annotated[list[_ReasoningText], at_most(MAX_PARTS)] | None = None
+
+    def add_to(self, transcript: Transcript) -> None:
+        for part in self.content or self.summary or ():
+            transcript.reason(part.text)
+
+
+class _CallItem(BaseModel):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.call(self.call_id, self.name, self.arguments)
+
+
+class _CallOutputItem(BaseModel):
+    type: Literal["function_call_output"]
+    call_id: str | None = None
+    output: _Content
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.result(self.call_id, _parts(self.output))
+
+
+def _refuse_reference(item: Any) -> Any:
+    if isinstance(item, dict) and item.get("type") == "item_reference":
+        message = "input holds an item_reference, and this server stores no items. Send each whole, with store: false."
+        raise InvalidRequest(message, param="input")
+    return item
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("<message>")]
+    | Annotated[ReasoningItem, Tag("<reasoning>")]
+    | Annotated[_CallItem, Tag("<function_call>")]
+    | Annotated[_CallOutputItem, Tag("<function_call_output>")],
+    by_type("message"),
+    BeforeValidator(_refuse_reference),
+]

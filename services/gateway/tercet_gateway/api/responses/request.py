@@ -1,0 +1,157 @@
+"""The body of `POST /v1/responses`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import Request
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from tercet.errors import InvalidRequest, quoted
+from tercet_gateway.api.chat import Effort
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.api.messages import MAX_MESSAGES
+from tercet_gateway.api.responses.items import Item, MessageItem, ReasoningItem
+from tercet_gateway.api.transcript import Transcript, TranscriptFields, function_tool, text_part
+from tercet_gateway.constraints import StructuredOutputs
+from tercet_gateway.request import GenerationRequest, Named
+from tercet_gateway.schema import TEXT_OR_LIST, Fields, Text, at_most, by_type, within
+from tercet_gateway.tools import MAX_TOOLS, ToolName
+
+_LOGPROBS = "message.output_text.logprobs"
+_UNFINISHED = ("in_progress", "incomplete")
+
+
+class _FunctionName(Fields):
+    type: Literal["function"]
+    name: ToolName
+
+
+class _FunctionTool(_FunctionName):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_functions(cls, tool: Any) -> Any:
+        if isinstance(tool, dict) and isinstance(kind := tool.get("type"), str) and kind != "function":
+            raise InvalidRequest(f"tools holds one of type {quoted(kind)}; only function is supported.", param="tools")
+        return tool
+
+
+class _AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_FunctionName], at_most(MAX_TOOLS)]
+
+
+_Chosen = Annotated[
+    Annotated[_FunctionName, Tag("<function>")] | Annotated[_AllowedTools, Tag("<allowed_tools>")], by_type()
+]
+_ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("<mode>")] | Annotated[_Chosen, Tag("<object>")],
+    Discriminator(lambda value: "<mode>" if isinstance(value, str) else "<object>"),
+]
+
+
+class _TextFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    description: str | None = None
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None  # a schema is always enforced
+
+    def rule(self) -> StructuredOutputs | None:
+        if self.type != "json_schema":
+            return StructuredOutputs.of(json_object=True) if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest("text.format of type json_schema needs a schema.", param="text.format")
+        return StructuredOutputs.of(json=self.json_schema)
+
+
+class _TextOptions(Fields):
+    format: _TextFormat = _TextFormat()
+    verbosity: Literal["medium"] | None = None
+
+
+class _ReasoningOptions(Fields):
+    effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: Literal["standard"] = "standard"
+
+
+class ResponsesRequest(TranscriptFields):
+    input: Annotated[Text | Annotated[list[Item], at_most(MAX_MESSAGES), Tag("<list>")], TEXT_OR_LIST] = []
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, within(1, param=True)] | None = None
+    tools: Annotated[list[_FunctionTool], at_most(MAX_TOOLS)] = []
+    tool_choice: _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: _TextOptions = _TextOptions()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
+    include: Annotated[list[str], at_most(64)] = []
+    top_logprobs: Annotated[int, within(0, param=True)] = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16)] = {}
+
+    _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = TranscriptFields._NOT_BUILT | {
+        **dict.fromkeys(("background", "prompt", "context_management", "moderation"), bool),
+        "prompt_cache_options": lambda options: isinstance(options, dict) and options.get("prewarm"),
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_state(cls, body: Any) -> Any:
+        for name in ("previous_response_id", "conversation") if isinstance(body, dict) else ():
+            if body.get(name) is not None:
+                message = f"{name} is not supported, since this server stores nothing. Send the earlier items in input."
+                raise InvalidRequest(message, param=name)
+        return body
+
+    def rules(self) -> dict[str, StructuredOutputs | None]:
+        return {"text.format": self.text.format.rule(), **super().rules()}
+
+    def to_request(self, http: Request) -> GenerationRequest:
+        items: list[Item] = (
+            [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        transcript = self._transcript(items)
+        unfinished = any(isinstance(last, MessageItem) and last.status in _UNFINISHED for last in items[-1:])
+        request = self.translate(
+            http,
+            "resp_",
+            transcript,
+            continues=unfinished and transcript.ends_in_assistant_text,
+            reasoning_effort=self.reasoning.effort,
+            logprobs=_LOGPROBS in self.include or bool(self.top_logprobs),
+            top_logprobs=self.top_logprobs,
+            parallel_tool_calls=self.parallel_tool_calls,
+            **self._chat_tools(),
+        )
+        return replace(request, max_tokens=Named.first(self, "max_output_tokens"))
+
+    def _transcript(self, items: list[Item]) -> Transcript:
+        transcript, first_reasoning = Transcript(), 0
+        if self.instructions:
+            transcript.say("system", [text_part(self.instructions)])
+        if self.reasoning.context == "current_turn":
+            asked = (place for place, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user")
+            first_reasoning = max(asked, default=0)
+        for place, item in enumerate(items):
+            if place >= first_reasoning or not isinstance(item, ReasoningItem):
+                item.add_to(transcript)
+        return transcript
+
+    def _chat_tools(self) -> Json:
+        tools, choice = self.tools, self.tool_choice
+        if isinstance(choice, _AllowedTools):
+            allowed = {tool.name for tool in choice.tools}
+            if unknown := allowed - {tool.name for tool in tools}:
+                message = f"tool_choice names {quoted(min(unknown))}, which is not in tools."
+                raise InvalidRequest(message, param="tool_choice")
+            tools, choice = [tool for tool in tools if tool.name in allowed], choice.mode
+        return {
+            "tools": [function_tool(tool.name, tool.description, tool.parameters) for tool in tools],
+            "tool_choice": choice if isinstance(choice, str) else function_tool(choice.name),
+        }

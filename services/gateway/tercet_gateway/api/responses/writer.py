@@ -1,0 +1,129 @@
+"""A generation as a response object, and as the events that build one."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import orjson
+from fastapi import Request
+
+from tercet.errors import RequestError
+from tercet_gateway.api import errors
+from tercet_gateway.api.block_writer import BlockWriter
+from tercet_gateway.api.dialect import Json
+from tercet_gateway.api.logprobs import LogprobWriter
+from tercet_gateway.api.responses.request import ResponsesRequest
+from tercet_gateway.generation import Generation
+from tercet_gateway.output.blocks import Block, Change, Grew, Opened
+from tercet_gateway.request import GenerationRequest
+
+_STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(
+        self, body: ResponsesRequest, http: Request, request: GenerationRequest, generation: Generation
+    ) -> None:
+        super().__init__(http, request, generation)
+        self._echo = {"id": request.id, "object": "response", "created_at": int(time.time()), **_echo(body, generation)}
+        self._numbers = itertools.count()
+        self._scorer = LogprobWriter(generation.plan.rules.vocabulary, tokens_as_ids=False)
+        # By block. The closing events repeat them four times, so each is encoded once.
+        self._logprobs: defaultdict[int, list[orjson.Fragment]] = defaultdict(list)
+
+    def opening(self) -> bytes:
+        response = self._response("in_progress")
+        return self.encode({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
+
+    def tell(self, change: Change) -> Iterator[Json]:
+        block = change.block
+        place: Json = {"item_id": self.block_id(_ID_PREFIXES[block.kind], block), "output_index": block.index}
+        place |= {} if block.kind == "call" else {"content_index": 0}
+        name = f"response.{_STREAMED_AS[block.kind]}"
+        if isinstance(change, Grew):
+            scored = [orjson.Fragment(orjson.dumps(one)) for one in self._scorer.chat(change.logprobs)["content"]]
+            self._logprobs[block.index] += scored
+            yield {"type": f"{name}.delta", **place, "delta": change.text, **_if_text(block, logprobs=scored)}
+        elif isinstance(change, Opened):
+            item: Json = self._item(block) | ({} if block.kind == "call" else {"content": []})
+            yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+            if block.kind != "call":
+                yield {"type": "response.content_part.added", **place, "part": self._part(block)}
+        else:
+            if block.kind == "call":
+                yield {"type": f"{name}.done", **place, "name": block.name, "arguments": block.text}
+            else:
+                scores = _if_text(block, logprobs=self._logprobs[block.index])
+                yield {"type": f"{name}.done", **place, "text": block.text, **scores}
+                yield {"type": "response.content_part.done", **place, "part": self._part(block)}
+            yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+
+    def closing(self) -> bytes:
+        response = self.body()
+        return self.encode([{"type": f"response.{response['status']}", "response": response}])
+
+    def failure(self, error: RequestError) -> bytes:
+        """OpenAI's types have the error's fields at the top, but its clients raise only if they are in `error`."""
+        fault = {"code": "invalid_prompt" if error.status == 400 else "server_error", "message": error.message}
+        told = {"type": "error", **fault, "param": error.param, **errors.envelope(self.http, error)}
+        return self.encode([told, {"type": "response.failed", "response": self._response("failed") | {"error": fault}}])
+
+    def body(self) -> Json:
+        usage, is_cut = self.generation.usage, self.blocks.finish_reason == "length"
+        return self._response("incomplete" if is_cut else "completed") | {
+            "completed_at": None if is_cut else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+
+    def encode(self, events: Iterable[Json]) -> bytes:
+        return super().encode(event | {"sequence_number": next(self._numbers)} for event in events)
+
+    def _response(self, status: str) -> Json:
+        unknown = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
+        return {**self._echo, "status": status, "output": [self._item(block) for block in self.blocks.all], **unknown}
+
+    def _item(self, block: Block) -> Json:
+        item = {"id": self.block_id(_ID_PREFIXES[block.kind], block), "status": _STATUSES[block.state]}
+        if block.kind == "call":
+            call = {"call_id": self.block_id("call", block), "name": block.name, "arguments": block.text}
+            return {"type": "function_call", **item, **call}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": [self._part(block)]}
+        return {"type": "message", **item, "role": "assistant", "content": [self._part(block)]}
+
+    def _part(self, block: Block) -> Json:
+        more = _if_text(block, annotations=[], logprobs=self._logprobs[block.index])
+        return {"type": _STREAMED_AS[block.kind], "text": block.text, **more}
+
+
+def _if_text(block: Block, **fields: object) -> Json:
+    return fields if block.kind == "text" else {}
+
+
+def _echo(body: ResponsesRequest, generation: Generation) -> Json:
+    """What a response repeats of its request. The sampling values are those that were used."""
+    sampling, choice = generation.plan.common.sampling, body.tool_choice
+    plain = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "top_logprobs", "truncation")
+    return {
+        "model": generation.plan.model.name,
+        **{name: getattr(body, name) for name in plain},
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p if sampling.HasField("top_p") else body.top_p or 1.0,
+        "tools": [dict(tool) for tool in body.tools],
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+        "text": body.text.model_dump(by_alias=True, exclude_none=True),
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "store": False,
+        "background": False,
+        "previous_response_id": None,
+    }

@@ -1,0 +1,82 @@
+"""A reply's blocks are the same however its tokens are grouped into updates."""
+
+import pytest
+
+from tercet.v1 import worker_pb2 as pb
+from tercet.v1.render_pb2 import GetVocabularyResponse
+from tercet.vocabulary import Vocabulary
+from tercet_gateway.output.blocks import Blocks, Closed, Grew, Opened
+from tercet_gateway.output.choice import StepwiseDecoder, TextRules
+from tests.parsers.cases import ANALYSIS, CASES, F_JSON, FINAL, G_JSON, HARMONY, HERMES, QWEN
+from tests.parsers.harness import ADDED, MARKER, SPECIAL, parser_for
+
+MARKERS = [*ADDED, *SPECIAL]
+BYTES = Vocabulary(
+    GetVocabularyResponse(
+        token_bytes=[*(bytes([byte]) for byte in range(256)), *(marker.encode() for marker in MARKERS)],
+        added_token_ids=range(256, 256 + len(MARKERS)),
+        special_token_ids=range(256 + len(ADDED), 256 + len(MARKERS)),
+    )
+)
+
+
+def blocks_of(text, rules, at_once, **text_rules):
+    """Each block's kind, name and text, and the tokens whose logprobs it has."""
+    parts = ([256 + MARKERS.index(part)] if part in MARKERS else part.encode() for part in MARKER.split(text))
+    token_ids = [token_id for part in parts for token_id in part]
+    decoder = StepwiseDecoder(0, TextRules(BYTES, **text_rules), parser_for(BYTES, **rules))
+    blocks, changes = Blocks(), []
+    for start in range(0, len(token_ids), at_once):
+        ids = token_ids[start : start + at_once]
+        update = pb.SequenceUpdate(token_ids=ids, logprobs=[pb.TokenLogprobs(token_ids=[one]) for one in ids])
+        update.finish_reason = pb.FINISH_REASON_LENGTH if start + at_once >= len(token_ids) else 0
+        changes += blocks.add(decoder.decode(update))
+        if blocks.finish_reason:
+            break
+    told = [(type(change), change.block.index) for change in changes]
+    assert told == [
+        (kind, block.index) for block in blocks.all for kind in (Opened, *[Grew] * len(block.pieces), Closed)
+    ]
+    grown = [change for change in changes if isinstance(change, Grew)]
+    return [
+        (
+            block.kind,
+            block.name,
+            block.text,
+            [one.token_ids[0] for g in grown if g.block is block for one in g.logprobs],
+        )
+        for block in blocks.all
+    ]
+
+
+@pytest.mark.parametrize(("rules", "text", "expected"), [case for case in CASES if case[1]])
+def test_blocks_hold_what_was_parsed_however_the_tokens_arrive(rules, text, expected):
+    blocks = blocks_of(text, rules, 1)
+    assert blocks == blocks_of(text, rules, 7) == blocks_of(text, rules, len(text))
+    joined = ["".join(own for kind, _, own, _ in blocks if kind == wanted) for wanted in ("reasoning", "text")]
+    assert (*joined, tuple((name, own) for kind, name, own, _ in blocks if kind == "call")) == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "expected"),
+    [
+        (
+            QWEN | HERMES,
+            f"<think>Hm</think>So<tool_call>{F_JSON}</tool_call>and<tool_call>{G_JSON}</tool_call>",
+            [("reasoning", "Hm"), ("text", "So"), ("call", '{"n": 1}'), ("text", "and"), ("call", "{}")],
+        ),
+        (
+            HARMONY,
+            f"<|channel|>commentary<|message|>First<|end|><|start|>assistant{ANALYSIS}{FINAL}Last",
+            [("text", "First"), ("reasoning", "Hm."), ("text", "Last")],
+        ),
+    ],
+)
+def test_blocks_keep_the_models_order(rules, text, expected):
+    assert [(kind, own) for kind, _, own, _ in blocks_of(text, rules, len(text))] == expected
+
+
+@pytest.mark.parametrize("at_once", [1, 100])
+def test_a_text_has_the_logprobs_of_its_own_tokens(at_once):
+    blocks = blocks_of("<think>Hm</think>né! more", QWEN, at_once, stop=(" m",))
+    assert blocks == [("reasoning", "", "Hm", []), ("text", "", "né!", list("né!".encode()))]
