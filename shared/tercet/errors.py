@@ -44,7 +44,7 @@ class PromptTooLong(InvalidRequest):
         advice: str = "shorten it, or set truncate_prompt_tokens",
     ) -> "PromptTooLong":
         limit = f"This model's maximum context length is {context_len} tokens, the reply included"
-        return cls(f"{limit}, and the prompt is too long at {size}; {advice}.", param=param)
+        return cls(f"{limit}. The prompt is too long: {size}; {advice}.", param=param)
 
 
 class MalformedRequest(RequestError):

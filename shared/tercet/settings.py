@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -28,6 +28,13 @@ def _parse_size(value: Any) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
         return int(float(match[1]) * (1000 if match[2].islower() else 1024) ** ("kmg".index(match[2].lower()) + 1))
     return value
+
+
+def _parse_object(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""it must be a JSON object, in quotes: '{{"key": 1}}' ({error})""") from None
 
 
 def _check_redis_url(url: str) -> str:
@@ -54,12 +61,12 @@ ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
 
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
-_Object = Annotated[
-    dict[str, Any], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
-]
+_Object = Annotated[dict[str, Any], BeforeValidator(_parse_object)]
 _Size = Annotated[PositiveInt, BeforeValidator(_parse_size)]
 _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+MOST_STOP_STRINGS = 64
+"""The ceiling of --max-stop-strings, since each is looked for after every token."""
 _ALWAYS_ON = "Accepted for vLLM's sake; this is always on"
 
 
@@ -217,6 +224,11 @@ class HttpSettings(RedisSettings):
     ssl_certfile: Path | None = _flag(None, "TLS certificate")
     max_body_bytes: _Size = _flag(8 << 20, "Largest request body", le=64 << 20)
     max_logprobs: int = _flag(20, "Most alternatives for each token; -1 allows the whole vocabulary", ge=-1)
+    max_stop_strings: PositiveInt = Field(
+        default_factory=lambda: cast(int, os.environ.get("VLLM_MAX_STOP_STRINGS") or 4),  # defaults are validated too
+        description=f"Most strings in `stop`, up to {MOST_STOP_STRINGS}; by default VLLM_MAX_STOP_STRINGS, or 4",
+        le=MOST_STOP_STRINGS,
+    )
     max_num_queued_reqs: _Size = _flag(32768, "Most unfinished sequences for each model")
     max_num_queued_tokens: _Size = _flag(16 << 20, "Refuse requests while a model has this many tokens to prefill")
     seed: int | None = _flag(None, "Make the seeds picked for requests that have none repeat from start to start")

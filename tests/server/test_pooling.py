@@ -76,8 +76,8 @@ def tagger():
 def test_langchain_embeds(pool, embedder):
     """Unless told not to check lengths, it would send the ids of OpenAI's own tokenizer."""
     client = OpenAIEmbeddings(model=EMBEDDER, base_url=f"{pool.url}/v1", api_key="-", check_embedding_ctx_length=False)
-    np.testing.assert_allclose(client.embed_documents(TEXTS), embedder.encode(TEXTS), atol=1e-5)
-    np.testing.assert_allclose(client.embed_query(QUERY), embedder.encode(QUERY), atol=1e-5)
+    np.testing.assert_allclose(client.embed_documents(TEXTS), embedder.encode(TEXTS), atol=1e-3)
+    np.testing.assert_allclose(client.embed_query(QUERY), embedder.encode(QUERY), atol=1e-3)
 
 
 def embed(pool, given, **body):

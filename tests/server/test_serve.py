@@ -136,6 +136,7 @@ def flagged(tmp_path_factory):
             0.1,
         ),
         *("--allowed-origins", '["https://app.example"]', "--root-path", "/llm", "--disable-playground"),
+        *("--max-stop-strings", 6),
     ]
     with serve(tmp_path_factory.mktemp("flagged"), *flags, environment={"TERCET_MAX_BODY_BYTES": "10k"}) as server:
         server.http.headers["Authorization"] = "Bearer new"
@@ -166,6 +167,15 @@ def test_names_and_defaults(flagged):
     assert replies[1]["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
     assert flagged.http.post("/v1/completions", json={"prompt": "a", "model": CHAT_MODEL}).status_code == 404
     assert "10000 bytes" in flagged.http.post("/v1/completions", json={"prompt": "a" * 10000}).text
+
+
+def test_more_stop_strings(flagged):
+    stops = [*"#$%&@", " of"]
+    assert (
+        flagged.chat("What is the capital of France?", stop=stops)["choices"][0]["message"]["content"] == "The capital"
+    )
+    refusal = flagged.http.post("/v1/completions", json={"prompt": "a", "stop": [*stops, "!"]})
+    assert refusal.json()["error"]["message"] == "stop has 7 strings; the most is 6 (--max-stop-strings)."
 
 
 def test_every_logprob(flagged):

@@ -263,7 +263,9 @@ def test_anthropics_client_is_known_by_its_key_and_meets_the_same_limits(three):
     with pytest.raises(anthropic.AuthenticationError):
         anthropic_client(three[0], key("nobody")).messages.create(**body)
     client = anthropic_client(three[0], key("claude"))
-    usage = client.with_options(auth_token="for another service").messages.create(**body).usage
+    # This client sends its key as a bearer token, and earlier ones in x-api-key.
+    earlier = client.with_options(auth_token="for another service", default_headers={"X-Api-Key": key("claude")})
+    usage = earlier.messages.create(**body).usage
     response = ask(three[0], "claude", "/v1/responses", input="Hi", max_output_tokens=3).json()
     used = usage.input_tokens + usage.output_tokens + response["usage"]["total_tokens"]
     assert three[0].metric("tercet:tenant_tokens_total", tenant="claude") == used

@@ -1,18 +1,20 @@
 """The ASGI application."""
 
+from collections.abc import Iterator
+
+from fastapi import APIRouter, FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet import __version__
+from tercet.settings import GatewaySettings
 from tercet_gateway.api import (
     adapters,
     batch,
     chat,
     completions,
     derender,
-    door,
-    errors,
     fleet_view,
     generate,
     openapi,
@@ -26,6 +28,7 @@ from tercet_gateway.api.decisions import routes as decisions
 from tercet_gateway.api.pooling import routes as pooling
 from tercet_gateway.api.responses import routes as responses
 from tercet_gateway.gateway import Gateway
+from tercet_gateway.web import door, errors
 
 _MODULES = (
     *(chat, batch, completions, responses, anthropic, render, generate, derender, tokenize),
@@ -38,6 +41,15 @@ _EXPOSED_HEADERS = [
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
+    app: ASGIApp = build_api(gateway)
+    if origins := gateway.settings.allowed_origins:
+        app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
+    routes = (route for router in _routers(gateway.settings) for route in router.routes)
+    paths = {route.path for route in routes if isinstance(route, Route)}
+    return door.Outcomes(_closing_while_draining(app, gateway), gateway, paths)
+
+
+def build_api(gateway: Gateway) -> FastAPI:
     settings = gateway.settings
     api = openapi.Api(
         title="Tercet",
@@ -55,22 +67,18 @@ def create_app(gateway: Gateway) -> ASGIApp:
     )
     api.state.settings = settings
     errors.install(api)
-    routers = [module.router for module in _MODULES]
-    if settings.enable_tokenizer_info_endpoint:
-        routers.append(tokenize.info_router)
-    if not settings.disable_playground:
-        routers.append(playground.router)
-    for router in routers:
+    for router in _routers(settings):
         api.include_router(router)
     api.add_middleware(door.Door, gateway)
+    return api
 
-    app: ASGIApp = api
-    if settings.allowed_origins:
-        app = CORSMiddleware(
-            app, settings.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
-        )
-    paths = {route.path for router in routers for route in router.routes if isinstance(route, Route)}
-    return door.Outcomes(_closing_while_draining(app, gateway), gateway, paths)
+
+def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
+    yield from (module.router for module in _MODULES)
+    if settings.enable_tokenizer_info_endpoint:
+        yield tokenize.info_router
+    if not settings.disable_playground:
+        yield playground.router
 
 
 def _closing_while_draining(app: ASGIApp, gateway: Gateway) -> ASGIApp:

@@ -11,7 +11,7 @@ from tercet_gateway.telemetry.metrics import Metrics
 class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings, self.fleet, self.admission = settings, Fleet(settings), Admission(settings)
-        self.planner = Planner(self.fleet, settings.max_logprobs, settings.seed)
+        self.planner = Planner(self.fleet, settings)
         self.metrics = Metrics(self.fleet, self.admission)
         self.in_progress = 0
         self.bulk_bytes = 0  # of the images and embeddings that admitted requests hold

@@ -42,6 +42,16 @@ class Usage:
             usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
         return usage
 
+    def to_responses_json(self) -> dict[str, object]:
+        """As OpenAI's newer APIs name the same counts."""
+        return {
+            "input_tokens": self.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens or 0},
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+
 
 class _Choice:
     __slots__ = ("cached_tokens", "decoder", "index", "output", "prompt_tokens", "record", "unread_tokens")

@@ -8,7 +8,8 @@ from functools import cached_property
 import orjson
 
 from tercet import prompts, reasoning
-from tercet.errors import InvalidRequest
+from tercet.errors import InvalidRequest, MalformedRequest
+from tercet.settings import HttpSettings
 from tercet.v1 import render_pb2, worker_pb2
 from tercet_gateway import sampling
 from tercet_gateway.fields import MAX_SEQUENCES
@@ -78,15 +79,18 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, fleet: Fleet, max_logprobs: int, seed: int | None) -> None:
-        self._fleet, self._max_logprobs, self._seeds = fleet, max_logprobs, random.Random(seed)
+    def __init__(self, fleet: Fleet, settings: HttpSettings) -> None:
+        self._fleet, self._settings, self._seeds = fleet, settings, random.Random(settings.seed)
 
     async def plan(self, request: GenerationRequest, model: Model, embed_rows: Sequence[int] = ()) -> Plan:
         fields = request.fields
         if (choices := len(request.prompts) * fields.n) > MAX_SEQUENCES:
             raise InvalidRequest(f"n times the number of prompts is {choices}; the most is {MAX_SEQUENCES}.")
+        if len(fields.stop) > (most := max(self._settings.max_stop_strings, request.stop_strings_allowed)):
+            message = f"stop has {len(fields.stop)} strings; the most is {most} (--max-stop-strings)."
+            raise MalformedRequest(message, param="body.stop")  # as any list that is too long is
         common = worker_pb2.Sequence(
-            sampling=sampling.sampling(request, model, self._max_logprobs),
+            sampling=sampling.sampling(request, model, self._settings.max_logprobs),
             adapter=model.adapter,
         )
         rules = sampling.text_rules(request, model)

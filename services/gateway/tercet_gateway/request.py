@@ -67,6 +67,7 @@ class GenerationRequest:
     reasoning: Reasoning.ValueType = REASONING_ENDED
     reading: Reading | None = None
     stepwise: bool = False  # its deltas keep their `steps`
+    stop_strings_allowed: int = 0  # by its API, whatever --max-stop-strings is
     model_defaults: bool = True
     opening: Conversation | None = None
 

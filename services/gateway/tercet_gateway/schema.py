@@ -21,6 +21,7 @@ from pydantic import (
 
 from tercet.errors import InvalidRequest
 
+Json = dict[str, Any]
 INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
 
 
@@ -41,14 +42,14 @@ def at_most(count: int) -> Any:
     return Field(max_length=count, fail_fast=True)
 
 
-def by_type(default: str | None = None) -> Discriminator:
+def by_type(default: str | None = None, **error: Any) -> Discriminator:
     """For a union of objects whose branches have their `type`, in angle brackets, as their tag."""
 
     def tag(value: Any) -> str | None:
         kind = value.get("type") or default if isinstance(value, dict) else None
         return f"<{kind}>" if isinstance(kind, str) else None
 
-    return Discriminator(tag)
+    return Discriminator(tag, **error)
 
 
 TEXT_OR_LIST = Discriminator(lambda value: "<list>" if isinstance(value, list) else "<text>")

@@ -68,5 +68,5 @@ class Tokenizer(ABC):
             if limits.only_tokenizing:
                 message = f"{field} has {len(text)} characters, too many for {limits.context_len} tokens."
                 raise InvalidRequest(message, param="input_text")
-            raise PromptTooLong.of(limits.context_len, f"{len(text)} characters", param="input_text")
+            raise PromptTooLong.of(limits.context_len, f"{field} gives {len(text)} characters", param="input_text")
         return text

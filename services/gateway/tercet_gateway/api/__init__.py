@@ -1,1 +1,1 @@
-"""HTTP: one module for each dialect, each a thin translation to one request and from one stream of deltas."""
+"""The routes: a module or package for each API, which translates to one request and from one stream of deltas."""

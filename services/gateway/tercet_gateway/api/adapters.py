@@ -10,11 +10,11 @@ from starlette.exceptions import HTTPException
 
 from tercet.errors import AdapterRefused, NotFound, Unavailable, quoted
 from tercet.v1.worker_pb2 import LoadAdapter, UpdateAdaptersRequest
-from tercet_gateway.api import door
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.worker_stream import WorkerStream
 from tercet_gateway.schema import Fields
+from tercet_gateway.web import door
+from tercet_gateway.web.body import JsonRoute
 
 router = APIRouter(route_class=JsonRoute)
 

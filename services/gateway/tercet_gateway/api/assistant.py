@@ -4,10 +4,10 @@ import secrets
 import string
 from collections.abc import Iterable
 
-from tercet_gateway.api.dialect import Json
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.output.parsers.base import CallDelta
 from tercet_gateway.planning import Plan
+from tercet_gateway.schema import Json
 
 
 class MessageWriter:

@@ -6,13 +6,12 @@ from fastapi import APIRouter, Request, Response
 
 from tercet.errors import InvalidRequest
 from tercet_gateway.api import chunks
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ChatDialect, ChatFields
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.messages import Messages
+from tercet_gateway.api.chat_messages import Messages
 from tercet_gateway.output.choice import Delta
-from tercet_gateway.schema import at_most
+from tercet_gateway.schema import Json, at_most
 from tercet_gateway.tools import Tools
+from tercet_gateway.web.body import JsonRoute
 
 router = APIRouter(route_class=JsonRoute)
 

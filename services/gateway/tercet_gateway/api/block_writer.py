@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import orjson
 from fastapi import Request, Response
 
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.errors import json_response
-from tercet_gateway.api.writer import Writer
 from tercet_gateway.generation import Generation
 from tercet_gateway.output.blocks import Block, Blocks, Change
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.schema import Json
+from tercet_gateway.web.errors import json_response
+from tercet_gateway.web.writer import Writer
 
 
 class BlockWriter(Writer):

@@ -9,18 +9,19 @@ from pydantic import model_validator
 
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_UNSPECIFIED, ChatOptions, ToolChoice
-from tercet_gateway.api import chunks, headers
+from tercet_gateway.api import chunks
 from tercet_gateway.api.assistant import MessageWriter
-from tercet_gateway.api.body import JsonRoute
-from tercet_gateway.api.dialect import Dialect, Json
-from tercet_gateway.api.messages import Message, Messages, text_of, to_conversation
+from tercet_gateway.api.chat_messages import Message, Messages, text_of, to_conversation
+from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.constraints import Structured
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import Conversation, GenerationRequest, Named, Reading
-from tercet_gateway.schema import INT32, at_most, within
+from tercet_gateway.schema import INT32, Json, at_most, within
 from tercet_gateway.tools import ToolFields, Tools
+from tercet_gateway.web import headers
+from tercet_gateway.web.body import JsonRoute
 
 router = APIRouter(route_class=JsonRoute)
 

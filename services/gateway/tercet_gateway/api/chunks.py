@@ -9,16 +9,17 @@ import orjson
 from fastapi import Request, Response
 
 from tercet.errors import RequestError
-from tercet_gateway.api import errors, headers
-from tercet_gateway.api.dialect import Dialect, Json
-from tercet_gateway.api.reply import Reply
-from tercet_gateway.api.writer import Writer, is_large
+from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.fields import StreamOptions
 from tercet_gateway.generation import Generation, Usage
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.output.parsers.base import Parsed
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.schema import Json
+from tercet_gateway.web import errors, headers
+from tercet_gateway.web.reply import Reply
+from tercet_gateway.web.writer import Writer, is_large
 
 _BLANK = secrets.token_hex(16)  # no caller can know it, so it is nowhere else in an event
 _DONE = b"data: [DONE]\n\n"

@@ -8,15 +8,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Discriminator, Tag, model_validator
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api import chunks, headers
-from tercet_gateway.api.body import JsonRoute
-from tercet_gateway.api.dialect import Dialect, Json
-from tercet_gateway.api.messages import decode_embeds
+from tercet_gateway.api import chunks
+from tercet_gateway.api.chat_messages import decode_embeds
+from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import GenerationRequest, Named, Source
-from tercet_gateway.schema import ANY_LENGTH, ONE_OR_MANY, TokenIds, within
+from tercet_gateway.schema import ANY_LENGTH, ONE_OR_MANY, Json, TokenIds, within
+from tercet_gateway.web import headers
+from tercet_gateway.web.body import JsonRoute
 
 router = APIRouter(route_class=JsonRoute)
 

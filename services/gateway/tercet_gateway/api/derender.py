@@ -11,12 +11,10 @@ from pydantic import Field, WithJsonSchema, model_validator
 from tercet.errors import InvalidRequest
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway import sampling
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ChatDialect, ChatRequest
 from tercet_gateway.api.chunks import whole_body
 from tercet_gateway.api.completions import CompletionDialect, CompletionRequest
 from tercet_gateway.api.dialect import Dialect
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.fields import MAX_SEQUENCES, SamplingFields
 from tercet_gateway.generation import Usage
 from tercet_gateway.output.choice import Delta
@@ -24,6 +22,8 @@ from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import GenerationRequest, Named
 from tercet_gateway.schema import ANY_LENGTH, INT32, Fields, TokenIds, at_most
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.errors import json_response
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tercet.v1.render_pb2 import Prompt
 from tercet_gateway.api.logprobs import LogprobWriter
@@ -11,8 +11,7 @@ from tercet_gateway.inputs import shown_ids
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import GenerationRequest
-
-Json = dict[str, Any]
+from tercet_gateway.schema import Json
 
 
 class Dialect(ABC):

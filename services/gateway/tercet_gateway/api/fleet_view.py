@@ -4,12 +4,12 @@ from fastapi import APIRouter, Request, Response
 
 from tercet import __version__
 from tercet.v1.model_pb2 import ModelCard
-from tercet_gateway.api import door
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.fleet.model import task_name
 from tercet_gateway.fleet.occupancy import Occupancy
 from tercet_gateway.gateway import Gateway
+from tercet_gateway.schema import Json
+from tercet_gateway.web import door
+from tercet_gateway.web.errors import json_response
 
 router = APIRouter()
 

@@ -8,18 +8,19 @@ from pydantic import model_validator
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_UNSPECIFIED
 from tercet_gateway import sampling
-from tercet_gateway.api import chunks, headers
+from tercet_gateway.api import chunks
 from tercet_gateway.api.assistant import MessageWriter
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ThinkingBudget
-from tercet_gateway.api.dialect import Dialect, Json
+from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.fields import SamplingFields
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import GenerationRequest, Named, Reading
-from tercet_gateway.schema import Fields, TokenIds, within
+from tercet_gateway.schema import Fields, Json, TokenIds, within
 from tercet_gateway.tools import ToolFields
+from tercet_gateway.web import headers
+from tercet_gateway.web.body import JsonRoute
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from tercet_gateway.api import door, errors, generate
-from tercet_gateway.api.dialect import Json
+from tercet_gateway.api import generate
+from tercet_gateway.schema import Json
+from tercet_gateway.web import door, errors
 
 _ERRORS = {
     "400": "The request is malformed, or breaks a rule",

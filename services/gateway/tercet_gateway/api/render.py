@@ -6,14 +6,14 @@ from fastapi import APIRouter, Request, Response
 
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import ChatRequest
 from tercet_gateway.api.completions import CompletionRequest
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.schema import Json
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.errors import json_response
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -9,9 +9,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tercet import __version__
 from tercet.v1.model_pb2 import ModelCard
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.fleet.model import task_name
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web.errors import json_response
 
 router = APIRouter()
 

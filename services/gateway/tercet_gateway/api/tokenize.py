@@ -8,17 +8,16 @@ from fastapi import APIRouter, Request, Response
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED, Prompt, PromptLimits
 from tercet_gateway import sampling
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.chat import TemplateFields
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.errors import json_response
-from tercet_gateway.api.messages import Messages, to_conversation
+from tercet_gateway.api.chat_messages import Messages, to_conversation
 from tercet_gateway.fleet.fleet import ANY_TASK
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.inputs import Inputs, shown_ids
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest, Source
-from tercet_gateway.schema import INT32, Fields, TokenIds
+from tercet_gateway.schema import INT32, Fields, Json, TokenIds
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.errors import json_response
 
 router = APIRouter(route_class=JsonRoute)
 info_router = APIRouter()

@@ -6,12 +6,12 @@ from typing import Any, cast
 from fastapi import Request
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api import headers
 from tercet_gateway.api.chat import ChatFields, ThinkingBudget
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.messages import Message
+from tercet_gateway.api.chat_messages import Message
 from tercet_gateway.fields import ChoiceFields
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.schema import Json
+from tercet_gateway.web import headers
 
 
 def text_part(text: str) -> Json:

@@ -71,7 +71,7 @@ class Images:
             raise refusal(f"The images make at least {sum(counts)} tiles, and a request may have {most}; {_ADVICE}.")
         tiles = max((sum(counts[index] for index in shown) for shown in prompts), default=0)
         if (rows := tiles * self._spec.rows_per_tile) >= limits.context_len:
-            size = f"at least {rows} tokens of images"
+            size = f"its images give at least {rows} tokens"
             raise PromptTooLong.of(limits.context_len, size, param="input_tokens", advice=_ADVICE)
 
     def _token_ids(self, text: str, first_tile: int) -> list[int]:

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Tag
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.messages import MAX_PARTS
+from tercet_gateway.api.chat_messages import MAX_PARTS
 from tercet_gateway.api.transcript import Transcript, image_part, text_part
-from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most, by_type
+from tercet_gateway.schema import TEXT_OR_LIST, Json, Text, at_most, by_type
 
 # Claude Code opens its system text with a line that differs in every request, so that no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")

@@ -1,6 +1,7 @@
 """The bodies of `POST /v1/messages` and `/v1/messages/count_tokens`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fastapi import Request
@@ -9,15 +10,16 @@ from pydantic import Field, model_validator
 from tercet.errors import InvalidRequest, quoted
 from tercet_gateway.api.anthropic.content import System, Turn, add_system
 from tercet_gateway.api.chat import Effort
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.messages import MAX_MESSAGES
+from tercet_gateway.api.chat_messages import MAX_MESSAGES
 from tercet_gateway.api.transcript import Transcript, TranscriptFields, function_tool
 from tercet_gateway.constraints import StructuredOutputs
 from tercet_gateway.fields import NONE_EMPTY, Texts
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.request import GenerationRequest
-from tercet_gateway.schema import INT32, Fields, at_most, within
+from tercet_gateway.schema import INT32, Fields, Json, at_most, within
 from tercet_gateway.tools import MAX_TOOLS, ToolName
+
+_MAX_STOP_SEQUENCES = 16
 
 
 class _CustomTool(Fields):
@@ -126,7 +128,10 @@ class CountRequest(TranscriptFields):
 
 class MessagesRequest(CountRequest):
     max_tokens: Annotated[int, within(0)]
-    stop_sequences: Annotated[Texts, at_most(16), NONE_EMPTY] = []
+    stop_sequences: Annotated[Texts, at_most(_MAX_STOP_SEQUENCES), NONE_EMPTY] = []
+
+    def to_request(self, http: Request, model: Model) -> GenerationRequest:
+        return replace(super().to_request(http, model), stop_strings_allowed=_MAX_STOP_SEQUENCES)
 
     def _in_chat(self, model: Model) -> Json:
         # It is required, so clients send a large one whatever the model. And 0 asks for the prompt to be cached, which

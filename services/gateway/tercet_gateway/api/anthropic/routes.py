@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request, Response
 
 from tercet_gateway.api.anthropic.request import CountRequest, MessagesRequest
 from tercet_gateway.api.anthropic.writer import AnthropicWriter
-from tercet_gateway.api.body import JsonRoute
-from tercet_gateway.api.errors import json_response
-from tercet_gateway.api.reply import Reply
 from tercet_gateway.api.tokenize import count_prompt
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.errors import json_response
+from tercet_gateway.web.reply import Reply
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -8,13 +8,13 @@ import pydantic_core
 from fastapi import Request
 
 from tercet.errors import RequestError
-from tercet_gateway.api import errors
 from tercet_gateway.api.block_writer import BlockWriter
-from tercet_gateway.api.dialect import Json
 from tercet_gateway.generation import Generation, Usage
 from tercet_gateway.output.blocks import Block, Change, Grew, Opened
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.schema import Json
+from tercet_gateway.web import errors
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),

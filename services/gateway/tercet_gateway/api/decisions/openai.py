@@ -1,6 +1,5 @@
 """The OpenAI Decisions dialect."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Request, Response
@@ -8,7 +7,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field
 from typing_extensions import TypedDict
 
 from tercet.errors import quoted
-from tercet_gateway.api import headers
 from tercet_gateway.api.decisions.questions import (
     CHOICE,
     SCORE,
@@ -20,18 +18,14 @@ from tercet_gateway.api.decisions.questions import (
 )
 from tercet_gateway.api.decisions.reading import Answer, Findings, Inquiry
 from tercet_gateway.api.decisions.schema import FEW_FIELDS, Joint, few_fields
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.fields import RequestFields
-from tercet_gateway.schema import at_most
+from tercet_gateway.schema import TEXT_OR_LIST, Json, at_most, by_type
+from tercet_gateway.web import headers
+from tercet_gateway.web.errors import json_response
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _InputText = Annotated[str, Field(max_length=10 << 20)]
 _Text = Annotated[str, Field(max_length=1 << 20)]
-
-
-def _text_unless(other: type) -> Callable[[Any], str]:
-    return lambda value: "<other>" if isinstance(value, other) else "<text>"
 
 
 @with_config(_STRICT)
@@ -46,8 +40,8 @@ class _InputMessage(TypedDict):
     role: Literal["user"]
     content: Annotated[
         Annotated[_InputText, Tag("<text>")]
-        | Annotated[list[Annotated[_InputPart, FEW_FIELDS]], at_most(1 << 14), Tag("<other>")],
-        Discriminator(_text_unless(list)),
+        | Annotated[list[Annotated[_InputPart, FEW_FIELDS]], at_most(1 << 14), Tag("<list>")],
+        TEXT_OR_LIST,
     ]
 
 
@@ -62,7 +56,8 @@ class _Strict(BaseModel):
 
 class _Choice(_Strict):
     value: Annotated[
-        Annotated[_Text, Tag("<text>")] | Annotated[bool, Tag("<other>")], Discriminator(_text_unless(bool))
+        Annotated[_Text, Tag("<text>")] | Annotated[bool, Tag("<bool>")],
+        Discriminator(lambda value: "<bool>" if isinstance(value, bool) else "<text>"),
     ]
     description: _Text | None = None
 
@@ -126,16 +121,11 @@ class _ScoreQuestion(_Question):
         return {"score": answer.score, "probabilities": shares, "confidence": answer.confidence}
 
 
-def _type_tag(value: Any) -> str | None:
-    return f"<{kind}>" if isinstance(value, dict) and isinstance(kind := value.get("type"), str) else None
-
-
 _AnyQuestion = Annotated[
     Annotated[_Predicate, Tag("<predicate>")]
     | Annotated[_ChoiceQuestion, Tag("<choice>")]
     | Annotated[_ScoreQuestion, Tag("<score>")],
-    Discriminator(
-        _type_tag,
+    by_type(
         custom_error_type="question_type",
         custom_error_message="A question is an object whose type is predicate, choice or score",
     ),
@@ -146,8 +136,8 @@ class DecisionsRequest(_Strict):
     model: _Text
     input: Annotated[
         Annotated[_InputText, Tag("<text>")]
-        | Annotated[list[Annotated[_InputMessage, FEW_FIELDS]], at_most(1 << 17), Tag("<other>")],
-        Discriminator(_text_unless(list)),
+        | Annotated[list[Annotated[_InputMessage, FEW_FIELDS]], at_most(1 << 17), Tag("<list>")],
+        TEXT_OR_LIST,
     ]
     questions: Annotated[list[_AnyQuestion], at_most(200), Field(min_length=1)]
     safety_identifier: Annotated[str, Field(max_length=128)] | None = None
@@ -172,15 +162,7 @@ class DecisionsRequest(_Strict):
             | question.written(answer)
             for question, answer in zip(self.questions, findings.answers, strict=True)
         ]
-        counted = findings.usage
-        usage = {
-            "input_tokens": counted.prompt_tokens,
-            "output_tokens": counted.completion_tokens,
-            "total_tokens": counted.prompt_tokens + counted.completion_tokens,
-            "input_tokens_details": {"cached_tokens": counted.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens_details": {"reasoning_tokens": 0},
-        }
-        return json_response({"model": findings.model, "answers": answers, "usage": usage})
+        return json_response({"model": findings.model, "answers": answers, "usage": findings.usage.to_responses_json()})
 
 
 def _text_of(message: _InputMessage) -> str:

@@ -2,12 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
-from tercet_gateway.api.body import JsonRoute
 from tercet_gateway.api.decisions.openai import DecisionsRequest
 from tercet_gateway.api.decisions.reading import read
 from tercet_gateway.api.decisions.systemone import SystemOneRequest
-from tercet_gateway.api.reply import Attended
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.reply import Attended
 
 router = APIRouter(route_class=JsonRoute)
 

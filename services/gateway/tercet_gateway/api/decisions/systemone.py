@@ -9,15 +9,14 @@ from fastapi import Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from tercet.errors import InvalidRequest, quoted
-from tercet_gateway.api import headers
 from tercet_gateway.api.decisions import questions
 from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Option, Question, as_text
 from tercet_gateway.api.decisions.reading import Answer, Findings, Inquiry
 from tercet_gateway.api.decisions.schema import Joint, few_fields
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.fields import RequestFields
-from tercet_gateway.schema import at_most
+from tercet_gateway.schema import Json, at_most
+from tercet_gateway.web import headers
+from tercet_gateway.web.errors import json_response
 
 _Urls = Annotated[list[str], at_most(1024)]
 

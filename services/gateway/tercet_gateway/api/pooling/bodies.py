@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Discriminator, Tag, ValidationInfo, model_v
 from typing_extensions import TypedDict
 
 from tercet.errors import InvalidRequest, quoted
-from tercet_gateway.api.messages import Message, Messages
+from tercet_gateway.api.chat_messages import Message, Messages
 from tercet_gateway.fields import RequestFields
 from tercet_gateway.schema import ANY_LENGTH, INT32, TokenIds, at_most, within
 

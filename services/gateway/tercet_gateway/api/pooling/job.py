@@ -15,13 +15,13 @@ from tercet.v1.model_pb2 import TASK_EMBED, TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBE
 from tercet.v1.pooling_pb2_grpc import PoolingRenderStub
 from tercet.v1.worker_pb2 import PoolInput
 from tercet_gateway import sampling
-from tercet_gateway.api import headers
 from tercet_gateway.api.chat import TemplateFields
-from tercet_gateway.api.messages import Message
+from tercet_gateway.api.chat_messages import Message
 from tercet_gateway.api.pooling.bodies import CommonFields, InputFields
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import PoolingRequest
+from tercet_gateway.web import headers
 
 RENDER_TIMEOUT_S = 60
 

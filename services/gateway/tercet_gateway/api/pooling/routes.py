@@ -7,8 +7,6 @@ from fastapi import APIRouter, Request, Response
 
 from tercet.errors import InvalidRequest, Unsupported, quoted
 from tercet.v1.model_pb2 import TASK_CLASSIFY, TASK_EMBED, TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED
-from tercet_gateway.api.body import JsonRoute
-from tercet_gateway.api.errors import json_response
 from tercet_gateway.api.pooling import encodings, plugin, scoring
 from tercet_gateway.api.pooling.bodies import (
     EmbeddingsBody,
@@ -19,8 +17,10 @@ from tercet_gateway.api.pooling.bodies import (
     VectorFields,
 )
 from tercet_gateway.api.pooling.job import Job, count_tokens
-from tercet_gateway.api.reply import Attended
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.errors import json_response
+from tercet_gateway.web.reply import Attended
 
 router = APIRouter(route_class=JsonRoute)
 

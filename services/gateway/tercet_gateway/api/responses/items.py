@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Tag
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.messages import MAX_PARTS
+from tercet_gateway.api.chat_messages import MAX_PARTS
 from tercet_gateway.api.transcript import Transcript, image_part, text_part
-from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most, by_type
+from tercet_gateway.schema import TEXT_OR_LIST, Json, Text, at_most, by_type
 
 
 class _TextPart(BaseModel):

@@ -9,13 +9,12 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from tercet.errors import InvalidRequest, quoted
 from tercet_gateway.api.chat import Effort
-from tercet_gateway.api.dialect import Json
-from tercet_gateway.api.messages import MAX_MESSAGES
+from tercet_gateway.api.chat_messages import MAX_MESSAGES
 from tercet_gateway.api.responses.items import Item, MessageItem, ReasoningItem
 from tercet_gateway.api.transcript import Transcript, TranscriptFields, function_tool, text_part
 from tercet_gateway.constraints import StructuredOutputs
 from tercet_gateway.request import GenerationRequest, Named
-from tercet_gateway.schema import TEXT_OR_LIST, Fields, Text, at_most, by_type, within
+from tercet_gateway.schema import TEXT_OR_LIST, Fields, Json, Text, at_most, by_type, within
 from tercet_gateway.tools import MAX_TOOLS, ToolName
 
 _LOGPROBS = "message.output_text.logprobs"

@@ -4,15 +4,15 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from tercet_gateway.api.body import JsonRoute
-from tercet_gateway.api.errors import json_response
-from tercet_gateway.api.reply import Reply
 from tercet_gateway.api.responses import truncation
 from tercet_gateway.api.responses.request import ResponsesRequest
 from tercet_gateway.api.responses.writer import ResponseWriter
 from tercet_gateway.api.tokenize import count_prompt
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.web.body import JsonRoute
+from tercet_gateway.web.errors import json_response
+from tercet_gateway.web.reply import Reply
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -9,14 +9,14 @@ import orjson
 from fastapi import Request
 
 from tercet.errors import RequestError
-from tercet_gateway.api import errors
 from tercet_gateway.api.block_writer import BlockWriter
-from tercet_gateway.api.dialect import Json
 from tercet_gateway.api.logprobs import LogprobWriter
 from tercet_gateway.api.responses.request import ResponsesRequest
 from tercet_gateway.generation import Generation
 from tercet_gateway.output.blocks import Block, Change, Grew, Opened
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.schema import Json
+from tercet_gateway.web import errors
 
 _STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -72,17 +72,11 @@ class ResponseWriter(BlockWriter):
         return self.encode([told, {"type": "response.failed", "response": self._response("failed") | {"error": fault}}])
 
     def body(self) -> Json:
-        usage, is_cut = self.generation.usage, self.blocks.finish_reason == "length"
+        is_cut = self.blocks.finish_reason == "length"
         return self._response("incomplete" if is_cut else "completed") | {
             "completed_at": None if is_cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
+            "usage": self.generation.usage.to_responses_json(),
         }
 
     def encode(self, events: Iterable[Json]) -> bytes:

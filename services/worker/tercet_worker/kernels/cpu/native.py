@@ -12,7 +12,6 @@ from numba.extending import lower_builtin
 
 # These name what a value is inside a kernel, where Numba does the type checking.
 Floats: TypeAlias = Any
-Halves: TypeAlias = Any
 Ints: TypeAlias = Any
 Record: TypeAlias = Any
 # And these, what it is while a primitive emits its code.

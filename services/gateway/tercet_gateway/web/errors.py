@@ -56,7 +56,7 @@ def error_response(request: Request, error: RequestError) -> Response:
 def unauthorized(request: Request) -> Response:
     body: dict[str, Any] = {"error": "Unauthorized"}
     if is_anthropic(route_of(request.scope)):
-        body = _envelope(request, "The key in x-api-key is missing or wrong.", "", None, 401)
+        body = _envelope(request, "The API key is missing or wrong.", "", None, 401)
     return json_response(body, 401, {"WWW-Authenticate": "Bearer"})
 
 

@@ -6,11 +6,11 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from tercet.lifecycle import first_of
-from tercet_gateway.api.event_stream import EventStream
-from tercet_gateway.api.writer import Writer
 from tercet_gateway.generation import Generation
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest
+from tercet_gateway.web.event_stream import EventStream
+from tercet_gateway.web.writer import Writer
 
 
 class Attended(Response):

@@ -10,10 +10,10 @@ from starlette.types import Send
 
 from tercet.errors import RequestError
 from tercet.lifecycle import first_of
-from tercet_gateway.api import errors
-from tercet_gateway.api.writer import Writer, is_large
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web import errors
+from tercet_gateway.web.writer import Writer, is_large
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -13,10 +13,10 @@ from tercet import logs, tracing
 from tercet.errors import TryLater
 from tercet_gateway.admission.tenants import ANYONE, Tenant
 from tercet_gateway.admission.visit import Visit
-from tercet_gateway.api.errors import error_response, is_anthropic, route_of, unauthorized
 from tercet_gateway.fields import MAX_REQUEST_ID
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web.errors import error_response, is_anthropic, route_of, unauthorized
 
 _PROBES = frozenset({"/health", "/ping", "/live", "/version", "/load", "/metrics"})
 
@@ -104,5 +104,5 @@ class Door:
     def _tenant(self, headers: Headers) -> Tenant | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         bearer, find = key.strip(" ") if scheme.lower() == "bearer" else "", self._gateway.admission.tenants.find
-        # Anthropic's clients send both where they have both.
+        # Some of Anthropic's clients send both, and the bearer token may be meant for a proxy.
         return find(bearer.encode("latin-1")) or find(headers.get("x-api-key", "").encode("latin-1"))
