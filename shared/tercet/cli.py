@@ -86,9 +86,10 @@ def parse(arguments: list[str]) -> tuple[str, "ServiceSettings"]:
         flags.add_flags(subparser, getattr(settings, service.settings))
     for name, client in _CLIENTS.items():
         subparsers.add_parser(name, help=client.help)  # only for the list of commands
-    given = vars(parser.parse_args(_with_dashes(arguments)))
-    name = given.pop("command")
-    return name, flags.build(getattr(settings, _SERVICES[name].settings), given)
+    if not arguments or (name := arguments[0]) not in _SERVICES:
+        parser.parse_args(arguments)  # shows help, the version or an error, and exits
+        parser.error("the command must come first")
+    return name, flags.read(parser, _with_dashes(arguments), getattr(settings, _SERVICES[name].settings))
 
 
 def _with_dashes(arguments: list[str]) -> list[str]:

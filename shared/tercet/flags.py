@@ -7,26 +7,25 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
+from tercet import vllm_flags
 from tercet.errors import StartupError
 from tercet.settings import ServiceSettings
 
 _Settings = TypeVar("_Settings", bound=ServiceSettings)
 
 _POSITIONAL = {"model": "?", "other_models": "*"}
+_MODEL_FLAG = "model_flag"  # where `--model` is kept apart from MODEL
 _SHORT = {
     "quantization": "-q",
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
 }
-_NOT_BUILT = {
-    "serving without a tokenizer": ["--tokens-only"],
+_ADVICE = {
+    "data_parallel_size": "use --num-workers",
+    "pipeline_parallel_size": "only 1 is supported; use --tensor-parallel-size",
+    "quantization": "only int8 is supported, and a checkpoint's own format needs no flag",
 }
-
-
-class _Refuse(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, _: Any, __: Any, option_string: str | None = None) -> None:
-        parser.exit(2, f"tercet: {option_string} is refused, because Tercet does not support {self.const}.\n")
 
 
 def flag_name(field: str) -> str:
@@ -47,10 +46,24 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[ServiceSettings]) 
         else:
             options |= {"metavar": "X", "nargs": "+" if get_origin(field.annotation) is list else None}
         parser.add_argument(flag_name(name), *([_SHORT[name]] if name in _SHORT else []), **options)
-    for feature, flags in _NOT_BUILT.items():
-        parser.add_argument(
-            *flags, action=_Refuse, nargs="*", const=feature, default=argparse.SUPPRESS, help=argparse.SUPPRESS
-        )
+    if "model" in settings.model_fields:
+        parser.add_argument("--model", dest=_MODEL_FLAG, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[_Settings]) -> _Settings:
+    """`arguments` start with the command, whose flags are those of `settings`."""
+    arguments, objects = vllm_flags.take_keys(arguments)
+    parsed, unknown = parser.parse_known_args(arguments)
+    given = vars(parsed)
+    unknown += ["--" + name.replace("_", "-") for name in objects if name not in settings.model_fields]
+    command = given.pop("command")
+    if unknown:
+        raise vllm_flags.unknown(unknown[0], command, [flag_name(name) for name in settings.model_fields])
+    if _MODEL_FLAG in given:
+        objects["model"] = given.pop(_MODEL_FLAG)
+    if twice := given.keys() & objects.keys():
+        raise StartupError(f"{flag_name(min(twice))} is given in two ways; choose one.")
+    return build(settings, given | objects)
 
 
 def build(settings: type[_Settings], given: Mapping[str, Any]) -> _Settings:
@@ -59,9 +72,10 @@ def build(settings: type[_Settings], given: Mapping[str, Any]) -> _Settings:
         return settings(**given)
     except ValidationError as error:
         fault = error.errors()[0]
-        flag = flag_name(str(fault["loc"][0]))
+        name = str(fault["loc"][0])
         reason = "it is required" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
-        raise StartupError(f"{flag} is refused: {reason[0].lower()}{reason[1:]}.") from None
+        reason = _ADVICE.get(name, reason[0].lower() + reason[1:])
+        raise StartupError(f"{flag_name(name)} is refused: {reason}.") from None
 
 
 def to_environment(values: Mapping[str, Any]) -> dict[str, str]:

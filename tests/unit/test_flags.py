@@ -45,6 +45,7 @@ ACCEPTED = {
     """--override-generation-config '{"top_k": 1}'""": {"top_k": 1},
     "--seed 0": 0,
     "--max-logprobs -1": -1,
+    "--max-stop-strings 64": 64,
     "--runner generate": "generate",
     "--convert none": "none",
     "--runner pooling": "pooling",
@@ -99,6 +100,7 @@ REFUSED = [
     # Mistakes.
     "--max-num-seq 4",
     "--max-num-seqs 0",
+    "--max-stop-strings 65",
     "--port http",
     "--dtype int4",
     "--hf-overrides {oops",
@@ -126,6 +128,43 @@ def test_refused_by_name(line, capsys):
     with pytest.raises((SystemExit, StartupError)) as refusal:
         parse(line)
     assert line.split()[0] in capsys.readouterr().err + str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("--max-num-seq=4", "no flag --max-num-seq: try --max-num-seqs"),
+        ("--config serve.yaml", "TERCET_"),
+        ("--compilation-config.mode 3", "no flag --compilation-config: .* leave it out"),
+        ("--nothing-like-it", "--help"),
+        ("-dp 2", "use --num-workers"),
+        ("-q fp8", "own format needs no flag"),
+        ("--limit-mm-per-prompt image=2", "must be a JSON object"),
+        ("--hf-overrides.a", "needs a value"),
+        ("--hf-overrides.a --port 1", "needs a value"),
+        ("--hf-overrides.a 1 --hf-overrides.a.b 2", "has a value already"),
+        ("--hf-overrides.a 1 --hf-overrides {}", "--hf-overrides is given in two ways"),
+        ("--port.a 1", "--port is refused"),
+        ("--model other", "MODEL is given in two ways"),
+        ("--port 1 2", "'2' belongs to no flag"),
+    ],
+)
+def test_a_refusal_says_what_to_do(line, said):
+    with pytest.raises(StartupError, match=said):
+        parse(line)
+
+
+def test_vllms_other_spellings():
+    line = "--model org/model --hf_overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor=4.0"
+    settings = cli.parse(["serve", *line.split()])[1]
+    assert settings.model == "org/model"
+    assert settings.hf_overrides == {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+
+
+def test_vllms_variable_raises_the_number_of_stop_strings(monkeypatch):
+    assert parse("").max_stop_strings == 4
+    monkeypatch.setenv("VLLM_MAX_STOP_STRINGS", "9")
+    assert parse("").max_stop_strings == 9
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
