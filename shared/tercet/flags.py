@@ -47,7 +47,9 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[ServiceSettings]) 
             options |= {"metavar": "X", "nargs": "+" if get_origin(field.annotation) is list else None}
         parser.add_argument(flag_name(name), *([_SHORT[name]] if name in _SHORT else []), **options)
     if "model" in settings.model_fields:
-        parser.add_argument("--model", dest=_MODEL_FLAG, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        parser.add_argument(
+            "--model", dest=_MODEL_FLAG, default=argparse.SUPPRESS, metavar="X", help="The same as MODEL"
+        )
 
 
 def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[_Settings]) -> _Settings:
@@ -58,7 +60,8 @@ def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[_
     unknown += ["--" + name.replace("_", "-") for name in objects if name not in settings.model_fields]
     command = given.pop("command")
     if unknown:
-        raise vllm_flags.unknown(unknown[0], command, [flag_name(name) for name in settings.model_fields])
+        switches = [f"no_{name}" for name, field in settings.model_fields.items() if field.annotation is bool]
+        raise vllm_flags.unknown(unknown[0], command, [flag_name(name) for name in (*settings.model_fields, *switches)])
     if _MODEL_FLAG in given:
         objects["model"] = given.pop(_MODEL_FLAG)
     if twice := given.keys() & objects.keys():

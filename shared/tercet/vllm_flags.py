@@ -12,6 +12,7 @@ from tercet.errors import StartupError, quoted
 _NEEDLESS = "it tunes a part of vLLM that Tercet does not have, so leave it out"
 _ADVICE = {
     "config": "give flags, or their TERCET_* variables",
+    "data-parallel-size-local": "use --num-workers",
     "task": "use --runner and --convert",
     "hf-token": "set HF_TOKEN",
     "uvicorn-log-level": "use --log-level",
@@ -45,6 +46,8 @@ def take_keys(arguments: list[str]) -> tuple[list[str], dict[str, dict[str, Any]
         for parent in parents:
             if not isinstance(place := place.setdefault(parent, {}), dict):
                 raise StartupError(f"--{match[1]}.{match[2]} is refused: {parent} has a value already.")
+        if key in place or key.endswith("+"):
+            raise StartupError(f"--{match[1]}.{match[2]} is refused: give each key once, and a list whole, as JSON.")
         place[key] = value
     return rest, objects
 
@@ -53,6 +56,12 @@ def unknown(argument: str, command: str, known: Collection[str]) -> StartupError
     if not argument.startswith("-"):
         return StartupError(f"{quoted(argument)} belongs to no flag of `tercet {command}`.")
     flag = argument.partition("=")[0]
-    near = difflib.get_close_matches(flag, known, n=1, cutoff=0.85)
-    advice = _ADVICE.get(flag.removeprefix("--")) or (f"try {near[0]}" if near else "--help lists those that it has")
+    alike = [name for name in known if _is_negative(name) == _is_negative(flag)]
+    near = difflib.get_close_matches(flag, alike, n=1, cutoff=0.85)
+    guess = f"try {near[0]}" if near else "--help lists those that it has"
+    advice = _ADVICE.get(flag.removeprefix("--").removeprefix("no-"), guess)
     return StartupError(f"`tercet {command}` has no flag {flag}: {advice}.")
+
+
+def _is_negative(flag: str) -> bool:
+    return flag.startswith(("--no-", "--disable-")) and not flag.startswith("--no-disable-")

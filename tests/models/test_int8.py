@@ -140,7 +140,7 @@ def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
 
 def test_the_short_flag_takes_int8_alone():
     assert cli.parse(["serve", "org/model", "-q", "int8"])[1].quantization == "int8"
-    with pytest.raises(StartupError, match="--quantization is refused: input should be 'int8'"):
+    with pytest.raises(StartupError, match="--quantization is refused: only int8"):
         cli.parse(["serve", "org/model", "-q", "fp8"])
 
 

@@ -20,12 +20,11 @@ BYTES = Vocabulary(
 )
 
 
-def blocks_of(text, rules, at_once, **text_rules):
-    """Each block's kind, name and text, and the tokens whose logprobs it has."""
+def read(text, rules, at_once, **text_rules):
     parts = ([256 + MARKERS.index(part)] if part in MARKERS else part.encode() for part in MARKER.split(text))
     token_ids = [token_id for part in parts for token_id in part]
-    decoder = StepwiseDecoder(0, TextRules(BYTES, **text_rules), parser_for(BYTES, **rules))
-    blocks, changes = Blocks(), []
+    decoder = StepwiseDecoder(0, text_rules := TextRules(BYTES, **text_rules), parser_for(BYTES, **rules))
+    blocks, changes = Blocks(text_rules), []
     for start in range(0, len(token_ids), at_once):
         ids = token_ids[start : start + at_once]
         update = pb.SequenceUpdate(token_ids=ids, logprobs=[pb.TokenLogprobs(token_ids=[one]) for one in ids])
@@ -37,6 +36,12 @@ def blocks_of(text, rules, at_once, **text_rules):
     assert told == [
         (kind, block.index) for block in blocks.all for kind in (Opened, *[Grew] * len(block.pieces), Closed)
     ]
+    return blocks, changes
+
+
+def blocks_of(*arguments, **text_rules):
+    """Each block's kind, name and text, and the tokens whose logprobs it has."""
+    blocks, changes = read(*arguments, **text_rules)
     grown = [change for change in changes if isinstance(change, Grew)]
     return [
         (
@@ -77,6 +82,29 @@ def test_blocks_keep_the_models_order(rules, text, expected):
 
 
 @pytest.mark.parametrize("at_once", [1, 100])
-def test_a_text_has_the_logprobs_of_its_own_tokens(at_once):
-    blocks = blocks_of("<think>Hm</think>né! more", QWEN, at_once, stop=(" m",))
-    assert blocks == [("reasoning", "", "Hm", []), ("text", "", "né!", list("né!".encode()))]
+@pytest.mark.parametrize(
+    ("rules", "reply", "stop", "text"),
+    [
+        (QWEN, "<think>Hm</think>né! more", " m", "né!"),
+        (QWEN, "<think>Hm</think>\n\naab", "ab", "a"),
+        (HARMONY, f"{ANALYSIS}{FINAL}a<", "none", "a<"),
+        (HARMONY, f"{ANALYSIS}{FINAL}<a", "none", "<a"),
+        (HERMES, f"<tool_call>{F_JSON}</tool_call>ok", "none", "ok"),
+        (QWEN, "Yes\n", "\n\n", "Yes\n"),
+    ],
+)
+def test_a_text_has_the_logprobs_of_its_own_tokens(rules, reply, stop, text, at_once):
+    assert blocks_of(reply, rules, at_once, stop=(stop,))[-1] == ("text", "", text, list(text.encode()))
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "states"),
+    [
+        (f"<tool_call>{F_JSON}", {"stop": ("1",)}, ["cut"]),
+        (f"<tool_call>{F_JSON[:-2]}", {}, ["cut"]),
+        (f"<tool_call>{F_JSON}</tool_call><tool_call>{F_JSON[:-2]}", {"parallel_calls": False}, ["whole"]),
+        (f"<tool_call>{F_JSON}</tool_call>And", {}, ["whole", "cut"]),
+    ],
+)
+def test_a_call_is_whole_once_its_arguments_close(reply, options, states):
+    assert [block.state for block in read(reply, HERMES, 1, **options)[0].all] == states

@@ -14,8 +14,12 @@ class Capital(pydantic.BaseModel):
     city: str
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-async def test_an_agent_calls_its_tools_and_answers_from_them(parsing, streamed):
+class Weather(pydantic.BaseModel):
+    degrees: int
+
+
+@pytest.mark.parametrize(("streamed", "output_type"), [(False, None), (True, None), (False, Weather)])
+async def test_an_agent_calls_its_tools_and_answers_from_them(parsing, streamed, output_type):
     called = []
 
     @agents.function_tool
@@ -36,6 +40,7 @@ async def test_an_agent_calls_its_tools_and_answers_from_them(parsing, streamed)
             model=agents.OpenAIResponsesModel(CHAT_MODEL, client),
             model_settings=agents.ModelSettings(temperature=0, max_tokens=200),
             tools=[set_alarm, get_weather],
+            output_type=output_type,
         )
         config = agents.RunConfig(tracing_disabled=True)
         if streamed:
@@ -45,7 +50,7 @@ async def test_an_agent_calls_its_tools_and_answers_from_them(parsing, streamed)
         else:
             result = await agents.Runner.run(agent, "Wake me.", run_config=config)
     assert set(called) == {7, "Oslo"}
-    assert "23" in result.final_output
+    assert result.final_output == Weather(degrees=23) if output_type else "23" in result.final_output
     assert result.context_wrapper.usage.requests == 2
 
 

@@ -193,6 +193,11 @@ REFUSED = [
     ({"stop_sequences": [""]}, "stop_sequences holds an empty string"),
     ({"stop_sequences": ["a"] * 17}, "at most 16"),
     ({"output_config": {"format": {"type": "json_schema", "schema": {"enum": []}}}}, "output_config.format"),
+    ({"messages": [{"role": "assistant", "content": "Done."}, {"role": "user", "content": []}]}, "empty"),
+    ({"messages": [{"role": "system", "content": "Hi", "clear_at": "next_user_message"}]}, "clear_at"),
+    ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread is not supported"),
+    ({"compaction": {}}, "compaction is not supported"),
+    ({"tools": TOOLS, "tool_choice": {"name": "set_alarm"}}, "body.tool_choice.type"),
     ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
 ]
 

@@ -60,6 +60,7 @@ def test_a_response_is_the_chat_reply(parsing, responses):
     ]
     counted = responses.input_tokens.count(model=CHAT_MODEL, input=question, instructions="Be brief.")
     assert counted.input_tokens == usage.input_tokens
+    assert parsing.post(f"{PATH}/input_tokens", input=question, truncate_prompt_tokens=5)["input_tokens"] == 5
 
 
 def test_a_response_that_was_cut_off_can_be_continued(responses):
@@ -208,6 +209,11 @@ REFUSED = [
     ({"text": {"format": {"type": "json_schema"}}}, "text.format", "needs a schema"),
     ({"text": {"format": {"type": "json_schema", "schema": {"type": "strnig"}}}}, None, "text.format"),
     ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, None, "give only one"),
+    ({"text": {"format": {"schema": {}}}}, "body.text.format.type", "required"),
+    ({"input": [{"role": "assistant", "content": "{", "status": "incomplete"}], "guided_json": {}}, None, "continued"),
+    ({"tools": [TOOLS[0] | {"allowed_callers": ["programmatic"]}]}, "tools", "allowed_callers"),
+    ({"metadata": dict.fromkeys(map(str, range(17)), 0)}, "body.metadata", "at most 16"),
+    ({"input": [{"role": "user", "content": [{}] * 1000}] * 33}, "body.input", "32768 messages and parts"),
     ({"text": {"verbosity": "low"}}, "body.text.verbosity", "'medium'"),
     ({"max_output_tokens": 0}, "max_output_tokens", "allowed range"),
     ({"max_output_tokens": 9000}, "max_output_tokens", "more than the context"),

@@ -20,8 +20,13 @@ RECORD = ROOT / "tests/surface.txt"
 
 def routes():
     settings = GatewaySettings(render=["127.0.0.1:1"], enable_tokenizer_info_endpoint=True)
-    for path, methods in build_api(Gateway(settings)).openapi()["paths"].items():
-        yield from ((f"route {path}", method.upper()) for method in methods)
+    document = build_api(Gateway(settings)).openapi()
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            yield f"route {path}", method.upper()
+            for name in re.findall(r'#/components/schemas/([^"]+)', json.dumps(operation.get("requestBody"))):
+                fields = document["components"]["schemas"][name].get("properties", ())
+                yield from ((f"route {path} takes", field) for field in fields)
 
 
 def flags():

@@ -50,17 +50,17 @@ def test_items():
         turn("assistant", text("And:", "output_text"), type="message", status="completed"),
         {"type": "reasoning", "summary": [text("More.")]},
         {"type": "function_call", "call_id": "b", "name": "f", "arguments": '{"n": 1}'},
-        {"type": "function_call_output", "call_id": "a", "output": "1"},
+        {"type": "function_call_output", "call_id": "a", "name": "f", "output": "1"},
         {"type": "function_call_output", "call_id": "b", "output": [text("2", "input_text")]},
         turn("assistant", {"type": "refusal", "refusal": "No."}),
     ]
     request = from_items(items, instructions="Be brief.")
     assert request.prompts[0].messages == [
-        turn("system", "Be brief.", "Use metres."),
+        turn("system", "Be brief.\nUse metres."),
         turn("user", "One"),
         turn("user", "Two", IMAGE),
         turn("assistant", "And:", reasoning="Hm.\nMore.", tool_calls=[call("a", "{}"), call("b", '{"n": 1}')]),
-        turn("tool", "1", tool_call_id="a"),
+        turn("tool", "1", tool_call_id="a", name="f"),
         turn("tool", "2", tool_call_id="b"),
         turn("assistant", "No."),
     ]
@@ -71,9 +71,20 @@ def test_items():
 def test_which_reasoning_is_kept(context, kept):
     said = {"role": "user", "content": "Hi"}
     [conversation] = from_items(
-        [said, reasoning("Old"), said, reasoning("New")], reasoning={"context": context}
+        [said, reasoning("Old"), said, reasoning("New"), {"role": "assistant", "content": "So."}],
+        reasoning={"context": context},
     ).prompts
     assert [message["reasoning"] for message in conversation.messages if "reasoning" in message] == kept
+
+
+def test_text_that_was_cut_off_twice_is_one_text_and_cut_reasoning_starts_again():
+    asked = {"role": "user", "content": "Why?"}
+    cut = [{"role": "assistant", "content": words, "status": "incomplete"} for words in ("Ray", "leigh scat")]
+    request = from_items([asked, *cut])
+    assert request.prompts[0].messages == [turn("user", "Why?"), turn("assistant", "Rayleigh scat")]
+    assert request.chat.continue_final_message
+    request = from_items([asked, reasoning("Let me")])
+    assert (request.prompts[0].messages, request.chat.add_generation_prompt) == ([turn("user", "Why?")], True)
 
 
 def test_blocks():
@@ -97,11 +108,11 @@ def test_blocks():
         turns, system=[text("x-anthropic-billing-header: cch=1f;"), text("Be brief."), text("Or else.")]
     )
     assert request.prompts[0].messages == [
-        turn("system", "Be brief.", "Or else."),
+        turn("system", "Be brief.\nOr else."),
         turn("user", "One", IMAGE, "Two"),
         turn("assistant", "So:", reasoning="Hm.", tool_calls=[call("a", {"n": 1}), call("b", {"n": 1})]),
         turn("tool", "1", IMAGE, tool_call_id="a"),
-        turn("tool", "Error:", "No file.", tool_call_id="b"),
+        turn("tool", "Error:\nNo file.", tool_call_id="b"),
         turn("user", "Well?"),
         turn("system", "Hurry."),
         turn("assistant", "It is"),

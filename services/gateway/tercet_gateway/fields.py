@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from tercet.errors import InvalidRequest
 from tercet.settings import MOST_STOP_STRINGS
 from tercet_gateway.constraints import ConstraintFields
-from tercet_gateway.schema import INT32, INT64, ONE_OR_MANY, Fields, at_most, within
+from tercet_gateway.schema import INT32, INT64, ONE_OR_MANY, Fields, at_most, entries_at_most, within
 
 MAX_SEQUENCES = 16384
 """In one request: prompts times `n`."""
@@ -28,12 +28,6 @@ def _check_salt(salt: str) -> str:
             "cache_salt must be 1 to 128 characters, none of them @, /, \\ or NUL.", param="cache_salt"
         )
     return salt
-
-
-def _few_biases(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) > 1024:
-        raise ValueError("it may have at most 1024 entries")
-    return value
 
 
 Texts = list[Annotated[str, Field(max_length=1024)]]
@@ -70,7 +64,7 @@ class ChoiceFields(RequestFields, ConstraintFields):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: Annotated[int, within(0)] = 0
-    logit_bias: Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], BeforeValidator(_few_biases)] = {}
+    logit_bias: Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], entries_at_most(1024)] = {}
     allowed_token_ids: Annotated[list[int], at_most(1 << 18)] | None = None
     bad_words: Annotated[Texts, at_most(128), NONE_EMPTY] = []
     skip_special_tokens: bool | None = None

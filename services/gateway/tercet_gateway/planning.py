@@ -127,6 +127,8 @@ class Planner:
             reasoning=request.reasoning,
             return_offsets=request.fields.return_token_offsets,
         )
+        if request.or_calls:
+            call.constraint.or_calls = True
         if call.images and request.prompt_logprobs:
             field = request.prompt_logprobs.field
             raise InvalidRequest(f"Images have no tokens for {field} to score.", param=field)

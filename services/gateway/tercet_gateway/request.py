@@ -63,6 +63,7 @@ class GenerationRequest:
     add_special_tokens: bool = False
     chat: ChatOptions | None = None
     structured: Structured | None = None
+    or_calls: bool = False  # the model may call tools in place of the `structured` answer
     thinking_token_budget: int | None = None
     reasoning: Reasoning.ValueType = REASONING_ENDED
     reading: Reading | None = None

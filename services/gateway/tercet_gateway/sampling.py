@@ -123,13 +123,14 @@ def parse_rules(request: GenerationRequest, model: Model, rules: TextRules) -> P
         )
     if tools.choice == "none" and not description.reasoning_parser:
         return None
+    may_call = tools.choice == "auto" and (request.structured is None or request.or_calls)
     return ParseRules(
         vocabulary=model.vocabulary,
         skip_special_tokens=rules.skip_special_tokens,
         reasoning_parser=description.reasoning_parser,
         constrained=request.structured is not None,
         tools=tools.functions,
-        tool_parser=description.tool_parser if tools.choice == "auto" and request.structured is None else "",
+        tool_parser=description.tool_parser if may_call else "",
         required=tools.choice == "required",
         named=tools.name,
     )

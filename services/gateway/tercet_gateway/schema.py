@@ -42,6 +42,17 @@ def at_most(count: int) -> Any:
     return Field(max_length=count, fail_fast=True)
 
 
+def entries_at_most(count: int) -> BeforeValidator:
+    """For objects. pydantic would check every entry before their number."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > count:
+            raise ValueError(f"it may have at most {count} entries")
+        return value
+
+    return BeforeValidator(check)
+
+
 def by_type(default: str | None = None, **error: Any) -> Discriminator:
     """For a union of objects whose branches have their `type`, in angle brackets, as their tag."""
 

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
@@ -11,18 +12,30 @@ from tercet.errors import InvalidRequest
 from tercet.grammar_tokenizer import LIMITS
 from tercet.reasoning import MARKERS, Markers
 from tercet.v1.guide_pb2 import Guide, ThinkingBudget
-from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, Constraint, Reasoning
+from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, Constraint, DescribeResponse, Reasoning
 from tercet.vocabulary import Vocabulary
 
 MAX_CONSTRAINT_BYTES = 256 << 10
 
 
+class _CallMarkup(NamedTuple):
+    opening: tuple[str, ...]
+    inside: tuple[str, ...]  # the markers that may follow
+
+
+_TAGGED = _CallMarkup(("<tool_call>",), ("<tool_call>", "</tool_call>"))
+_CALL_MARKUPS = {
+    **dict.fromkeys(("hermes", "qwen3_coder", "qwen3_xml"), _TAGGED),
+    "mistral": _CallMarkup(("[TOOL_CALLS]",), ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")),
+    "openai": _CallMarkup(("<|channel|>", "commentary to=functions."), ("<|constrain|>", "<|message|>")),
+}
+"""By tool parser. The calls of the others begin as JSON may, so a grammar could not tell them from the answer."""
+
+
 class Guides:
-    def __init__(
-        self, tokenizer: LLTokenizer | None, vocabulary: Vocabulary, reasoning_parser: str, eos_token_ids: Sequence[int]
-    ) -> None:
-        self._tokenizer, self._vocabulary, self._eos_token_ids = tokenizer, vocabulary, eos_token_ids
-        self._markers = MARKERS.get(reasoning_parser)
+    def __init__(self, tokenizer: LLTokenizer | None, vocabulary: Vocabulary, model: DescribeResponse) -> None:
+        self._tokenizer, self._vocabulary, self._eos_token_ids = tokenizer, vocabulary, model.eos_token_ids
+        self._markers, self._calls = MARKERS.get(model.reasoning_parser), _CALL_MARKUPS.get(model.tool_parser)
         self._checked = functools.lru_cache(256)(self._check)
 
     def make(self, constraint: Constraint, budget: int | None, reasoning: Reasoning.ValueType) -> Guide:
@@ -39,8 +52,8 @@ class Guides:
                 grammars = [self._checked(kind, getattr(constraint, kind))]
             except (ValueError, RecursionError) as error:
                 raise _refusal(constraint, str(error)) from error
-            if markers:
-                grammars.insert(0, json.dumps({"lark_grammar": self._around_answer(markers, reasoning)}))
+            if markers or constraint.or_calls:
+                grammars.insert(0, json.dumps({"lark_grammar": self._around_answer(constraint, markers, reasoning)}))
             guide.grammar = _joined(grammars)
         if markers and budget is not None:
             closing = (markers.closing, *markers.after_closing, *markers.before_answer)
@@ -75,18 +88,28 @@ class Guides:
             raise ValueError("no text satisfies it, or it is too complex")
         return grammar
 
-    def _around_answer(self, markers: Markers, reasoning: Reasoning.ValueType) -> str:
+    def _around_answer(self, constraint: Constraint, markers: Markers | None, reasoning: Reasoning.ValueType) -> str:
+        lead, thought = self._reasoning(markers, reasoning) if markers else ("", "")
+        reply = f"{self._symbols(markers.before_answer if markers else ())} @answer"
+        if constraint.or_calls:
+            if self._calls is None:
+                raise _refusal(constraint, "this model's tool calls cannot go with a schema; set tool_choice to none")
+            # Markers that are no tokens of their own are among the text already.
+            inside = [symbol for piece in self._calls.inside if (symbol := self._symbols([piece])).startswith("<[")]
+            rest = f"(({' | '.join(inside)}) TEXT)*" if inside else ""
+            reply = f"({reply} | {self._symbols(self._calls.opening)} TEXT {rest})"
+        return f"start: {lead} {reply}\n{thought}\nTEXT: /(?s:.*)/\nGAP: /\\n{{1,2}}/\n"
+
+    def _reasoning(self, markers: Markers, reasoning: Reasoning.ValueType) -> tuple[str, str]:
+        """What comes before the reply, and the rule `thought` that it uses."""
         closing = self._symbols([markers.closing])
         # A closing marker that is text could also be read as more reasoning, so the shortest match must win.
         thought = f"thought: TEXT {closing}" if closing.startswith("<[") else f"thought[lazy]: TEXT {closing}"
-        opening, rest = self._symbols(markers.opening), f"thought {self._symbols(markers.after_closing)}"
+        opening, gap = self._symbols(markers.opening), "" if markers.before_answer else "GAP?"
+        rest = f"thought {self._symbols(markers.after_closing)} {gap}"
         if reasoning != REASONING_OPEN:
-            lead = f"({opening} {rest} GAP?)?"
-        else:
-            lead = f"{f'{opening}?' if markers.always and opening.startswith('<[') else ''} {rest} GAP?"
-        if markers.before_answer:
-            lead = f"{lead.replace(' GAP?', '')} {self._symbols(markers.before_answer)}"
-        return f"start: {lead} @answer\n{thought}\nTEXT: /(?s:.*)/\nGAP: /\\n{{1,2}}/\n"
+            return f"({opening} {rest})?", thought
+        return f"{f'{opening}?' if markers.always and opening.startswith('<[') else ''} {rest}", thought
 
     def _symbols(self, pieces: Sequence[str]) -> str:
         assert self._tokenizer is not None

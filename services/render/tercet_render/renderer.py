@@ -45,8 +45,7 @@ class Renderer:
         self._guides = Guides(
             None if files.pooling else grammar_tokenizer.load(files.tokenizer_folder, files.card.vocab_size),
             self._vocabulary,
-            self._format.reasoning_parser,
-            self.description.eos_token_ids[:],
+            self.description,
         )
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:

@@ -570,12 +570,15 @@ class Constraint(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
+    OR_CALLS_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     regex: _builtins.str
     grammar: _builtins.str
     """Lark, as llguidance reads it, or GBNF."""
     field: _builtins.str
     """The HTTP field that a fault in it is blamed on."""
+    or_calls: _builtins.bool
+    """In place of the answer, the model may call tools in its own markup, which is then free."""
     def __init__(
         self,
         *,
@@ -583,10 +586,11 @@ class Constraint(_message.Message):
         regex: _builtins.str = ...,
         grammar: _builtins.str = ...,
         field: _builtins.str = ...,
+        or_calls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "grammar", b"grammar", "json_schema", b"json_schema", "or_calls", b"or_calls", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_rule: _TypeAlias = _typing.Literal["json_schema", "regex", "grammar"]  # noqa: Y015
     _WhichOneofArgType_rule: _TypeAlias = _typing.Literal["rule", b"rule"]  # noqa: Y015

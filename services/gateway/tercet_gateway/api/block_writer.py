@@ -19,7 +19,7 @@ from tercet_gateway.web.writer import Writer
 class BlockWriter(Writer):
     def __init__(self, http: Request, request: GenerationRequest, generation: Generation) -> None:
         super().__init__(http, request, generation)
-        self.blocks, self._stem = Blocks(), secrets.token_hex(10)
+        self.blocks, self._stem = Blocks(generation.plan.rules), secrets.token_hex(10)
 
     @abstractmethod
     def tell(self, change: Change) -> Iterable[Json]:

@@ -54,7 +54,8 @@ async def _encode(pipeline: Pipeline, model: Model, source: Source, image_option
 async def count_prompt(pipeline: Pipeline, request: GenerationRequest) -> int:
     [source], fields = request.prompts, request.fields
     model = pipeline.fleet.model(fields.model, needs_worker=False)
-    return len((await _encode(pipeline, model, source, fields.mm_processor_kwargs, chat=request.chat)).token_ids)
+    count = len((await _encode(pipeline, model, source, fields.mm_processor_kwargs, chat=request.chat)).token_ids)
+    return min(count, sampling.prompt_limits(request, model).keep_tokens or count)
 
 
 @router.post("/tokenize")

@@ -1,17 +1,44 @@
 """A conversation of items or blocks, as the Responses and Messages APIs give it, made into a chat request."""
 
+import itertools
 from dataclasses import replace
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 from fastapi import Request
+from pydantic import AfterValidator, BeforeValidator
 
 from tercet.errors import InvalidRequest
 from tercet_gateway.api.chat import ChatFields, ThinkingBudget
-from tercet_gateway.api.chat_messages import Message
+from tercet_gateway.api.chat_messages import MAX_MESSAGES, Message
 from tercet_gateway.fields import ChoiceFields
 from tercet_gateway.request import GenerationRequest
-from tercet_gateway.schema import Json
+from tercet_gateway.schema import Json, at_most
 from tercet_gateway.web import headers
+
+_MAX_BLOCKS = 2 * MAX_MESSAGES
+
+
+def _few_blocks(given: Any) -> Any:
+    """They are counted before they are validated, which takes far longer and holds up every stream."""
+    level, count = given if isinstance(given, list) else [], 0
+    while level and (count := count + len(level)) <= _MAX_BLOCKS:
+        lists = (one.get(key) for one in level if isinstance(one, dict) for key in ("content", "output", "summary"))
+        level = [block for blocks in lists if isinstance(blocks, list) for block in blocks]
+    if level:
+        raise ValueError(f"it may have at most {_MAX_BLOCKS} messages and parts in all")
+    return given
+
+
+FEW_BLOCKS = BeforeValidator(_few_blocks)
+
+
+def _check_callers(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise InvalidRequest("A tool's allowed_callers must include direct, since no code runs here.", param="tools")
+    return callers
+
+
+Callers = Annotated[list[str], at_most(16), AfterValidator(_check_callers)]
 
 
 def text_part(text: str) -> Json:
@@ -41,6 +68,13 @@ class Transcript:
             self._messages.append({"role": role, "content": []})
         self._messages[-1]["content"] += parts
 
+    def resume(self, parts: list[Json]) -> None:
+        """More of the assistant's text, which was cut off, perhaps in mid-word."""
+        content = self._assistant()["content"]
+        if content and parts and "text" in content[-1] and "text" in parts[0]:
+            parts = [text_part(content.pop()["text"] + parts[0]["text"]), *parts[1:]]
+        content += parts
+
     def reason(self, text: str) -> None:
         if text:
             self._assistant().setdefault("reasoning", []).append(text)
@@ -49,8 +83,9 @@ class Transcript:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
-    def result(self, call_id: str | None, parts: list[Json]) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
+    def result(self, call_id: str | None, parts: list[Json], name: str | None = None) -> None:
+        named = {"name": name} if name else {}
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts, **named})
 
     @property
     def ends_in_assistant_text(self) -> bool:
@@ -58,12 +93,25 @@ class Transcript:
         return last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last
 
     def messages(self) -> list[Message]:
-        joined = [m | {"reasoning": "\n".join(m["reasoning"])} if "reasoning" in m else m for m in self._messages]
-        return cast(list[Message], joined)
+        messages = [message | {"content": _texts_joined(message["content"])} for message in self._messages]
+        messages = [m | {"reasoning": "\n".join(m["reasoning"])} if "reasoning" in m else m for m in messages]
+        # Reasoning that was cut off starts again. As a turn of its own it would read as an answer of nothing.
+        if messages and (last := messages[-1])["role"] == "assistant" and not (last["content"] or "tool_calls" in last):
+            messages.pop()
+        return cast(list[Message], messages)
 
     def _assistant(self) -> Json:
         self.say("assistant", [])
         return self._messages[-1]
+
+
+def _texts_joined(parts: list[Json]) -> list[Json]:
+    """Of several texts, Gemma's template shows only a system message's first, and Harmony runs them together."""
+    joined: list[Json] = []
+    for is_text, run in itertools.groupby(parts, lambda part: "text" in part):
+        alike = list(run)
+        joined += [text_part("\n".join(part["text"] for part in alike))] if is_text else alike
+    return joined
 
 
 class TranscriptFields(ChoiceFields):
@@ -82,5 +130,12 @@ class TranscriptFields(ChoiceFields):
         chat = ChatFields.model_construct(
             continue_final_message=continues, add_generation_prompt=not continues, **shared | in_chat
         )
-        request = chat.translate(http, [messages], chat.offered(), self.structured())
-        return replace(request, id=headers.reply_id(prefix, http, self), stepwise=True)
+        tools = chat.offered()
+        request = chat.translate(http, [messages], tools, self.structured())
+        or_calls = False
+        if request.structured:
+            field, rule = request.structured
+            if continues:
+                raise InvalidRequest(f"An unfinished reply cannot be continued, since {field} would start it again.")
+            or_calls = tools.choice == "auto" and (rule.json_object or rule.json_schema is not None)
+        return replace(request, id=headers.reply_id(prefix, http, self), stepwise=True, or_calls=or_calls)

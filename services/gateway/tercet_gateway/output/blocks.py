@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import pydantic_core
+
 from tercet.v1.worker_pb2 import TokenLogprobs
-from tercet_gateway.output.choice import Delta
+from tercet_gateway.output.choice import Delta, TextRules
+from tercet_gateway.output.held_scores import HeldScores
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -44,11 +47,11 @@ Change = Opened | Grew | Closed
 class Blocks:
     """One block is open at a time. The deltas must come from a `StepwiseDecoder`."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: TextRules) -> None:
         self.all: list[Block] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
-        self._logprobs: list[TokenLogprobs] = []  # of tokens whose text is still held back
+        self._scores = HeldScores(rules)
 
     def add(self, delta: Delta) -> Iterator[Change]:
         """Each change is yielded as it is made."""
@@ -58,11 +61,11 @@ class Blocks:
             self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
             if not self.all and delta.num_tokens:  # clients expect a first block, even where it is empty
                 yield from self._open("text")
-            yield from self._close("cut" if delta.finish_reason == "length" else "whole")
+            yield from self._close(at_limit=delta.finish_reason == "length")
 
     def _step(self, step: Delta) -> Iterator[Change]:
         parsed, calls = step.parsed, step.parsed.calls
-        self._logprobs += step.logprobs
+        self._scores.add(step.token_ids, step.logprobs)
         first_new = next((place for place, call in enumerate(calls) if call.name is not None), len(calls))
         for call in calls[:first_new]:
             yield from self._extend("call", call.arguments)
@@ -72,22 +75,33 @@ class Blocks:
             if call.name is not None:
                 yield from self._open("call", call.name)
             yield from self._extend("call", call.arguments)
-        if parsed.content or calls or step.num_reasoning:
-            self._logprobs = []
+        if calls or step.num_reasoning:
+            self._scores.clear()
 
     def _extend(self, kind: Kind, text: str) -> Iterator[Change]:
         if text:
             if not self.all or self.all[-1].kind != kind:
                 yield from self._open(kind)
             self.all[-1].pieces.append(text)
-            yield Grew(self.all[-1], text, self._logprobs if kind == "text" else ())
+            yield Grew(self.all[-1], text, self._scores.take(text) if kind == "text" else ())
 
     def _open(self, kind: Kind, name: str = "") -> Iterator[Change]:
-        yield from self._close("whole")
+        yield from self._close()
         self.all.append(Block(len(self.all), kind, name))
         yield Opened(self.all[-1])
 
-    def _close(self, state: Literal["whole", "cut"]) -> Iterator[Change]:
+    def _close(self, *, at_limit: bool = False) -> Iterator[Change]:
         if self.all:
-            self.all[-1].state = state
-            yield Closed(self.all[-1])
+            block = self.all[-1]
+            # A stop string can cut a call off too. And `{}` stands for arguments that have not begun.
+            judged_by_text = block.kind == "call" and block.text not in ("", "{}")
+            block.state = "cut" if (_is_unclosed(block.text) if judged_by_text else at_limit) else "whole"
+            yield Closed(block)
+
+
+def _is_unclosed(arguments: str) -> bool:
+    try:
+        pydantic_core.from_json(arguments)
+    except ValueError as error:
+        return str(error).startswith("EOF")
+    return False

@@ -31,18 +31,26 @@ class Reply(Response):
     """A generation, as a stream of events or as one body."""
 
     def __init__(
-        self, request: GenerationRequest, writer: Callable[[Request, GenerationRequest, Generation], Writer]
+        self,
+        request: GenerationRequest,
+        writer: Callable[[Request, GenerationRequest, Generation], Writer],
+        amend: Callable[[Pipeline, GenerationRequest], Awaitable[GenerationRequest]] | None = None,
     ) -> None:
+        """`amend` is for a change to the request that takes real work."""
         super().__init__()
-        self._request, self._writer = request, writer
+        self._request, self._writer, self._amend = request, writer, amend
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await first_of(self._run(Request(scope, receive), send), _disconnection(receive))
 
     async def _run(self, http: Request, send: Send) -> None:
-        async with Pipeline.of(http).generate(self._request) as generation:
-            writer = self._writer(http, self._request, generation)
-            if self._request.fields.stream:
+        pipeline, request = Pipeline.of(http), self._request
+        if self._amend:
+            await pipeline.visit.screen(pipeline.fleet.model(request.fields.model).served_name)
+            request = await self._amend(pipeline, request)
+        async with pipeline.generate(request) as generation:
+            writer = self._writer(http, request, generation)
+            if request.fields.stream:
                 await EventStream(http, send, writer).run()
             else:
                 await (await writer.whole())(http.scope, http.receive, send)

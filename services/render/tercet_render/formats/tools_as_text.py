@@ -60,7 +60,9 @@ def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *,
 
     first, *rest = turns
     if first["role"] in ("system", "developer") and has_system:
-        return [first | {"content": [*first["content"], text_part(f"\n{text}")]}, *rest]
+        parts = list(first["content"])  # of which Gemma's template shows only the first
+        own = parts.pop()["text"] + "\n" if parts and "text" in parts[-1] else ""
+        return [first | {"content": [*parts, text_part(f"{own}\n{text}")]}, *rest]
     if has_system:
         return [{"role": "system", "content": [text_part(text)]}, *turns]
     place = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), 0)

@@ -92,8 +92,11 @@ _OWNERS = {_ToolResultBlock: "user", _ToolUseBlock: "assistant", _ThinkingBlock:
 class Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: Annotated[Text | Annotated[list[_Block], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+    clear_at: Literal["never"] | None = None
 
     def add_to(self, transcript: Transcript) -> None:
+        if self.content == [] and self.role == "user":  # without it, the answer before it would be continued
+            raise InvalidRequest("A user message's content is empty.")
         if isinstance(self.content, str):
             transcript.say(self.role, [text_part(self.content)])
             return

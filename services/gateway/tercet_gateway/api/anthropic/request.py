@@ -11,7 +11,7 @@ from tercet.errors import InvalidRequest, quoted
 from tercet_gateway.api.anthropic.content import System, Turn, add_system
 from tercet_gateway.api.chat import Effort
 from tercet_gateway.api.chat_messages import MAX_MESSAGES
-from tercet_gateway.api.transcript import Transcript, TranscriptFields, function_tool
+from tercet_gateway.api.transcript import FEW_BLOCKS, Callers, Transcript, TranscriptFields, function_tool
 from tercet_gateway.constraints import StructuredOutputs
 from tercet_gateway.fields import NONE_EMPTY, Texts
 from tercet_gateway.fleet.model import Model
@@ -28,6 +28,7 @@ class _CustomTool(Fields):
     description: str | None = None
     input_schema: dict[str, Any]
     input_examples: Annotated[list[dict[str, Any]], at_most(64)] = []
+    allowed_callers: Callers | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +43,7 @@ class _CustomTool(Fields):
 
 
 class _ToolUseChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
+    type: Literal["auto", "any", "tool", "none"]
     name: ToolName | None = None
     disable_parallel_tool_use: bool = False
 
@@ -77,17 +78,18 @@ class _OutputConfig(Fields):
 
 
 class CountRequest(TranscriptFields):
-    messages: Annotated[list[Turn], at_most(MAX_MESSAGES)]
+    messages: Annotated[list[Turn], at_most(MAX_MESSAGES), FEW_BLOCKS]
     system: System = ""
     tools: Annotated[list[_CustomTool], at_most(MAX_TOOLS)] = []
-    tool_choice: _ToolUseChoice = _ToolUseChoice()
+    tool_choice: _ToolUseChoice = _ToolUseChoice(type="auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None  # where older clients put `output_config.format`
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = TranscriptFields._NOT_BUILT | {
-        "container": bool,
-        "mcp_servers": bool,
+        **dict.fromkeys(("container", "mcp_servers", "thread"), bool),
+        "compaction": lambda _: True,
+        "resumption": lambda given: given != {"type": "disabled"},
     }
 
     def rules(self) -> dict[str, StructuredOutputs | None]:

@@ -108,7 +108,7 @@ def _signature(block: Block) -> str:
 
 
 def tool_input(block: Block) -> object:
-    """It has to be an object. Of a call that was cut off it holds what is whole, as a client's parser would find."""
+    """It has to be an object. Of a call that was cut off it holds what a client's parser would find so far."""
     try:
         parsed = pydantic_core.from_json(block.text or "{}", allow_inf_nan=False, allow_partial=block.state == "cut")
     except ValueError:

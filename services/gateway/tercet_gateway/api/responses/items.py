@@ -54,8 +54,15 @@ class MessageItem(BaseModel):
     content: _Content
     status: Literal["in_progress", "completed", "incomplete"] | None = None
 
+    @property
+    def is_unfinished(self) -> bool:
+        return self.role == "assistant" and self.status in ("in_progress", "incomplete")
+
     def add_to(self, transcript: Transcript) -> None:
-        transcript.say(self.role, _parts(self.content), joins=self.role != "user")
+        transcript.say(self.role, self.parts(), joins=self.role != "user")
+
+    def parts(self) -> list[Json]:
+        return _parts(self.content)
 
 
 class _ReasoningText(BaseModel):
@@ -85,10 +92,11 @@ class _CallItem(BaseModel):
 class _CallOutputItem(BaseModel):
     type: Literal["function_call_output"]
     call_id: str | None = None
+    name: str | None = None
     output: _Content
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.result(self.call_id, _parts(self.output))
+        transcript.result(self.call_id, _parts(self.output), self.name)
 
 
 def _refuse_reference(item: Any) -> Any:

@@ -11,14 +11,15 @@ from tercet.errors import InvalidRequest, quoted
 from tercet_gateway.api.chat import Effort
 from tercet_gateway.api.chat_messages import MAX_MESSAGES
 from tercet_gateway.api.responses.items import Item, MessageItem, ReasoningItem
-from tercet_gateway.api.transcript import Transcript, TranscriptFields, function_tool, text_part
+from tercet_gateway.api.transcript import FEW_BLOCKS, Callers, Transcript, TranscriptFields, function_tool, text_part
 from tercet_gateway.constraints import StructuredOutputs
 from tercet_gateway.request import GenerationRequest, Named
-from tercet_gateway.schema import TEXT_OR_LIST, Fields, Json, Text, at_most, by_type, within
+from tercet_gateway.schema import TEXT_OR_LIST, Fields, Json, Text, at_most, by_type, entries_at_most, within
 from tercet_gateway.tools import MAX_TOOLS, ToolName
 
 _LOGPROBS = "message.output_text.logprobs"
-_UNFINISHED = ("in_progress", "incomplete")
+_Key = Annotated[str, Field(max_length=64)]
+_Value = Annotated[str, Field(max_length=512)]
 
 
 class _FunctionName(Fields):
@@ -30,6 +31,7 @@ class _FunctionTool(_FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    allowed_callers: Callers | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +57,7 @@ _ToolChoice = Annotated[
 
 
 class _TextFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -70,7 +72,7 @@ class _TextFormat(Fields):
 
 
 class _TextOptions(Fields):
-    format: _TextFormat = _TextFormat()
+    format: _TextFormat = _TextFormat(type="text")
     verbosity: Literal["medium"] | None = None
 
 
@@ -80,8 +82,12 @@ class _ReasoningOptions(Fields):
     mode: Literal["standard"] = "standard"
 
 
+def _resumes(earlier: Item, item: MessageItem) -> bool:
+    return isinstance(earlier, MessageItem) and earlier.is_unfinished and item.role == "assistant"
+
+
 class ResponsesRequest(TranscriptFields):
-    input: Annotated[Text | Annotated[list[Item], at_most(MAX_MESSAGES), Tag("<list>")], TEXT_OR_LIST] = []
+    input: Annotated[Text | Annotated[list[Item], at_most(MAX_MESSAGES), Tag("<list>")], TEXT_OR_LIST, FEW_BLOCKS] = []
     instructions: str | None = None
     max_output_tokens: Annotated[int, within(1, param=True)] | None = None
     tools: Annotated[list[_FunctionTool], at_most(MAX_TOOLS)] = []
@@ -92,10 +98,10 @@ class ResponsesRequest(TranscriptFields):
     include: Annotated[list[str], at_most(64)] = []
     top_logprobs: Annotated[int, within(0, param=True)] = 0
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16)] = {}
+    metadata: Annotated[dict[_Key, _Value], entries_at_most(16)] = {}
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = TranscriptFields._NOT_BUILT | {
-        **dict.fromkeys(("background", "prompt", "context_management", "moderation"), bool),
+        **dict.fromkeys(("background", "prompt", "context_management", "moderation", "personality"), bool),
         "prompt_cache_options": lambda options: isinstance(options, dict) and options.get("prewarm"),
     }
 
@@ -116,7 +122,7 @@ class ResponsesRequest(TranscriptFields):
             [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
         transcript = self._transcript(items)
-        unfinished = any(isinstance(last, MessageItem) and last.status in _UNFINISHED for last in items[-1:])
+        unfinished = any(isinstance(last, MessageItem) and last.is_unfinished for last in items[-1:])
         request = self.translate(
             http,
             "resp_",
@@ -138,7 +144,9 @@ class ResponsesRequest(TranscriptFields):
             asked = (place for place, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user")
             first_reasoning = max(asked, default=0)
         for place, item in enumerate(items):
-            if place >= first_reasoning or not isinstance(item, ReasoningItem):
+            if isinstance(item, MessageItem) and place and _resumes(items[place - 1], item):
+                transcript.resume(item.parts())
+            elif place >= first_reasoning or not isinstance(item, ReasoningItem):
                 item.add_to(transcript)
         return transcript
 
