@@ -6,7 +6,7 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test lint format proto bench soak gpu-check lock
+.PHONY: run install tools test lint format proto bench soak gpu-check lock
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	exec "$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -16,11 +16,16 @@ install: .venv/.installed  ## Fill .venv with the pinned versions
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Tercet needs Python 3.11 or newer; set PYTHON." if sys.version_info < (3, 11) else 0)'
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable '.[dev]'
+	"$(BIN)/pip" install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# pip would compile on one core, and libraries' own tests too. Like pip, pass over the files that do not compile.
+	"$(BIN)/python" -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
 
-test: install  ## Run the tests, JOBS files at a time; ARGS goes to pytest
+tools:
 	scripts/install-tools
+
+test:  ## Run the tests, JOBS files at a time; ARGS goes to pytest
+	@$(MAKE) --no-print-directory -j 2 install tools
 	"$(BIN)/python" -m compileall -q shared services  # the tests start hundreds of processes
 	"$(BIN)/pytest" -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -47,8 +52,7 @@ bench-embeddings: MODEL = sentence-transformers/all-MiniLM-L6-v2
 bench-%: install  ## Run bench/%.py: docs/performance.md lists them
 	"$(BIN)/python" bench/$*.py $(MODEL) $(ARGS)
 
-soak: install  ## Ten minutes of mixed traffic and kills; SOAK_SECONDS changes that
-	scripts/install-tools
+soak: install tools  ## Ten minutes of mixed traffic and kills; SOAK_SECONDS changes that
 	"$(BIN)/pytest" -s -n 0 tests/soak/soak.py
 
 gpu-check: export PYTHONPATH := shared:services/worker
