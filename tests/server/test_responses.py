@@ -85,6 +85,13 @@ def test_a_tool_loop(responses):
     assert "23" in responses.create(**GREEDY, input=[*items, *response.output, result], tools=TOOLS).output_text
 
 
+def test_a_call_names_its_functions_namespace(responses):
+    clock = {"type": "namespace", "name": "clock", "description": "Time.", "tools": TOOLS[:1]}
+    response, _ = both_ways(responses, input="Wake me.", tools=[clock, TOOLS[1]])
+    assert [(item.namespace, item.name) for item in response.output] == [("clock", "set_alarm"), (None, "get_weather")]
+    assert response.tools[0].tools[0].name == "set_alarm"
+
+
 @pytest.mark.parametrize(
     ("options", "names"),
     [
@@ -202,6 +209,8 @@ REFUSED = [
     (part(type="input_image", file_id="f"), "body.input.0.content.0.image_url", "required"),
     (part(type="input_image", image_url="data:,"), "input", "takes no images"),
     ({"tools": [{"type": "web_search"}]}, "tools", "'web_search'"),
+    ({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom"}]}]}, "tools", "'custom'"),
+    ({"tools": TOOLS * 2}, "tools", "no two of one name"),
     ({"tools": TOOLS}, "tool_choice", "needs a tool parser"),
     ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "f"}}, "tool_choice", "not in tools"),
     ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": TOOLS}}, "tool_choice", "not in tools"),
@@ -213,7 +222,7 @@ REFUSED = [
     ({"input": [{"role": "assistant", "content": "{", "status": "incomplete"}], "guided_json": {}}, None, "continued"),
     ({"tools": [TOOLS[0] | {"allowed_callers": ["programmatic"]}]}, "tools", "allowed_callers"),
     ({"metadata": dict.fromkeys(map(str, range(17)), 0)}, "body.metadata", "at most 16"),
-    ({"input": [{"role": "user", "content": [{}] * 1000}] * 33}, "body.input", "32768 messages and parts"),
+    ({"input": [{"role": "user", "content": [{}] * 1000}] * 33}, "body.input", "32768 entries"),
     ({"text": {"verbosity": "low"}}, "body.text.verbosity", "'medium'"),
     ({"max_output_tokens": 0}, "max_output_tokens", "allowed range"),
     ({"max_output_tokens": 9000}, "max_output_tokens", "more than the context"),

@@ -120,6 +120,22 @@ def test_blocks():
     assert (request.chat.add_generation_prompt, request.chat.continue_final_message) == (False, True)
 
 
+def test_a_namespace_is_part_of_a_functions_name():
+    functions = [{"type": "function", "name": name, "description": "Own."} for name in "fg"]
+    named = {"call_id": "a", "namespace": "n", "name": "f"}
+    items = [
+        {"type": "function_call", "arguments": "{}"} | named,
+        {"type": "function_call_output", "output": ""} | named,
+    ]
+    request = from_items(items, tools=[{"type": "namespace", "name": "n", "description": "All.", "tools": functions}])
+    made, result = request.prompts[0].messages
+    assert (made["tool_calls"][0]["function"]["name"], result["name"]) == ("n__f", "n__f")
+    assert request.reading.tools.functions == (
+        {"name": "n__f", "description": "All.\nOwn."},
+        {"name": "n__g", "description": "Own."},
+    )
+
+
 def test_tools_reach_the_template_in_chats_form():
     schema, hello = {"type": "object"}, [{"role": "user", "content": "Hi"}]
     requests = (

@@ -16,16 +16,17 @@ from tercet_gateway.schema import Json, at_most
 from tercet_gateway.web import headers
 
 _MAX_BLOCKS = 2 * MAX_MESSAGES
+_NESTING = ("content", "output", "summary", "tools")
 
 
 def _few_blocks(given: Any) -> Any:
     """They are counted before they are validated, which takes far longer and holds up every stream."""
     level, count = given if isinstance(given, list) else [], 0
     while level and (count := count + len(level)) <= _MAX_BLOCKS:
-        lists = (one.get(key) for one in level if isinstance(one, dict) for key in ("content", "output", "summary"))
+        lists = (one.get(key) for one in level if isinstance(one, dict) for key in _NESTING)
         level = [block for blocks in lists if isinstance(blocks, list) for block in blocks]
     if level:
-        raise ValueError(f"it may have at most {_MAX_BLOCKS} messages and parts in all")
+        raise ValueError(f"it may have at most {_MAX_BLOCKS} entries in all, those within others included")
     return given
 
 
@@ -93,7 +94,7 @@ class Transcript:
         return last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last
 
     def messages(self) -> list[Message]:
-        messages = [message | {"content": _texts_joined(message["content"])} for message in self._messages]
+        messages: list[Json] = [message | {"content": _texts_joined(message["content"])} for message in self._messages]
         messages = [m | {"reasoning": "\n".join(m["reasoning"])} if "reasoning" in m else m for m in messages]
         # Reasoning that was cut off starts again. As a turn of its own it would read as an answer of nothing.
         if messages and (last := messages[-1])["role"] == "assistant" and not (last["content"] or "tool_calls" in last):

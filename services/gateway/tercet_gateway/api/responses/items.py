@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Tag
 
 from tercet.errors import InvalidRequest
 from tercet_gateway.api.chat_messages import MAX_PARTS
+from tercet_gateway.api.responses.tools import full_name
 from tercet_gateway.api.transcript import Transcript, image_part, text_part
 from tercet_gateway.schema import TEXT_OR_LIST, Json, Text, at_most, by_type
 
@@ -82,21 +83,23 @@ class ReasoningItem(BaseModel):
 class _CallItem(BaseModel):
     type: Literal["function_call"]
     call_id: str
+    namespace: str | None = None
     name: str
     arguments: str
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.call(self.call_id, self.name, self.arguments)
+        transcript.call(self.call_id, full_name(self.namespace, self.name), self.arguments)
 
 
 class _CallOutputItem(BaseModel):
     type: Literal["function_call_output"]
     call_id: str | None = None
+    namespace: str | None = None
     name: str | None = None
     output: _Content
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.result(self.call_id, _parts(self.output), self.name)
+        transcript.result(self.call_id, _parts(self.output), self.name and full_name(self.namespace, self.name))
 
 
 def _refuse_reference(item: Any) -> Any:

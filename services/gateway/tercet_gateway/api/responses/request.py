@@ -5,55 +5,21 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Field, Tag, model_validator
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.errors import InvalidRequest
 from tercet_gateway.api.chat import Effort
 from tercet_gateway.api.chat_messages import MAX_MESSAGES
 from tercet_gateway.api.responses.items import Item, MessageItem, ReasoningItem
-from tercet_gateway.api.transcript import FEW_BLOCKS, Callers, Transcript, TranscriptFields, function_tool, text_part
+from tercet_gateway.api.responses.tools import ResponsesTools
+from tercet_gateway.api.transcript import FEW_BLOCKS, Transcript, TranscriptFields, text_part
 from tercet_gateway.constraints import StructuredOutputs
 from tercet_gateway.request import GenerationRequest, Named
-from tercet_gateway.schema import TEXT_OR_LIST, Fields, Json, Text, at_most, by_type, entries_at_most, within
-from tercet_gateway.tools import MAX_TOOLS, ToolName
+from tercet_gateway.schema import TEXT_OR_LIST, Fields, Text, at_most, entries_at_most, within
 
 _LOGPROBS = "message.output_text.logprobs"
 _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
-
-
-class _FunctionName(Fields):
-    type: Literal["function"]
-    name: ToolName
-
-
-class _FunctionTool(_FunctionName):
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    allowed_callers: Callers | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_functions(cls, tool: Any) -> Any:
-        if isinstance(tool, dict) and isinstance(kind := tool.get("type"), str) and kind != "function":
-            raise InvalidRequest(f"tools holds one of type {quoted(kind)}; only function is supported.", param="tools")
-        return tool
-
-
-class _AllowedTools(Fields):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[_FunctionName], at_most(MAX_TOOLS)]
-
-
-_Chosen = Annotated[
-    Annotated[_FunctionName, Tag("<function>")] | Annotated[_AllowedTools, Tag("<allowed_tools>")], by_type()
-]
-_ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("<mode>")] | Annotated[_Chosen, Tag("<object>")],
-    Discriminator(lambda value: "<mode>" if isinstance(value, str) else "<object>"),
-]
 
 
 class _TextFormat(Fields):
@@ -86,13 +52,10 @@ def _resumes(earlier: Item, item: MessageItem) -> bool:
     return isinstance(earlier, MessageItem) and earlier.is_unfinished and item.role == "assistant"
 
 
-class ResponsesRequest(TranscriptFields):
+class ResponsesRequest(TranscriptFields, ResponsesTools):
     input: Annotated[Text | Annotated[list[Item], at_most(MAX_MESSAGES), Tag("<list>")], TEXT_OR_LIST, FEW_BLOCKS] = []
     instructions: str | None = None
     max_output_tokens: Annotated[int, within(1, param=True)] | None = None
-    tools: Annotated[list[_FunctionTool], at_most(MAX_TOOLS)] = []
-    tool_choice: _ToolChoice = "auto"
-    parallel_tool_calls: bool = True
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
     include: Annotated[list[str], at_most(64)] = []
@@ -131,8 +94,7 @@ class ResponsesRequest(TranscriptFields):
             reasoning_effort=self.reasoning.effort,
             logprobs=_LOGPROBS in self.include or bool(self.top_logprobs),
             top_logprobs=self.top_logprobs,
-            parallel_tool_calls=self.parallel_tool_calls,
-            **self._chat_tools(),
+            **self.tools_in_chat(),
         )
         return replace(request, max_tokens=Named.first(self, "max_output_tokens"))
 
@@ -149,16 +111,3 @@ class ResponsesRequest(TranscriptFields):
             elif place >= first_reasoning or not isinstance(item, ReasoningItem):
                 item.add_to(transcript)
         return transcript
-
-    def _chat_tools(self) -> Json:
-        tools, choice = self.tools, self.tool_choice
-        if isinstance(choice, _AllowedTools):
-            allowed = {tool.name for tool in choice.tools}
-            if unknown := allowed - {tool.name for tool in tools}:
-                message = f"tool_choice names {quoted(min(unknown))}, which is not in tools."
-                raise InvalidRequest(message, param="tool_choice")
-            tools, choice = [tool for tool in tools if tool.name in allowed], choice.mode
-        return {
-            "tools": [function_tool(tool.name, tool.description, tool.parameters) for tool in tools],
-            "tool_choice": choice if isinstance(choice, str) else function_tool(choice.name),
-        }

@@ -29,7 +29,7 @@ class ResponseWriter(BlockWriter):
     ) -> None:
         super().__init__(http, request, generation)
         self._echo = {"id": request.id, "object": "response", "created_at": int(time.time()), **_echo(body, generation)}
-        self._numbers = itertools.count()
+        self._numbers, self._naming = itertools.count(), body.naming
         self._scorer = LogprobWriter(generation.plan.rules.vocabulary, tokens_as_ids=False)
         # By block. The closing events repeat them four times, so each is encoded once.
         self._logprobs: defaultdict[int, list[orjson.Fragment]] = defaultdict(list)
@@ -54,7 +54,12 @@ class ResponseWriter(BlockWriter):
                 yield {"type": "response.content_part.added", **place, "part": self._part(block)}
         else:
             if block.kind == "call":
-                yield {"type": f"{name}.done", **place, "name": block.name, "arguments": block.text}
+                yield {
+                    "type": f"{name}.done",
+                    **place,
+                    "name": self._naming(block.name)["name"],
+                    "arguments": block.text,
+                }
             else:
                 scores = _if_text(block, logprobs=self._logprobs[block.index])
                 yield {"type": f"{name}.done", **place, "text": block.text, **scores}
@@ -89,7 +94,7 @@ class ResponseWriter(BlockWriter):
     def _item(self, block: Block) -> Json:
         item = {"id": self.block_id(_ID_PREFIXES[block.kind], block), "status": _STATUSES[block.state]}
         if block.kind == "call":
-            call = {"call_id": self.block_id("call", block), "name": block.name, "arguments": block.text}
+            call = {"call_id": self.block_id("call", block), **self._naming(block.name), "arguments": block.text}
             return {"type": "function_call", **item, **call}
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": [self._part(block)]}
@@ -113,7 +118,7 @@ def _echo(body: ResponsesRequest, generation: Generation) -> Json:
         **{name: getattr(body, name) for name in plain},
         "temperature": sampling.temperature,
         "top_p": sampling.top_p if sampling.HasField("top_p") else body.top_p or 1.0,
-        "tools": [dict(tool) for tool in body.tools],
+        "tools": [tool.model_dump() for tool in body.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "text": body.text.model_dump(by_alias=True, exclude_none=True),
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
