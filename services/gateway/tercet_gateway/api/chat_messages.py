@@ -1,7 +1,7 @@
 """The schema of a conversation. Keys beyond these are kept, since a template may read them."""
 
 import base64
-from typing import Annotated, Any, Literal, Required, cast
+from typing import Annotated, Any, Literal, Required, TypeVar, cast
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Tag, with_config
 from typing_extensions import TypedDict
@@ -12,6 +12,10 @@ from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most
 
 MAX_MESSAGES, MAX_PARTS = 16384, 1024
 _PAYLOADS = {"text": "text", "image_url": "image_url", "prompt_embeds": "data"}
+
+_OnePart = TypeVar("_OnePart")
+TextOrParts = Annotated[Text | Annotated[list[_OnePart], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+"""A message's content, in any API."""
 
 
 class _ImageUrl(TypedDict):
@@ -48,10 +52,7 @@ class _ToolCall(TypedDict, total=False):
     function: Required[_Function]
 
 
-_Content = Annotated[
-    Text | Annotated[list[Annotated[_Part, AfterValidator(_check_part)]], at_most(MAX_PARTS), Tag("<list>")],
-    TEXT_OR_LIST,
-]
+_Content = TextOrParts[Annotated[_Part, AfterValidator(_check_part)]]
 
 
 @with_config(ConfigDict(extra="allow"))

@@ -1,8 +1,9 @@
 """A conversation of items or blocks, as the Responses and Messages APIs give it, made into a chat request."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Protocol, cast
 
 from fastapi import Request
 from pydantic import AfterValidator, BeforeValidator
@@ -48,6 +49,14 @@ def text_part(text: str) -> Json:
 
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+class _Shown(Protocol):
+    def part(self) -> Json: ...
+
+
+def parts_of(content: str | Sequence[_Shown]) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else [shown.part() for shown in content]
 
 
 def function_tool(name: str, description: str | None = None, parameters: Json | None = None) -> Json:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Tag
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api.chat_messages import MAX_PARTS
-from tercet_gateway.api.transcript import Transcript, image_part, text_part
-from tercet_gateway.schema import TEXT_OR_LIST, Json, Text, at_most, by_type
+from tercet_gateway.api.chat_messages import TextOrParts
+from tercet_gateway.api.transcript import Transcript, image_part, parts_of, text_part
+from tercet_gateway.schema import Json, by_type
 
 # Claude Code opens its system text with a line that differs in every request, so that no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -46,9 +46,7 @@ class _ImageBlock(BaseModel):
 
 
 _Shown = Annotated[_TextBlock, Tag("<text>")] | Annotated[_ImageBlock, Tag("<image>")]
-_Result = Annotated[
-    Text | Annotated[list[Annotated[_Shown, by_type()]], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST
-]
+_Result = TextOrParts[Annotated[_Shown, by_type()]]
 
 
 class _ToolResultBlock(BaseModel):
@@ -59,8 +57,7 @@ class _ToolResultBlock(BaseModel):
     status: Literal["completed", "failed"] | None = None
 
     def parts(self) -> list[Json]:
-        content = self.content or ""
-        parts = [text_part(content)] if isinstance(content, str) else [block.part() for block in content]
+        parts = parts_of(self.content or "")
         return [text_part("Error:"), *parts] if self.is_error or self.status == "failed" else parts
 
 
@@ -91,7 +88,7 @@ _OWNERS = {_ToolResultBlock: "user", _ToolUseBlock: "assistant", _ThinkingBlock:
 
 class Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Text | Annotated[list[_Block], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+    content: TextOrParts[_Block]
     clear_at: Literal["never"] | None = None
 
     def add_to(self, transcript: Transcript) -> None:
@@ -114,7 +111,7 @@ class Turn(BaseModel):
                 transcript.say(self.role, [block.part()])
 
 
-System = Annotated[Text | Annotated[list[_TextBlock], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
+System = TextOrParts[_TextBlock]
 
 
 def add_system(system: System, transcript: Transcript) -> None:

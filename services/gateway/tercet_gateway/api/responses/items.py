@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Tag
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api.chat_messages import MAX_PARTS
+from tercet_gateway.api.chat_messages import MAX_PARTS, TextOrParts
 from tercet_gateway.api.responses.tools import full_name
-from tercet_gateway.api.transcript import Transcript, image_part, text_part
-from tercet_gateway.schema import TEXT_OR_LIST, Json, Text, at_most, by_type
+from tercet_gateway.api.transcript import Transcript, image_part, parts_of, text_part
+from tercet_gateway.schema import Json, at_most, by_type
 
 
 class _TextPart(BaseModel):
@@ -42,11 +42,7 @@ _Part = Annotated[
     | Annotated[_ImagePart, Tag("<input_image>")],
     by_type(),
 ]
-_Content = Annotated[Text | Annotated[list[_Part], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
-
-
-def _parts(content: _Content) -> list[Json]:
-    return [text_part(content)] if isinstance(content, str) else [part.part() for part in content]
+_Content = TextOrParts[_Part]
 
 
 class MessageItem(BaseModel):
@@ -60,10 +56,7 @@ class MessageItem(BaseModel):
         return self.role == "assistant" and self.status in ("in_progress", "incomplete")
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.say(self.role, self.parts(), joins=self.role != "user")
-
-    def parts(self) -> list[Json]:
-        return _parts(self.content)
+        transcript.say(self.role, parts_of(self.content), joins=self.role != "user")
 
 
 class _ReasoningText(BaseModel):
@@ -99,7 +92,7 @@ class _CallOutputItem(BaseModel):
     output: _Content
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.result(self.call_id, _parts(self.output), self.name and full_name(self.namespace, self.name))
+        transcript.result(self.call_id, parts_of(self.output), self.name and full_name(self.namespace, self.name))
 
 
 def _refuse_reference(item: Any) -> Any:

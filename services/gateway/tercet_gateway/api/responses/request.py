@@ -12,7 +12,7 @@ from tercet_gateway.api.chat import Effort
 from tercet_gateway.api.chat_messages import MAX_MESSAGES
 from tercet_gateway.api.responses.items import Item, MessageItem, ReasoningItem
 from tercet_gateway.api.responses.tools import ResponsesTools
-from tercet_gateway.api.transcript import FEW_BLOCKS, Transcript, TranscriptFields, text_part
+from tercet_gateway.api.transcript import FEW_BLOCKS, Transcript, TranscriptFields, parts_of, text_part
 from tercet_gateway.constraints import StructuredOutputs
 from tercet_gateway.request import GenerationRequest, Named
 from tercet_gateway.schema import TEXT_OR_LIST, Fields, Text, at_most, entries_at_most, within
@@ -107,7 +107,7 @@ class ResponsesRequest(TranscriptFields, ResponsesTools):
             first_reasoning = max(asked, default=0)
         for place, item in enumerate(items):
             if isinstance(item, MessageItem) and place and _resumes(items[place - 1], item):
-                transcript.resume(item.parts())
+                transcript.resume(parts_of(item.content))
             elif place >= first_reasoning or not isinstance(item, ReasoningItem):
                 item.add_to(transcript)
         return transcript
