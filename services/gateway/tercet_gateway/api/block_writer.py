@@ -2,7 +2,7 @@
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import orjson
 from fastapi import Request, Response
@@ -28,15 +28,18 @@ class BlockWriter(Writer):
     @abstractmethod
     def body(self) -> Json: ...
 
+    def follow(self, deltas: Iterable[Delta]) -> Iterator[Json]:
+        """Adds them to the blocks, as their events are drawn."""
+        return (event for delta in deltas for change in self.blocks.add(delta) for event in self.tell(change))
+
     def events(self, deltas: Iterable[Delta]) -> bytes:
-        return self.encode(
-            event for delta in deltas for change in self.blocks.add(delta) for event in self.tell(change)
-        )
+        return self.encode(self.follow(deltas))
 
     async def whole(self) -> Response:
         """It is the stream with its events left out, so that the two cannot differ."""
         async for deltas in self.generation.deltas():
-            self.events(deltas)
+            for _ in self.follow(deltas):
+                pass
         return json_response(self.body())
 
     def encode(self, events: Iterable[Json]) -> bytes:

@@ -24,6 +24,8 @@ class HeldScores:
 
     def take(self, text: str) -> list[TokenLogprobs]:
         """Those of the tokens that overlap `text`, which has just been let go. What came before it was markup."""
+        if not self._bytes:  # as in every request that wants no logprobs
+            return []
         wanted = text.encode()
         if (start := 0 if self._bytes.startswith(wanted) else self._bytes.rfind(wanted)) < 0:
             start, wanted = 0, self._bytes  # it has a broken character, or a skipped token within it

@@ -32,15 +32,13 @@ class AnthropicWriter(BlockWriter):
         """`message_start` waits for the first token, since only then is it known how much of the prompt was cached."""
         return b""
 
-    def events(self, deltas: Iterable[Delta]) -> bytes:
-        if not self._max_tokens:
-            deltas = [Delta(0, finish_reason="length")]
-        if self._started:
-            return super().events(deltas)
-        self._started = True
-        usage = self._input_usage() | {"output_tokens": 0}
-        message: Json = self._head() | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return self.encode([{"type": "message_start", "message": message}]) + super().events(deltas)
+    def follow(self, deltas: Iterable[Delta]) -> Iterator[Json]:
+        if not self._started:
+            self._started = True
+            usage = self._input_usage() | {"output_tokens": 0}
+            message: Json = self._head() | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            yield {"type": "message_start", "message": message}
+        yield from super().follow(deltas if self._max_tokens else [Delta(0, finish_reason="length")])
 
     def tell(self, change: Change) -> Iterator[Json]:
         block = change.block
