@@ -10,11 +10,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
 import trustme
 
+import tercet
 from tercet import __version__
 from tests.support.processes import QUICK, Tercet, Terminal, eventually, free_port
 
@@ -315,9 +317,9 @@ def test_output_that_goes_nowhere(target, line, status, said):
 def test_they_need_only_the_standard_library(target, command):
     """-S leaves out site-packages."""
     words = "-q Hi --max-tokens 1" if command == "chat" else "--interval 0.01"
-    shared = {"PYTHONPATH": os.path.join(os.path.dirname(__file__), "../../shared")}
+    only_tercet = {"PYTHONPATH": str(Path(tercet.__file__).parents[1])}
     bare = [sys.executable, "-S", "-m", "tercet", command, *words.split()]
-    ended = subprocess.run(bare, env=environment(target, **shared), capture_output=True, text=True)
+    ended = subprocess.run(bare, env=environment(target, **only_tercet), capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
