@@ -89,6 +89,7 @@ class ServiceSettings(BaseSettings):
     grpc_token: str | None = _flag(
         None, "A secret that gateways send and the other services demand", pattern=r"^[!-~]+$", repr=False
     )
+    allow_unauthenticated: bool = _flag(False, "Serve the network, under any host name, with no key or --grpc-token")
 
 
 class RedisSettings(ServiceSettings):
@@ -238,6 +239,11 @@ class HttpSettings(RedisSettings):
     routing: Literal["cache-aware", "round-robin"] = _flag("cache-aware", "How a request's worker is chosen")
     shutdown_delay: NonNegativeFloat = _flag(0, "Seconds after SIGTERM in which /health fails but requests are taken")
     client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its stream is dropped")
+    read_timeout: PositiveFloat = _flag(60, "Seconds that a client may fall silent in the middle of a request")
+    keep_alive_timeout: PositiveInt = _flag(620, "Seconds that an idle connection stays open")
+    metrics_port: int | None = _flag(
+        None, "Serve /metrics on this port too, with the tenants' series and no key", ge=1, le=65535
+    )
     sse_keep_alive_interval: NonNegativeFloat = _flag(
         0, "Seconds of silence before a stream gets a comment; 0 is never"
     )
@@ -257,6 +263,7 @@ class HttpSettings(RedisSettings):
 class GatewaySettings(HttpSettings):
     render: _Addresses = _flag(..., "Render services, as host:port; a host may resolve to many")
     workers: _Addresses = _flag([], "Workers, as host:port; a host may resolve to many")
+    expected_models: _Words = _flag([], "Names that get a 503, not a 404, while no service has announced them")
     grpc_ca_file: Path | None = _flag(None, "Reach render services and workers over TLS, trusting these authorities")
     grpc_server_name: str | None = _flag(None, "The name in their certificates; by default each address's host")
 
