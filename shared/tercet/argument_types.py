@@ -9,14 +9,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 
+def is_json_list(text: str) -> bool:
+    return bool(re.match(r'\s*\[\s*["\]]', text))
+
+
 def word_list(value: Any) -> Any:
-    """Words, comma-separated words, or a JSON list."""
-    if not isinstance(value, str | list):
-        return value
-    texts = [value] if isinstance(value, str) else value
-    if len(texts) == 1 and re.match(r'\[\s*["\]]', texts[0]):
-        return json.loads(texts[0])
-    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+    """A flag's words, or a variable's between commas. A JSON list may stand for either, or for any one word."""
+    if isinstance(value, str):
+        return json.loads(value) if is_json_list(value) else [word.strip() for word in value.split(",") if word.strip()]
+    if isinstance(value, list):
+        return [word for text in value for word in (json.loads(text) if is_json_list(str(text)) else [text])]
+    return value
 
 
 def base_url(text: str) -> str:
