@@ -13,7 +13,9 @@ from dataclasses import dataclass, replace
 from tercet.errors import InvalidRequest, RequestError
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.admission.visit import Ticket
+from tercet_gateway.fleet.occupancy import Seat
 from tercet_gateway.fleet.placement import Placement
+from tercet_gateway.fleet.worker_stream import WorkerStream
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
 from tercet_gateway.telemetry.record import ChoiceRecord, Record
@@ -23,6 +25,7 @@ from tercet_gateway.telemetry.record import ChoiceRecord, Record
 class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0  # of the prompts, newly put in the prefix cache
     completion_tokens: int = 0
     reasoning_tokens: int | None = None  # None without a reasoning parser
 
@@ -46,7 +49,10 @@ class Usage:
         """As OpenAI's newer APIs name the same counts."""
         return {
             "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": self.cached_tokens,
+                "cache_write_tokens": self.cache_write_tokens,
+            },
             "output_tokens": self.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens or 0},
             "total_tokens": self.prompt_tokens + self.completion_tokens,
@@ -72,11 +78,15 @@ class Generation:
         self.plan = plan
         self.usage = Usage(plan.prompt_tokens, reasoning_tokens=0 if plan.reasons else None)
         self.worker_load = pb.Load()
+        # Of the worker that made the latest batch of deltas. A batch never mixes two, since a new worker is sought
+        # only once the last one's deltas have been taken.
+        self.fingerprint: str | None = None
         self._placement, self._ticket, self._record = placement, ticket, record
         self._unfinished, self._unread_prompts, self._started = plan.num_choices, plan.prompt_tokens, 0
         self._live: dict[int, _Choice] = {}  # by sequence id
         self._orphans: deque[_Choice] = deque()  # whose worker was lost
         self._unread_there = 0
+        self._answering: Seat[WorkerStream] | None = None
         self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._loop = asyncio.get_running_loop()
@@ -175,12 +185,18 @@ class Generation:
         assert seat is not None
         if not self._placement.need.fit.weights:
             self._placement.pin()
+        info = seat.worker.info
+        if seat is not self._answering:
+            self._answering, self.fingerprint = seat, self.plan.model.fingerprint(info)
         seat.answered()
         self._unread_there -= choice.unread_tokens
         choice.unread_tokens = 0
         if opens and choice.index % self.plan.n == 0:
             self._unread_prompts -= choice.prompt_tokens
             self.usage.cached_tokens += choice.cached_tokens
+            if info.prefix_caching:  # which holds whole blocks only
+                cacheable = choice.prompt_tokens - choice.prompt_tokens % info.block_size
+                self.usage.cache_write_tokens += max(0, cacheable - choice.cached_tokens)
             self._record.read(choice.prompt_tokens, choice.cached_tokens)
         if ends:
             self._unfinished -= 1

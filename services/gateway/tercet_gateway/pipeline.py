@@ -13,13 +13,13 @@ from starlette.requests import Request
 from tercet import prefixes, tracing
 from tercet.errors import InvalidRequest, Unavailable
 from tercet.v1.model_pb2 import TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED
-from tercet.v1.worker_pb2 import PoolRequest, Share
+from tercet.v1.worker_pb2 import PoolRequest, PoolResponse, Share
 from tercet_gateway.admission.visit import Size, Visit
 from tercet_gateway.fleet.model import Model, kind
 from tercet_gateway.fleet.occupancy import Fit, Need
 from tercet_gateway.fleet.placement import Bulk, Placement
 from tercet_gateway.fleet.prompt_blocks import PromptBlocks
-from tercet_gateway.fleet.worker_stream import Staged, WorkerLost
+from tercet_gateway.fleet.worker_stream import Staged, WorkerLost, WorkerStream
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.generation import Generation
 from tercet_gateway.planning import Plan
@@ -36,6 +36,7 @@ class Pipeline:
     def __init__(self, gateway: Gateway, visit: Visit) -> None:
         self.gateway, self.visit = gateway, visit
         self.settings, self.fleet = gateway.settings, gateway.fleet
+        self.fingerprint: str | None = None  # of the worker that answered `pool`
 
     @staticmethod
     def of(http: Request) -> "Pipeline":
@@ -99,8 +100,13 @@ class Pipeline:
         with self._recorded("embeddings", model, request.id) as record:
             ticket = await self.visit.admit(model.served_name, Size(len(request.inputs), tokens, 0))
             placement = self._placement(model, self._need(model, call.priority, 1, tokens, 0), Bulk(), record)
+
+            async def ask(worker: WorkerStream) -> PoolResponse:
+                self.fingerprint = model.fingerprint(worker.info)
+                return await worker.pool(call)
+
             try:
-                response = await placement.call(lambda worker: worker.pool(call))
+                response = await placement.call(ask)
             finally:
                 ticket.settle(tokens if record.seated else 0)
             record.pooled(len(request.inputs), tokens)

@@ -1,9 +1,11 @@
 """A model as one request sees it."""
 
+import hashlib
 from dataclasses import dataclass
 
 from tercet.v1.model_pb2 import ModelCard, Task
 from tercet.v1.render_pb2 import DescribeResponse
+from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.vocabulary import Vocabulary
 
 
@@ -22,6 +24,11 @@ class Model:
     def served_name(self) -> str:
         """The one that limits and metrics go by."""
         return self.description.model.names[0]
+
+    def fingerprint(self, worker: WorkerInfo) -> str:
+        """What a reply says of where it came from: the model's version, and then that worker's numerics."""
+        version = hashlib.sha256(f"{worker.weights_fingerprint} {self.adapter}".encode()).hexdigest()
+        return f"fp_{version[:12]}_{worker.numerics_fingerprint[:8]}"
 
     def matches(self, card: ModelCard) -> bool:
         return self.base_name in card.names and kind(card) == kind(self.description.model)

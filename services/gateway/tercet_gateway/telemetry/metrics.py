@@ -4,7 +4,7 @@ gateways counts nothing twice."""
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import prometheus_client
@@ -21,8 +21,8 @@ _Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
 
 class _Snapshot(Collector):
-    def __init__(self, source: Collector) -> None:
-        self._families = list(source.collect())
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = list(families)
 
     def collect(self) -> list[Metric]:
         return self._families
@@ -44,9 +44,11 @@ class Metrics(Collector):
             self._series[model, engine] = Series(context_len)
         return self._series[model, engine]
 
-    async def text(self) -> bytes:
-        """Each worker adds 300 lines, so they are written in a thread, and tokens keep flowing."""
-        return await asyncio.to_thread(prometheus_client.generate_latest, _Snapshot(self._registry))
+    async def text(self, tenants: bool = False) -> bytes:
+        """With `tenants`, it has the series that name a tenant too."""
+        snapshot = _Snapshot([*self._registry.collect(), *(self._of_tenants() if tenants else ())])
+        # Each worker adds 300 lines, so they are written in a thread, and tokens keep flowing.
+        return await asyncio.to_thread(prometheus_client.generate_latest, snapshot)
 
     def collect(self) -> Iterator[Metric]:
         workers = {(worker.info.model.names[0], worker.engine): worker for worker in self._fleet.connected()}
@@ -120,19 +122,17 @@ class Metrics(Collector):
             "vllm:admission_rejections_total", "Requests refused for a full queue", (*_MODEL, "reason"), refusals
         )
         yield _family(
-            "tercet:tenant_rejections_total",
-            "Requests refused with 429",
-            ("tenant", "reason"),
-            admission.tenant_refusals,
-        )
-        tokens = {(tenant,): count for tenant, count in admission.tenant_tokens.items()}
-        yield _family("tercet:tenant_tokens_total", "Prompt and output tokens", ("tenant",), tokens)
-        yield _family(
             "tercet:http_responses_total", "499 is a client that left first", ("route", "status"), self.responses
         )
         yield _family("tercet:tasks", "Tasks on the event loop", (), {(): len(asyncio.all_tasks())})
         if admission.settings.redis_url:
             yield _family("tercet:redis_up", "1 while Redis answers", (), {(): int(admission.gate.shared)})
+
+    def _of_tenants(self) -> Iterator[Metric]:
+        refusals = self._admission.tenant_refusals
+        yield _family("tercet:tenant_rejections_total", "Requests refused with 429", ("tenant", "reason"), refusals)
+        tokens = {(tenant,): count for tenant, count in self._admission.tenant_tokens.items()}
+        yield _family("tercet:tenant_tokens_total", "Prompt and output tokens", ("tenant",), tokens)
 
 
 def _of_adapters(workers: Sequence[Occupancy]) -> Iterator[Metric]:
