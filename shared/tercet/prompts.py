@@ -1,7 +1,21 @@
 """Fitting a prompt into the context. Render does it for text, and the gateway for prompts that arrive as ids."""
 
+import contextlib
+from collections.abc import Iterator
+
 from tercet.errors import InvalidRequest, PromptTooLong
 from tercet.v1.render_pb2 import Prompt, PromptLimits
+
+
+@contextlib.contextmanager
+def naming_the_index(field: str, index: int, count: int) -> Iterator[None]:
+    """A refusal of one prompt or conversation among several says which it is."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if count > 1:
+            error.message = f"{field}[{index}]: {error.message}"
+        raise
 
 
 def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:

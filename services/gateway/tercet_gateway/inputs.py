@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from tercet.errors import InvalidRequest
+from tercet.prompts import naming_the_index
 from tercet.v1 import render_pb2 as pb
 from tercet_gateway import sampling
 from tercet_gateway.fleet.model import Model
@@ -19,27 +20,37 @@ class Inputs:
         self._model = model
         self._spans = (range(*ends) for ends in pairwise(accumulate(embed_rows, initial=0)))
         self._has_embeds = bool(embed_rows)
-        self._images: dict[str, int] = {}
+        self._images: dict[tuple[str, bool], int] = {}  # by URL, and whether in low detail
 
     def request(self, sources: Sequence[Source], opening: Conversation | None = None, **rest: Any) -> pb.EncodeRequest:
         inputs, opening_json = list(self._inputs(sources)), self._messages(opening) if opening else b""
         if self._images and self._has_embeds:
             raise InvalidRequest("A request may hold images or prompt_embeds, but not both.", param="messages")
-        return pb.EncodeRequest(inputs=inputs, opening_json=opening_json, images=self._images, **rest)
+        return pb.EncodeRequest(
+            inputs=inputs,
+            opening_json=opening_json,
+            images=[url for url, _ in self._images],
+            low_detail_images=[index for (_, low), index in self._images.items() if low],
+            **rest,
+        )
 
     def _inputs(self, sources: Sequence[Source]) -> Iterator[pb.Input]:
-        for source in sources:
-            if isinstance(source, str):
-                yield pb.Input(text=source)
-            elif isinstance(source, Conversation):
-                yield pb.Input(messages_json=self._messages(source))
-            elif isinstance(source, Ending):
-                yield pb.Input(ending=source.text)
-            elif isinstance(source, bytes):
-                yield pb.Input(tokens=pb.Prompt(token_ids=[-1 - row for row in self._next_rows()]))
-            else:
-                sampling.check_token_ids(source, self._model, "prompt", "prompt")
-                yield pb.Input(tokens=pb.Prompt(token_ids=source))
+        for index, source in enumerate(sources):
+            with naming_the_index("messages" if isinstance(source, Conversation) else "prompt", index, len(sources)):
+                given = self._input(source)
+            yield given
+
+    def _input(self, source: Source) -> pb.Input:
+        if isinstance(source, str):
+            return pb.Input(text=source)
+        if isinstance(source, Conversation):
+            return pb.Input(messages_json=self._messages(source))
+        if isinstance(source, Ending):
+            return pb.Input(ending=source.text)
+        if isinstance(source, bytes):
+            return pb.Input(tokens=pb.Prompt(token_ids=[-1 - row for row in self._next_rows()]))
+        sampling.check_token_ids(source, self._model, "prompt", "prompt")
+        return pb.Input(tokens=pb.Prompt(token_ids=source))
 
     def _messages(self, conversation: Conversation) -> bytes:
         return orjson.dumps(
@@ -58,7 +69,8 @@ class Inputs:
             if not self._model.description.HasField("image_token_id"):
                 message = f"{self._model.name} takes no images, and the request's messages have one."
                 raise InvalidRequest(message, param="messages")
-            return {"type": "image", "index": self._images.setdefault(part["image_url"]["url"], len(self._images))}
+            image = part["image_url"]["url"], part["image_url"].get("detail") == "low"
+            return {"type": "image", "index": self._images.setdefault(image, len(self._images))}
         return part
 
     def _next_rows(self) -> range:

@@ -1,20 +1,42 @@
 """What the model's `generation_config.json` says about sampling and stopping."""
 
+import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from tercet.checkpoint import read_json
 from tercet.errors import StartupError
 from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
+from tercet.v1.model_pb2 import TokenIds
 from tercet.v1.render_pb2 import GenerationDefaults
 
+_log = logging.getLogger(__name__)
 _FILE = "generation_config.json"
+_ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_UNSET_MAX_LENGTH = 20  # transformers' own default, which older versions wrote into every file
+_MOST_BANNED_TOKENS = 64
+_Schema = TypeVar("_Schema", bound=BaseModel)
+
+_UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff", "token_healing"), 0),
+    **dict.fromkeys(("top_h", "max_time", "dola_layers", "watermarking_config", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("begin_suppress_tokens", "constraints", "force_words_ids")),
+}
+"""Keys that change transformers' answer and that Tercet cannot apply, each with the value that changes nothing."""
 
 
-class _Defaults(BaseModel):
+class _Ending(BaseModel):
+    eos_token_id: Annotated[list[int], _ONE_OR_MANY] = []
+
+
+class _Defaults(_Ending):
+    do_sample: bool = True
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
@@ -23,28 +45,78 @@ class _Defaults(BaseModel):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0, allow_inf_nan=False)
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
+    min_new_tokens: int = Field(0, ge=0, lt=2**31)
+    max_length: int = Field(_UNSET_MAX_LENGTH, ge=1)
     skip_special_tokens: bool | None = None
-
-
-def _models_own(files: ModelFiles) -> dict[str, Any]:
-    return read_json(path) if (path := files.folder / _FILE).exists() else {}
+    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], _ONE_OR_MANY] = []
+    suppress_tokens: list[int] = []
+    bad_words_ids: list[Annotated[list[NonNegativeInt], Field(min_length=1, max_length=_MOST_BANNED_TOKENS)]] = []
 
 
 def sampling_defaults(files: ModelFiles, settings: RenderSettings) -> GenerationDefaults:
-    if unknown := settings.override_generation_config.keys() - _Defaults.model_fields.keys():
+    overrides = settings.override_generation_config
+    if unknown := overrides.keys() - _Defaults.model_fields.keys() - _UNSUPPORTED.keys():
         known = ", ".join(_Defaults.model_fields)
         raise StartupError(f"--override-generation-config cannot set {min(unknown)!r}; it takes {known}.")
+    if files.pooling:
+        return GenerationDefaults()
+    values = _chosen(files, settings) | overrides
+    for key, neutral in _UNSUPPORTED.items():
+        if values.get(key) not in (None, neutral, []):
+            raise StartupError(
+                f"The generation config sets {key}, which Tercet cannot apply; to serve without it, set "
+                f"--override-generation-config '{{\"{key}\": null}}'."
+            )
+    read = _validated(_Defaults, values)
+    if not read.do_sample and ("do_sample" in overrides or "temperature" not in overrides):
+        read.temperature = 0
+    if read.max_new_tokens or read.max_length == _UNSET_MAX_LENGTH or read.max_length >= files.card.context_len:
+        read.max_length = 0
+    else:
+        _log.warning(
+            "Replies without max_tokens end where they and their prompt have %d tokens, the generation config's "
+            "max_length; --override-generation-config '{\"max_length\": null}' lifts that.",
+            read.max_length,
+        )
+    return GenerationDefaults(
+        **read.model_dump(include=set(GenerationDefaults.DESCRIPTOR.fields_by_name)),
+        banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(read, files.card.vocab_size)],
+    )
+
+
+def eos_token_ids(files: ModelFiles, settings: RenderSettings, tokenizers_own: int | None) -> list[int]:
+    """These come from the model whatever `--generation-config` says, since replies would not end without them."""
+    values = files.config | _without_nulls(_models_own(files, settings)) | settings.override_generation_config
+    candidates = [tokenizers_own, *_validated(_Ending, values).eos_token_id]
+    return sorted({token for token in candidates if token is not None and 0 <= token < files.card.vocab_size})
+
+
+def _models_own(files: ModelFiles, settings: RenderSettings) -> dict[str, Any]:
+    """As in transformers, a model without the file has these keys at the top of its `config.json`."""
+    if (path := files.folder / _FILE).exists():
+        return read_json(path)
+    return read_json(files.folder / "config.json") | settings.hf_overrides
+
+
+def _chosen(files: ModelFiles, settings: RenderSettings) -> dict[str, Any]:
     match settings.generation_config:
         case "auto":
-            values = _models_own(files)
+            return _models_own(files, settings)
         case "vllm":
-            values = {}
+            return {}
         case folder:
             if not (path := Path(folder).expanduser() / _FILE).exists():
                 raise StartupError(f"--generation-config must be auto, vllm or a folder that holds {_FILE}.")
-            values = read_json(path)
+            return read_json(path)
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _validated(schema: type[_Schema], values: dict[str, Any]) -> _Schema:
     try:
-        return GenerationDefaults(**_Defaults(**values | settings.override_generation_config).model_dump())
+        return schema.model_validate(_without_nulls(values))
     except ValidationError as error:
         fault = error.errors()[0]
         raise StartupError(
@@ -52,8 +124,11 @@ def sampling_defaults(files: ModelFiles, settings: RenderSettings) -> Generation
         ) from None
 
 
-def eos_token_ids(files: ModelFiles, tokenizers_own: int | None) -> list[int]:
-    """These come from the model whatever `--generation-config` says, since replies would not end without them."""
-    listed = _models_own(files).get("eos_token_id", files.config.get("eos_token_id"))
-    candidates = [tokenizers_own, *(listed if isinstance(listed, list) else [listed])]
-    return sorted({token for token in candidates if isinstance(token, int) and 0 <= token < files.card.vocab_size})
+def _banned(read: _Defaults, vocab_size: int) -> list[list[int]]:
+    """transformers lets `suppress_tokens` ban the end of a reply, but not `bad_words_ids`."""
+    if (highest := max(map(max, read.bad_words_ids), default=0)) >= vocab_size:
+        raise StartupError(
+            f"bad_words_ids holds token {highest}, which the model lacks; mend it with --override-generation-config."
+        )
+    words = [word for word in read.bad_words_ids if len(word) > 1 or word[0] not in read.eos_token_id]
+    return words + [[token] for token in read.suppress_tokens if 0 <= token < vocab_size]

@@ -28,7 +28,7 @@ class Renderer:
         self.tokenizer, self._format = factory.load(files, settings)
         self.description = pb.DescribeResponse(
             model=files.card,
-            eos_token_ids=defaults.eos_token_ids(files, self.tokenizer.eos_token_id),
+            eos_token_ids=defaults.eos_token_ids(files, settings, self.tokenizer.eos_token_id),
             defaults=defaults.sampling_defaults(files, settings),
             tool_parser=self._format.tool_parser,
             reasoning_parser=self._format.reasoning_parser,

@@ -101,6 +101,7 @@ class DescribeResponse(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     IMAGE_TOKEN_ID_FIELD_NUMBER: _builtins.int
     PLUGIN_FIELD_NUMBER: _builtins.int
+    PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     tool_parser: _builtins.str
     """How the model writes tool calls and reasoning, under the names of vLLM's parsers. Empty if it does not."""
     reasoning_parser: _builtins.str
@@ -110,6 +111,8 @@ class DescribeResponse(_message.Message):
     """What the model's own prompts have in place of each row of an image. Unset if it takes no images."""
     plugin: _builtins.str
     """The IO processor plugin's name. Empty without one."""
+    prompt_fingerprint: _builtins.str
+    """A digest of all else that decides a request's token ids: templates, their variables and flags."""
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
     @_builtins.property
@@ -134,10 +137,11 @@ class DescribeResponse(_message.Message):
         labels: Global___Labels | None = ...,
         image_token_id: _builtins.int | None = ...,
         plugin: _builtins.str = ...,
+        prompt_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "reasoning_parser", b"reasoning_parser", "short_call_ids", b"short_call_ids", "tool_parser", b"tool_parser"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reasoning_parser", b"reasoning_parser", "short_call_ids", b"short_call_ids", "tool_parser", b"tool_parser"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__image_token_id: _TypeAlias = _typing.Literal["image_token_id"]  # noqa: Y015
     _WhichOneofArgType__image_token_id: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id"]  # noqa: Y015
@@ -210,6 +214,10 @@ class GenerationDefaults(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_STRINGS_FIELD_NUMBER: _builtins.int
+    BANNED_SEQUENCES_FIELD_NUMBER: _builtins.int
+    MIN_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_LENGTH_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     top_p: _builtins.float
     top_k: _builtins.int
@@ -219,6 +227,17 @@ class GenerationDefaults(_message.Message):
     repetition_penalty: _builtins.float
     max_new_tokens: _builtins.int
     skip_special_tokens: _builtins.bool
+    min_new_tokens: _builtins.int
+    max_length: _builtins.int
+    """The most tokens of prompt and reply together, where nothing else limits the reply and the prompt is shorter. 0 is none."""
+    @_builtins.property
+    def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a request that names no stop strings."""
+
+    @_builtins.property
+    def banned_sequences(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.TokenIds]:
+        """The last token of each is never chosen after the others, which may be in the prompt. They join a request's bans."""
+
     def __init__(
         self,
         *,
@@ -231,10 +250,14 @@ class GenerationDefaults(_message.Message):
         repetition_penalty: _builtins.float | None = ...,
         max_new_tokens: _builtins.int | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
+        stop_strings: _abc.Iterable[_builtins.str] | None = ...,
+        banned_sequences: _abc.Iterable[_model_pb2.TokenIds] | None = ...,
+        min_new_tokens: _builtins.int = ...,
+        max_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_new_tokens", b"_max_new_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_new_tokens", b"_max_new_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_new_tokens", b"_max_new_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "banned_sequences", b"banned_sequences", "frequency_penalty", b"frequency_penalty", "max_length", b"max_length", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "skip_special_tokens", b"skip_special_tokens", "stop_strings", b"stop_strings", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -382,6 +405,7 @@ class EncodeRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     IMAGE_OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     OPENING_JSON_FIELD_NUMBER: _builtins.int
+    LOW_DETAIL_IMAGES_FIELD_NUMBER: _builtins.int
     tokenizer_fingerprint: _builtins.str
     """The tokenizer that the caller expects. Any other answers FAILED_PRECONDITION."""
     add_special_tokens: _builtins.bool
@@ -409,7 +433,11 @@ class EncodeRequest(_message.Message):
     def constraint(self) -> Global___Constraint: ...
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The URLs that parts of messages refer to, each once."""
+        """The URLs that parts of messages refer to, each once for each level of detail."""
+
+    @_builtins.property
+    def low_detail_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indexes into `images` of those with `detail: "low"`, which make one tile each."""
 
     def __init__(
         self,
@@ -428,10 +456,11 @@ class EncodeRequest(_message.Message):
         images: _abc.Iterable[_builtins.str] | None = ...,
         image_options_json: _builtins.bytes = ...,
         opening_json: _builtins.bytes = ...,
+        low_detail_images: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "chat", b"chat", "constraint", b"constraint", "limits", b"limits", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "chat", b"chat", "constraint", b"constraint", "image_options_json", b"image_options_json", "images", b"images", "inputs", b"inputs", "limits", b"limits", "opening_json", b"opening_json", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "chat", b"chat", "constraint", b"constraint", "image_options_json", b"image_options_json", "images", b"images", "inputs", b"inputs", "limits", b"limits", "low_detail_images", b"low_detail_images", "opening_json", b"opening_json", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
