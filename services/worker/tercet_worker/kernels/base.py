@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     num_decodes: int = 0  # this many sequences, at the start, are known to have one row each
     most_rows: int = 0  # of any one sequence
     adapter_slots: Tensor | None = None  # [rows] int64, or NO_ADAPTER. None if no row has one
+    rotary_rows: Tensor | None = None  # [rows] int64, the row of the rotary table for each. None means `positions`
 
 
 NO_ADAPTER = -1
@@ -185,7 +186,7 @@ class Kernels(ABC):
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
-        `rotary` is float32 `[positions, width]`: the cosines, then the sines. It turns the first `width` values of each
+        `rotary` is float32 `[any, width]`: the cosines, then the sines. It turns the first `width` values of each
         head, pairing value `i` with `i + width / 2`, and leaves the rest. The width may be zero.
         """
 

@@ -139,7 +139,7 @@ class ReferenceKernels(Kernels):
             queries = _normalized(turning[:, :-kv_heads], norms.query_weight, norms.eps)
             turning = torch.cat([queries, _normalized(turning[:, -kv_heads:], norms.key_weight, norms.eps)], dim=1)
         if half:
-            cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+            cos, sin = rotary[rotary_rows(batch), None].chunk(2, dim=-1)
             low, high, rest = turning.tensor_split([half, 2 * half], dim=-1)
             turning = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
         rotated = turning.to(qkv.dtype)
@@ -190,6 +190,10 @@ class ReferenceKernels(Kernels):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         return self.upload(torch.tensor([_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]))
+
+
+def rotary_rows(batch: Batch) -> Tensor:
+    return batch.positions if batch.rotary_rows is None else batch.rotary_rows
 
 
 def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -26,7 +26,7 @@ def scratch_ints(max_length: int) -> int:
 def rotate_and_cache(op: Record, step: Record, row: int, rotated: Floats) -> None:
     size = op.head_size
     x, queries = floats_at(op.x) + row * op.x_stride, floats_at(op.out) + row * op.out_stride
-    angles = floats_at(op.rotary) + ints_at(step.positions)[row] * op.rotary_stride
+    angles = floats_at(op.rotary) + ints_at(step.rotary_rows or step.positions)[row] * op.rotary_stride
     for start in range(0, op.out_width, size):
         _rotate(op, queries + start, x + start, angles, op.weight)
     slot = ints_at(step.slots)[row]

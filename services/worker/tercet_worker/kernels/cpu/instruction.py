@@ -49,7 +49,10 @@ class Instruction(NamedTuple):
 
 INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
 DRAW = np.dtype(list(Draw.__annotations__.items()))
-BATCH_ARRAYS = ("token_ids", "positions", "slots", "row_starts", "block_starts", "block_ids", "embeds", "adapter_slots")
+BATCH_ARRAYS = (
+    *("token_ids", "positions", "slots", "row_starts", "block_starts", "block_ids"),
+    *("embeds", "adapter_slots", "rotary_rows"),  # these may be null
+)
 STEP = np.dtype([(name, int) for name in ("rows", "sequences", *BATCH_ARRAYS)])
 """What changes from one run of a program to the next."""
 

@@ -1,8 +1,6 @@
 """The Python side of a team of threads: compiles the interpreter, owns its working memory, and runs programs."""
 
 import functools
-import hashlib
-import logging
 import operator
 import os
 import threading
@@ -12,34 +10,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numba import config, njit
+from numba import njit
 
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.cpu import interpreter, target
 from tercet_worker.kernels.cpu.instruction import BATCH_ARRAYS, INSTRUCTION, Instruction
 from tercet_worker.kernels.cpu.native import INT, OPTIONS, VOID
+from tercet_worker.kernels.numba_cache import load_or_compile
 
-_log = logging.getLogger(__name__)
 _NO_BATCH = (0,) * (1 + len(BATCH_ARRAYS))
 _arrays_of = operator.attrgetter(*BATCH_ARRAYS)
 
 
 @functools.cache
 def _compile() -> Callable[[int, int, int], None]:
-    # Numba notices changes to the entry point's own file only, so the folder's name covers all the others.
     package = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in sorted([*package.glob("*.py"), package.parent / "base.py"]))
-    root = os.environ.get("NUMBA_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
-    folder = Path(root).expanduser() / f"kernels-{target.NAME}-{hashlib.sha256(sources).hexdigest()[:16]}"
-    if not any(folder.glob("*/*.nbc")):
-        _log.info("Compiling the cpu kernels for %s; later starts reuse them", target.NAME)
-    config.CACHE_DIR = str(folder)
-    try:
-        compiled = njit(cache=True, **OPTIONS)(interpreter.take_part)
-    except RuntimeError:
-        _log.warning("Cannot write to %s, so every start will compile; set NUMBA_CACHE_DIR", folder)
-        compiled = njit(**OPTIONS)(interpreter.take_part)
-    return compiled.compile(VOID(INT, INT, INT))  # type: ignore[no-any-return]
+    sources = [*package.glob("*.py"), package.parent / "base.py"]
+    return load_or_compile(njit(**OPTIONS)(interpreter.take_part), VOID(INT, INT, INT), sources, target.NAME)
 
 
 class Program:

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from tercet_worker.kernels.base import Batch, Draw, Gate, HeadNorms, LayerCache, Matrix
-from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 
 _NO_WINDOW = 2**30
@@ -121,7 +121,7 @@ class TritonKernels(ReferenceKernels):
         queries, block_heads = qkv.new_empty(len(qkv), heads * size), max(1, min(1024 // block, 16))
         self.launch(
             *(rowwise.rotate_and_cache, (len(qkv), triton.cdiv(heads + kv_heads, block_heads))),
-            *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, batch.positions, batch.slots),
+            *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, rotary_rows(batch), batch.slots),
             *(norms or (rotary, rotary, 0.0)),
             HEADS=heads,
             KV_HEADS=kv_heads,

@@ -32,10 +32,10 @@ def gate(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     tl.store(out + row * WIDTH + columns, opening * tl.sigmoid(logit) * up, inside)
 
 
-@triton.jit(do_not_specialize=["positions", "slots"])
+@triton.jit(do_not_specialize=["rotary_rows", "slots"])
 def rotate_and_cache(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor, rotary: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
+    rotary_rows: tl.tensor, slots: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -59,7 +59,7 @@ def rotate_and_cache(
         y = tl.load(source + partners, (is_query | is_key) & turns, 0.0).to(tl.float32)
         if NORM:
             y = y * scale * tl.load(weight + partners, turns, 0.0)
-        angles = rotary + tl.load(positions + row) * 2 * HALF + tl.where(low, dims, partners)
+        angles = rotary + tl.load(rotary_rows + row) * 2 * HALF + tl.where(low, dims, partners)
         cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
         x = x * cos + y * tl.where(low, -sin, sin)
     tl.store(queries + (row * HEADS + heads) * SIZE + dims, x, is_query)
