@@ -41,8 +41,12 @@ class Chain:
         embeds_digest: bytes = b"",
         tile_digests: Mapping[int, bytes] | None = None,
         rows_per_tile: int = 0,
+        *,
+        short_rotary: bool = False,
     ) -> None:
         start = scope_hash(scope)
+        if short_rotary:  # the same tokens have other keys under the long factors
+            start = block_hash(start, b"short rotary factors")
         if embeds_digest:
             start = block_hash(start, embeds_digest)
         if adapter:

@@ -450,6 +450,7 @@ class WorkerInfo(_message.Message):
     BY_PRIORITY_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     ROWS_PER_TILE_FIELD_NUMBER: _builtins.int
+    SHORT_ROTARY_LEN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made at start-up. It names the worker's load report in Redis."""
     weights_fingerprint: _builtins.str
@@ -474,6 +475,10 @@ class WorkerInfo(_message.Message):
     """The most adapters in one step; 0 without LoRA."""
     rows_per_tile: _builtins.int
     """0 if the model takes no images."""
+    short_rotary_len: _builtins.int
+    """A sequence of up to this many tokens gets the model's short rotary factors, and so has cache blocks of other names.
+    0 if the factors do not depend on the length.
+    """
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
     def __init__(
@@ -493,10 +498,11 @@ class WorkerInfo(_message.Message):
         by_priority: _builtins.bool = ...,
         max_loras: _builtins.int = ...,
         rows_per_tile: _builtins.int = ...,
+        short_rotary_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "rows_per_tile", b"rows_per_tile", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "rows_per_tile", b"rows_per_tile", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,6 +30,7 @@ class SchedulerConfig:
     max_tiles: int = 1  # of images, in a step. Each costs as much as hundreds of tokens
     max_adapters: int = 0  # among the running sequences
     tokens_beside_streams: int = 0  # if set, the most of prompts in a step that some stream's next token waits for
+    short_rotary_len: int = 0  # a sequence of up to this many tokens gets the model's short rotary factors
 
     def __post_init__(self) -> None:
         # With these, any one sequence can run alone, so none can block the queue for ever.

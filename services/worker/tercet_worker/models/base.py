@@ -26,6 +26,8 @@ class Model(nn.Module, ABC):
     """Prompt embeddings are divided by this before `forward` sees them."""
     recordable: bool = True
     """`forward` touches activations through `kernels` alone, so `Kernels.capture` can take it."""
+    short_rotary: range = range(0)
+    """Where rotary factors depend on a sequence's length: the `Batch.rotary_rows` of one no longer than this range."""
 
     @abstractmethod
     def cache_shape(self, block_size: int) -> CacheShape: ...
