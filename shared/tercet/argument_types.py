@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +20,13 @@ def word_list(value: Any) -> Any:
         return json.loads(value) if is_json_list(value) else [word.strip() for word in value.split(",") if word.strip()]
     if isinstance(value, list):
         return [word for text in value for word in (json.loads(text) if is_json_list(str(text)) else [text])]
+    return value
+
+
+def size(value: Any) -> Any:
+    """As in vLLM, `8k` is 8,000 and `8K` is 8,192. Anything else is left as it is."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value.strip())):
+        return int(Decimal(match[1]) * (1000 if match[2].islower() else 1024) ** ("kmgt".index(match[2].lower()) + 1))
     return value
 
 

@@ -101,12 +101,35 @@ def _run_service(arguments: list[str]) -> None:
     from tercet import lifecycle, logs
 
     name, settings = parse(arguments)
+    _require_guard(name, settings)
     logs.configure(name, settings.log_level, settings.log_format)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
     lifecycle.follow_supervisor()
     with lifecycle.importing():
         service = importlib.import_module(_SERVICES[name].module)
-    service.run(settings)
+    try:
+        service.run(settings)
+    except StartupError as error:
+        if name in ("render", "worker"):  # several may share one log
+            raise StartupError(f"{name} of {dict(settings)['model']}: {error}") from None
+        raise
+    finally:
+        lifecycle.exit_within(0)
+
+
+def _require_guard(name: str, settings: "ServiceSettings") -> None:
+    from tercet import lifecycle
+
+    if name in ("render", "worker"):
+        guards, advice = ["grpc_token"], "set --grpc-token or TERCET_GRPC_TOKEN, here and on the gateway"
+    else:
+        guards, advice = ["api_key", "tenants_file"], "set --api-key, TERCET_API_KEY or --tenants-file"
+    guarded = settings.allow_unauthenticated or any(getattr(settings, guard) for guard in guards)
+    if not guarded and not lifecycle.is_loopback(settings.host):
+        raise StartupError(
+            f"On --host {settings.host}, anyone on the network could use it; {advice}. "
+            "If that is meant, set --allow-unauthenticated."
+        )
 
 
 def _run_client(name: str, arguments: list[str]) -> int:

@@ -41,7 +41,7 @@ def key_list(value: Any) -> Any:
     if not isinstance(value, str | list):
         return value
     keys, as_json = word_list(value), """give a JSON list, as in '["KEY", "KEY"]'"""
-    if isinstance(value, str) and not keys:
+    if value != [] and not keys:
         raise ValueError("it holds no key")
     if isinstance(value, str) and not is_json_list(value) and "," in value and min(map(len, keys)) < _SHORTEST_PIECE:
         raise ValueError(f"commas part its keys, and one has fewer than {_SHORTEST_PIECE} characters; {as_json}")

@@ -1,6 +1,7 @@
 """What `tercet serve` runs for its models, and how they divide the machine."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tercet import flags, resources
@@ -25,6 +26,15 @@ class Share(NamedTuple):
     environment: dict[str, str]
 
 
+@contextlib.contextmanager
+def naming(model: str, *, among: int) -> Iterator[None]:
+    """Where there are several models, a start-up error says whose it is."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{model}: {error}" if among > 1 else str(error)) from None
+
+
 def for_each_model(settings: ServeSettings) -> list[ServeSettings]:
     models = [settings.model, *settings.other_models]
     if unknown := settings.per_model.keys() - set(models):
@@ -36,7 +46,9 @@ def for_each_model(settings: ServeSettings) -> list[ServeSettings]:
         own = _own_flags(settings, model)
         if refused := own.keys() - allowed:
             raise StartupError(f"--per-model cannot set {min(refused)!r}; it takes the flags of render and worker.")
-        each.append(flags.build(ServeSettings, dict(settings) | (defaults if each else {}) | own | {"model": model}))
+        given = dict(settings) | (defaults if each else {}) | own | {"model": model}
+        with naming(model, among=len(models)):
+            each.append(flags.build(ServeSettings, given))
     names = [name for one in each for name in one.names]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"Two models have the name {min(repeated)}; give each its own.")

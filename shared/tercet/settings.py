@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 from urllib.parse import urlsplit
@@ -10,8 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tercet import speculative_config
-from tercet.argument_types import word_list
+from tercet import keys, speculative_config
+from tercet.argument_types import size, word_list
 
 
 def _parse_addresses(texts: list[str]) -> list[str]:
@@ -21,13 +20,6 @@ def _parse_addresses(texts: list[str]) -> list[str]:
         if not parts.hostname or not parts.port or parts.path:
             raise ValueError(f"{address!r} is not host:port")
     return addresses
-
-
-def _parse_size(value: Any) -> Any:
-    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
-        return int(float(match[1]) * (1000 if match[2].islower() else 1024) ** ("kmg".index(match[2].lower()) + 1))
-    return value
 
 
 def _parse_object(value: Any) -> Any:
@@ -62,11 +54,17 @@ ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
 _Object = Annotated[dict[str, Any], BeforeValidator(_parse_object)]
-_Size = Annotated[PositiveInt, BeforeValidator(_parse_size)]
+_Size = Annotated[PositiveInt, BeforeValidator(size)]
+_Key = Annotated[str, AfterValidator(keys.clean_key)]
 _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 MOST_STOP_STRINGS = 64
 """The ceiling of --max-stop-strings, since each is looked for after every token."""
+GUARDS = frozenset(
+    {"api_key", "tenants_file", "grpc_token", "ssl_certfile", "ssl_keyfile"}
+    | {"grpc_certfile", "grpc_keyfile", "grpc_ca_file"}
+)
+"""Without one of these a service is less guarded, so an empty value stops start-up. Any other counts as unset."""
 _ALWAYS_ON = "Accepted for vLLM's sake; this is always on"
 
 
@@ -74,10 +72,14 @@ def _flag(default: Any, description: str, **rules: Any) -> Any:
     return Field(default, description=description, **rules)
 
 
+def _vllm_switch(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
+
+
 class ServiceSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TERCET_", env_ignore_empty=True, enable_decoding=False, frozen=True)
 
-    host: str = _flag("127.0.0.1", "Address to listen on")
+    host: Annotated[str, AfterValidator(lambda host: host.strip("[] "))] = _flag("127.0.0.1", "Address to listen on")
     port: int = _flag(8000, "Port to listen on", ge=1, le=65535)
     shutdown_timeout: NonNegativeFloat = _flag(30, "Seconds that requests get to finish after SIGTERM")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _Lowercase] = _flag("info", "Least level to log")
@@ -86,9 +88,7 @@ class ServiceSettings(BaseSettings):
     otlp_traces_endpoint: Annotated[str, AfterValidator(_check_otlp_url)] | None = _flag(
         None, "Send traces here: over OTLP/HTTP if the URL has a path, else over OTLP/gRPC"
     )
-    grpc_token: str | None = _flag(
-        None, "A secret that gateways send and the other services demand", pattern=r"^[!-~]+$", repr=False
-    )
+    grpc_token: _Key | None = _flag(None, "A secret that gateways send and the other services demand", repr=False)
     allow_unauthenticated: bool = _flag(False, "Serve the network, under any host name, with no key or --grpc-token")
 
 
@@ -164,7 +164,10 @@ class WorkerSettings(ModelSettings, RedisSettings):
     kernels: Literal["auto", "triton", "cpu", "reference"] = _flag(
         "auto", "Back end; auto is triton on a GPU, else cpu"
     )
-    deterministic: bool = _flag(False, "On a GPU, give up some speed so that answers do not depend on the batch")
+    deterministic: bool = Field(
+        default_factory=lambda: _vllm_switch("VLLM_BATCH_INVARIANT"),
+        description="On a GPU, give up speed so that answers do not depend on the batch; or set VLLM_BATCH_INVARIANT",
+    )
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
     ] = _flag("auto", "Number format of the weights; auto is the checkpoint's")
@@ -198,7 +201,7 @@ class WorkerSettings(ModelSettings, RedisSettings):
         None, "A folder that the model's workers share, for adapters loaded at run time and their manifest"
     )
     allow_runtime_lora_updating: bool = Field(
-        default_factory=lambda: os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
+        default_factory=lambda: _vllm_switch("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
         description="Let clients load and unload adapters in --lora-dir; or set VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     )
     max_loras: PositiveInt = _flag(4, "Most adapters in one step")
@@ -212,8 +215,8 @@ class WorkerSettings(ModelSettings, RedisSettings):
 
 
 class HttpSettings(RedisSettings):
-    api_key: _Words = Field(
-        default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [],
+    api_key: Annotated[list[_Key], BeforeValidator(keys.key_list)] = Field(
+        default_factory=lambda: [os.environ["VLLM_API_KEY"]] if "VLLM_API_KEY" in os.environ else [],
         description="Keys that clients may send as `Authorization: Bearer` or `X-Api-Key`; by default VLLM_API_KEY",
         repr=False,
     )
@@ -240,7 +243,10 @@ class HttpSettings(RedisSettings):
     shutdown_delay: NonNegativeFloat = _flag(0, "Seconds after SIGTERM in which /health fails but requests are taken")
     client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its stream is dropped")
     read_timeout: PositiveFloat = _flag(60, "Seconds that a client may fall silent in the middle of a request")
-    keep_alive_timeout: PositiveInt = _flag(620, "Seconds that an idle connection stays open")
+    keep_alive_timeout: PositiveInt = Field(
+        default_factory=lambda: cast(int, os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or 620),
+        description="Seconds that an idle connection stays open; by default VLLM_HTTP_TIMEOUT_KEEP_ALIVE, or 620",
+    )
     metrics_port: int | None = _flag(
         None, "Serve /metrics on this port too, with the tenants' series and no key", ge=1, le=65535
     )

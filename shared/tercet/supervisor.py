@@ -33,7 +33,9 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 class _Child:
     def __init__(self, command: str, values: dict[str, Any], environment: dict[str, str]) -> None:
         self._command, self.port = command, values["port"]
-        self._environment = os.environ | flags.to_environment(values) | {lifecycle.LIFELINE: "1"} | environment
+        self._name = f"{command} of {values['model']}" if "model" in values else command
+        lifeline = {lifecycle.LIFELINE: "1" if command == "gateway" else lifecycle.HOLD}
+        self._environment = flags.to_environment(values) | lifeline | environment
         self._process: asyncio.subprocess.Process | None = None
 
     async def supervise(self, ready: asyncio.Event) -> None:
@@ -51,11 +53,16 @@ class _Child:
             status = await self._process.wait()
             self._kill_group()
             if not ready.is_set():
-                raise StartupError(f"The {self._command} did not start (exit status {status}); its reason is above.")
+                raise StartupError(f"The {self._name} did not start (exit status {status}); its reason is above.")
             crash_loop = time.monotonic() - started < _MAX_RESTART_DELAY_S
             delay_s = min(2 * delay_s + 0.5, _MAX_RESTART_DELAY_S) if crash_loop else 0.0
-            _log.warning("The %s exited with status %d; starting it again", self._command, status)
+            _log.warning("The %s exited with status %d; starting it again", self._name, status)
             await asyncio.sleep(delay_s)
+
+    def hold(self) -> None:
+        """Have it serve on, even if it gets SIGTERM."""
+        if self._process and self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(b"\n")
 
     async def stop(self, signal_number: int) -> None:
         if self._process is not None:
@@ -81,7 +88,10 @@ def run(settings: ServeSettings) -> None:
         # All held at once so that they differ. The gateway's is tried now, before a long download rather than after.
         wanted = [(settings.host, settings.port)] + [(_LOOPBACK, 0)] * sum(1 + one.num_workers for one in each)
         _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in wanted)
-        files = [_fetch(one) for one in each]
+        files = []
+        for one in each:
+            with lineup.naming(one.model, among=len(each)):
+                files.append(_fetch(one))
     asyncio.run(_serve(each, files, iter(ports)))
 
 
@@ -116,10 +126,11 @@ async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iter
         flag: [host_port(_LOOPBACK, child.port) for child in group]
         for flag, group in (("render", renders), ("workers", workers))
     }
-    gateway = _Child("gateway", values(settings, HttpSettings, **addresses), {})
+    names = [name for one in each for name in one.names]
+    gateway = _Child("gateway", values(settings, HttpSettings, **addresses, expected_models=names), {})
     children = [*workers, *renders, gateway]
 
-    shutdown, ready = lifecycle.Shutdown(), asyncio.Event()
+    shutdown, ready = lifecycle.Shutdown(settings), asyncio.Event()
 
     async def announce() -> None:
         started = time.monotonic()
@@ -133,6 +144,8 @@ async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iter
     try:
         await lifecycle.first_of(shutdown.requested.wait(), announce(), *(child.supervise(ready) for child in children))
         if not shutdown.urgent.is_set():
+            for child in (*workers, *renders):
+                child.hold()
             allowed_s = settings.shutdown_delay + settings.shutdown_timeout + _EXIT_GRACE_S
             await shutdown.drain(gateway.stop(signal.SIGTERM), allowed_s)
     finally:
@@ -147,7 +160,7 @@ async def _stop(children: list[_Child]) -> None:
 
 
 def _reachable_host(settings: ServeSettings) -> str:
-    return {"0.0.0.0": _LOOPBACK, "": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+    return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
 
 
 def _is_ready(each: list[ServeSettings], workers: list[_Child]) -> bool:

@@ -1,12 +1,12 @@
 """For commands written for `vllm serve`: its dotted keys, and advice on the flags that Tercet lacks."""
 
-import contextlib
 import difflib
 import json
 import re
 from collections.abc import Collection
 from typing import Any
 
+from tercet.argument_types import size
 from tercet.errors import StartupError, quoted
 
 _NEEDLESS = "it tunes a part of vLLM that Tercet does not have, so leave it out"
@@ -39,8 +39,10 @@ def take_keys(arguments: list[str]) -> tuple[list[str], dict[str, dict[str, Any]
         value: Any = next(remaining, "--") if match[3] is None else match[3]
         if match[3] is None and value.startswith("--"):
             raise StartupError(f"{argument} needs a value.")
-        with contextlib.suppress(ValueError, RecursionError):  # what is not JSON is text
+        try:
             value = json.loads(value)
+        except (ValueError, RecursionError):  # what is neither JSON nor a size is text
+            value = size(value)
         *parents, key = f"{match[1].replace('-', '_')}.{match[2]}".split(".")
         place: Any = objects
         for parent in parents:

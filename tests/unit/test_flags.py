@@ -1,7 +1,9 @@
 """Goes down the flags of `vllm serve`. What the accepted ones do is tested in tests/server and tests/engine."""
 
+import os
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,7 +15,15 @@ ACCEPTED = {
     "--host 0.0.0.0": "0.0.0.0",
     "--port 9": 9,
     "--served-model-name a b": ["a", "b"],
-    "--api-key k1 k,2": ["k1", "k,2"],
+    "--api-key k1 k2": ["k1", "k2"],
+    "--api-key a --api-key b": ["a", "b"],
+    """--api-key '["a", "k,2"]'""": ["a", "k,2"],
+    "--host [::]": "::",
+    "--host ''": "127.0.0.1",
+    "--quantization None": None,
+    "--allowed-local-media-path ''": None,
+    "--kv-cache-memory-bytes 1t": 10**12,
+    "--max-model-len 32.3k": 32300,
     "--max-model-len 4K": 4096,
     "--max-model-len 1.5k": 1500,
     "--max-model-len -1": None,
@@ -113,14 +123,13 @@ def parse(line):
 
 
 @pytest.mark.parametrize(("line", "value"), ACCEPTED.items())
-def test_accepted(line, value, monkeypatch):
+def test_accepted(line, value):
     settings = parse(line)
     name = line.split()[0].partition("=")[0].removeprefix("--").removeprefix("no-").replace("-", "_")
     assert getattr(settings, name) == value
     # This is how `tercet serve` hands settings to its children.
-    for variable, text in flags.to_environment(settings.model_dump(mode="json")).items():
-        monkeypatch.setenv(variable, text)
-    assert cli.parse(["serve"])[1] == settings
+    with mock.patch.dict(os.environ, flags.to_environment(settings.model_dump(mode="json")), clear=True):
+        assert cli.parse(["serve"])[1] == settings
 
 
 @pytest.mark.parametrize("line", REFUSED)
@@ -166,10 +175,22 @@ def test_vllms_other_spellings():
     assert settings.hf_overrides == {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
 
 
-def test_vllms_variable_raises_the_number_of_stop_strings(monkeypatch):
-    assert parse("").max_stop_strings == 4
-    monkeypatch.setenv("VLLM_MAX_STOP_STRINGS", "9")
-    assert parse("").max_stop_strings == 9
+def test_a_key_of_a_json_flag_takes_a_size():
+    assert parse("--hf-overrides.max_position_embeddings 128K").hf_overrides == {"max_position_embeddings": 131072}
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "name", "default", "value"),
+    [
+        ("VLLM_MAX_STOP_STRINGS", "9", "max_stop_strings", 4, 9),
+        ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "900", "keep_alive_timeout", 620, 900),
+        ("VLLM_BATCH_INVARIANT", "1", "deterministic", False, True),
+    ],
+)
+def test_vllms_variables(monkeypatch, variable, text, name, default, value):
+    assert getattr(parse(""), name) == default
+    monkeypatch.setenv(variable, text)
+    assert getattr(parse(""), name) == value
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
@@ -230,7 +251,7 @@ def test_a_models_own_flags_go_to_the_first_and_the_rest_to_all(monkeypatch):
         ("""b --per-model '{"c": {}}'""", "not among the models"),
         ("""b --per-model '{"b": 1}'""", "an object of flags"),
         ("""b --per-model '{"b": {"port": 1}}'""", "cannot set 'port'"),
-        ("""b --per-model '{"b": {"dtype": "int3"}}'""", "--dtype is refused"),
+        ("""b --per-model '{"b": {"dtype": "int3"}}'""", "^b: --dtype is refused"),
         ("b --served-model-name b", "Two models have the name b"),
     ],
 )
