@@ -48,10 +48,11 @@ class Simulation:
 
     def slots(self, sequence, start, end):
         size, tokens = self.config.block_size, [*sequence.token_ids, self.latest.get(sequence)]
+        assert sequence.short_rotary == (max(end, len(sequence.token_ids)) <= self.config.short_rotary_len)
         for position in range(start, end):
             yield (
                 (sequence.blocks[position // size], position % size),
-                (sequence.request.cache_scope, *tokens[: position + 1]),
+                (sequence.request.cache_scope, sequence.short_rotary, *tokens[: position + 1]),
             )
 
     def step(self):
@@ -118,6 +119,7 @@ def configs(draw):
         "overlap": draw(st.booleans()),
         "speculate": draw(st.booleans()),
         "tokens_beside_streams": draw(st.integers(0, 5)) if chunked else 0,
+        "short_rotary_len": draw(st.sampled_from([0, 0, 8, 13])),
     }
 
 
@@ -223,6 +225,32 @@ def test_a_higher_priority_does_not_wait_for_a_lower(scarce):
     simulation.scheduler.add(Request(1, [1] * 14, Sampling(1), priority=-1))
     simulation.step()
     assert list(simulation.finish) == [1]
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_a_higher_priority_evicts_only_for_what_is_not_cached(scale):
+    """The prompt is 9 blocks to scale, all but the last held by a running sequence, and the cache is full."""
+    shared = [1] * (36 * scale - 4)
+    simulation = Simulation(
+        by_priority=True, context_len=40 * scale, num_blocks=19 * scale, max_num_seqs=200, max_num_batched_tokens=999
+    )
+    simulation.scheduler.add(Request(0, [*shared, 2], Sampling(3), priority=-1))
+    for number in range(1, 10 * scale + 1):
+        simulation.scheduler.add(Request(number, [number + 2], Sampling(3)))
+    simulation.step()
+    assert simulation.scheduler.pool.num_free == 0
+    simulation.scheduler.add(Request(999, [*shared, 0, 0], Sampling(1), priority=-1))
+    simulation.step()
+    assert (list(simulation.finish), simulation.scheduler.load.preemptions) == ([999], 1)
+
+
+def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
+    simulation = Simulation(by_priority=True, num_blocks=6)
+    simulation.scheduler.add(Request(0, [0] * 13, Sampling(3), priority=-1))
+    simulation.scheduler.add(Request(1, [2], Sampling(3)))
+    simulation.step()
+    simulation.drain(Request(2, [1] * 13, Sampling(1), priority=-1))
+    assert (list(simulation.finish), simulation.scheduler.load.preemptions) == ([0, 1, 2], 0)
 
 
 def test_a_step_takes_one_tile_and_prompts_with_one_image_share_it():

@@ -53,6 +53,7 @@ class WorkerService(WorkerServicer):
         self._streams: set[GatewayStream] = set()
         self._no_streams = asyncio.Event()
         self._draining = False
+        self._active_versions: dict[str, tuple[int, str]] = {}  # terms and fingerprints
         adapters.on_change, self._dispatch.on_cache_change = self._tell_adapters, self._tell_cache_change
 
     @property
@@ -85,6 +86,8 @@ class WorkerService(WorkerServicer):
             hello.info.stream_id = stream.id
             hello.others.CopyFrom(self._total_demand())
             hello.cache_changes.add(added=self._dispatch.cached_blocks)
+            for subject, (term, fingerprint) in self._active_versions.items():
+                hello.active_versions[subject].CopyFrom(pb.ActiveVersion(fingerprint=fingerprint, term=term))
             await context.write(hello)
             await first_of(self._read(stream, request_iterator), self._write(stream, context), stream.dropped.wait())
         finally:
@@ -149,6 +152,12 @@ class WorkerService(WorkerServicer):
         for stream in self._streams:
             stream.next_message(urgent=False).cache_changes.append(change)
 
+    def _pass_on_version(self, subject: str, active: pb.ActiveVersion) -> None:
+        if (active.term, active.fingerprint) > self._active_versions.get(subject, (0, "")):
+            self._active_versions[subject] = active.term, active.fingerprint
+            for stream in self._streams:
+                stream.next_message().active_versions[subject].CopyFrom(active)
+
     def _total_demand(self) -> pb.Demand:
         demands = [stream.demand for stream in self._streams]
         return pb.Demand(
@@ -160,6 +169,8 @@ class WorkerService(WorkerServicer):
         async for message in messages:
             if message.HasField("demand"):
                 stream.demand = message.demand
+            for subject, active in message.active_versions.items():
+                self._pass_on_version(subject, active)
             starts = []
             for sequence in message.starts:
                 if sequence.id in stream.request_ids:

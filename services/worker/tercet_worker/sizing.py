@@ -63,6 +63,7 @@ def scheduler_config(
         max_tiles=1 if device.type == "cpu" else 16,
         max_adapters=options.max_loras if options.enable_lora else 0,
         tokens_beside_streams=_CPU_TOKENS_BESIDE_STREAMS if device.type == "cpu" and chunked and by_default else 0,
+        short_rotary_len=len(model.short_rotary),
     )
 
     block_bytes = sum(one.cache_shape(block_size).block_bytes(one.kernels.cache_dtype) for one in (model, draft) if one)

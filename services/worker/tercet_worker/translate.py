@@ -31,6 +31,7 @@ def to_request(sequence: pb.Sequence, request_id: int, staged: Embeds | Images |
         logit_bias=dict(given.logit_bias),
         allowed_token_ids=array("q", given.allowed_token_ids),
         bad_words=[list(word.token_ids) for word in given.bad_words],
+        banned_sequences=[list(word.token_ids) for word in given.banned_sequences],
         logprobs=given.logprobs if given.HasField("logprobs") else None,
         logprob_token_ids=list(given.logprob_token_ids),
         prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
@@ -67,7 +68,10 @@ def to_pooling_request(call: pb.PoolRequest, given: pb.PoolInput, request_id: in
         priority=call.priority,
         cache_scope=call.cache_scope,
         pooling=Pooling(
-            call.dimensions, call.use_activation if call.HasField("use_activation") else None, given.type_ids
+            call.dimensions,
+            call.use_activation if call.HasField("use_activation") else None,
+            given.type_ids,
+            given.num_unpooled,
         ),
         tenant=call.share.tenant,
         weight=call.share.weight or 1.0,

@@ -59,7 +59,8 @@ class Adjustments:
         if sampling.allowed_token_ids:
             self._narrowed_rows.append(row)
             self._allowed.add(first, sampling.allowed_token_ids)
-        banned = [word[-1] for word in sampling.bad_words if _would_complete(sequence, word)]
+        banned = _completing(sequence, sampling.bad_words, sequence.num_output)
+        banned += _completing(sequence, sampling.banned_sequences, len(sequence.token_ids))
         if sequence.num_output < sampling.min_tokens:
             banned += sampling.stop_token_ids
         if banned:
@@ -86,7 +87,12 @@ class Adjustments:
             flat.index_fill_(0, self._banned.upload(kernels)[0], -math.inf)
 
 
-def _would_complete(sequence: Sequence, word: abc.Sequence[int]) -> bool:
-    """Whether the output ends with all of the word but its last token."""
-    before, tokens = len(word) - 1, sequence.token_ids
-    return before <= sequence.num_output and all(tokens[-back] == word[-1 - back] for back in range(1, before + 1))
+def _completing(sequence: Sequence, words: abc.Iterable[abc.Sequence[int]], reach: int) -> list[int]:
+    """The last token of each word whose others end the sequence, within its last `reach` tokens."""
+    tokens = sequence.token_ids
+    return [
+        word[-1]
+        for word in words
+        if not (before := len(word) - 1)
+        or (before <= reach and all(tokens[-back] == word[-1 - back] for back in range(1, before + 1)))
+    ]

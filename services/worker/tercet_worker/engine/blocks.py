@@ -29,9 +29,13 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def has_room(self, num_new: int, cached: Sequence[int] = ()) -> bool:
+        """A cached block takes room only if nobody holds it yet."""
+        return num_new + sum(block in self._evictable for block in cached) <= self.num_free
+
     def acquire(self, num_new: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold the cached blocks and some new ones; or, if there is no room for all, none."""
-        if num_new + sum(block in self._evictable for block in cached) > self.num_free:
+        if not self.has_room(num_new, cached):
             return None
         for block in cached:
             self._evictable.pop(block, None)

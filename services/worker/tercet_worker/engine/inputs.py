@@ -13,11 +13,17 @@ from tercet_worker.kernels.base import NO_ADAPTER, Batch, Kernels
 
 
 class Inputs:
-    def __init__(self, chunks: list[Chunk], block_size: int, adapter_slots: list[int] | None = None) -> None:
-        """`adapter_slots` has one for each chunk."""
-        self._parts = [array("q") for _ in range(7)]
-        token_ids, positions, slots, adapters, row_starts, block_starts, block_ids = self._parts
-        self._block_size, self.adapted = block_size, adapter_slots is not None
+    def __init__(
+        self,
+        chunks: list[Chunk],
+        block_size: int,
+        short_rotary: range = range(0),
+        adapter_slots: list[int] | None = None,
+    ) -> None:
+        """`short_rotary` is the model's. `adapter_slots` has one for each chunk."""
+        self._parts = [array("q") for _ in range(8)]
+        token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = self._parts
+        self._block_size, self._short_rotary, self.adapted = block_size, short_rotary, adapter_slots is not None
         self._given: list[tuple[Request, list[int]]] = []
         self._num_given = 0
         self._awaited: list[tuple[int, Chunk]] = []
@@ -49,6 +55,10 @@ class Inputs:
         self.rows = len(token_ids)
         for slot, chunk in zip(adapter_slots or (), chunks, strict=self.adapted):
             adapters.extend([slot] * (chunk.end - chunk.start))
+        for sequence, start, end, _ in chunks if short_rotary else ():
+            # A draft model's short factors may end before those of the model that it serves.
+            short = sequence.short_rotary and end <= len(short_rotary)
+            rotary_rows.extend(short_rotary[start:end] if short else range(start, end))
 
     @property
     def only_decodes(self) -> bool:
@@ -60,13 +70,15 @@ class Inputs:
 
     def pad(self, rows: int, spare_block: int) -> None:
         """Add sequences of one token, which read and write a block that no real sequence is given."""
-        token_ids, positions, slots, adapters, row_starts, block_starts, block_ids = self._parts
+        token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = self._parts
         for _ in range(rows - self.rows):
             token_ids.append(0)
             positions.append(0)
             slots.append(spare_block * self._block_size)
             if self.adapted:
                 adapters.append(NO_ADAPTER)
+            if self._short_rotary:
+                rotary_rows.append(0)
             block_ids.append(spare_block)
             row_starts.append(len(token_ids))
             block_starts.append(len(block_ids))
@@ -79,7 +91,8 @@ class Inputs:
         if buffer is not None:
             buffer[: len(joined)] = joined
             joined, sizes[-1] = buffer, len(buffer) - sum(sizes[:-1])
-        token_ids, positions, slots, adapters, row_starts, block_starts, block_ids = joined.split_with_sizes(sizes)
+        parts = joined.split_with_sizes(sizes)
+        token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = parts
         if self._awaited:  # the last step's tokens go straight into this one, without a visit to the host
             assert previous is not None
             pairs = array(
@@ -97,6 +110,7 @@ class Inputs:
             num_decodes=self._num_decodes,
             most_rows=self._most_rows,
             adapter_slots=adapters if self.adapted else None,
+            rotary_rows=rotary_rows if self._short_rotary else None,
         )
 
     def _renumber(self, count: int, request: Request) -> None:

@@ -31,11 +31,12 @@ class Sampling:
     logprobs: int | None = None
     logprob_token_ids: Sequence[int] = ()
     prompt_logprobs: int | None = None
+    banned_sequences: Sequence[Sequence[int]] = ()
     adjusted: bool = field(init=False, compare=False)  # some bias, penalty or ban applies
 
     def __post_init__(self) -> None:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        bans = self.allowed_token_ids or self.bad_words or self.min_tokens
+        bans = self.allowed_token_ids or self.bad_words or self.banned_sequences or self.min_tokens
         object.__setattr__(self, "adjusted", bool(penalties or bans or self.logit_bias))
 
 
@@ -88,6 +89,7 @@ class Pooling(NamedTuple):
     dimensions: int = 0
     use_activation: bool | None = None
     type_ids: bytes = b""
+    num_unpooled: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,11 +114,10 @@ class Request:
         """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""
         s = self.sampling
         tokens = (self.output_token_ids, s.stop_token_ids, s.logit_bias, s.allowed_token_ids)
-        if any(
-            ids and not 0 <= min(ids) <= max(ids) < vocab_size for ids in (*tokens, s.logprob_token_ids, *s.bad_words)
-        ):
+        words = (*s.bad_words, *s.banned_sequences)
+        if any(ids and not 0 <= min(ids) <= max(ids) < vocab_size for ids in (*tokens, s.logprob_token_ids, *words)):
             return "a token id is outside the vocabulary"
-        if not self.prompt_token_ids or not all(s.bad_words):
+        if not self.prompt_token_ids or not all(words):
             return "the prompt or a bad word is empty"
         num_rows = len(self.embeds.values) // (4 * hidden_size) if self.embeds else 0
         if self.images:

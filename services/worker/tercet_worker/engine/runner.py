@@ -27,7 +27,7 @@ _LARGEST_GRAPH = 512
 
 def graph_sizes(config: SchedulerConfig) -> list[int]:
     """Close enough together that padding a step to the next costs little."""
-    most = min(config.max_num_seqs, config.max_num_batched_tokens, _LARGEST_GRAPH)
+    most = min(config.max_running, _LARGEST_GRAPH)
     return [*(size for size in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if size < most), most]
 
 
@@ -64,11 +64,11 @@ class Runner:
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether adapters apply
         self._given_rows, self._adapter_slots = GivenRows(model), AdapterSlots(model, config.max_adapters)
         most = max(self._sizes, default=0)
-        room = 2 + most * (7 + config.context_len // config.block_size)
+        room = 2 + most * (8 + config.context_len // config.block_size)
         self._buffer = torch.zeros(room, dtype=torch.int64, device=self._kernels.device)
         for size in reversed(self._sizes):  # the largest first, so that the others fit in the memory that it took
             for adapted in (True, False) if config.max_adapters else (False,):
-                inputs = Inputs([], self._block_size, [] if adapted else None)
+                inputs = Inputs([], self._block_size, model.short_rotary, [] if adapted else None)
                 inputs.pad(size, self._spare_block)
                 self._graphs[size, adapted] = self._kernels.graph(
                     partial(self._forward, inputs.upload(self._kernels, None, self._buffer))
@@ -79,7 +79,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: Sampled | None = None) -> Tensor:
         """Hidden states, valid until the next call. Chunks of one row should come first."""
-        inputs = Inputs(chunks, self._block_size, self._adapter_slots.of(chunks))
+        inputs = Inputs(chunks, self._block_size, self._model.short_rotary, self._adapter_slots.of(chunks))
         if inputs.only_decodes and (place := bisect_left(self._sizes, inputs.rows)) < len(self._sizes):
             inputs.pad(self._sizes[place], self._spare_block)
             inputs.upload(self._kernels, previous, self._buffer)

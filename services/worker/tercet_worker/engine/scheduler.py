@@ -39,6 +39,11 @@ class SchedulerConfig:
         if not self.chunked_prefill and self.max_num_batched_tokens < self.context_len:
             raise ValueError("without chunked prefill, a step must hold the whole context")
 
+    @property
+    def max_running(self) -> int:
+        """Each needs a token of every step."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
 
 class Result(NamedTuple):
     """What a step found for one chunk."""
@@ -99,6 +104,8 @@ class Scheduler:
 
     def plan(self) -> list[Chunk]:
         """Every running sequence gets a token; prompts share what is left of the budget, in order of rank."""
+        if self.config.short_rotary_len:
+            self._requeue_outgrown()
         self._make_way()
         preemptions, chunks, others = self._preemptions, list[Chunk](), list[Sequence]()
         for sequence in self.running:  # a preemption only shortens it from the end
@@ -115,8 +122,7 @@ class Scheduler:
         for sequence in others:
             size, budget = self._spend(sequence, budget + 1)
             chunks.append(self._take(sequence, size))
-        most = min(self.config.max_num_seqs, self.config.max_num_batched_tokens)
-        index = 0
+        most, index = self.config.max_running, 0
         while index < len(self.waiting) and budget and len(self.running) < most and self._preemptions == preemptions:
             # Once one waits for an adapter's slot, only the base model's pass it, so that a slot does come free.
             if (sequence := self.waiting[index]).request.adapter and (index or not self._has_slot(sequence)):
@@ -132,7 +138,7 @@ class Scheduler:
     def make_room(self, sequence: Sequence, num_guesses: int) -> int:
         """For guesses after a planned step's last token, at no other sequence's expense. Returns how many fit."""
         size, length = self.config.block_size, len(sequence.token_ids)
-        end = min(length + num_guesses, self._full_length(sequence) - 1)
+        end = min(length + num_guesses, self._most_computed(sequence))
         if not self.waiting and (missing := -(-end // size) - len(sequence.blocks)) > 0:
             sequence.blocks.extend(self.pool.acquire(missing) or ())
         return max(0, min(end, len(sequence.blocks) * size) - length)
@@ -185,6 +191,11 @@ class Scheduler:
     def _full_length(self, sequence: Sequence) -> int:
         return min(sequence.num_prompt + sequence.request.sampling.max_tokens, self.config.context_len)
 
+    def _most_computed(self, sequence: Sequence) -> int:
+        """The most tokens whose keys it can come to need, with the rotary factors that it has."""
+        most = self._full_length(sequence) - 1
+        return min(most, self.config.short_rotary_len) if sequence.short_rotary else most
+
     def _has_work(self, sequence: Sequence) -> bool:
         """Not if it only waits for its last result."""
         if sequence.num_awaited:
@@ -212,12 +223,20 @@ class Scheduler:
         in_use = _adapters(self.running)
         return adapter.digest in in_use or len(in_use) < self.config.max_adapters
 
+    def _requeue_outgrown(self) -> None:
+        """A sequence that has grown too long for the short rotary factors needs all its keys computed again."""
+        for sequence in self.running[:]:
+            if sequence.short_rotary and sequence.length > self.config.short_rotary_len and self._has_work(sequence):
+                self._requeue(sequence)
+
     def _make_way(self) -> None:
         """A sequence does not wait for room that those of a lower priority hold."""
         while self.waiting and self.running and self.waiting[0].rank[0] < self.running[-1].rank[0]:
             first = self.waiting[0]
-            fits = len(first.token_ids) <= self.pool.num_free * self.config.block_size
-            if not (fits and len(self.running) < self.config.max_num_seqs):
+            num_new, cached = self._blocks_needed(first)
+            if num_new > self.pool.num_free + sum(len(o.blocks) for o in self.running if o.rank[0] > first.rank[0]):
+                return  # all that they hold would not be enough
+            if not (self.pool.has_room(num_new, cached) and len(self.running) < self.config.max_running):
                 self._preempt(self.running[-1])
                 continue
             if not self._has_slot(first):
@@ -238,27 +257,37 @@ class Scheduler:
         return bool(sequence.blocks)
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self._preemptions += 1
+        sequence.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
         del self.running[bisect_left(self.running, sequence.rank, key=_rank)]
         self._release(sequence)
         insort(self.waiting, sequence, key=_rank)
-        self._preemptions += 1
-        sequence.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.num_computed = sequence.plain_until = sequence.num_drafted = 0
 
-    def _admit(self, sequence: Sequence, budget: int) -> bool:
-        """Take blocks for all the tokens at once, so that a prompt is never begun only to be preempted for room."""
-        size, length, cached = self.config.block_size, len(sequence.token_ids), []
+    def _blocks_needed(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """To admit a waiting sequence: how many new blocks, and which from the prefix cache."""
+        size, cached = self.config.block_size, []
+        if (short := sequence.length <= self.config.short_rotary_len) != sequence.short_rotary:
+            sequence.choose_rotary(short=short)
         if self.config.prefix_caching:
             # The cache holds no logits, so the last token, and any that is yet to be scored, must be computed.
-            reusable = sequence.unscored.start if sequence.unscored else length - 1
+            reusable = sequence.unscored.start if sequence.unscored else len(sequence.token_ids) - 1
             cached = self.pool.find(sequence.hash_of_block(index, size) for index in range(reusable // size))
-        if not self.config.chunked_prefill and length - len(cached) * size > budget:
+        return -(-sequence.length // size) - len(cached), cached
+
+    def _admit(self, sequence: Sequence, budget: int) -> bool:
+        """Take blocks for all the tokens at once, so that a prompt is never begun only to be preempted for room."""
+        size, (num_new, cached) = self.config.block_size, self._blocks_needed(sequence)
+        if not self.config.chunked_prefill and sequence.length - len(cached) * size > budget:
             return False
-        if (blocks := self.pool.acquire(-(-length // size) - len(cached), cached)) is None:
+        if (blocks := self.pool.acquire(num_new, cached)) is None:
             return False
         sequence.blocks.extend(blocks)
         sequence.num_computed, sequence.num_published = len(cached) * size, len(cached)
@@ -284,7 +313,7 @@ class Scheduler:
         sequence.num_awaited += samples
         if samples:
             next_published = (sequence.num_published + 1) * size - 1 if self.config.prefix_caching else sys.maxsize
-            sequence.plain_until = min(len(sequence.blocks) * size, next_published, self._full_length(sequence) - 1)
+            sequence.plain_until = min(len(sequence.blocks) * size, next_published, self._most_computed(sequence))
         return Chunk(sequence, start, end, samples)
 
 

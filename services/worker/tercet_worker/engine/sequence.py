@@ -27,6 +27,7 @@ class Sequence:
         "queued_s",
         "rank",
         "request",
+        "short_rotary",
         "token_ids",
         "track",
     )
@@ -49,6 +50,11 @@ class Sequence:
         self.cached_tokens: int | None = None  # set when first admitted
         self.arrived, self.queued_s = time.monotonic(), 0.0
         self.preemptions = 0  # since its last update
+        self.choose_rotary(short=False)
+
+    def choose_rotary(self, *, short: bool) -> None:
+        """Only while it holds no blocks, since the factors decide what is in them."""
+        request, self.short_rotary = self.request, short
         images, embeds, adapter = request.images, request.embeds, request.adapter
         self._chain = Chain(
             request.cache_scope,
@@ -56,6 +62,7 @@ class Sequence:
             embeds.digest if embeds else b"",
             {number: tile.digest for number, tile in images.tiles.items()} if images else None,
             images.rows_per_tile if images else 0,
+            short_rotary=short,
         )
 
     @property
@@ -86,6 +93,7 @@ class Supposed(Sequence):
         self.real, self.request, self.blocks, self.done = real, request or real.request, real.blocks, False
         self.num_prompt, self.num_scored, self.token_ids = real.num_prompt, real.num_scored, real.token_ids[:]
         self.token_ids.extend(guesses)
+        self.short_rotary = real.short_rotary
 
 
 class Chunk(NamedTuple):

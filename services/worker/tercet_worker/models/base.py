@@ -28,6 +28,8 @@ class Model(nn.Module, ABC):
     """`forward` touches activations through `kernels` alone, so `Kernels.capture` can take it."""
     short_rotary: range = range(0)
     """Where rotary factors depend on a sequence's length: the `Batch.rotary_rows` of one no longer than this range."""
+    windows: tuple[int, ...] = ()
+    """How many tokens each layer's attention sees, or 0 for all. Empty if that is not known."""
 
     @abstractmethod
     def cache_shape(self, block_size: int) -> CacheShape: ...

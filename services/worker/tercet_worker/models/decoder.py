@@ -5,6 +5,7 @@ as the head too. A norm of the stream gives the same result once its eps is divi
 is added to the stream comes out of a norm, whose weights take the division.
 """
 
+import torch
 from torch import Tensor, nn
 
 from tercet_worker.engine.messages import Adapter
@@ -13,7 +14,7 @@ from tercet_worker.models.base import CausalModel, WeightSource
 from tercet_worker.models.families import SLIDING, Architecture
 from tercet_worker.models.parameters import Parameters, Share, check_heads
 from tercet_worker.models.projection import Projection
-from tercet_worker.models.rotary import rotary_table
+from tercet_worker.models.rotary import rotary_table, short_length
 from tercet_worker.models.shard import Shard
 
 
@@ -98,21 +99,25 @@ class Decoder(CausalModel):
         self.vocab_size, self.hidden_size = arch.vocab_size, arch.hidden_size
         self.embedding_scale = arch.embedding_scale
         self.recordable = shard.size == 1
-        source = Parameters(weights, kernels, shard, arch.prefix, int8)
+        source = Parameters(weights, kernels, shard, "", int8)
         self._load_vocabulary(source, head)
-        rotary = {
-            kind: rotary_table(arch.config, arch.head_size, context_len, kind).to(kernels.device)
-            for kind in set(arch.layer_types)
-        }
+        if (short := short_length(arch.config)) < context_len:
+            self.short_rotary = range(context_len, context_len + short)
+        rotary = {kind: self._rotary_table(kind, context_len) for kind in set(arch.layer_types)}
+        self.windows = tuple(arch.window if kind == SLIDING else 0 for kind in arch.layer_types)
         self.layers = nn.ModuleList(
-            _Layer(
-                arch, source.under(f"{arch.body}layers.{index}"), rotary[kind], arch.window if kind == SLIDING else 0
-            )
+            _Layer(arch, source.under(f"{arch.body}layers.{index}"), rotary[kind], self.windows[index])
             for index, kind in enumerate(arch.layer_types)
         )
         self.norm = source.norm(f"{arch.body}norm", arch.hidden_size, arch.norm_offset)
         for suffix in arch.unused:
             weights.discard(suffix)
+
+    def _rotary_table(self, layer_type: str, context_len: int) -> Tensor:
+        """The whole context's rows, and then any for short sequences."""
+        lengths = context_len, len(self.short_rotary)
+        tables = [rotary_table(self.arch.config, self.arch.head_size, length, layer_type) for length in lengths]
+        return torch.cat(tables).to(self.kernels.device)
 
     def _load_vocabulary(self, source: Parameters, head: bool) -> None:
         table = source.take(f"{self.arch.body}embed_tokens.weight", self.vocab_size, self.hidden_size)

@@ -76,7 +76,7 @@ def _yarn(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, floa
 
 
 def _longrope(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
-    """The server's context picks the factors. If a sequence's length did, its cached keys would go stale as it grew."""
+    """A sequence longer than the original context has the long factors at all its positions, the first ones too."""
     original = rope["original_max_position_embeddings"]
     stretches = torch.tensor(rope["long_factor" if positions > original else "short_factor"])
     amplitude = math.sqrt(1 + math.log(max(rope["factor"], 1), original))
@@ -94,10 +94,22 @@ SCALINGS: dict[str, Callable[[Rope, Tensor, int], tuple[Tensor, float]]] = {
 """Each gives the scaled frequencies and the waves' amplitude."""
 
 
+def short_length(config: Mapping[str, Any]) -> int:
+    """The longest sequence that gets the short factors; 0 if the angles do not depend on a sequence's length."""
+    ropes = [read_rope(config, layer_type) for layer_type in ("full_attention", "sliding_attention")]
+    lengths = {rope["original_max_position_embeddings"] for rope in ropes if rope["rope_type"] == "longrope"}
+    if len(lengths) > 1:
+        raise StartupError("The model's layers differ in original_max_position_embeddings; choose another model.")
+    return max(lengths, default=0)
+
+
 def rotary_table(
     config: Mapping[str, Any], head_size: int, positions: int, layer_type: str = "full_attention"
 ) -> Tensor:
-    """float32 `[positions, width]`: the cosines, then the sines, for the part of a head that turns."""
+    """float32 `[positions, width]`: the cosines, then the sines, for the part of a head that turns.
+
+    They are those of a sequence that is `positions` long.
+    """
     rope = read_rope(config, layer_type)
     if (scaling := SCALINGS.get(rope["rope_type"])) is None:
         raise StartupError(f"Rotary scaling {rope['rope_type']!r} is not supported; use one of: {', '.join(SCALINGS)}.")

@@ -1,0 +1,93 @@
+"""Phi-3's rotary factors depend on a sequence's length, as they do in transformers' `generate`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tercet.speculative_config import Speculation
+from tercet_worker.engine.messages import Request, Sampling
+from tests.support.families import FAMILIES, VOCAB_SIZE
+from tests.support.models import DEVICE, open_engine, run
+
+SHORT = 40
+TEXT = torch.randint(VOCAB_SIZE, (60,), generator=torch.Generator().manual_seed(1)).tolist()
+SAMPLING = Sampling(8, logprobs=3, prompt_logprobs=0)
+# One stays short, two outgrow the short factors, and two begin long. All have the same first blocks.
+REQUESTS = [Request(n, TEXT[:length], SAMPLING) for n, length in enumerate((33, 36, SHORT, SHORT + 1, 60))]
+
+
+@pytest.fixture(scope="module")
+def phi3(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phi3")
+    return folder, FAMILIES["phi3"](folder, original_max_position_embeddings=SHORT)
+
+
+@pytest.fixture(scope="module")
+def alone(phi3):
+    with open_engine(phi3[0], enable_prefix_caching=False, speculation=Speculation("none")) as engine:
+        return [run(engine, request)[0] for request in REQUESTS]
+
+
+def worst_error(reference, prompt, answer):
+    """Each token is judged by a pass over all that came before it, whose length picks the factors."""
+    tokens = [*prompt, *answer.token_ids]
+    rows = [*reference(torch.tensor([prompt])).logits[0, :-1]]
+    rows += [reference(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(len(prompt), len(tokens))]
+    return max(
+        (row.log_softmax(-1)[position.token_ids] - torch.tensor(position.logprobs)).abs().max().item()
+        for row, position in zip(rows, answer.prompt_logprobs + answer.logprobs, strict=True)
+    )
+
+
+def test_short_and_long_requests_match_transformers(phi3, alone):
+    for request, answer in zip(REQUESTS, alone, strict=True):
+        prompt = torch.tensor([request.prompt_token_ids])
+        generated = phi3[1].generate(prompt, max_new_tokens=8, do_sample=False, eos_token_id=None, pad_token_id=0)
+        assert answer.token_ids == generated[0, prompt.shape[1] :].tolist()
+        assert worst_error(phi3[1], request.prompt_token_ids, answer) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype", "tolerance"), [("reference", "float32", 1e-4), ("triton", "float16", 0.05)]
+)
+def test_one_step_mixes_both_kinds(phi3, kernels, dtype, tolerance):
+    requests = [replace(REQUESTS[n], sampling=replace(SAMPLING, max_tokens=3)) for n in (0, 2, 3)]
+    options = {"dtype": dtype, "like_a_gpu": True, "max_num_seqs": 4}
+    with open_engine(phi3[0], kernels=kernels, **options) as engine:
+        assert (engine.model.kernels.name, engine.model.kernels.device.type) == (kernels, DEVICE.type)
+        for request, answer in zip(requests, run(engine, *requests), strict=True):
+            assert worst_error(phi3[1], request.prompt_token_ids, answer) < tolerance
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"like_a_gpu": True}, {"num_gpu_blocks_override": 6, "max_num_batched_tokens": 7}, {"draft": True}],
+    ids=str,
+)
+def test_the_cache_preemption_and_speculation_change_no_bit(phi3, alone, monkeypatch, options):
+    if "draft" in options:
+        monkeypatch.setattr("tercet_worker.engine.speculation.speculator._CAUTION", 0.01)
+        options = {"speculation": Speculation("draft_model", 4), "draft_folder": phi3[0]}
+    unscored = [replace(request, sampling=replace(SAMPLING, prompt_logprobs=None)) for request in REQUESTS]
+    with open_engine(phi3[0], block_size=16, **options) as engine:
+        assert run(engine, *REQUESTS) == alone
+        cached = run(engine, *unscored)
+        load = engine.scheduler.load
+    assert cached == [replace(answer, prompt_logprobs=[]) for answer in alone]
+    assert any(answer.cached_tokens for answer in cached)
+    assert load.accepted_tokens > 0 or "draft_folder" not in options
+
+
+def test_a_reply_resumes_elsewhere_with_the_same_bits(phi3, alone):
+    request, whole = replace(REQUESTS[1], sampling=replace(SAMPLING, prompt_logprobs=None)), alone[1]
+    with open_engine(phi3[0], block_size=16) as engine:
+        for done in range(1, 8):
+            [rest] = run(engine, replace(request, output_token_ids=whole.token_ids[:done]))
+            assert (rest.token_ids, rest.logprobs) == (whole.token_ids[done:], whole.logprobs[done:])
+
+
+def test_a_short_request_gets_the_same_answer_whatever_the_context(phi3, alone):
+    with open_engine(phi3[0], max_model_len=SHORT) as engine:
+        [answer] = run(engine, REQUESTS[0])
+    assert answer.logprobs == alone[0].logprobs[: SHORT - 33]
