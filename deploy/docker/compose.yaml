@@ -1,4 +1,5 @@
 # Tercet on one host's CPUs; compose.gpu.yaml moves the worker to a GPU. See docs/containers.md.
+#   printf 'TERCET_API_KEY=%s\nTERCET_GRPC_TOKEN=%s\n' $(openssl rand -hex 24) $(openssl rand -hex 24) >deploy/docker/.env
 #   docker compose -f deploy/docker/compose.yaml up --build --wait
 # One gateway keeps its own accounts in memory, so there is no Redis.
 name: tercet
@@ -36,6 +37,7 @@ x-model-service: &model-service
     TERCET_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
     TERCET_PORT: "50051"
     TERCET_HTTP_PORT: "8000"
+    TERCET_GRPC_TOKEN: &token ${TERCET_GRPC_TOKEN:?set it in deploy/docker/.env to the output of openssl rand -hex 24}
     HF_TOKEN:
   volumes: ["cache:/cache"]
 
@@ -47,7 +49,8 @@ services:
     command: [gateway, --render, "render:50051", --workers, "worker:50051"]
     environment:
       TERCET_PORT: "8000"
-      TERCET_API_KEY:
+      TERCET_API_KEY: ${TERCET_API_KEY:-${VLLM_API_KEY:?set TERCET_API_KEY in deploy/docker/.env to the output of openssl rand -hex 24}}
+      TERCET_GRPC_TOKEN: *token
     # Docker's published ports pass the host's firewall, so this one is on loopback until BIND says otherwise.
     ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]
     depends_on: [render, worker]  # so it stops first, and its requests finish

@@ -15,7 +15,7 @@ Schema = dict[str, Any]
 PATH = Path(__file__).parent / "tercet" / "values.schema.json"
 SET_BY_THE_CHART = {
     *("model", "port", "http_port", "render", "workers", "tenants_file"),
-    *("api_key", "grpc_token", "redis_url", "redis_password"),
+    *("api_key", "grpc_token", "redis_url", "redis_password", "allow_unauthenticated", "expected_models"),
 }
 
 TEXT: Schema = {"type": "string"}
@@ -74,7 +74,7 @@ def flag(field: FieldInfo) -> Schema:
     elif found["type"] == "number":  # `--set` takes 0.9 for text
         schema["pattern"] = r"^[0-9]+\.[0-9]+$"
     elif found["type"] == "integer" and takes("8k"):
-        schema["pattern"] = r"^([0-9.]+[kmgKMG]" + ("|auto" if takes("auto") else "") + ")$"
+        schema["pattern"] = r"^([0-9.]+[kmgtKMGT]" + ("|auto" if takes("auto") else "") + ")$"
     return {"type": [*kinds, *(["string"] if "pattern" in schema else []), "null"], **schema}
 
 
@@ -163,6 +163,8 @@ def build() -> Schema:
         flags=flags(settings.ServiceSettings, ["shutdown_timeout"]),  # each service has a default for that one
         env=ref("env"),
         secrets=section(**dict.fromkeys(secrets, ref("secret"))),
+        generateSecretsOffline=BOOLEAN,
+        allowPlainHttp=BOOLEAN,
         gateway=section(
             **workload,
             flags=flags(settings.GatewaySettings),
@@ -187,7 +189,13 @@ def build() -> Schema:
             annotations=LABELS,
         ),
         networkPolicy=section(
-            enabled=BOOLEAN, clients=OBJECTS, scrapers=OBJECTS, restrictEgress=BOOLEAN, egress=OBJECTS
+            enabled=BOOLEAN,
+            clients=OBJECTS,
+            scrapers=OBJECTS,
+            extraPorts=listed(whole(1) | {"maximum": 65535}),
+            ingress=OBJECTS,
+            restrictEgress=BOOLEAN,
+            egress=OBJECTS,
         ),
         monitoring=section(
             serviceMonitors=section(enabled=BOOLEAN, interval=matching(r"^[0-9]+[smh]$"), labels=LABELS),

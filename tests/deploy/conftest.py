@@ -30,6 +30,7 @@ VALUES = {
         }
     },
     "ingress": {"enabled": True},
+    "allowPlainHttp": True,
     "monitoring": {
         "prometheusUrl": "http://prometheus:9090",
         **{name: {"enabled": True} for name in ("serviceMonitors", "alerts", "dashboard")},

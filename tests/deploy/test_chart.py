@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 from tercet import __version__, cli
-from tests.support.chart import CHART, EXAMPLES, helm, render, selects
+from tests.support.chart import CHART, EXAMPLES, OFFLINE, helm, render, selects
 from tests.support.pods import expand
 
 PRODUCTION = CHART / "examples" / "production.yaml"
@@ -84,8 +85,11 @@ def test_each_selector_picks_its_own_pods_alone(examples):
         assert [name for name, pod in made.templates().items() if selects(labels, pod)] == [one["metadata"]["name"]]
     gateway = settings(made.container("gateway"))
     assert gateway.workers == ["llm-tercet-chat-worker:9000", "llm-tercet-embed-worker:9000"]
+    assert gateway.expected_models == ["chat", "embed"]
     for address in (*gateway.render, *gateway.workers):
-        assert made.one("Service", address.partition(":")[0])["spec"]["clusterIP"] == "None"
+        service = made.one("Service", address.partition(":")[0])["spec"]
+        assert service["clusterIP"] == "None"
+        assert {port["appProtocol"] for port in service["ports"]} == {"tcp"}  # or a mesh refuses a Pod's address
 
 
 def test_a_gpu_worker_has_a_gpu_for_each_rank_and_rolls_without_a_spare(examples):
@@ -171,7 +175,28 @@ def test_secrets_are_in_secrets_alone(default, examples):
         "worker": ["TERCET_GRPC_TOKEN", "TERCET_REDIS_PASSWORD"],
     }
     assert examples["production"].of("Secret") == []
-    assert examples["production"] == render(None, "--values", PRODUCTION)
+    assert examples["production"] == render(None, "--values", PRODUCTION, "--set", "generateSecretsOffline=false")
+
+
+def test_only_a_gateway_without_auth_is_told_that_open_is_meant(default):
+    opened = render({"gateway": {"auth": False}})
+    assert [settings(opened.container(name)).allow_unauthenticated for name in SERVICES] == [True, False, False]
+    assert not any(settings(default.container(name)).allow_unauthenticated for name in SERVICES)
+
+
+def test_the_manual_states_what_a_release_requests(default, examples):
+    def number(amount):
+        found = re.fullmatch(r"(\d+)(m|Mi|Gi)?", str(amount))
+        return int(found[1]) / {"m": 1000, "Mi": 1024}.get(found[2], 1)
+
+    manual = (CHART.parents[2] / "docs/deploy.md").read_text()
+    for made in (default, examples["small"]):
+        pods = [
+            one["spec"]["template"]["spec"] for one in made.of("Deployment") for _ in range(one["spec"]["replicas"])
+        ]
+        requests = [pod["containers"][0]["resources"]["requests"] for pod in pods]
+        cores, memory = (sum(number(request[kind]) for request in requests) for kind in ("cpu", "memory"))
+        assert f"{cores:g} cores and {memory:.1f} GiB" in manual
 
 
 @pytest.mark.parametrize(
@@ -265,6 +290,25 @@ def test_network_policies_open_only_the_paths_that_are_used(default):
     assert open_paths(render({"networkPolicy": policy})) == inner | {("test", "gateway", 8000)}
 
 
+def test_the_port_with_the_tenants_series_is_for_scrapers_and_on_no_outside_service(default, examples):
+    assert settings(default.container("gateway")).metrics_port is None
+    made = examples["production"]
+    assert settings(made.container("gateway")).metrics_port == 9090
+    assert [port["name"] for port in made.one("Service", "gateway")["spec"]["ports"]] == ["http"]
+    rules = made.one("NetworkPolicy", "gateway")["spec"]["ingress"]
+    scrapers = yaml.safe_load(PRODUCTION.read_text())["networkPolicy"]["scrapers"]
+    assert [rule["from"] for rule in rules if {"port": 9090} in rule["ports"]] == [scrapers]
+
+
+def test_a_meshs_tunnel_follows_every_allowed_path():
+    probes = {"from": [{"ipBlock": {"cidr": "169.254.7.127/32"}}]}
+    made = render({"networkPolicy": {"extraPorts": [15008], "ingress": [probes], "restrictEgress": True}})
+    for spec in (policy["spec"] for policy in made.of("NetworkPolicy")):
+        *own, last = spec["ingress"]
+        assert last == probes
+        assert all({"port": 15008} in rule["ports"] for rule in (*own, *spec.get("egress", [None])[1:]))
+
+
 @pytest.mark.parametrize(
     ("setting", "complaint"),
     [
@@ -296,9 +340,18 @@ def test_network_policies_open_only_the_paths_that_are_used(default):
         ),
         ("httpRoute.enabled=true", "parentRefs"),
         ("ingress.enabled=true,ingress.tlsSecretName=tls", "needs ingress.host"),
+        ("ingress.enabled=true", "Set ingress.tlsSecretName, or set allowPlainHttp"),
+        ("gateway.service.type=LoadBalancer", "ssl-certfile and ssl-keyfile, or set allowPlainHttp"),
+        ("gateway.service.type=NodePort", "ssl-certfile and ssl-keyfile, or set allowPlainHttp"),
+        ("gateway.flags.allow-unauthenticated=true", "allow-unauthenticated"),
+        (
+            "generateSecretsOffline=false",
+            "Set secrets.apiKey.name, secrets.grpcToken.name, secrets.redisPassword.name,",
+        ),
+        ("generateSecretsOffline=false,secrets.apiKey.name=a,redis.bundled=false", "Set secrets.grpcToken.name,"),
     ],
 )
 def test_a_mistake_is_refused_by_name(setting, complaint):
-    done = helm("template", CHART, "--set", setting)
+    done = helm("template", CHART, *OFFLINE, "--set", setting)
     assert done.returncode == 1
     assert complaint in done.stderr

@@ -17,6 +17,7 @@ PODS = {
     "cpu": {"gateway": 2, "render": 1, "worker": 2, "redis": 1},
     "one-gpu": {"gateway": 2, "render": 1, "worker": 1, "redis": 1},
     "production": {"gateway": 1, "render": 1, "worker": 1},  # the rest is for the autoscalers
+    "small": {"gateway": 1, "render": 1, "worker": 1},
     "tensor-parallel": {"gateway": 2, "render": 1, "worker": 2, "redis": 1},
 }
 

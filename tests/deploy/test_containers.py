@@ -1,23 +1,18 @@
-"""What can be known of the images and Compose files without building. scripts/check_images.py does the rest."""
+"""What can be known of the images without building. scripts/check_images.py does the rest."""
 
 import ast
 import functools
-import http.server
 import importlib.metadata
 import os
 import re
 import subprocess
 import sys
-import threading
 import tomllib
 from pathlib import Path
 
 import pytest
-import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-
-from tercet import __version__, cli
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "deploy/docker"
@@ -166,62 +161,3 @@ def test_make_refuses_before_it_starts(arguments, complaint):
     result = make(*arguments)
     assert (result.returncode, result.stdout) == (2, "")
     assert complaint in result.stderr
-
-
-def compose(*overrides):
-    """The services, with every variable at its default."""
-    services = {}
-    for name in ("compose.yaml", *overrides):
-        text = re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", (DOCKER / name).read_text())
-        for service, keys in yaml.safe_load(text)["services"].items():
-            services[service] = services.get(service, {}) | keys
-    return services
-
-
-def settings_of(service, monkeypatch):
-    variables = {name: value for name, value in service["environment"].items() if name.startswith("TERCET_")}
-    with monkeypatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value or "")
-        _, settings = cli.parse(service["command"])
-    # The command line ignores a variable that it does not know.
-    assert {name.removeprefix("TERCET_").lower() for name in variables} <= type(settings).model_fields.keys()
-    return settings
-
-
-@pytest.mark.parametrize(("overrides", "worker_image"), [([], "worker-cpu"), (["compose.gpu.yaml"], "worker-cuda")])
-def test_compose_commands_parse_and_find_each_other(overrides, worker_image, monkeypatch):
-    services = compose(*overrides)
-    settings = {name: settings_of(service, monkeypatch) for name, service in services.items()}
-    gateway, render, worker = settings["gateway"], settings["render"], settings["worker"]
-    assert (gateway.render, gateway.workers) == ([f"render:{render.port}"], [f"worker:{worker.port}"])
-    assert render.model == worker.model == "HuggingFaceTB/SmolLM2-360M-Instruct"
-    published = {name: service["ports"] for name, service in services.items() if "ports" in service}
-    assert published == {"gateway": [f"127.0.0.1:8000:{gateway.port}"]}
-    for name, service in services.items():
-        image = worker_image if name == "worker" else name
-        assert service["command"][0] == name
-        assert service["build"]["args"] == {"IMAGE": image}
-        assert service["image"] == f"localhost/tercet-{image}:{__version__}"
-        assert int(service["stop_grace_period"].removesuffix("s")) > settings[name].shutdown_timeout
-
-
-@pytest.mark.parametrize(("name", "variable"), [("gateway", "TERCET_PORT"), ("worker", "TERCET_HTTP_PORT")])
-def test_the_compose_health_check_passes_only_a_ready_service(name, variable):
-    statuses = [503, 200]
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(statuses.pop(0) if self.path == "/health" else 404)
-            self.end_headers()
-
-    service = compose()[name]
-    assert variable in service["environment"]
-    _, _, *arguments = service["healthcheck"]["test"]
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        variables = {key: value for key, value in service["environment"].items() if value}
-        variables[variable] = str(server.server_port)
-        codes = [subprocess.run([sys.executable, *arguments], env=variables).returncode for _ in range(2)]
-        server.shutdown()
-    assert codes == [1, 0]

@@ -48,10 +48,16 @@ def scrape(node, api):
     samples = {}
     for monitor in node.manifests.of("ServiceMonitor"):
         (endpoint,) = monitor["spec"]["endpoints"]
-        (service,) = [s for s in node.manifests.of("Service") if selects(monitor["spec"]["selector"]["matchLabels"], s)]
-        (port,) = [port["port"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"]]
-        target = {"job": service["metadata"]["name"], "namespace": service["metadata"]["namespace"]}
-        response = httpx.get(node.resolve(f"http://{target['job']}:{port}{endpoint['path']}"), trust_env=False)
+        services = [s for s in node.manifests.of("Service") if selects(monitor["spec"]["selector"]["matchLabels"], s)]
+        ((service, port),) = [
+            (s["metadata"], port["port"])
+            for s in services
+            for port in s["spec"]["ports"]
+            if port["name"] == endpoint["port"]
+        ]
+        job = service["labels"].get(monitor["spec"].get("jobLabel"), service["name"])
+        target = {"job": job, "namespace": service["namespace"]}
+        response = httpx.get(node.resolve(f"http://{service['name']}:{port}{endpoint['path']}"), trust_env=False)
         samples[series("up", target)] = 1
         for family in text_string_to_metric_families(response.raise_for_status().text):
             samples |= {series(sample.name, sample.labels | target): sample.value for sample in family.samples}
@@ -87,15 +93,20 @@ def series(name, labels):
 
 
 def test_the_alerts_pass_promtool(promtool):
-    assert "SUCCESS: 7 rules found" in promtool("check", "rules", "--lint-fatal", "rules.yaml")
+    assert "SUCCESS: 8 rules found" in promtool("check", "rules", "--lint-fatal", "rules.yaml")
 
 
 def test_every_metric_that_is_named_is_in_a_real_scrape(rules, dashboard, scalers, scrape):
     scraped = {name.partition("{")[0] for name in scrape if 'job="llm-tercet-gateway"' in name}
-    for source, least in ((rules, 7), (dashboard, 15), (scalers, 3)):
+    for source, least in ((rules, 8), (dashboard, 15), (scalers, 3)):
         named = set(METRIC.findall(json.dumps(source)))
         assert len(named) >= least
         assert named - scraped == set()
+
+
+def test_the_monitor_sees_tenants_and_a_stranger_does_not(api, scrape):
+    assert any('tenant="trial"' in name for name in scrape)
+    assert "trial" not in api.get("/metrics", headers={"Authorization": ""}).raise_for_status().text
 
 
 def test_every_panel_and_scaler_gets_an_answer_from_a_real_scrape(promtool, panels, scalers, scrape):
@@ -140,6 +151,7 @@ def test_the_scalers_add_up_gateways_and_workers_for_their_own_model_alone(promt
         ("TercetSlowFirstToken", r'vllm:time_to_first_token_seconds_bucket{.*le="([2-9]\d\.|\d{3}|\+Inf)', "0+60x45"),
         ("TercetWorkersFailing", r"tercet:failovers_total{", "0+1x45"),
         (None, r"tercet:failovers_total{", "0+0x20 16+0x24"),
+        ("TercetTenantsFileStale", r"tercet:tenants_file_stale{", "1+0x45"),
         ("TercetRedisDown", r"tercet:redis_up{", "0+0x45"),
     ],
 )

@@ -9,6 +9,7 @@ import yaml
 
 CHART = Path(__file__).parents[2] / "deploy" / "helm" / "tercet"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
+OFFLINE = "--set", "generateSecretsOffline=true"
 
 
 def helm(*arguments, values=None, kubeconfig=os.devnull):
@@ -19,7 +20,7 @@ def helm(*arguments, values=None, kubeconfig=os.devnull):
 
 
 def render(values=None, *arguments, release="llm"):
-    done = helm("template", release, CHART, "--namespace", "serving", *arguments, values=values)
+    done = helm("template", release, CHART, "--namespace", "serving", *OFFLINE, *arguments, values=values)
     assert done.returncode == 0, done.stderr
     return Manifests(filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader)))
 

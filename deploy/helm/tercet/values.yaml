@@ -32,7 +32,7 @@ env: {}
 # Values never hold a secret. Each of these names a Secret in the release's namespace, and a key in it.
 secrets:
   # The chart generates these three where they have no name, and keeps them across upgrades. That needs a live
-  # cluster, so name all three wherever `helm template` does the rendering, as it does in Argo CD.
+  # cluster, so `helm template`, and Argo CD with it, is refused unless all three are named.
   apiKey: {name: "", key: api-key} # one key, or several between commas
   grpcToken: {name: "", key: grpc-token}
   redisPassword: {name: "", key: redis-password} # generated for the bundled Redis only
@@ -42,9 +42,15 @@ secrets:
   hfToken: {name: "", key: token}
   # A tenants file, with more keys and their limits. Changes apply with no restart.
   tenants: {name: "", key: tenants.yaml}
+# Generate secrets with no cluster to read the last ones from. Every rendering then has new keys.
+generateSecretsOffline: false
+
+# Allow an Ingress with no TLS Secret, or a Service that is reached from outside with no certificate in the gateway.
+# Keys and prompts then travel in the clear, unless something else in front ends TLS.
+allowPlainHttp: false
 
 gateway:
-  # Whether clients need a key.
+  # Whether clients need a key. Without, anyone who can reach the gateway is an admin.
   auth: true
   flags:
     shutdown-timeout: 300 # streams that outlast it are cut, so allow for the longest reply
@@ -179,11 +185,11 @@ redis:
   affinity: {}
   priorityClassName: ""
 
-# The prefixes that the Ingress and the HTTPRoute pass on: every route but /metrics and /load, which need no key.
+# The prefixes that the Ingress and the HTTPRoute pass on: every route but /metrics and /load.
 # / is no prefix: it matches only the playground's page.
 publicPaths:
   [/v1, /v2, /inference, /pooling, /classify, /score, /rerank, /tokenize, /detokenize, /tokenizer_info,
-   /health, /live, /ping, /version, /openapi.json, /, /playground]
+   /health, /live, /ping, /version, /openapi.json, /docs, /, /playground]
 
 ingress:
   enabled: false
@@ -214,12 +220,16 @@ networkPolicy:
   clients: []
   # Peers that may scrape metrics; when empty, any Pod that may call the port. Name them if `clients` leaves them out.
   scrapers: []
+  # Ports to allow beside each of the release's own, such as 15008 for Istio's ambient mode.
+  extraPorts: []
+  # Further rules for what may reach every Pod, such as a mesh's health probes.
+  ingress: []
   # Allow only DNS, the release's own Pods, and the rules in `egress`, such as for Hugging Face and an external Redis.
   restrictEgress: false
   egress: []
 
 monitoring:
-  # These two need the Prometheus Operator.
+  # These two need the Prometheus Operator. The first opens the gateways' metrics-port, which shows tenants with no key.
   serviceMonitors:
     enabled: false
     interval: 15s

@@ -30,7 +30,7 @@ models:
 
 httpRoute:
   enabled: true
-  parentRefs: [{name: public, namespace: edge}]
+  parentRefs: [{name: public, namespace: edge, sectionName: https}]
   hostnames: [llm.example.com]
 
 networkPolicy:

@@ -21,6 +21,7 @@ overrides merged in, and these added:
 {{- $workloads := list }}
 {{- $addresses := dict "render" list "worker" list }}
 {{- $slowest := 0 }}
+{{- $expected := list }}
 {{- range $key, $model := $models }}
 {{- range $component := list "render" "worker" }}
 {{- $w := dict "flags" (dict "model" $model.model "port" 9000 "http-port" 8000) }}
@@ -31,7 +32,8 @@ overrides merged in, and these added:
 {{- $_ := set $w . (concat (get $w . | default list) (get $model . | default list)) }}
 {{- end }}
 {{- $names := get $w.flags "served-model-name" | default (list $model.model) }}
-{{- if kindIs "string" $names }}{{ $names = list (splitList "," $names | first | trim) }}{{ end }}
+{{- if kindIs "string" $names }}{{ $names = regexSplit "\\s*,\\s*" (trim $names) -1 | compact }}{{ end }}
+{{- $expected = concat $expected $names | uniq }}
 {{- $_ := merge $w (dict "name" (print $fullname "-" $key "-" $component) "component" $component "key" $key) }}
 {{- $_ = set $w "servedName" (first $names) }}
 {{- $_ = set $addresses $component (append (get $addresses $component) (print $w.name ":9000")) }}
@@ -43,6 +45,7 @@ overrides merged in, and these added:
 {{- $gateway := include "tercet.overlay" (list $common .Values.gateway) | fromJson }}
 {{- $_ := merge $gateway (dict "name" (print $fullname "-gateway") "component" "gateway") }}
 {{- $_ = merge $gateway.flags (dict "port" 8000 "render" (join "," $addresses.render) "workers" (join "," $addresses.worker)) }}
+{{- $_ = set $gateway.flags "expected-models" $expected }}
 {{- /* A gateway is ready only once a model is. */}}
 {{- $_ = set $gateway "readySeconds" (max $slowest $gateway.startupSeconds) }}
 
@@ -86,6 +89,8 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- $_ := set . "image" (.image | default (include "tercet.image" (list .root "gateway"))) }}
 {{- $_ = set . "secrets" (dict "TERCET_GRPC_TOKEN" "grpcToken" "TERCET_API_KEY" "apiKey") }}
 {{- include "tercet.resolve.redis" . }}
+{{- if not .auth }}{{ $_ = set .flags "allow-unauthenticated" true }}{{ end }}
+{{- if $values.monitoring.serviceMonitors.enabled }}{{ $_ = merge .flags (dict "metrics-port" 9090) }}{{ end }}
 {{- if and (or $values.ingress.enabled $values.httpRoute.enabled) (not (hasKey .flags "sse-keep-alive-interval")) }}
 {{- /* Proxies drop a stream that is silent for a minute, as one is while it waits in the queue. */}}
 {{- $_ = set .flags "sse-keep-alive-interval" 15 }}

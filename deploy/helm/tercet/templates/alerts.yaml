@@ -64,6 +64,16 @@ spec:
           annotations:
             summary: "Requests to {{ `{{ $labels.model_name }}` }} keep losing their worker."
             description: They resume on another. Look for workers that are killed for memory, or are stuck.
+        {{- if .Values.secrets.tenants.name }}
+        - alert: TercetTenantsFileStale
+          expr: |-
+            max(tercet:tenants_file_stale{ {{- $series -}} }) > 0
+          for: 2m
+          labels: {severity: warning, {{ $labels }}}
+          annotations:
+            summary: The tenants file has a mistake, so part of it is not in force.
+            description: The gateway's log names the mistake. Keys that have left the file do not work.
+        {{- end }}
         {{- if include "tercet.redis" . }}
         - alert: TercetRedisDown
           expr: |-

@@ -15,6 +15,15 @@
 {{- if and .ingress.enabled .ingress.tlsSecretName (not .ingress.host) }}
 {{- fail "ingress.tlsSecretName needs ingress.host." }}
 {{- end }}
+{{- $plain := "Keys would travel in plain HTTP. %s, or set allowPlainHttp to true if something else in front ends TLS." }}
+{{- if and .ingress.enabled (not .ingress.tlsSecretName) (not .allowPlainHttp) }}
+{{- fail (printf $plain "Set ingress.tlsSecretName") }}
+{{- end }}
+{{- $type := .gateway.service.type }}
+{{- $outside := or (eq $type "LoadBalancer") (and (eq $type "NodePort") (not .ingress.enabled) (not .httpRoute.enabled)) }}
+{{- if and $outside (eq (include "tercet.scheme" $) "http") (not .allowPlainHttp) }}
+{{- fail (printf $plain (print "Give a " $type " gateway the flags ssl-certfile and ssl-keyfile")) }}
+{{- end }}
 {{- end }}
 
 {{- $workloads := include "tercet.workloads" . | fromJsonArray }}

@@ -56,6 +56,8 @@ spec:
             - {name: http, containerPort: 8000}
             {{- if not $gateway }}
             - {name: grpc, containerPort: 9000}
+            {{- else if get .flags "metrics-port" }}
+            - {name: metrics, containerPort: {{ get .flags "metrics-port" | int }}}
             {{- end }}
           {{- /* A gateway is healthy only with a model, and a restart would not bring it one. */}}
           startupProbe:

@@ -1,5 +1,9 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
+{{- $extra := "" }}
+{{- range $policy.extraPorts }}{{ $extra = printf "%s, {port: %d}" $extra (int .) }}{{ end }}
+{{- $scrapers := $policy.scrapers | default (list (dict "namespaceSelector" dict)) }}
+{{- $gateway := include "tercet.workloads" . | fromJsonArray | first }}
 {{- $pods := dict }}
 {{- range list "gateway" "render" "worker" "redis" "test" }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "tercet.selector" (list $ . "") | fromYaml))) }}
@@ -17,33 +21,41 @@ spec:
   policyTypes: [Ingress{{ if or $policy.restrictEgress (eq . "redis") }}, Egress{{ end }}]
   ingress:
     {{- if eq . "gateway" }}
-    - ports: [{port: 8000}]
+    - ports: [{port: 8000}{{ $extra }}]
       {{- with $policy.clients }}
       from:
         {{- concat . $policy.scrapers (list $pods.test) | toYaml | nindent 8 }}
       {{- end }}
+    {{- with get $gateway.flags "metrics-port" }}
+    - ports: [{port: {{ int . }}}{{ $extra }}]
+      from:
+        {{- toYaml $scrapers | nindent 8 }}
+    {{- end }}
     {{- else if eq . "redis" }}
-    - ports: [{port: 6379}]
+    - ports: [{port: 6379}{{ $extra }}]
       from:
         {{- list $pods.gateway $pods.worker | toYaml | nindent 8 }}
     {{- else }}
-    - ports: [{port: 9000}]
+    - ports: [{port: 9000}{{ $extra }}]
       from:
         {{- list $pods.gateway | toYaml | nindent 8 }}
-    - ports: [{port: 8000}]
+    - ports: [{port: 8000}{{ $extra }}]
       from:
-        {{- $policy.scrapers | default (list (dict "namespaceSelector" dict)) | toYaml | nindent 8 }}
+        {{- toYaml $scrapers | nindent 8 }}
+    {{- end }}
+    {{- with $policy.ingress }}
+    {{- toYaml . | nindent 4 }}
     {{- end }}
   {{- if and $policy.restrictEgress (ne . "redis") }}
   egress:
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
     {{- if eq . "gateway" }}
-    - ports: [{port: 9000}]
+    - ports: [{port: 9000}{{ $extra }}]
       to:
         {{- list $pods.render $pods.worker | toYaml | nindent 8 }}
     {{- end }}
     {{- if and (ne . "render") (has "redis" $components) }}
-    - ports: [{port: 6379}]
+    - ports: [{port: 6379}{{ $extra }}]
       to:
         {{- list $pods.redis | toYaml | nindent 8 }}
     {{- end }}

@@ -11,8 +11,11 @@ spec:
   selector:
     matchLabels:
       {{- include "tercet.selector" (list $ . "") | nindent 6 }}
+  {{- if eq . "gateway" }}
+  jobLabel: tercet/job
+  {{- end }}
   endpoints:
-    - port: http
+    - port: {{ eq . "gateway" | ternary "metrics" "http" }}
       path: /metrics
       interval: {{ $values.interval }}
       {{- if and (eq . "gateway") (eq (include "tercet.scheme" $) "https") }}

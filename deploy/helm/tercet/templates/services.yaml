@@ -17,7 +17,24 @@ spec:
   # Gateways see for themselves when a Pod is warm or draining. Listing it from the start takes DNS's cache out of that.
   publishNotReadyAddresses: true
   ports:
-    - {name: grpc, port: 9000, targetPort: grpc}
-    - {name: http, port: 8000, targetPort: http}
+    # Gateways dial a Pod's address. A mesh that took this port for gRPC would route by name, and refuse them.
+    - {name: grpc, port: 9000, targetPort: grpc, appProtocol: tcp}
+    - {name: http, port: 8000, targetPort: http, appProtocol: tcp}
   {{- end }}
+{{- with get .flags "metrics-port" }}
+---
+{{- /* Apart from the gateway's own Service, which may be a LoadBalancer. */}}
+{{- $gateway := print (include "tercet.fullname" $) "-gateway" }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- $metadata := dict "root" $ "name" (print $gateway "-metrics") "component" "gateway" "labels" (dict "tercet/job" $gateway) }}
+  {{- include "tercet.metadata" $metadata | nindent 2 }}
+spec:
+  selector:
+    {{- include "tercet.selector" (list $ "gateway" "") | nindent 4 }}
+  clusterIP: None
+  ports:
+    - {name: metrics, port: {{ int . }}, targetPort: metrics, appProtocol: tcp}
+{{- end }}
 {{- end }}
