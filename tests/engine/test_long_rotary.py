@@ -43,7 +43,7 @@ def worst_error(reference, prompt, answer):
 def test_short_and_long_requests_match_transformers(phi3, alone):
     for request, answer in zip(REQUESTS, alone, strict=True):
         prompt = torch.tensor([request.prompt_token_ids])
-        generated = phi3[1].generate(prompt, max_new_tokens=8, do_sample=False, eos_token_id=None, pad_token_id=0)
+        generated = phi3[1].generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8, eos_token_id=None)
         assert answer.token_ids == generated[0, prompt.shape[1] :].tolist()
         assert worst_error(phi3[1], request.prompt_token_ids, answer) < 0.01
 
