@@ -9,7 +9,7 @@ from tercet import checkpoint
 from tercet.errors import StartupError
 from tercet.settings import WorkerSettings
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS
 NAME_RULE = "1 to 256 printable characters, with no comma or space"
 
 

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tercet import model_config
 from tercet.errors import StartupError
 
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
@@ -19,54 +20,30 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "tekken.json",
 )
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken", "*.py"]
-_ALL_FILES = [*_SMALL_FILES, "*.safetensors"]
-# Subfolders and `consolidated` files hold the same model again, for other engines. Only named templates are wanted.
-_NEVER_NEEDED = ["consolidated*", *(f"*/{kind}" for kind in _ALL_FILES if kind != "*.jinja")]
-_LLAMA_DEFAULTS = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "max_position_embeddings": 2048,
-}
-_TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gemma3": {"vocab_size": 262208, "max_position_embeddings": 131072},
-    "idefics3": _LLAMA_DEFAULTS,
-    "smolvlm": _LLAMA_DEFAULTS,
-}
-"""Models whose `text_config` is read as if it were at the top level, with what their published files leave out."""
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHTS, _INDEX, _CHOSEN_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "transformers_weights"
+_SPECIAL_FLOATS = ("Infinity", "-Infinity", "NaN")
 
 
-def fetch(model: str, *, revision: str | None = None, download_dir: Path | None = None, weights: bool = False) -> Path:
+def fetch(
+    model: str,
+    *,
+    revision: str | None = None,
+    download_dir: Path | None = None,
+    weights: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    only_tokenizer: bool = False,
+) -> Path:
     """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
-    if (folder := Path(model).expanduser()).is_dir():
+    if model and (folder := Path(model).expanduser()).is_dir():
         return folder
     if model.startswith(("/", ".", "~")):
         raise StartupError(f"There is no folder {model}; give a model's folder or its Hugging Face name.")
 
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+    from tercet import hub, hub_files  # the engine reads folders where the hub's client is not installed
 
-    patterns = _ALL_FILES if weights else _SMALL_FILES
-    try:
-        download = partial(snapshot_download, model, revision=revision, cache_dir=download_dir)
-        folder = Path(download(allow_patterns=patterns, ignore_patterns=_NEVER_NEEDED))
-        if (folder / "modules.json").exists():  # sentence-transformers keeps its modules in numbered subfolders
-            download(allow_patterns=[f"[0-9]*_*/{pattern}" for pattern in patterns])
-        return folder
-    except errors.GatedRepoError:
-        raise StartupError(f"{model} is gated; accept its terms on Hugging Face and set HF_TOKEN.") from None
-    except errors.HFValidationError:
-        raise StartupError(f"{model!r} is neither a folder nor a Hugging Face name such as owner/model.") from None
-    except (OSError, ValueError) as error:
-        # Offline, a cache that another program filled may lack only files that are never read.
-        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(
-            config := try_to_load_from_cache(model, "config.json", download_dir, revision), str
-        ):
-            return Path(config).parent
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"Cannot fetch {model}; check the name, --revision and the network ({cause}).") from None
+    gather = partial(hub_files.gather, weights=weights, overrides=overrides or {}, only_tokenizer=only_tokenizer)
+    return hub.fetch(model, revision, download_dir, gather)
 
 
 @contextmanager
@@ -91,22 +68,80 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+def _special_float(content: dict[str, Any]) -> dict[str, Any] | float:
+    """transformers writes a number that JSON lacks as `{"__float__": "Infinity"}`."""
+    return float(content["__float__"]) if len(content) == 1 and content.get("__float__") in _SPECIAL_FLOATS else content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with naming_the_line(path):
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    config = read_json(folder / "config.json") | dict(overrides)
-    if (defaults := _TEXT_DEFAULTS.get(config.get("model_type", ""))) is not None:
-        text = defaults | (config.get("text_config") or {})
-        config = text | {key: value for key, value in config.items() if value is not None} | dict(overrides)
+    if (folder / ADAPTER_CONFIG).exists() and _CHOSEN_WEIGHTS not in overrides:
+        own = next((name for name in (_WEIGHTS, _INDEX) if (folder / name).exists()), None)
+        alone = f", or serve the weights alone with {_choosing(own)}" if own else ""
+        raise StartupError(
+            f"{folder} has an {ADAPTER_CONFIG}, so transformers would add that adapter to the model; "
+            f"give the base model, and the adapter in --lora-modules{alone}."
+        )
+    saved = read_json(path := folder / "config.json")
+    if (saved | dict(overrides)).get("configuration_files"):
+        raise StartupError(f"{path} defers to configuration_files, which are not supported; put one in its place.")
+    config = model_config.resolve(saved, overrides)
     if not isinstance(config.get("vocab_size"), int):
-        raise StartupError(f"{folder / 'config.json'} has no vocab_size; give a language model.")
+        raise StartupError(f"{path} has no vocab_size; give a language model.")
     return config
+
+
+def stays_inside(name: str) -> bool:
+    """Of a path that a model's file gives."""
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def weight_candidates(config: Mapping[str, Any]) -> list[str]:
+    """In transformers' order. The first that exists has the weights, or is their index."""
+    if (chosen := config.get(_CHOSEN_WEIGHTS)) is None:
+        return [_WEIGHTS, _INDEX]
+    if not (isinstance(chosen, str) and stays_inside(chosen) and ".safetensors" in chosen):
+        raise StartupError(f"{_CHOSEN_WEIGHTS} is {chosen!r}; name a safetensors file or index in the model's folder.")
+    return [chosen]
+
+
+def weight_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+    """Those that transformers would read. Where two hold one tensor, the later counts."""
+    candidates = weight_candidates(config)
+    if (path := next(filter(Path.is_file, map(folder.joinpath, candidates)), None)) is None:
+        raise StartupError(f"{folder} has no {candidates[0]}{_in_place_of_weights(folder)}.")
+    if path.suffix != ".json":
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not (
+        isinstance(shards, dict) and shards and all(isinstance(n, str) and stays_inside(n) for n in shards.values())
+    ):
+        raise StartupError(f"{path} needs a weight_map that names files in its own folder; download it again.")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _in_place_of_weights(folder: Path) -> str:
+    def first(pattern: str) -> str | None:
+        return min((path.name for path in folder.glob(pattern)), default=None)
+
+    if first("model-*-of-*.safetensors") and not first("*.safetensors.index*.json"):
+        return f", and its shards have no {_INDEX}; download it again"
+    if other := first("*.safetensors.index*.json") or first("model*.safetensors"):
+        return f"; if its variant {other} is the one to serve, pass {_choosing(other)}"
+    if first("*.gguf"):
+        return ", and weights in the GGUF format are not supported; give the model's safetensors checkpoint"
+    return "; give a checkpoint in that format"
+
+
+def _choosing(name: str) -> str:
+    return f"--hf-overrides '{json.dumps({_CHOSEN_WEIGHTS: name})}'"
 
 
 def context_len(config: Mapping[str, Any], requested: int | None) -> int:
@@ -123,7 +158,7 @@ def context_len(config: Mapping[str, Any], requested: int | None) -> int:
 def tokenizer_fingerprint(folder: Path) -> str:
     """Covers what gives token ids their meaning, and not the chat template, which may change on its own."""
     digest = hashlib.sha256()
-    for name in _TOKENIZER_FILES:
+    for name in TOKENIZER_FILES:
         if (path := folder / name).is_file():
             digest.update(name.encode() + path.read_bytes())
     for name in ("tokenizer_config.json", "special_tokens_map.json"):

@@ -1,10 +1,11 @@
 """Finds a model's files from settings, and says what is served in the same words for render and worker."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tercet import checkpoint, pooling, speculative_config
+from tercet import checkpoint, pooling, sentence_modules, speculative_config
 from tercet.pooling import PoolingSpec
 from tercet.settings import ModelSettings, WorkerSettings
 from tercet.speculative_config import Speculation
@@ -21,9 +22,13 @@ class ModelFiles:
 
     @classmethod
     def fetch(cls, settings: ModelSettings, *, weights: bool) -> Self:
-        cache = settings.download_dir
-        folder = checkpoint.fetch(settings.model, revision=settings.revision, download_dir=cache, weights=weights)
-        tokenizer_folder = checkpoint.fetch(settings.tokenizer, download_dir=cache) if settings.tokenizer else folder
+        fetch = partial(checkpoint.fetch, download_dir=settings.download_dir)
+        folder = fetch(settings.model, revision=settings.revision, weights=weights, overrides=settings.hf_overrides)
+        tokenizer_folder = folder
+        if settings.tokenizer and settings.tokenizer != settings.model:
+            tokenizer_folder = fetch(settings.tokenizer, only_tokenizer=True)
+        if settings.runner != "generate":
+            sentence_modules.read(folder)  # with some modules there is no config.json, and they are the cause to give
         config = checkpoint.read_config(folder, settings.hf_overrides)
         spec = pooling.describe(folder, config, settings.runner, settings.convert, settings.pooler_config)
         longest = settings.max_model_len

@@ -1,0 +1,189 @@
+"""Fetching from a stand-in hub: with and without a listing, and when it is unwell."""
+
+import json
+import shutil
+import urllib.parse
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tercet import adapter_files, checkpoint
+from tercet import hub as client
+from tercet.errors import StartupError
+from tercet.model_files import ModelFiles, fetch_draft
+from tercet.settings import WorkerSettings
+from tests.support.adapters import save_adapter
+from tests.support.hub import SILENCE, hub
+from tests.support.models import save_tiny_llama
+from tests.support.tokenizers import save_sentencepiece_style
+
+NAME = "acme/tiny"
+LISTINGS = [None, "tree", "siblings"]
+MODULES = [
+    {"type": f"sentence_transformers.models.{kind}", "path": path}
+    for kind, path in [("Transformer", ""), ("Pooling", "pool"), ("Dense", "2_Dense"), ("Normalize", "3_Normalize")]
+]
+NEEDED = {
+    "additional_chat_templates/tool_use.jinja": "{{ tools }}",
+    "preprocessor_config.json": "{}",
+    "modeling_tide.py": "from .layers import Layer\nVOCABULARY = 'tide.tiktoken'",
+    "layers.py": "from .modeling_tide import Tide",
+    "tide.tiktoken": "AA== 0",
+    "modules.json": json.dumps(MODULES),
+    "sentence_bert_config.json": "{}",
+    "pool/config.json": "{}",
+    "2_Dense/config.json": "{}",
+    "2_Dense/model.safetensors": "dense",
+}
+NEEDLESS = ["consolidated.safetensors", "model.fp16.safetensors", "onnx/config.json", "original/tokenizer.model"]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    base = save_tiny_llama(folder / "plain", shard="100KB", vocab_size=len(save_sentencepiece_style(folder / "plain")))
+    save_adapter(base, folder / "adapter", 0)
+    save_sentencepiece_style(folder / "tokenizer")
+    shutil.copytree(folder / "plain", folder / "tiny")
+    config = checkpoint.read_config(folder / "plain", {"auto_map": {"AutoModel": "modeling_tide.Tide"}})
+    write(folder / "tiny", NEEDED | dict.fromkeys(NEEDLESS, "{}") | {"config.json": json.dumps(config)})
+    return {f"acme/{path.name}": path for path in folder.iterdir()}
+
+
+@pytest.fixture
+def mirror(published, monkeypatch, tmp_path):
+    with hub(dict(published)) as served:
+        monkeypatch.setattr(constants, "ENDPOINT", served.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", served.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(hf_api.api, "endpoint", served.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", tmp_path / "cache")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+        monkeypatch.setattr(client, "_RETRY_WAITS_S", (0, 0))
+        yield served
+
+
+def impatient(monkeypatch):
+    monkeypatch.setattr(client, "_WAIT_WITH_A_COPY_S", 0.2)
+    monkeypatch.setattr(client, "_FIRST_WAIT_S", 0.2)
+
+
+@pytest.mark.parametrize("listing", LISTINGS)
+def test_all_that_a_model_needs_is_fetched_and_no_more(mirror, listing):
+    mirror.listing = listing
+    needed = {name: data for name, data in files_of(mirror.folders[NAME]).items() if name not in NEEDLESS}
+    assert sum(name.startswith("model-") for name in needed) > 2
+    assert not [name for name in files_of(checkpoint.fetch(NAME)) if "safetensors" in name and "index" not in name]
+    assert files_of(checkpoint.fetch(NAME, weights=True)) == needed
+
+
+@pytest.mark.parametrize("listing", LISTINGS[1:])
+def test_a_listing_finds_a_template_of_any_name(mirror, listing, tmp_path):
+    mirror.listing, mirror.folders[NAME] = listing, shutil.copytree(mirror.folders[NAME], tmp_path / "more")
+    write(tmp_path / "more", {"additional_chat_templates/harbour.jinja": "x"})
+    assert (checkpoint.fetch(NAME) / "additional_chat_templates/harbour.jinja").exists()
+
+
+def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):
+    settings = WorkerSettings(
+        model="acme/plain",
+        revision="refs/pr/1",
+        tokenizer="acme/tokenizer",
+        lora_modules=["sql=acme/adapter"],
+        speculative_config={"model": "acme/plain", "num_speculative_tokens": 2},
+    )
+    files = ModelFiles.fetch(settings, weights=True)
+    assert f"HEAD /acme/plain/resolve/{urllib.parse.quote('refs/pr/1', safe='')}/config.json" in mirror.requests
+    assert files_of(files.tokenizer_folder) == files_of(mirror.folders["acme/tokenizer"])
+    assert files_of(fetch_draft(settings)[1]) == files_of(mirror.folders["acme/plain"])
+    [adapter] = adapter_files.fetch_modules(settings)
+    assert set(files_of(adapter.folder)) == {adapter_files.CONFIG, adapter_files.WEIGHTS}
+
+
+def test_a_tokenizer_of_the_models_own_name_has_its_revision(mirror):
+    ModelFiles.fetch(WorkerSettings(model="acme/plain", revision="v2", tokenizer="acme/plain"), weights=False)
+    assert not [request for request in mirror.requests if "/main" in request]
+
+
+@pytest.mark.parametrize("fault", [429, 503, 401, SILENCE])
+@pytest.mark.parametrize("listing", [None, "siblings"])
+def test_a_whole_copy_serves_when_the_hub_is_unwell(mirror, monkeypatch, caplog, listing, fault):
+    mirror.listing = listing
+    folder = checkpoint.fetch(NAME, weights=True)
+    mirror.fault = fault
+    if fault == SILENCE:
+        impatient(monkeypatch)
+    assert checkpoint.fetch(NAME, weights=True) == folder
+    assert f"of {NAME}, as the hub {'does not answer' if fault == SILENCE else f'answers {fault}'}" in caplog.text
+
+
+@pytest.mark.parametrize(("fault", "said"), [(429, "answers 429"), (502, "answers 502"), (SILENCE, "does not answer")])
+def test_with_no_copy_the_hub_is_named(mirror, monkeypatch, fault, said):
+    mirror.fault = fault
+    if fault == SILENCE:
+        impatient(monkeypatch)
+    with pytest.raises(StartupError, match=f"^Cannot fetch {NAME}: the hub {said}.*the cache has no copy; try later"):
+        checkpoint.fetch(NAME)
+
+
+@pytest.mark.parametrize("filled_by", [None, "siblings", "snapshot_download"])
+def test_a_partial_copy_does_not_pass_for_whole(mirror, filled_by):
+    if filled_by == "snapshot_download":
+        mirror.listing = "tree"
+        folder = Path(huggingface_hub.snapshot_download(NAME))
+    else:
+        mirror.listing = filled_by
+        folder = checkpoint.fetch(NAME, weights=True)
+    mirror.fault = 429
+    assert checkpoint.fetch(NAME, weights=True) == folder
+    shard = max(folder.glob("model-*")).name
+    for name in (shard, "generation_config.json", "tokenizer_config.json", "modules.json", "2_Dense/model.safetensors"):
+        (folder / name).rename(folder / "aside")
+        with pytest.raises(StartupError, match=f"the hub answers 429 .* cached copy lacks {name};"):
+            checkpoint.fetch(NAME, weights=True)
+        (folder / "aside").rename(folder / name)
+
+
+def test_a_copy_without_weights_is_whole_only_for_render(mirror, monkeypatch):
+    folder = checkpoint.fetch(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert checkpoint.fetch(NAME) == folder
+    with pytest.raises(StartupError, match=r"HF_HUB_OFFLINE.* lacks model\.safetensors"):
+        checkpoint.fetch(NAME, weights=True)
+
+
+def test_a_new_commit_takes_over_only_once_it_is_whole(mirror):
+    old = checkpoint.fetch(NAME, weights=True)
+    mirror.commit, mirror.fault, mirror.fault_on = "2" * 40, 403, "model-00002"
+    assert checkpoint.fetch(NAME, weights=True) == old
+    mirror.fault, mirror.fault_on = 500, ""
+    assert checkpoint.fetch(NAME, weights=True) == old
+    mirror.fault = None
+    assert checkpoint.fetch(NAME, weights=True).name == "2" * 40
+
+
+def test_a_cached_commit_needs_no_hub(mirror):
+    folder = checkpoint.fetch(NAME, weights=True)
+    mirror.requests.clear()
+    assert (checkpoint.fetch(NAME, revision=folder.name, weights=True), mirror.requests) == (folder, [])
+
+
+def test_an_unknown_name_and_a_cache_that_cannot_be_written_are_told_apart(mirror, tmp_path):
+    with pytest.raises(StartupError, match="check the name"):
+        checkpoint.fetch("acme/absent")
+    (tmp_path / "file").touch()
+    with pytest.raises(StartupError, match="cannot be written"):
+        checkpoint.fetch(NAME, download_dir=tmp_path / "file")
