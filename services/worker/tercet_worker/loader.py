@@ -1,7 +1,5 @@
 """Builds an engine from a model's folder."""
 
-import hashlib
-import json
 import logging
 import time
 from typing import NamedTuple, cast
@@ -9,9 +7,9 @@ from typing import NamedTuple, cast
 import torch
 from tqdm import tqdm
 
-from tercet import __version__, checkpoint
+from tercet import checkpoint, pooling
 from tercet.errors import StartupError
-from tercet_worker import backends, sizing, speculating
+from tercet_worker import backends, fingerprints, sizing, speculating
 from tercet_worker.engine.engine import Engine
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models import int8, pooling_registry, registry
@@ -40,7 +38,10 @@ def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
     ):
         if given and not native:
             raise StartupError(f"{flag} needs one of the native architectures; drop it.")
-    context_len = checkpoint.context_len(config, options.max_model_len)
+    if options.pooling:
+        context_len = pooling.context_len(options.pooling, config, options.max_model_len)
+    else:
+        context_len = checkpoint.context_len(config, options.max_model_len)
     weights = None if options.load_format == "dummy" else Weights(options.folder, config)
     kernels = backends.choose(options, weights.dtype if weights else torch.bfloat16, shard)
     if options.block_size % kernels.block_multiple:
@@ -54,13 +55,8 @@ def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
     try:
         model = _build(options, source, kernels, context_len, shard)
         adaptable = _make_adapter_slots(options, model)
-        # The configuration counts too: the same tensors under another rotary base are another model.
-        weights_fingerprint = _digest(
-            weights and weights.finish(),
-            {**config, "transformers_version": None},
-            repr(options.pooling),
-            getattr(model, "digest", None),
-            options.quantization,
+        weights_fingerprint = fingerprints.of_weights(
+            options, weights.finish() if weights else None, model, native=native
         )
         # Counted again: random weights are not known until they are taken, and int8 leaves some as they were.
         weight_bytes = source.num_values * dtype.itemsize // shard.size
@@ -92,7 +88,7 @@ def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
         *(weight_bytes / 1e6, options.quantization or str(dtype).removeprefix("torch."), time.monotonic() - started),
         *(kernels.name, kernels.hardware, limits.context_len, limits.num_blocks * limits.block_size),
     )
-    numerics_fingerprint = _digest(__version__, kernels.name, kernels.hardware, str(dtype), shard.size)
+    numerics_fingerprint = fingerprints.of_numerics(kernels, dtype, shard.size, native=native)
     return Loaded(engine, weights_fingerprint, numerics_fingerprint, adaptable)
 
 
@@ -120,7 +116,3 @@ def _build(
             return build(options, cast(Weights, source), kernels, context_len, shard)
         except KeyError as error:
             raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

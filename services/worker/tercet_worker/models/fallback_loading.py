@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from tercet import model_config
 from tercet.errors import StartupError
 from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
 from tercet_worker.options import EngineOptions
@@ -48,12 +49,22 @@ def explained(attempt: str) -> Iterator[None]:
         ) from error
 
 
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Weights arrive widened, and transformers must not look for quantized ones."""
+    return {
+        key: _without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key not in ("quantization_config", "compression_config")
+    }
+
+
 def find_architecture(options: EngineOptions, auto_class: str = _CAUSAL) -> tuple[Any, Any]:
     """transformers' model class and configuration."""
-    # Weights arrive widened, and transformers must not look for quantized ones.
-    settings = {k: v for k, v in options.config.items() if k not in ("quantization_config", "compression_config")}
+    settings = _without_quantization(options.config.get(model_config.AS_SAVED) or options.config)
     name, remote = settings.get("model_type"), settings.get("auto_map") or {}
     remote = remote if auto_class in remote else {}
+    if name == "mistral" and "layer_types" in settings:  # as AutoConfig has it
+        name = settings["model_type"] = "ministral"
     trusted = remote if options.trust_remote_code else {}
     if "AutoConfig" in trusted:
         config_class = get_class_from_dynamic_module(trusted["AutoConfig"], options.folder)
@@ -73,9 +84,14 @@ def find_architecture(options: EngineOptions, auto_class: str = _CAUSAL) -> tupl
         return get_class_from_dynamic_module(trusted[auto_class], options.folder), config
     mapping, kind = _KINDS[auto_class]
     classes = getattr(transformers, mapping)
+    if auto_class == _CAUSAL and config_class not in classes and model_config.AS_SAVED in options.config:
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # to be given text alone
     if (config.is_encoder_decoder and auto_class in (_CAUSAL, "AutoModel")) or config_class not in classes:
         raise cannot_serve(config, f"it is not {kind}")
-    return classes[config_class], config
+    model_class = classes[config_class]
+    if getattr(model_class, "config_class", None) is config.sub_configs.get("text_config", object):
+        config = config.get_text_config()  # the class is that of the language model alone
+    return model_class, config
 
 
 def check_architecture(model_class: Any, config: Any, context_len: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tercet import model_config
 from tercet.errors import StartupError
 from tercet_worker.kernels.base import Gate
 
@@ -89,7 +90,7 @@ def _qwen3(config: Config) -> Architecture:
 
 
 def _phi3(config: Config) -> Architecture:
-    return replace(_windowed(config), fused=True)
+    return replace(_windowed({**config, "layer_types": None}), fused=True)
 
 
 def _gemma3_text(config: Config) -> Architecture:
@@ -107,17 +108,9 @@ def _gemma3_text(config: Config) -> Architecture:
     )
 
 
-def _gemma3(config: Config) -> Architecture:
-    """The text model of a checkpoint that has a vision tower too."""
-    modules = ["patch_embedding", "position_embedding", "layer_norm1", "layer_norm2", "post_layernorm"]
-    modules += ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2", "mm_soft_emb_norm"]
-    vision = [f"{module}.{part}" for module in modules for part in ("weight", "bias")]
-    return replace(_gemma3_text(config), prefix="language_model.", unused=(*vision, "mm_input_projection_weight"))
-
-
 def _idefics3(config: Config) -> Architecture:
     """The text model; `siglip` has the rest."""
-    if (kind := (config.get("text_config") or {}).get("model_type", "llama")) != "llama":
+    if (kind := model_config.text_type(config)) != "llama":
         raise StartupError(f"Tercet runs {config['model_type']} models whose text model is a llama, not a {kind}.")
     return replace(_llama(config), body="model.text_model.")
 
@@ -128,11 +121,14 @@ class Family:
     defaults: Config
     activation_key: str = "hidden_act"
     activation: str = "silu"  # by transformers' name
+    text_type: str | None = None  # of a wrapper that is served for text alone: the language model that it must hold
+    partial_rotary: bool = False  # its attention can turn only a part of each head
 
     def complete(self, config: Config) -> Config:
         return {**self.defaults, **config}
 
 
+_MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN_DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _GEMMA3_DEFAULTS = {
     "hidden_size": 2304,
@@ -151,12 +147,14 @@ _GEMMA3_DEFAULTS = {
 
 FAMILIES = {
     "llama": Family(_llama, {}),
-    "mistral": Family(_windowed, {"num_key_value_heads": 8, "sliding_window": 4096}),
+    "mistral": Family(_windowed, _MISTRAL_DEFAULTS),
     "qwen2": Family(_qwen2, _QWEN_DEFAULTS),
     "qwen3": Family(_qwen3, _QWEN_DEFAULTS | {"head_dim": 128}),
-    "phi3": Family(_phi3, {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}),
+    "phi3": Family(_phi3, {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}, partial_rotary=True),
     "gemma3_text": Family(_gemma3_text, _GEMMA3_DEFAULTS, "hidden_activation", "gelu_pytorch_tanh"),
-    "gemma3": Family(_gemma3, _GEMMA3_DEFAULTS, "hidden_activation", "gelu_pytorch_tanh"),
+    "gemma3": Family(_gemma3_text, _GEMMA3_DEFAULTS, "hidden_activation", "gelu_pytorch_tanh", "gemma3_text"),
+    "mistral3": Family(_windowed, _MISTRAL_DEFAULTS, text_type="mistral"),
+    "llava": Family(_llama, {}, text_type="llama"),
     "idefics3": Family(_idefics3, {}),
     "smolvlm": Family(_idefics3, {}),
 }

@@ -1,8 +1,9 @@
 """Picks a checkpoint's implementation: the native decoder where it can run the model, and transformers' otherwise."""
 
-from tercet import vision
+from tercet import model_config, vision
 from tercet.errors import StartupError
 from tercet_worker.kernels.base import Kernels
+from tercet_worker.models import layout
 from tercet_worker.models.base import CausalModel
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.families import FAMILIES, FULL, SLIDING, Config
@@ -12,27 +13,37 @@ from tercet_worker.models.siglip import SiglipTower
 from tercet_worker.models.weights import Weights
 from tercet_worker.options import EngineOptions
 
-_LACKING = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_LACKING = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
 
 
-def is_native(config: Config) -> bool:
-    if (family := FAMILIES.get(config.get("model_type", ""))) is None:
+def _runs_own_code(config: Config, trust_remote_code: bool) -> bool:
+    """Such a model often keeps the type of the one that it changes. Phi-3's is an old copy of transformers' own."""
+    has_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
+    return trust_remote_code and has_code and config.get("model_type") != "phi3"
+
+
+def is_native(config: Config, trust_remote_code: bool = False) -> bool:
+    if (family := FAMILIES.get(config.get("model_type", ""))) is None or _runs_own_code(config, trust_remote_code):
         return False
     config = family.complete(config)
+    ropes = [read_rope(config, kind) for kind in (FULL, SLIDING)]
     return (
-        config.get(family.activation_key, family.activation) == family.activation
+        family.text_type in (None, model_config.text_type(config))
+        and config.get(family.activation_key, family.activation) == family.activation
+        and config.get("is_causal") is not False
         and not any(config.get(feature) for feature in _LACKING)
         and set(config.get("layer_types") or ()) <= {FULL, SLIDING}
-        and all(read_rope(config, kind)["rope_type"] in SCALINGS for kind in (FULL, SLIDING))
+        and all(rope["rope_type"] in SCALINGS for rope in ropes)
+        and (family.partial_rotary or all(rope["partial_rotary_factor"] == 1 for rope in ropes))
     )
 
 
 def build(options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int, shard: Shard) -> CausalModel:
     """For a native model, any `WeightSource` will do. A size that config.json lacks is a KeyError."""
     config = options.config
-    if is_native(config):
+    if is_native(config, options.trust_remote_code):
         family = FAMILIES[config["model_type"]]
-        arch = family.describe(family.complete(config))
+        arch = layout.fit(family.describe(family.complete(config)), weights)
         decoder = Decoder(arch, weights, kernels, context_len, shard, int8=options.quantization == "int8")
         if spec := vision.describe(options.folder, config):
             decoder.vision = SiglipTower(spec, weights, kernels, decoder.hidden_size)

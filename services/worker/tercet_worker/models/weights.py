@@ -11,14 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tercet.checkpoint import read_json
+from tercet.checkpoint import weight_files
 from tercet.errors import StartupError
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.quantized import quantization_of, unsupported, widen_fp8, widen_mxfp4
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _FP8 = ("F8_E4M3", "F8_E5M2")
-_SAMPLED_VALUES = 1024
+_STATED_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_CHECKSUM_WIDTH = 509  # a prime, so that it lines up with no matrix
 # Activations and the cache are never quantized here.
 _UNUSED_SCALES = (
     *(f".{part}_scale" for part in ("input", "output", "q", "k", "v", "kv", "prob")),
@@ -58,15 +59,7 @@ class _Stored(NamedTuple):
         return tensor
 
 
-def _list_tensors(folder: Path) -> dict[str, _Stored]:
-    if (index := folder / "model.safetensors.index.json").exists():
-        paths = sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
-    else:
-        paths = sorted(folder.glob("model*.safetensors"))
-    if not paths:
-        if any(folder.glob("*.gguf")):
-            raise unsupported("the GGUF format")
-        raise StartupError(f"{folder} has no model.safetensors; give a checkpoint in that format.")
+def _list_tensors(paths: Sequence[Path]) -> dict[str, _Stored]:
     tensors = {}
     for path in paths:
         with _open(path) as file:
@@ -86,7 +79,7 @@ class Weights:
     def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         self.on_read: Callable[[int], object] = lambda _: None  # told the size of each tensor that is taken
         self._quantization = quantization_of(config)
-        self._unread = _list_tensors(folder)
+        self._unread = _list_tensors(weight_files(folder, config))
         self._scales: dict[str, _Stored] = {}
         self._digests: dict[str, bytes] = {}
         if self._quantization:
@@ -105,6 +98,8 @@ class Weights:
         self.dtype = _DTYPES[max(plain, key=plain.__getitem__, default="BF16")]
         if self._scales and self.dtype == torch.float32:
             self.dtype = torch.bfloat16
+        # transformers casts to the stated format. Widening to float32 would change no value.
+        self.dtype = _STATED_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), self.dtype)
 
     def _pair_with_scales(self, kind: str) -> None:
         for name, stored in list(self._unread.items()):
@@ -130,17 +125,37 @@ class Weights:
         """Of the tensors that are neither taken nor discarded yet."""
         return list(self._unread)
 
-    def read(self, name: str) -> Tensor:
-        """As `take`, for a caller that checks the shape itself."""
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """None discards a tensor."""
+        unread, scales = dict[str, _Stored](), dict[str, _Stored]()
+        for name, stored in self._unread.items():
+            if (new := new_name(name)) in unread:
+                raise StartupError(f"The checkpoint has both {unread[new].name} and {name}; save the model again.")
+            if new is not None:
+                unread[new] = stored
+                if name in self._scales:
+                    scales[new] = self._scales[name]
+        self._unread, self._scales = unread, scales
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Takes neither."""
+        return torch.equal(self._widened(first), self._widened(second))
+
+    def _widened(self, name: str) -> Tensor:
         if name not in self._unread:
             raise lacking(name)
-        tensor = self._unread.pop(name).read()
-        if self._quantization and (scales := self._scales.get(name)):
-            if self._quantization.kind == "mxfp4":
-                tensor = widen_mxfp4(name, tensor, scales.read(), self.dtype)
-            else:
-                tensor = widen_fp8(name, tensor, scales.read(), self._quantization.block, self.dtype)
-        self._digests[name] = _summary(values := tensor.flatten())
+        tensor = self._unread[name].read()
+        if not (self._quantization and (scales := self._scales.get(name))):
+            return tensor
+        if self._quantization.kind == "mxfp4":
+            return widen_mxfp4(name, tensor, scales.read(), self.dtype)
+        return widen_fp8(name, tensor, scales.read(), self._quantization.block, self.dtype)
+
+    def read(self, name: str) -> Tensor:
+        """As `take`, for a caller that checks the shape itself."""
+        tensor = self._widened(name)
+        del self._unread[name]
+        self._digests[name] = _checksum(values := tensor.flatten())
         self.on_read(len(values) if tensor.is_floating_point() else 0)
         return tensor
 
@@ -154,15 +169,15 @@ class Weights:
         self._unread = {name: stored for name, stored in self._unread.items() if not name.endswith(suffix)}
 
     def finish(self) -> str:
-        """Check that every weight was used, and return a fingerprint made from a summary of each."""
+        """Check that every weight was used, and return a fingerprint made from a checksum of each."""
         # What is not a float is a mask or a list of positions, which old checkpoints saved.
         if unused := [
             name for name, stored in self._unread.items() if stored.format in _DTYPES or name in self._scales
         ]:
             raise left_over(min(unused))
         digest = hashlib.sha256()
-        for name, sample in sorted(self._digests.items()):
-            digest.update(name.encode() + sample)
+        for name, checksum in sorted(self._digests.items()):
+            digest.update(name.encode() + checksum)
         return digest.hexdigest()[:32]
 
 
@@ -178,10 +193,11 @@ def discard_outside(weights: WeightSource, prefix: str) -> None:
             weights.discard(name)
 
 
-def _summary(values: Tensor) -> bytes:
-    """Hashing every byte would slow a start. A sum runs at the speed of memory and shows an edit to any one value; a
-    sample shows a change of order."""
+def _checksum(values: Tensor) -> bytes:
+    """Hashing every byte would slow a start. With the bytes laid out as a grid of words, the sums of its rows and of
+    its columns come at the speed of memory, and show both an edit to any value and a change of order."""
     raw = values.contiguous().view(torch.uint8).numpy()
-    whole = len(raw) // 8 * 8
-    sample = values[:: len(values) // _SAMPLED_VALUES + 1].float().numpy()
-    return b"".join([sample.tobytes(), raw[:whole].view("<u8").sum().tobytes(), raw[whole:].tobytes()])
+    whole = len(raw) - len(raw) % (8 * _CHECKSUM_WIDTH)
+    grid = raw[:whole].view("<u8").reshape(-1, _CHECKSUM_WIDTH)
+    parts = [str(values.dtype).encode(), grid.sum(0).tobytes(), grid.sum(1).tobytes(), raw[whole:].tobytes()]
+    return hashlib.sha256(b"".join(parts)).digest()

@@ -1,0 +1,22 @@
+"""Fits a native decoder to the tensors that its checkpoint really has, as transformers' loader does."""
+
+from dataclasses import replace
+
+from tercet_worker.models.base import WeightSource
+from tercet_worker.models.families import Architecture
+from tercet_worker.models.tensor_names import HEAD, is_skipped, usual_name
+from tercet_worker.models.weights import Weights
+
+
+def fit(arch: Architecture, weights: WeightSource) -> Architecture:
+    """Gives the tensors their usual names. Of two that are tied either will do, and two that differ are not tied."""
+    if not isinstance(weights, Weights):
+        return arch
+    weights.rename(lambda name: None if is_skipped(name) else usual_name(name))
+    table = f"{arch.body}embed_tokens.weight"
+    if arch.tied_head and HEAD in weights.names:
+        if table not in weights.names:
+            weights.rename(lambda name: table if name == HEAD else name)
+        elif not weights.are_equal(table, HEAD):
+            return replace(arch, tied_head=False)
+    return arch
