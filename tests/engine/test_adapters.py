@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tercet import checkpoint
 from tercet_worker.adapters import peft_format, sources
+from tercet_worker.adapters.base_weights import BaseWeights
+from tercet_worker.adapters.errors import BadAdapter
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.loader import load
 from tercet_worker.options import EngineOptions
@@ -27,7 +29,8 @@ KINDS = [
 
 def room_of(folder):
     options = EngineOptions(folder, checkpoint.read_config(folder, {}), kernels="reference", enable_lora=True)
-    return peft_format.Room(load(replace(options, num_gpu_blocks_override=16)).adaptable, 16)
+    base = BaseWeights(checkpoint.weight_files(folder, options.config))
+    return peft_format.Room(load(replace(options, num_gpu_blocks_override=16)).adaptable, 16, base)
 
 
 def read(folder, room):
@@ -104,11 +107,15 @@ def test_a_config_reads_alike_with_a_bom_and_crlf_and_a_mistake_names_its_line(f
     marked = plain._replace(config=b"\xef\xbb\xbf" + plain.config.replace(b"\n", b"\r\n"))
     np.testing.assert_equal(peft_format.read(marked, room).modules, peft_format.read(plain, room).modules)
     for mistake, said in (b"True", "valid JSON"), (b'"\xe9"', "UTF-8"):
-        with pytest.raises(peft_format.BadAdapter, match=f"^adapter_config.json, line 2: this is not {said}"):
+        with pytest.raises(BadAdapter, match=f"^adapter_config.json, line 2: this is not {said}"):
             peft_format.read(plain._replace(config=b'{\r\n"use_rslora": %s}' % mistake), room)
 
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+def pair_for(module, height):
+    return {f"{module}.lora_A.weight": torch.ones(8, 72), f"{module}.lora_B.weight": torch.ones(height, 8)}
 
 
 @pytest.mark.parametrize(
@@ -116,14 +123,26 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
     [
         ({"use_dora": True}, {}, "use_dora"),
         ({"peft_type": "IA3"}, {}, "peft_type"),
-        ({"bias": "all"}, {}, "bias"),
+        ({"task_type": "SEQ_CLS"}, {}, "task_type"),
+        ({"kasa_config": {"beta": 0.1}}, {}, "kasa_config"),
+        ({"use_next_years_variant": True}, {}, "use_next_years_variant"),
+        ({"next_years_scale": 0}, {}, "next_years_scale"),
+        ({"r": 4}, {}, "rank 8, but r or rank_pattern makes it 4"),
+        ({"rank_pattern": {"v_proj": 16}}, {}, "v_proj has weights of rank 8"),
+        ({"target_modules": ["c_attn"]}, {}, "target_modules names none"),
+        ({"target_modules": "("}, {}, "target_modules is not valid"),
+        ({"use_rslora": "false"}, {}, "use_rslora"),
+        ({"init_lora_weights": False}, {f"{Q}.lora_{side}.weight": None for side in "AB"}, "make them up"),
+        ({"bias": "all"}, {f"{Q}.base_layer.bias": torch.zeros(72)}, "changes the model's own .*q_proj.bias"),
+        ({}, {"base_model.model.model.embed_tokens.weight": torch.zeros(302, 72)}, "changes the model's own .*embed"),
+        ({}, {f"{Q}.lora_magnitude_vector": torch.zeros(72)}, "neither a LoRA matrix nor a copy"),
         ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
-        ({"init_lora_weights": "pissa_niter_4"}, {}, "changes the base"),
+        *(({"init_lora_weights": name}, {}, f"is '{name}'") for name in ("pissa_niter_4", "astra", "next_years")),
         ({"lora_alpha": "much"}, {}, "lora_alpha"),
         ({"lora_alpha": 1e30}, {}, "too large"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
-        ({}, {"base_model.model.lm_head.lora_A.weight": torch.zeros(8, 72)}, "lm_head"),
-        ({}, {f"{Q.replace('.0.', '.7.')}.lora_A.weight": torch.zeros(8, 72)}, "layers.7"),
+        ({"target_modules": ".*"}, pair_for("base_model.model.lm_head", 301), "'lm_head' is not one of"),
+        ({"target_modules": ".*"}, pair_for(Q.replace(".0.", ".7."), 72), "layers.7"),
         ({}, {f"{Q}.lora_A.weight": torch.zeros(8, 71)}, "another model"),
         ({}, {f"{Q}.lora_A.weight": torch.zeros(8, 72, dtype=torch.int32)}, "floats"),
         ({}, {f"{Q}.lora_A.weight": torch.full((8, 72), torch.nan)}, "not a number"),
@@ -137,5 +156,5 @@ def test_what_is_not_plain_lora_for_this_model_is_refused(folder, references, tm
     (tmp_path / "adapter_config.json").write_text(json.dumps(saved | config))
     tensors = load_file(folder / "0/adapter_model.safetensors") | tensors
     save_file({name: t for name, t in tensors.items() if t is not None}, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(peft_format.BadAdapter, match=said):
+    with pytest.raises(BadAdapter, match=said):
         read(tmp_path, room_of(folder))

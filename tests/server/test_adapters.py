@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.support.adapters import save_adapter
-from tests.support.hub import hub
+from tests.support.folders import edit_weights
+from tests.support.hub import RETRY_AFTER_S, hub
 from tests.support.models import CHAT_MODEL, prose, save_tiny_llama
 from tests.support.processes import Tercet, eventually, free_port, serve
 from tests.support.tokenizers import save_sentencepiece_style
@@ -76,7 +77,7 @@ class Fleet:
 
     def start_worker(self, number, *flags):
         flags = "--lora-dir", self.shelf, "--lora-modules", "fixed=shelf/b", "--max-cpu-loras", 4, *flags
-        environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "HF_ENDPOINT": f"http://127.0.0.1:{self.hub_port}"}
+        environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "HF_ENDPOINT": self.hub.url}
         return self.start("worker", "tiny", *flags, port=self.ports[number], environment=environment)
 
     def gateway(self, *ports):
@@ -103,7 +104,7 @@ def names(gateway):
 def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
     with contextlib.ExitStack() as stack:
-        Fleet.hub_port = stack.enter_context(hub({"acme/sql": folder / "shelf/a"}))
+        Fleet.hub = stack.enter_context(hub({"acme/sql": folder / "shelf/a"}))
         yield Fleet(folder, stack)
 
 
@@ -147,6 +148,24 @@ def test_an_adapter_from_the_hub(fleet):
     manifest = json.loads((fleet.shelf / ".tercet/manifest.json").read_text())
     assert (manifest["version"], manifest["models"]["tiny"]["org/remote"]["path"]) == (1, "acme/sql")
     assert fleet.unload("org/remote").status_code == 200
+
+
+@pytest.mark.parametrize(("fault", "on"), [(429, ""), (429, "adapter_model"), (502, "")])
+def test_an_unwell_hub_is_a_reason_to_try_again(fleet, monkeypatch, fault, on):
+    monkeypatch.setattr(fleet.hub, "fault", fault)
+    monkeypatch.setattr(fleet.hub, "fault_on", on)
+    reply = fleet.load("later", "acme/sql")
+    assert (reply.status_code, int(reply.headers["retry-after"])) == (503, RETRY_AFTER_S if fault == 429 else 10)
+    assert f"the hub answers {fault}" in reply.json()["error"]["message"]
+
+
+def test_an_unchanged_copy_of_the_embeddings_is_served_and_a_changed_one_is_not(fleet):
+    fleet.references["a"].save_pretrained(folder := fleet.shelf / "with-tables", save_embedding_layers=True)
+    assert fleet.load("tables", "with-tables").status_code == 200
+    assert fleet.serves(fleet.front, "tables", "a")
+    assert fleet.unload("tables").status_code == 200
+    edit_weights(folder, lambda old: {name: 2 * tensor for name, tensor in old.items()}, "adapter_model.safetensors")
+    assert "it changes the model's own lm_head.weight" in fleet.load("tables", "with-tables").json()["error"]["message"]
 
 
 def test_refusals(fleet):

@@ -8,7 +8,7 @@ import sys
 import prometheus_client
 import uvloop
 
-from tercet import lifecycle, rpc, tracing, transport
+from tercet import checkpoint, lifecycle, rpc, tracing, transport
 from tercet.health import Health
 from tercet.model_files import ModelFiles, fetch_draft
 from tercet.settings import WorkerServerSettings
@@ -37,11 +37,9 @@ def run(settings: WorkerServerSettings) -> None:
 
 async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Health, store: Store | None) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
-    shutdown = lifecycle.Shutdown()
+    shutdown = lifecycle.Shutdown(settings)
     flags = settings.model_dump(include={field.name for field in dataclasses.fields(EngineOptions)})
     flags |= {"enable_lora": bool(settings.enable_lora or settings.lora_modules or settings.lora_dir)}
-    if files.pooling:  # its context may be shorter than its positions allow
-        flags["max_model_len"] = files.card.context_len
     speculation, draft = fetch_draft(settings)
     options = EngineOptions(files.folder, files.config, files.pooling, speculation, draft, **flags)
     setup = ipc.Setup(options, files.tokenizer_folder, settings.log_level, settings.log_format)
@@ -54,7 +52,10 @@ async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Heal
         if shutdown.requested.is_set():
             return None
         info = _describe(files, ready := engine.ready.result(), adapters)
-        await adapters.start(engine.send, ready.adaptable)
+        has_base = ready.adaptable and settings.load_format != "dummy"
+        await adapters.start(
+            engine.send, ready.adaptable, checkpoint.weight_files(files.folder, files.config) if has_base else ()
+        )
         service = WorkerService(
             engine, info, settings, adapters, embeds.read if settings.enable_prompt_embeds else None
         )

@@ -80,7 +80,7 @@ def _workers_by_model(fleet: Fleet) -> dict[str, list[WorkerStream]]:
 
 async def _update(workers: list[WorkerStream], change: UpdateAdaptersRequest) -> None:
     """Once one has recorded the change it stands. Asking the others only spares the caller their next look."""
-    await workers[0].update_adapters(change)
+    await asyncio.shield(workers[0].update_adapters(change))  # a caller may give up on a slow download
     await asyncio.gather(
         *(other.update_adapters(UpdateAdaptersRequest()) for other in workers[1:]), return_exceptions=True
     )

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from tercet import adapter_files
 from tercet.errors import AdapterRefused, NotFound, RequestError, StartupError, Unsupported, quoted
@@ -11,8 +12,10 @@ from tercet.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker import ipc
 from tercet_worker.adapters import peft_format, sources
+from tercet_worker.adapters.base_weights import BaseWeights
+from tercet_worker.adapters.errors import BadAdapter
 from tercet_worker.adapters.manifest import Entry, Manifest, UnreadableManifest
-from tercet_worker.adapters.peft_format import BadAdapter, Room
+from tercet_worker.adapters.peft_format import Room
 from tercet_worker.engine.messages import Adapter
 
 _log = logging.getLogger(__name__)
@@ -41,8 +44,10 @@ class Library:
     def __contains__(self, digest: str) -> bool:
         return digest in self._held
 
-    async def start(self, send: Callable[[ipc.Orders], None], shapes: Mapping[str, tuple[int, int]]) -> None:
-        self._send, self._room = send, Room(shapes, self._settings.max_lora_rank)
+    async def start(
+        self, send: Callable[[ipc.Orders], None], shapes: Mapping[str, tuple[int, int]], base_files: Sequence[Path]
+    ) -> None:
+        self._send, self._room = send, Room(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
         for name, path, folder in self._modules:
             try:
                 adapter = peft_format.read(sources.from_folder(folder, self._room.max_bytes), self._room)

@@ -1,11 +1,13 @@
 """Reads an adapter's files, within their limits of size."""
 
-import tempfile
 from pathlib import Path
 
 from tercet.adapter_files import CONFIG, WEIGHTS
-from tercet.errors import NotFound, quoted
-from tercet_worker.adapters.peft_format import MAX_CONFIG_BYTES, BadAdapter, Files
+from tercet.errors import NotFound, Unavailable, quoted
+from tercet_worker.adapters.errors import BadAdapter
+from tercet_worker.adapters.peft_format import MAX_CONFIG_BYTES, Files
+
+_HUB_TIMEOUT_S, _RETRY_AFTER_S = 20, 10
 
 
 def from_folder(folder: Path, max_bytes: int) -> Files:
@@ -33,22 +35,23 @@ def from_client(path: str, root: Path, max_bytes: int) -> Files:
     if path.count("/") != 1 or path.startswith(("/", ".")):
         raise missing
 
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from tercet import hub  # its client takes a while to import
 
-    with tempfile.TemporaryDirectory(dir=root, prefix=".download-") as folder:
-        try:
-            revision = None  # then the first file's, so that the two belong together
-            for name, most in ((CONFIG, MAX_CONFIG_BYTES), (WEIGHTS, max_bytes)):
-                found = get_hf_file_metadata(hf_hub_url(path, name, revision=revision))
-                _check_size(name, found.size or 0, most)
-                hf_hub_download(path, name, revision=(revision := found.commit_hash), local_dir=folder)
-        except BadAdapter:
-            raise
-        except Exception as error:  # the hub's client raises its own errors, and those of its HTTP library
-            raise missing from error
-        return from_folder(Path(folder), max_bytes)
+    if not hub.is_name(path):
+        raise missing
+    try:
+        config, commit = hub.read(path, CONFIG, None, MAX_CONFIG_BYTES + 1, _HUB_TIMEOUT_S)
+        _check_size(CONFIG, len(config), MAX_CONFIG_BYTES)
+        weights, _ = hub.read(path, WEIGHTS, commit, max_bytes + 1, _HUB_TIMEOUT_S)
+        _check_size(WEIGHTS, len(weights), max_bytes)
+    except hub.FAILURES as error:
+        if hub.is_refusal(error):
+            raise missing from None
+        wait_s = hub.retry_after_s(error) or _RETRY_AFTER_S
+        raise Unavailable(f"Cannot fetch {quoted(path)}: the hub {hub.trouble(error)}.", retry_after_s=wait_s) from None
+    return Files(config, weights)
 
 
 def _check_size(name: str, size: int, most: int) -> None:
     if size > most:
-        raise BadAdapter(f"{name} has {size} bytes, more than --max-lora-rank could need")
+        raise BadAdapter(f"{name} has over {most} bytes, more than --max-lora-rank could need")

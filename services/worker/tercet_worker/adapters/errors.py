@@ -1,0 +1,2 @@
+class BadAdapter(Exception):
+    """The message ends the sentence "The adapter cannot be used: ..."."""
