@@ -67,7 +67,9 @@ class Health:
                 self.send_header("Content-Type", prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
-                self.wfile.write(body)
+                self.wfile.write(body if self.command == "GET" else b"")
+
+            do_HEAD = do_GET
 
             def log_message(self, *_: Any) -> None:
                 pass

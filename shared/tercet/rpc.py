@@ -17,6 +17,7 @@ from tercet.errors import (
     NotFound,
     PromptTooLong,
     RequestError,
+    TryLater,
     Unavailable,
     Unsupported,
 )
@@ -27,7 +28,7 @@ REQUEST_ID = "x-request-id"
 _log = logging.getLogger(__name__)
 _Reply = TypeVar("_Reply")
 _DURATIONS = Histogram("tercet:rpc_duration_seconds", "Calls that this service has answered", ["method", "code"])
-_PARAM = "tercet-param"
+_PARAM, _RETRY_AFTER = "tercet-param", "tercet-retry-after"
 _MAX_DETAILS = 600  # they travel as metadata, which has a small limit of its own
 _CODES: dict[type[RequestError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -75,7 +76,10 @@ async def answer(
         error, code = RequestError.unexpected(), grpc.StatusCode.ABORTED
     finally:
         _DURATIONS.labels(method, code.name).observe(time.monotonic() - started)
-    await context.abort(code, error.message[:_MAX_DETAILS], ((_PARAM, error.param),) if error.param else ())
+    metadata = [(_PARAM, error.param)] if error.param else []
+    if isinstance(error, TryLater):
+        metadata.append((_RETRY_AFTER, str(error.retry_after_s)))
+    await context.abort(code, error.message[:_MAX_DETAILS], tuple(metadata))
     raise error  # not reached, since `abort` raises
 
 
@@ -97,8 +101,11 @@ def to_request_error(error: grpc.aio.AioRpcError, service: str) -> RequestError:
     """What `answer` caught. gRPC's own messages name addresses, so they are not passed on."""
     for kind, code in _CODES.items():
         if error.code() == code:
-            param = error.trailing_metadata().get(_PARAM)
-            return kind(error.details() or "", param=None if param is None else str(param))
+            metadata = {name: str(value) for name, value in error.trailing_metadata()}
+            refusal = kind(error.details() or "", param=metadata.get(_PARAM))
+            if isinstance(refusal, TryLater):
+                refusal.retry_after_s = float(metadata.get(_RETRY_AFTER, refusal.retry_after_s))
+            return refusal
     if is_unreachable(error):
         return Unavailable(f"The {service} service is not answering.")
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:

@@ -15,6 +15,7 @@ from tercet.errors import StartupError
 from tercet.rpc import MAX_MESSAGE_BYTES, REQUEST_ID, host_port
 from tercet.settings import GrpcServerSettings
 
+_UNLIMITED = 2**31 - 1
 _LIMITS = [("grpc.max_send_message_length", MAX_MESSAGE_BYTES), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second service on a taken port would quietly share its traffic
@@ -23,6 +24,12 @@ _SERVER_OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # Gateways bound the calls that they make. gRPC would cancel those beyond 1,000 that wait for the event loop, or
+    # that wait 30 s, and refuse streams when it guesses that memory is short.
+    ("grpc.server.max_pending_requests", _UNLIMITED),
+    ("grpc.server.max_pending_requests_hard_limit", _UNLIMITED),
+    ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
+    ("grpc.http.overload_protection", 0),
 ]
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # a proxy set for model downloads is not for traffic between services
