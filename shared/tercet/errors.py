@@ -54,6 +54,22 @@ class MalformedRequest(RequestError):
     type = "Bad Request"
 
 
+class RequestTimeout(RequestError):
+    """The client sent its body too slowly."""
+
+    status = 408
+    type = "Request Timeout"
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+    type = "Content Too Large"
+
+    @classmethod
+    def over(cls, limit: int) -> "BodyTooLarge":
+        return cls(f"The body is larger than {limit} bytes (--max-body-bytes).", param="body")
+
+
 class AdapterRefused(RequestError):
     """An adapter cannot be loaded or unloaded under that name."""
 

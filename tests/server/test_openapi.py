@@ -48,6 +48,7 @@ SOUND = {
 }
 """A request that each route answers. A body made wholly at random nearly always breaks some rule."""
 BODILESS = ["/health", "/ping", "/live", "/metrics", "/version", "/load", "/v1/models", "/v1/fleet", "/tokenizer_info"]
+BODILESS += ["/v1/models/{model}"]
 PATHS = list(dict.fromkeys([*SOUND, "/classify", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", *BODILESS]))
 POOLERS = {"embedder": "AutoModel"} | ({"classifier": "AutoModelForSequenceClassification"} if EXAMPLES else {})
 
@@ -97,7 +98,7 @@ def test_the_document_is_valid_and_declares_errors_and_keys(server, document, sc
         for method, operation in operations.items():
             assert "422" not in operation["responses"]
             if "requestBody" in operation:
-                assert {"200", "400", "404", "429", "500", "501", "503"} <= operation["responses"].keys()
+                assert {"200", "400", "404", "408", "413", "429", "500", "501", "503"} <= operation["responses"].keys()
             guarded = server.http.request(method, path, headers={"Authorization": "Bearer no"}).status_code == 401
             assert guarded == ("401" in operation["responses"]) == (operation.get("security") != [])
     assert {"model", "stream"} <= document["components"]["schemas"]["GenerateRequest"]["properties"].keys()

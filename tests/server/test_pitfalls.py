@@ -161,7 +161,7 @@ def test_work_ends_when_the_client_hangs_up(server, shared_redis, stream):
 
     before = eventually(lambda: load()["num_running"] == 0 and load())
     body = json.dumps({"prompt": "Go", "n": 2, "max_tokens": 4000, "ignore_eos": True, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
     head += "Content-Type: application/json\r\n\r\n"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall((head + body).encode())

@@ -15,8 +15,10 @@ from tercet_gateway.api import (
     chat,
     completions,
     derender,
+    docs,
     fleet_view,
     generate,
+    models,
     openapi,
     playground,
     render,
@@ -32,10 +34,10 @@ from tercet_gateway.web import door, errors
 
 _MODULES = (
     *(chat, batch, completions, responses, anthropic, render, generate, derender, tokenize),
-    *(decisions, pooling, adapters, service, fleet_view),
+    *(decisions, pooling, adapters, models, service, fleet_view, docs),
 )
 _EXPOSED_HEADERS = [
-    *("x-request-id", "request-id", "retry-after"),
+    *("x-request-id", "request-id", "retry-after", "x-should-retry"),
     *(f"x-ratelimit-{name}-{unit}" for name in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
 ]
 
@@ -46,7 +48,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
     routes = (route for router in _routers(gateway.settings) for route in router.routes)
     paths = {route.path for route in routes if isinstance(route, Route)}
-    return door.Outcomes(_closing_while_draining(app, gateway), gateway, paths)
+    return _normalizing(door.Outcomes(_closing_while_draining(app, gateway), gateway, paths))
 
 
 def build_api(gateway: Gateway) -> FastAPI:
@@ -54,7 +56,7 @@ def build_api(gateway: Gateway) -> FastAPI:
     api = openapi.Api(
         title="Tercet",
         version=__version__,
-        docs_url=None,  # FastAPI's pages load their scripts from a CDN, so only /openapi.json is served
+        docs_url=None,  # FastAPI's pages load their scripts from a CDN
         redoc_url=None,
         telemetry={
             "tracing": bool(settings.otlp_traces_endpoint),
@@ -79,6 +81,20 @@ def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
         yield tokenize.info_router
     if not settings.disable_playground:
         yield playground.router
+
+
+def _normalizing(app: ASGIApp) -> ASGIApp:
+    """HEAD is served as GET, and uvicorn leaves the body out. A route is served with a final slash too: not every
+    client follows a redirect with its body and key, and behind a proxy that ends TLS it would lead to plain HTTP."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "HEAD":
+            scope = {**scope, "method": "GET"}
+        if scope["raw_path"].endswith(b"/") and errors.route_of(scope) not in ("/", "/docs/"):  # pages link relatively
+            scope = {**scope, "path": scope["path"].removesuffix("/")}
+        await app(scope, receive, send)
+
+    return serve
 
 
 def _closing_while_draining(app: ASGIApp, gateway: Gateway) -> ASGIApp:

@@ -5,16 +5,22 @@ import contextlib
 import gc
 import logging
 import socket
+import sys
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from tercet import lifecycle, rpc, tracing
 from tercet.errors import StartupError
 from tercet.settings import GatewaySettings
 from tercet_gateway.app import create_app
 from tercet_gateway.gateway import Gateway
+from tercet_gateway.web.connection import Connection
 
 _log = logging.getLogger(__name__)
 
@@ -31,13 +37,13 @@ def run(settings: GatewaySettings) -> None:
 
 
 async def _serve(settings: GatewaySettings) -> None:
-    shutdown, gateway = lifecycle.Shutdown(), Gateway(settings)
-    server = _Server(_configure(gateway))
-    listener = lifecycle.listen(settings.host, settings.port)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or closing a connection would wait for ever for its client to read
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(2**31 - 1, int(2000 * settings.client_timeout))
-        )
+    shutdown, gateway = lifecycle.Shutdown(settings), Gateway(settings)
+    app = create_app(gateway)
+    server = _Server(_configure(app, gateway, settings.ssl_certfile, settings.ssl_keyfile))
+    listener, metrics_listener = lifecycle.listen(settings.host, settings.port), _listen_for_metrics(settings)
+    if not (gateway.admission.tenants.guarded or settings.allow_unauthenticated):
+        _log.info("With no key, only localhost is served; behind a proxy, give --api-key or --allow-unauthenticated")
+    sys.setswitchinterval(0.0005)  # how long the event loop waits, at each turn, for a thread with a large request
     gc.freeze()
     # A step's deltas are thousands of objects, all freed once written. At the default of 700, collections would run
     # in every step and promote them, which brings on full collections over every open stream.
@@ -55,22 +61,31 @@ async def _serve(settings: GatewaySettings) -> None:
             connection.transport.abort()  # each request ends as it would had its client gone
         await serving
 
-    await lifecycle.first_of(gateway.run(), serve_http())
+    metrics = [_Server(_configure(app, gateway)).serve([metrics_listener])] if metrics_listener else []
+    await lifecycle.first_of(gateway.run(), serve_http(), *metrics)
 
 
-def _configure(gateway: Gateway) -> uvicorn.Config:
-    settings = gateway.settings
-    if settings.ssl_keyfile and not settings.ssl_certfile:
+def _listen_for_metrics(settings: GatewaySettings) -> socket.socket | None:
+    try:
+        return lifecycle.listen(settings.host, settings.metrics_port) if settings.metrics_port else None
+    except StartupError as error:
+        raise StartupError(str(error).replace("--port", "--metrics-port")) from None
+
+
+def _configure(
+    app: ASGIApp, gateway: Gateway, certificate: Path | None = None, key: Path | None = None
+) -> uvicorn.Config:
+    if key and not certificate:
         raise StartupError("--ssl-keyfile needs --ssl-certfile.")
     config = uvicorn.Config(
-        create_app(gateway),
-        http="httptools",
+        app,
+        http=cast(Any, partial(Connection, gateway)),
         ws="none",
         lifespan="off",
-        root_path=settings.root_path.rstrip("/"),
-        ssl_keyfile=settings.ssl_keyfile,
-        ssl_certfile=settings.ssl_certfile,
-        timeout_keep_alive=75,  # longer than clients and balancers keep an idle connection, so that they close it first
+        root_path=gateway.settings.root_path.rstrip("/"),
+        ssl_keyfile=key,
+        ssl_certfile=certificate,
+        backlog=65535,  # the kernel lowers it to its own limit
         log_config=None,
         access_log=False,
         server_header=False,

@@ -13,12 +13,18 @@ _ERRORS = {
     "401": "The key is missing or wrong",
     "403": "The key's tenant is not an admin",
     "404": "No such model or adapter is served",
+    "408": "The body came too slowly",
+    "413": "The body is too large",
     "429": "The key's tenant has reached a limit",
     "500": "A worker failed, or something unexpected happened",
     "501": "The model does not serve this route",
     "503": "The queue is full, or the model is not ready",
 }
-_FEW_ERRORS = {"/v1/models": ["401"], "/v1/fleet": ["401", "403"]}
+_FEW_ERRORS = {
+    "/v1/models": ["400", "401", "404"],
+    "/v1/models/{model}": ["401", "404", "503"],
+    "/v1/fleet": ["401", "403"],
+}
 _OTHER_MEDIA = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"), "text/event-stream"),
     **dict.fromkeys(("/v1/responses", "/v1/messages"), "text/event-stream"),

@@ -1,100 +1,86 @@
-"""Reading a JSON body within limits of size and depth, before FastAPI validates it."""
+"""Routes that take a JSON body: it is read within limits of size, time and depth, and then validated."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import orjson
-import zstandard
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from tercet.errors import MalformedRequest, quoted
+from tercet.errors import BodyTooLarge, MalformedRequest, RequestTimeout
+from tercet.settings import HttpSettings
 from tercet_gateway.pipeline import Pipeline
+from tercet_gateway.web import compression
+from tercet_gateway.web.reply import Attended
 
 MAX_DEPTH = 64
-_LARGE_BYTES = 256 << 10
-_MAX_WINDOW_BYTES = 8 << 20  # the most that HTTP's zstd coding allows (RFC 9659)
-_MAX_FRAMES = 1024
-_SLICE_BYTES = 1024  # zstd expands 32,768 times at most, so a slice overshoots the limit by no more than 32 MiB
-
-
-class _ParsedRequest(Request):
-    raw: bytes
-    parsed: Any
-
-    async def body(self) -> bytes:
-        return self.raw
-
-    async def json(self) -> Any:
-        return self.parsed
+_MIN_BYTES_PER_S = 1024
+_LARGE_BYTES = 64 << 10
+_ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))", re.IGNORECASE)
+"""An escaped backslash, a surrogate pair, or in the group half of one."""
 
 
 class JsonRoute(APIRoute):
+    """For an endpoint that takes a body and then the request. Its work is cancelled if the client hangs up."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        if (field := self.body_field) is None:
+            return super().get_route_handler()
 
-        async def read_and_handle(original: Request) -> Response:
-            request = _ParsedRequest(original.scope, original.receive)
-            request.raw = await _read(original, Pipeline.of(original).settings.max_body_bytes)
+        def validate(raw: bytes) -> Any:
+            body, faults = field.validate(_parse(raw), loc=("body",))
+            if faults:
+                raise RequestValidationError(faults)
+            return body
+
+        async def handle(http: Request) -> Response:
             try:
-                request.parsed = orjson.loads(request.raw.removeprefix(b"\xef\xbb\xbf"))
-            except orjson.JSONDecodeError as error:
-                raise MalformedRequest(f"The body is not valid JSON: {error}.", param="body") from None
-            if request.raw.count(b"[") + request.raw.count(b"{") > MAX_DEPTH:
-                if len(request.raw) > _LARGE_BYTES:
-                    await asyncio.to_thread(_check_depth, request.parsed)  # lets other requests' tokens through
-                else:
-                    _check_depth(request.parsed)
-            return await handle(request)
+                raw = await _read(http, Pipeline.of(http).settings)
+            except ClientDisconnect:
+                return Response(status_code=499)
+            # A thread lets other requests' tokens through.
+            body = await asyncio.to_thread(validate, raw) if len(raw) > _LARGE_BYTES else validate(raw)
+            return Attended(partial(self.endpoint, body, http))
 
-        return read_and_handle
+        return handle
 
 
-async def _read(request: Request, limit: int) -> bytes:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+async def _read(http: Request, settings: HttpSettings) -> bytes:
+    # A page of another site cannot send this type unless CORS allows it, which guards a gateway that has no key.
+    if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise MalformedRequest("Content-Type must be application/json.")
-    encoding = ", ".join(request.headers.getlist("content-encoding")).strip().lower()
-    if encoding not in ("", "identity", "zstd"):
-        raise MalformedRequest(f"Content-Encoding cannot be {quoted(encoding)}; send zstd, or a plain body.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise _too_large(limit)
-    body = bytearray()
+    coding, limit = compression.coding_of(http.headers.getlist("content-encoding")), settings.max_body_bytes
+    if int(http.headers.get("content-length", 0)) > limit:
+        raise BodyTooLarge.over(limit)
+    body, now, timeout_s = bytearray(), asyncio.get_running_loop().time, settings.read_timeout
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
-                raise _too_large(limit)
-    except ClientDisconnect:
-        raise MalformedRequest("The body was cut off.", param="body") from None
-    return await asyncio.to_thread(_decompress, body, limit) if encoding == "zstd" else bytes(body)
+        async with asyncio.timeout_at(due := now() + timeout_s) as deadline:
+            async for piece in http.stream():
+                body += piece
+                if len(body) > limit:
+                    raise BodyTooLarge.over(limit)
+                deadline.reschedule(due := min(due + len(piece) / _MIN_BYTES_PER_S, now() + timeout_s))
+    except TimeoutError:
+        message = f"The body fell {timeout_s:g} s behind a pace of {_MIN_BYTES_PER_S} bytes a second (--read-timeout)."
+        raise RequestTimeout(message) from None
+    return await asyncio.to_thread(compression.decompress, bytes(body), coding, limit) if coding else bytes(body)
 
 
-def _too_large(limit: int) -> MalformedRequest:
-    return MalformedRequest(f"The body is larger than {limit} bytes (--max-body-bytes).", param="body")
-
-
-def _decompress(packed: bytearray, limit: int) -> bytes:
-    """By slices, since the library's readers that bound their output do not tell when a frame is cut short."""
-    decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
-    body, start = bytearray(), 0
-    for _ in range(_MAX_FRAMES):
-        frame = decompressor.decompressobj()
-        while not frame.eof:
-            if not (piece := packed[start : start + _SLICE_BYTES]):
-                raise MalformedRequest("The zstd body was cut off.", param="body")
-            try:
-                body += frame.decompress(piece)
-            except zstandard.ZstdError as error:
-                message = f"The body is not zstd with a window of at most {_MAX_WINDOW_BYTES >> 20} MiB ({error})."
-                raise MalformedRequest(message, param="body") from None
-            if len(body) > limit:
-                raise _too_large(limit)
-            start += len(piece) - len(frame.unused_data)
-        if start == len(packed):
-            return bytes(body)
-    raise MalformedRequest(f"The zstd body has more than {_MAX_FRAMES} frames.", param="body")
+def _parse(raw: bytes) -> Any:
+    # JavaScript cuts text between the halves of an emoji, and a client then sends that half again in every turn.
+    whole = _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw.removeprefix(b"\xef\xbb\xbf"))
+    try:
+        value = orjson.loads(whole)
+    except orjson.JSONDecodeError as error:
+        raise MalformedRequest(f"The body is not valid JSON: {error}.", param="body") from None
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+        _check_depth(value)
+    return value
 
 
 def _check_depth(value: Any) -> None:

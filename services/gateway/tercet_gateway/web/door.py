@@ -7,16 +7,20 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet import logs, tracing
 from tercet.errors import TryLater
+from tercet.lifecycle import is_loopback
+from tercet.settings import HttpSettings
 from tercet_gateway.admission.tenants import ANYONE, Tenant
 from tercet_gateway.admission.visit import Visit
 from tercet_gateway.fields import MAX_REQUEST_ID
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.pipeline import Pipeline
-from tercet_gateway.web.errors import error_response, is_anthropic, route_of, unauthorized
+from tercet_gateway.web import loopback
+from tercet_gateway.web.errors import error_response, http_error_response, is_anthropic, route_of, unauthorized
 
 _PROBES = frozenset({"/health", "/ping", "/live", "/version", "/load", "/metrics"})
 
@@ -31,9 +35,20 @@ def as_admin(http: Request, deed: str) -> Gateway:
     return pipeline.gateway
 
 
+def on_metrics_port(scope: Scope, settings: HttpSettings) -> bool:
+    return bool(settings.metrics_port and scope["server"] and scope["server"][1] == settings.metrics_port)
+
+
+def tenant_of(headers: Headers, gateway: Gateway) -> Tenant | None:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    bearer, find = key.strip(" ") if scheme.lower() == "bearer" else "", gateway.admission.tenants.find
+    # Some of Anthropic's clients send both, and the bearer token may be meant for a proxy.
+    return find(bearer.encode("latin-1")) or find(headers.get("x-api-key", "").encode("latin-1"))
+
+
 def _is_open(scope: Scope) -> bool:
     route, method = route_of(scope), scope["method"]
-    is_page = method == "GET" and (route == "/" or route.startswith("/playground/"))
+    is_page = method == "GET" and (route in ("/", "/docs") or route.startswith(("/playground/", "/docs/")))
     return method == "OPTIONS" or route in _PROBES or is_page
 
 
@@ -50,6 +65,8 @@ class Outcomes:
         # Every layer wraps `send`, but for a reply's start or end alone. What lies between can go straight out.
         scope["state"]["send_middle"] = send
         status, route = 499, route_of(scope)
+        if route.startswith("/v1/models/"):
+            route = "/v1/models/{model:path}"
         names = (b"x-request-id", b"request-id") if is_anthropic(route) else (b"x-request-id",)
 
         async def send_with_id(message: Message) -> None:
@@ -73,12 +90,12 @@ class Door:
     """Finds a request's tenant, and applies the limits that need nothing of its body."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
-        self._app, self._gateway = app, gateway
+        self._app, self._gateway, self._on_loopback = app, gateway, is_loopback(gateway.settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tracing.name_in_logs()
-        if (tenant := ANYONE if _is_open(scope) else self._tenant(Headers(scope=scope))) is None:
-            await unauthorized(Request(scope))(scope, receive, send)
+        if isinstance(tenant := self._identify(scope), Response):
+            await tenant(scope, receive, send)
             return
         app, visit = self._app, Visit(self._gateway.admission, tenant)
         scope["state"]["pipeline"] = Pipeline(self._gateway, visit)
@@ -101,8 +118,14 @@ class Door:
         finally:
             visit.leave()
 
-    def _tenant(self, headers: Headers) -> Tenant | None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        bearer, find = key.strip(" ") if scheme.lower() == "bearer" else "", self._gateway.admission.tenants.find
-        # Some of Anthropic's clients send both, and the bearer token may be meant for a proxy.
-        return find(bearer.encode("latin-1")) or find(headers.get("x-api-key", "").encode("latin-1"))
+    def _identify(self, scope: Scope) -> Tenant | Response:
+        """The caller's tenant, or the refusal."""
+        gateway, settings, headers = self._gateway, self._gateway.settings, Headers(scope=scope)
+        trusts_loopback = not gateway.admission.tenants.guarded
+        if on_metrics_port(scope, settings):
+            if route_of(scope) != "/metrics":
+                return http_error_response(Request(scope), HTTPException(404, "This port serves only /metrics."))
+            trusts_loopback = self._on_loopback
+        if trusts_loopback and not settings.allow_unauthenticated and (refusal := loopback.refusal(headers, settings)):
+            return http_error_response(Request(scope), refusal)
+        return (ANYONE if _is_open(scope) else tenant_of(headers, gateway)) or unauthorized(Request(scope))

@@ -13,13 +13,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from tercet import logs
-from tercet.errors import MalformedRequest, RequestError, TryLater, quoted
+from tercet.errors import MalformedRequest, RequestError, RequestTimeout, TryLater, quoted
 
 _log = logging.getLogger(__name__)
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
     501: "api_error",
@@ -49,13 +51,29 @@ def unexpected() -> RequestError:
 def error_response(request: Request, error: RequestError) -> Response:
     if request.app.state.settings.log_error_stack:
         _log.warning("Answered %d: %r", error.status, error.message, exc_info=error)
-    headers = {"Retry-After": str(max(1, math.ceil(error.retry_after_s)))} if isinstance(error, TryLater) else None
+    headers = {}
+    if isinstance(error, TryLater):
+        headers["Retry-After"] = str(max(1, math.ceil(error.retry_after_s)))
+    elif isinstance(error, RequestTimeout):
+        headers["Connection"] = "close"
+    elif error.status >= 500:  # OpenAI's and Anthropic's clients would send it twice more, to the same end
+        headers["X-Should-Retry"] = "false"
     return json_response(envelope(request, error), error.status, headers)
+
+
+def http_error_response(request: Request, error: HTTPException) -> Response:
+    body = _envelope(request, error.detail, HTTPStatus(error.status_code).phrase, None, error.status_code)
+    return json_response(body, error.status_code, dict(error.headers or {}))
+
+
+def unrouted_body(error: HTTPException) -> bytes:
+    """For a request that was refused before its route was known."""
+    return orjson.dumps({"error": _fields(error.detail, HTTPStatus(error.status_code).phrase, None, error.status_code)})
 
 
 def unauthorized(request: Request) -> Response:
     body: dict[str, Any] = {"error": "Unauthorized"}
-    if is_anthropic(route_of(request.scope)):
+    if _wants_anthropic_errors(request):
         body = _envelope(request, "The API key is missing or wrong.", "", None, 401)
     return json_response(body, 401, {"WWW-Authenticate": "Bearer"})
 
@@ -78,13 +96,13 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        phrase = HTTPStatus(error.status_code).phrase
-        body = _envelope(request, error.detail, phrase, None, error.status_code)
-        return json_response(body, error.status_code, dict(error.headers or {}))
+        return http_error_response(request, error)
 
     @app.exception_handler(Exception)
     async def failed(request: Request, _: Exception) -> Response:
-        return error_response(request, unexpected())
+        response = error_response(request, unexpected())
+        response.headers["Connection"] = "close"  # the exception goes on to uvicorn, which closes the connection
+        return response
 
 
 def _explain(fault: dict[str, Any]) -> str:
@@ -95,13 +113,22 @@ def _explain(fault: dict[str, Any]) -> str:
     return "it must be an object with a type" if fault["type"] == "union_tag_not_found" else str(fault["msg"])
 
 
+def _wants_anthropic_errors(request: Request) -> bool:
+    route = route_of(request.scope)
+    return is_anthropic(route) or (route.startswith("/v1/models") and "anthropic-version" in request.headers)
+
+
+def _fields(message: str, kind: str, param: str | None, status: int) -> dict[str, Any]:
+    return {"message": message, "type": kind, "param": param, "code": status}
+
+
 def _envelope(request: Request, message: str, kind: str, param: str | None, status: int) -> dict[str, Any]:
-    if is_anthropic(route := route_of(request.scope)):
+    if _wants_anthropic_errors(request):
         error = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message}
         return {"type": "error", "error": error, "request_id": logs.request_id.get()}
-    if route.startswith("/v1/responses"):
+    if (route := route_of(request.scope)).startswith("/v1/responses"):
         param = _IN_RESPONSES.get(param, param)
-    fields = {"message": message, "type": kind, "param": param, "code": status}
+    fields = _fields(message, kind, param, status)
     if route == "/v1/completions":  # ktransformers' clients read the fields at the top level
         return {"error": fields, "object": "error", **fields}
     return {"error": fields}

@@ -28,7 +28,7 @@ class Attended(Response):
 
 
 class Reply(Response):
-    """A generation, as a stream of events or as one body."""
+    """A generation, as a stream of events or as one body. `JsonRoute` ends it if the client hangs up."""
 
     def __init__(
         self,
@@ -41,9 +41,7 @@ class Reply(Response):
         self._request, self._writer, self._amend = request, writer, amend
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await first_of(self._run(Request(scope, receive), send), _disconnection(receive))
-
-    async def _run(self, http: Request, send: Send) -> None:
+        http = Request(scope, receive)
         pipeline, request = Pipeline.of(http), self._request
         if self._amend:
             await pipeline.visit.screen(pipeline.fleet.model(request.fields.model).served_name)
@@ -53,7 +51,7 @@ class Reply(Response):
             if request.fields.stream:
                 await EventStream(http, send, writer).run()
             else:
-                await (await writer.whole())(http.scope, http.receive, send)
+                await (await writer.whole())(scope, receive, send)
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -10,7 +10,7 @@ from tercet_gateway.generation import Generation
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.request import GenerationRequest
 
-_MANY_POSITIONS = 256
+_MANY_LOGPROBS = 1024
 
 
 class Writer(ABC):
@@ -37,4 +37,5 @@ class Writer(ABC):
 
 def is_large(deltas: list[Delta]) -> bool:
     """Then they are written in a thread, so that other requests' tokens keep flowing."""
-    return sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas) > _MANY_POSITIONS
+    lists = (scores for delta in deltas for scores in (delta.logprobs, delta.prompt_logprobs) if scores)
+    return sum(len(scores) * len(scores[0].token_ids) for scores in lists) > _MANY_LOGPROBS
