@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from tercet import adapter_files, flags, lifecycle, lineup
+from tercet import adapter_files, checkpoint, flags, lifecycle, lineup
 from tercet.errors import StartupError
 from tercet.greeting import greeting
 from tercet.model_files import ModelFiles, fetch_draft
@@ -102,6 +102,11 @@ def _fetch(settings: ServeSettings) -> ModelFiles:
     return ModelFiles.fetch(settings, weights=settings.load_format != "dummy")
 
 
+def _weight_bytes(settings: ServeSettings, files: ModelFiles) -> int:
+    paths = [] if settings.load_format == "dummy" else checkpoint.weight_files(files.folder, files.config)
+    return sum(path.stat().st_size for path in paths)
+
+
 async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iterator[int]) -> None:
     # Only the children know the token, and nothing in the environment gives them side ports or TLS.
     private = dict.fromkeys(["http_port", "grpc_certfile", "grpc_keyfile", "grpc_ca_file", "grpc_server_name"])
@@ -110,7 +115,7 @@ async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iter
     def values(one: ServeSettings, kind: type[ServiceSettings], **own: Any) -> dict[str, Any]:
         return one.model_dump(mode="json", include=set(kind.model_fields)) | private | own
 
-    sizes = [sum(path.stat().st_size for path in own.folder.glob("*.safetensors")) for own in files]
+    sizes = list(map(_weight_bytes, each, files))
     settings, shares, renders, workers = each[0], iter(lineup.divide_machine(each, sizes)), [], []
     for one, own in zip(each, files, strict=True):
         renders.append(_Child("render", values(one, RenderSettings, host=_LOOPBACK, port=next(ports)), _OFFLINE))

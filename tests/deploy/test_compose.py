@@ -1,4 +1,4 @@
-"""The Compose files, as Compose itself reads them. Their services run as processes, since no engine is needed for that."""
+"""The Compose files, as Compose itself reads them. Their services run as processes, which needs no engine."""
 
 import contextlib
 import http.server

@@ -8,6 +8,7 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -61,6 +62,42 @@ def test_nothing_is_left_running(tmp_path, tiny, stop, when):
             assert not any(map(alive, family))
             assert "Lost" not in server.log
         assert "Traceback" not in server.log
+
+
+def test_sigterm_to_every_process_loses_no_admitted_request(tmp_path, tiny):
+    """As systemd stops a unit. Most of the requests still wait in the gateway."""
+    with serve(tmp_path, "--max-num-seqs", 1, "--shutdown-timeout", 200, model=tiny) as server:
+        engine = child(server.ready(), "tercet_worker.engine_process")
+        family = server.descendants()
+        with ThreadPoolExecutor(16) as pool:
+            engine.suspend()
+            replies = [pool.submit(server.complete, "The", max_tokens=20, ignore_eos=True) for _ in range(16)]
+            eventually(lambda: server.server_load() == 16 and server.metric("tercet:backlog_sequences"))
+            for process in (psutil.Process(server.popen.pid), *family):
+                process.terminate()
+            time.sleep(3)  # by when a worker would have begun to drain
+            engine.resume()
+        assert [reply.result()["usage"]["completion_tokens"] for reply in replies] == [20] * 16
+        assert server.popen.wait(60) == 0
+        assert not any(map(alive, family))
+
+
+def test_a_worker_that_alone_gets_sigterm_is_replaced(tmp_path, tiny):
+    with serve(tmp_path, model=tiny) as server:
+        child(server.ready(), "worker").terminate()
+        server.wait_for(f"The worker of {tiny} exited with status 0; starting it again")
+
+
+def test_a_start_up_error_names_its_model(tmp_path, tiny):
+    shutil.copytree(tiny, other := tmp_path / "other")
+    (other / "generation_config.json").write_text('{"top_p": 7}')
+    with serve(tmp_path, other, model=tiny) as server:
+        assert server.popen.wait(120) == 1
+        assert re.search(f"render of {other}: .*top_p", server.log)
+    (other / "config.json").write_text("{}")
+    with serve(tmp_path, other, model=tiny) as server:
+        assert server.popen.wait(120) == 1
+        assert f"tercet: {other}: " in server.log
 
 
 def test_children_that_die_are_started_again(tmp_path, tiny):
