@@ -27,7 +27,7 @@ class PoolingRunner:
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: Sampled | None = None) -> Tensor:
-        batch = Inputs(chunks, self._block_size).upload(self._model.kernels)
+        batch = Inputs(chunks, self._block_size, self._model.short_rotary).upload(self._model.kernels)
         return self._forward(self._model.prepare(batch, [_pooling(chunk) for chunk in chunks]))
 
     @torch.inference_mode()

@@ -1,6 +1,5 @@
 """A native decoder as an embedder, a classifier or a reranker."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,14 +8,14 @@ from torch import Tensor
 from tercet.errors import StartupError
 from tercet.pooling import PoolingSpec
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet_worker.models import layout
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.families import Architecture
 from tercet_worker.models.pooler import Pooled, Step, projection
 from tercet_worker.models.shard import Shard
+from tercet_worker.models.tensor_names import HEAD
 from tercet_worker.models.weights import names_in
-
-_TABLE = "embed_tokens.weight"
 
 
 def score_head(weights: WeightSource, kernels: Kernels, size: int, width: int) -> Step:
@@ -58,15 +57,12 @@ class PooledDecoder(Pooled):
         int8: bool = False,
     ) -> None:
         super().__init__(spec, kernels)
-        names = names_in(weights)
-        if table := next((name for name in names if name.endswith(_TABLE)), None):
-            arch = replace(arch, prefix="", body=table.removesuffix(_TABLE))
+        arch = layout.fit(arch, weights)
         self.vocab_size, self.hidden_size = arch.vocab_size, arch.hidden_size
         tokens = [_token_id(token, folder, self.vocab_size) for token in spec.score_tokens]
         rows = None
         if tokens and not arch.tied_head:
-            head = next((name for name in names if name.endswith("lm_head.weight")), "lm_head.weight")
-            rows = weights.take(head, self.vocab_size, self.hidden_size)[tokens]
+            rows = weights.take(HEAD, self.vocab_size, self.hidden_size)[tokens]
         if spec.head in ("sequence", "token"):
             self.steps.append(score_head(weights, kernels, spec.output_size, self.hidden_size))
         for suffix in ("score.weight", "score.bias"):
@@ -74,6 +70,7 @@ class PooledDecoder(Pooled):
 
         self.decoder = Decoder(arch, weights, kernels, context_len, shard, head=False, int8=int8)
         self.recordable, self.whole_prompts = self.decoder.recordable, spec.modes != ("lasttoken",)
+        self.short_rotary = self.decoder.short_rotary
         if tokens:
             self.steps.append(projection(kernels, self._embeddings(tokens) if rows is None else rows))
             if len(tokens) > spec.output_size:

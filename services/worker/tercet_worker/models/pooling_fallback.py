@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tercet.pooling import PoolingSpec
 from tercet_worker.engine.messages import Pooling
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet_worker.models import rotary
 from tercet_worker.models.fallback_loading import cannot_serve, explained, find_architecture, load_modules
 from tercet_worker.models.pooled_decoder import score_head
 from tercet_worker.models.pooler import Pooled, type_ids
@@ -23,10 +24,11 @@ _SHORTEST_SHARE = 0.8  # of the longest input in a group
 _ENCODER_HALVES = ("t5", "mt5", "umt5")
 
 
-def _groups(spans: list[range]) -> Iterator[list[range]]:
+def _groups(spans: list[range], short_len: int) -> Iterator[list[range]]:
+    """transformers chooses rotary factors by a group's longest input, so none reaches across `short_len`."""
     group: list[range] = []
     for span in sorted(spans, key=len, reverse=True):
-        if group and len(span) < _SHORTEST_SHARE * len(group[0]):
+        if group and (len(span) < _SHORTEST_SHARE * len(group[0]) or len(span) <= short_len < len(group[0])):
             yield group
             group = []
         group.append(span)
@@ -67,6 +69,7 @@ class TransformersPooled(Pooled):
                 model_class, config, weights, kernels.device, kernels.activation_dtype, None, other_heads=True
             )
         self.vocab_size, self._padding = options.config["vocab_size"], getattr(text, "pad_token_id", None) or 0
+        self._short_len = rotary.short_length(options.config)
         self._num_types = getattr(text, "type_vocab_size", 0)
         self._types: Tensor | None = None  # of the step that was prepared last
         with explained("run the model"), torch.inference_mode():
@@ -86,7 +89,7 @@ class TransformersPooled(Pooled):
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         hidden = torch.empty(len(batch.token_ids), self.hidden_size, device=self.kernels.device)
-        for group in _groups([range(*bounds) for bounds in pairwise(batch.row_starts.tolist())]):
+        for group in _groups([range(*bounds) for bounds in pairwise(batch.row_starts.tolist())], self._short_len):
             for span, rows in zip(group, self._run(batch.token_ids, group), strict=True):
                 hidden[span.start : span.stop] = rows[: len(span)]
         return hidden
