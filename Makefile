@@ -6,7 +6,7 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install tools test lint format proto bench soak gpu-check lock
+.PHONY: run install tools test lint format proto bench soak gpu-check lock check-minimums
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	exec "$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -67,6 +67,9 @@ images:  ## Build REGISTRY/tercet-*:TAG; IMAGES picks some, ENGINE is docker, po
 
 push:  ## Push the images that 'make images' built with the same REGISTRY, TAG and IMAGES
 	scripts/images push $(ARGS)
+
+check-minimums: tools  ## Serve with the oldest version of each library that pyproject.toml allows
+	scripts/check-minimums $(PYTHON)
 
 lock:  ## Pin what a new environment resolves to, keeping the versions of torch and triton
 	scripts/lock $(PYTHON)

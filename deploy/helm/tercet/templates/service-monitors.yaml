@@ -18,9 +18,5 @@ spec:
     - port: {{ eq . "gateway" | ternary "metrics" "http" }}
       path: /metrics
       interval: {{ $values.interval }}
-      {{- if and (eq . "gateway") (eq (include "tercet.scheme" $) "https") }}
-      scheme: https
-      tlsConfig: {insecureSkipVerify: true} # Pods are scraped by address, which the certificate does not name
-      {{- end }}
 {{- end }}
 {{- end }}
