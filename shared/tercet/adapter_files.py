@@ -39,5 +39,7 @@ def fetch_modules(settings: WorkerSettings) -> list[Module]:
             raise StartupError(f"--lora-modules holds {text!r}; give each adapter as name=path.") from None
         if not is_name(name) or name in modules or name in settings.names:
             raise StartupError(f"--lora-modules cannot use the name {name!r}; give each its own, of {NAME_RULE}.")
-        modules[name] = Module(name, path, checkpoint.fetch(path, download_dir=settings.download_dir, weights=True))
+        modules[name] = Module(
+            name, path, checkpoint.fetch(path, download_dir=settings.download_dir, parts=["adapter"])
+        )
     return list(modules.values())

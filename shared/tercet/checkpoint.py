@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tercet import model_config
 from tercet.errors import StartupError
 
+Part = Literal["model", "tokenizer", "adapter"]
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -32,7 +33,7 @@ def fetch(
     download_dir: Path | None = None,
     weights: bool = False,
     overrides: Mapping[str, Any] | None = None,
-    only_tokenizer: bool = False,
+    parts: Collection[Part] = ("model",),
 ) -> Path:
     """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
     if model and (folder := Path(model).expanduser()).is_dir():
@@ -42,7 +43,7 @@ def fetch(
 
     from tercet import hub, hub_files  # the engine reads folders where the hub's client is not installed
 
-    gather = partial(hub_files.gather, weights=weights, overrides=overrides or {}, only_tokenizer=only_tokenizer)
+    gather = partial(hub_files.gather, weights=weights, overrides=overrides or {}, parts=parts)
     return hub.fetch(model, revision, download_dir, gather)
 
 
@@ -81,8 +82,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def implies_an_adapter(folder: Path, overrides: Mapping[str, Any]) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and _CHOSEN_WEIGHTS not in overrides
+
+
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if (folder / ADAPTER_CONFIG).exists() and _CHOSEN_WEIGHTS not in overrides:
+    if implies_an_adapter(folder, overrides):
         own = next((name for name in (_WEIGHTS, _INDEX) if (folder / name).exists()), None)
         alone = f", or serve the weights alone with {_choosing(own)}" if own else ""
         raise StartupError(

@@ -151,9 +151,9 @@ class Copy:
 class _Download(Copy):
     """A copy that asks the hub for what it lacks."""
 
-    def __init__(self, repository: _Repository, commit: str, listing: set[str], timeout_s: float, retry: bool) -> None:
+    def __init__(self, repository: _Repository, commit: str, listing: set[str], *, has_fallback: bool) -> None:
         super().__init__(repository, commit)
-        self._timeout_s, self._retry = timeout_s, retry
+        self._has_fallback = has_fallback
         self._listed = not listing.isdisjoint(_MAIN_FILES)
         self.known |= listing if self._listed else self._tree()
         self._save_record()
@@ -173,8 +173,13 @@ class _Download(Copy):
     def _may_exist(self, name: str) -> bool:
         return name in self.known or not self._listed
 
+    def _exists(self, name: str) -> bool:
+        timeout_s = _WAIT_WITH_A_COPY_S if self._has_fallback else constants.HF_HUB_ETAG_TIMEOUT
+        return bool(_commit_of(self._repository.name, name, self.commit, timeout_s, not self._has_fallback))
+
     def get(self, name: str) -> bool:
-        if self.has(name) or not self._may_exist(name):
+        # The client asks the same question, but may wait much longer for the answer.
+        if self.has(name) or not self._may_exist(name) or (self._has_fallback and not self._exists(name)):
             return self.has(name)
         try:
             hf.hf_hub_download(self._repository.name, name, revision=self.commit, cache_dir=self._repository.cache)
@@ -184,11 +189,8 @@ class _Download(Copy):
         return self.has(name)
 
     def want(self, names: Collection[str]) -> None:
-        def exists(name: str) -> bool:
-            return bool(_commit_of(self._repository.name, name, self.commit, self._timeout_s, self._retry))
-
         asked = [name for name in names if self._may_exist(name) and not self.has(name)]
-        found = [name for name, there in zip(asked, _each(exists, asked), strict=True) if there]
+        found = [name for name, there in zip(asked, _each(self._exists, asked), strict=True) if there]
         self.known = self.known.difference(asked).union(found, filter(self.has, names))
         self._save_record()
         self.require(found)
@@ -268,8 +270,7 @@ def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[
 
     try:
         commit, listing = _resolve(name, revision, _WAIT_WITH_A_COPY_S if cached else _FIRST_WAIT_S, not cached)
-        timeout_s = _WAIT_WITH_A_COPY_S if cached else constants.HF_HUB_ETAG_TIMEOUT
-        gather(download := _Download(repository, commit, listing, timeout_s, not cached))
+        gather(download := _Download(repository, commit, listing, has_fallback=bool(cached)))
     except (*FAILURES, Missing) as error:
         cause, advice = _explain(error, repository)
         if not cached:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
 from typing import Any
@@ -29,23 +29,28 @@ _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken")
 _NAMED_IN_CODE = re.compile(r"""^\s*from\s+\.(\w+)\s+import|["'](\w[\w.-]*\.(?:json|txt|model|tiktoken))["']""", re.M)
 
 
-def gather(copy: Copy, *, weights: bool, overrides: Mapping[str, Any], only_tokenizer: bool) -> None:
+def gather(copy: Copy, *, weights: bool, overrides: Mapping[str, Any], parts: Collection[checkpoint.Part]) -> None:
+    if "adapter" in parts:
+        copy.want([checkpoint.ADAPTER_CONFIG])
+        copy.require([checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS])
+        return
     copy.want({*_USUAL_FILES, *(name for name in copy.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))})
     # Subfolders hold the same model again, for other engines.
     copy.prefer([name for name in copy.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)])
     config, tokenizer = (_optional(copy, name) for name in ("config.json", "tokenizer_config.json"))
     _gather_code(copy, [*_modules_of(config), *_modules_of(tokenizer)])
-    if only_tokenizer:
-        if not (tokenizer or any(map(copy.has, _VOCABULARIES))):
-            raise Missing("tokenizer.json")
-        return
-    if copy.has(checkpoint.ADAPTER_CONFIG) and weights:
-        copy.get(checkpoint.ADAPTER_WEIGHTS)
-    if not config:
-        copy.require([checkpoint.ADAPTER_WEIGHTS if copy.has(checkpoint.ADAPTER_CONFIG) and weights else "config.json"])
-        return
+    if "model" in parts and checkpoint.implies_an_adapter(copy.folder, overrides):
+        return  # for `read_config` to refuse, before any weights are downloaded
+    if "model" in parts:
+        _gather_model(copy, config | dict(overrides), weights)
+    if "tokenizer" in parts and not (tokenizer or any(map(copy.has, _VOCABULARIES))):
+        raise Missing("tokenizer.json")
+
+
+def _gather_model(copy: Copy, config: Mapping[str, Any], weights: bool) -> None:
+    copy.require(["config.json"])
     if weights:
-        _gather_weights(copy, config | dict(overrides))
+        _gather_weights(copy, config)
     if copy.has("modules.json"):
         _gather_sentence_modules(copy, weights)
 

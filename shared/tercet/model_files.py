@@ -1,7 +1,6 @@
 """Finds a model's files from settings, and says what is served in the same words for render and worker."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,11 +21,16 @@ class ModelFiles:
 
     @classmethod
     def fetch(cls, settings: ModelSettings, *, weights: bool) -> Self:
-        fetch = partial(checkpoint.fetch, download_dir=settings.download_dir)
-        folder = fetch(settings.model, revision=settings.revision, weights=weights, overrides=settings.hf_overrides)
-        tokenizer_folder = folder
-        if settings.tokenizer and settings.tokenizer != settings.model:
-            tokenizer_folder = fetch(settings.tokenizer, only_tokenizer=True)
+        other = settings.tokenizer if settings.tokenizer != settings.model else None
+        folder = checkpoint.fetch(
+            settings.model,
+            revision=settings.revision,
+            download_dir=(cache := settings.download_dir),
+            weights=weights,
+            overrides=settings.hf_overrides,
+            parts=["model"] if other else ["model", "tokenizer"],
+        )
+        tokenizer_folder = checkpoint.fetch(other, download_dir=cache, parts=["tokenizer"]) if other else folder
         if settings.runner != "generate":
             sentence_modules.read(folder)  # with some modules there is no config.json, and they are the cause to give
         config = checkpoint.read_config(folder, settings.hf_overrides)

@@ -8,14 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tercet import checkpoint
 from tercet_worker.adapters import peft_format, sources
-from tercet_worker.adapters.base_weights import BaseWeights
 from tercet_worker.adapters.errors import BadAdapter
 from tercet_worker.engine.messages import Request, Sampling
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
-from tests.support.adapters import save_adapter
+from tests.support.adapters import read, room_of, save_adapter
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
 
 PROMPT = list(range(5, 75))
@@ -25,16 +21,6 @@ KINDS = [
     {"r": 3, "target_modules": ["v_proj", "up_proj"], "use_rslora": True, "dtype": torch.bfloat16},
     {"rank_pattern": {"k_proj": 16}, "alpha_pattern": {r"1\.mlp\.\w+": 40}, "dtype": torch.float16},
 ]
-
-
-def room_of(folder):
-    options = EngineOptions(folder, checkpoint.read_config(folder, {}), kernels="reference", enable_lora=True)
-    base = BaseWeights(checkpoint.weight_files(folder, options.config))
-    return peft_format.Room(load(replace(options, num_gpu_blocks_override=16)).adaptable, 16, base)
-
-
-def read(folder, room):
-    return peft_format.read(sources.from_folder(folder, room.max_bytes), room)
 
 
 @pytest.fixture(scope="module")

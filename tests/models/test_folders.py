@@ -213,6 +213,8 @@ def write_index(weight_map):
     ("damage", "said"),
     [
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
+        ({"tie_word_embeddings": "false"}, "make it true or false"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps is '1e-5'"),
         ({"is_causal": False}, "not causal"),
         ({"transformers_weights": "../model.safetensors"}, "in the model's folder"),
         ({"transformers_weights": "other.safetensors"}, "has no other.safetensors"),

@@ -55,6 +55,7 @@ def published(tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     base = save_tiny_llama(folder / "plain", shard="100KB", vocab_size=len(save_sentencepiece_style(folder / "plain")))
     save_adapter(base, folder / "adapter", 0)
+    shutil.copy(folder / "plain/config.json", folder / "adapter")  # as some trainers leave it
     save_sentencepiece_style(folder / "tokenizer")
     shutil.copytree(folder / "plain", folder / "tiny")
     config = checkpoint.read_config(folder / "plain", {"auto_map": {"AutoModel": "modeling_tide.Tide"}})
@@ -165,10 +166,26 @@ def test_a_copy_without_weights_is_whole_only_for_render(mirror, monkeypatch):
         checkpoint.fetch(NAME, weights=True)
 
 
-def test_a_new_commit_takes_over_only_once_it_is_whole(mirror):
+def test_what_another_program_cached_serves_if_it_has_a_tokenizer(mirror):
+    settings = WorkerSettings(model=(name := "acme/plain"))
+    huggingface_hub.hf_hub_download(name, "config.json")
+    mirror.fault = 429
+    with pytest.raises(StartupError, match=r"answers 429 .* lacks tokenizer\.json"):
+        ModelFiles.fetch(settings, weights=False)
+    mirror.fault = None
+    folder = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).parent
+    mirror.fault = 429
+    assert ModelFiles.fetch(settings, weights=False).folder == folder
+
+
+def test_a_new_commit_takes_over_only_once_it_is_whole(mirror, monkeypatch):
     old = checkpoint.fetch(NAME, weights=True)
     mirror.commit, mirror.fault, mirror.fault_on = "2" * 40, 403, "model-00002"
     assert checkpoint.fetch(NAME, weights=True) == old
+    with monkeypatch.context() as briefly:
+        impatient(briefly)
+        mirror.fault = SILENCE
+        assert checkpoint.fetch(NAME, weights=True) == old
     mirror.fault, mirror.fault_on = 500, ""
     assert checkpoint.fetch(NAME, weights=True) == old
     mirror.fault = None
@@ -182,6 +199,8 @@ def test_a_cached_commit_needs_no_hub(mirror):
 
 
 def test_an_unknown_name_and_a_cache_that_cannot_be_written_are_told_apart(mirror, tmp_path):
+    with pytest.raises(StartupError, match="neither a folder"):
+        checkpoint.fetch("")
     with pytest.raises(StartupError, match="check the name"):
         checkpoint.fetch("acme/absent")
     (tmp_path / "file").touch()

@@ -3,6 +3,22 @@ import copy
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tercet import checkpoint
+from tercet_worker.adapters import peft_format, sources
+from tercet_worker.adapters.base_weights import BaseWeights
+from tercet_worker.loader import load
+from tercet_worker.options import EngineOptions
+
+
+def room_of(folder):
+    config = checkpoint.read_config(folder, {})
+    options = EngineOptions(folder, config, kernels="reference", enable_lora=True, num_gpu_blocks_override=16)
+    return peft_format.Room(load(options).adaptable, 16, BaseWeights(checkpoint.weight_files(folder, config)))
+
+
+def read(folder, room):
+    return peft_format.read(sources.from_folder(folder, room.max_bytes), room)
+
 
 def save_adapter(base, folder, seed, dtype=torch.float32, strength=0.05, **config):
     """A random adapter saved by PEFT. Returns PEFT's model with it, in float32; `base` is left as it is."""

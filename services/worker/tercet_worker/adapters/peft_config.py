@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar
 
 import regex
@@ -76,9 +77,14 @@ class LoraConfig(BaseModel, extra="allow", frozen=True):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
+@lru_cache(4096)  # a pattern for each module of a large model would overflow the library's own cache
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    return regex.compile(pattern)
+
+
 def _match(pattern: str, path: str, field: str) -> regex.Match[str] | None:
     try:
-        return regex.fullmatch(pattern, path, timeout=_PATTERN_TIMEOUT_S, concurrent=True)
+        return _compiled(pattern).fullmatch(path, timeout=_PATTERN_TIMEOUT_S, concurrent=True)
     except (TimeoutError, RecursionError, regex.error):
         raise BadAdapter(f"its {field} is not valid") from None
 

@@ -11,6 +11,13 @@ from tercet_worker.kernels.base import Gate
 Config = Mapping[str, Any]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_VALUE_TYPES: list[tuple[set[type], str, tuple[str, ...]]] = [
+    ({int}, "a whole number", (*_SIZES, "head_dim", "max_position_embeddings", "sliding_window", "max_window_layers")),
+    ({int, float}, "a number", ("rms_norm_eps", "rope_theta", "query_pre_attn_scalar", "partial_rotary_factor")),
+    ({bool}, "true or false", ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")),
+    ({dict}, "a JSON object", ("rope_parameters", "rope_scaling")),
+]
 
 
 @dataclass(frozen=True)
@@ -125,6 +132,10 @@ class Family:
     partial_rotary: bool = False  # its attention can turn only a part of each head
 
     def complete(self, config: Config) -> Config:
+        for kinds, wanted, keys in _VALUE_TYPES:
+            for key in keys:
+                if (value := config.get(key)) is not None and type(value) not in kinds:
+                    raise StartupError(f"{key} is {value!r} in the model's configuration; make it {wanted}.")
         return {**self.defaults, **config}
 
 
