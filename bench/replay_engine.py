@@ -78,5 +78,5 @@ def serve(front: Channel, step_s: float) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with contextlib.suppress(ConnectionError):  # its worker has gone
+    with contextlib.suppress(ConnectionError, EOFError):  # its worker has gone
         serve(Channel(int(sys.argv[2])), float(sys.argv[1]) / 1000)

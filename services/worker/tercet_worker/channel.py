@@ -1,7 +1,9 @@
 """An engine process's blocking end of a socket pair, to the gRPC process or to another rank."""
 
+import os
+import pickle
 import select
-import socket
+from multiprocessing.connection import Connection
 from typing import Any
 
 from tercet_worker import ipc
@@ -11,24 +13,21 @@ FOREVER = -1
 
 class Channel:
     def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.setblocking(True)
-        self._poll = select.poll()
+        os.set_blocking(descriptor, True)
+        self._connection = Connection(descriptor)
+        self._poll = select.poll()  # `Connection.poll` would build a selector at every step
         self._poll.register(descriptor, select.POLLIN)
-        self._unpacker = ipc.Unpacker()
 
     def send(self, message: object) -> None:
         self.send_packed(ipc.pack(message))
 
     def send_packed(self, data: bytes) -> None:
-        self._socket.sendall(data)
+        self._connection.send_bytes(data)
 
     def receive(self, timeout_s: float) -> list[Any]:
+        """All that has arrived, after waiting so long for the first. Raises `EOFError` once the other end has gone."""
         messages = []
         while self._poll.poll(1000 * timeout_s):
-            if not (data := self._socket.recv(1 << 20)):
-                raise ConnectionResetError
-            messages += self._unpacker.feed(data)
-            if messages:
-                timeout_s = 0
+            messages.append(pickle.loads(self._connection.recv_bytes()))
+            timeout_s = 0
         return messages

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import os
+import pickle
 import socket
+import struct
 import sys
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -15,20 +17,36 @@ from tercet_worker import ipc, seats
 _log = logging.getLogger(__name__)
 # Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+_LENGTH, _LONG_LENGTH = struct.Struct("!i"), struct.Struct("!iQ")  # from 2 GiB on, -1 and then the length
 
 
 class _Connection(asyncio.Protocol):
-    """Passes on a rank's messages, and then None."""
+    """The other end of a rank's `multiprocessing.connection`, which has no form for an event loop.
+
+    It passes on the rank's messages, and then None.
+    """
 
     def __init__(self, deliver: Callable[[object], None]) -> None:
-        self._deliver, self._unpacker = deliver, ipc.Unpacker()
+        self._deliver, self._buffer = deliver, bytearray()
 
     def data_received(self, data: bytes) -> None:
-        for message in self._unpacker.feed(data):
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            header = _LONG_LENGTH if buffer[0] == 0xFF else _LENGTH
+            if len(buffer) < header.size or len(buffer) < (end := header.size + header.unpack_from(buffer)[-1]):
+                return
+            message = pickle.loads(buffer[header.size : end])
+            del buffer[:end]
             self._deliver(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deliver(None)
+
+
+def _framed(message: object) -> bytes:
+    size = len(packed := ipc.pack(message))
+    return (_LENGTH.pack(size) if size < 2**31 else _LONG_LENGTH.pack(-1, size)) + packed
 
 
 class EngineClient:
@@ -59,7 +77,7 @@ class EngineClient:
 
     def send(self, orders: ipc.Orders) -> None:
         if not (leader := self._transports[0]).is_closing():
-            leader.write(ipc.pack(orders))
+            leader.write(_framed(orders))
 
     async def _start(self, setup: ipc.Setup, seat: ipc.Seat) -> None:
         ours, theirs = socket.socketpair()
@@ -74,7 +92,7 @@ class EngineClient:
         connection = _Connection(partial(self._receive, seat.rank))
         transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=ours)
         self._transports.append(transport)
-        transport.write(ipc.pack((setup, seat)))
+        transport.write(_framed((setup, seat)))
 
     async def _stop(self) -> None:
         self.gone.set()

@@ -60,7 +60,7 @@ def _die_with_parent() -> None:
 
 
 def _main(front: Channel) -> None:
-    # A terminal signals the whole process group, and when to stop is for the gRPC process to decide.
+    # A terminal and systemd signal every process, and when to stop is for the gRPC process to decide.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     lifeline = threading.Thread(target=_die_with_parent, daemon=True)

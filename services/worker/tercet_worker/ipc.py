@@ -1,16 +1,13 @@
 """What passes between a worker's gRPC process and its engine processes, over socket pairs that only they hold."""
 
 import pickle
-import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tercet_worker.engine.messages import Adapter, Load, Request, Update
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.options import EngineOptions
-
-_LENGTH = struct.Struct("<Q")
 
 
 class Seat(NamedTuple):
@@ -97,19 +94,4 @@ class Turn(NamedTuple):
 
 
 def pack(message: object) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(payload)) + payload
-
-
-class Unpacker:
-    def __init__(self) -> None:
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> list[Any]:
-        """The messages that these bytes complete."""
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
-            messages.append(pickle.loads(buffer[_LENGTH.size : end]))
-            del buffer[:end]
-        return messages
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
