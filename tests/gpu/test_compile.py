@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # the most for one block on an A100 and on an H100
+# The most for one block. An A100 runs the same tiles as an A10 or an L4, which have the least.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 KERNELS = {"norm", "gate", "rotate_and_cache", "attend", "merge", "linear", "log_softmax", "restrict", "sample"}
 
 

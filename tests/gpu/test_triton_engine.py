@@ -86,7 +86,7 @@ def test_deterministic_answers_have_the_same_bits(tmp_path, dtype, quantization)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_match_transformers_with_graphs_and_overlap(tmp_path, family):
     reference = FAMILIES[family](tmp_path)
-    prompts = [torch.randint(100, (length,), generator=torch.manual_seed(length)).tolist() for length in (90, 5, 33)]
+    prompts = [torch.randint(100, (length,), generator=torch.manual_seed(length)).tolist() for length in (90, 9, 33)]
     sampling = Sampling(20, temperature=1.0, logprobs=3, prompt_logprobs=3)
     with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=64, max_num_seqs=4) as engine:
         assert engine.model.kernels.name == "triton"
@@ -128,13 +128,28 @@ def test_offsets_beyond_32_bits_and_a_cache_sized_by_profiling(tiny):
 
 
 class Wrong(TritonKernels):
-    def attention(self, queries, cache, batch, scale, window=0, sinks=None):
+    def attention(self, queries, cache, batch, scale, window=0, sinks=None, *, causal=True):
         return super().attention(queries, cache, batch, scale, 64)
 
 
 class Misscaled(ReferenceKernels):
     def matrix(self, weight, bias=None, scales=None):
         return super().matrix(weight, bias, None if scales is None else scales.roll(1))
+
+
+class ByPosition(ReferenceKernels):
+    def rotate_and_cache(self, qkv, rotary, cache, batch, norms=None):
+        return super().rotate_and_cache(qkv, rotary, cache, batch._replace(rotary_rows=None), norms)
+
+
+class AlwaysCausal(ReferenceKernels):
+    def attention(self, *arguments, causal=True):
+        return super().attention(*arguments)
+
+
+class OneSlot(ReferenceKernels):
+    def load_low_rank(self, low_rank, slot, down, up):
+        super().load_low_rank(low_rank, 0, down, up)
 
 
 class Broken(TritonKernels):
@@ -146,6 +161,24 @@ def test_the_check_at_start_up_tells_right_from_wrong():
     shape = CacheShape(1, 1, 64, 32)
     assert self_check.mismatch(TritonKernels(DEVICE, torch.bfloat16), 2, shape, int8=True) is None
     assert self_check.mismatch(Wrong(DEVICE, torch.float16), 2, shape) == "prefill"
+
+
+@pytest.mark.parametrize(
+    ("faulty", "operation"),
+    [(ByPosition, "rotation by given rows"), (AlwaysCausal, "attention that looks ahead"), (OneSlot, "adapted_linear")],
+)
+def test_the_check_covers_what_only_some_requests_use(faulty, operation):
+    assert self_check.mismatch(faulty(DEVICE, torch.float32), 2, CacheShape(1, 1, 64, 32)) == operation
+
+
+def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    options, card = EngineOptions(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
+    assert backends._for_gpu(options, card, torch.float16, WHOLE).name == "reference"
+    assert "need compute capability 8.0 or more" in caplog.text
+    with pytest.raises(StartupError, match=r"the Tesla T4 has 7\.5"):
+        backends._for_gpu(replace(options, deterministic=True), card, torch.float16, WHOLE)
 
 
 def test_int8_is_checked_at_start_up_when_it_is_asked_for(monkeypatch, tmp_path):

@@ -15,10 +15,14 @@ from tercet_worker.models.shard import Shard
 from tercet_worker.options import EngineOptions
 
 _log = logging.getLogger(__name__)
+_OLDEST_GPU = 8, 0
+"""By compute capability: Ampere. Older cards have too little shared memory for the triton kernels' tiles."""
 
 
 def is_native(options: EngineOptions) -> bool:
-    return pooling_registry.is_native(options) if options.pooling else registry.is_native(options.config)
+    if options.pooling:
+        return pooling_registry.is_native(options)
+    return registry.is_native(options.config, options.trust_remote_code)
 
 
 def choose(options: EngineOptions, stored: torch.dtype, shard: Shard) -> Kernels:
@@ -52,16 +56,14 @@ def _for_gpu(options: EngineOptions, device: torch.device, dtype: torch.dtype, s
             flag = "--deterministic" if options.deterministic else "--kernels triton"
             raise StartupError(f"{flag} needs the triton kernels in 16 bits; set --dtype auto and --kernels auto.")
         return ReferenceKernels(device, dtype)
-    heads, kv_heads, head_size = registry.head_shape(options.config)
-    shape = CacheShape(1, max(1, kv_heads // shard.size), head_size, options.block_size)
-    kernels = None
-    try:
-        kernels = _triton(options, device, dtype)
-        own_heads = shape.num_kv_heads * max(1, heads // shard.size // shape.num_kv_heads)
-        wrong = self_check.mismatch(kernels, own_heads, shape, int8=options.quantization == "int8")
-        problem = wrong and f"give wrong results in {wrong}"
-    except Exception as error:  # no triton, no C compiler for its launcher, or a card that it cannot compile for
-        problem = f"do not run here ({type(error).__name__}: {str(error).strip()[-300:]})"
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
+        problem = (
+            f"need compute capability {_OLDEST_GPU[0]}.{_OLDEST_GPU[1]} or more (an A100, A10 or L4, or newer), "
+            f"and the {torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}"
+        )
+        kernels = None
+    else:
+        kernels, problem = _checked_triton(options, device, dtype, shard)
     if shard.least(not problem, device) and kernels:
         return kernels
     problem = problem or "failed on another rank"
@@ -69,6 +71,21 @@ def _for_gpu(options: EngineOptions, device: torch.device, dtype: torch.dtype, s
         raise StartupError(f"The triton kernels {problem}; mend that, or drop --deterministic.")
     _log.error("THE TRITON KERNELS %s. SERVING ON THE MUCH SLOWER REFERENCE KERNELS.", problem)
     return ReferenceKernels(device, dtype)
+
+
+def _checked_triton(
+    options: EngineOptions, device: torch.device, dtype: torch.dtype, shard: Shard
+) -> tuple[Kernels | None, str | None]:
+    """The kernels, or else what is wrong with them."""
+    heads, kv_heads, head_size = registry.head_shape(options.config)
+    shape = CacheShape(1, max(1, kv_heads // shard.size), head_size, options.block_size)
+    try:
+        kernels = _triton(options, device, dtype)
+        own_heads = shape.num_kv_heads * max(1, heads // shard.size // shape.num_kv_heads)
+        wrong = self_check.mismatch(kernels, own_heads, shape, int8=options.quantization == "int8")
+    except Exception as error:  # no triton, no C compiler for its launcher, or a card that it cannot compile for
+        return None, f"do not run here ({type(error).__name__}: {str(error).strip()[-300:]})"
+    return (None, f"give wrong results in {wrong}") if wrong else (kernels, None)
 
 
 def _for_cpu(options: EngineOptions, asked: torch.dtype | None, stored: torch.dtype, threads: int) -> Kernels:

@@ -50,6 +50,18 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
             queries = kernels.rotate_and_cache(qkv, rotary, cache, batch, norms if extras else None)
             mixed = kernels.attention(queries, cache, batch, size**-0.5, 100 * extras, sinks if extras else None)
             results[name + " with head norms, a window and sinks" * extras] = mixed
+
+    batch = _batch([(0, 0, 20)], per_sequence, shape.block_size, kernels.device)
+    batch = batch._replace(rotary_rows=batch.positions + 100, adapter_slots=batch.positions % 3 - 1)
+    queries = kernels.rotate_and_cache(random(20, (heads + 2 * shape.num_kv_heads) * size), rotary, cache, batch)
+    results["rotation by given rows"] = queries
+    results["attention that looks ahead"] = kernels.attention(queries, cache, batch, size**-0.5, causal=False)
+    matrix = kernels.matrix(random(width, width) / 16)
+    low_rank = kernels.new_low_rank(matrix, 16, 2)
+    for slot in range(2):
+        down, up = (random(*sizes, dtype=torch.float32) / 8 for sizes in ((16, width), (width, 16)))
+        kernels.load_low_rank(low_rank, slot, down, up)
+    results["adapted_linear"] = kernels.adapted_linear(random(20, width), matrix, low_rank, batch)
     return results
 
 

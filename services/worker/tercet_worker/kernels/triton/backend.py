@@ -10,6 +10,7 @@ from torch import Tensor
 from tercet_worker.kernels.base import Batch, Draw, Gate, HeadNorms, LayerCache, Matrix
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
+from tercet_worker.kernels.triton.cache import install as install_cache
 
 _NO_WINDOW = 2**30
 _MOST_SPLITS = 32
@@ -37,6 +38,7 @@ class TritonKernels(ReferenceKernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False) -> None:
         super().__init__(device, dtype)
+        install_cache()
         self._deterministic = deterministic
         self._processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
