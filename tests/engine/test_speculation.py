@@ -8,6 +8,7 @@ from tercet.errors import StartupError
 from tercet.speculative_config import Speculation, parse
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.engine.sequence import Sequence
+from tercet_worker.engine.speculation.costs import AttentionCost
 from tercet_worker.engine.speculation.lookup import Lookup
 from tests.support.models import open_engine, prose, run, save_tiny_llama
 
@@ -37,7 +38,7 @@ def test_lookup_on_the_real_model(chat_folder, hf_tokenizer):
 def tiny(tmp_path_factory):
     """A model, a draft that often agrees with it, and one that knows nothing of it."""
     folder = tmp_path_factory.mktemp("tiny")
-    near = save_tiny_llama(folder / "model", num_hidden_layers=12, initializer_range=0.02)
+    near = save_tiny_llama(folder / "model", num_hidden_layers=12, initializer_range=0.02, max_position_embeddings=4096)
     near.lm_head.weight *= 100
     near.model.embed_tokens.weight *= 4
     near.save_pretrained(folder / "model")
@@ -98,6 +99,24 @@ def test_it_backs_off_from_bad_guesses_and_from_a_busy_step(tiny):
         assert engine.scheduler.load.guessed_tokens == 0
         run(engine, Request(0, [9] * 4, repeating))
         assert engine.scheduler.load.accepted_tokens > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"speculation": DRAFT}], ids=["lookup", "draft"])
+def test_it_backs_off_where_attention_makes_a_guess_cost_a_whole_step(tiny, options):
+    """Perfect guesses, on a context so long that a row costs several times as much as reading the weights."""
+    if options:
+        options = options | {"draft_folder": tiny / "near"}
+    repeating = Sampling(40, logit_bias={9: 100.0})
+    with open_engine(tiny / "model", **options) as engine:
+        run(engine, Request(0, [9] * 4000, repeating))
+        assert engine.scheduler.load.guessed_tokens == 0
+        run(engine, Request(0, [9] * 4, repeating))
+        assert engine.scheduler.load.accepted_tokens > 15
+
+
+def test_a_window_bounds_what_attention_costs():
+    cost = AttentionCost(0.5, [0, 100, 100])
+    assert [cost(10), cost(1000)] == [15, 600]
 
 
 @pytest.mark.parametrize(

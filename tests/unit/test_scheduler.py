@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from tercet_worker.engine.messages import Adapter, Finish, Images, Request, Sampling, Tile
 from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
+from tercet_worker.engine.speculation.costs import AttentionCost, Costs
 from tercet_worker.engine.speculation.guesser import Guesser
-from tercet_worker.engine.speculation.speculator import Costs, Speculator
+from tercet_worker.engine.speculation.speculator import Speculator
 
 
 def next_token(tokens):
@@ -33,7 +34,7 @@ class Oracle(Guesser):
 
 class Simulation:
     def __init__(self, overlap=False, speculate=False, **config):
-        self.speculator = Speculator(Oracle(), 3, Costs(1000, 0)) if speculate else None
+        self.speculator = Speculator(Oracle(), 3, Costs(1000, 0), AttentionCost()) if speculate else None
         self.overlap, self.in_flight, self.latest = overlap, ([], []), {}
         defaults = {
             "context_len": 24,

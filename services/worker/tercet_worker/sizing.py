@@ -9,7 +9,6 @@ import torch
 from tercet import resources
 from tercet.errors import StartupError
 from tercet_worker.engine.engine import Engine
-from tercet_worker.engine.messages import Pooling, Request, Sampling
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.shard import Shard
@@ -76,7 +75,7 @@ def scheduler_config(
     elif device.type == "cpu":  # a CPU's memory is shared with everything else on the machine
         num_blocks = min(spare // 2, _CPU_CACHE_BYTES // shard.size) // block_bytes
     else:
-        num_blocks = _spare_after_a_step(options, model, config, shard) // block_bytes
+        num_blocks = _spare_after_a_step(options, model, draft, config, shard) // block_bytes - 1  # one is for padding
     if num_blocks * block_bytes > spare:
         raise StartupError(
             f"A cache of {num_blocks * block_bytes / 1e9:.1f} GB does not fit beside the weights; lower it."
@@ -95,27 +94,30 @@ def scheduler_config(
 
 
 def _spare_after_a_step(
-    options: EngineOptions, model: CausalModel | PoolingModel, config: SchedulerConfig, shard: Shard
+    options: EngineOptions,
+    model: CausalModel | PoolingModel,
+    draft: CausalModel | None,
+    config: SchedulerConfig,
+    shard: Shard,
 ) -> int:
-    """Run the largest step on a cache just large enough for it, and see how much memory it took."""
-    device = model.kernels.device
-    count = min(config.max_num_seqs, config.max_num_batched_tokens)
-    length = min(config.max_num_batched_tokens // count, config.context_len - 1)
-    blocks = max(count * -(-length // config.block_size), length // config.block_size + 1)
-    small = replace(config, num_blocks=blocks, context_len=length + 1, prefix_caching=False, chunked_prefill=True)
-    engine = Engine(model, small, eager=True, isolate_failures=False)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    for number in range(count):
-        request = Request(number, [0] * length, Sampling(1, temperature=1.0, top_p=0.9, logprobs=1))
-        engine.add(replace(request, sampling=Sampling(0), pooling=Pooling()) if options.pooling else request)
-    engine.step()
-    # A quarter more, for what the allocator loses between blocks.
-    step_bytes = (torch.cuda.max_memory_allocated(device) - before) * 5 // 4
-    if model.kernels.name == "reference":  # a long context takes more than these short prompts did
+    """Run the largest steps on a cache just large enough for them, and see how much memory they took."""
+    device, length = model.kernels.device, min(config.context_len, config.max_num_batched_tokens)
+    small = replace(config, context_len=length, num_blocks=-(-length // config.block_size))
+    step_bytes = _trial_bytes(model, small) + (_trial_bytes(draft, replace(small, max_adapters=0)) if draft else 0)
+    if model.kernels.name == "reference":  # a long context takes more than these prompts did
         step_bytes += _REFERENCE_ATTENTION_BYTES
-    del engine
+    if not options.enforce_eager:  # adapters and a draft model each have graphs of their own
+        step_bytes += _GRAPH_BYTES * (1 + bool(config.max_adapters) + bool(draft))
     gc.collect()
     torch.cuda.empty_cache()
     left = allowed_bytes(options, device, shard) - torch.cuda.memory_reserved(device)
-    return min(left, torch.cuda.mem_get_info(device)[0]) - step_bytes - (0 if options.enforce_eager else _GRAPH_BYTES)
+    return min(left, torch.cuda.mem_get_info(device)[0]) - step_bytes
+
+
+def _trial_bytes(model: CausalModel | PoolingModel, config: SchedulerConfig) -> int:
+    """The most that a step takes, and a quarter more for what the allocator loses between blocks."""
+    engine, device = Engine(model, config, eager=True), model.kernels.device
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    engine.run_largest_steps()
+    return (torch.cuda.max_memory_allocated(device) - before) * 5 // 4

@@ -6,16 +6,20 @@ from typing import NamedTuple, cast
 from tercet import checkpoint
 from tercet.errors import StartupError
 from tercet.speculative_config import Speculation
+from tercet_worker import backends
+from tercet_worker.engine import trial
 from tercet_worker.engine.runner import Runner
 from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, AttentionCost, Costs
 from tercet_worker.engine.speculation.draft import Draft
 from tercet_worker.engine.speculation.guesser import Guesser
 from tercet_worker.engine.speculation.lookup import Lookup
-from tercet_worker.engine.speculation.speculator import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, Speculator
+from tercet_worker.engine.speculation.speculator import Speculator
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models import registry
-from tercet_worker.models.base import CausalModel
+from tercet_worker.models.base import CausalModel, Model
 from tercet_worker.models.dummy import DummyWeights
+from tercet_worker.models.families import Config
 from tercet_worker.models.shard import WHOLE
 from tercet_worker.models.weights import Weights
 from tercet_worker.options import EngineOptions
@@ -24,6 +28,7 @@ from tercet_worker.options import EngineOptions
 class DraftModel(NamedTuple):
     model: CausalModel
     num_values: int
+    config: Config
 
 
 def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> DraftModel | None:
@@ -34,7 +39,7 @@ def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> Dr
     config = checkpoint.read_config(options.draft_folder, {})
     if options.tensor_parallel_size > 1:
         raise StartupError("A draft model cannot go with --tensor-parallel-size; use the method ngram.")
-    if not (registry.is_native(config) and registry.is_native(options.config)):
+    if not all(registry.is_native(one, options.trust_remote_code) for one in (config, options.config)):
         raise StartupError("A draft model, and the model that it serves, must be native; use the method ngram.")
     if config["vocab_size"] != options.config["vocab_size"]:
         sizes = f"{config['vocab_size']} tokens, and the model {options.config['vocab_size']}"
@@ -45,12 +50,12 @@ def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> Dr
     model = registry.build(own, cast(Weights, source), kernels, context_len, WHOLE)
     if isinstance(source, Weights):
         source.finish()
-    return DraftModel(model, source.num_values)
+    return DraftModel(model, source.num_values, config)
 
 
 def speculator(
     options: EngineOptions,
-    kernels: Kernels,
+    model: Model | Kernels,
     config: SchedulerConfig,
     draft: DraftModel | None,
     num_values: int,
@@ -58,20 +63,30 @@ def speculator(
     queued: bool,
 ) -> Speculator | None:
     """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
-    by_default = kernels.name == "cpu" and not options.pooling and registry.is_native(options.config)
+    kernels = model if isinstance(model, Kernels) else model.kernels
+    by_default = kernels.name == "cpu" and not options.pooling and backends.is_native(options)
     asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
     guesser: Guesser
     if asked.method == "none":
         return None
+    costs = GPU_COSTS if queued else CPU_INT8_COSTS if options.quantization else CPU_COSTS
     if draft:
-        runner = Runner(
-            draft.model,
-            replace(config, max_adapters=0),
-            record=not options.enforce_eager,
-            graphs=queued and not options.enforce_eager,
-        )
-        guesser = Draft(runner, config, draft.num_values / num_values)
+        config, record = replace(config, max_adapters=0), not options.enforce_eager
+        runner = Runner(draft.model, config, record=record, graphs=queued and record)
+        if queued:
+            trial.run(runner, draft.model, config)
+        attention = _attention_cost(draft.model, draft.config, costs, num_values)
+        guesser = Draft(runner, config, draft.num_values / num_values, attention)
     else:
         guesser = Lookup(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
-    costs = GPU_COSTS if queued else CPU_INT8_COSTS if options.quantization else CPU_COSTS
-    return Speculator(guesser, asked.num_speculative_tokens, costs)
+    attention = (
+        AttentionCost() if isinstance(model, Kernels) else _attention_cost(model, options.config, costs, num_values)
+    )
+    return Speculator(guesser, asked.num_speculative_tokens, costs, attention)
+
+
+def _attention_cost(model: Model, config: Config, costs: Costs, num_values: int) -> AttentionCost:
+    """`num_values` are the served model's, whose steps are the unit."""
+    heads, kv_heads, head_size = registry.head_shape(config)
+    per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / num_values
+    return AttentionCost(per_token, model.windows or [0] * model.cache_shape(1).num_layers)

@@ -40,8 +40,8 @@ class Adjustments:
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._bias, self._repetition, self._presence, self._allowed, self._banned = (_Entries() for _ in range(5))
-        self._narrowed_rows: list[int] = []
+        self._bias, self._repetition, self._presence, self._banned = (_Entries() for _ in range(4))
+        self._allowed: dict[int, bytes] = {}  # by row, a bit for each token, so that a long list takes no more room
 
     def add(self, row: int, sequence: Sequence, *, must_end: bool) -> None:
         """`must_end`: a grammar allows nothing but an end, which neither `min_tokens` nor a list may then forbid."""
@@ -57,8 +57,9 @@ class Adjustments:
         if must_end:
             return
         if sampling.allowed_token_ids:
-            self._narrowed_rows.append(row)
-            self._allowed.add(first, sampling.allowed_token_ids)
+            allowed = np.zeros(self._vocab_size, bool)
+            allowed[np.asarray(sampling.allowed_token_ids)] = True
+            self._allowed[row] = np.packbits(allowed, bitorder="little").tobytes()
         banned = _completing(sequence, sampling.bad_words, sequence.num_output)
         banned += _completing(sequence, sampling.banned_sequences, len(sequence.token_ids))
         if sequence.num_output < sampling.min_tokens:
@@ -78,11 +79,8 @@ class Adjustments:
         if self._presence.places:
             places, penalties = self._presence.upload(kernels)
             flat[places] -= penalties
-        if self._allowed.places:
-            places, _ = self._allowed.upload(kernels)
-            values = flat[places]
-            logits.index_fill_(0, kernels.upload(torch.tensor(self._narrowed_rows)), -math.inf)
-            flat[places] = values
+        if self._allowed:
+            kernels.restrict(logits, list(self._allowed), bytearray().join(self._allowed.values()))
         if self._banned.places:
             flat.index_fill_(0, self._banned.upload(kernels)[0], -math.inf)
 

@@ -5,6 +5,7 @@ import logging
 
 import torch
 
+from tercet_worker.engine import trial
 from tercet_worker.engine.messages import Finish, Request, Sampling, Update
 from tercet_worker.engine.pooling_runner import PoolingRunner
 from tercet_worker.engine.runner import Launched, Runner
@@ -47,7 +48,15 @@ class Engine:
         return self.scheduler.idle and not self._updates
 
     def warm_up(self) -> None:
-        """Run a prompt and a token while nothing is cached, so that no request pays for lazy set-up."""
+        """Call it while nothing is cached, so that no request pays for lazy set-up. Only a GPU has much of that."""
+        self._run_smallest_steps()
+        if self._overlap or self.model.kernels.device.type == "cuda":
+            self.run_largest_steps()
+
+    def run_largest_steps(self) -> None:
+        trial.run(self._runner, self.model, self.scheduler.config)
+
+    def _run_smallest_steps(self) -> None:
         config = self.scheduler.config
         length = max(1, min(config.block_size, config.max_num_batched_tokens, config.context_len) - 1)
         sequence = Sequence(Request(0, [0] * length, Sampling(max_tokens=1, temperature=1.0, logprobs=1)), (0, 0, 0))
@@ -136,5 +145,5 @@ class Engine:
         culprit = chunks[len(results)].sequence.request.id
         self.scheduler.abort(culprit)
         self.scheduler.restart()
-        self.warm_up()  # if this raises too, the device is at fault, and the worker must die to be replaced
+        self._run_smallest_steps()  # if this raises too, the device is at fault, and the worker must die to be replaced
         self.refuse(culprit, "the model failed on this sequence")

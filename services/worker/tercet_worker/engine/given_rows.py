@@ -9,7 +9,7 @@ from torch import Tensor
 from tercet_worker.engine.messages import Request, Tile
 from tercet_worker.models.base import CausalModel
 
-_TILES_KEPT = 32
+TILES_KEPT = 32
 """Enough that a tile which a chunk's edge has cut is not encoded twice. Beyond that, the prefix cache does the work."""
 
 
@@ -38,7 +38,7 @@ class GivenRows:
             assert vision is not None
             pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8)
             self._encoded[key] = vision(self._model.kernels.upload(pixels.view(vision.tile_size, vision.tile_size, 3)))
-            if len(self._encoded) > _TILES_KEPT:
+            if len(self._encoded) > TILES_KEPT:
                 self._encoded.popitem(last=False)
         self._encoded.move_to_end(key)
         return self._encoded[key]

@@ -11,6 +11,7 @@ from tercet_worker.engine.messages import Request
 from tercet_worker.engine.runner import Runner
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence, Supposed
+from tercet_worker.engine.speculation.costs import AttentionCost
 from tercet_worker.engine.speculation.guesser import Guesser, Track
 
 _BENEFIT_OF_THE_DOUBT, _FIRST_RETRY_TOKENS = 6, 16
@@ -26,8 +27,8 @@ class _DraftTrack(Track):
 
 
 class Draft(Guesser):
-    def __init__(self, runner: Runner, config: SchedulerConfig, cost: float) -> None:
-        self._runner, self._config, self.cost = runner, config, cost
+    def __init__(self, runner: Runner, config: SchedulerConfig, cost: float, attention: AttentionCost) -> None:
+        self._runner, self._config, self.cost, self.attention = runner, config, cost, attention
         self._content: dict[int, bytes] = {}  # the hashes of the full blocks that this model has computed too
 
     def chance(self, sequence: Sequence) -> float:

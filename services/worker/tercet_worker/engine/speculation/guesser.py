@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import abc
 
 from tercet_worker.engine.sequence import Sequence
+from tercet_worker.engine.speculation.costs import AttentionCost
 
 
 class Track:
@@ -34,6 +35,8 @@ class Track:
 class Guesser(ABC):
     cost: float = 0.0
     """Of making one guess, in steps of the model."""
+    attention = AttentionCost()
+    """What a long context adds to that."""
 
     @abstractmethod
     def chance(self, sequence: Sequence) -> float:

@@ -1,0 +1,32 @@
+"""What a step's parts cost, in units of the time that it takes to read the weights."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """A step takes a fixed time, to read the weights, and some more for each row."""
+
+    rows_per_step: float  # so many rows cost as much again as the fixed time
+    margin: float  # what speculating at all costs, in tokens
+    # For each token that a row attends to, what one value of a query and one of a key cost, in weights read.
+    query_weight: float = 0.0
+    key_weight: float = 0.0
+
+
+CPU_COSTS, CPU_INT8_COSTS = Costs(6, 0.1, 0.5, 0.5), Costs(3, 0.1, 1, 1)
+# A step with guesses cannot overlap its neighbours. Attention there costs only the reading of keys and values.
+GPU_COSTS = Costs(100, 0.3, 0, 2)
+
+
+class AttentionCost:
+    """Of one row. Each row reads the context for itself, so on a long one a guess costs nearly a whole step."""
+
+    def __init__(self, per_token: float = 0.0, windows: Iterable[int] = ()) -> None:
+        """`per_token` is for one layer. `windows` has how many tokens each layer sees, or 0 for all."""
+        self._layers = [(window, count * per_token) for window, count in Counter(windows).items()]
+
+    def __call__(self, length: int) -> float:
+        return sum(cost * min(length, window or length) for window, cost in self._layers)

@@ -1,0 +1,77 @@
+"""The largest steps that a configuration allows, with all that a request can bring.
+
+On a GPU they show how much memory to leave beside the cache, and they compile every kernel before a request needs it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from tercet.errors import StartupError
+from tercet_worker.engine.given_rows import TILES_KEPT
+from tercet_worker.engine.messages import Adapter, Embeds, Images, Pooling, Request, Sampling, Tile
+from tercet_worker.engine.pooling_runner import PoolingRunner
+from tercet_worker.engine.runner import Runner
+from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.engine.sequence import Chunk, Sequence
+from tercet_worker.models.base import CausalModel, Model
+
+_TOP_LOGPROBS = 20  # the default of --max-logprobs
+_SAMPLING = Sampling(
+    max_tokens=1,
+    min_tokens=1,
+    temperature=1.0,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    stop_token_ids=frozenset({1}),
+    logit_bias={0: 1.0},
+    allowed_token_ids=[0, 1],
+    logprobs=_TOP_LOGPROBS,
+)
+
+
+def run(runner: Runner | PoolingRunner, model: Model, config: SchedulerConfig) -> None:
+    """Nothing may be cached yet: every sequence writes all its keys to block 0."""
+    try:
+        for requests in _steps(model, config):
+            chunks = [_whole(request, config.block_size) for request in requests]
+            runner.finish(chunks, runner.forward(chunks)).results()
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "The largest step does not fit in the device's free memory; "
+            "lower --max-num-batched-tokens, --max-num-seqs or the size of the cache."
+        ) from None
+
+
+def _steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
+    lengths = _lengths(config)
+    if not isinstance(model, CausalModel):
+        yield [Request(0, [0] * length, Sampling(0), pooling=Pooling()) for length in lengths]
+        return
+    # Every slot is computed for every row, so one adapter costs as much as all.
+    request = Request(0, [0], _SAMPLING, adapter=Adapter("trial", {}) if config.max_adapters else None)
+    if vision := model.vision:  # first, since encoded tiles stay on the device
+        pixels = bytes(3 * vision.tile_size**2)
+        for number in range(TILES_KEPT + 1):
+            images = Images({0: Tile(pixels, bytes([number]))}, vision.rows_per_tile)
+            yield [replace(request, prompt_token_ids=[-1], images=images)]
+    scoring = replace(_SAMPLING, prompt_logprobs=_TOP_LOGPROBS)
+    yield [replace(request, prompt_token_ids=[0] * length, sampling=scoring) for length in lengths]
+    naming, embeds = replace(_SAMPLING, logprob_token_ids=[0]), Embeds(bytearray(4 * model.hidden_size), b"")
+    yield [replace(request, prompt_token_ids=[-1] * length, sampling=naming, embeds=embeds) for length in lengths]
+
+
+def _lengths(config: SchedulerConfig) -> list[int]:
+    """As many sequences as a step takes, with the rest of its tokens in as few of them as can hold them."""
+    lengths, spare = [], config.max_num_batched_tokens - config.max_running
+    for _ in range(config.max_running):
+        lengths.append(min(1 + spare, config.context_len))
+        spare -= lengths[-1] - 1
+    return sorted(lengths)
+
+
+def _whole(request: Request, block_size: int) -> Chunk:
+    sequence = Sequence(request, (0, 0, 0))
+    sequence.blocks.extend([0] * -(-sequence.length // block_size))
+    return Chunk(sequence, 0, sequence.length, samples=request.pooling is None)
