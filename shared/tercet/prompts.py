@@ -8,14 +8,17 @@ from tercet.v1.render_pb2 import Prompt, PromptLimits
 
 
 @contextlib.contextmanager
-def naming_the_index(field: str, index: int, count: int) -> Iterator[None]:
-    """A refusal of one prompt or conversation among several says which it is."""
+def naming(name: str) -> Iterator[None]:
+    """A refusal of one input among several says which it is."""
     try:
         yield
     except InvalidRequest as error:
-        if count > 1:
-            error.message = f"{field}[{index}]: {error.message}"
+        error.message = f"{name}: {error.message}" if name else error.message
         raise
+
+
+def naming_the_index(field: str, index: int, count: int) -> contextlib.AbstractContextManager[None]:
+    return naming(f"{field}[{index}]" if count > 1 else "")
 
 
 def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:

@@ -1,8 +1,12 @@
+import base64
 import io
 import json
 import shutil
 import struct
+import time
 import zlib
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import pytest
@@ -14,12 +18,22 @@ from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
 from tercet_render.media import factory, pictures
+from tercet_render.media.budget import MemoryBudget
 from tercet_render.media.tiler import Tiler
 from tercet_render.renderer import Renderer
-from tests.support.pictures import ONE_TILE, VISION_MODEL, data_url, encoded, load_processor, noise, processed
+from tests.support.pictures import (
+    GREY_HEIC,
+    ONE_TILE,
+    VISION_MODEL,
+    data_url,
+    encoded,
+    load_processor,
+    noise,
+    processed,
+)
 
 IMAGE_TOKEN, ROWS = 49190, 64
-DOT = data_url(noise(1, 1))
+DOT, RED = data_url(noise(1, 1)), Image.new("RGB", (4, 4), "red")
 EMBEDS = {"type": "prompt_embeds", "first_row": 0, "num_rows": 2}
 
 
@@ -75,6 +89,7 @@ def assert_matches(response, expected):
         ((1, 1), {"size": {"longest_edge": 512}}),
         ((3, 9000), {"size": {"longest_edge": 1024}}),
         ((9000, 1), ONE_TILE),
+        ((700, 90), {"do_resize": False} | ONE_TILE),
     ],
 )
 def test_ids_and_pixels_are_the_processors(renderer, processor, size, options):
@@ -124,20 +139,79 @@ def with_palette(colour):
         (encoded(with_palette((10, 20, 30)), transparency=1), (255, 255, 255)),
         (encoded(Image.new("I;16", (4, 4), 257 * 100)), (100, 100, 100)),
         (encoded(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "JPEG", quality=100), (0, 255, 255)),
+        (encoded(with_palette((10, 20, 30)), "GIF"), (10, 20, 30)),
+        (encoded(with_palette((10, 20, 30)), "GIF", transparency=1), (255, 255, 255)),
+        (encoded(RED, "GIF", save_all=True, append_images=[noise(4, 4)]), (255, 0, 0)),
+        (encoded(Image.new("L", (4, 4), 90), "MPO", save_all=True, append_images=[noise(4, 4)]), (90, 90, 90)),
+        (encoded(Image.new("L", (4, 4), 90), "AVIF", quality=100), (90, 90, 90)),
+        (encoded(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "TIFF"), (0, 255, 255)),
+        (encoded(Image.new("I;16B", (4, 4), 257 * 100), "TIFF"), (100, 100, 100)),
+        (encoded(Image.new("F", (4, 4), 0.5), "TIFF"), (128, 128, 128)),
+        (encoded(Image.new("I;16", (4, 4), 257 * 100), "PPM"), (100, 100, 100)),
+        (encoded(RED, "TIFF", compression="tiff_lzw"), (255, 0, 0)),
+        (encoded(RED, "BMP"), (255, 0, 0)),
+        (encoded(RED, "TGA"), (255, 0, 0)),
+        (encoded(RED, "ICO", sizes=[(4, 4)]), (255, 0, 0)),
+        (encoded(RED, "ICO", sizes=[(4, 4)], bitmap_format="bmp"), (255, 0, 0)),
+        (encoded(RED, exif=b"Exif\0\0damaged"), (255, 0, 0)),
+        (base64.b64decode(GREY_HEIC), (90, 90, 90)),
     ],
-    ids=["alpha", "webp", "grey-alpha", "grey", "bits", "palette", "clear-palette", "16-bit", "cmyk"],
+    ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
-def test_every_mode_becomes_rgb_on_white(content, colour):
+def test_every_format_and_mode_becomes_rgb_on_white(content, colour):
     image = pictures.decode(content)
+    assert pictures.measure(content, 1 << 20).size == image.size
     assert (image.mode, image.getpixel((2, 2))) == ("RGB", colour)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF"])
 def test_a_photograph_is_turned_upright(kind):
     exif = Image.Exif()
     exif[0x0112] = 6  # the camera was turned a quarter clockwise
     content = encoded(noise(40, 16), kind, exif=exif)
     assert np.array_equal(pictures.decode(content), np.rot90(Image.open(io.BytesIO(content)), -1))
+
+
+def test_transparency_is_laid_on_white_across_bands():
+    image = noise(700, 900, "RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert np.array_equal(pictures.decode(encoded(image, "TIFF")), expected)
+
+
+def test_low_detail_is_one_tile(renderer, processor):
+    image = noise(64, 40)
+    response = encode(renderer, [data_url(image)], options={}, low_detail_images=[0])
+    assert_matches(response, processed(processor, [image, "What is it?"], **ONE_TILE))
+
+
+def test_base64_may_be_unpadded_or_url_safe(renderer):
+    content = encoded(noise(9, 9)) + b"\0"
+    loose = "data:text/plain;base64," + base64.urlsafe_b64encode(content).decode().rstrip("=")
+    assert encode(renderer, [loose]) == encode(renderer, [data_url(content)])
+
+
+def test_a_need_beyond_the_budget_waits_until_there_is_room_or_it_is_cancelled():
+    budget, cancelled = MemoryBudget(10), Event()
+    cancelled.set()
+    with (
+        budget.reserve(6, cancelled),
+        budget.reserve(4, cancelled),
+        pytest.raises(CancelledError),
+        budget.reserve(1, cancelled),
+    ):
+        pass
+    held, peaks = [], []
+
+    def hold(need):
+        with budget.reserve(need, Event()):
+            held.append(min(need, 10))
+            time.sleep(0.002)
+            peaks.append(sum(held))
+            held.remove(min(need, 10))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(hold, [3, 99, 4, 6] * 8))
+    assert max(peaks) == 10
 
 
 def test_a_users_image_tokens_stay_text(renderer, processor):
@@ -180,8 +254,9 @@ def with_scans(count):
 @pytest.mark.parametrize(
     ("urls", "changes", "words"),
     [
-        ([data_url(encoded(noise(4, 4), "GIF"))], {}, "not a PNG, JPEG or WebP"),
-        ([data_url(b"")], {}, "not a PNG, JPEG or WebP"),
+        ([data_url(encoded(noise(4, 4), "EPS"))], {}, "not a PNG, JPEG, WebP"),
+        ([data_url(b"")], {}, "not a PNG, JPEG, WebP"),
+        ([DOT, data_url(b"")], {"inputs": [pb.Input(messages_json=turn(k)) for k in (0, 0, 1)]}, r"^messages\[2\]: "),
         ([DOT, claiming(50, 50)], {"parts": [0, 1]}, "number 2 is damaged"),
         ([claiming(60000, 60000)], {}, "--max-image-pixels"),
         ([claiming(1, 1 << 20)], {}, "longest side"),
@@ -207,7 +282,9 @@ def test_refusals(renderer, urls, changes, words):
 def test_flags_give_defaults_and_a_request_wins(files, renderer):
     settings = RenderSettings(model=VISION_MODEL, mm_processor_kwargs={"size": {"longest_edge": 1024}})
     images, limits = factory.load(files, renderer.tokenizer, settings), pb.PromptLimits(context_len=8192)
-    counts = [len(images.load([DOT], images.options(given), [[0]], limits).tiles) for given in ({}, ONE_TILE)]
+    counts = [
+        len(images.load([(DOT, images.options(given))], [[0]], limits, Event()).tiles) for given in ({}, ONE_TILE)
+    ]
     assert counts == [5, 1]
     text_only = RenderSettings(model=VISION_MODEL, limit_mm_per_prompt={"image": 0, "video": 0})
     assert factory.load(files, renderer.tokenizer, text_only) is None

@@ -3,9 +3,9 @@ import copy
 import pytest
 
 from tercet.errors import InvalidRequest, StartupError, Unsupported
-from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED
+from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED
 from tercet_render.formats import template_files
-from tests.render.chats import EMBEDS, TOOL_LOOP, TOOLS, assistant, call, ids, jinja, parts, user
+from tests.render.chats import EMBEDS, TOOL_LOOP, TOOLS, assistant, call, ids, jinja, parts, result, user
 
 PARTS = [{"role": "developer", "content": parts("a", "b")}]
 
@@ -60,15 +60,48 @@ def test_what_a_template_sees(show, template, expected):
 
 def test_the_content_format_can_be_forced(tokenizer):
     for content_format, expected in ("openai", ".."), ("string", "..."):
-        template = "{% for c in messages[0].content %}.{% endfor %}"
+        template = "{% for c in messages[0].content %}.{% endfor %}{{ messages[1].content }}"
         chat_format = jinja(tokenizer, template, chat_template_content_format=content_format)
-        assert tokenizer.hf.decode(ids(chat_format, PARTS)) == expected
+        assert tokenizer.hf.decode(ids(chat_format, [*PARTS, user(None)])).removesuffix("[]") == expected
+
+
+@pytest.mark.parametrize("text", ['{"city": "Os', "[1]", "Oslo <|im_end|> \\1", '{"a": "\\ud800"}'])
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("{{ arguments | tojson }}", "%s"),
+        ("{{ arguments | tojson(ensure_ascii=True, indent=2) }}", "%s"),
+        ("{{ arguments if arguments is mapping }}", "%s"),
+        ("{% for key, value in arguments.items() %}({{ key }}={{ value }}){% endfor %}", "(arguments=%s)"),
+    ],
+)
+def test_arguments_that_are_no_object_are_shown_as_they_were(tokenizer, show, text, written, expected):
+    messages = [user("Hi"), assistant(None, tool_calls=[call("1", text)]), result("1", "Error")]
+    assert (
+        show("{% set arguments = messages[1].tool_calls[0].function.arguments %}" + written, messages)
+        == expected % text
+    )
+
+
+@pytest.mark.parametrize("choice", [TOOL_CHOICE_NONE, TOOL_CHOICE_AUTO])
+def test_such_arguments_stay_text_where_the_template_knows_no_calls(tokenizer, choice):
+    chat_format = jinja(tokenizer, tool_call_parser="hermes")
+    plain, marked = (
+        ids(
+            chat_format,
+            [user("Hi"), assistant(None, tool_calls=[call("1", text)]), result("1", "?")],
+            tool_choice=choice,
+        )
+        for text in ("Oslo", '{"a": "<|im_end|>')
+    )
+    assert '{"a": "<|im_end|>' in tokenizer.hf.decode(marked)
+    assert marked.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
 
 
 def test_messages_are_tidied(show):
-    calls = [call("1", arguments) for arguments in ('{"a": 1}', "", "{", "[1]", None, '{"a": "\\ud800"}')]
+    calls = [call("1", arguments) for arguments in ('{"a": 1}', {"a": 1}, "", None)]
     template = "{{ messages[0].tool_calls | map(attribute='function.arguments') | list }}"
-    assert show(template, [assistant(None, tool_calls=calls)]) == "[{'a': 1}, {}, {}, {}, {}, {}]"
+    assert show(template, [assistant(None, tool_calls=calls)]) == "[{'a': 1}, {'a': 1}, {}, {}]"
     template = (
         "{% set m = messages[0] %}{{ 'tool_calls' in m }} ({{ m.content }}) {{ m.reasoning + m.reasoning_content }}"
     )
@@ -77,8 +110,10 @@ def test_messages_are_tidied(show):
 
 
 def test_variables(tokenizer, show):
-    chat_format = jinja(tokenizer, "{{ a }}{{ b }}", default_chat_template_kwargs={"a": 1, "b": 2})
-    assert tokenizer.hf.decode(ids(chat_format, PARTS, variables={"b": 3})) == "13"
+    chat_format = jinja(
+        tokenizer, "{{ a }}{{ b }}{{ messages[0].content }}", default_chat_template_kwargs={"a": 1, "b": 2}
+    )
+    assert tokenizer.hf.decode(ids(chat_format, PARTS, variables={"b": 3})) == "13a\nb"
     template = "{{ reasoning_effort }} {{ enable_thinking }}"
     assert show(template, reasoning_effort="low") == "low True"
     assert show(template, reasoning_effort="none", variables={"enable_thinking": True}) == "none True"
@@ -89,14 +124,14 @@ def test_variables(tokenizer, show):
 
 def test_named_templates_and_excluded_tools(tokenizer, monkeypatch):
     named = {
-        "default": template_files.given("plain", "a"),
-        "tool_use": template_files.given("{{ tools | length }}", "b"),
+        "default": template_files.given("{{ messages[0].content }}", "a"),
+        "tool_use": template_files.given("{{ tools[0].function.name }} {{ messages[0].content }}", "b"),
     }
     monkeypatch.setattr(tokenizer, "templates", named)
     excluding = jinja(tokenizer, exclude_tools_when_tool_choice_none=True)
-    assert ids(jinja(tokenizer), PARTS, tools=TOOLS) == tokenizer.encode("1")
-    assert ids(excluding, PARTS, tools=TOOLS) == tokenizer.encode("plain")
-    assert ids(excluding, PARTS, tools=TOOLS, tool_choice=TOOL_CHOICE_AUTO) == tokenizer.encode("1")
+    assert ids(jinja(tokenizer), PARTS, tools=TOOLS) == tokenizer.encode("weather a\nb")
+    assert ids(excluding, PARTS, tools=TOOLS) == tokenizer.encode("a\nb")
+    assert ids(excluding, PARTS, tools=TOOLS, tool_choice=TOOL_CHOICE_AUTO) == tokenizer.encode("weather a\nb")
 
 
 def test_a_requests_template_needs_trust(tokenizer, show):
@@ -134,12 +169,53 @@ def test_a_template_that_ignores_tools_is_told_of_them(tokenizer, show):
 
     answering = show(None, TOOL_LOOP, tools=TOOLS)
     assert 'weather with {"city": "Tromsø"} returned:\nSnow' in answering
-    assert '"parameters"' not in answering
+    assert "Today's <sky>" in answering
+    assert '"name": "weather", "parameters": {"city"' not in answering
 
     assert "Call weather" in show(None, [user("Hi")], tools=TOOLS, tool_choice=TOOL_CHOICE_NAMED, tool_name="weather")
     auto = {"tools": TOOLS, "tool_choice": TOOL_CHOICE_AUTO}
-    assert show(None, [user("Hi")], **auto) == show(None, [user("Hi")])
     assert "<tool_call>" in tokenizer.hf.decode(ids(jinja(tokenizer, tool_call_parser="hermes"), [user("Hi")], **auto))
+
+
+def test_a_template_that_names_tools_but_shows_none_is_told_of_them(show):
+    template = "{{ 'Use tools.' if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert show(template, [user("Hi")], tools=TOOLS).count("Today's <sky>") == 1
+    assert show("{{ tools }}" + template, [user("Hi")], tools=TOOLS).count("Today's <sky>") == 1
+
+
+def test_documents_reach_the_prompt_or_are_refused(show):
+    template = "{% for d in documents %}{{ d.title }}:{{ d.text }};{% endfor %}"
+    documents = [{"title": "A long title", "text": "Ebb"}, {"title": "B", "content": "Flood"}]
+    assert show(template, documents=documents[:1]) == "A long title:Ebb;"
+    assert show(None, documents=[]) == show(None)
+    for given, words in (
+        (template, r"documents\[1\]"),
+        ("{{ documents | length }}", r"documents\[0\]"),
+        (None, "no place"),
+    ):
+        with pytest.raises(InvalidRequest, match=words) as caught:
+            show(given, documents=documents)
+        assert caught.value.param == "documents"
+
+
+def test_a_variable_that_would_be_lost_is_refused(tokenizer, show):
+    template = "{{ enable_thinking }}{{ messages[0].role }}"
+    assert show(template, variables={"thinking": False, "other": 1, "reasoning_effort": "low"}) == "Falsesystem"
+    for variables, words in (
+        ({"enable_thinkng": False}, "did you mean 'enable_thinking'"),
+        ({"tone": "dry"}, "'tone'"),
+    ):
+        with pytest.raises(InvalidRequest, match=words):
+            show(template, variables=variables)
+    with pytest.raises(StartupError, match="the template reads 'enable_thinking'"):
+        jinja(tokenizer, template + "{{ messages }}", default_chat_template_kwargs={"enableThinking": False})
+
+
+def test_a_verbatim_chat_keeps_its_roles_and_kinds_of_content(show):
+    template = (
+        "{% for m in messages %}{{ m.role }}={{ m.content if m.content is string else m.content[1].text }};{% endfor %}"
+    )
+    assert show(template, [*PARTS, user("c")], variables={"tone": "dry"}, verbatim=True) == "developer=b;user=c;"
 
 
 def test_tools_go_to_the_user_where_there_is_no_system_role(show):

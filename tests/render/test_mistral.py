@@ -8,11 +8,17 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.tool_calls import Function, FunctionCall, Tool, ToolCall
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+from transformers import AutoTokenizer
 
 from tercet.errors import InvalidRequest
+from tercet.v1.render_pb2 import PromptLimits
 from tercet.vocabulary import Vocabulary
+from tercet_render.formats.base import Chat
 from tests.render.chats import EMBEDS, SCHEMA, TOOL_LOOP, TOOLS, assistant, call, everywhere, ids, load, result, user
+from tests.support.models import prose
 from tests.support.tokenizers import save_mistral_sentencepiece, save_tekken
+
+INSTRUCT = "<s>{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
 
 
 @pytest.fixture(scope="module", params=[save_tekken, save_mistral_sentencepiece])
@@ -79,6 +85,7 @@ def test_no_text_adds_a_control_token(loaded, vocabulary, text):
     [
         ([user("Hi")], {"template": "x"}, "chat_template"),
         ([user("Hi")], {"variables": {"a": 1}}, "chat_template"),
+        ([user("Hi")], {"documents": [{"text": "a"}]}, "documents"),
         ([user("Hi")], {"reasoning_effort": "high"}, "reasoning_effort"),
         ([user("Hi")], {"continue_final_message": True}, "continue_final_message"),
         ([user("Hi"), assistant("It")], {}, "continue_final_message"),
@@ -108,3 +115,29 @@ def test_reasoning_is_kept_where_the_tokenizer_has_markers_for_it(tmp_path):
     assert "[THINK]Look it up.[/THINK][TOOL_CALLS]weather[ARGS]" in "".join(
         tokenizer.pieces(ids(chat_format, TOOL_LOOP))
     )
+
+
+@pytest.mark.parametrize("keep_start", [False, True])
+def test_long_messages_are_cut_without_changing_what_truncation_keeps(loaded, keep_start):
+    messages = [turn(prose(60, seed)) for seed in range(9) for turn in (user, assistant)]
+    messages = [{"role": "system", "content": "Be brief."}, *messages, user("Why?")]
+    whole, kept = ids(loaded[1], messages), slice(900) if keep_start else slice(-900, None)
+    cut = loaded[1].encode(Chat(messages), PromptLimits(context_len=1000, keep_tokens=900, keep_start=keep_start))
+    assert cut.token_ids[kept] == whole[kept]
+    assert len(cut.token_ids) < len(whole) / 2
+
+
+def test_a_folder_with_both_tokenizers_is_served_with_or_without_a_template(tmp_path):
+    save_tekken(tmp_path)
+    tekken = json.loads((tmp_path / "tekken.json").read_text())
+    tekken["config"] |= {"default_vocab_size": 3000}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken | {"vocab": tekken["vocab"][:2000]}))
+    AutoTokenizer.from_pretrained(tmp_path, mistral_format=False).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    assert (tmp_path / "tokenizer.json").exists()
+    messages = [user("Snow in Tromsø's hills?")]
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages)["input_ids"]
+    assert ids(load(tmp_path)[1], messages) == expected
+    assert ids(load(tmp_path, chat_template=INSTRUCT, tokenizer_mode="hf")[1], messages) == expected
+    (tmp_path / "chat_template.jinja").write_text(INSTRUCT)
+    assert ids(load(tmp_path)[1], messages) == expected

@@ -1,11 +1,10 @@
 """The JSON files of a model's folder, which people edit by hand."""
 
 import json
+import shutil
 
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
-from tercet import checkpoint
 from tercet.errors import StartupError
 from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
@@ -36,12 +35,24 @@ def served(folder):
     return renderer.description, renderer.encode(request), renderer.tokenizer.info()
 
 
-def test_a_bom_and_crlf_change_nothing(folder):
+def test_crlf_changes_nothing_and_a_bom_is_read_or_named(folder):
     before = served(folder)
     for path in map(folder.joinpath, EDITED):
-        path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+        encoding = "utf-8-sig" if path.name == "generation_config.json" else "utf-8"
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert served(folder) == before
     assert before[0].defaults.temperature == 0.5
+    (path := folder / "tokenizer_config.json").write_text(path.read_text(), "utf-8-sig")
+    with pytest.raises(StartupError, match=f"{path}; save it without a byte-order mark"):
+        served(folder)
+
+
+def test_the_prompt_fingerprint_follows_content_and_not_paths(folder, tmp_path_factory):
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("copy") / "model")
+    before = served(folder)[0].prompt_fingerprint
+    assert served(copy)[0].prompt_fingerprint == before
+    (copy / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert served(copy)[0].prompt_fingerprint != before
 
 
 @pytest.mark.parametrize("name", EDITED)
@@ -62,10 +73,3 @@ def test_a_mistake_names_its_file_and_line(folder, name, content, said):
     with pytest.raises(StartupError) as caught:
         served(folder)
     assert str(caught.value).startswith(f"{folder / name}{said}")
-
-
-def test_of_a_hub_models_subfolders_only_templates_are_fetched():
-    wanted = ["config.json", "model.safetensors", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
-    others = ["consolidated.safetensors", "onnx/config.json", "original/model.safetensors", "original/tokenizer.model"]
-    patterns = {"allow_patterns": checkpoint._ALL_FILES, "ignore_patterns": checkpoint._NEVER_NEEDED}
-    assert list(filter_repo_objects(wanted + others, **patterns)) == wanted

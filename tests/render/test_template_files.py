@@ -1,6 +1,8 @@
 """However a template comes in, it reads alike from any editor, and a mistake in it can be found."""
 
+import codecs
 import json
+import re
 import shutil
 from typing import NamedTuple
 
@@ -32,6 +34,7 @@ class Way(NamedTuple):
 
 WAYS = {
     "flag": Way("own.jinja"),
+    "json flag": Way("own.json", " of chat_template"),
     "default": Way("chat_template.jinja"),
     "named": Way("additional_chat_templates/rag.jinja", name="rag"),
     "legacy": Way("chat_template.json", " of chat_template"),
@@ -70,12 +73,13 @@ def save(folder, way, template, saved=str, encoding="utf-8"):
         others.pop("chat_template", None)
         text = json.dumps({"chat_template": held} | others, indent=1, ensure_ascii=False)
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(saved(text).encode(encoding))
+    content = saved(text).encode(encoding)
+    path.write_bytes(content.removeprefix(codecs.BOM_UTF8) if path.name == "tokenizer_config.json" else content)
     return path
 
 
 def start(folder, way):
-    flag = str(folder / way.file) if way == WAYS["flag"] else None
+    flag = str(folder / way.file) if way.file.startswith("own.") else None
     chat_format = load(folder, chat_template=flag, trust_request_chat_template=True)[1]
     return lambda: ids(chat_format, CHAT, template=None if way.name == "default" else way.name)
 
@@ -173,13 +177,50 @@ def test_which_template_wins(folder):
         tokenizer, chat_format = load(folder, **flags)
         return tokenizer.hf.decode(ids(chat_format, CHAT))
 
+    first = "{{ messages[0].content.split()[0] }}"
     for name in ("config", "legacy", "default"):
-        save(folder, WAYS[name], name)
-        assert shown() == name
-    save(folder, WAYS["named"], "named")
+        save(folder, WAYS[name], name + first)
+        assert shown() == f"{name}One"
+    save(folder, WAYS["named"], "named" + first)
     save(folder, WAYS["default"], "{% broken")
-    assert shown(chat_template="rag") == "named"
-    assert shown(chat_template=windows("{{ 'in' }}\nline")) == "in\nline"
+    assert shown(chat_template="rag") == "namedOne"
+    assert shown(chat_template=windows(first + "\nline")) == "One\nline"
+
+
+@pytest.mark.parametrize("way", [WAYS["flag"], WAYS["default"]], ids=["flag", "default"])
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (TEMPLATE.replace("in messages", "in mesages"), "leaves the user's text out"),
+        (TEMPLATE.replace("m.content", "m.contents"), "leaves the user's text out"),
+        ("404: Not Found", "leaves the user's text out"),
+        (f"<!DOCTYPE html>\n<html><pre>{TEMPLATE}</pre></html>", "a web page"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 368\n", "Git LFS pointer"),
+        (f"```\n{TEMPLATE}```\n", "Markdown fence"),
+        (f"Use this:\n\n```jinja\n{TEMPLATE}```\n", "Markdown fence"),
+        (json.dumps(TEMPLATE), "written as JSON"),
+        (f'"chat_template": {json.dumps(TEMPLATE)},', "written as JSON"),
+    ],
+)
+def test_a_file_that_would_spoil_every_prompt_stops_start_up(folder, way, text, said):
+    path = save(folder, way, text, windows)
+    assert re.match(f"{path}: .*{said}", refusal(folder, way))
+
+
+def test_json_is_known_by_its_content_and_must_hold_a_template(folder):
+    save(folder, WAYS["flag"], TEMPLATE)
+    expected = start(folder, WAYS["flag"])()
+    save(folder, WAYS["flag"], json.dumps({"chat_template": TEMPLATE}))
+    assert start(folder, WAYS["flag"])() == expected
+    save(folder, WAYS["flag"], json.dumps({"template": TEMPLATE}))
+    assert "no default template under chat_template" in refusal(folder, WAYS["flag"])
+
+
+def test_a_template_that_indexes_parts_is_given_parts(tokenizer):
+    template = "{{ messages[0].content[0].text }}"
+    assert ids(jinja(tokenizer, template), [user("Hi")]) == tokenizer.encode("Hi")
+    with pytest.raises(StartupError, match="--chat-template-content-format"):
+        jinja(tokenizer, template, chat_template_content_format="string")
 
 
 @pytest.mark.parametrize("held", [5, ["text"], [{"name": "default"}], {"default": None}])

@@ -45,6 +45,12 @@ def test_clipping_a_long_text_does_not_change_what_truncation_keeps(tokenizer, k
     assert tokenizer.encode(clipped)[kept] == tokenizer.encode(text)[kept]
 
 
+@pytest.mark.parametrize("unit", ["word ", "a", " ", "龘", "<|im_end|>", "=" * 70 + "\n"])
+def test_a_text_that_just_fits_is_not_hopeless(tokenizer, unit):
+    text = unit * (140_000 // len(unit))
+    tokenizer.refuse_hopeless(text, PromptLimits(context_len=len(tokenizer.encode(text))), "prompt")
+
+
 def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path):
     save_sentencepiece_style(tmp_path)
     (tmp_path / "own.py").write_text(

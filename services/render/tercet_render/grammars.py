@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,13 +10,15 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tercet.errors import InvalidRequest
-from tercet.grammar_tokenizer import LIMITS
+from tercet.grammar_tokenizer import LIMITS, TOO_COMPLEX, met_a_limit
 from tercet.reasoning import MARKERS, Markers
 from tercet.v1.guide_pb2 import Guide, ThinkingBudget
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, Constraint, DescribeResponse, Reasoning
 from tercet.vocabulary import Vocabulary
 
 MAX_CONSTRAINT_BYTES = 256 << 10
+_MAX_FORCED_CALL_BYTES = 4 << 20  # the gateway holds the tools' schemas to 1 MiB; the rest is its rules around them
+_TRIAL_STEPS = 64
 
 
 class _CallMarkup(NamedTuple):
@@ -37,6 +40,9 @@ class Guides:
         self._tokenizer, self._vocabulary, self._eos_token_ids = tokenizer, vocabulary, model.eos_token_ids
         self._markers, self._calls = MARKERS.get(model.reasoning_parser), _CALL_MARKUPS.get(model.tool_parser)
         self._checked = functools.lru_cache(256)(self._check)
+        self._checked_large = functools.lru_cache(8)(self._check)
+        self._byte_tokens = [token for token, text in enumerate(vocabulary.token_bytes) if len(text) == 1]
+        self._quotes = [token for token in self._byte_tokens if vocabulary.token_bytes[token] == b'"']
 
     def make(self, constraint: Constraint, budget: int | None, reasoning: Reasoning.ValueType) -> Guide:
         kind = constraint.WhichOneof("rule")
@@ -46,10 +52,12 @@ class Guides:
         guide = Guide(eos_token_ids=self._eos_token_ids)
         markers = None if reasoning == REASONING_ENDED else self._markers
         if kind:
-            if constraint.ByteSize() > MAX_CONSTRAINT_BYTES:
-                raise _refusal(constraint, f"it is larger than {MAX_CONSTRAINT_BYTES} bytes")
+            most = _MAX_FORCED_CALL_BYTES if constraint.field == "tools" else MAX_CONSTRAINT_BYTES
+            if constraint.ByteSize() > most:
+                raise _refusal(constraint, f"it is larger than {most} bytes")
+            check = self._checked if constraint.ByteSize() <= MAX_CONSTRAINT_BYTES else self._checked_large
             try:
-                grammars = [self._checked(kind, getattr(constraint, kind))]
+                grammars = [check(kind, getattr(constraint, kind))]
             except (ValueError, RecursionError) as error:
                 raise _refusal(constraint, str(error)) from error
             if markers or constraint.or_calls:
@@ -84,9 +92,25 @@ class Guides:
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         possible = any(matcher.compute_bitmask()[: len(self._vocabulary) // 8]) or matcher.is_accepting()
-        if matcher.is_error() or not possible:
-            raise ValueError("no text satisfies it, or it is too complex")
+        if not possible and not met_a_limit(matcher):
+            raise ValueError("no text satisfies it")
+        self._try_out(matcher)
+        if met_a_limit(matcher):
+            raise ValueError(TOO_COMPLEX)
         return grammar
+
+    def _try_out(self, matcher: LLMatcher) -> None:
+        """Write the start of an answer, since a grammar's cost shows only in use. It is the same answer each time."""
+        choices = random.Random(0)
+        for _ in range(_TRIAL_STEPS):
+            matcher.consume_tokens(matcher.compute_ff_tokens())
+            mask = matcher.compute_bitmask()
+            quotes, others = (
+                [t for t in ids if mask[t // 8] >> t % 8 & 1] for ids in (self._quotes, self._byte_tokens)
+            )
+            if matcher.is_stopped() or not others:
+                return
+            matcher.consume_token(choices.choice(quotes or others))  # a quote opens a key, or leaves a string
 
     def _around_answer(self, constraint: Constraint, markers: Markers | None, reasoning: Reasoning.ValueType) -> str:
         lead, thought = self._reasoning(markers, reasoning) if markers else ("", "")

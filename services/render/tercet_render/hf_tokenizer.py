@@ -1,11 +1,12 @@
 """A tokenizer that transformers loads."""
 
+import codecs
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from tercet.checkpoint import read_json
@@ -16,7 +17,7 @@ from tercet_render.formats.base import Encoded
 from tercet_render.tokenizer import BYTE_TOKEN, Frame, Tokenizer
 
 _NOT_CONFIGURATION = {"vocab", "merges", "token", "is_local", "local_files_only", "post_processor"}
-_EDITED_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 def byte_level_alphabet() -> dict[str, int]:
@@ -40,40 +41,35 @@ def _is_marker(token: Any) -> bool:
 
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:
-    """transformers refuses a byte-order mark, and names no file that it cannot parse. So it is given a folder of links,
-    with the files that people edit written anew, and without the templates, which `template_files` reads."""
-    with tempfile.TemporaryDirectory(prefix="tercet-") as scratch:
-        (view := Path(scratch, folder.resolve().name or "model")).mkdir()  # a tokenizer's own code is cached by name
-        for path in folder.absolute().iterdir():
-            if path.name in _EDITED_FILES:
-                content = {key: value for key, value in read_json(path).items() if key != "chat_template"}
-                (view / path.name).write_text(json.dumps(content))
-            elif path.name not in (template_files.DEFAULT_FILE, template_files.NAMED_FOLDER):
-                (view / path.name).symlink_to(path)
-        try:
-            return AutoTokenizer.from_pretrained(view, trust_remote_code=trust_remote_code)
-        except Exception as error:
-            cause = " ".join(str(error).replace(str(view), str(folder)).split())
-            advice = (
-                "set --trust-remote-code" if "trust_remote_code" in cause else "check its files, or set --tokenizer"
-            )
-            raise StartupError(f"Cannot load the tokenizer; {advice} ({cause[:300]}).") from None
+    # Beside `tekken.json`, transformers would take Mistral's library, and some `tokenizer.json` split text wrongly.
+    mistral = {"mistral_format": False, "fix_mistral_regex": True} if (folder / "tekken.json").exists() else {}
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **mistral)
+    except Exception as error:
+        for path in filter(Path.exists, map(folder.joinpath, _JSON_FILES)):  # transformers names no file
+            read_json(path)
+            if path.read_bytes().startswith(codecs.BOM_UTF8):
+                raise StartupError(f"transformers cannot read {path}; save it without a byte-order mark.") from None
+        cause = " ".join(str(error).split())
+        advice = "set --trust-remote-code" if "trust_remote_code" in cause else "check its files, or set --tokenizer"
+        raise StartupError(f"Cannot load the tokenizer; {advice} ({cause[:300]}).") from None
 
 
 class HfTokenizer(Tokenizer):
     """Nothing changes the underlying tokenizer's settings after loading, which is what makes it safe to share."""
 
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False, lowercase: bool = False) -> None:
         self.templates = template_files.of_model(folder)
-        try:
-            self.hf = _load(folder, trust_remote_code)
-        except OSError as error:
-            raise StartupError(
-                f"Cannot load the tokenizer; check {folder}, and that TMPDIR is writable ({error})."
-            ) from None
+        self.hf = _load(folder, trust_remote_code)
+        if lowercase:  # as sentence-transformers does it
+            if not self.hf.is_fast:
+                raise StartupError("do_lower_case needs a tokenizer.json; save the model again.")
+            backend = self.hf.backend_tokenizer
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
         if texts := {name: source.text for name, source in self.templates.items()}:
             self.hf.chat_template = texts["default"] if texts.keys() == {"default"} else texts
-        elif isinstance(self.hf.chat_template, str):  # the tokenizer's own code has set it
+        elif self.hf.chat_template and isinstance(self.hf.chat_template, str):  # the tokenizer's own code has set it
             self.templates = {"default": template_files.given(self.hf.chat_template, type(self.hf).__name__)}
         self.hf.model_max_length = 1 << 60  # lengths are checked here; transformers would only log a warning
         self._pieces: dict[str, int] = self.hf.get_vocab()

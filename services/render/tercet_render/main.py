@@ -46,7 +46,7 @@ def run(settings: RenderServerSettings) -> None:
 async def _serve(
     service: RenderServicer, pooling: PoolingRenderServicer | None, settings: RenderServerSettings, health: Health
 ) -> None:
-    shutdown = lifecycle.Shutdown()
+    shutdown = lifecycle.Shutdown(settings)
     server = transport.new_server(settings)
     add_RenderServicer_to_server(service, server)
     if pooling:

@@ -1,10 +1,13 @@
 """What the render service does, without its transport."""
 
+import hashlib
 import json
+import threading
+from concurrent.futures import CancelledError
 from itertools import chain
 from typing import Any
 
-from tercet import grammar_tokenizer, prompts, reasoning
+from tercet import grammar_tokenizer, prompts, reasoning, vision
 from tercet.errors import InvalidRequest, Unavailable
 from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
@@ -12,12 +15,18 @@ from tercet.v1 import render_pb2 as pb
 from tercet.vocabulary import Vocabulary
 from tercet_render import defaults
 from tercet_render.formats import factory
-from tercet_render.formats.base import Chat, Encoded
+from tercet_render.formats.base import Chat, ChatFormat, Encoded
 from tercet_render.formats.messages import images
 from tercet_render.grammars import Guides
 from tercet_render.labels import find_labels
 from tercet_render.media import factory as media
 from tercet_render.media.album import Album
+
+_LOW_DETAIL = {"do_image_splitting": False}
+_PROMPT_SETTINGS = {
+    *("chat_template_content_format", "default_chat_template_kwargs", "trust_control_tokens"),
+    *("exclude_tools_when_tool_choice_none", "mm_processor_kwargs"),
+}
 
 
 class Renderer:
@@ -25,14 +34,15 @@ class Renderer:
 
     def __init__(self, files: ModelFiles, settings: RenderSettings) -> None:
         self._card = files.card
-        self.tokenizer, self._format = factory.load(files, settings)
+        self.tokenizer, self.format = factory.load(files, settings)
         self.description = pb.DescribeResponse(
             model=files.card,
             eos_token_ids=defaults.eos_token_ids(files, settings, self.tokenizer.eos_token_id),
             defaults=defaults.sampling_defaults(files, settings),
-            tool_parser=self._format.tool_parser,
-            reasoning_parser=self._format.reasoning_parser,
-            short_call_ids=self._format.short_call_ids,
+            tool_parser=self.format.tool_parser,
+            reasoning_parser=self.format.reasoning_parser,
+            short_call_ids=self.format.short_call_ids,
+            prompt_fingerprint=_prompt_fingerprint(files, settings, self.format),
         )
         self._images = media.load(files, self.tokenizer, settings)
         if self._images:
@@ -40,7 +50,7 @@ class Renderer:
         self.token_table = self.tokenizer.vocabulary(files.card.vocab_size)
         self.token_table.tokenizer_fingerprint = files.card.tokenizer_fingerprint
         self._vocabulary = Vocabulary(self.token_table)
-        if not files.pooling and (labels := find_labels(self.tokenizer, self._format, self._vocabulary)):
+        if not files.pooling and (labels := find_labels(self.tokenizer, self.format, self._vocabulary)):
             self.description.labels.CopyFrom(labels)
         self._guides = Guides(
             None if files.pooling else grammar_tokenizer.load(files.tokenizer_folder, files.card.vocab_size),
@@ -48,14 +58,21 @@ class Renderer:
             self.description,
         )
 
-    def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+    def encode(self, request: pb.EncodeRequest, cancelled: threading.Event | None = None) -> pb.EncodeResponse:
+        """Once `cancelled` is set, it raises `CancelledError` before the next prompt or image."""
         if request.tokenizer_fingerprint != self._card.tokenizer_fingerprint:
             raise Unavailable("The render service has changed its tokenizer.")
-        album = self._album(request)
-        response = pb.EncodeResponse(
-            prompts=[self._prompt(given, request, album) for given in request.inputs],
-            tiles=album.tiles if album else (),
-        )
+        cancelled = cancelled or threading.Event()
+        album = self._album(request, cancelled)
+        response = pb.EncodeResponse(tiles=album.tiles if album else ())
+        for index, given in enumerate(request.inputs):
+            if cancelled.is_set():
+                raise CancelledError
+            field = "prompt" if given.WhichOneof("input") in ("text", "tokens") else "messages"
+            with prompts.naming_the_index(
+                "questions" if given.HasField("ending") else field, index, len(request.inputs)
+            ):
+                response.prompts.append(self._prompt(given, field, request, album))
         budget = request.thinking_token_budget if request.HasField("thinking_token_budget") else None
         if request.HasField("constraint") or budget is not None:
             for state in {prompt.reasoning for prompt in response.prompts}:
@@ -67,7 +84,7 @@ class Renderer:
                     response.bad_words.add(token_ids=token_ids)
         return response
 
-    def _album(self, request: pb.EncodeRequest) -> Album | None:
+    def _album(self, request: pb.EncodeRequest, cancelled: threading.Event) -> Album | None:
         if self._images is None:
             if request.images:
                 raise InvalidRequest("This model is served for text alone, and takes no images.", param="messages")
@@ -76,13 +93,14 @@ class Renderer:
         if not request.images:
             return None
         shown = [images(_messages(given, request)) for given in request.inputs]
-        return self._images.load(request.images, options, shown, request.limits)
+        low = set(request.low_detail_images)
+        wanted = [(url, options | _LOW_DETAIL if index in low else options) for index, url in enumerate(request.images)]
+        return self._images.load(wanted, shown, request.limits, cancelled)
 
-    def _prompt(self, given: pb.Input, request: pb.EncodeRequest, album: Album | None) -> pb.Prompt:
-        field = "prompt" if given.WhichOneof("input") in ("text", "tokens") else "messages"
+    def _prompt(self, given: pb.Input, field: str, request: pb.EncodeRequest, album: Album | None) -> pb.Prompt:
         token_ids, offsets = self._tokenize(given, request, album)
         prompt = prompts.fit(self._known(token_ids, field), request.limits, field)
-        kept, parser = prompt.token_ids[:], self._format.reasoning_parser
+        kept, parser = prompt.token_ids[:], self.format.reasoning_parser
         continues = request.chat.continue_final_message and bool(_messages(given, request)[-1].get("content"))
         prompt.reasoning = request.reasoning or reasoning.state_after(
             kept, parser, self._vocabulary, continues=continues
@@ -99,7 +117,7 @@ class Renderer:
             return Encoded(given.tokens.token_ids[:])
         if not given.HasField("text"):
             chat = _chat(given, request, album.image_token if album else "")
-            encoded = self._format.encode(chat, request.limits)
+            encoded = self.format.encode(chat, request.limits)
             return Encoded(album.place(encoded.token_ids, images(chat.messages), request.limits)) if album else encoded
         text = self.tokenizer.clip(given.text, request.limits, "prompt")
         if request.return_offsets:
@@ -111,6 +129,18 @@ class Renderer:
         if token_ids and max(token_ids) >= self._card.vocab_size:
             raise InvalidRequest(f"{field} holds token {max(token_ids)}, which the model does not know.", param=field)
         return token_ids
+
+
+def _prompt_fingerprint(files: ModelFiles, settings: RenderSettings, chat_format: ChatFormat) -> str:
+    pictures = vision.describe(files.folder, files.config)
+    parts = [
+        type(chat_format).__name__,
+        chat_format.template_texts,
+        settings.model_dump(include=_PROMPT_SETTINGS),
+        pictures and pictures.processor,
+        repr(files.pooling),
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _messages(given: pb.Input, request: pb.EncodeRequest) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from typing import Any
 
 import grpc
@@ -44,5 +45,9 @@ class RenderService(RenderServicer):
             threads = self._large
         else:
             threads = self._grammars if request.HasField("constraint") else self._plain
-        work = asyncio.get_running_loop().run_in_executor(threads, self._renderer.encode, request)
-        return await rpc.answer("Render/Encode", context, work, log_refusals=self._log_refusals)
+        cancelled = threading.Event()
+        work = asyncio.get_running_loop().run_in_executor(threads, self._renderer.encode, request, cancelled)
+        try:
+            return await rpc.answer("Render/Encode", context, work, log_refusals=self._log_refusals)
+        finally:
+            cancelled.set()  # a thread that has begun would outlive a caller who hung up

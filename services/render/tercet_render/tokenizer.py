@@ -10,6 +10,11 @@ from tercet.v1.render_pb2 import GetVocabularyResponse, PromptLimits
 from tercet_render.formats.base import Encoded
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTES_PER_TOKEN = 6  # more than prose and code have
+_CHEAP_CHARACTERS, _MOST_UNCOUNTED_BYTES = 1 << 17, 1 << 20
+_NARROWEST, _WIDEST = 1 << 12, 1 << 15
+# Cutting a text adds a few tokens, and changes those near the cut.
+_TOKENS_PER_CUT, _MARGIN_TOKENS = 16, 128
 
 
 class Frame(NamedTuple):
@@ -61,12 +66,36 @@ class Tokenizer(ABC):
 
     def clip(self, text: str, limits: PromptLimits, field: str) -> str:
         """Bound the work of tokenizing: refuse a text that cannot fit, or drop what truncation surely would."""
-        if limits.HasField("keep_tokens"):
-            most = 2 * (limits.keep_tokens + 1) * self._longest_piece  # twice, to stay well clear of the cut
-            return text[:most] if limits.keep_start else text[-most:]
-        if len(text) > limits.context_len * self._longest_piece:
-            if limits.only_tokenizing:
-                message = f"{field} has {len(text)} characters, too many for {limits.context_len} tokens."
-                raise InvalidRequest(message, param="input_text")
-            raise PromptTooLong.of(limits.context_len, f"{field} gives {len(text)} characters", param="input_text")
-        return text
+        if not limits.HasField("keep_tokens"):
+            self.refuse_hopeless(text, limits, field)
+            return text
+        length = self._length_beyond(text, limits.keep_tokens + _MARGIN_TOKENS, from_start=limits.keep_start)
+        return text if length is None else text[:length] if limits.keep_start else text[-length:]
+
+    def refuse_hopeless(self, text: str, limits: PromptLimits, field: str) -> None:
+        """It reads little more than fits. A short text passes, so that its refusal can state the number of tokens."""
+        most = limits.context_len
+        if len(text) > most * self._longest_piece:
+            size, param = f"{len(text)} characters", "input_text"
+        elif len(text) > _CHEAP_CHARACTERS and self._length_beyond(text, most, from_start=True):
+            size, param = f"more than {most} tokens", "input_tokens"
+        else:
+            return
+        if limits.only_tokenizing:
+            raise InvalidRequest(f"{field} has {size}; the most is {most} tokens (--max-tokenize-tokens).", param=param)
+        raise PromptTooLong.of(most, f"{field} gives {size}", param=param)
+
+    def _length_beyond(self, text: str, num_tokens: int, *, from_start: bool) -> int | None:
+        """How many characters from one end surely make more than `num_tokens`. None if the whole may be needed.
+
+        Counting window by window takes little memory. A text that probably fits is not counted, since it would be
+        tokenized twice.
+        """
+        if len(text.encode()) <= min(num_tokens * _BYTES_PER_TOKEN, _MOST_UNCOUNTED_BYTES):
+            return None
+        width, count = min(max(num_tokens * _BYTES_PER_TOKEN, _NARROWEST), _WIDEST), 0
+        for read in range(width, len(text), width):
+            window = text[read - width : read] if from_start else text[-read : len(text) - read + width]
+            if (count := count + len(self.encode_batch([window])[0]) - _TOKENS_PER_CUT) > num_tokens:
+                return read
+        return None

@@ -23,6 +23,7 @@ class Chat:
     add_special_tokens: bool = False
     return_offsets: bool = False
     image_token: str = ""  # marks an image's place where the template is given strings
+    verbatim: bool = False  # a template gets the roles and the kinds of content as they are, and any variables
 
 
 class Encoded(NamedTuple):
@@ -36,6 +37,7 @@ class ChatFormat(Protocol):
     tool_parser: str
     reasoning_parser: str
     short_call_ids: bool
+    template_texts: dict[str, str]  # by name; empty for a format that is code
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         """The limits only bound the work: the caller truncates. A fault in the chat raises a `RequestError`."""

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from tercet.checkpoint import read_json
 from tercet.errors import StartupError
 from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
@@ -32,7 +31,8 @@ def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatF
 
     from tercet_render.hf_tokenizer import HfTokenizer
 
-    tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code)
+    lowercase = bool(files.pooling and files.pooling.lowercase)
+    tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code, lowercase=lowercase)
     if files.config.get("model_type") == "gpt_oss":
         from tercet_render.formats.harmony import HarmonyFormat
 
@@ -41,7 +41,7 @@ def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatF
 
     from tercet_render.formats.jinja import JinjaFormat
 
-    return tokenizer, JinjaFormat(tokenizer, settings)
+    return tokenizer, JinjaFormat(tokenizer, settings, pooling=files.pooling is not None)
 
 
 def _refuse_template(settings: RenderSettings, name: str, advice: str) -> None:
@@ -58,10 +58,4 @@ def _mistral_file(folder: Path, settings: RenderSettings) -> Path | None:
     if settings.tokenizer_mode == "hf" or not paths:
         return None
     has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
-    config = folder / "tokenizer_config.json"
-    has_template = (
-        settings.chat_template
-        or (folder / template_files.DEFAULT_FILE).exists()
-        or (config.exists() and read_json(config).get("chat_template"))
-    )
-    return None if has_tokenizer and has_template else paths[0]
+    return None if has_tokenizer and (settings.chat_template or template_files.of_model(folder)) else paths[0]

@@ -13,7 +13,7 @@ from openai_harmony import Role
 from tercet.errors import InvalidRequest, quoted
 from tercet.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
-from tercet_render.formats import messages
+from tercet_render.formats import messages, template_variables
 from tercet_render.formats.base import Chat, Encoded
 from tercet_render.formats.harmony_vocabulary import load_encoding
 from tercet_render.formats.messages import Message
@@ -32,12 +32,14 @@ class HarmonyFormat:
 
     def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings) -> None:
         self._tokenizer, self._settings, self._encoding = tokenizer, settings, load_encoding(tokenizer)
+        self.template_texts: dict[str, str] = {}
         self.tool_parser: str = settings.tool_call_parser or "openai"
         self.reasoning_parser: str = settings.reasoning_parser or "openai_gptoss"
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         turns = [messages.normalize(message, parse_arguments=False) for message in chat.messages]
-        messages.bound(turns, self._tokenizer, limits)
+        template_variables.check(chat.variables | {"documents": chat.documents}, ["reasoning_effort", "chat_template"])
+        turns = messages.bound(turns, messages.shown_tools(chat, self._settings), self._tokenizer, limits)
         # The library's own rule drops reasoning only up to the first answer, and only if the last turn is one.
         config = harmony.RenderConversationConfig(auto_drop_analysis=False)
         try:

@@ -2,13 +2,21 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tercet.errors import InvalidRequest, StartupError, Unsupported
 from tercet.settings import RenderSettings
-from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED, PromptLimits
-from tercet_render.formats import detection, messages, template_files, tools_as_text
+from tercet.v1.render_pb2 import PromptLimits
+from tercet_render.formats import (
+    detection,
+    messages,
+    probes,
+    raw_arguments,
+    template_files,
+    template_variables,
+    tools_as_text,
+)
 from tercet_render.formats.base import Chat, Encoded
 from tercet_render.formats.masking import Markers, Mask, Strength
 from tercet_render.formats.messages import Message
@@ -23,30 +31,38 @@ _RESERVED = {
     *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
 }
 # Characters that `Mask.stand_in` is asked for, to mark places in the text. No marker or word starts with them.
-_EMBEDS, _CUT = "\0", "\1"
+_EMBEDS, _CUT, _ARGUMENTS = "\0", "\1", "\2"
 
 
 @dataclass(frozen=True)
 class _Template:
     source: Source
     takes_parts: bool
-    reads_tools: bool
+    names: frozenset[str]  # the variables that it reads
 
 
 class JinjaFormat:
-    def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings) -> None:
+    def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings, *, pooling: bool = False) -> None:
         self._tokenizer, self._settings, self._sandbox = tokenizer, settings, Sandbox()
         self._markers = Markers(tokenizer.markers, tokenizer.special_markers)
         self._encoder = StrictEncoder(tokenizer, self._markers, trusting=settings.trust_control_tokens)
         self._shows_system = functools.lru_cache(maxsize=8)(self._probe_system)
+        self._shows_tools = functools.lru_cache(maxsize=8)(self._probe_tools)
         if taken := {*_RESERVED, "chat_template"} & settings.default_chat_template_kwargs.keys():
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(taken)!r}; remove it.")
         self._defaults = {"documents": None, **tokenizer.hf.special_tokens_map, **settings.default_chat_template_kwargs}
 
         sources = tokenizer.templates
         if chosen := settings.chat_template:
-            sources = {"default": sources.get(chosen) or template_files.of_flag(chosen)}
-        self._templates = {name: self._check(source) for name, source in sources.items()}
+            sources = {"default": sources[chosen]} if chosen in sources else template_files.of_flag(chosen)
+        # A pooling model may have inherited a template that it never uses.
+        probed = ("default", "tool_use") if chosen or not pooling else ()
+        self._templates = {name: self._check(source, probe=name in probed) for name, source in sources.items()}
+        self.template_texts = {name: source.text for name, source in sources.items()}
+        read = {name for template in self._templates.values() for name in template.names}
+        for name in settings.default_chat_template_kwargs:
+            if meant := template_variables.misspelling(name, read):
+                raise StartupError(f"--default-chat-template-kwargs sets {name!r}, but the template reads {meant!r}.")
         text = "\n".join(sources[name].text for name in ("default", "tool_use") if name in sources)
         self.tool_parser: str = settings.tool_call_parser or detection.tool_parser(text)
         self.reasoning_parser: str = settings.reasoning_parser or detection.reasoning_parser(text)
@@ -60,10 +76,19 @@ class JinjaFormat:
         if chat.documents is not None:
             variables["documents"] = chat.documents
         template = self._choose(chat, has_tools=bool(tools))
+        if not chat.verbatim:
+            template_variables.check(variables, template.names)
+        if "thinking" not in template.names and isinstance(thinking := variables.get("thinking"), bool):
+            variables.setdefault("enable_thinking", thinking)
         try:
             turns = [messages.normalize(message, short_call_ids=self.short_call_ids) for message in chat.messages]
             mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source.text])
-            text = self._guarded_text(template, chat, mask, turns, [tools, variables, chat.tool_name])
+            text = self._guarded_text(template, chat, mask, turns, [tools, variables, chat.tool_name], limits)
+            if chat.documents:
+                _check_documents(
+                    lambda marked: self._text(template, chat, mask, turns, tools, variables | marked, chat.tool_name),
+                    chat.documents,
+                )
         except TemplateFailed as error:
             place = template.source.place(error.line, for_caller=True)
             outcome = f"failed on these messages: {place}" if error.line else "refused these messages"
@@ -71,25 +96,46 @@ class JinjaFormat:
         except RecursionError:
             raise InvalidRequest("The messages, tools or variables are nested too deeply.", param="messages") from None
 
-        clipped = self._tokenizer.clip(text, limits, "messages")
+        clipped = text
+        if limits.HasField("keep_tokens"):
+            length = len(self._tokenizer.clip(mask.reveal(text), limits, "messages"))
+            clipped = text[:length] if limits.keep_start else text[len(text) - length :]
         encoded = self._encoder.encode(clipped, mask, mask.stand_in(_EMBEDS), chat)
         if encoded.offsets and not limits.keep_start and (dropped := len(text) - len(clipped)):
             return Encoded(encoded.token_ids, [(start + dropped, end + dropped) for start, end in encoded.offsets])
         return encoded
 
-    def _check(self, source: Source) -> _Template:
+    def _check(self, source: Source, *, probe: bool) -> _Template:
         """One of the server's own templates, at start-up."""
         advice = "mend it" if self._settings.chat_template else "mend it, or set --chat-template"
+        if probe and (fault := template_files.wrapping(source)):
+            raise StartupError(f"{source.place(None)}: {fault}; {advice}.")
         if not source.text.strip():
             raise StartupError(f"{source.place(None)}: the chat template is empty; {advice}.")
         try:
-            return self._inspect(source)
+            template = self._inspect(source)
         except TemplateFailed as error:
             raise StartupError(f"{source.place(error.line)}: {str(error).rstrip('.')}; {advice}.") from None
+        render = self._renderer(template)
+        if not probe or probes.shows_user(render, takes_parts=template.takes_parts) is not False:
+            return template
+        # One that reads `content[0].text` has no loop to show that it takes parts.
+        other = replace(template, takes_parts=not template.takes_parts)
+        if probes.shows_user(render, takes_parts=other.takes_parts):
+            if self._settings.chat_template_content_format == "auto":
+                return other
+            advice = "set --chat-template-content-format to auto"
+        raise StartupError(
+            f"{source.place(None)}: the chat template leaves the user's text out of the prompt; {advice}."
+        )
 
     def _inspect(self, source: Source) -> _Template:
         found, wanted = self._sandbox.inspect(source.text), self._settings.chat_template_content_format
-        return _Template(source, found["takes_parts"] if wanted == "auto" else wanted == "openai", found["reads_tools"])
+        takes_parts = found["takes_parts"] if wanted == "auto" else wanted == "openai"
+        return _Template(source, takes_parts, frozenset(found["names"]))
+
+    def _renderer(self, template: _Template) -> probes.Render:
+        return lambda variables: self._sandbox.render(template.source.text, self._defaults | variables)
 
     def _choose(self, chat: Chat, *, has_tools: bool) -> _Template:
         own = chat.variables.get("chat_template") if chat.template is None else chat.template
@@ -111,19 +157,22 @@ class JinjaFormat:
             place = source.place(error.line, for_caller=True)
             raise InvalidRequest(f"{place}: {str(error).rstrip('.')}.", param="chat_template") from error
 
-    def _guarded_text(self, template: _Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any]) -> str:
+    def _guarded_text(
+        self, template: _Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any], limits: PromptLimits
+    ) -> str:
         """The prompt, in which only the template's markers are left unmasked."""
-        if self._settings.trust_control_tokens:
-            return self._text(template, chat, mask, turns, *rest)
 
         def masked(strength: Strength) -> list[Any]:
             return [[mask.message(turn, strength) for turn in turns], *mask.value(rest, strength)]
 
+        trusting = self._settings.trust_control_tokens
+        inputs = [turns, *rest] if trusting else masked(Strength.MARKERS)
+        text = self._text(template, chat, mask, *inputs)
+        if not limits.HasField("keep_tokens"):
+            self._tokenizer.refuse_hopeless(mask.reveal(text), limits, "messages")
         # A template may join, trim or wrap a caller's text into a marker. Stronger masks show whether it has, but
         # may also change what it does, so their text is taken only where it is the same or the markers are not.
-        inputs = masked(Strength.MARKERS)
-        text = self._text(template, chat, mask, *inputs)
-        if (strongest := masked(Strength.NAMES)) == inputs:
+        if trusting or (strongest := masked(Strength.NAMES)) == inputs:
             return text
         stronger = masked(Strength.BRACKETS)
         if strongest != stronger:
@@ -146,22 +195,24 @@ class JinjaFormat:
         tool_name: str,
     ) -> str:
         style = tools_as_text.Style(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
-        if not template.reads_tools:
+        turns, raw = raw_arguments.hide(turns, fence := mask.stand_in(_ARGUMENTS))
+        if not chat.verbatim and not self._shows_tools(template):
             if "tool_calls" not in template.source.text:
                 turns = tools_as_text.rewrite_history(turns, style)
-            forced = chat.tool_choice in (TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED)
-            if tools and (forced or (chat.tool_choice == TOOL_CHOICE_AUTO and style.parser)):
+            if tools:
                 turns = tools_as_text.describe(turns, tools, style, has_system=self._shows_system(template))
 
         cut = mask.stand_in(_CUT)
         laid_out = [_lay_out(turn, template, mask.stand_in(_EMBEDS), chat.image_token) for turn in turns]
+        if chat.verbatim:
+            laid_out = [_as_given(*pair) for pair in zip(turns, chat.messages, strict=True)]
         if chat.continue_final_message and laid_out:
             # The space shows whether the template trims the message's end.
             laid_out[-1]["content"] = _append(laid_out[-1]["content"], f"{cut} ")
         if effort := chat.reasoning_effort:
             variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
         own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
-        text = mask.unescape(self._sandbox.render(template.source.text, self._defaults | variables | own))
+        text = raw_arguments.restore(mask.unescape(self._renderer(template)(variables | own)), raw, fence)
         if not chat.continue_final_message:
             return text
         before, found, after = text.rpartition(cut)
@@ -173,12 +224,25 @@ class JinjaFormat:
         return before if after.startswith(" ") else before.rstrip()
 
     def _probe_system(self, template: _Template) -> bool:
-        turns = [{"role": role, "content": [messages.text_part(f"{role} probe")]} for role in ("system", "user")]
-        own = {"messages": [_lay_out(turn, template, "", "") for turn in turns], "add_generation_prompt": True}
-        try:
-            return "system probe" in self._sandbox.render(template.source.text, self._defaults | own)
-        except TemplateFailed:
-            return False
+        return probes.shows_system(self._renderer(template), takes_parts=template.takes_parts)
+
+    def _probe_tools(self, template: _Template) -> bool:
+        """One that takes none of the samples is taken at its word."""
+        render = self._renderer(template)
+        return "tools" in template.names and probes.shows_tools(render, takes_parts=template.takes_parts) is not False
+
+
+def _check_documents(render: probes.Render, documents: list[dict[str, Any]]) -> None:
+    if (index := probes.first_lost_document(render, documents)) is not None:
+        message = (
+            f"The chat template leaves the text of documents[{index}] out; check its keys, or put it in a message."
+        )
+        raise InvalidRequest(message, param="documents")
+
+
+def _as_given(message: Message, given: Message) -> Message:
+    """A normalized message, whose content is a string again if it came as one."""
+    return message | {"content": message["content"][0]["text"]} if isinstance(given.get("content"), str) else message
 
 
 def _lay_out(message: Message, template: _Template, fence: str, image_token: str) -> Message:

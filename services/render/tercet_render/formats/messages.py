@@ -13,6 +13,7 @@ Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _SHORT_ID_LEN = 9
+_SHORTEST_CUT = 16
 
 
 def text_part(text: str) -> Message:
@@ -31,13 +32,15 @@ def images(turns: list[Message]) -> list[int]:
     return [part["index"] for content in contents for part in content if part["type"] == "image"]
 
 
-def _arguments(given: Any) -> dict[str, Any]:
+def _arguments(call: Message) -> dict[str, Any] | str:
+    """An object, or else the text as it was."""
+    text = arguments_text(call)
     try:
-        parsed = json.loads(given) if isinstance(given, str) else given
+        parsed = json.loads(text)
         json.dumps(parsed, ensure_ascii=False).encode()  # an escape may stand for half of a surrogate pair
     except (ValueError, RecursionError):
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+        return text
+    return parsed if isinstance(parsed, dict) else text
 
 
 def normalize(message: Message, *, short_call_ids: bool = False, parse_arguments: bool = True) -> Message:
@@ -50,7 +53,7 @@ def normalize(message: Message, *, short_call_ids: bool = False, parse_arguments
     for given in message.get("tool_calls") or ():
         call = given | {"function": dict(given["function"])}
         if parse_arguments:
-            call["function"]["arguments"] = _arguments(call["function"].get("arguments"))
+            call["function"]["arguments"] = _arguments(call)
         if short_call_ids and isinstance(call.get("id"), str):
             call["id"] = call["id"][-_SHORT_ID_LEN:]
         result.setdefault("tool_calls", []).append(call)
@@ -66,14 +69,40 @@ def texts(message: Message) -> list[str]:
     return [part["text"] for part in message["content"]]
 
 
-def bound(turns: list[Message], tokenizer: Tokenizer, limits: PromptLimits) -> None:
-    """Refuse, before the work of tokenizing, normalized messages whose text alone cannot fit."""
-    tokenizer.clip("".join(text for turn in turns for text in texts(turn)), limits, "messages")
+def bound(
+    turns: list[Message], tools: list[dict[str, Any]], tokenizer: Tokenizer, limits: PromptLimits
+) -> list[Message]:
+    """Before tokenizing, refuse normalized messages that cannot fit, or cut what truncation surely would."""
+    joined = "".join(text for turn in turns for text in texts(turn))
+    if not limits.HasField("keep_tokens"):
+        calls = (call for turn in turns for call in turn.get("tool_calls", ()))
+        descriptions = (tool["function"].get("description") or "" for tool in tools)
+        values = (text for call in calls for text in _strings(_arguments(call)))
+        tokenizer.refuse_hopeless("".join([joined, *descriptions, *values]), limits, "messages")
+        return turns
+    left = kept = len(tokenizer.clip(joined, limits, "messages"))
+    order, result = slice(None, None, 1 if limits.keep_start else -1), []
+    for turn in turns[order]:
+        parts = []
+        for text in texts(turn)[order]:
+            # Some formats move the system's text to the last turn, and refuse a message that is empty.
+            length = kept if turn["role"] in ("system", "developer") else max(left, _SHORTEST_CUT)
+            parts.append(text_part(text[:length] if limits.keep_start else text[-length:]))
+            left -= len(text)
+        result.append(turn | {"content": parts[order]})
+    return result[order]
+
+
+def _strings(arguments: dict[str, Any] | str) -> list[str]:
+    """Formats differ in how they write the rest."""
+    return [arguments] if isinstance(arguments, str) else [v for v in arguments.values() if isinstance(v, str)]
 
 
 def arguments_text(call: Message) -> str:
-    given = call["function"].get("arguments") or {}
-    return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    """Clients write a call without arguments as null or as an empty string."""
+    if isinstance(given := call["function"].get("arguments"), str):
+        return given if given.strip() else "{}"
+    return json.dumps({} if given is None else given, ensure_ascii=False)
 
 
 def shown_tools(chat: Chat, settings: RenderSettings) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest, Reas
 from tercet.errors import InvalidRequest, quoted
 from tercet.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
-from tercet_render.formats import messages
+from tercet_render.formats import messages, template_variables
 from tercet_render.formats.base import Chat, Encoded
 from tercet_render.formats.messages import Message
 from tercet_render.mistral_tokenizer import MistralTokenizer
@@ -23,6 +23,7 @@ class MistralFormat:
     def __init__(self, tokenizer: MistralTokenizer, settings: RenderSettings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._thinks = "[THINK]" in tokenizer.special
+        self.template_texts: dict[str, str] = {}
         self.tool_parser: str = settings.tool_call_parser or "mistral"
         self.reasoning_parser: str = settings.reasoning_parser or ("mistral" if self._thinks else "")
         self._efforts: list[str] = []
@@ -34,11 +35,12 @@ class MistralFormat:
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         self._check(chat)
         turns = [messages.normalize(turn, short_call_ids=True, parse_arguments=False) for turn in chat.messages]
-        messages.bound(turns, self._tokenizer, limits)
+        tools = messages.shown_tools(chat, self._settings)
+        turns = messages.bound(turns, tools, self._tokenizer, limits)
         try:
             token_ids = self._token_ids(
                 [self._convert(turn) for turn in turns],
-                tools=messages.shown_tools(chat, self._settings) or None,
+                tools=tools or None,
                 continue_final_message=chat.continue_final_message,
                 reasoning_effort=chat.reasoning_effort or None,
             )
@@ -48,6 +50,7 @@ class MistralFormat:
         return Encoded(token_ids if self._settings.trust_control_tokens else self._tokenizer.spell_out(token_ids))
 
     def _check(self, chat: Chat) -> None:
+        template_variables.check({"documents": chat.documents}, [])
         # This format starts a reply with no thinking, and a model that can think is free to.
         harmless = [{"enable_thinking": thinks} for thinks in (False, bool(self.reasoning_parser))]
         if chat.template is not None or (chat.variables and chat.variables not in harmless):

@@ -53,7 +53,7 @@ class Sandbox:
         self._idle: deque[_Process] = deque()
         weakref.finalize(self, _stop_all, self._idle)
 
-    def inspect(self, source: str) -> dict[str, bool]:
+    def inspect(self, source: str) -> dict[str, Any]:
         return self._run(source, None)  # type: ignore[no-any-return]
 
     def render(self, source: str, variables: dict[str, Any]) -> str:
@@ -77,7 +77,7 @@ class Sandbox:
             _stop(process)
             if process.returncode == -signal.SIGPROF:
                 raise TemplateFailed(f"it ran for more than {limit_s:.0f} seconds")
-            if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
+            if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):  # SIGTERM only while it starts
                 raise Unavailable("The process that runs chat templates was stopped.")
             raise TemplateFailed("it crashed")
         if len(self._idle) < _MOST_IDLE:

@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -114,12 +114,12 @@ def _loops_over_content(tree: nodes.Template) -> bool:
     return any(is_content(loop.iter) for loop in tree.find_all(nodes.For))
 
 
-def _inspect(source: str) -> dict[str, bool]:
+def _inspect(source: str) -> dict[str, Any]:
     _check_names(tree := _environment().parse(source))
     _compile(source)
     return {
         "takes_parts": _loops_over_content(tree),
-        "reads_tools": any(name.name == "tools" for name in tree.find_all(nodes.Name)),
+        "names": sorted(meta.find_undeclared_variables(tree)),
     }
 
 
@@ -160,6 +160,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, while requests drain
     for line in sys.stdin.buffer:
         job = json.loads(line)
         # The signal ends the process, even within one long operation. It counts CPU time, so load cannot set it off.

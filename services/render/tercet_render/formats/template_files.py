@@ -1,6 +1,7 @@
 """Reads chat templates from wherever they are kept, and remembers the place, so that a mistake can be found."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,16 @@ from tercet.errors import StartupError
 
 DEFAULT_FILE, NAMED_FOLDER = "chat_template.jinja", "additional_chat_templates"
 _KEY, _BOM = "chat_template", "\ufeff"
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+_WRAPPINGS = {
+    "the template is in a Markdown fence": re.compile(
+        r"\A\s*(```|~~~)|^(```|~~~) *(jinja2?|j2|django)\s*$", re.I | re.M
+    ),
+    "this is a web page, and not the raw file": re.compile(r"\A\s*<(!doctype html|html)[\s>]", re.I),
+    "this is a Git LFS pointer, and not the file": re.compile(r"\Aversion https://git-lfs"),
+    "this is rich text, and not plain text": re.compile(r"\A\{\\rtf"),
+    "the template is still written as JSON": re.compile(rf'\A\s*(\{{\s*)?"{_KEY}"\s*:|\A\s*".*\{{[{{%].*",?\s*\Z'),
+}
 
 
 @dataclass(frozen=True)
@@ -32,13 +43,23 @@ def given(text: str, origin: str | Path, key: str = "") -> Source:
     return Source(text.removeprefix(_BOM), Path(origin), key)
 
 
-def of_flag(value: str) -> Source:
-    """`--chat-template` is a file, or else the template itself."""
+def of_flag(value: str) -> dict[str, Source]:
+    """`--chat-template` is a file, or else the template itself. A file may be JSON, as a model's own may."""
     if "{{" in value or "{%" in value:
-        return given(value, "--chat-template")
-    if not os.path.exists(path := os.path.expanduser(value)):
+        return {"default": given(value, "--chat-template")}
+    if not os.path.exists(expanded := os.path.expanduser(value)):
         raise StartupError(f"--chat-template is neither Jinja, a file nor one of the model's templates: {value}.")
-    return _of_file(Path(path))
+    source = _of_file(path := Path(expanded))
+    if path.suffix.lower() != ".json" and not _JSON_OBJECT.match(source.text):
+        return {"default": source}
+    if "default" not in (sources := _of_json(path)):
+        raise StartupError(f"{path} is JSON with no default template under {_KEY}; give --chat-template another file.")
+    return sources
+
+
+def wrapping(source: Source) -> str | None:
+    """What came along when the template was copied or downloaded, and would be part of every prompt."""
+    return next((fault for fault, pattern in _WRAPPINGS.items() if pattern.search(source.text)), None)
 
 
 def of_model(folder: Path) -> dict[str, Source]:

@@ -54,6 +54,8 @@ def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *,
         rule = f"Call {style.tool_name} now: reply only with its arguments, as a JSON object."
     elif style.choice == TOOL_CHOICE_REQUIRED:
         rule = f"Call one or more of them now: reply only with a JSON array of this form:\n{example}"
+    elif style.choice == TOOL_CHOICE_NONE:
+        rule = "Call none of them now: answer in plain text."
     else:
         rule = f"To call a function, reply in this form:\n{example}\nIf none is needed, answer in plain text."
     text = "\n".join(["You can call these functions:", *map(_json, functions), "", rule])

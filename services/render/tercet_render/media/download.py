@@ -22,7 +22,7 @@ from tercet_render.media.errors import BadImage
 _MAX_REDIRECTS = 5
 _MAX_URL_LENGTH = 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
-_HEADERS = {"Accept": "image/png, image/jpeg, image/webp", "User-Agent": f"tercet/{__version__}"}
+_HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/*;q=0.8", "User-Agent": f"tercet/{__version__}"}
 # Parsers disagree on where the host is in a URL with one of these.
 _AMBIGUOUS = re.compile(r"[\x00-\x1f\x7f\\]")
 

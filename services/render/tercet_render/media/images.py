@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 from tercet.errors import InvalidRequest, PromptTooLong, StartupError
@@ -12,14 +13,16 @@ from tercet.v1.render_pb2 import PromptLimits
 from tercet.vision import VisionSpec
 from tercet_render.media import pictures
 from tercet_render.media.album import Album
+from tercet_render.media.budget import MemoryBudget
 from tercet_render.media.errors import BadImage, refusal
-from tercet_render.media.sources import Sources
+from tercet_render.media.sources import Sources, is_inline
 from tercet_render.media.tiler import Tiler
 from tercet_render.tokenizer import Tokenizer
 
 _MAX_BYTES = 128 << 20  # of a request's files, and again of its tiles
 _FETCH_SECONDS = 15  # for all of a request's images
-_DECODERS = 4  # the largest image takes most of a gigabyte on its way to tiles
+# For all requests together.
+_FETCHED_BUDGET_BYTES, _DECODING_BUDGET_BYTES = 256 << 20, 1 << 30
 _ADVICE = "send fewer images, or lower size or do_image_splitting in mm_processor_kwargs"
 
 
@@ -32,7 +35,8 @@ class Images:
         if tokenizer.encode(self._token) != [self.token_id]:
             raise StartupError(f"The tokenizer lacks the model's image token, {self.token_id}; check --tokenizer.")
         self._sources, self._tiler = Sources(settings), Tiler(spec, self._token)
-        self._decoders = threading.Semaphore(_DECODERS)
+        self._tile_bytes = 3 * spec.tile_size**2
+        self._fetched, self._decoding = MemoryBudget(_FETCHED_BUDGET_BYTES), MemoryBudget(_DECODING_BUDGET_BYTES)
         try:
             self.options({})
         except InvalidRequest as error:
@@ -42,32 +46,43 @@ class Images:
         return self._tiler.options({**self._settings.mm_processor_kwargs, **given})
 
     def load(
-        self, urls: Sequence[str], options: Mapping[str, Any], prompts: Sequence[Sequence[int]], limits: PromptLimits
+        self,
+        wanted: Sequence[tuple[str, Mapping[str, Any]]],
+        prompts: Sequence[Sequence[int]],
+        limits: PromptLimits,
+        cancelled: threading.Event,
     ) -> Album:
-        """`prompts` has the images that each shows, as indexes into `urls`. None is decoded until all fit."""
+        """Each URL comes with its options. `prompts` has the images that each shows. None is decoded until all fit."""
         if (most := max(map(len, prompts), default=0)) > self._most:
             raise refusal(f"A prompt has {most} images; the most is {self._most} (--limit-mm-per-prompt).")
-        counts, files = [1] * len(urls), []
+        counts, files, working_bytes = [1] * len(wanted), [], 0
         self._check_room(counts, prompts, limits)
-        deadline = time.monotonic() + _FETCH_SECONDS
-        for index, url in enumerate(urls):
-            with _blaming(index, len(urls)):
-                files.append(self._sources.read(url, deadline))
-                counts[index] = self._tiler.count(pictures.measure(files[-1], self._settings.max_image_pixels), options)
-            if index and sum(map(len, files)) > _MAX_BYTES:
-                raise refusal(f"The images' files have more than {_MAX_BYTES >> 20} MiB in all.")
-            self._check_room(counts, prompts, limits)
+        num_fetched = sum(not is_inline(url) for url, _ in wanted)
+        with self._fetched.reserve(min(num_fetched * self._settings.max_image_bytes, _MAX_BYTES), cancelled):
+            deadline = time.monotonic() + _FETCH_SECONDS
+            for index, (url, options) in enumerate(wanted):
+                with _working_on(index, len(wanted), prompts, cancelled):
+                    files.append(self._sources.read(url, deadline))
+                    header = pictures.measure(files[-1], self._settings.max_image_pixels)
+                counts[index] = self._tiler.count(header.size, options)
+                cutting_bytes = self._tiler.working_bytes(header.size, options)
+                working_bytes = max(working_bytes, header.decoding_bytes, cutting_bytes)
+                if index and sum(map(len, files)) > _MAX_BYTES:
+                    raise refusal(f"The images' files have more than {_MAX_BYTES >> 20} MiB in all.")
+                self._check_room(counts, prompts, limits)
 
-        album = Album(self._token, self.token_id)
-        for index, content in enumerate(files):
-            with self._decoders, _blaming(index, len(urls)):
-                tiled = self._tiler.cut(pictures.decode(content), options)
-            album.token_ids.append(self._token_ids(tiled.text, len(album.tiles)))
-            album.tiles += tiled.tiles
+            album = Album(self._token, self.token_id)
+            # The tiles are copied into the reply, and again when that is sent.
+            with self._decoding.reserve(working_bytes + 3 * sum(counts) * self._tile_bytes, cancelled):
+                for index, (content, (_, options)) in enumerate(zip(files, wanted, strict=True)):
+                    with _working_on(index, len(wanted), prompts, cancelled):
+                        tiled = self._tiler.cut(pictures.decode(content), options)
+                    album.token_ids.append(self._token_ids(tiled.text, len(album.tiles)))
+                    album.tiles += tiled.tiles
         return album
 
     def _check_room(self, counts: list[int], prompts: Sequence[Sequence[int]], limits: PromptLimits) -> None:
-        if sum(counts) > (most := _MAX_BYTES // (3 * self._spec.tile_size**2)):
+        if sum(counts) > (most := _MAX_BYTES // self._tile_bytes):
             raise refusal(f"The images make at least {sum(counts)} tiles, and a request may have {most}; {_ADVICE}.")
         tiles = max((sum(counts[index] for index in shown) for shown in prompts), default=0)
         if (rows := tiles * self._spec.rows_per_tile) >= limits.context_len:
@@ -88,9 +103,14 @@ class Images:
 
 
 @contextlib.contextmanager
-def _blaming(index: int, count: int) -> Iterator[None]:
+def _working_on(index: int, count: int, prompts: Sequence[Sequence[int]], cancelled: threading.Event) -> Iterator[None]:
+    """A refusal says which image it is about, and in a batch the first conversation that shows it."""
+    if cancelled.is_set():
+        raise CancelledError
     try:
         yield
     except BadImage as error:
         name = "The image" if count == 1 else f"Of {count} different images, number {index + 1}"
-        raise refusal(f"{name} {error}.") from None
+        showing = [number for number, shown in enumerate(prompts) if index in shown]
+        place = f"messages[{showing[0]}]: " if 0 < len(showing) < len(prompts) else ""
+        raise refusal(f"{place}{name} {error}.") from None

@@ -16,6 +16,10 @@ _DATA_HEADER = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _HOST = re.compile(r"[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*")
 
 
+def is_inline(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
 class Sources:
     def __init__(self, settings: RenderSettings) -> None:
         self._most_bytes = settings.max_image_bytes
@@ -68,7 +72,9 @@ def _unpack(url: str) -> bytes:
     """The media type is not believed: the bytes show their format."""
     if not (header := _DATA_HEADER.match(url)):
         raise BadImage("has a data: URL that is not of the form data:image/png;base64,...")
+    # Encoders differ in their line breaks, padding and alphabet.
+    digits = unquote_to_bytes(url[header.end() :]).translate(None, b"\r\n\t").strip().rstrip(b"=")
     try:
-        return base64.b64decode(unquote_to_bytes(url[header.end() :]).translate(None, b"\r\n"), validate=True)
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise BadImage("has a data: URL whose base64 is not valid") from None

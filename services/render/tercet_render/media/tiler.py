@@ -4,8 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
-from transformers import Idefics3ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
 
 from tercet.errors import InvalidRequest, quoted
 from tercet.vision import VisionSpec
@@ -68,10 +72,23 @@ class Tiler:
         across = math.ceil(along * self._tile_size * short // long / self._tile_size)
         return 1 if along == 1 else along * across + 1
 
+    def working_bytes(self, size: tuple[int, int], options: Mapping[str, Any]) -> int:
+        """The most memory that `cut` takes, the image included."""
+        pixels = size[0] * size[1]
+        scaled = options["size"]["longest_edge"] ** 2 if options["do_resize"] else pixels
+        return 8 * pixels + 24 * max(scaled, self.count(size, options) * self._tile_size**2)
+
     def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        # The processor would copy the whole image three times on its way to its first resizing, which is this one.
+        if options["do_resize"]:
+            shape = np.broadcast_to(0, (image.height, image.width))
+            height, width = get_resize_output_image_size(shape, options["size"]["longest_edge"])
+            image = image.resize((width, height), options["resample"])
+        elif not options["do_image_splitting"]:
+            image = image.resize((self._tile_size, self._tile_size), options["resample"])
         made = self._processor(
             [image],
-            **options,
+            **{**options, "do_resize": False},
             do_rescale=False,  # the worker normalizes, so that a quarter of the bytes travel
             do_normalize=False,
             do_pad=False,

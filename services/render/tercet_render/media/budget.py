@@ -1,0 +1,43 @@
+"""A limit on the memory that threads hold together."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+
+_CANCEL_POLL_S = 0.25
+
+
+class MemoryBudget:
+    """Threads are served in the order they came, so that small needs cannot starve a large one."""
+
+    def __init__(self, num_bytes: int) -> None:
+        self._total = self._free = num_bytes
+        self._changed = threading.Condition()
+        self._waiting: deque[object] = deque()
+
+    @contextlib.contextmanager
+    def reserve(self, num_bytes: int, cancelled: threading.Event) -> Iterator[None]:
+        """Waits until that much is free. A need beyond the whole budget is met alone."""
+        if num_bytes := min(num_bytes, self._total):
+            self._take(num_bytes, cancelled)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += num_bytes
+                self._changed.notify_all()
+
+    def _take(self, num_bytes: int, cancelled: threading.Event) -> None:
+        with self._changed:
+            self._waiting.append(turn := object())
+            try:
+                while self._waiting[0] is not turn or self._free < num_bytes:
+                    if cancelled.is_set():
+                        raise CancelledError
+                    self._changed.wait(_CANCEL_POLL_S)
+                self._free -= num_bytes
+            finally:
+                self._waiting.remove(turn)
+                self._changed.notify_all()
