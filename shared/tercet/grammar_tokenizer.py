@@ -3,12 +3,13 @@
 import base64
 import json
 import logging
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tercet.checkpoint import read_json
 
@@ -16,8 +17,15 @@ _log = logging.getLogger(__name__)
 _END = "<|tercet_end|>"
 _STACK_BYTES = 256 << 20
 
-LIMITS = LLParserLimits(step_max_items=10_000, verbose_errors=False)
+LIMITS = LLParserLimits(step_max_items=50_000, max_items_in_row=5_000, verbose_errors=False)
 """Masks are made inside a step, which every request waits for. These count work, not time, so all ranks agree."""
+TOO_COMPLEX = "the grammar allows too many alternatives at one place to be followed in time"
+_LIMIT_WORDS = re.compile(r"too many|too complex|max is|fuel|limit", re.IGNORECASE)
+
+
+def met_a_limit(matcher: LLMatcher) -> bool:
+    """As opposed to a dead end, or a token that the grammar forbids. llguidance tells them apart only in words."""
+    return bool(_LIMIT_WORDS.search(matcher.get_error().partition("\n")[0]))
 
 
 def load(folder: Path, vocab_size: int) -> LLTokenizer | None:

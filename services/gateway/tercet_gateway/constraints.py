@@ -14,6 +14,7 @@ _KINDS = ("json", "regex", "choice", "grammar")
 _WHITESPACE = r" |\n[ \t]{0,24}"
 _SUBSCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_MAX_OPTIONAL_PROPERTIES = 1024
 
 _Choices = Annotated[list[str], at_most(16384)]
 
@@ -59,6 +60,7 @@ class StructuredOutputs(Fields):
         if self.grammar is not None:
             return Constraint(field=field, grammar=self.grammar)
         schema = {"type": "object"} if self.json_object else _read_schema(self.json_schema, field)
+        check_optional_properties(schema, field)
         try:
             if self.disable_additional_properties:
                 schema = _closed(schema)
@@ -85,10 +87,12 @@ class _ResponseFormat(Fields):
             raise InvalidRequest("response_format of type structural_tag is not supported.", param="response_format")
         if self.type != "json_schema":
             return StructuredOutputs.of(json_object=True) if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.json_schema is None:
+        if self.json_schema is None:
             raise InvalidRequest(
                 "response_format of type json_schema needs json_schema.schema.", param="response_format"
             )
+        if self.json_schema.json_schema is None:
+            return StructuredOutputs.of(json_object=True)
         return StructuredOutputs.of(json=self.json_schema.json_schema)
 
 
@@ -126,6 +130,24 @@ def schema_text(schema: dict[str, Any], whitespace: str | None = _WHITESPACE) ->
     """With llguidance's options set by us alone: a schema could otherwise ask for its own keywords to be ignored."""
     compact = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
     return orjson.dumps(schema | {"x-guidance": {"whitespace_pattern": whitespace} if whitespace else compact}).decode()
+
+
+def check_optional_properties(schema: dict[str, Any], field: str) -> None:
+    """Any of them may come next, so compiling takes time by their square, and each token by their number."""
+    pending: list[Any] = [schema]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict):
+            maps = {key: value for key in _SUBSCHEMA_MAPS if isinstance(value := node.get(key), dict)}
+            required = node["required"] if isinstance(node.get("required"), list) else []
+            if (count := len(maps.get("properties", {}).keys() - map(str, required))) > _MAX_OPTIONAL_PROPERTIES:
+                raise InvalidRequest(
+                    f"{field} has an object with {count} optional properties; the most is {_MAX_OPTIONAL_PROPERTIES}.",
+                    param=field if field in ("response_format", "tools") else None,
+                )
+            pending += [node[key] for key in _SUBSCHEMAS if key in node]
+            pending += [item for named in maps.values() for item in named.values()]
 
 
 def _read_schema(given: Any, field: str) -> dict[str, Any]:

@@ -1,23 +1,25 @@
 """The tools that a request offers, and the grammar that forces a call."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Required
+from typing import Annotated, Any, Literal, Required, cast
 
+import orjson
 from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
 from typing_extensions import TypedDict
 
 from tercet.errors import InvalidRequest, quoted
-from tercet_gateway.constraints import StructuredOutputs, lark_literal, schema_text
+from tercet_gateway.constraints import StructuredOutputs, check_optional_properties, lark_literal, schema_text
 from tercet_gateway.schema import Fields, at_most
 
 _COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
 
 MAX_TOOLS = 1024
+_MAX_SCHEMAS_BYTES = 1 << 20
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 @with_config(ConfigDict(extra="allow"))
-class _Function(TypedDict, total=False):
+class Function(TypedDict, total=False):
     name: Required[ToolName]
     description: str | None
     parameters: dict[str, Any] | None
@@ -25,12 +27,30 @@ class _Function(TypedDict, total=False):
 
 class _Tool(TypedDict, total=False):
     type: Literal["function"]
-    function: Required[_Function]
+    function: Required[Function]
+
+
+class _Allowed(TypedDict):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_Tool], at_most(MAX_TOOLS)]
+
+
+class _AllowedTools(TypedDict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+def _choice_tag(value: Any) -> str:
+    if not isinstance(value, dict):
+        return "<mode>"
+    return "<allowed>" if value.get("type") == "allowed_tools" else "<named>"
 
 
 _ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("<mode>")] | Annotated[_Tool, Tag("<named>")],
-    Discriminator(lambda value: "<named>" if isinstance(value, dict) else "<mode>"),
+    Annotated[Literal["none", "auto", "required"], Tag("<mode>")]
+    | Annotated[_Tool, Tag("<named>")]
+    | Annotated[_AllowedTools, Tag("<allowed>")],
+    Discriminator(_choice_tag),
 ]
 
 
@@ -47,10 +67,14 @@ class Tools:
             return StructuredOutputs.of(json=next(_arguments(f) for f in self.functions if f["name"] == self.name))
         if self.choice != "required":
             return None
+        if (size := sum(len(orjson.dumps(f.get("parameters"))) for f in self.functions)) > _MAX_SCHEMAS_BYTES:
+            message = f'The parameters of tools have {size} bytes; with "required" the most is {_MAX_SCHEMAS_BYTES}.'
+            raise InvalidRequest(message, param="tools")
         # Each schema is a document of its own here, so that its `$defs` cannot meet another's.
         lines = ['start: "[" call (", " call)* "]"' if self.parallel else 'start: "[" call "]"']
         lines.append(f"call: {' | '.join(f'call_{number}' for number in range(len(self.functions)))}")
         for number, function in enumerate(self.functions):
+            check_optional_properties(function.get("parameters") or {}, "tools")
             opening = lark_literal(f'{{"name": {lark_literal(function["name"])}, "parameters": ')
             lines.append(f'call_{number}: {opening} arguments_{number} "}}"')
             lines.append(f"arguments_{number}: %json {schema_text(_arguments(function))}")
@@ -72,12 +96,22 @@ class ToolFields(Fields):
     def offered(self) -> Tools:
         functions = tuple({k: v for k, v in tool["function"].items() if v is not None} for tool in self.tools)
         choice = self.tool_choice or "auto"
+        if not isinstance(choice, str) and choice.get("type") == "allowed_tools":
+            allowed = cast(_AllowedTools, choice)["allowed_tools"]
+            functions, choice = _named(functions, allowed["tools"]), allowed["mode"]
         if choice in ("none", "auto"):
             return Tools(functions, "auto" if functions and choice == "auto" else "none", "", self.parallel_tool_calls)
         if not functions:
             raise InvalidRequest("This tool_choice needs tools.", param="tool_choice")
         if isinstance(choice, str):
             return Tools(functions, "required", "", self.parallel_tool_calls)
-        if (name := choice["function"]["name"]) not in [function["name"] for function in functions]:
-            raise InvalidRequest(f"tool_choice names {quoted(name)}, which is not in tools.", param="tool_choice")
-        return Tools(functions, "named", name)
+        named = _named(functions, [cast(_Tool, choice)])
+        return Tools(functions, "named", named[0]["name"])
+
+
+def _named(functions: tuple[dict[str, Any], ...], tools: list[_Tool]) -> tuple[dict[str, Any], ...]:
+    """Those of the functions that a `tool_choice` names."""
+    names = {tool["function"]["name"] for tool in tools}
+    if unknown := names - {function["name"] for function in functions}:
+        raise InvalidRequest(f"tool_choice names {quoted(min(unknown))}, which is not in tools.", param="tool_choice")
+    return tuple(function for function in functions if function["name"] in names)

@@ -52,6 +52,10 @@ class _Thinking:
             self._over = token_id == self._budget.closing_token_ids[0] if self._by_id else self._closing in self._text
 
 
+def _failure(matcher: LLMatcher, otherwise: str) -> GuideError:
+    return GuideError(grammar_tokenizer.TOO_COMPLEX if grammar_tokenizer.met_a_limit(matcher) else otherwise)
+
+
 class _Guide:
     def __init__(self, spec: GuideSpec, tokenizer: LLTokenizer, matcher: LLMatcher | None, vocab_size: int) -> None:
         self._tokenizer, self._matcher, self._eos_token_ids = tokenizer, matcher, spec.eos_token_ids
@@ -65,7 +69,7 @@ class _Guide:
             if self._thinking:
                 self._thinking.advance(token_id)
             if self._matcher and not self._matcher.consume_token(token_id):
-                raise GuideError("the output so far breaks the grammar")
+                raise _failure(self._matcher, "the output so far breaks the grammar")
 
     def mask(self) -> Mask | None:
         forced = self._thinking.forced if self._thinking else None
@@ -79,7 +83,7 @@ class _Guide:
     def _grammar_mask(self, matcher: LLMatcher) -> Mask:
         bits = bytearray(memoryview(matcher.compute_bitmask())[: self._mask_bytes])
         if matcher.is_error():
-            raise GuideError("the grammar is too complex to follow any further")
+            raise _failure(matcher, "the grammar has come to a dead end")
         if not matcher.is_accepting():
             return Mask(bits, must_end=False)
         if (own_end := self._tokenizer.eos_token) // 8 < len(bits):
