@@ -68,7 +68,9 @@ Text = Annotated[str, Tag("<text>")]
 ANY_LENGTH = at_most(1 << 30)
 """For lists whose limit is a rule with a message of its own."""
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-TokenIds = Annotated[list[StrictInt], ANY_LENGTH]
+_LET_THE_LOOP_RUN = AfterValidator(lambda value: value)
+"""pydantic holds the GIL until it calls into Python, which it would not do in a list of lists of numbers."""
+TokenIds = Annotated[list[StrictInt], ANY_LENGTH, _LET_THE_LOOP_RUN]
 
 
 class Fields(BaseModel):

@@ -1,6 +1,7 @@
 """Routes that take a JSON body: it is read within limits of size, time and depth, and then validated."""
 
 import asyncio
+import gc
 import re
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -14,13 +15,13 @@ from starlette.requests import ClientDisconnect
 
 from tercet.errors import BodyTooLarge, MalformedRequest, RequestTimeout
 from tercet.settings import HttpSettings
+from tercet_gateway.offload import body_bytes, offload
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.web import compression
 from tercet_gateway.web.reply import Attended
 
 MAX_DEPTH = 64
 _MIN_BYTES_PER_S = 1024
-_LARGE_BYTES = 64 << 10
 _ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))", re.IGNORECASE)
 """An escaped backslash, a surrogate pair, or in the group half of one."""
 
@@ -43,9 +44,8 @@ class JsonRoute(APIRoute):
                 raw = await _read(http, Pipeline.of(http).settings)
             except ClientDisconnect:
                 return Response(status_code=499)
-            # A thread lets other requests' tokens through.
-            body = await asyncio.to_thread(validate, raw) if len(raw) > _LARGE_BYTES else validate(raw)
-            return Attended(partial(self.endpoint, body, http))
+            body_bytes.set(len(raw))
+            return Attended(partial(self.endpoint, await offload(validate, raw), http))
 
         return handle
 
@@ -74,10 +74,13 @@ async def _read(http: Request, settings: HttpSettings) -> bytes:
 def _parse(raw: bytes) -> Any:
     # JavaScript cuts text between the halves of an emoji, and a client then sends that half again in every turn.
     whole = _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw.removeprefix(b"\xef\xbb\xbf"))
+    gc.disable()  # or it would go over a body of many lists again and again, in a call that nothing can interrupt
     try:
         value = orjson.loads(whole)
     except orjson.JSONDecodeError as error:
         raise MalformedRequest(f"The body is not valid JSON: {error}.", param="body") from None
+    finally:
+        gc.enable()
     if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
         _check_depth(value)
     return value
