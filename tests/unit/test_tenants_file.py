@@ -1,4 +1,5 @@
 import codecs
+import errno
 import hashlib
 import logging
 import re
@@ -11,11 +12,18 @@ from hypothesis import strategies as st
 from tercet.errors import InvalidRequest, StartupError
 from tercet.settings import HttpSettings
 from tercet_gateway.admission.tenants import ANYONE, Tenant, Tenants
-from tercet_gateway.admission.tenants_file import MAX_BYTES, Listed, Terms, parse
+from tercet_gateway.admission.tenants_file import MAX_BYTES, Terms, mentioned_keys, parse
 
 
 def digest(key):
     return hashlib.sha256(key.encode()).digest()
+
+
+def read(text):
+    """Each tenant's terms and keys, from a file that must have no mistake."""
+    entries, mistakes = parse(text if isinstance(text, bytes) else text.encode())
+    assert not mistakes
+    return {name: (Terms(**entry.model_dump(exclude={"keys"})), entry.keys) for name, entry in entries.items()}
 
 
 FILE = f"""\
@@ -61,91 +69,141 @@ def test_however_it_was_saved(mark, encoding, newline):
     def saved(text):
         return mark + text.replace("\n", newline).encode(encoding)
 
-    assert parse(saved(FILE), "f") == [
-        Listed("search", SEARCH, [digest("sk-secret"), digest("sk-hashed")]),
-        Listed("2024", Terms(highest_priority=None), [digest(key) for key in ("0123", "1e3", "yes", "a:b#c")]),
-    ]
-    for mistake in ("many", "\x07"):
-        with pytest.raises(StartupError, match="f, line 8: "):
-            parse(saved(FILE.replace("600", mistake)), "f")
+    assert read(saved(FILE)) == {
+        "search": (SEARCH, [digest("sk-secret"), digest("sk-hashed")]),
+        "2024": (Terms(highest_priority=None), [digest(key) for key in ("0123", "1e3", "yes", "a:b#c")]),
+    }
+    assert list(parse(saved(FILE.replace("600", "many"))).mistakes) == ["search"]
+    broken = saved(FILE.replace("- sk-secret", "# - sk-secret").replace("]", ""))
+    keys = "sk-secret", "sk-hashed", "0123", "a:b#c"
+    assert [digest(key) in mentioned_keys(broken) for key in keys] == [False, True, True, True]
 
 
-def test_the_example_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs/tenants.md").read_text()
-    listed = parse(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].encode(), "f")
-    assert [tenant.name for tenant in listed] == ["search", "batch", "ops"]
-    assert all(f"| `{field}` |" in page for field in Terms.model_fields)
+def test_a_file_of_the_first_release_opens_whole():
+    limits = {"max_concurrent_requests": 32, "requests_per_minute": 600, "tokens_per_minute": 200_000}
+    hashed = bytes.fromhex("b17fc4f5e9a4bbdb3a1d7f0d7f7c0e2b5c1e8a9d3f6b4c2a1908e7d6c5b4a392")
+    assert read(Path(__file__).with_name("tenants-first-release.yaml").read_bytes()) == {
+        "search": (
+            Terms(**limits, highest_priority=-10, weight=3, cache_group="shop"),
+            [digest("sk-4f1c9a7e02b84d55"), digest("Zm9vYmFyYmF6+/9x==")],
+        ),
+        "batch.eu@example": (
+            Terms(requests_per_minute=600, highest_priority=None, weight=0.5),
+            [hashed, digest("p@ss#w0rd!$x"), digest("00123456789")],
+        ),
+        "2024": (
+            Terms(admin=True),
+            [digest("3f2b8c1e-7d4a-4e9b-a6c5-0f1e2d3c4b5a"), digest("9c1185a5c5e9fc54612808977ee8f548b2258d31")],
+        ),
+        "équipe": (Terms(), []),
+    }
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "line", "complaint"),
+    ("line", "terms"),
     [
-        (FILE, "", 1, "the file must be a mapping"),
-        (FILE, "sk-secret", 1, "the file must be a mapping"),
-        (FILE, "tenants:\n- sk-secret", 2, "`tenants` must be a mapping"),
-        (FILE, "tenants:\n  a: sk-secret", 2, "a tenant must be a mapping"),
-        (FILE, "tenants:\n  a:\n    keys: sk-secret", 3, "`keys`, as a list"),
-        (FILE, "tenants:\n  a:\n    weight: 1", 2, "`keys`, as a list"),
-        (FILE, "- " * 5000, 1, "nested too deeply"),
-        (FILE, "tenants: {}\n---\ntenants: {}", 2, "another document"),
-        ("tenants:", "sk-secret:", 2, "one section"),
-        ("  2024:", "  search:", 14, "repeated"),
-        ("  2024:", "  sk-secret two:", 14, "a tenant's name"),
-        ("  2024:", "  default:", 14, "belongs to the keys of --api-key"),
-        ("weight", "sk-secret", 11, "a tenant's fields are keys, max_concurrent_requests"),
-        ("weight: 2.5", "admin: false", 13, "repeated"),
-        ("600", "sk-secret", 8, "requests_per_minute should be a valid integer"),
-        ("600", "0", 8, "greater than or equal to 1"),
-        ("600", "6.000", 8, "no point"),
-        ("600", "6,000", 8, "valid integer"),
-        ("600", "[sk-secret]", 8, "single value"),
-        ("2.5", "nan", 11, "weight should be"),
-        ("shop", "sk-secret two", 12, "cache_group should"),
-        ("true", "sk-secret", 13, "admin should be a valid boolean"),
-        ("sk-secret", "sk-secret two", 5, "visible ASCII"),
-        ("sk-secret", "sk-secreté", 5, "visible ASCII"),
-        ("sk-secret", "", 5, "visible ASCII"),
-        ("sk-secret", "sk-secret: 1", 5, "visible ASCII"),
-        ("sk-secret", "null", 5, "cannot be null"),
-        ("sk-secret", "!env sk-secret", 5, "a tag"),
-        ("sk-secret", "${sk-secret}", 5, "a variable"),
-        ("sk-secret", "sha256:sk-secret", 5, "64 hexadecimal digits"),
-        ("sk-secret", f"sha256:{digest('').hex()}", 5, "hash of an empty key"),
-        ("sk-secret", "sk-hashed", 6, "given already"),
-        ("sk-secret", "sk-secret-flag", 5, "given already"),
-        ("sk-secret", "*sk-secret", 5, "undefined alias ..."),
-        ("sk-secret", "!sk-secret!x y", 5, "undefined tag handle ..."),
-        ("sk-secret", "@sk-secret", 5, "character '@' that cannot start"),
-        ("sk-secret", r'"sk-secret\UFFFFFFFF"', 5, "out of range"),
-        ("sk-secret", "sk-secret\0", 5, "control character"),
-        ("weight: ", "weight:\xa0", 11, "no-break space"),
-        ("    weight", "\tweight", 11, r"character '\t'"),
-        ('"a:b#c"]', "sk-secret", 16, "expected ',' or ']', but got ':', in what begins on line 15"),
+        ("tokens_per_minute: 200k", {"tokens_per_minute": 200_000}),
+        ("tokens_per_minute: 1.5M", {"tokens_per_minute": 1_500_000}),
+        ("max-concurrent-requests: '8'", {"max_concurrent_requests": 8}),
+        ("Weight: 2", {"weight": 2}),
+        ("highest_priority: ~", {"highest_priority": None}),
+        *((f"{field}:", {}) for field in Terms.model_fields),
+        *((f"{field}: null", {}) for field in Terms.model_fields if field != "highest_priority"),
+        *((f"cache_group: {word}", {}) for word in ("none", "None", "'none'", "false", "off", "''")),
+        *((f"requests_per_minute: {words}", {}) for words in ("no limit", "none", "unlimited")),
+    ],
+)
+def test_as_people_write_it(line, terms):
+    assert read(f"tenants:\n  a:\n    keys: k1\n    {line}") == {"a": (Terms(**terms), [digest("k1")])}
+
+
+def test_the_example_in_the_docs_works_once_its_keys_are_replaced():
+    page = (Path(__file__).parents[2] / "docs/tenants.md").read_text()
+    example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
+    assert list(parse(example.encode()).mistakes) == ["search", "batch", "ops"]
+    assert list(read(example.replace("replace-me", "sk").replace("sha256:9", "sha256:0"))) == ["search", "batch", "ops"]
+    assert all(f"| `{field}` |" in page for field in Terms.model_fields)
+
+
+KEY = "tenant search, keys, entry 1: .*"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        (FILE, "", "one section, `tenants`"),
+        (FILE, "sk-secret", "one section"),
+        (FILE, "tenants:\n- sk-secret", "one section"),
+        (FILE, "tenants:\n  sk-secret: a", "tenant number 1 must be a mapping"),
+        (FILE, "tenants:\n  a:\n    keys:\n      -sk-secret", "tenant a, keys: .*dash needs a space"),
+        (FILE, "tenants: {a: {keys: none}}", "tenant a, keys, entry 1: .*placeholder"),
+        (FILE, "- " * 5000, "nested too deeply"),
+        (FILE, "tenants: {}\n---\ntenants: {}", "line 2 .*another document"),
+        (FILE, "tenants: {}\ntenants: {}", "one section"),
+        ("tenants:", "sk-secret:", "one section"),
+        ("  2024:", "  search:", "tenant search is given twice"),
+        ("  2024:", "  sk-secret two:", "tenant number 2: a name is"),
+        ("  2024:", "  default:", "belongs to the keys of --api-key"),
+        ("weight", "sk-secret", "tenant search, an unknown field"),
+        ("requests_per", "request_per", "tenant search, request_per_minute: did you mean requests_per_minute"),
+        ("weight: 2.5", "admin: false", "tenant search, admin: it is given twice"),
+        ("weight: 2.5", "keys: [sk-secret-2]", "tenant search, keys: it is given twice"),
+        ("weight: 2.5", "requests-per-minute: 1", "requests_per_minute: it is given twice"),
+        ("weight: 2.5", "<<: {weight: 1}", "an unknown field"),
+        ("600", "sk-secret", "tenant search, requests_per_minute: it should be a valid integer"),
+        ("600", "0", "greater than or equal to 1"),
+        ("600", "6.000", "no point"),
+        ("600", "6,000", "no point or comma"),
+        ("600", "0.0001k", "valid integer"),
+        ("600", "[sk-secret]", "valid integer"),
+        ("-5", "none", "highest_priority: it should be a valid integer"),
+        ("2.5", "nan", "weight: it should be"),
+        ("shop", "sk-secret two", "cache_group: .* should match"),
+        ("true", "sk-secret", "admin: it should be a valid boolean"),
+        ("sk-secret", "sk-secret two", KEY + "visible ASCII"),
+        ("sk-secret", "sk-secreté", KEY + "visible ASCII"),
+        ("sk-secret", "", KEY + "empty"),
+        ("sk-secret", "sk-secret: 1", KEY + "plain text"),
+        ("sk-secret", "!env sk-secret", KEY + "no tag"),
+        *(("sk-secret", text, KEY + "variable") for text in ("${sk-secret}", "$KEY", "<KEY>")),
+        *(("sk-secret", text, KEY + "placeholder") for text in ("null", "~", "none", "replace-me-4")),
+        ("sk-secret", "sk-secret,k2", KEY + "comma"),
+        ("sk-secret", digest("k").hex(), KEY + "looks like a hash"),
+        ("sk-secret", f"SHA-256:{digest('k').hex()}", KEY + "looks like a hash"),
+        ("sk-secret", f"sha256: {digest('k').hex()}", KEY + "no space after `sha256:`"),
+        ("sk-secret", "sha256:sk-secret", KEY + "64 hexadecimal digits"),
+        ("sk-secret", f"sha256:{digest('').hex()}", KEY + "hash of an empty key"),
+        ("sk-secret", "sk-hashed", KEY + "given twice"),
+        ("sk-secret", "1e3", KEY + "given twice"),
+        ("sk-secret", "sk-secret-flag", KEY + "given twice"),
+        ("sk-secret", "*sk-secret", "line 5 .*undefined alias ..."),
+        ("sk-secret", "!sk-secret!x y", "line 5 .*undefined tag handle ..."),
+        ("sk-secret", "@sk-secret", "line 5 .*character '@' that cannot start"),
+        ("sk-secret", r'"sk-secret\UFFFFFFFF"', "out of range"),
+        ("sk-secret", "sk-secret\0", "not UTF-8 text"),
+        ("weight: ", "weight:\xa0", "not YAML.*no-break space"),
+        ("    weight", "\tweight", r"line 11 .*character '\\t'"),
+        ('"a:b#c"]', "sk-secret", "line 16 .*expected ',' or ']', but got ':', in what begins on line 15"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_mistake_names_its_line_and_no_key(old, new, line, complaint):
+def test_a_mistake_names_its_place_and_no_key(old, new, complaint, tmp_path):
+    (path := tmp_path / "t.yaml").write_text(FILE.replace(old, new))
     with pytest.raises(StartupError) as refusal:
-        parse(FILE.replace(old, new).encode(), "/etc/t.yaml", [digest("sk-secret-flag")])
-    assert str(refusal.value).startswith(f"/etc/t.yaml, line {line}: ")
-    assert complaint in str(refusal.value)
-    assert "secret" not in str(refusal.value)
+        Tenants(HttpSettings(tenants_file=path, api_key=["sk-secret-flag"]))
+    where, _, message = str(refusal.value).partition(": ")
+    assert where == str(path)
+    assert re.search(complaint, message)
+    assert "secret" not in message
 
 
 def test_another_encoding_is_named():
-    with pytest.raises(StartupError, match="f, line 4: this is not UTF-8"):
-        parse(FILE.replace("Café", "").replace("keys:\n", "keys:  # é\n").encode("latin-1"), "f")
+    assert "not UTF-8" in parse(FILE.encode("latin-1")).mistakes[""]
 
 
 @given(st.integers(0, len(FILE)), st.integers(0, 9), st.text("\n \t\"'\\[]{}:,-?!&*#|>%@`<~xU", max_size=4))
 def test_no_edit_crashes_or_quotes_a_key(place, cut, typed):
-    complaint = ""
-    try:
-        parse((FILE[:place] + typed + FILE[place + cut :]).encode(), "f")
-    except StartupError as error:
-        complaint = str(error)
-    assert re.match(r"f, line \d+: |$", complaint)
-    assert "cret" not in complaint
+    assert "cret" not in str(parse((FILE[:place] + typed + FILE[place + cut :]).encode()).mistakes)
 
 
 def test_a_file_that_cannot_be_read_stops_start_up(tmp_path):
@@ -158,7 +216,10 @@ def test_a_file_that_cannot_be_read_stops_start_up(tmp_path):
 def test_keys(tmp_path):
     assert Tenants(HttpSettings()).find(b"") is ANYONE
     plain = Tenants(HttpSettings(api_key=["one", "two"]))
-    assert [plain.find(key) for key in (b"one", b"two", b"on", b"")] == [ANYONE, ANYONE, None, None]
+    one, two, *others = (plain.find(key) for key in (b"one", b"two", b"on", b""))
+    assert (one.name, one.terms, two.name, others) == ("default", ANYONE.terms, "default", [None, None])
+    elsewhere = Tenants(HttpSettings(api_key=["two"])).find(b"two")
+    assert one.cache_scope(None) != two.cache_scope(None) == elsewhere.cache_scope(None)
     assert not plain.several
 
     (path := tmp_path / "t.yaml").write_text(FILE)
@@ -171,29 +232,82 @@ def test_keys(tmp_path):
     assert Tenants(HttpSettings(tenants_file=path)).find(b"") is None
 
 
-def test_edits_at_run_time(tmp_path, caplog):
-    caplog.set_level(logging.INFO)
-    (path := tmp_path / "t.yaml").write_text(FILE)
-    tenants = Tenants(HttpSettings(tenants_file=path))
+class Followed:
+    def __init__(self, path, caplog):
+        path.write_text(FILE)
+        self.path, self.tenants, self._caplog = path, Tenants(HttpSettings(tenants_file=path)), caplog
+        caplog.set_level(logging.INFO)
 
-    def after(text, looks=4):
-        caplog.clear()
-        path.unlink() if text is None else path.write_text(text)
+    def after(self, text, looks=4):
+        """Which of the keys work, and the levels of what was logged."""
+        self._caplog.clear()
+        self.path.unlink() if text is None else self.path.write_text(text)
         for _ in range(looks):
-            tenants.look()
-        found = tenants.find(b"sk-secret")
-        return found and found.terms.requests_per_minute, [record.levelname for record in caplog.records]
+            self.tenants.look()
+        working = [key for key in ("sk-secret", "sk-hashed", "0123", "sk-new") if self.tenants.find(key.encode())]
+        return " ".join(working), [record.levelname for record in self._caplog.records]
 
-    assert after(FILE[: FILE.index("600") + 1], looks=1) == (600, []), "it is still being written"
-    assert after(FILE) == (600, [])
-    assert after(FILE.replace("600", "7").replace("true", "maybe")) == (600, ["ERROR"])
-    assert f"{path}, line 13" in caplog.text
-    assert after("") == (600, ["ERROR"])
-    for _ in range(2):
-        assert after(None) == (600, ["ERROR"])
-        assert after(FILE) == (600, ["INFO"])
-    assert after(FILE.replace("600", "7")) == (7, ["INFO"])
-    assert after(FILE.replace("sk-secret", "sk-new")) == (None, ["INFO"])
+
+@pytest.fixture
+def file(tmp_path, caplog):
+    return Followed(tmp_path / "t.yaml", caplog)
+
+
+ALL = "sk-secret sk-hashed 0123"
+REVOKED = FILE.replace("      - sk-secret\n", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "working", "stale"),
+    [
+        (FILE.replace("sk-secret", "sk-new"), "sk-hashed 0123 sk-new", False),
+        (re.sub(r" +- s.*\n", "", FILE), "0123", False),
+        (re.sub(r" +(- s.*|keys:)\n", "", FILE), "0123", False),
+        ("tenants:", "", False),
+        (REVOKED.replace("600", "many"), "sk-hashed 0123", True),
+        (REVOKED.replace("null", "many"), "sk-hashed 0123", True),
+        (FILE.replace(" sk-secret", ""), "sk-hashed 0123", True),
+        (REVOKED.replace("]", ""), "sk-hashed 0123", True),
+        (REVOKED + "oops  # sk-secret", "sk-hashed 0123", True),
+        (FILE.replace("sk-secret", "sk-secret-2") + "oops", "sk-hashed 0123", True),
+        (FILE.replace("sk-secret", "sk-new").replace("null", "many"), "sk-hashed 0123 sk-new", True),
+        (FILE.replace("sk-secret", "sk-new").replace("600", "many"), "sk-hashed 0123", True),
+        (FILE.replace("sk-secret", "sk-new") + "stray: 1", "sk-hashed 0123 sk-new", True),
+        ('{"tenants":{"search":{"keys":["sk-hashed"]},"2024":{"keys":["0123"]', "sk-hashed 0123", True),
+        ("", "", True),
+        (None, "", True),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_key_that_has_left_the_file_stops_working_whatever_else_is_wrong(file, text, working, stale):
+    assert (*file.after(text), file.tenants.stale) == (working, ["ERROR" if stale else "INFO"], stale)
+    assert (*file.after(FILE), file.tenants.stale) == (ALL, ["INFO"], False)
+
+
+def test_a_file_that_is_still_being_written_changes_nothing(file):
+    assert file.after("", looks=1) == file.after(FILE) == (ALL, [])
+
+
+def test_a_tenant_with_a_mistake_keeps_its_limits_and_is_no_admin(file, caplog):
+    file.after(None)
+    assert file.after(FILE.replace("requests_per", "request_per").replace("null", "7"))[0] == ALL
+    assert "tenant search, request_per_minute" in caplog.text
+    held, other = (file.tenants.find(key).terms for key in (b"sk-secret", b"0123"))
+    assert (held.requests_per_minute, held.admin, other.highest_priority) == (600, False, 7)
+
+
+def test_a_key_that_is_copied_to_another_tenant_stays_with_its_own(file):
+    file.after(FILE.replace("sk-secret", "'0123'").replace("null", "7"))
+    found = file.tenants.find(b"0123")
+    assert (found.name, found.terms.highest_priority, file.tenants.stale) == ("2024", 7, True)
+
+
+def test_running_out_of_file_descriptors_locks_nobody_out(file, monkeypatch):
+    def refuse():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(file.tenants, "_read", refuse)
+    assert (*file.after(FILE), file.tenants.stale) == (ALL, ["ERROR"], True)
 
 
 @pytest.mark.parametrize(

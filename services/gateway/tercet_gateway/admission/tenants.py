@@ -1,12 +1,13 @@
 """Who is calling: the tenants of the file, and the one that the keys of --api-key stand for."""
 
 import asyncio
+import errno
 import hashlib
 import hmac
 import logging
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tercet.errors import InvalidRequest, StartupError
 from tercet.settings import HttpSettings
@@ -15,15 +16,19 @@ from tercet_gateway.admission.tenants_file import DEFAULT_TENANT, Terms
 
 _log = logging.getLogger(__name__)
 _POLL_S = 0.5
+_MISTAKES_LOGGED = 10
+_PASSING_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE)
+"""These are the machine's, and say nothing of what the file holds."""
 
 
 @dataclass(frozen=True)
 class Tenant:
     name: str
     terms: Terms
+    key_id: str = ""  # tells apart the keys of --api-key, whose holders may be strangers to each other
 
     def cache_scope(self, salt: str | None) -> bytes:
-        owner = f"group {self.terms.cache_group}" if self.terms.cache_group else f"tenant {self.name}"
+        owner = f"group {self.terms.cache_group}" if self.terms.cache_group else f"tenant {self.name} {self.key_id}"
         return f"{owner}\0{salt or ''}".encode()
 
     def priority(self, asked: int) -> int:
@@ -41,15 +46,24 @@ ANYONE = Tenant(DEFAULT_TENANT, Terms(highest_priority=None, admin=True))
 class Tenants:
     def __init__(self, settings: HttpSettings) -> None:
         self._path, self._secret = settings.tenants_file, secrets.token_bytes(32)
-        self._plain = {hashlib.sha256(key.encode()).digest(): ANYONE for key in settings.api_key}
+        self._plain = {
+            tenants_file.digest(key.encode()): replace(ANYONE, key_id=_key_id(key)) for key in settings.api_key
+        }
         self.guarded = bool(self._plain or self._path)
+        self.stale = False  # what is in force is not all that the file says
+        self._last_good: dict[bytes, Tenant] = {}  # by its key's digest, each tenant as it last was with no mistake
         self._adopt({})
         if self._path:
-            self._load(content := tenants_file.read(self._path))
+            try:
+                content = self._read()
+            except OSError as error:
+                raise StartupError(f"{self._unreadable(error)}; check --tenants-file.") from None
+            if mistakes := self._load(content):
+                raise StartupError(f"{self._path}: {mistakes[0]}.")
             self._version = self._seen = hashlib.sha256(content).digest()
 
     def find(self, key: bytes) -> Tenant | None:
-        return self._by_key.get(self._blind(hashlib.sha256(key).digest())) if self.guarded else ANYONE
+        return self._by_key.get(self._blind(tenants_file.digest(key))) if self.guarded else ANYONE
 
     async def follow(self) -> None:
         while self._path:
@@ -58,18 +72,30 @@ class Tenants:
         await asyncio.Future()
 
     def look(self) -> None:
-        """A change applies when it is seen twice, since half of a file can be valid. One with a mistake never does."""
-        assert self._path
+        """A change applies when it is seen twice, since half of a file can be valid."""
         try:
-            content = tenants_file.read(self._path)
-            if self._is_new(hashlib.sha256(content).digest()):
-                self._load(content)
+            content = self._read()
+        except OSError as error:
+            if self._is_new(str(error.errno).encode()):
+                if not (is_passing := error.errno in _PASSING_FAULTS):
+                    self._adopt({})
+                self.stale = True
+                _log.error("%s, so its keys %s", self._unreadable(error), "stand" if is_passing else "are refused")
+            return
+        if self._is_new(hashlib.sha256(content).digest()):
+            if mistakes := self._load(content):
+                outcome = "Keys that have left the file are refused, and tenants with no mistake are up to date"
+                _log.error("%s: %s. %s", self._path, ". Also, ".join(mistakes[:_MISTAKES_LOGGED]), outcome)
+            else:
                 _log.info("Read the tenants file again")
-        except tenants_file.Unreadable as error:
-            if self._is_new(str(error).encode(errors="replace")):
-                _log.error("The tenants stay as they were. %s", error)
-        except StartupError as error:
-            _log.error("The tenants stay as they were. %s", error)
+
+    def _read(self) -> bytes:
+        assert self._path
+        with self._path.open("rb") as file:
+            return file.read(tenants_file.MAX_BYTES + 1)
+
+    def _unreadable(self, error: OSError) -> str:
+        return f"Cannot read the tenants file {self._path} ({error.strerror})"
 
     def _is_new(self, version: bytes) -> bool:
         is_new, self._seen = self._seen == version != self._version, version
@@ -77,14 +103,37 @@ class Tenants:
             self._version = version
         return is_new
 
-    def _load(self, content: bytes) -> None:
-        listed = tenants_file.parse(content, str(self._path), self._plain)
-        self._adopt({digest: Tenant(name, terms) for name, terms, digests in listed for digest in digests})
+    def _load(self, content: bytes) -> list[str]:
+        """Returns the mistakes. A tenant that cannot be read keeps its terms, and those of its keys that are still in
+        the file. If the mistake is its own it is no admin meanwhile, since the edit may have been meant to say so."""
+        owners = {digest: tenant.name for digest, tenant in self._last_good.items()}
+        entries, mistakes = tenants_file.parse(content, self._plain, owners)
+        fresh = {digest: Tenant(name, entry) for name, entry in entries.items() for digest in entry.keys}
+        unread = {
+            digest: tenant for digest, tenant in self._last_good.items() if mistakes and tenant.name not in entries
+        }
+        mentioned = tenants_file.mentioned_keys(content) if unread else ()
+        kept = {
+            digest: replace(tenant, terms=tenant.terms.model_copy(update={"admin": False}))
+            if tenant.name in mistakes
+            else tenant
+            for digest, tenant in unread.items()
+            if digest in mentioned
+        }
+        self._adopt(kept | fresh)
+        self._last_good, self.stale = unread | fresh, bool(mistakes)
+        return list(mistakes.values())
 
     def _adopt(self, listed: Mapping[bytes, Tenant]) -> None:
         self._by_key = {self._blind(digest): tenant for digest, tenant in {**listed, **self._plain}.items()}
-        self.several = len({tenant.name for tenant in self._by_key.values()}) > 1
+        self.names = {tenant.name for tenant in self._by_key.values()} if self.guarded else {DEFAULT_TENANT}
+        self.several = len(self.names) > 1
 
     def _blind(self, digest: bytes) -> bytes:
         """Keys are compared only under a secret hash, so the time that it takes says nothing about them."""
         return hmac.digest(self._secret, digest, "sha256")
+
+
+def _key_id(key: str) -> str:
+    """The same in every gateway. Workers see it, so it is costly to guess a key from."""
+    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"tercet cache scope", 10_000, 16).hex()

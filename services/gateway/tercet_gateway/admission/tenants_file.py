@@ -1,99 +1,192 @@
-"""Reads the tenants file. A mistake is named by its line, and no message quotes a value, which could be a key."""
+"""Reads the tenants file. A mistake is named by its tenant and field. No message quotes a value, which may be a key."""
 
-import codecs
+import contextlib
+import difflib
 import hashlib
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Annotated, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from decimal import Decimal
+from typing import Annotated, Any, NamedTuple
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from tercet.errors import StartupError
+from tercet.keys import check_key
 
 DEFAULT_TENANT = "default"
 MAX_BYTES = 4 << 20
 
 _NAME = r"^[\w.@-]{1,64}$"
-_NULL = "tag:yaml.org,2002:null"
-_TEXT = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "timestamp")}
-_NO_KEY = hashlib.sha256(b"").digest()
-_Limit = Annotated[int, Field(ge=1, le=10**12)]
+_NULL = ("null", "~")
+_NONE = (*_NULL, "none", "nil", "no", "false", "off")
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9}
+_GUESSABLE = ("", "\n", "none", "null", "$KEY", "KEY", *(f"replace-me-{number}" for number in range(1, 5)))
+_REPEATED, _TAGGED = object(), object()
+
+
+class _Loader(yaml.BaseLoader):
+    """Every scalar stays text, so that the key `0123` is no number. PyYAML would pass over a tag or a repeated name;
+    each leaves a marker here, which only its own tenant fails on."""
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        return node.value if node.tag == self.DEFAULT_SCALAR_TAG else _TAGGED
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        entries: dict[Hashable, Any] = {}
+        for label, value in self.construct_pairs(node, deep):  # type: ignore[no-untyped-call]
+            name = label if isinstance(label, str) else ""
+            entries[name] = _REPEATED if name in entries else value
+        return entries
+
+
+def digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+_GUESSABLE_DIGESTS = {digest(key.encode()) for key in _GUESSABLE}
+
+
+def _key_digest(key: Any) -> bytes:
+    if not isinstance(key, str):
+        raise ValueError("a key must be plain text, with no tag, and no space after `sha256:`")
+    if key.lower().startswith("sha256:"):
+        if not re.fullmatch(r"(?i)sha256:[0-9a-f]{64}", key):
+            raise ValueError("`sha256:` must be followed by 64 hexadecimal digits")
+        if (given := bytes.fromhex(key.partition(":")[2])) in _GUESSABLE_DIGESTS:
+            raise ValueError("this is the hash of an empty key or a placeholder, which anyone could guess")
+        return given
+    check_key(key)
+    hashed = 'list it as `sha256:` and its hash, from `printf %s "$KEY" | sha256sum`'
+    if "," in key:
+        raise ValueError(f"a key has a comma; give each key its own entry, or if this is one key, {hashed}")
+    if re.fullmatch(r"(?i)[0-9a-f]{64}|sha[-_]?\d+\W?[0-9a-f]{40,}", key):
+        raise ValueError(f"a key looks like a hash; put `sha256:` before it, or if this is the key itself, {hashed}")
+    return digest(key.encode())
+
+
+def _key_list(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.startswith("-"):
+        raise ValueError("a list's dash needs a space after it")
+    return [] if value.lower() in _NULL else [value]
+
+
+def _or_none(*words: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: None if isinstance(value, str) and value.lower() in words else value)
+
+
+def _whole_number(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if short := re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?) ?([kmg])", value.lower()):
+        return Decimal(short[1]) * _MULTIPLES[short[2]]
+    if "." in value or "," in value:  # 100.000 would be taken for 100
+        raise ValueError("write a whole number with no point or comma, such as 200000 or 200k")
+    return value
+
+
+_Limit = Annotated[
+    Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole_number)] | None,
+    _or_none(*_NULL, "none", "no limit", "unlimited"),
+]
 
 
 class Terms(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    max_concurrent_requests: _Limit | None = None
-    requests_per_minute: _Limit | None = None
-    tokens_per_minute: _Limit | None = None
-    highest_priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = 0
+    max_concurrent_requests: _Limit = None
+    requests_per_minute: _Limit = None
+    tokens_per_minute: _Limit = None
+    highest_priority: Annotated[Annotated[int, Field(ge=-(2**31), lt=2**31)] | None, _or_none(*_NULL)] = 0
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
-    cache_group: Annotated[str, Field(pattern=_NAME)] | None = None
+    cache_group: Annotated[Annotated[str, Field(pattern=_NAME)] | None, _or_none(*_NONE)] = None
     admin: bool = False
 
 
-class Listed(NamedTuple):
-    name: str
-    terms: Terms
-    key_digests: list[bytes]
+class Entry(Terms):
+    """A tenant, as the file has it. `keys` are digests."""
+
+    keys: Annotated[list[Annotated[bytes, BeforeValidator(_key_digest)]], BeforeValidator(_key_list)] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_write_it(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A field that is blank has its default. So has one that is null, unless null means something there."""
+        fields: dict[str, Any] = {}
+        for spelling, value in given.items():
+            name = spelling.lower().replace("-", "_")
+            fields[name] = _REPEATED if name in fields else value
+        blank = {name: ("", *_NULL) if name in ("weight", "admin") else ("",) for name in cls.model_fields}
+        return {
+            name: value
+            for name, value in fields.items()
+            if not (isinstance(value, str) and value.lower() in blank.get(name, ()))
+        }
 
 
-class Unreadable(StartupError):
-    pass
+class Contents(NamedTuple):
+    entries: dict[str, Entry]  # those with no mistake, by name
+    mistakes: dict[str, str]  # by tenant; under "" is one that belongs to none
 
 
-class _Mistake(Exception):
-    def __init__(self, node: yaml.Node, message: str) -> None:
-        self.line, self.message = node.start_mark.line + 1, message
-
-
-def read(path: Path) -> bytes:
+def parse(content: bytes, taken: Collection[bytes] = (), owners: Mapping[bytes, str] | None = None) -> Contents:
+    """`taken` are the digests of the keys of --api-key. A key that two tenants list is no mistake of its `owners`."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise Unreadable(f"Cannot read the tenants file {path} ({error.strerror}); check --tenants-file.") from None
+        sections = _load(content)
+    except ValueError as error:
+        return Contents({}, {"": str(error)})
+    entries, mistakes = dict[str, Entry](), dict[str, str]()
+    if not isinstance(sections, dict) or not isinstance(listed := sections.get("tenants") or {}, dict):
+        sections = listed = {}
+    if sections.keys() != {"tenants"}:
+        mistakes[""] = "the file must have one section, `tenants`, which maps names to tenants"
+    for number, (name, fields) in enumerate(listed.items(), 1):
+        try:
+            entries[name] = _entry(number, name, fields or {}, has_api_keys=bool(taken))
+        except ValueError as error:
+            mistakes[name] = str(error)
+    uses = Counter([*taken, *(key for entry in entries.values() for key in entry.keys)])
+    for name, entry in list(entries.items()):
+        own = Counter(entry.keys)
+        for place, key in enumerate(entry.keys, 1):
+            if uses[key] > 1 and (own[key] > 1 or (owners or {}).get(key) != name):
+                mistakes[name] = f"tenant {name}, keys, entry {place}: this key is given twice, here or in --api-key"
+                del entries[name]
+                break
+    return Contents(entries, mistakes)
+
+
+def mentioned_keys(content: bytes) -> set[bytes]:
+    """The digests of all that could be a key outside the comments, for a file that cannot be taken as a whole."""
+    # Keys are ASCII, which UTF-16 pads with zeros.
+    text = re.sub(rb"(?:^|[^!-~]|[\[,])#[^\r\n]*", b" ", content.replace(b"\0", b""))
+    words = set(re.findall(rb"[!-+\--~]+", text))
+    words |= {word.strip(b"[]{}'\"") for word in words}
+    words |= {part for word in words for part in re.split(rb"""[][{}'"]""", word)}
+    found = set()
+    for word in words:
+        with contextlib.suppress(ValueError):
+            found.add(_key_digest(word.decode()))
+    return found
+
+
+def _load(content: bytes) -> Any:
     if len(content) > MAX_BYTES:
-        raise Unreadable(f"The tenants file {path} is larger than {MAX_BYTES >> 20} MiB; check --tenants-file.")
-    return content
-
-
-def parse(content: bytes, path: str, taken: Collection[bytes] = ()) -> list[Listed]:
-    """`taken` are the digests of the keys that --api-key gave."""
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB")
     try:
-        text = re.sub(r"\r\n?", "\n", content.decode(encoding))
-        return list(_tenants(_compose(text), taken))
-    except UnicodeDecodeError as error:
-        line, message = error.object.count(b"\n", 0, error.start) + 1, "this is not UTF-8"
+        return yaml.load(content, _Loader)
     except yaml.reader.ReaderError as error:
-        line, message = text.count("\n", 0, error.position) + 1, "this has a control character"
+        raise ValueError(f"this is not UTF-8 text, at position {error.position} ({error.reason})") from None
     except yaml.MarkedYAMLError as error:
-        line, message = _syntax(error)
-    except _Mistake as mistake:
-        line, message = mistake.line, mistake.message
-    raise StartupError(f"{path}, line {line}: {message}.")
+        pasted = "; the file has a no-break space" if "\xa0".encode() in content else ""
+        raise ValueError(_syntax(error) + pasted) from None
+    except (RecursionError, ValueError, OverflowError):
+        raise ValueError("this is not YAML: it is nested too deeply, or an escape is out of range") from None
 
 
-def _compose(text: str) -> yaml.Node | None:
-    if pasted := re.search(r"^[^#\n]*\xa0", text, re.MULTILINE):
-        line = text.count("\n", 0, pasted.end())
-        raise _Mistake(_blank(line), "this has a no-break space; type a plain one")
-    loader = yaml.SafeLoader(text)
-    try:
-        return loader.get_single_node()
-    except (RecursionError, ValueError, OverflowError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else "a number is out of range"
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=loader.get_mark()) from None
-
-
-def _blank(line: int) -> yaml.Node:
-    return yaml.ScalarNode(_NULL, "", yaml.Mark("", 0, line, 0, None, 0))
-
-
-def _syntax(error: yaml.MarkedYAMLError) -> tuple[int, str]:
+def _syntax(error: yaml.MarkedYAMLError) -> str:
     """The library quotes what it found. Only punctuation and its own names for tokens are kept."""
     found, begun = (mark.line + 1 if mark else 0 for mark in (error.problem_mark, error.context_mark))
     problem = re.sub(
@@ -102,71 +195,30 @@ def _syntax(error: yaml.MarkedYAMLError) -> tuple[int, str]:
         str(error.problem).removeprefix("but "),
     )
     within = f", in what begins on line {begun}" if 0 < begun < found else ""
-    return found or begun or 1, f"this is not YAML: {problem}{within}"
+    return f"line {found or begun or 1} is not YAML: {problem}{within}"
 
 
-def _tenants(root: yaml.Node | None, taken: Collection[bytes]) -> Iterator[Listed]:
-    seen = set(taken)
-    root = root or _blank(0)
-    sections = _entries(root, "the file")
-    if sections.keys() != {"tenants"}:
-        stray = next((label for name, (label, _) in sections.items() if name != "tenants"), root)
-        raise _Mistake(stray, "the file must have one section, `tenants`")
-    for name, (label, node) in _entries(sections["tenants"][1], "`tenants`").items():
-        if not re.fullmatch(_NAME, name):
-            raise _Mistake(label, "a tenant's name is 1 to 64 letters, digits and `_.@-`")
-        if name == DEFAULT_TENANT and taken:
-            raise _Mistake(label, f"the name `{name}` belongs to the keys of --api-key")
-        fields = _entries(node, "a tenant")
-        keys = fields.pop("keys", (label, label))[1]
-        if not isinstance(keys, yaml.SequenceNode):
-            raise _Mistake(keys, "a tenant needs `keys`, as a list")
-        yield Listed(name, _terms(fields), [_digest(key, seen) for key in keys.value])
-
-
-def _entries(node: yaml.Node, what: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-    """By name, each entry's label and value."""
-    if not isinstance(node, yaml.MappingNode):
-        raise _Mistake(node, f"{what} must be a mapping")
-    entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-    for label, value in node.value:
-        if not isinstance(label, yaml.ScalarNode) or label.value in entries:
-            raise _Mistake(label, "this name is repeated, or is not text")
-        entries[label.value] = label, value
-    return entries
-
-
-def _terms(fields: dict[str, tuple[yaml.Node, yaml.Node]]) -> Terms:
-    for name, (label, value) in fields.items():
-        if name not in Terms.model_fields:
-            raise _Mistake(label, f"a tenant's fields are keys, {', '.join(Terms.model_fields)}")
-        if not isinstance(value, yaml.ScalarNode):
-            raise _Mistake(value, f"{name} must be a single value")
-        if name.endswith(("_requests", "_per_minute")) and "." in value.value:  # 100.000 would be taken for 100
-            raise _Mistake(value, f"{name} must be a whole number, with no point")
+def _entry(number: int, name: str, fields: Any, *, has_api_keys: bool) -> Entry:
+    """What stands in a name's place is quoted only once the entry has a tenant's shape."""
+    if not re.fullmatch(_NAME, name):
+        raise ValueError(f"tenant number {number}: a name is 1 to 64 letters, digits and `_.@-`")
+    if fields is _REPEATED:
+        raise ValueError(f"tenant {name} is given twice")
+    if not isinstance(fields, dict):
+        raise ValueError(f"tenant number {number} must be a mapping of fields, such as `keys`")
+    if name == DEFAULT_TENANT and has_api_keys:
+        raise ValueError(f"tenant {name}: this name belongs to the keys of --api-key")
     try:
-        return Terms.model_validate({name: None if v.tag == _NULL else v.value for name, (_, v) in fields.items()})
+        return Entry.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-        name = str(fault["loc"][0])
-        raise _Mistake(fields[name][1], f"{name} {fault['msg'].partition(' ')[2]}") from None
-
-
-def _digest(key: yaml.Node, seen: set[bytes]) -> bytes:
-    """A key is text even where YAML would take it for a number."""
-    if not isinstance(key, yaml.ScalarNode) or not re.fullmatch(r"[!-~]+", key.value):
-        raise _Mistake(key, "a key is visible ASCII, with no spaces")
-    if key.tag not in _TEXT or key.value.startswith("${"):  # what a template left here would be easy to guess
-        raise _Mistake(key, "a key cannot be null, a tag or a variable; none is expanded")
-    if not key.value.lower().startswith("sha256:"):
-        digest = hashlib.sha256(key.value.encode()).digest()
-    elif re.fullmatch(r"sha256:[0-9a-f]{64}", key.value.lower()):
-        digest = bytes.fromhex(key.value.partition(":")[2])
-    else:
-        raise _Mistake(key, "`sha256:` must be followed by 64 hexadecimal digits")
-    if digest == _NO_KEY:
-        raise _Mistake(key, "this is the hash of an empty key, which would let in callers who have none")
-    if digest in seen:
-        raise _Mistake(key, "this key has been given already")
-    seen.add(digest)
-    return digest
+    field, *places = fault["loc"] or ("",)
+    if field not in Entry.model_fields:
+        alike = difflib.get_close_matches(str(field), Entry.model_fields, 1, 0.7)
+        unknown = f"{field}: did you mean {alike[0]}?" if alike else "an unknown field."
+        raise ValueError(f"tenant {name}, {unknown} The fields are {', '.join(Entry.model_fields)}")
+    where = "".join(f", entry {place + 1}" for place in places if isinstance(place, int))
+    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    raise ValueError(
+        f"tenant {name}, {field}{where}: {'it is given twice' if fault['input'] is _REPEATED else problem}"
+    )
