@@ -12,7 +12,7 @@ from redis.asyncio.connection import SSLConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import ReadOnlyError, RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from tercet.errors import StartupError
 from tercet.settings import RedisSettings
@@ -62,7 +62,9 @@ class Store:
                 if attempt.done():
                     return attempt.result()
         except (RedisError, OSError) as error:
-            if isinstance(error, ReadOnlyError):  # it has been demoted, and its name may lead to the new master by now
+            # It may have been demoted, and its name may lead to the new master by now. Any refusal counts, since before
+            # Redis 7 one that a script meets comes with no code.
+            if isinstance(error, ResponseError):
                 with contextlib.suppress(RedisError, OSError):
                     await self.redis.connection_pool.disconnect(inuse_connections=False)
             raise StoreDown(str(error) or type(error).__name__) from error

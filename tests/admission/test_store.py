@@ -109,6 +109,17 @@ async def test_a_demoted_server_is_left_for_the_one_that_its_name_now_leads_to(o
     await until(lambda: leases(new) == [2])
 
 
+async def test_a_refusal_that_a_script_passes_on_with_no_code_ends_the_connection_too(redis):
+    """The words are those of a demoted Redis 6.2."""
+    words = "ERR Error running script: @user_script:66: -READONLY You can't write against a read only replica."
+    async with contextlib.aclosing(Store(RedisSettings(redis_url=redis.url, redis_timeout=20))) as store:
+        first = await store.call(store.redis.client_id())
+        assert await store.call(store.redis.client_id()) == first
+        with pytest.raises(StoreDown, match="READONLY"):
+            await store.call(store.redis.eval("return redis.error_reply(ARGV[1])", 0, words))
+        assert await store.call(store.redis.client_id()) != first
+
+
 async def test_a_stall_of_this_process_is_no_outage_but_silence_is(redis):
     async with contextlib.aclosing(Store(RedisSettings(redis_url=redis.url, redis_timeout=0.5))) as store:
         asyncio.get_running_loop().call_soon(time.sleep, 0.6)
