@@ -27,7 +27,8 @@ class _JsonLines(logging.Formatter):
             "trace_id": trace_id.get(),
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
-        return json.dumps({name: value for name, value in fields.items() if value})
+        # A line may bring more, as `extra={"fields": ...}`.
+        return json.dumps({name: value for name, value in fields.items() if value} | getattr(record, "fields", {}))
 
 
 class _Logger(logging.Logger):

@@ -144,9 +144,36 @@ async def test_tokens_are_reserved_and_then_settled(open_desk, url):
         await visit.admit("m", Size(1, 1, 2000))
     with pytest.raises(InvalidRequest, match="come to 5001 tokens"):
         await visit.admit("m", Size(1, 1, 5000))
-    assert await left_during_and_after(Size(1, 1, None), 3000) == (975, 0)
+    assert await left_during_and_after(Size(1, 1, None), 2000) == (975, 0)
     with pytest.raises(RateLimited, match="limit of 5000 tokens per minute"):
         await visit.enter()
+
+
+async def test_a_reply_with_no_limit_reserves_as_it_goes_until_the_minute_is_spent(open_desk, url):
+    desk = await open_desk(url)
+    visit = (other := await open_desk(url) if url else desk).visit(tokens_per_minute=1000)
+    (await visit.admit("m", Size(1, 100, 0))).settle(100)
+    await other.gate.publish()
+    ticket = await desk.admit(4, 20, None, tokens_per_minute=1000)
+    assert ticket.reserved_tokens == 520
+    while ticket.reserve(ticket.reserved_tokens + 1):
+        pass
+    assert ticket.reserved_tokens == 900
+    await desk.gate.publish()
+    assert not await other.admitted(1, 1, tokens_per_minute=1000)
+    ticket.settle(890)
+    await desk.gate.publish()
+    assert [bool(await other.admitted(1, size, tokens_per_minute=1000)) for size in (11, 10)] == [False, True]
+
+
+async def test_a_place_is_held_while_bulk_data_is_prepared(open_desk, url):
+    desk = await open_desk(url, sequences=3)
+    held = await desk.visit().hold("m", 2)
+    for refused in (desk.visit().hold("m", 2), desk.visit().screen("m", 2)):
+        with pytest.raises(Unavailable):
+            await refused
+    held.settle(0)
+    assert await desk.admitted(3)
 
 
 async def test_a_refused_request_takes_nothing(open_desk, url):

@@ -59,10 +59,11 @@ def test_without_failovers_a_killed_worker_fails_its_requests_and_a_new_one_take
     events = front.stream(**ENDLESS)
     next(events)
     with ThreadPoolExecutor() as pool:
-        plain = pool.submit(status, front, **ENDLESS)
+        plain = pool.submit(front.http.post, "/v1/completions", json=ENDLESS)
         eventually(lambda: front.server_load() == 2 and status(front) == 200)
         (worker.popen if part == "gRPC process" else engine).kill()
-        assert (list(events)[-1]["error"]["type"], plain.result()) == ("InternalServerError", 500)
+        assert (list(events)[-1]["error"]["type"], plain.result().status_code) == ("InternalServerError", 500)
+        assert plain.result().headers["x-should-retry"] == "false"
     assert worker.popen.wait(30) != 0
     eventually(lambda: not alive(engine))
     assert (front.health(), front.server_load(), "Traceback" in front.log) == (503, 0, False)
@@ -160,7 +161,9 @@ def test_a_lost_render_fails_no_request_while_another_is_up(start, quick_model, 
     assert {status(front) for _ in range(20)} == {200}
 
 
-def test_every_render_behind_one_name_gets_work(start, quick_model, worker, tmp_path):
+def test_renders_behind_one_name_are_followed_and_one_template_is_in_use_at_a_time(
+    start, quick_model, worker, tmp_path
+):
     """Each render has a template of its own length, so usage tells which one answered."""
     port, hosts = free_port(), tmp_path / "hosts"
     for number in (1, 2, 3):
@@ -171,13 +174,13 @@ def test_every_render_behind_one_name_gets_work(start, quick_model, worker, tmp_
             "--host",
             f"127.0.0.{number}",
             "--chat-template",
-            "1" * number + "{{ '' }}",
+            "1" * number + "{{ messages[-1].content }}",
             port=port,
         ).ready()
         (tmp_path / f"{port}.log").unlink()
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(NAME_SERVICE.format(hosts=str(hosts)))
-    hosts.write_text("127.0.0.1 127.0.0.2")
+    hosts.write_text("127.0.0.1")
     front = start(
         "gateway",
         "--render",
@@ -188,13 +191,16 @@ def test_every_render_behind_one_name_gets_work(start, quick_model, worker, tmp_
     )
 
     def answering():
-        return {front.chat("Hi", max_tokens=1)["usage"]["prompt_tokens"] for _ in range(40)}
+        return {front.chat("Hi", max_tokens=1)["usage"]["prompt_tokens"] - 1 for _ in range(40)}
 
-    front.wait_for("Render 127.0.0.1").wait_for("Render 127.0.0.2").healthy()
-    assert answering() == {1, 2}
+    front.healthy()
+    assert answering() == {1}
+    hosts.write_text("127.0.0.3 127.0.0.2 127.0.0.1")
+    front.wait_for("Render 127.0.0.2").wait_for("Render 127.0.0.3")
+    assert answering() == {1}
     hosts.write_text("127.0.0.2 127.0.0.3")
-    front.wait_for("Render 127.0.0.3")
-    assert answering() == {2, 3}
+    eventually(lambda: front.metric("tercet:renders") == 2)
+    assert answering() in ({2}, {3})
 
 
 # A test cannot edit the machine's DNS, so the gateway's process looks one name up in a file.

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -51,6 +52,7 @@ HISTOGRAMS = {
 GAUGES = ["num_requests_waiting", "num_requests_running", "kv_cache_usage_perc", "gpu_cache_usage_perc"]
 COUNTERS = ["prompt_tokens", "generation_tokens", "num_preemptions"]
 COUNTERS += [f"{old}prefix_cache_{kind}" for old in ("", "gpu_") for kind in ("queries", "hits")]
+WHOLE_LOAD = ["running_sequences", "waiting_sequences", "kv_cache_usage"]
 ENGINE = {"model_name": "quick", "engine": "0"}
 ENDLESS = {"prompt": [7, 8, 9], "n": 1000, "max_tokens": 450, "ignore_eos": True}
 
@@ -211,6 +213,11 @@ def test_each_gateway_reports_its_share_of_the_batch_and_its_aborts(gateways, wo
         scrape = eventually(shared_out)
         assert 0 < scrape("vllm:kv_cache_usage_perc") == scrape("vllm:gpu_cache_usage_perc") < 1
         assert scrape("vllm:lora_requests_info", running_lora_adapters="sql", waiting_lora_adapters="sql") > started
+        assert [scrape(f"tercet:fleet_{name}") for name in WHOLE_LOAD[:2]] == [
+            4,
+            4 + scrape("tercet:backlog_sequences"),
+        ]
+        assert scrape("tercet:fleet_kv_cache_usage") == pytest.approx(scrape("vllm:kv_cache_usage_perc"))
         assert Scrape(worker.side)("tercet:worker_gateways") == 2
     grown = since()
     assert grown("vllm:request_success_total") == 4000
@@ -238,6 +245,8 @@ def test_the_backlog_is_what_waits_in_the_gateway(gateways, worker):
                 lambda: (now := Scrape(one.url))("tercet:backlog_sequences") + now("tercet:seated_requests") == 30
             )
             scrape = Scrape(one.url)
+            assert [scrape.labels(f"tercet:fleet_{name}") for name in WHOLE_LOAD] == [[{}]] * 3
+            assert scrape("tercet:fleet_waiting_sequences") >= scrape("tercet:backlog_sequences")
             assert scrape("tercet:backlog_prompt_tokens") == 5 * scrape("tercet:backlog_sequences") > 0
     assert one.metric("tercet:backlog_sequences") == one.metric("tercet:backlog_prompt_tokens") == 0
     assert since()("vllm:request_success_total", finished_reason="abort") == 40
@@ -265,6 +274,26 @@ def test_a_failed_request_is_counted_as_an_error(gateways):
     impasse = {"prompt": [1], "guided_regex": "a+", "allowed_token_ids": [5000]}
     assert gateways[0].http.post("/v1/completions", json=impasse).status_code == 400
     assert since()("vllm:request_success_total", finished_reason="error") == 1
+
+
+def test_a_query_passes_its_tenants_bulk_calls_and_their_waiting_is_queue_time(start, gateway, quick_model):
+    embed = quick_model, *QUICK, "--convert", "embed"
+    worker = start("worker", *embed)
+    front = gateway([start("render", *embed)], [worker])
+    bulk = {"input": [f"passage {number} " * 4 for number in range(2048)], "encoding_format": "base64"}
+    with ThreadPoolExecutor() as pool:
+        with frozen(worker):
+            calls = [pool.submit(front.post, "/v1/embeddings", **bulk) for _ in range(3)]
+            eventually(
+                lambda: (front.metric("tercet:seated_requests"), front.metric("tercet:backlog_sequences")) == (1, 2)
+            )
+            query = pool.submit(front.post, "/v1/embeddings", input="tea")
+            eventually(lambda: front.metric("tercet:seated_requests") == 2)
+            time.sleep(0.2)
+        assert [len(call.result()["data"]) for call in [query, *calls]] == [1, 2048, 2048, 2048]
+    scrape = Scrape(front.url)
+    assert scrape("vllm:request_queue_time_seconds_count") == scrape("vllm:request_inference_time_seconds_count") == 4
+    assert scrape("vllm:request_queue_time_seconds_sum") > 2 * 0.2  # the two in the gateway cannot have waited less
 
 
 def test_the_worker_has_none_of_vllms_names(gateways, worker):

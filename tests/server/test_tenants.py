@@ -8,12 +8,14 @@ import select
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.client import HTTPResponse
 
 import anthropic
 import openai
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.admission.servers import GuardedRedis
 from tests.support.clients import anthropic_client
@@ -36,6 +38,11 @@ TENANTS = {
     "shop-a": {"cache_group": "shop"},
     "shop-b": {"cache_group": "shop"},
     "shop": {},
+    "none-a": {"cache_group": "none"},
+    "none-b": {"cache_group": "none"},
+    "talker": {"tokens_per_minute": 200},
+    "streamer": {"tokens_per_minute": 200},
+    "billed": {},
     "ops": {"admin": True},
 }
 SHORT = {"prompt": list(range(100, 110)), "max_tokens": 5, "ignore_eos": True}
@@ -65,6 +72,12 @@ def endless(gateway, tenant):
     return gateway.http.stream("POST", "/v1/completions", json=ENDLESS, headers=bearer(tenant))
 
 
+def admin_metric(gateway, name, **labels):
+    families = text_string_to_metric_families(gateway.http.get("/metrics", headers=bearer("default")).text)
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
 def limits(response):
     return {name[12:]: value for name, value in response.headers.items() if name.startswith("x-ratelimit-")}
 
@@ -84,7 +97,7 @@ def tenants_file(tmp_path_factory):
 def flags(store, tenants_file):
     """The timeout is so long that a busy machine cannot pass for an outage."""
     return (
-        *("--tenants-file", tenants_file, "--api-key", key("default"), "--max-num-queued-reqs", 10),
+        *("--tenants-file", tenants_file, "--api-key", key("default"), key("second"), "--max-num-queued-reqs", 10),
         *("--redis-url", store.url, "--redis-timeout", 20, "--log-level", "debug", "--enable-log-requests"),
     )
 
@@ -94,6 +107,8 @@ def three(tmp_path_factory, quick_render, quick_worker, flags):
     command = "gateway", "--render", quick_render.address, "--workers", quick_worker.address, *flags
     with contextlib.ExitStack() as stack:
         gateways = [stack.enter_context(Tercet(tmp_path_factory.mktemp("gateway"), *command)) for _ in range(3)]
+        for gateway in gateways:
+            gateway.metric = partial(admin_metric, gateway)
         yield [gateway.healthy() for gateway in gateways]
         for gateway in gateways:
             assert "Traceback" not in gateway.log, gateway.log
@@ -202,6 +217,69 @@ def test_tokens_are_reserved_and_then_settled(three):
     assert left(streamed) == left(plain) - usage["prompt_tokens"] - 2 * 1024
 
 
+def test_replies_with_no_max_tokens_end_when_the_minutes_tokens_are_spent(three):
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "n": 4, "ignore_eos": True}
+    whole = ask(three[0], "talker", "/v1/chat/completions", **chat).json()
+    assert [choice["finish_reason"] for choice in whole["choices"]] == ["length"] * 4
+    assert 190 < whole["usage"]["total_tokens"] <= 200
+    assert ask(three[1], "talker", "/v1/chat/completions", **chat).status_code == 429
+
+    usage = {"stream": True, "stream_options": {"include_usage": True}}
+    lines = ask(three[0], "streamer", "/v1/chat/completions", **chat | usage).text.split("\n\n")[:-2]
+    *chunks, last = (json.loads(line.removeprefix("data: ")) for line in lines)
+    ends = [choice["index"] for chunk in chunks for choice in chunk["choices"] if choice["finish_reason"] == "length"]
+    assert (sorted(ends), 190 < last["usage"]["total_tokens"] <= 200) == ([0, 1, 2, 3], True)
+
+
+def test_usage_is_billed_and_logged_by_tenant_and_model(three):
+    front = three[0]
+
+    def billed():
+        labels = {"tenant": "billed", "model_name": "quick"}
+        return [
+            front.metric("tercet:usage_tokens_total", **labels, kind=kind) for kind in ("input", "cached", "output")
+        ]
+
+    def logged():
+        return [line for line in map(json.loads, front.log.splitlines()) if line.get("tenant") == "billed"]
+
+    assert (
+        'kind="output",model_name="quick",tenant="billed"} 0' in front.http.get("/metrics", headers=bearer("ops")).text
+    )
+    for _ in range(2):
+        ask(front, "billed", prompt=list(range(7000, 7070)), n=2)
+    assert ask(front, "billed", n=11).status_code == 503
+    assert billed() == [76, 64, 20]
+    with endless(front, "billed") as response:
+        next(response.iter_lines())
+    _, completed, refused, aborted = eventually(lambda: len(lines := logged()) == 4 and lines)
+    counts = {"outcome": "completed", "model": "quick", "prompt_tokens": 70, "cached_tokens": 64, "output_tokens": 10}
+    assert counts.items() <= completed.items()
+    assert 0 <= completed["queue_s"] <= completed["first_token_s"]
+    assert (refused["outcome"], refused["status"], aborted["outcome"]) == ("refused", 503, "aborted")
+    assert "outcome=aborted tenant=billed model=quick" in aborted["message"]
+    assert billed() == [86, 64, 20 + aborted["output_tokens"]]
+
+
+def test_cache_write_tokens_are_the_whole_blocks_that_a_prompt_adds(three):
+    bodies = [ask(three[0], "light", "/v1/responses", input="la " * 70, max_output_tokens=1).json() for _ in range(2)]
+    cacheable = bodies[0]["usage"]["input_tokens"] // 32 * 32
+    details = [body["usage"]["input_tokens_details"] for body in bodies]
+    assert [one["cached_tokens"] + one["cache_write_tokens"] for one in details] == [cacheable] * 2
+    assert details[0]["cache_write_tokens"] >= 64 > details[1]["cache_write_tokens"]
+
+
+def test_embeddings_are_not_sent_to_a_worker_when_the_queue_has_no_room(three, store):
+    """The worker takes none, so a request that reaches it is a 400."""
+    embeds = {"prompt": None, "prompt_embeds": "AAAA", "n": 3}
+    eventually(lambda: store.held() == 0)
+    with contextlib.ExitStack() as stack:
+        assert {stack.enter_context(endless(three[1], "flood")).status_code for _ in range(8)} == {200}
+        assert ask(three[0], "light", **embeds).status_code == 503
+    eventually(lambda: store.held() == 0)
+    assert ask(three[0], "light", **embeds).status_code == 400
+
+
 def test_a_client_that_hangs_up_pays_for_what_was_generated(three, store):
     with endless(three[0], "leaver") as response:
         assert limits(response)["remaining-tokens"] == "1990"
@@ -216,9 +294,10 @@ def test_pooling_is_charged_for_its_inputs(start, gateway, quick_model, flags):
     embed = quick_model, *QUICK, "--convert", "embed", "--runner", "pooling"
     front = gateway([start("render", *embed)], [start("worker", *embed, "--kernels", "reference")], *flags)
     sizes = [(3, 4), (4,), (11,), (3,)]
-    replies = [ask(front, "embedder", "/v1/embeddings", input=[[100] * n for n in size]) for size in sizes]
+    replies = [ask(front, "embedder", "/v1/embeddings", input=[" a" * n for n in size]) for size in sizes]
     found = [(reply.status_code, limits(reply)["remaining-tokens"]) for reply in replies]
     assert found == [(200, "3"), (429, "3"), (400, "3"), (200, "0")]
+    assert admin_metric(front, "tercet:usage_tokens_total", tenant="embedder", kind="input") == 10
 
 
 def test_the_priority_ceiling(three):
@@ -237,6 +316,8 @@ def test_tenants_share_a_prefix_cache_only_within_a_group(three):
 
     order = ["light", "light", "flood", "default", "shop-a", "shop-b", "shop"]
     assert list(map(cached, itertools.cycle(three), order)) == [0, 64, 0, 0, 0, 64, 0]
+    order = ["none-a", "none-b", "second", "second"]
+    assert list(map(cached, itertools.cycle(three), order)) == [0, 0, 0, 64]
     assert cached(three[0], "shop-b", cache_salt="own") == 0
 
 
@@ -302,7 +383,7 @@ def test_keys_are_in_no_log_metric_or_redis_command(three, store, quick_render, 
         assert [ask(three[0], tenant).status_code for tenant in ("serial", "default", "nobody")] == [200, 200, 401]
         store.client.echo("end")
         commands = "\n".join(iter(lambda: monitor.next_command()["command"], "ECHO end"))
-    metrics = three[0].http.get("/metrics").text
+    metrics = three[0].http.get("/metrics", headers=bearer("default")).text
     assert "concurrent-requests:serial" in commands
     assert 'tenant="serial"' in metrics
     everything = "".join([commands, metrics, *(process.log for process in (*three, quick_render, quick_worker))])
@@ -310,7 +391,7 @@ def test_keys_are_in_no_log_metric_or_redis_command(three, store, quick_render, 
     assert hashlib.sha256(key("serial").encode()).hexdigest()[:16] not in everything
 
 
-def test_the_file_is_followed_and_a_bad_edit_changes_nothing(three, tenants_file):
+def test_the_file_is_followed_and_a_mistake_keeps_no_revoked_key_alive(three, tenants_file):
     def statuses(tenant):
         return [gateway.http.get("/v1/models", headers=bearer(tenant)).status_code for gateway in three]
 
@@ -318,11 +399,12 @@ def test_the_file_is_followed_and_a_bad_edit_changes_nothing(three, tenants_file
     eventually(lambda: statuses("new") == [200] * 3)
     tenants_file.write_text(f"tenants:\n  new:\n    keys: [{key('new')}]\n    weight: {key('misplaced')}\n")
     for gateway in three:
-        gateway.wait_for(f"The tenants stay as they were. {tenants_file}, line 4: weight")
-    assert statuses("light") == [200] * 3
+        gateway.wait_for(f"{tenants_file}: tenant new, weight")
+    assert (statuses("light"), three[0].metric("tercet:tenants_file_stale")) == ([401] * 3, 1)
     assert [ask(gateway, "new").status_code for gateway in three] == [200, 429, 429]
     write(tenants_file, TENANTS)
     eventually(lambda: statuses("new") == [401] * 3)
+    assert (statuses("light"), three[0].metric("tercet:tenants_file_stale")) == ([200] * 3, 0)
 
 
 def test_fail_closed_shows_in_health_and_ends_unaided(gateway, quick_render, quick_worker, tmp_path):

@@ -70,6 +70,7 @@ def test_one_trace_runs_from_the_caller_through_all_three_services(fleet, protoc
     assert 0 < chat.attributes.pop("gen_ai.latency.time_to_first_token") < chat.attributes.pop("gen_ai.latency.e2e")
     assert chat.attributes.pop("gen_ai.usage.cache_read.input_tokens") == 0
     assert chat.attributes.pop("tercet.tenant")
+    assert chat.attributes.pop("gen_ai.latency.time_in_queue") >= 0
     assert chat.attributes == {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "tercet",
@@ -162,9 +163,10 @@ def test_log_lines_carry_the_request_id_as_text_across_grpc(fleet):
     assert (
         gateway.http.post("/v1/chat/completions", json=CHAT | {"guided_regex": "("}, headers=headers).status_code == 400
     )
-    begun, ended = (line["message"] for line in lines(gateway, request_id=HOSTILE, trace_id=trace_id))
-    assert "max_tokens 5" in begun
-    assert "ended with 5 tokens" in ended
+    begun, ended, turned_away = lines(gateway, request_id=HOSTILE, trace_id=trace_id)
+    assert "max_tokens 5" in begun["message"]
+    assert "ended with 5 tokens" in ended["message"]
+    assert (ended["outcome"], turned_away["outcome"], turned_away["status"]) == ("completed", "refused", 400)
     [refused] = lines(fleet.render, request_id=HOSTILE, trace_id=trace_id)
     assert (refused["service"], refused["level"]) == ("render", "warning")
     assert "InvalidRequest" in refused["exception"]

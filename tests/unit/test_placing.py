@@ -14,7 +14,7 @@ from tercet.v1 import worker_pb2 as pb
 from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.model import kind
-from tercet_gateway.fleet.occupancy import Fit, Need, Occupancy
+from tercet_gateway.fleet.occupancy import Fit, Need, Occupancy, scale_of
 from tercet_gateway.fleet.placement import Bulk, Placement
 from tercet_gateway.fleet.routing import Router
 from tercet_gateway.fleet.worker_stream import Staged
@@ -115,7 +115,9 @@ class Queue:
 
     def __init__(self, patience_s=60, **info):
         self.workers, self.seated = [], []
-        self.backlog = Backlog(lambda: self.workers, Router(), patience_s)
+        self.backlog = Backlog(
+            lambda fit: [w for w in self.workers if w.accepting and w.serves(fit)], Router(), patience_s
+        )
         self.join(max_num_seqs=1, **info)
 
     def join(self, **info):
@@ -164,6 +166,14 @@ async def test_a_light_tenant_passes_a_flood_and_busy_tenants_share_by_weight():
     await queue.finish(7)
     shares = Counter(each.tenant for each in await queue.finish(80))
     assert shares["heavy"] == pytest.approx(60, abs=2)
+
+
+async def test_small_requests_pass_their_own_tenants_bulk_and_do_not_starve_it():
+    queue = Queue()
+    bulk = replace(need(), prompt_tokens=100_000, scale=scale_of(1024))
+    await queue.send(*[bulk] * 4, *[need()] * 100)
+    assert [seat.need.scale for seat in queue.seated] == [3] + [0] * 52  # a step's worth, of 10 tokens each
+    assert [each.scale for each in await queue.finish(104)].count(3) == 4
 
 
 @pytest.mark.parametrize(("by_priority", "order"), [(True, [-1, 3, 5]), (False, [5, 3, -1])])

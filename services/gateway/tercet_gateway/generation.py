@@ -20,6 +20,10 @@ from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
 from tercet_gateway.telemetry.record import ChoiceRecord, Record
 
+_IDS_PER_START = 1 << 18
+"""Copied in one turn of the event loop. A request's other sequences follow with its next tokens."""
+_FAULTS = frozenset({pb.FINISH_REASON_ERROR, pb.FINISH_REASON_IMPASSE})
+
 
 @dataclass
 class Usage:
@@ -122,20 +126,23 @@ class Generation:
         self._live.clear()
         self._placement.leave()
         self._ticket.settle(self.usage.prompt_tokens + self.usage.completion_tokens if self._started else 0)
-        self._record.end(self.usage.completion_tokens, self.usage.cached_tokens, self._unfinished, self._error)
+        self._record.output_tokens = self.usage.completion_tokens
+        if self._error or not self._unfinished:  # or else the pipeline knows why it ends
+            self._record.end(self._error)
 
     def receive(self, update: pb.SequenceUpdate) -> None:
         """Runs as tokens arrive, so a stop string frees the worker at once, however slow the client is."""
-        if (finish := update.finish_reason) == pb.FINISH_REASON_ERROR:
-            self.fail(RequestError(f"Generation failed: {update.error}."))
+        if update.finish_reason in _FAULTS:
+            self.fail(self._fault(update))
             return
-        if finish == pb.FINISH_REASON_IMPASSE:
-            self.fail(InvalidRequest(f"The reply cannot go on within the request's constraints: {update.error}."))
+        choice, token_ids = self._live[update.id], update.token_ids[:]  # a slice is far quicker than iterating
+        tokens = self.usage.prompt_tokens + self.usage.completion_tokens + len(token_ids)
+        if tokens > self._ticket.reserved_tokens and not self._ticket.reserve(tokens):
+            self._cut_short()
             return
-        choice = self._live[update.id]
         if opens := not choice.output:
             choice.cached_tokens += update.cached_tokens
-        choice.output.fromlist(update.token_ids[:])  # a slice is far quicker than iterating
+        choice.output.fromlist(token_ids)
         delta = choice.decoder.decode(update)
         choice.record.observe(update, delta, time.monotonic())
         if delta is None:
@@ -156,6 +163,26 @@ class Generation:
         self._live.clear()
         self._unread_there = 0
         self._placement.lose()
+        self._wake()
+
+    def _fault(self, update: pb.SequenceUpdate) -> RequestError:
+        which = f"Prompt {self._live[update.id].index // self.plan.n}: " if len(self.plan.prompts) > 1 else ""
+        if update.finish_reason == pb.FINISH_REASON_ERROR:
+            return RequestError(f"{which}Generation failed: {update.error}.")
+        return InvalidRequest(f"{which}The reply cannot go on within the request's constraints: {update.error}.")
+
+    def _cut_short(self) -> None:
+        """Its tenant has no tokens left in this minute, so every choice ends as it would at `max_tokens`."""
+        unstarted = (_Choice(self.plan, index, self._record) for index in range(self._started, self.plan.num_choices))
+        last = pb.SequenceUpdate(finish_reason=pb.FINISH_REASON_LENGTH)
+        for choice in (*self._live.values(), *self._orphans, *unstarted):
+            delta = choice.decoder.decode(last)
+            assert delta is not None
+            choice.record.observe(last, delta, time.monotonic())
+            self._deltas.append(delta)
+        self._record.read(self._unread_prompts, 0)
+        self._unfinished = 0
+        self.close()
         self._wake()
 
     def _wake(self) -> None:
@@ -213,7 +240,8 @@ class Generation:
             return
         if len(self._live) >= (most := min(self._unfinished, seat.worker.most_at_once, self._placement.most_at_once)):
             return
-        while len(self._live) < most:
+        ids_left = _IDS_PER_START
+        while len(self._live) < most and ids_left > 0:
             if self._orphans:
                 choice = self._orphans.popleft()
                 self._record.resumed(len(choice.output))
@@ -222,6 +250,7 @@ class Generation:
             self._live[seat.worker.start(self._sequence(choice), self)] = choice
             choice.unread_tokens = choice.prompt_tokens + len(choice.output)
             self._unread_there += choice.unread_tokens
+            ids_left -= choice.unread_tokens + len(self.plan.common.sampling.allowed_token_ids)
         seat.resize(len(self._live), self._unread_there, self._unfinished - len(self._live))
 
     def _sequence(self, choice: _Choice) -> pb.Sequence:

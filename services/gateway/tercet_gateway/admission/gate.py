@@ -81,12 +81,20 @@ class Gate:
                     self.change(holding, 0)
             raise
 
+    def take(self, meter: Meter, amount: int) -> Holding:
+        """At once and with no ruling, for a caller that has looked at what is `left`."""
+        self._note(meter)
+        return meter.take(amount)
+
     def change(self, holding: Holding, amount: int) -> None:
         if amount != holding.amount:
             holding.meter.change(holding, amount)
-            self._changed.add(holding.meter)  # even in an outage, which the call that is under way may end
-            if self.shared:
-                self._wake.set()
+            self._note(holding.meter)
+
+    def _note(self, meter: Meter) -> None:
+        self._changed.add(meter)  # even in an outage, which the call that is under way may end
+        if self.shared:
+            self._wake.set()
 
     async def publish(self) -> None:
         """Wait until the other gateways can see every change so far, or Redis is found to be down."""

@@ -16,7 +16,9 @@ from tercet_gateway.admission.meters import Holding, Meter
 from tercet_gateway.admission.tenants import Tenant, Tenants
 
 _OPEN_REPLY_TOKENS = 1024
-"""Reserved for a choice that has no `max_tokens`. The whole context would shut its tenant out."""
+"""Reserved at first for a choice that has no `max_tokens`. The whole context would shut its tenant out."""
+_FURTHER_TOKENS = 64
+"""Reserved at a time after that. A gateway goes by its last look at the others, so it can overshoot by this much."""
 FLEET_REFUSALS = {
     "max_num_queued_reqs": "The queue has no room for this request's sequences (--max-num-queued-reqs).",
     "max_num_queued_tokens": "Too many prompt tokens are waiting (--max-num-queued-tokens).",
@@ -49,21 +51,37 @@ class Admission:
 class Ticket:
     """A request's hold on a model's queue, and its reservation of tokens."""
 
-    def __init__(self, admission: Admission, tenant: str, holdings: Sequence[tuple[str, Holding]]) -> None:
-        self._admission, self._tenant, self._holdings = admission, tenant, holdings
+    def __init__(self, admission: Admission, tenant: Tenant, holdings: Sequence[tuple[str, Holding]]) -> None:
+        self._admission, self._gate, self._tenant, self._holdings = admission, admission.gate, tenant, holdings
+        self._tokens = dict(holdings).get("tokens_per_minute")  # the latest part of the reservation
+        self._spent_tokens = 0  # its earlier parts
+        self.reserved_tokens = self._tokens.amount if self._tokens else math.inf
 
     def resize(self, sequences: int, unread_tokens: int) -> None:
         amounts = {"max_num_queued_reqs": sequences, "max_num_queued_tokens": unread_tokens}
         for reason, holding in self._holdings:
-            self._admission.gate.change(holding, amounts.get(reason, holding.amount))
+            if reason in amounts:
+                self._gate.change(holding, amounts[reason])
+
+    def reserve(self, tokens: int) -> bool:
+        """Raise `reserved_tokens` to at least this many, if the tenant has them left."""
+        assert self._tokens is not None
+        meter, reserved = self._tokens.meter, self._spent_tokens + self._tokens.amount
+        left = self._gate.left(meter, self._tenant.terms.tokens_per_minute or 0)
+        if reserved + left < tokens:
+            return False
+        more = min(left, max(tokens - reserved, _FURTHER_TOKENS))
+        self._spent_tokens, self._tokens, self.reserved_tokens = reserved, self._gate.take(meter, more), reserved + more
+        return True
 
     def settle(self, used_tokens: int) -> None:
         """Only the first call counts."""
         if self._holdings:
-            self._admission.tenant_tokens[self._tenant] += used_tokens
-        for reason, holding in self._holdings:
-            self._admission.gate.change(holding, used_tokens if reason == "tokens_per_minute" else 0)
-        self._holdings = ()
+            self._admission.tenant_tokens[self._tenant.name] += used_tokens
+            self.resize(0, 0)
+            if self._tokens:
+                self._gate.change(self._tokens, max(0, used_tokens - self._spent_tokens))
+            self._holdings = ()
 
 
 class Visit:
@@ -93,23 +111,35 @@ class Visit:
         if self._slot or self._reserved:
             await self._gate.publish()
 
-    async def screen(self, model: str) -> None:
+    async def screen(self, model: str, sequences: int = 1) -> None:
         """Refuse a request before it is rendered, if the queue was full at the last look and still is."""
-        claims = [claim._replace(amount=0) for claim in self._fleet_claims(model, Size(1, 0, 0))]
+        claims = [claim._replace(amount=0) for claim in self._fleet_claims(model, Size(sequences, 0, 0))]
         if self._gate.doubts(claims):
             await self._ask(model, claims)
+
+    async def hold(self, model: str, sequences: int) -> Ticket:
+        """A place in the queue, for a request that is costly to prepare. It must be settled before `admit`."""
+        return Ticket(
+            self._admission, self.tenant, await self._ask(model, self._fleet_claims(model, Size(sequences, 0, 0)))
+        )
 
     async def admit(self, model: str, size: Size) -> Ticket:
         """The caller must settle the ticket."""
         claims = self._fleet_claims(model, size)
         if limit := self.tenant.terms.tokens_per_minute:
-            if (least := size.prompt_tokens + (size.reply_tokens or 0)) > limit:
-                message = f"The prompt and max_tokens come to {least} tokens; this key may use {limit} a minute."
-                raise InvalidRequest(message)
-            tokens = min(limit, least + (size.sequences * _OPEN_REPLY_TOKENS if size.reply_tokens is None else 0))
+            is_open = size.reply_tokens is None
+            if (tokens := size.prompt_tokens + (size.sequences if is_open else size.reply_tokens or 0)) > limit:
+                what = "one token for each choice" if is_open else "max_tokens"
+                raise InvalidRequest(
+                    f"The prompt and {what} come to {tokens} tokens; this key may use {limit} a minute."
+                )
+            if is_open:  # the whole of a small limit could be had only after an idle minute
+                tokens = max(
+                    tokens, min(limit, size.prompt_tokens + min(size.sequences * _OPEN_REPLY_TOKENS, limit // 2))
+                )
             claims.insert(0, Claim(self._meter("tokens_per_minute"), tokens, tokens, limit, "tokens_per_minute"))
             self._reserved = True
-        return Ticket(self._admission, self.tenant.name, await self._ask(model, claims))
+        return Ticket(self._admission, self.tenant, await self._ask(model, claims))
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         """OpenAI's, for the limits that the tenant has."""

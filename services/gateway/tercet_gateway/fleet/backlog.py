@@ -4,7 +4,7 @@ room first takes them, a new one included, and so that tenants take turns."""
 import asyncio
 import heapq
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -16,7 +16,7 @@ from tercet_gateway.fleet.routing import Router
 
 @dataclass
 class _Lane(Generic[Worker]):
-    """One tenant's requests that the same workers can serve. If its first must wait, so must the rest."""
+    """One tenant's requests of one scale that the same workers can serve. If its first must wait, so must the rest."""
 
     heap: list[tuple[int, bool, int]] = field(default_factory=list)  # priority, whether it is new, and arrival
     waiting: dict[int, tuple[Need, asyncio.Future[Seat[Worker]]]] = field(default_factory=dict)  # by arrival
@@ -29,10 +29,10 @@ class _Lane(Generic[Worker]):
 
 
 class Backlog(Generic[Worker]):
-    def __init__(self, workers: Callable[[], Iterable[Worker]], router: Router, patience_s: float) -> None:
+    def __init__(self, able: Callable[[Fit], Sequence[Worker]], router: Router, patience_s: float) -> None:
         self.sequences = self.prompt_tokens = 0
-        self._workers, self._router, self._patience_s = workers, router, patience_s
-        self._lanes: dict[tuple[str, Fit], _Lane[Worker]] = {}
+        self._able, self._router, self._patience_s = able, router, patience_s
+        self._lanes: dict[tuple[str, Fit, int], _Lane[Worker]] = {}
         self._clock, self._arrivals = fairness.FairClock(), itertools.count()
         self._due = False
 
@@ -43,7 +43,7 @@ class Backlog(Generic[Worker]):
             return seat
         loop, arrival = asyncio.get_running_loop(), next(self._arrivals)
         since, seated = loop.time(), asyncio.Future[Seat[Worker]]()
-        lane = self._lanes.setdefault((need.tenant, need.fit), _Lane())
+        lane = self._lanes.setdefault((need.tenant, need.fit, need.scale), _Lane())
         lane.waiting[arrival] = need, seated
         by_priority = all(worker.info.by_priority for worker in able)
         heapq.heappush(lane.heap, (need.priority if by_priority else 0, not need.again, arrival))
@@ -103,9 +103,6 @@ class Backlog(Generic[Worker]):
             self._clock.serve(self._clock.take_turn(need.tenant, cost))
             seated.set_result(seat)
         return seat is not None
-
-    def _able(self, fit: Fit) -> list[Worker]:
-        return [worker for worker in self._workers() if worker.serves(fit)]
 
     def _count(self, need: Need, sign: int) -> None:
         self.sequences += sign * need.sequences

@@ -14,6 +14,8 @@ _RESOLVE_S = 2
 
 
 class Link(Protocol):
+    tried: bool  # its first attempt to connect has ended, one way or the other
+
     async def run(self) -> None:
         """Stay connected until retired."""
 
@@ -30,20 +32,33 @@ class Discovery(Generic[_Link]):
         self.links: dict[str, _Link] = {}  # by numeric address
         self._addresses: dict[str, list[str]] = {name: [] for name in names}
         self._unresolved: set[str] = set()
-        self._connect = connect
+        self._connect, self._looked = connect, False
+
+    @property
+    def surveyed(self) -> bool:
+        """Whether every address that is known has been tried."""
+        return self._looked and all(link.tried for link in self.links.values())
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            while True:
-                await asyncio.gather(*map(self._resolve, self._addresses))
-                current = {address: name for name, addresses in self._addresses.items() for address in addresses}
-                for address in self.links.keys() - current:
-                    self.links.pop(address).retire()
-                for address, name in current.items():
-                    if address not in self.links:
-                        self.links[address] = self._connect(address, urlsplit(f"//{name}").hostname or "")
-                        tasks.create_task(self.links[address].run())
-                await asyncio.sleep(_RESOLVE_S)
+            try:
+                while True:
+                    await asyncio.gather(*map(self._resolve, self._addresses))
+                    self._follow(tasks)
+                    await asyncio.sleep(_RESOLVE_S)
+            finally:
+                for link in self.links.values():
+                    link.retire()  # gRPC can swallow a task's cancellation, and the link would then try for ever
+
+    def _follow(self, tasks: asyncio.TaskGroup) -> None:
+        current = {address: name for name, addresses in self._addresses.items() for address in addresses}
+        for address in self.links.keys() - current:
+            self.links.pop(address).retire()
+        for address, name in current.items():
+            if address not in self.links:
+                self.links[address] = self._connect(address, urlsplit(f"//{name}").hostname or "")
+                tasks.create_task(self.links[address].run())
+        self._looked = True
 
     async def _resolve(self, name: str) -> None:
         """While a name does not resolve, its last addresses stand: an outage of DNS is not one of the fleet."""

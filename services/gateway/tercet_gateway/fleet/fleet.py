@@ -1,9 +1,10 @@
 """Which models are served, and where a request for one goes."""
 
+import asyncio
 import itertools
 import random
 import weakref
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,19 +14,24 @@ from tercet.settings import GatewaySettings
 from tercet.transport import Dialer
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, Task
 from tercet.v1.render_pb2 import EncodeRequest, EncodeResponse
-from tercet.v1.worker_pb2 import Adapter
+from tercet.v1.worker_pb2 import ActiveVersion, Adapter
 from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.discovery import Discovery
-from tercet_gateway.fleet.model import Model, kind, task_name
-from tercet_gateway.fleet.occupancy import Need, Seat
-from tercet_gateway.fleet.render_link import RenderLink
+from tercet_gateway.fleet.model import Model, task_name
+from tercet_gateway.fleet.occupancy import Fit, Need, Seat
+from tercet_gateway.fleet.render_link import Described, RenderLink
 from tercet_gateway.fleet.routing import Router
+from tercet_gateway.fleet.selection import Selection
+from tercet_gateway.fleet.versions import Versions
 from tercet_gateway.fleet.worker_link import WorkerLink
 from tercet_gateway.fleet.worker_stream import WorkerStream
 
 _Reply = TypeVar("_Reply")
 ANY_TASK = tuple(Task.values())
+_SURVEY_S, _SURVEY_POLL_S = 3, 0.01
+"""A new gateway waits for this long to hear from every service, or it would serve whichever version answered first."""
+_CHOICE_S = 1
 
 
 class Fleet:
@@ -39,12 +45,16 @@ class Fleet:
         )
         self._connected: list[WorkerStream] = []  # retired ones too, while their requests finish
         self.backlogs: dict[str, Backlog[WorkerStream]] = {}  # by served name
+        self._versions, self._surveyed = Versions(self._announce), False
+        self._selection = Selection(self._described, self._streams, self._versions)
 
     async def run(self) -> None:
-        await first_of(self._renders.run(), self._workers.run())
+        await first_of(self._renders.run(), self._workers.run(), self._follow_versions())
 
     def cards(self) -> dict[str, ModelCard]:
         """By served name, with the shortest context that any live service allows."""
+        if not self._surveyed:
+            return {}
         seen = [(link.described.description.model, link.up) for link in self._renders.links.values() if link.described]
         seen += [(stream.info.model, not stream.broken) for stream in self._streams()]
         cards = {name: card for card, _ in seen for name in card.names}  # in the addresses' order, whatever is live
@@ -53,19 +63,12 @@ class Fleet:
         return cards
 
     def adapters(self) -> dict[str, tuple[str, Adapter]]:
-        """By name, each with its base model's. A lost worker's stay known only while its model has no other."""
-        streams = self._streams()
-        live = {stream.info.model.names[0] for stream in streams if stream.accepting}
-        return {
-            adapter.name: (base, adapter)
-            for stream in streams
-            if (base := stream.info.model.names[0]) not in live or stream.accepting
-            for adapter in stream.adapters
-        }
+        """By name, each with its base model's."""
+        return self._selection.adapters()
 
     def healthy(self, name: str | None = None) -> bool:
         """Whether that model, or else any, can be served."""
-        return any(self._pair(served, self._has_workers) for served in ([name] if name else self.cards()))
+        return any(self._selection.model(served, self._has_workers) for served in ([name] if name else self.cards()))
 
     def model(
         self, requested: str | None, tasks: Collection[Task.ValueType] = (TASK_GENERATE,), *, needs_worker: bool = True
@@ -73,14 +76,13 @@ class Fleet:
         """With none requested, the first that has one of the tasks."""
         if not (cards := self.cards()):
             raise Unavailable("No model is ready yet.")
-        name = requested or next((name for name, card in cards.items() if card.task in tasks), next(iter(cards)))
-        base, adapter = (name, None) if name in cards else self.adapters().get(name, (name, None))
+        name = requested or self._default_name(cards, tasks)
+        base, adapter = (name, None) if name in cards else self._selection.adapter(name) or (name, None)
         if base not in cards:
-            served = ", ".join(cards)
-            raise NotFound(f"No model named {quoted(name)} is served. The models are: {served}.", param="model")
+            raise self._absence(name, cards)
         if (task := cards[base].task) not in tasks:
             raise Unsupported(f"{name} is served for the task {task_name(task)}, which this route does not take.")
-        if model := self._pair(base, True) or self._pair(base, needs_worker):
+        if model := self._selection.model(base, True) or self._selection.model(base, needs_worker):
             return replace(model, name=name, adapter=adapter.digest) if adapter else model
         raise Unavailable(f"{name} needs a render service and a worker with the same tokenizer, and has none ready.")
 
@@ -89,14 +91,18 @@ class Fleet:
         return await self.ask_render(model, lambda link: link.encode(request))
 
     async def ask_render(self, model: Model, ask: Callable[[RenderLink], Awaitable[_Reply]]) -> _Reply:
-        """Tries the least busy render service first, and the others if it cannot answer."""
+        """Tries the least busy render service of the model's version first, and the others if it cannot answer."""
         links = [
             link
             for link in self._renders.links.values()
             if link.up and link.described and model.matches(link.described.description.model)
         ]
         failure = Unavailable(f"{model.name} has no render service ready.")
-        for link in sorted(links, key=lambda link: (link.calls, random.random())):
+
+        def rank(link: RenderLink) -> tuple[bool, int, float]:
+            return not link.described or link.described.version != model.render_version, link.calls, random.random()
+
+        for link in sorted(links, key=rank):
             try:
                 return await ask(link)
             except Unavailable as error:
@@ -106,8 +112,21 @@ class Fleet:
     async def place(self, model: Model, need: Need) -> Seat[WorkerStream]:
         if (backlog := self.backlogs.get(model.served_name)) is None:
             router = Router(round_robin=self._settings.routing == "round-robin")
-            backlog = self.backlogs[model.served_name] = Backlog(self._streams, router, self._settings.failover_timeout)
+            backlog = self.backlogs[model.served_name] = Backlog(self.able, router, self._settings.failover_timeout)
         return await backlog.place(need)
+
+    def able(self, fit: Fit) -> list[WorkerStream]:
+        """Those that may take an admitted request, all of one version. One that is leaving is the last resort."""
+        fitting = [stream for stream in self.connected() if stream.serves(fit)]
+        return self._selection.of_one_version(fit.name, [stream for stream in fitting if stream.accepting] or fitting)
+
+    def standby_workers(self) -> list[WorkerStream]:
+        """They would take requests, but another version of their model does."""
+        workers = self.workers()
+        active = {
+            name: self._selection.worker_version(name) for name in {worker.info.model.names[0] for worker in workers}
+        }
+        return [worker for worker in workers if active[worker.info.model.names[0]] not in (None, worker.version)]
 
     def workers(self) -> list[WorkerStream]:
         return [stream for stream in self._streams() if stream.accepting]
@@ -122,7 +141,7 @@ class Fleet:
         return held_back + (self.backlogs[name].sequences if name in self.backlogs else 0)
 
     def renders(self) -> list[ModelCard]:
-        return [link.described.description.model for link in self._renders.links.values() if link.up and link.described]
+        return [render.description.model for render in self._described()]
 
     def _join(self, stream: WorkerStream) -> None:
         """It takes the lowest number that is free, so that restarts add no series to the metrics."""
@@ -130,23 +149,62 @@ class Fleet:
         taken = {other.engine for other in others if other.info.model.names[0] == stream.info.model.names[0]}
         stream.engine = next(number for number in map(str, itertools.count()) if number not in taken)
         self._connected, stream.on_change = [*others, stream], self._review
+        stream.on_versions, stream.has_like = self._versions.hear, lambda: self._has_like(stream)
+        self._versions.hear(stream.first_versions)
+        self._announce(self._versions.announced())
+        self._choose_versions()
         self._review()
+
+    def _has_like(self, leaving: WorkerStream) -> bool:
+        return any(
+            other.kind == leaving.kind
+            and other.info.model.context_len >= leaving.info.model.context_len
+            and other.digests >= leaving.digests
+            and set(other.info.model.names) >= set(leaving.info.model.names)
+            for other in self.workers()
+        )
 
     def _review(self) -> None:
         for backlog in self.backlogs.values():
             backlog.review()
 
     def _streams(self) -> list[WorkerStream]:
-        return [link.stream for link in self._workers.links.values() if link.stream]
+        return [link.stream for link in self._workers.links.values() if link.stream and self._surveyed]
 
-    def _pair(self, name: str, needs_worker: bool) -> Model | None:
-        workers = [
-            stream.info.model for stream in self._streams() if stream.accepting and name in stream.info.model.names
-        ]
-        for link in self._renders.links.values():
-            if not (link.up and link.described and name in (card := link.described.description.model).names):
-                continue
-            lengths = [worker.context_len for worker in workers if kind(worker) == kind(card)]
-            if lengths or not needs_worker:
-                return Model(card.names[0], name, min([card.context_len, *lengths]), *link.described)
-        return None
+    def _default_name(self, cards: Mapping[str, ModelCard], tasks: Collection[Task.ValueType]) -> str:
+        """A model that has not come yet may prove to be the first for the task, so none after it stands in."""
+        names = [*self._settings.expected_models, *cards]
+        return next((name for name in names if name not in cards or cards[name].task in tasks), names[0])
+
+    def _absence(self, name: str, cards: Mapping[str, ModelCard]) -> NotFound | Unavailable:
+        """Only workers know of adapters, so any name may belong to a model whose first worker has not come yet."""
+        known = {served for stream in self._streams() for served in stream.info.model.names}
+        if name in self._settings.expected_models:
+            return Unavailable(f"{name} is still loading.")
+        if (self._has_workers and not known) or not known.issuperset(self._settings.expected_models):
+            return Unavailable(f"No model named {quoted(name)} is ready, and some are still loading.")
+        return NotFound(f"No model named {quoted(name)} is served. The models are: {', '.join(cards)}.", param="model")
+
+    async def _follow_versions(self) -> None:
+        """Choices are made as requests come. This is so that an idle gateway, too, knows and tells which is in use."""
+        for _ in range(round(_SURVEY_S / _SURVEY_POLL_S)):
+            await asyncio.sleep(_SURVEY_POLL_S)
+            if self._renders.surveyed and self._workers.surveyed:
+                break
+        self._surveyed = True
+        while True:
+            self._choose_versions()
+            await asyncio.sleep(_CHOICE_S)
+
+    def _choose_versions(self) -> None:
+        for name in self.cards():
+            self._selection.model(name, False)
+        self.adapters()
+
+    def _announce(self, versions: Mapping[str, ActiveVersion]) -> None:
+        for stream in self.connected():
+            stream.tell_versions(versions)
+
+    def _described(self) -> list[Described]:
+        links = self._renders.links.values() if self._surveyed else ()
+        return [link.described for link in links if link.up and link.described]

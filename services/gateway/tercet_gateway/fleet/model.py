@@ -18,6 +18,7 @@ class Model:
     context_len: int
     description: DescribeResponse
     vocabulary: Vocabulary
+    render_version: str = ""
     adapter: str = ""  # a digest
 
     @property
@@ -27,7 +28,7 @@ class Model:
 
     def fingerprint(self, worker: WorkerInfo) -> str:
         """What a reply says of where it came from: the model's version, and then that worker's numerics."""
-        version = hashlib.sha256(f"{worker.weights_fingerprint} {self.adapter}".encode()).hexdigest()
+        version = _digest(worker.weights_fingerprint, self.render_version, self.adapter)
         return f"fp_{version[:12]}_{worker.numerics_fingerprint[:8]}"
 
     def matches(self, card: ModelCard) -> bool:
@@ -37,6 +38,23 @@ class Model:
 def kind(card: ModelCard) -> tuple[str, int, int, int]:
     """A render service and a worker go together where this is equal."""
     return card.tokenizer_fingerprint, card.vocab_size, card.task, card.pooling.output_size
+
+
+def worker_version(info: WorkerInfo) -> str:
+    return _digest(info.weights_fingerprint, kind(info.model))
+
+
+def render_version(description: DescribeResponse) -> str:
+    """Of all that a render service adds to an answer: its prompts, defaults and parsers."""
+    own = DescribeResponse()
+    own.CopyFrom(description)
+    for field in ("names", "root", "context_len"):
+        own.model.ClearField(field)
+    return _digest(own.SerializeToString(deterministic=True))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def task_name(task: Task.ValueType) -> str:

@@ -1,12 +1,12 @@
 """What a gateway knows of one worker: what it serves, what it has cached, and who sits on it. There is no I/O here."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from tercet.v1 import worker_pb2 as pb
-from tercet_gateway.fleet.model import kind
+from tercet_gateway.fleet.model import kind, worker_version
 
 _STEPS_AHEAD = 8
 
@@ -33,11 +33,18 @@ class Need:
     blocks: Callable[[pb.WorkerInfo], Sequence[int]] = lambda _: ()  # of its first prompt, as that worker names them
     numerics: str = ""  # a fingerprint to prefer, once the reply has begun
     again: bool = False  # it has lost a worker, and has waited its turn once already
+    scale: int = 0  # see `scale_of`
+
+
+def scale_of(sequences: int) -> int:
+    """Rises by 1 for each eightfold in a request's inputs or choices. A request need not wait for its tenant's that are
+    of a larger scale, since those take their turns with it on the worker."""
+    return (sequences.bit_length() - 1) // 3
 
 
 class Occupancy:
     def __init__(self, first: pb.GenerateResponse) -> None:
-        self.info, self.kind = first.info, kind(first.info.model)
+        self.info, self.kind, self.version = first.info, kind(first.info.model), worker_version(first.info)
         self.engine = "0"  # its number among its model's workers, for metrics
         self.retired = self.broken = self.quiet = False
         self.cached: set[int] = set()
@@ -46,6 +53,7 @@ class Occupancy:
         self.own_sequences = self.own_unread = 0
         self.recent = 0.0  # requests that this gateway has sent it lately
         self.on_change: Callable[[], None] = lambda: None
+        self.on_versions: Callable[[Mapping[str, pb.ActiveVersion]], None] = lambda _: None
         self._adapters_version = -1
         self.take_adapters(first.adapters)
         self.hear(first)
@@ -74,19 +82,24 @@ class Occupancy:
         return max(self.sequences / seats, self.unread_tokens / (_STEPS_AHEAD * self.info.max_num_batched_tokens))
 
     def serves(self, fit: Fit) -> bool:
+        """Whether or not it is `accepting`."""
         return (
-            self.accepting
-            and fit.kind == self.kind
+            fit.kind == self.kind
             and fit.name in self.info.model.names
             and fit.context_len <= self.info.model.context_len
             and (not fit.adapter or fit.adapter in self.digests)
             and fit.weights in ("", self.info.weights_fingerprint)
         )
 
-    def has_waiting(self, tenant: str, priority: int) -> bool:
-        """Whether the tenant has work here that has had no answer, and is at least as urgent."""
-        urgent = priority if self.info.by_priority else 2**31
-        return any(seat.unread_tokens and seat.need.priority <= urgent for seat in self.seats.get(tenant, ()))
+    def has_waiting(self, need: Need) -> bool:
+        """Whether the tenant has work here that has had no answer, is at least as urgent, and that this would queue
+        behind. Beside its larger requests, a step's worth of the others may wait."""
+        urgent = need.priority if self.info.by_priority else 2**31
+        waiting = [
+            seat for seat in self.seats.get(need.tenant, ()) if seat.unread_tokens and seat.need.priority <= urgent
+        ]
+        peers = [seat.unread_tokens for seat in waiting if seat.need.scale <= need.scale]
+        return sum(peers) >= (self.info.max_num_batched_tokens if len(peers) < len(waiting) else 1)
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many of these it would not have to compute."""
@@ -100,12 +113,15 @@ class Occupancy:
             self.cached.update(change.added)
         if response.HasField("adapters"):
             self.take_adapters(response.adapters)
+        if response.active_versions:
+            self.on_versions(response.active_versions)
         self.on_change()
 
     def take_adapters(self, told: pb.Adapters) -> None:
         """They come both on the stream and in replies, which may overtake each other."""
         if told.version > self._adapters_version:
             self.adapters, self._adapters_version = list(told.adapters), told.version
+            self.adapters_by_name = {adapter.name: adapter for adapter in self.adapters}
             self.digests = {*told.retired_digests, *(adapter.digest for adapter in told.adapters)}
 
     def seats_changed(self) -> None:

@@ -12,13 +12,15 @@ class PromptBlocks:
 
     def __init__(self, token_ids: Sequence[int], scope: bytes, adapter: str, tile_digests: Mapping[int, bytes]) -> None:
         self._token_ids, self._start = token_ids, (scope, adapter, b"", tile_digests)
-        self._by_size: dict[int, list[int]] = {}
+        self._by_layout: dict[tuple[int, bool], list[int]] = {}
 
     def __call__(self, worker: WorkerInfo) -> Sequence[int]:
         if not worker.prefix_caching:
             return ()
-        if (size := worker.block_size) not in self._by_size:
-            chain, tokens = prefixes.Chain(*self._start, worker.rows_per_tile), array("q", self._token_ids[:])
+        size, short = key = worker.block_size, len(self._token_ids) <= worker.short_rotary_len
+        if key not in self._by_layout:
+            chain = prefixes.Chain(*self._start, worker.rows_per_tile, short_rotary=short)
+            tokens = array("q", self._token_ids[:])
             count = (len(tokens) - 1) // size  # the last token is always computed
-            self._by_size[size] = [prefixes.short(chain.hash_of_block(tokens, index, size)) for index in range(count)]
-        return self._by_size[size]
+            self._by_layout[key] = [prefixes.short(chain.hash_of_block(tokens, index, size)) for index in range(count)]
+        return self._by_layout[key]

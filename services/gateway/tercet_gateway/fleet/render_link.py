@@ -13,6 +13,7 @@ from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderStub
 from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.complaints import Complaints
+from tercet_gateway.fleet.model import render_version
 from tercet_gateway.fleet.waits import Waits
 
 _log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _Reply = TypeVar("_Reply")
 class Described(NamedTuple):
     description: pb.DescribeResponse
     vocabulary: Vocabulary
+    version: str
 
 
 class RenderLink:
@@ -32,7 +34,7 @@ class RenderLink:
         self, address: str, channel: grpc.aio.Channel, vocabularies: MutableMapping[tuple[str, int], Vocabulary]
     ) -> None:
         self.described: Described | None = None  # kept while the service is down, so that its model stays known
-        self.up = False
+        self.up = self.tried = False
         self._waits = Waits()
         self._complaints = Complaints("render", address)
         self._address, self._vocabularies, self._retired = address, vocabularies, False
@@ -55,6 +57,7 @@ class RenderLink:
                     self._lose(error)
                     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # it has frozen, so its calls go elsewhere
                         self._waits.cut_short()
+                self.tried = True
                 await asyncio.sleep(_POLL_UP_S if self.up else _POLL_DOWN_S)
         finally:
             await self.channel.close()
@@ -90,7 +93,7 @@ class RenderLink:
             vocabulary = self._vocabularies[key] = Vocabulary(fetched)
         if not self.up:
             _log.info("Render %s serves %s", self._address, description.model.names[0])
-        self.described, self.up = Described(description, vocabulary), True
+        self.described, self.up = Described(description, vocabulary, render_version(description)), True
 
     def _lose(self, error: grpc.aio.AioRpcError) -> None:
         if self.up:

@@ -40,7 +40,7 @@ class Router:
         sharers = 1 if prefix is None else 1 + self._uses.get(prefix, 0)
         candidates = [worker for worker in open_ if worker.fullness < 1 or hits[worker] > least]
         # A tenant with nothing waiting at a worker may go there at once; the worker's own queue is fair too.
-        candidates = candidates or [worker for worker in open_ if not worker.has_waiting(need.tenant, need.priority)]
+        candidates = candidates or [worker for worker in open_ if not worker.has_waiting(need)]
         if not candidates:
             return None
         self._turns += 1
@@ -60,7 +60,7 @@ class Router:
 
 
 def _may_take(worker: Occupancy, need: Need, fullness: float) -> bool:
-    return worker.fullness < fullness or not worker.has_waiting(need.tenant, need.priority)
+    return worker.fullness < fullness or not worker.has_waiting(need)
 
 
 def _burden(worker: Occupancy, need: Need) -> float:

@@ -22,7 +22,7 @@ class WorkerLink:
         self.stream: WorkerStream | None = None  # kept once broken, so that its model stays known
         self._address, self._channel, self._stub = address, channel, WorkerStub(channel)
         self._timeout_s, self._on_join = timeout_s, on_join
-        self._retired = False
+        self.tried = self._retired = False
         self._complaints = Complaints("worker", address)
 
     def retire(self) -> None:
@@ -53,6 +53,8 @@ class WorkerLink:
         except grpc.aio.AioRpcError as error:
             self._complaints.note(error)
             return
+        finally:
+            self.tried = True
         if self._retired or not isinstance(first, pb.GenerateResponse) or not first.info.model.names:
             return
         stream = self.stream = WorkerStream(first, self._channel)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import grpc
@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 _STAGE_TIMEOUT_S, _ADAPTER_TIMEOUT_S = 60, 600
 _MESSAGE_BYTES = 16 << 20
 _TICK_S, _QUIET_S, _DEMAND_S = 0.5, 2, 0.05
+_LINGER_S = 2
+"""A worker that leaves with no like is kept for this long, for the requests that are being rendered for it."""
 
 _Reply = TypeVar("_Reply")
 Call = grpc.aio.StreamStreamCall[pb.GenerateRequest, pb.GenerateResponse]
@@ -60,7 +62,10 @@ class WorkerStream(Occupancy):
         self._releases: list[int] = []
         self._wake, self._demand_changed = asyncio.Event(), asyncio.Event()
         self._demand_due = False
-        self._silent_ticks = 0
+        self._silent_ticks = self._leaving_ticks = 0
+        self._versions: dict[str, pb.ActiveVersion] = {}  # to be told
+        self.first_versions = dict(first.active_versions)
+        self.has_like: Callable[[], bool] = lambda: True  # another worker can serve all that this one can
 
     def start(self, sequence: pb.Sequence, listener: Listener) -> int:
         sequence.id = next(self._ids)
@@ -106,6 +111,10 @@ class WorkerStream(Occupancy):
 
     async def update_adapters(self, request: pb.UpdateAdaptersRequest) -> None:
         self.take_adapters(await self._attend(self._stub.UpdateAdapters(request, timeout=_ADAPTER_TIMEOUT_S)))
+
+    def tell_versions(self, versions: Mapping[str, pb.ActiveVersion]) -> None:
+        self._versions |= versions
+        self._demand_changed.set()
 
     def retire(self) -> None:
         self.retired = True
@@ -165,18 +174,24 @@ class WorkerStream(Occupancy):
 
     async def _write(self, call: Call) -> None:
         """The stream stays open, even to a draining worker, until its last request has left."""
-        while self.accepting or self.seats or self._waits:
+        while self.accepting or self.seats or self._waits or self._lingers():
             await self._wake.wait()
             self._wake.clear()
             while self._starts or self._aborts or self._releases or self._demand_due:
                 demand = pb.Demand(sequences=self.own_sequences, unread_tokens=min(self.own_unread, 2**32 - 1))
                 message, size = pb.GenerateRequest(aborts=self._aborts, releases=self._releases, demand=demand), 0
                 self._aborts, self._releases, self._demand_due = [], [], False
+                while self._versions:
+                    subject, version = self._versions.popitem()
+                    message.active_versions[subject].CopyFrom(version)
                 while self._starts and size < _MESSAGE_BYTES:
                     if (sequence := self._starts.popleft()).id in self._by_sequence:  # else aborted already
                         message.starts.append(sequence)
                         size += sequence.ByteSize()
                 await call.write(message)
+
+    def _lingers(self) -> bool:
+        return self._leaving_ticks * _TICK_S < _LINGER_S and not self.has_like()
 
     async def _state_demand(self) -> None:
         """Every message has it. This is for the changes that none follows."""
@@ -194,4 +209,7 @@ class WorkerStream(Occupancy):
             self.quiet = self.quiet or self._silent_ticks * _TICK_S > _QUIET_S
             if self.own_sequences:
                 self._demand_changed.set()  # or it would lapse
+            if not self.accepting:
+                self._leaving_ticks += 1
+                self._wake.set()
         raise TimeoutError

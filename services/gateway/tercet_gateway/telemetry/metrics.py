@@ -2,6 +2,7 @@
 gateways counts nothing twice."""
 
 import asyncio
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from tercet_gateway.fleet.occupancy import Occupancy
 from tercet_gateway.telemetry.series import Series
 
 _MODEL, _ENGINE = ("model_name",), ("model_name", "engine")
+_TOKEN_KINDS = ("input", "cached", "output")
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
 
@@ -33,6 +35,7 @@ class Metrics(Collector):
         self.failovers: Counter[str] = Counter()  # by model
         self.resumed_sequences: Counter[str] = Counter()
         self.responses: Counter[tuple[str, str]] = Counter()  # by route and status
+        self._usage: Counter[tuple[str, str, str]] = Counter()  # by tenant, model and kind of token
         self._fleet, self._admission = fleet, admission
         self._series: dict[tuple[str, str], Series] = {}
         self._registry = prometheus_client.CollectorRegistry()
@@ -43,6 +46,12 @@ class Metrics(Collector):
         if (model, engine) not in self._series:
             self._series[model, engine] = Series(context_len)
         return self._series[model, engine]
+
+    def bill(self, tenant: str, model: str, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
+        for kind, count in zip(
+            _TOKEN_KINDS, (prompt_tokens - cached_tokens, cached_tokens, output_tokens), strict=True
+        ):
+            self._usage[tenant, model, kind] += count
 
     async def text(self, tenants: bool = False) -> bytes:
         """With `tenants`, it has the series that name a tenant too."""
@@ -58,6 +67,7 @@ class Metrics(Collector):
             self.series(*labels, worker.info.model.context_len)
         yield from self._of_workers(workers)
         yield from _of_adapters(list(workers.values()))
+        yield from self._of_whole_load(list(workers.values()))
         yield from self._of_requests()
         yield from self._of_fleet(list(workers.values()))
 
@@ -77,6 +87,22 @@ class Metrics(Collector):
         ]
         names = (*_ENGINE, "block_size", "num_gpu_blocks", "enable_prefix_caching")
         yield _family("vllm:cache_config_info", "The cache's settings", names, dict.fromkeys(configs, 1))
+
+    def _of_whole_load(self, workers: Sequence[Occupancy]) -> Iterator[Metric]:
+        """One series each, for routers that read no more."""
+        held = sum(map(self._fleet.waiting_sequences, {model for model, _ in self._series}))
+        blocks = sum(worker.info.num_blocks for worker in workers)
+        used = sum(worker.info.num_blocks * worker.load.kv_cache_usage for worker in workers)
+        for name, meaning, value in (
+            ("running_sequences", "In all workers' batches", sum(worker.load.num_running for worker in workers)),
+            (
+                "waiting_sequences",
+                "On all workers, and here",
+                held + sum(worker.load.num_waiting for worker in workers),
+            ),
+            ("kv_cache_usage", "Share of all workers' blocks in use", used / max(1, blocks)),
+        ):
+            yield _family(f"tercet:fleet_{name}", meaning, (), {(): value})
 
     def _of_requests(self) -> Iterator[Metric]:
         for names, meaning, field in (
@@ -107,11 +133,13 @@ class Metrics(Collector):
             seated[worker.info.model.names[0]] += sum(map(len, worker.seats.values()))
         unread = Counter({model: backlog.prompt_tokens for model, backlog in backlogs.items()})
         ready = Counter(worker.info.model.names[0] for worker in workers if worker.accepting)
+        standby = Counter(worker.info.model.names[0] for worker in self._fleet.standby_workers())
         for name, meaning, counts in (
             ("backlog_sequences", "Admitted sequences that wait in this gateway", waiting),
             ("backlog_prompt_tokens", "Prompt tokens of the requests that have no worker yet", unread),
             ("seated_requests", "Requests that have a worker", seated),
             ("workers", "Workers that take requests", ready),
+            ("standby_workers", "Those of them whose weights are not the version in use", standby),
             ("renders", "Render services that are up", Counter(card.names[0] for card in self._fleet.renders())),
             ("failovers_total", "Requests that moved on from a lost worker", self.failovers),
             ("resumed_sequences_total", "Sequences that went on from tokens of a lost worker", self.resumed_sequences),
@@ -125,6 +153,9 @@ class Metrics(Collector):
             "tercet:http_responses_total", "499 is a client that left first", ("route", "status"), self.responses
         )
         yield _family("tercet:tasks", "Tasks on the event loop", (), {(): len(asyncio.all_tasks())})
+        if admission.settings.tenants_file:
+            meaning = "1 while the tenants file has a mistake, or cannot be read"
+            yield _family("tercet:tenants_file_stale", meaning, (), {(): int(admission.tenants.stale)})
         if admission.settings.redis_url:
             yield _family("tercet:redis_up", "1 while Redis answers", (), {(): int(admission.gate.shared)})
 
@@ -133,6 +164,11 @@ class Metrics(Collector):
         yield _family("tercet:tenant_rejections_total", "Requests refused with 429", ("tenant", "reason"), refusals)
         tokens = {(tenant,): count for tenant, count in self._admission.tenant_tokens.items()}
         yield _family("tercet:tenant_tokens_total", "Prompt and output tokens", ("tenant",), tokens)
+        # Prometheus's `increase` misses all that a series holds when it first appears, so these appear at 0.
+        models = {card.names[0] for card in self._fleet.cards().values()}
+        usage = dict.fromkeys(itertools.product(self._admission.tenants.names, models, _TOKEN_KINDS), 0) | self._usage
+        meaning = "Tokens to bill. The cached ones are not among the input"
+        yield _family("tercet:usage_tokens_total", meaning, ("tenant", *_MODEL, "kind"), usage)
 
 
 def _of_adapters(workers: Sequence[Occupancy]) -> Iterator[Metric]:

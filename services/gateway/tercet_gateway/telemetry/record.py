@@ -26,10 +26,14 @@ class Record:
     ) -> None:
         self.arrived = self.admitted = visit.arrived
         self.series = metrics.series(model.served_name, "0", model.context_len)  # until it has a worker
-        self.seated = False
+        self.seated_at: float | None = None  # on its latest worker
+        self.output_tokens = 0
         self._metrics, self._span, self._model, self._id, self._logged = metrics, span, model, reply_id, logged
+        self._tenant = visit.tenant.name
         self._reasons: list[str] = []
-        self._longest = 0
+        self._unfinished: int | None = None  # of its sequences, once it is admitted
+        self._prompt_tokens = self._cached_tokens = self._longest = 0
+        self._queue_s: float | None = None
         self._first_token_s: float | None = None
         self._ended = False
         self._context = contextvars.copy_context()  # `end` may run in the task that reads a worker's stream
@@ -45,8 +49,12 @@ class Record:
             }
         )
 
+    def admit(self, sequences: int) -> None:
+        self.admitted, self._unfinished = time.monotonic(), sequences
+
     def begin(self, plan: Plan) -> None:
-        self.admitted, used = time.monotonic(), plan.common.sampling
+        self.admit(plan.num_choices)
+        used = plan.common.sampling
         if self._span.is_recording():
             asked = {"max_tokens": used.max_tokens, "temperature": used.temperature, "top_p": used.top_p or 1.0}
             asked |= {"top_k": used.top_k, "seed": plan.seeds[0], "choice.count": plan.n}
@@ -64,7 +72,7 @@ class Record:
                 _log.debug("Request %r prompt: %r", self._id, text)
 
     def seat(self, worker: Occupancy, again: bool) -> None:
-        self.seated = True
+        self.seated_at = time.monotonic()
         self.series = self._metrics.series(self._model.served_name, worker.engine, self._model.context_len)
         self._span.add_event("failover" if again else "placed", {"tercet.worker": worker.info.id})
         if again:
@@ -74,52 +82,89 @@ class Record:
     def resumed(self, num_tokens: int) -> None:
         self._metrics.resumed_sequences[self._model.served_name] += num_tokens > 0
 
+    def scheduled(self, moment: float) -> None:
+        """A sequence has had its first step."""
+        if self._queue_s is None:
+            self._queue_s = moment - self.admitted
+
     def read(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.series.prompt_tokens += prompt_tokens
         self.series.looked_up_tokens += prompt_tokens
         self.series.cached_tokens += cached_tokens
+        self._prompt_tokens += prompt_tokens
+        self._cached_tokens += cached_tokens
         if self._first_token_s is None:
             self._first_token_s = time.monotonic() - self.arrived
             self._span.set_attribute("gen_ai.latency.time_to_first_token", self._first_token_s)
 
     def finished(self, reason: str, num_tokens: int) -> None:
+        assert self._unfinished
+        self._unfinished -= 1
         self.series.finished[reason] += 1
         self._longest = max(self._longest, num_tokens)
         if len(self._reasons) < _MAX_REASONS:
             self._reasons.append(reason)
+        if not self._unfinished:
+            self.series.longest_size.observe(self._longest)
 
-    def pooled(self, inputs: int, tokens: int) -> None:
-        self.series.prompt_tokens += tokens
-        self.series.finished["stop"] += inputs
-        self.series.whole.observe(elapsed_s := time.monotonic() - self.arrived)
+    def pooled(self, inputs: int, tokens: int, queued_s: float) -> None:
+        """`queued_s` is the part of its waiting that the worker saw."""
+        assert self.seated_at is not None
+        now, series = time.monotonic(), self.series
+        self._unfinished, self._prompt_tokens = 0, tokens
+        self._queue_s = min(now, self.seated_at + queued_s) - self.admitted
+        series.prompt_tokens += tokens
+        series.finished["stop"] += inputs
+        series.whole.observe(now - self.arrived)
+        series.queue.observe(self._queue_s)
+        series.inference.observe(now - self.admitted - self._queue_s)
         self._span.set_attribute("gen_ai.usage.input_tokens", tokens)
-        if self._logged:
-            _log.info("Request %r pooled %d inputs of %d tokens in %.2f s", self._id, inputs, tokens, elapsed_s)
 
-    def end(self, tokens: int, cached_tokens: int, unfinished: int, error: RequestError | None) -> None:
-        """Only the first call counts."""
+    def end(self, error: RequestError | None = None) -> None:
+        """Only the first call counts. With no error, a request that is not finished has been left by its client."""
         if self._ended:
             return
-        self._ended, elapsed_s = True, time.monotonic() - self.arrived
-        if unfinished:
+        self._ended, now = True, time.monotonic()
+        if unfinished := self._unfinished:
             self.series.finished[reason := "error" if error else "abort"] += unfinished
             self._reasons += [reason] * min(unfinished, _MAX_REASONS - len(self._reasons))
-        else:
-            self.series.longest_size.observe(self._longest)
+            self.scheduled(now)
         if error:
             tracing.mark_failed(self._span, type(error).__name__)
-            if error.status >= 500:  # the messages of the others may quote the request
+            if unfinished and error.status >= 500:  # the messages of the others may quote the request
                 self._context.run(_log.warning, "Request %r failed: %s", self._id, error.message)
+        self._metrics.bill(self._tenant, self._model.name, self._prompt_tokens, self._cached_tokens, self.output_tokens)
         self._span.set_attributes(
             {
-                "gen_ai.usage.output_tokens": tokens,
-                "gen_ai.usage.cache_read.input_tokens": cached_tokens,
+                "gen_ai.usage.output_tokens": self.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": self._cached_tokens,
                 "gen_ai.response.finish_reasons": self._reasons,
-                "gen_ai.latency.e2e": elapsed_s,
+                "gen_ai.latency.time_in_queue": self._queue_s or 0.0,
+                "gen_ai.latency.e2e": now - self.arrived,
             }
         )
         if self._logged:
-            self._context.run(_log.info, "Request %r ended with %d tokens in %.2f s", self._id, tokens, elapsed_s)
+            self._context.run(self._log_outcome, error, now - self.arrived)
+
+    def _log_outcome(self, error: RequestError | None, elapsed_s: float) -> None:
+        if error:
+            outcome = "refused" if self._unfinished is None else "failed"
+        else:
+            outcome = "completed" if self._unfinished == 0 else "aborted"
+        times = {"queue_s": self._queue_s, "first_token_s": self._first_token_s}
+        fields = {
+            "outcome": outcome,
+            **({"status": error.status} if error else {}),
+            "tenant": self._tenant,
+            "model": self._model.name,
+            "prompt_tokens": self._prompt_tokens,
+            "cached_tokens": self._cached_tokens,
+            "output_tokens": self.output_tokens,
+            **{name: round(seconds, 3) for name, seconds in times.items() if seconds is not None},
+        }
+        told = " ".join(f"{name}={value}" for name, value in fields.items())
+        message = "Request %r ended with %d tokens in %.2f s: %s"
+        _log.info(message, self._id, self.output_tokens, elapsed_s, told, extra={"fields": fields})
 
 
 class ChoiceRecord:
@@ -134,6 +179,7 @@ class ChoiceRecord:
         series.preemptions += update.preemptions
         if not self._first:
             self._scheduled = min(now, self._scheduled + update.queued_s)
+            record.scheduled(self._scheduled)
         if delta is None:
             return
         if self._first:
