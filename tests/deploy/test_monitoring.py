@@ -93,12 +93,12 @@ def series(name, labels):
 
 
 def test_the_alerts_pass_promtool(promtool):
-    assert "SUCCESS: 8 rules found" in promtool("check", "rules", "--lint-fatal", "rules.yaml")
+    assert "SUCCESS: 9 rules found" in promtool("check", "rules", "--lint-fatal", "rules.yaml")
 
 
 def test_every_metric_that_is_named_is_in_a_real_scrape(rules, dashboard, scalers, scrape):
     scraped = {name.partition("{")[0] for name in scrape if 'job="llm-tercet-gateway"' in name}
-    for source, least in ((rules, 8), (dashboard, 15), (scalers, 3)):
+    for source, least in ((rules, 9), (dashboard, 15), (scalers, 3)):
         named = set(METRIC.findall(json.dumps(source)))
         assert len(named) >= least
         assert named - scraped == set()
@@ -152,6 +152,7 @@ def test_the_scalers_add_up_gateways_and_workers_for_their_own_model_alone(promt
         ("TercetWorkersFailing", r"tercet:failovers_total{", "0+1x45"),
         (None, r"tercet:failovers_total{", "0+0x20 16+0x24"),
         ("TercetTenantsFileStale", r"tercet:tenants_file_stale{", "1+0x45"),
+        ("TercetVersionsMixed", r"tercet:standby_workers{", "1+0x45"),
         ("TercetRedisDown", r"tercet:redis_up{", "0+0x45"),
     ],
 )

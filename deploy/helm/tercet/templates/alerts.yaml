@@ -64,14 +64,22 @@ spec:
           annotations:
             summary: "Requests to {{ `{{ $labels.model_name }}` }} keep losing their worker."
             description: They resume on another. Look for workers that are killed for memory, or are stuck.
+        - alert: TercetVersionsMixed
+          expr: |-
+            max by (model_name) (tercet:standby_workers{ {{- $series -}} }) > 0
+          for: 30m
+          labels: {severity: warning, {{ $labels }}}
+          annotations:
+            summary: "Workers of {{ `{{ $labels.model_name }}` }} stand idle, since others have different weights."
+            description: Finish the rollout, or roll it back. Pin the model with the flag revision.
         {{- if .Values.secrets.tenants.name }}
         - alert: TercetTenantsFileStale
           expr: |-
             max(tercet:tenants_file_stale{ {{- $series -}} }) > 0
-          for: 2m
-          labels: {severity: warning, {{ $labels }}}
+          for: 1m
+          labels: {severity: critical, {{ $labels }}}
           annotations:
-            summary: The tenants file has a mistake, so part of it is not in force.
+            summary: The tenants file has a mistake or cannot be read, so not all of it is in force.
             description: The gateway's log names the mistake. Keys that have left the file do not work.
         {{- end }}
         {{- if include "tercet.redis" . }}
