@@ -19,7 +19,7 @@ MAX_BYTES = 4 << 20
 
 _NAME = r"^[\w.@-]{1,64}$"
 _NULL = ("null", "~")
-_NONE = (*_NULL, "none", "nil", "no", "false", "off")
+_NONE = (*_NULL, "none", "nil", "no", "false", "off", "-")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9}
 _GUESSABLE = ("", "\n", "none", "null", "$KEY", "KEY", *(f"replace-me-{number}" for number in range(1, 5)))
 _REPEATED, _TAGGED = object(), object()
