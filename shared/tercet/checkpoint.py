@@ -99,7 +99,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
         raise StartupError(f"{path} defers to configuration_files, which are not supported; put one in its place.")
     config = model_config.resolve(saved, overrides)
     if not isinstance(config.get("vocab_size"), int):
-        raise StartupError(f"{path} has no vocab_size; give a language model.")
+        raise StartupError(f"{path} has no vocab_size; give a language model, or add it with --hf-overrides.")
     return config
 
 

@@ -70,7 +70,7 @@ def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
         # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
         on_a_gpu = options.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
         queued = on_a_gpu and not options.pooling
-        speculator = speculating.speculator(options, kernels, limits, draft, source.num_values, queued=queued)
+        speculator = speculating.speculator(options, model, limits, draft, source.num_values, queued=queued)
         # Ranks that each looked for the sequence at fault could come to disagree.
         engine = Engine(
             model,

@@ -99,6 +99,7 @@ def _describe(files: ModelFiles, ready: ipc.Ready, adapters: Library) -> WorkerI
         num_blocks=config.num_blocks,
         prefix_caching=config.prefix_caching,
         by_priority=config.by_priority,
+        short_rotary_len=config.short_rotary_len,
         max_loras=config.max_adapters,
         rows_per_tile=ready.rows_per_tile,
     )

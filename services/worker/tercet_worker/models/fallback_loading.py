@@ -84,14 +84,11 @@ def find_architecture(options: EngineOptions, auto_class: str = _CAUSAL) -> tupl
         return get_class_from_dynamic_module(trusted[auto_class], options.folder), config
     mapping, kind = _KINDS[auto_class]
     classes = getattr(transformers, mapping)
-    if auto_class == _CAUSAL and config_class not in classes and model_config.AS_SAVED in options.config:
-        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # to be given text alone
+    if auto_class == _CAUSAL and config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # the class that saved it, to be given text alone
     if (config.is_encoder_decoder and auto_class in (_CAUSAL, "AutoModel")) or config_class not in classes:
         raise cannot_serve(config, f"it is not {kind}")
-    model_class = classes[config_class]
-    if getattr(model_class, "config_class", None) is config.sub_configs.get("text_config", object):
-        config = config.get_text_config()  # the class is that of the language model alone
-    return model_class, config
+    return classes[config_class], config
 
 
 def check_architecture(model_class: Any, config: Any, context_len: int) -> None:
@@ -107,8 +104,9 @@ def check_architecture(model_class: Any, config: Any, context_len: int) -> None:
     for table in [part for part in rotary.values() if isinstance(part, Mapping)] or [rotary]:  # by layer type, or one
         # Past a threshold these change every position's angles, which would outdate the cached keys.
         kind = table.get("rope_type", "default")
-        if kind == "longrope" or "dynamic" in kind:
-            fixed = table["original_max_position_embeddings"] if kind == "longrope" else text.max_position_embeddings
+        by_length = kind == "longrope" or (kind != "default" and "long_mscale" in table)  # PhiMoE's amplitude
+        if by_length or "dynamic" in kind:
+            fixed = table["original_max_position_embeddings"] if by_length else text.max_position_embeddings
             if context_len > fixed:
                 reason = f"its {kind} rotary depends on a sequence's length past {fixed} tokens"
                 raise cannot_serve(config, reason, f"set --max-model-len to {fixed}")

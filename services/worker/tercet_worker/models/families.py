@@ -45,8 +45,7 @@ class Architecture:
     norm_offset: float = 0.0  # added to every norm's weights
     output_norms: bool = False  # attention and the MLP each have a norm after them too
     embedding_scale: float = 1.0  # other than 1 only with `output_norms`
-    prefix: str = ""  # of every tensor's name
-    body: str = "model."  # follows the prefix, for all but the head
+    body: str = "model."  # starts every tensor's name but the head's
     unused: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of tensors' names
 
 
