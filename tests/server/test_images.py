@@ -4,7 +4,7 @@ import torch
 
 from tercet import checkpoint
 from tests.support.clients import anthropic_client, openai_client
-from tests.support.pictures import ONE_TILE, VISION_MODEL, data_url, disc, load_processor, processed
+from tests.support.pictures import ONE_TILE, VISION_MODEL, data_url, disc, encoded, load_processor, processed
 from tests.support.processes import serve
 
 QUESTION = "What colour is the circle?"
@@ -126,3 +126,18 @@ def test_a_text_model_refuses_images(server):
     response = server.http.post("/v1/chat/completions", json={"messages": asking(data_url(disc("red")))})
     assert response.status_code == 400
     assert "images" in response.json()["error"]["message"]
+
+
+def test_a_gif_is_the_picture_that_it_shows(smolvlm):
+    png, gif = (asking(data_url(encoded(disc("green"), kind))) for kind in ("PNG", "GIF"))
+    replies = [smolvlm.chat(messages, max_tokens=3, temperature=0, logprobs=True)["choices"] for messages in (png, gif)]
+    assert replies[0] == replies[1]
+
+
+def test_low_detail_costs_one_tile(smolvlm):
+    def count(detail, **options):
+        content = [{"type": "image_url", "image_url": {"url": data_url(disc("red")), "detail": detail}}]
+        return smolvlm.post("/tokenize", messages=[{"role": "user", "content": content}], **options)["count"]
+
+    splitting = {"mm_processor_kwargs": {"do_image_splitting": True}}
+    assert count("auto") == count("low", **splitting) < count("high", **splitting)

@@ -159,6 +159,43 @@ def test_a_grammar_that_fails_late_is_the_callers_fault(server, grammar):
     assert (response.status_code, "constraints" in response.text) == (400, True)
 
 
+def flags(count, prefix="flag"):
+    properties = {f"{prefix}_{number}": {"type": "boolean"} for number in range(count)}
+    return {"type": "object", "properties": properties}
+
+
+@pytest.mark.parametrize("count", [400, 1024])
+def test_an_object_with_many_optional_properties_is_served(quick_server, hf_tokenizer, count):
+    schema = flags(count) | {"additionalProperties": False}
+    later = {token: -100 for text in ("}", "{}", " }", " {}") for token in hf_tokenizer.encode(text)}
+    reply = quick_server.chat("Hi", max_tokens=2000, seed=1, logit_bias=later, **in_format(schema))
+    jsonschema.validate(answer := json.loads(content(reply)), schema)
+    assert answer
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (flags(4000), "4000 optional properties"),
+        ({"allOf": [flags(700, "a"), flags(700, "b")]}, "too many alternatives"),
+    ],
+    ids=["counted", "tried"],
+)
+def test_a_wider_one_is_refused_before_the_reply(quick_server, schema, cause):
+    response = quick_server.http.post(CHAT, json={"messages": as_messages("Hi"), "stream": True} | in_format(schema))
+    assert (response.status_code, cause in response.text) == (400, True)
+
+
+def test_a_call_to_one_of_the_most_tools_can_be_forced(quick_server):
+    parameters = record(**{f"field_{number}": {"type": "boolean"} for number in range(4)})
+    tools = [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(1024)]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "truncate_prompt_tokens": 50}
+    [call] = quick_server.chat("Hi", tools=tools, max_tokens=600, seed=1, **options)["choices"][0]["message"][
+        "tool_calls"
+    ]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
+
+
 def test_a_complete_answer_may_end_whatever_tokens_are_allowed(server, hf_tokenizer):
     assert content(server.chat("Hi", guided_choice=["yes"], allowed_token_ids=hf_tokenizer.encode("yes"))) == "yes"
 

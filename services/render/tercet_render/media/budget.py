@@ -1,12 +1,20 @@
 """A limit on the memory that threads hold together."""
 
 import contextlib
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
 _CANCEL_POLL_S = 0.25
+_M_MMAP_THRESHOLD = -3
+
+
+def return_freed_memory() -> None:
+    """glibc would keep each thread's freed buffers for that thread, where no budget counts them."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 512 << 10)
 
 
 class MemoryBudget:

@@ -13,7 +13,7 @@ from tercet.v1.render_pb2 import PromptLimits
 from tercet.vision import VisionSpec
 from tercet_render.media import pictures
 from tercet_render.media.album import Album
-from tercet_render.media.budget import MemoryBudget
+from tercet_render.media.budget import MemoryBudget, return_freed_memory
 from tercet_render.media.errors import BadImage, refusal
 from tercet_render.media.sources import Sources, is_inline
 from tercet_render.media.tiler import Tiler
@@ -36,6 +36,7 @@ class Images:
             raise StartupError(f"The tokenizer lacks the model's image token, {self.token_id}; check --tokenizer.")
         self._sources, self._tiler = Sources(settings), Tiler(spec, self._token)
         self._tile_bytes = 3 * spec.tile_size**2
+        return_freed_memory()
         self._fetched, self._decoding = MemoryBudget(_FETCHED_BUDGET_BYTES), MemoryBudget(_DECODING_BUDGET_BYTES)
         try:
             self.options({})

@@ -34,7 +34,6 @@ _ICON_SIGNATURE, _MAX_ICON_BYTES = b"\0\0\1\0", 2 << 20
 _BAND_PIXELS = 1 << 18
 
 Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place
-Image.core.set_block_size(64 << 20)  # malloc gives blocks this large back to the system, and keeps smaller ones
 PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # editors write their history and colour profiles there
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
