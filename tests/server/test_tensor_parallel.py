@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import signal
 from collections import defaultdict
 
 import grpc
@@ -190,6 +191,25 @@ async def test_ranks_do_not_outlive_the_grpc_process(tmp_path, tiny):
                 frozen.resume()
             eventually(lambda: not alive(frozen))
         assert "Traceback" not in worker.log
+
+
+async def test_a_signal_to_every_process_lets_a_sequence_finish(tmp_path, tiny):
+    """As systemd sends it."""
+    with start(tmp_path, tiny, 2, *QUICK_START) as worker:
+        async with connect(worker) as call, asyncio.timeout(120):
+            await begin(call, ENDLESS)
+            for process in (*(family := ranks(worker)), worker.popen):
+                process.send_signal(signal.SIGTERM)
+            while not (await call.read()).load.draining:
+                pass
+            short = pb.Sequence(id=2, prompt_token_ids=[5], sampling=pb.Sampling(max_tokens=30))
+            await call.write(pb.GenerateRequest(starts=[short], aborts=[ENDLESS.id]))
+            reasons = []
+            while not any(reasons):
+                reasons += [update.finish_reason for update in (await call.read()).updates if update.id == short.id]
+            assert (len(reasons), reasons[-1]) == (30, pb.FINISH_REASON_LENGTH)
+        assert worker.popen.wait(60) == 0
+        assert not any(map(alive, family))
 
 
 def test_heads_that_do_not_divide_stop_start_up_with_one_sentence(tmp_path):

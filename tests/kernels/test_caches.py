@@ -1,0 +1,153 @@
+"""Whatever state a kernel cache is in, the kernels run, with one warning at most."""
+
+import hashlib
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from numba import njit, types
+
+from tercet_worker.kernels import numba_cache
+
+# Triton's part compiles for a card that need not be here, which its interpreter cannot do.
+TRITON_PROGRAM = """
+import hashlib, logging, triton
+from triton.backends.compiler import GPUTarget
+from tercet_worker.kernels.triton import cache, rowwise
+
+logging.basicConfig()
+cache.install()
+hits = []
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+signature = {"out": "*fp16", "x": "*fp16", "WIDTH": "constexpr", "BLOCK": "constexpr", "GELU": "constexpr"}
+for line in open(0):
+    triton.knobs.cache.dir, cache.CheckedCache.warned = line.strip(), False
+    source = triton.compiler.ASTSource(rowwise.gate, signature, {"WIDTH": 64, "BLOCK": 64, "GELU": False})
+    kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    print(hashlib.sha256(kernel.kernel).hexdigest(), hits.pop(), cache.CheckedCache.warned, flush=True)
+"""
+
+
+def triple(number):
+    return 3 * number
+
+
+def flip_a_bit(data):
+    return bytes(byte ^ (place == len(data) // 2) for place, byte in enumerate(data))
+
+
+DAMAGES = [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: bytes(len(data)), flip_a_bit]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch, caplog):
+    """Returns whether a start compiled, and its warnings."""
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, numba_cache.__name__)
+
+    def start(source=Path(__file__)):
+        caplog.clear()
+        assert numba_cache.load_or_compile(njit(triple), types.int64(types.int64), [source], "test")(14) == 42
+        return "Compiling" in caplog.text, [one.message for one in caplog.records if one.levelno > logging.INFO]
+
+    yield start
+    assert not list(Path(__file__).parent.rglob("*.nb[ci]"))
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_file_is_compiled_again_and_mended(start, tmp_path, damage):
+    assert [start(), start()] == [(True, []), (False, [])]
+    [path] = (tmp_path / "cache").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    compiled, [warning] = start()
+    assert compiled
+    assert f"{path} could not be read" in warning
+    assert start() == (False, [])
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(start, tmp_path):
+    (tmp_path / "cache").touch()  # unlike permissions, this stops root too
+    compiled, [warning] = start()
+    assert compiled
+    assert "set NUMBA_CACHE_DIR" in warning
+
+
+def test_a_write_that_fails_midway_leaves_nothing_behind(start, tmp_path):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        _, [warning] = start()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert "cannot be written (File too large)" in warning
+    assert list((tmp_path / "cache").iterdir()) == []
+
+
+def test_other_sources_do_not_share_a_file_and_another_install_does(start, tmp_path):
+    (copy := tmp_path / "copy.py").write_bytes(Path(__file__).read_bytes())
+    assert [start()[0], start(copy)[0]] == [True, False]
+    copy.write_text("changed")
+    assert [start(copy)[0], start()[0]] == [True, False]
+
+
+def test_unlike_processors_that_start_at_once_each_get_their_own_code(tmp_path):
+    program = """
+import logging, pathlib, sys
+from llvmlite import binding
+if sys.argv[1] == "older":  # as Numba would find it, rather than by a setting
+    binding.get_host_cpu_name = lambda: "generic"
+from numba import njit, types
+from tercet_worker.kernels.numba_cache import load_or_compile
+logging.basicConfig(level="INFO")
+print(load_or_compile(njit(lambda number: 3 * number), types.int64(types.int64), [], "test")(14))
+"""
+
+    def start(processor):
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        done = subprocess.run(
+            [sys.executable, "-c", program, processor], env=environment, capture_output=True, text=True
+        )
+        assert (done.stdout, "WARNING" in done.stderr) == ("42\n", False), done.stderr
+        return "Compiling" in done.stderr
+
+    with ThreadPoolExecutor() as pool:
+        assert sum(pool.map(start, ["host", "host", "older"])) >= 2
+    assert len(list(tmp_path.iterdir())) == 2
+    assert [start("host"), start("older")] == [False, False]
+
+
+def test_triton_compiles_again_what_is_damaged_or_cannot_be_stored(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TMPDIR": str(tmp_path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([sys.executable, "-c", TRITON_PROGRAM], env=environment, **pipes) as process:
+
+        def start(folder):
+            """Whether the kernel was found in the cache, and whether there was a warning."""
+            print(folder, file=process.stdin)
+            code, *outcome = process.stdout.readline().split()
+            assert code == hashlib.sha256(expected or next(folder.glob("*/gate.cubin")).read_bytes()).hexdigest()
+            return [word == "True" for word in outcome]
+
+        expected, cache = b"", tmp_path / "cache"
+        assert start(cache) == [False, False]
+        cache = cache.rename(tmp_path / "mounted elsewhere")
+        [cubin] = cache.glob("*/gate.cubin")
+        expected = cubin.read_bytes()
+        assert start(cache) == [True, False]
+        for path in (cubin, cubin.with_suffix(".json"), cubin.with_suffix(".json.group")):
+            path.write_bytes(path.read_bytes()[:-9])
+            assert [start(cache), start(cache)] == [[False, True], [True, False]]
+        cubin.unlink()
+        assert start(cache) == [False, False]
+        cubin.unlink()
+        cubin.mkdir()  # so a write fails after others have not, as when a disk fills
+        assert start(cache) == [False, True]
+        (tmp_path / "file").touch()
+        assert start(tmp_path / "file") == [False, True]
