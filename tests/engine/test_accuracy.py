@@ -74,12 +74,19 @@ def test_llama_variants(tmp_path, kernels, variant):
             {"allowed_token_ids": range(1, 5), "bad_words": [[1], [2, 2], [3, 3], [4, 2, 3]]},
             {"suppress_tokens": [0, *range(5, 301)], "bad_words_ids": [[1], [2, 2], [3, 3], [4, 2, 3]]},
         ),
+        (  # the prompt ends with 128 and 129
+            {"allowed_token_ids": range(1, 5), "banned_sequences": [[1], [129, 2], [128, 129, 3], [129, 4, 4], [2, 2]]},
+            {
+                "suppress_tokens": [0, 1, *range(5, 301)],
+                "bad_words_ids": [[129, 2], [128, 129, 3], [129, 4, 4], [2, 2]],
+            },
+        ),
         (
             {"logit_bias": {7: 50.0}, "stop_token_ids": frozenset({7}), "min_tokens": 6},
             {"sequence_bias": [[[7], 50.0]], "eos_token_id": 7, "min_new_tokens": 6},
         ),
     ],
-    ids=["plain", "repetition", "bias", "allowed", "bad words", "min tokens"],
+    ids=["plain", "repetition", "bias", "allowed", "bad words", "banned sequences", "min tokens"],
 )
 def test_greedy_tokens_equal_those_of_generate(tmp_path, ours, theirs):
     reference, prompt = save_tiny_llama(tmp_path, eos_token_id=None), list(range(100, 130))

@@ -9,6 +9,7 @@ from tercet.speculative_config import Speculation
 from tercet_worker.engine.messages import Request, Sampling
 from tests.support.families import FAMILIES, VOCAB_SIZE
 from tests.support.models import DEVICE, open_engine, run
+from tests.support.pooling_models import assert_match, open_pooler, pool
 
 SHORT = 40
 TEXT = torch.randint(VOCAB_SIZE, (60,), generator=torch.Generator().manual_seed(1)).tolist()
@@ -43,7 +44,9 @@ def worst_error(reference, prompt, answer):
 def test_short_and_long_requests_match_transformers(phi3, alone):
     for request, answer in zip(REQUESTS, alone, strict=True):
         prompt = torch.tensor([request.prompt_token_ids])
-        generated = phi3[1].generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8, eos_token_id=None)
+        generated = phi3[1].generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8, eos_token_id=None
+        )
         assert answer.token_ids == generated[0, prompt.shape[1] :].tolist()
         assert worst_error(phi3[1], request.prompt_token_ids, answer) < 0.01
 
@@ -91,3 +94,14 @@ def test_a_short_request_gets_the_same_answer_whatever_the_context(phi3, alone):
     with open_engine(phi3[0], max_model_len=SHORT) as engine:
         [answer] = run(engine, REQUESTS[0])
     assert answer.logprobs == alone[0].logprobs[: SHORT - 33]
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_each_input_of_an_embedder_gets_its_own_factors(tmp_path, native):
+    activation = "silu" if native else "gelu"
+    reference = FAMILIES["phi3"](tmp_path, original_max_position_embeddings=SHORT, hidden_act=activation)
+    inputs = [TEXT[:length] for length in (SHORT + 2, SHORT, 36)]
+    expected = [reference.model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in inputs]
+    with open_pooler(tmp_path, convert="embed") as loaded:
+        assert loaded.engine.model.recordable == native
+        assert_match(pool(loaded, inputs), [vector / vector.norm() for vector in expected], 1e-3)

@@ -47,11 +47,11 @@ def workloads():
     rows = [range(-1 - 5 * ROWS_PER_TILE * n, -1 - 5 * ROWS_PER_TILE * (n + 1), -1) for n in range(8)]
     embeds = Embeds(bytearray(4 * 256 * HIDDEN_SIZE), b"digest")
     return [
+        [Request(n, rows[n], SAMPLED, images=Images(tiles, ROWS_PER_TILE)) for n in range(8)],
         crowd(replace(SAMPLED, logprobs=20, prompt_logprobs=20)),
         crowd(replace(SAMPLED, logprobs=1, logprob_token_ids=[4, 5], allowed_token_ids=range(VOCAB_SIZE))),
         crowd(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=Adapter("adapter", {})),
         crowd(prompt=range(-1, -257, -1), embeds=embeds),
-        [Request(n, rows[n], SAMPLED, images=Images(tiles, ROWS_PER_TILE)) for n in range(8)],
         [Request(0, [5, 6], replace(SAMPLED, max_tokens=20))],
     ]
 
@@ -120,6 +120,7 @@ def test_warm_up_launches_every_triton_kernel_that_requests_do(folder, monkeypat
         arguments[0].zero_()
 
     monkeypatch.setattr(TritonKernels, "launch", note)
+    monkeypatch.setattr("tercet_worker.engine.speculation.speculator._CAUTION", 0.01)
     monkeypatch.setattr("tercet_worker.kernels.self_check.mismatch", lambda *_, **__: None)
     draft = {"speculation": Speculation("draft_model", 4), "draft_folder": folder / "draft"}
     with open_engine(folder, kernels="triton", dtype="float16", like_a_gpu=True, **LIMITS, **draft) as engine:
@@ -132,7 +133,7 @@ def test_warm_up_launches_every_triton_kernel_that_requests_do(folder, monkeypat
 
 
 def test_warm_up_changes_no_answer_and_explains_a_lack_of_memory(folder):
-    requests = workloads()[0]
+    requests = workloads()[1]
     with open_engine(folder, kernels="reference", like_a_gpu=True, **LIMITS) as engine:
         expected = run(engine, *requests)
     with open_engine(folder, kernels="reference", like_a_gpu=True, **LIMITS) as engine:
