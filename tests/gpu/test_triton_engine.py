@@ -13,7 +13,7 @@ from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import CacheShape
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.kernels.triton.backend import TritonKernels
-from tercet_worker.models.shard import WHOLE
+from tercet_worker.models.shard import WHOLE, Shard
 from tercet_worker.options import EngineOptions
 from tests.support.families import FAMILIES
 from tests.support.models import DEVICE, needs_gpu, open_engine, run, save_tiny_llama, worst_error
@@ -174,6 +174,7 @@ def test_the_check_covers_what_only_some_requests_use(faulty, operation):
 def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    monkeypatch.setattr(Shard, "least", lambda self, value, device: value)  # it would put a tensor on the card
     options, card = EngineOptions(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
     assert backends._for_gpu(options, card, torch.float16, WHOLE).name == "reference"
     assert "need compute capability 8.0 or more" in caplog.text

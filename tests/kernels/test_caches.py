@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import resource
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -79,13 +78,12 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(start, tmp_path):
 
 
 def test_a_write_that_fails_midway_leaves_nothing_behind(start, tmp_path):
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
         _, [warning] = start()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
     assert "cannot be written (File too large)" in warning
     assert list((tmp_path / "cache").iterdir()) == []
 

@@ -55,7 +55,7 @@ def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> Dr
 
 def speculator(
     options: EngineOptions,
-    model: Model | Kernels,
+    model: Model,
     config: SchedulerConfig,
     draft: DraftModel | None,
     num_values: int,
@@ -63,8 +63,7 @@ def speculator(
     queued: bool,
 ) -> Speculator | None:
     """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
-    kernels = model if isinstance(model, Kernels) else model.kernels
-    by_default = kernels.name == "cpu" and not options.pooling and backends.is_native(options)
+    by_default = model.kernels.name == "cpu" and not options.pooling and backends.is_native(options)
     asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
     guesser: Guesser
     if asked.method == "none":
@@ -79,9 +78,7 @@ def speculator(
         guesser = Draft(runner, config, draft.num_values / num_values, attention)
     else:
         guesser = Lookup(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
-    attention = (
-        AttentionCost() if isinstance(model, Kernels) else _attention_cost(model, options.config, costs, num_values)
-    )
+    attention = _attention_cost(model, options.config, costs, num_values)
     return Speculator(guesser, asked.num_speculative_tokens, costs, attention)
 
 

@@ -56,6 +56,7 @@ def _steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
         for number in range(TILES_KEPT + 1):
             images = Images({0: Tile(pixels, bytes([number]))}, vision.rows_per_tile)
             yield [replace(request, prompt_token_ids=[-1], images=images)]
+    yield [request] * config.max_running  # attention has another kernel for a crowd of single rows
     scoring = replace(_SAMPLING, prompt_logprobs=_TOP_LOGPROBS)
     yield [replace(request, prompt_token_ids=[0] * length, sampling=scoring) for length in lengths]
     naming, embeds = replace(_SAMPLING, logprob_token_ids=[0]), Embeds(bytearray(4 * model.hidden_size), b"")
