@@ -97,7 +97,7 @@ CASES = [
     ),
     (XML, "<tool_call><function=f><parameter=n>1\n</function></tool_call>", called(F)),
     (XML, "<tool_call><function=f><parameter=s>cu", called(("f", '{"s": "cu'))),
-    (XML, "<tool_call><function=g><parameter=k", called(G, content="<parameter=k")),
+    (XML, "<tool_call><function=g><parameter=k", called(("g", ""), content="<parameter=k")),
     *unchanged(XML, "<tool_call>\n<function=f", "<function=f></function>", f"<tool_call>{F_JSON}</tool_call>"),
     (REQUIRED, ' [ {"name": "f", "parameters": {"n": 1}} ,\n{"parameters": {}, "name": "g"} ] ', called(F, G)),
     (QWEN | REQUIRED, f"<think>a</think>\n[{F_JSON}]", called(F, reasoning="a")),

@@ -26,6 +26,15 @@ TOKENS = Vocabulary(
 )
 TEXT = Vocabulary(GetVocabularyResponse(token_bytes=[b"x"]))
 MARKER = re.compile(f"({'|'.join(map(re.escape, TOKENS.markers))})")
+_MARKERS = [*ADDED, *SPECIAL]
+BYTES = Vocabulary(
+    GetVocabularyResponse(
+        token_bytes=[*(bytes([byte]) for byte in range(256)), *(marker.encode() for marker in _MARKERS)],
+        added_token_ids=range(256, 256 + len(_MARKERS)),
+        special_token_ids=range(256 + len(ADDED), 256 + len(_MARKERS)),
+    )
+)
+EOS = BYTES.markers["<pad>"]
 
 PROPERTIES = {
     "s": {"type": "string"},
@@ -63,6 +72,11 @@ def tokenize(text, vocabulary, cuts=()):
             tokens += [(ORDINARY, part[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]
         offset += len(part)
     return tokens
+
+
+def byte_tokens(text):
+    parts = ([BYTES.markers[part]] if part in _MARKERS else part.encode() for part in MARKER.split(text))
+    return [token_id for part in parts for token_id in part]
 
 
 def merge(out):

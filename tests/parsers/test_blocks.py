@@ -3,32 +3,23 @@
 import pytest
 
 from tercet.v1 import worker_pb2 as pb
-from tercet.v1.render_pb2 import GetVocabularyResponse
-from tercet.vocabulary import Vocabulary
 from tercet_gateway.output.blocks import Blocks, Closed, Grew, Opened
 from tercet_gateway.output.choice import StepwiseDecoder, TextRules
 from tests.parsers.cases import ANALYSIS, CASES, F_JSON, FINAL, G_JSON, HARMONY, HERMES, QWEN
-from tests.parsers.harness import ADDED, MARKER, SPECIAL, parser_for
+from tests.parsers.harness import BYTES, EOS, byte_tokens, parser_for
 
-MARKERS = [*ADDED, *SPECIAL]
-BYTES = Vocabulary(
-    GetVocabularyResponse(
-        token_bytes=[*(bytes([byte]) for byte in range(256)), *(marker.encode() for marker in MARKERS)],
-        added_token_ids=range(256, 256 + len(MARKERS)),
-        special_token_ids=range(256 + len(ADDED), 256 + len(MARKERS)),
+
+def read(text, rules, at_once, *, is_cut=False, **text_rules):
+    token_ids, finish = byte_tokens(text), pb.FINISH_REASON_LENGTH if is_cut else pb.FINISH_REASON_STOP
+    token_ids += [] if is_cut else [EOS]
+    decoder = StepwiseDecoder(
+        0, text_rules := TextRules(BYTES, frozenset({EOS}), **text_rules), parser_for(BYTES, **rules)
     )
-)
-
-
-def read(text, rules, at_once, **text_rules):
-    parts = ([256 + MARKERS.index(part)] if part in MARKERS else part.encode() for part in MARKER.split(text))
-    token_ids = [token_id for part in parts for token_id in part]
-    decoder = StepwiseDecoder(0, text_rules := TextRules(BYTES, **text_rules), parser_for(BYTES, **rules))
     blocks, changes = Blocks(text_rules), []
     for start in range(0, len(token_ids), at_once):
         ids = token_ids[start : start + at_once]
         update = pb.SequenceUpdate(token_ids=ids, logprobs=[pb.TokenLogprobs(token_ids=[one]) for one in ids])
-        update.finish_reason = pb.FINISH_REASON_LENGTH if start + at_once >= len(token_ids) else 0
+        update.finish_reason = finish if start + at_once >= len(token_ids) else 0
         changes += blocks.add(decoder.decode(update))
         if blocks.finish_reason:
             break
@@ -100,11 +91,12 @@ def test_a_text_has_the_logprobs_of_its_own_tokens(rules, reply, stop, text, at_
 @pytest.mark.parametrize(
     ("reply", "options", "states"),
     [
-        (f"<tool_call>{F_JSON}", {"stop": ("1",)}, ["cut"]),
+        (f"<tool_call>{F_JSON}", {"stop": ("1",)}, ["whole"]),
+        ('<tool_call>{"name": "f", "arguments": {"n": 1 "m": 2}}', {}, ["malformed"]),
         (f"<tool_call>{F_JSON[:-2]}", {}, ["cut"]),
         (f"<tool_call>{F_JSON}</tool_call><tool_call>{F_JSON[:-2]}", {"parallel_calls": False}, ["whole"]),
         (f"<tool_call>{F_JSON}</tool_call>And", {}, ["whole", "cut"]),
     ],
 )
 def test_a_call_is_whole_once_its_arguments_close(reply, options, states):
-    assert [block.state for block in read(reply, HERMES, 1, **options)[0].all] == states
+    assert [block.state for block in read(reply, HERMES, 1, is_cut=True, **options)[0].all] == states

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import pydantic_core
 
 from tercet.v1.worker_pb2 import TokenLogprobs
+from tercet_gateway.output.arguments import is_object
 from tercet_gateway.output.choice import Delta, TextRules
 from tercet_gateway.output.held_scores import HeldScores
 
@@ -19,7 +20,7 @@ class Block:
     kind: Kind
     name: str = ""  # a call's
     pieces: list[str] = field(default_factory=list)
-    state: Literal["open", "whole", "cut"] = "open"
+    state: Literal["open", "whole", "cut", "malformed"] = "open"  # only a call can be malformed
 
     @property
     def text(self) -> str:
@@ -93,15 +94,16 @@ class Blocks:
     def _close(self, *, at_limit: bool = False) -> Iterator[Change]:
         if self.all:
             block = self.all[-1]
-            # A stop string can cut a call off too. And `{}` stands for arguments that have not begun.
-            judged_by_text = block.kind == "call" and block.text not in ("", "{}")
-            block.state = "cut" if (_is_unclosed(block.text) if judged_by_text else at_limit) else "whole"
+            block.state = _state_of_call(block.text) if block.kind == "call" else "cut" if at_limit else "whole"
             yield Closed(block)
 
 
-def _is_unclosed(arguments: str) -> bool:
+def _state_of_call(arguments: str) -> Literal["whole", "cut", "malformed"]:
+    if is_object(arguments):
+        return "whole"
     try:
         pydantic_core.from_json(arguments)
     except ValueError as error:
-        return str(error).startswith("EOF")
-    return False
+        if str(error).startswith("EOF"):
+            return "cut"
+    return "malformed"

@@ -1,12 +1,12 @@
 """One choice's tokens, turned into the deltas that every dialect is made from."""
 
 import codecs
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tercet.v1 import worker_pb2 as pb
 from tercet.vocabulary import Vocabulary
+from tercet_gateway.output.parsed_output import ParsedOutput
 from tercet_gateway.output.parsers.base import Parsed, ReplyParser
 from tercet_gateway.output.stops import StopMatcher
 
@@ -53,42 +53,13 @@ class TextRules:
     stepwise: bool = False
 
 
-class _Feeder:
-    """Gives a parser its pieces as the stop matcher lets their text go. A marker goes whole, or waits."""
-
-    def __init__(self, parser: ReplyParser, vocabulary: Vocabulary) -> None:
-        self.parser, self._added_ids = parser, vocabulary.added_ids
-        self._waiting: deque[tuple[int | None, str, int]] = deque()
-        self._released = 0
-
-    def add(self, token_id: int | None, text: str, visible: int) -> None:
-        """`visible` is how many of its characters the stop matcher sees."""
-        self._waiting.append((token_id, text, visible))
-
-    def release(self, count: int, out: Parsed, *, last: bool = False) -> None:
-        self._released += count
-        while self._waiting:
-            token_id, text, visible = self._waiting[0]
-            if visible <= self._released:
-                self.parser.feed(token_id, text, out)
-                self._waiting.popleft()
-                self._released -= visible
-                continue
-            if self._released and (last or token_id not in self._added_ids):
-                self.parser.feed(None, text[: self._released], out)
-                self._waiting[0], self._released = (None, text[self._released :], visible - self._released), 0
-            break
-        if last:
-            self.parser.finish(out)
-
-
 class ChoiceDecoder:
     def __init__(self, index: int, rules: TextRules, parser: ReplyParser | None = None) -> None:
         self.index, self._rules = index, rules
         self._utf8 = _Utf8Decoder(errors="replace")
         self._stops = StopMatcher(rules.stop, include_stop=rules.include_stop) if rules.stop else None
-        self._feeder = _Feeder(parser, rules.vocabulary) if parser else None
-        self._is_plain = not (self._stops or self._feeder)
+        self._parsed = ParsedOutput(parser, self._stops) if parser else None
+        self._is_plain = not (self._stops or self._parsed)
         self._added_ids, self._bytes_of = rules.vocabulary.added_ids, rules.vocabulary.token_bytes.__getitem__
         self._prompt_logprobs: list[pb.TokenLogprobs] = []
         self.num_tokens = 0
@@ -115,7 +86,7 @@ class ChoiceDecoder:
             stops_here = finish == pb.FINISH_REASON_STOP and place == len(token_ids) - 1
             if rules.include_stop or not stops_here:
                 self._take(token_id, delta.parsed)
-            reasoning = self._feeder is not None and self._feeder.parser.in_reasoning
+            reasoning = self._parsed is not None and self._parsed.parser.in_reasoning
             delta.num_reasoning += reasoning
             if rules.include_reasoning or not reasoning:
                 delta.token_ids.append(token_id)
@@ -124,46 +95,56 @@ class ChoiceDecoder:
                 break
         else:
             if finish:
-                self._show(None, self._utf8.decode(b"", final=True), delta.parsed)
+                self._finish(delta, token_ids[-1] if finish == pb.FINISH_REASON_STOP else None)
 
         if self._stops and self._stops.matched is not None:
             delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
-        elif finish:
-            delta.finish_reason = "stop" if finish == pb.FINISH_REASON_STOP else "length"
-            if finish == pb.FINISH_REASON_STOP and token_ids[-1] not in rules.eos_token_ids:
-                delta.stop_reason = token_ids[-1]
-        if delta.finish_reason:
-            self._emit(self._stops.flush() if self._stops else "", delta.parsed, last=True)
-        if self._feeder and not rules.include_reasoning:
-            delta.parsed.reasoning = ""
-        if self._feeder and not rules.parallel_calls:
-            delta.parsed.calls = [call for call in delta.parsed.calls if call.number == 0]
+        if self._parsed:
+            if delta.finish_reason:
+                self._parsed.flush(delta.parsed)
+            if not rules.include_reasoning:
+                delta.parsed.reasoning = ""
+            if not rules.parallel_calls:
+                delta.parsed.calls = [call for call in delta.parsed.calls if call.number == 0]
+        elif self._stops and delta.finish_reason:
+            delta.parsed.content += self._stops.flush()
         return delta
+
+    def _finish(self, delta: Delta, stop_token_id: int | None) -> None:
+        self._show(None, self._utf8.decode(b"", final=True), delta.parsed)
+        is_cut = stop_token_id not in self._rules.eos_token_ids
+        delta.finish_reason = "length" if stop_token_id is None else "stop"
+        delta.stop_reason = stop_token_id if is_cut else None
+        if self._parsed:
+            self._parsed.finish(delta.parsed, is_cut=is_cut, armed=self.num_tokens > self._rules.min_tokens)
 
     def _take(self, token_id: int, out: Parsed) -> None:
         vocabulary = self._rules.vocabulary
         if token_id not in vocabulary.added_ids:
             self._show(token_id, self._utf8.decode(vocabulary.token_bytes[token_id]), out)
-        elif self._rules.skip_special_tokens and token_id in vocabulary.special_ids:
-            if self._feeder:  # it may be markup
-                self._feeder.add(token_id, vocabulary.token_text(token_id), 0)
-                self._feeder.release(0, out)
-        else:
+            return
+        text = vocabulary.token_text(token_id)
+        if not (self._rules.skip_special_tokens and token_id in vocabulary.special_ids):
             self._show(None, self._utf8.decode(b"", final=True), out)
-            self._show(token_id, vocabulary.token_text(token_id), out)
+            self._show(token_id, text, out)
+        elif self._parsed:  # it may be markup, and the parser skips it otherwise
+            self._show(token_id, text, out)
+        if (
+            self._stops
+            and self._parsed
+            and self._parsed.parser.in_reasoning
+            and self.num_tokens > self._rules.min_tokens
+        ):
+            self._stops.match_marker(text)
 
     def _show(self, token_id: int | None, text: str, out: Parsed) -> None:
         if not text or (self._stops and self._stops.matched is not None):
             return
-        if self._feeder:
-            self._feeder.add(token_id, text, len(text))
-        self._emit(self._stops.feed(text, armed=self.num_tokens > self._rules.min_tokens) if self._stops else text, out)
-
-    def _emit(self, text: str, out: Parsed, *, last: bool = False) -> None:
-        if self._feeder:
-            self._feeder.release(len(text), out, last=last)
+        armed = self.num_tokens > self._rules.min_tokens
+        if self._parsed:
+            self._parsed.feed(token_id, text, out, armed=armed)
         else:
-            out.content += text
+            out.content += self._stops.feed(text, armed=armed) if self._stops else text
 
 
 class StepwiseDecoder(ChoiceDecoder):

@@ -25,6 +25,11 @@ class StopMatcher:
         self._tail = window[cut:]
         return window[shown:] if self._include_stop else window[:cut]
 
+    def match_marker(self, marker: str) -> None:
+        """A parser takes markers out of the text, so one counts only where it is a whole stop string."""
+        if self.matched is None and marker in self._stops:
+            self.matched = marker
+
     def flush(self) -> str:
         """What was held back, once it is known that no more text will come."""
         tail, self._tail = self._tail, ""

@@ -29,7 +29,7 @@ class MarkerMatcher:
 
     def feed(self, token_id: int | None, text: str) -> list[Piece]:
         if token_id is not None:
-            # The text may also begin with the remains of a broken character, or be cut short by a stop string.
+            # The text may also begin with the remains of a broken character.
             if (marker := self._by_id.get(token_id)) and text.endswith(marker):
                 return [*self.feed(None, text.removesuffix(marker)), *self.flush(), (marker, True)]
             if token_id in self._skipped:

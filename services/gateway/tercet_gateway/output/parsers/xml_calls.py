@@ -55,10 +55,8 @@ def _read_parameters(reader: Reader, schema: Any) -> Step[bool]:
             ended = yield from _read_value(reader, parts.append)
             add(as_json("".join(parts), kinds) if ended else "".join(parts))
     ended = reader.is_blank() and (yield from reader.peek()) in ("</function>", "</tool_call>")
-    if separator == "{":
-        add("{}")
-    elif ended:
-        add("}")
+    if ended:
+        add("{}" if separator == "{" else "}")
     return ended
 
 
