@@ -54,10 +54,9 @@ def test_the_shape_of_a_reply(server):
     openai.types.chat.ChatCompletion.model_validate(reply)
     assert len(reply.pop("id").removeprefix("chatcmpl-")) == 16
     assert reply.pop("created") > 1.7e9
+    assert reply.pop("system_fingerprint").startswith("fp_")
     message = {"role": "assistant", "content": "The capital", "reasoning": None, "refusal": None}
-    unused = dict.fromkeys(
-        ["system_fingerprint", "service_tier", "prompt_logprobs", "prompt_token_ids", "kv_transfer_params"]
-    )
+    unused = dict.fromkeys(["service_tier", "prompt_logprobs", "prompt_token_ids", "kv_transfer_params"])
     assert reply == unused | {
         "object": "chat.completion",
         "model": CHAT_MODEL,

@@ -61,6 +61,34 @@ def test_echo_scores_the_prompt_as_transformers_does(server, hf_model, hf_tokeni
     assert {name: [value for piece in pieces for value in piece["logprobs"][name]] for name in scores} == scores
 
 
+def test_text_offset_indexes_the_text(server, hf_tokenizer):
+    text = "Ebb 🦉 and flood"
+    expected = [start for start, _ in hf_tokenizer(text, return_offsets_mapping=True)["offset_mapping"]]
+    for prompt in (text, hf_tokenizer.encode(text)):
+        body = {"prompt": prompt, "echo": True, "logprobs": 0, "guided_regex": "🦉 ebb", "seed": 1}
+        choice = only(server.post("/v1/completions", **body))
+        tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+        assert (offsets[: len(expected)], offsets[-1]) == (expected, len(choice["text"]))
+        whole = [(token, at) for token, at in zip(tokens[:-1], offsets, strict=False) if "\ufffd" not in token]
+        assert all(choice["text"].startswith(token, at) for token, at in whole)
+        assert [at for event in server.stream(**body) for at in only(event)["logprobs"]["text_offset"]] == offsets
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_samples_share_their_prompts_scores(quick_server, max_tokens):
+    prompts = [list(range(100 + max_tokens, 420)), list(range(500 + max_tokens, 820))]
+    body = {"prompt": prompts, "n": 10, "max_tokens": max_tokens, "echo": True, "logprobs": 1, "seed": 1}
+    choices = quick_server.post("/v1/completions", **body, prompt_logprobs=1)["choices"]
+    alone = quick_server.post("/v1/completions", **body | {"n": 1}, prompt_logprobs=1)["choices"]
+    assert [choice["prompt_logprobs"] for choice in choices] == [
+        one["prompt_logprobs"] for one in alone for _ in range(10)
+    ]
+    streamed = [[] for _ in choices]
+    for piece in map(only, quick_server.stream(**body)):
+        streamed[piece["index"]] += piece["logprobs"]["token_logprobs"]
+    assert streamed == [choice["logprobs"]["token_logprobs"] for choice in choices]
+
+
 def test_logprobs_and_prompt_logprobs_keep_their_own_sizes(server):
     choice = only(server.complete(DAYS, echo=True, logprobs=0, prompt_logprobs=4, max_tokens=1))
     assert {len(top) for top in choice["logprobs"]["top_logprobs"][1:]} == {1}
@@ -130,7 +158,7 @@ def test_what_ktransformers_clients_expect(server):
 
     error = server.http.post("/v1/completions", json={"prompt": DAYS, "top_p": 1.5}).json()
     fields = {
-        "message": "top_p is 1.5; the allowed range is (0, 1].",
+        "message": "top_p is 1.5; the allowed range is [0, 1].",
         "type": "BadRequestError",
         "param": "top_p",
         "code": 400,

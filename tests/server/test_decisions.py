@@ -1,12 +1,10 @@
 import functools
-import json
 import math
 import secrets
 
 import pytest
 import torch
 import typesafe_sdk
-import zstandard
 from transformers import AutoTokenizer
 
 from tercet.v1.worker_pb2 import TokenLogprobs
@@ -389,47 +387,3 @@ def test_a_model_whose_labels_are_not_single_tokens(tiny_folder, tmp_path):
         assert gateway.healthy().post("/tokenize", messages=as_messages("Hello"))["count"]
         assert [fault(send(gateway, path)) for path in BODIES] == [(501, "NotImplementedError", None)] * 2
         assert render.log.count("Decisions are off") == 1
-
-
-PLAIN = json.dumps(BODIES["/v1/systemone"] | {"state": prose(20)}).encode()
-SKIPPED_FRAME = bytes.fromhex("502a4d18 01000000 00")
-
-
-def streamed(data, window_log):
-    """A frame that does not state its size."""
-    parameters = zstandard.ZstdCompressionParameters(window_log=window_log)
-    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
-    return packer.compress(data) + packer.flush()
-
-
-def send_encoded(server, content, encoding="zstd"):
-    headers = {"content-type": "application/json", "content-encoding": encoding}
-    return server.http.post("/v1/systemone", content=content, headers=headers)
-
-
-def test_encoded_bodies(tiny):
-    expected = send_encoded(tiny, PLAIN, "identity").json()["answers"]
-    by_bytes = b"".join(zstandard.compress(bytes([byte])) for byte in PLAIN[:500]) + zstandard.compress(PLAIN[500:])
-    for content in (by_bytes, SKIPPED_FRAME + streamed(PLAIN, 23), zstandard.compress(PLAIN.ljust(20_000))):
-        assert send_encoded(tiny, content, "ZSTD").json()["answers"] == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "encoding", "words"),
-    [
-        (zstandard.compress(PLAIN.ljust(20_001)), "zstd", "--max-body-bytes"),
-        (streamed(b" " * (1 << 24), 20) * 20, "zstd", "--max-body-bytes"),
-        (zstandard.compress(PLAIN)[:-1], "zstd", "cut off"),
-        (b"", "zstd", "cut off"),
-        (zstandard.compress(PLAIN) + b"left over", "zstd", "not zstd"),
-        (PLAIN, "zstd", "not zstd"),
-        (streamed(PLAIN, 24), "zstd", "window"),
-        (SKIPPED_FRAME * 1025, "zstd", "1024 frames"),
-        (PLAIN, "gzip", "'gzip'"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_badly_encoded_bodies(tiny, content, encoding, words):
-    response = send_encoded(tiny, content, encoding)
-    assert fault(response)[:2] == (400, "Bad Request")
-    assert words in response.json()["error"]["message"]

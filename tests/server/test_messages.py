@@ -98,8 +98,9 @@ def test_tool_choice(messages, choice, names):
     assert ([call.name for call in message.content], message.stop_reason) == (names, "tool_use")
 
 
-def test_a_call_that_is_cut_off_keeps_what_is_whole(messages):
-    schema = {"properties": {"hour": {"const": 7}, "note": {"const": "long " * 40}}, "required": ["hour", "note"]}
+@pytest.mark.parametrize("value", ["long " * 40, int("125" * 5), [1] * 40])
+def test_a_call_that_is_cut_off_keeps_what_is_whole(messages, value):
+    schema = {"properties": {"hour": {"const": 7}, "rest": {"const": value}}, "required": ["hour", "rest"]}
     options = {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "tool", "name": "f"}}
     message, _ = both_ways(messages, "Go.", max_tokens=20, thinking=NO_THINKING, **options)
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"hour": 7})
@@ -196,6 +197,8 @@ REFUSED = [
     ({"messages": [{"role": "assistant", "content": "Done."}, {"role": "user", "content": []}]}, "empty"),
     ({"messages": [{"role": "system", "content": "Hi", "clear_at": "next_user_message"}]}, "clear_at"),
     ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread is not supported"),
+    ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),
+    ({"output_config": {"task_budget": {"type": "tokens", "total": 5}}}, "task_budget"),
     ({"compaction": {}}, "compaction is not supported"),
     ({"tools": TOOLS, "tool_choice": {"name": "set_alarm"}}, "body.tool_choice.type"),
     ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),

@@ -15,7 +15,7 @@ from tests.support.tools import ALARM, QUESTION, WEATHER
 PATH = "/v1/responses"
 GREEDY = {"model": CHAT_MODEL, "temperature": 0, "max_output_tokens": 80}
 TOOLS = [{"type": "function", "strict": False, **tool["function"]} for tool in (ALARM, WEATHER)]
-VARYING = "id", "call_id", "created_at", "completed_at", "cached_tokens"
+VARYING = "id", "call_id", "created_at", "completed_at", "cached_tokens", "cache_write_tokens"
 
 
 @pytest.fixture(scope="module")

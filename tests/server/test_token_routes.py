@@ -67,7 +67,7 @@ def test_generate_streams_new_ids(server, hf_tokenizer):
     [choice], pieces = plain["choices"], [event["choices"][0] for event in events]
     assert [token for piece in pieces for token in piece["token_ids"]] == choice["token_ids"]
     assert (plain["request_id"], choice["text"]) == ("generate-tokens-r", hf_tokenizer.decode(choice["token_ids"]))
-    assert events[0].keys() == {"request_id", "output_mode", "choices", "usage"}
+    assert events[0].keys() == {"request_id", "output_mode", "choices", "usage", "system_fingerprint"}
     assert pieces[0]["logprobs"]["content"][0].keys() == {"token_id", "logprob", "rank", "top_logprobs"}
 
 

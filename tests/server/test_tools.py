@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 
+from tests.support.clients import openai_client
 from tests.support.models import CHAT_MODEL
 from tests.support.processes import as_messages, streamed_text
 from tests.support.tools import ALARM, WEATHER, tool
@@ -76,6 +77,51 @@ def test_a_named_call_streams_with_its_identity(server):
     assert len(events) > 4
 
 
+def test_stop_strings_cut_neither_a_call_nor_a_constrained_answer(parsing, hf_tokenizer):
+    body = {"messages": as_messages("Wake me."), "temperature": 0, "max_tokens": 80, "stop": [", ", "\n", "sl"]}
+    [choice], expected = parsing.post(CHAT, **body, tools=[ALARM, WEATHER])["choices"], '{"city": "Oslo"}'
+    assert (choice["finish_reason"], calls(choice)[1]) == ("tool_calls", ("get_weather", expected))
+    rendered = parsing.post(f"{CHAT}/render", **body, tools=[ALARM, WEATHER])
+    assert expected in hf_tokenizer.decode(
+        parsing.post("/inference/v1/generate", **rendered)["choices"][0]["token_ids"]
+    )
+
+    body["stop_token_ids"] = hf_tokenizer.encode(",")
+    [choice] = parsing.post(CHAT, **body, guided_json={"const": ["Oslo, Norway", 1]})["choices"]
+    assert (json.loads(choice["message"]["content"]), choice["stop_reason"]) == (["Oslo, Norway", 1], None)
+    [choice] = parsing.post(CHAT, **body, guided_choice=["a, b"], thinking_token_budget=0)["choices"]
+    assert choice["message"]["content"] == "a, b"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"), [('{"hour": 7}}', "tool_calls"), ('{"hour": 7 8}}', "stop"), ('{"hour": 7', "stop")]
+)
+def test_the_reason_is_a_call_only_if_its_arguments_parse(parsing, hf_tokenizer, arguments, reason):
+    ids = hf_tokenizer.encode(f'<tool_call>{{"name": "set_alarm", "arguments": {arguments}<|im_end|>')
+    generated = {"request_id": "a", "choices": [{"index": 0, "token_ids": ids}]}
+    request = {"messages": as_messages("Wake me."), "tools": [ALARM]}
+    [choice] = parsing.post(f"{CHAT}/derender", generate_response=generated, chat_request=request)["choices"]
+    assert (choice["finish_reason"], calls(choice)) == (reason, [("set_alarm", arguments.removesuffix("}"))])
+
+
+def test_functions_and_function_call(parsing):
+    create, functions = openai_client(parsing).chat.completions.create, [ALARM["function"], WEATHER["function"]]
+    messages, options = as_messages("Wake me."), {"model": CHAT_MODEL, "temperature": 0, "max_tokens": 80}
+    [choice] = create(messages=messages, functions=functions, **options).choices
+    assert choice.message.function_call.to_dict() == {"name": "set_alarm", "arguments": '{"hour": 7}'}
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    chunks = [chunk.choices[0] for chunk in create(messages=messages, functions=functions, stream=True, **options)]
+    pieces = [chunk.delta.function_call for chunk in chunks if chunk.delta.function_call]
+    assert (pieces[0].name, "".join(piece.arguments for piece in pieces)) == ("set_alarm", '{"hour": 7}')
+    assert chunks[-1].finish_reason == "function_call"
+    [named] = create(messages=messages, functions=functions, function_call={"name": "get_weather"}, **options).choices
+    assert (named.message.function_call.name, named.finish_reason) == ("get_weather", "stop")
+
+    messages += [choice.message, {"role": "function", "name": "set_alarm", "content": "Say: it is 23 degrees."}]
+    [answer] = create(messages=messages, functions=functions, function_call="none", **options).choices
+    assert "23" in answer.message.content
+
+
 def test_required_calls_keep_each_schemas_own_references(server):
     tools = {"count": with_item("count", {"enum": [1, 2]}), "paint": with_item("paint", {"enum": ["red", "blue"]})}
     reply = server.chat(
@@ -91,6 +137,12 @@ def test_required_calls_keep_each_schemas_own_references(server):
     assert {name for name, _ in made} == tools.keys()
     for name, arguments in made:
         jsonschema.validate(json.loads(arguments), tools[name]["function"]["parameters"])
+
+
+def test_allowed_tools(server):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NAMED["tool_choice"]]}}
+    options = {"tools": [WEATHER, ALARM], "tool_choice": allowed, "parallel_tool_calls": False, "temperature": 0}
+    assert [name for name, _ in calls(server.chat("The weather in Oslo?", **options)["choices"][0])] == ["set_alarm"]
 
 
 def test_tools_are_described_to_a_model_whose_template_ignores_them(server):

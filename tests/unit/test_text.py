@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.v1 import worker_pb2 as pb
-from tercet.v1.render_pb2 import REASONING_POSSIBLE, GetVocabularyResponse
+from tercet.v1.render_pb2 import REASONING_POSSIBLE, GetVocabularyResponse, Prompt
 from tercet.vocabulary import Vocabulary
 from tercet_gateway.output.choice import ChoiceDecoder, Delta, TextRules
+from tercet_gateway.output.offsets import TextOffsets, prompt_offsets
 from tercet_gateway.output.parsers.base import ParseRules
 from tercet_gateway.output.parsers.factory import make_parser
 from tercet_gateway.output.stops import StopMatcher
@@ -107,7 +108,7 @@ def test_a_stop_string_waits_for_min_tokens():
     ("stop", "reasoning", "content"),
     [((), "ab", "c</think>d"), ((">x", "b<x"), "ab", "c</think>d"), (("/think>d",), "ab", "c<"), (("b",), "a", "")],
 )
-def test_markers_reach_the_parser_whole_past_the_stop_matcher(special, stop, reasoning, content):
+def test_stop_strings_see_the_text_between_the_markers(special, stop, reasoning, content):
     table = GetVocabularyResponse(token_bytes=[*BYTES.token_bytes, b"<think>", b"</think>"], added_token_ids=[257, 258])
     table.special_token_ids.extend([257, 258] * special)
     vocabulary, tokens = Vocabulary(table), [257, *b"ab", 258, *b"c</think>d"]  # the second only spells the marker
@@ -115,3 +116,22 @@ def test_markers_reach_the_parser_whole_past_the_stop_matcher(special, stop, rea
     decoder = ChoiceDecoder(0, TextRules(vocabulary, stop=stop), parser)
     delta = decoder.decode(pb.SequenceUpdate(token_ids=tokens, finish_reason=pb.FINISH_REASON_LENGTH))
     assert (delta.parsed.reasoning, delta.parsed.content) == (reasoning, content)
+
+
+@given(st.lists(st.integers(0, EOS) | st.sampled_from("🦉é".encode()), min_size=1, max_size=8))
+def test_offsets_index_the_decoded_text(token_ids):
+    text, offsets = decode([token_ids]).parsed.content, TextOffsets(BYTES, {EOS}).of([*token_ids, ord("!")])
+    assert offsets[-1] == len(text)
+    assert all(text[at] == chr(one) for one, at in zip(token_ids, offsets, strict=False) if one < 128)
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "spans", "text", "expected"),
+    [
+        ([EOS, *" é!".encode(), EOS], [], "é!", [0, 0, 0, 0, 1, 2]),
+        ([EOS, *"é!".encode()], [0, 0, 0, 2, 0, 2, 2, 3], "e\u0301!", [0, 0, 0, 2]),
+    ],
+    ids=["a frame and a space", "normalized"],
+)
+def test_offsets_of_a_prompt_whose_tokens_spell_another_text(token_ids, spans, text, expected):
+    assert prompt_offsets(Prompt(token_ids=token_ids, offsets=spans), text, BYTES) == expected

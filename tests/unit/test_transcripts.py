@@ -1,4 +1,4 @@
-"""The chat messages that Responses items and Anthropic blocks become."""
+"""The messages that chat's other forms, Responses items and Anthropic blocks become."""
 
 import orjson
 import pytest
@@ -7,6 +7,7 @@ from starlette.requests import Request
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.api.anthropic.request import MessagesRequest
 from tercet_gateway.api.anthropic.writer import tool_input
+from tercet_gateway.api.chat import ChatRequest
 from tercet_gateway.api.responses.request import ResponsesRequest
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.blocks import Block
@@ -120,6 +121,36 @@ def test_blocks():
     assert (request.chat.add_generation_prompt, request.chat.continue_final_message) == (False, True)
 
 
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [({}, "c"), ({"keep": "all"}, "abc"), ({"keep": {"type": "thinking_turns", "value": 2}}, "bc")],
+)
+def test_clearing_thinking(edit, kept):
+    answers = (turn("assistant", {"type": "thinking", "thinking": words}, "So.") for words in "abc")
+    turns = [one for answer in answers for one in (answer, turn("user", "More"))]
+    edits = [{"type": "clear_thinking_20251015"} | edit]
+    [conversation] = from_turns(turns, context_management={"edits": edits}).prompts
+    assert "".join(message.get("reasoning", "") for message in conversation.messages) == kept
+
+
+def test_chats_other_forms():
+    thoughts = {"type": "thinking", "thinking": "Hm."}, {"type": "thinking", "thinking": [text("More.")]}
+    messages = [
+        {"role": "user", "content": ["One", text("Two", "input_text"), {"image_url": IMAGE["image_url"]}]},
+        turn("assistant", *thoughts, text("So", "output_text"), {"type": "refusal", "refusal": "no."}),
+        {"role": "assistant", "content": None, "refusal": "No."},
+        {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}},
+        {"role": "function", "name": "f", "content": "1"},
+    ]
+    assert ChatRequest(messages=messages).to_request(HTTP).prompts[0].messages == [
+        turn("user", "One", "Two", IMAGE),
+        turn("assistant", "So", "no.", reasoning="Hm.\nMore."),
+        {"role": "assistant", "content": "No."},
+        {"role": "assistant", "tool_calls": [call("call00003", "{}")]},
+        {"role": "tool", "name": "f", "content": "1", "tool_call_id": "call00003"},
+    ]
+
+
 def test_a_namespace_is_part_of_a_functions_name():
     functions = [{"type": "function", "name": name, "description": "Own."} for name in "fg"]
     named = {"call_id": "a", "namespace": "n", "name": "f"}
@@ -151,9 +182,10 @@ def test_tools_reach_the_template_in_chats_form():
     [
         ('{"n": 123456789012345678901234567890}', "whole", b'{"n":123456789012345678901234567890}'),
         ('{"n": 1, "s": "ha', "cut", b'{"n":1}'),
+        ('{"n": 1, "m": 12', "cut", b'{"n":1}'),
         ("", "cut", b"{}"),
-        *((bad, "whole", orjson.dumps({"INVALID_JSON": bad})) for bad in ('{"a": 1 "b": 2}', "[1]", '{"n": NaN}')),
-        (r'{"s": "\ud800"}', "whole", orjson.dumps({"INVALID_JSON": r'{"s": "\ud800"}'})),
+        *((bad, "malformed", orjson.dumps({"INVALID_JSON": bad})) for bad in ('{"a": 1 "b": 2}', "[1]", '{"n": NaN}')),
+        (r'{"s": "\ud800"}', "malformed", orjson.dumps({"INVALID_JSON": r'{"s": "\ud800"}'})),
     ],
 )
 def test_a_calls_input_is_always_an_object(arguments, state, written):

@@ -52,7 +52,7 @@ class ChoiceFields(RequestFields, ConstraintFields):
     """What decides one choice, in every API. Where the default is None, the model's own applies if it has one."""
 
     temperature: Annotated[float, within(0, 2, param=True)] | None = None
-    top_p: Annotated[float, within(0, 1, open_low=True, param=True)] | None = None
+    top_p: Annotated[float, within(0, 1, param=True)] | None = None
     top_k: Annotated[int, within(-1)] | None = None
     min_p: Annotated[float, within(0, 1)] | None = None
     presence_penalty: Annotated[float, within(-2, 2)] | None = None
@@ -63,7 +63,7 @@ class ChoiceFields(RequestFields, ConstraintFields):
     stop_token_ids: Annotated[list[int], at_most(128)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-    min_tokens: Annotated[int, within(0)] = 0
+    min_tokens: Annotated[int, within(0)] | None = None
     logit_bias: Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], entries_at_most(1024)] = {}
     allowed_token_ids: Annotated[list[int], at_most(1 << 18)] | None = None
     bad_words: Annotated[Texts, at_most(128), NONE_EMPTY] = []
@@ -73,6 +73,7 @@ class ChoiceFields(RequestFields, ConstraintFields):
     truncation_side: Literal["left", "right"] = "left"
     stream: bool = False
     mm_processor_kwargs: dict[str, Any] = {}
+    thinking_token_budget: Annotated[int, within(-1, INT32[1], param=True)] = -1
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = {
         **dict.fromkeys(
@@ -81,6 +82,10 @@ class ChoiceFields(RequestFields, ConstraintFields):
         **dict.fromkeys(("watermarking", "media_io_kwargs", "return_prompt_text"), bool),
     }
     """Documented fields that Tercet cannot honour, each with a test for the values that would change the answer."""
+
+    @property
+    def thinking_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
     @model_validator(mode="before")
     @classmethod
@@ -114,7 +119,7 @@ class SamplingFields(ChoiceFields):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.stream_options is not None and not self.stream:
+        if self.stream_options and self.stream_options.model_fields_set and not self.stream:
             raise InvalidRequest("stream_options needs stream to be true.", param="stream_options")
         if self.prompt_logprobs and self.stream:
             raise InvalidRequest("prompt_logprobs cannot be streamed.", param="prompt_logprobs")

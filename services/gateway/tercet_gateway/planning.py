@@ -11,17 +11,16 @@ from tercet import prompts, reasoning
 from tercet.errors import InvalidRequest, MalformedRequest
 from tercet.settings import HttpSettings
 from tercet.v1 import render_pb2, worker_pb2
-from tercet_gateway import sampling
+from tercet_gateway import reply_size, sampling
 from tercet_gateway.fields import MAX_SEQUENCES
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.inputs import Inputs
+from tercet_gateway.offload import offload
 from tercet_gateway.output.choice import ChoiceDecoder, StepwiseDecoder, TextRules
 from tercet_gateway.output.parsers.base import ParseRules
 from tercet_gateway.output.parsers.factory import make_parser
-from tercet_gateway.request import Conversation, GenerationRequest
-
-_MAX_PROMPT_LOGPROBS, _MAX_REPEATED = 1 << 20, 1 << 22
+from tercet_gateway.request import GenerationRequest
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Plan:
     model: Model
     encoded: render_pb2.EncodeResponse
     n: int
-    scored_samples: int  # how many of each prompt's samples report its logprobs
+    max_length: int  # of a prompt that is shorter, and its reply together
     common: worker_pb2.Sequence  # what all the sequences share
     seeds: Sequence[int]  # one for each prompt
     rules: TextRules
@@ -52,8 +51,7 @@ class Plan:
     @property
     def reply_tokens(self) -> int:
         """The most that it can generate."""
-        most, context_len = self.common.sampling.max_tokens, self.model.context_len
-        return self.n * sum(min(most, context_len - len(prompt.token_ids)) for prompt in self.prompts)
+        return self.n * sum(map(self._max_tokens, self.prompts))
 
     @property
     def reasons(self) -> bool:
@@ -66,16 +64,20 @@ class Plan:
         sequence.MergeFrom(self.common)
         if prompt.reasoning in self.encoded.guides:
             sequence.guide.CopyFrom(self.encoded.guides[prompt.reasoning])
-        if sample >= self.scored_samples:
+        if sample:  # the first scores the prompt for all, and the others find it in the prefix cache
             sequence.sampling.ClearField("prompt_logprobs")
-        room = self.model.context_len - len(prompt.token_ids)
-        sequence.sampling.max_tokens = min(sequence.sampling.max_tokens, room)
+        sequence.sampling.max_tokens = self._max_tokens(prompt)
         return sequence
 
     def decoder(self, index: int) -> ChoiceDecoder:
         state = self.prompts[index // self.n].reasoning
         parser = make_parser(replace(self.parsing, reasoning=state)) if self.parsing else None
         return (StepwiseDecoder if self.rules.stepwise else ChoiceDecoder)(index, self.rules, parser)
+
+    def _max_tokens(self, prompt: render_pb2.Prompt) -> int:
+        length, context_len = len(prompt.token_ids), self.model.context_len
+        end = min(self.max_length, context_len) if length < self.max_length else context_len
+        return min(self.common.sampling.max_tokens, end - length)
 
 
 class Planner:
@@ -90,20 +92,22 @@ class Planner:
             message = f"stop has {len(fields.stop)} strings; the most is {most} (--max-stop-strings)."
             raise MalformedRequest(message, param="body.stop")  # as any list that is too long is
         common = worker_pb2.Sequence(
-            sampling=sampling.sampling(request, model, self._settings.max_logprobs),
+            sampling=await offload(sampling.sampling, request, model, self._settings.max_logprobs),
             adapter=model.adapter,
         )
         rules = sampling.text_rules(request, model)
         parsing = sampling.parse_rules(request, model, rules)
         encoded = await self._encode(request, model, embed_rows)
         common.sampling.bad_words.extend(encoded.bad_words)
-        sampling.check_bad_words(common.sampling)
+        await offload(sampling.check_bad_words, common.sampling)
         # Without a seed each prompt gets its own, so that equal prompts in one request are sampled apart.
         seeds = [self._seeds.getrandbits(63) if fields.seed == -1 else fields.seed for _ in encoded.prompts]
-        plan = Plan(
-            model, encoded, fields.n, fields.n if request.scores_every_sample else 1, common, seeds, rules, parsing
+        max_length = 0 if request.max_tokens else sampling.defaults(request, model).max_length
+        plan = Plan(model, encoded, fields.n, max_length, common, seeds, rules, parsing)
+        reply_size.check_prompts(request, plan.prompts, common.sampling)
+        common.sampling.max_tokens = reply_size.max_tokens(
+            request, common.sampling, plan.num_choices, plan.reply_tokens
         )
-        _check_reply_size(request, plan)
         return plan
 
     async def _encode(
@@ -114,7 +118,8 @@ class Planner:
             raise InvalidRequest(message, param="thinking_token_budget")
         limits = sampling.prompt_limits(request, model)
         options = request.fields.mm_processor_kwargs
-        call = Inputs(model, embed_rows).request(
+        call = await offload(
+            Inputs(model, embed_rows).request,
             request.prompts,
             request.opening,
             image_options_json=orjson.dumps(options) if options else b"",
@@ -125,7 +130,7 @@ class Planner:
             constraint=request.structured[1].constraint(request.structured[0]) if request.structured else None,
             thinking_token_budget=request.thinking_token_budget,
             reasoning=request.reasoning,
-            return_offsets=request.fields.return_token_offsets,
+            return_offsets=request.return_offsets or request.fields.return_token_offsets,
         )
         if request.or_calls:
             call.constraint.or_calls = True
@@ -135,24 +140,14 @@ class Planner:
         guided = request.structured or request.thinking_token_budget is not None
         if guided or call.bad_words or not all(given.HasField("tokens") for given in call.inputs):
             return await self._fleet.encode(model, call)
-        # Prompts that are ids already need nothing of render.
-        fitted = [prompts.fit(given.tokens.token_ids[:], limits, "prompt") for given in call.inputs]
-        for prompt in fitted:
-            parser = model.description.reasoning_parser
-            prompt.reasoning = request.reasoning or reasoning.state_after(prompt.token_ids[:], parser, model.vocabulary)
-        return render_pb2.EncodeResponse(prompts=fitted)
+        return await offload(_fit_ids, call, model)
 
 
-def _check_reply_size(request: GenerationRequest, plan: Plan) -> None:
-    """Generating takes time, which bounds it. What a reply says of its prompts is multiplied by `n` for nothing."""
-    if request.prompt_logprobs:
-        count = plan.prompt_tokens * plan.scored_samples * (plan.common.sampling.prompt_logprobs + 1)
-        if count > _MAX_PROMPT_LOGPROBS:
-            field = request.prompt_logprobs.field
-            message = f"{field} asks for {count} logprobs of prompt tokens; the most is {_MAX_PROMPT_LOGPROBS}."
-            raise InvalidRequest(message, param=field)
-    if plan.n > 1 and (request.fields.echo or request.fields.return_token_ids):
-        given = sum(len(orjson.dumps(p.messages[-1]) if isinstance(p, Conversation) else p) for p in request.prompts)
-        for field, size in (("echo", given), ("return_token_ids", plan.prompt_tokens)):
-            if getattr(request.fields, field) and (repeated := (plan.n - 1) * size) > _MAX_REPEATED:
-                raise InvalidRequest(f"{field} would repeat {repeated} characters or ids; the most is {_MAX_REPEATED}.")
+def _fit_ids(call: render_pb2.EncodeRequest, model: Model) -> render_pb2.EncodeResponse:
+    """Prompts that are ids already need nothing of render."""
+    fitted, parser = [], model.description.reasoning_parser
+    for index, given in enumerate(call.inputs):
+        with prompts.naming_the_index("prompt", index, len(call.inputs)):
+            fitted.append(prompt := prompts.fit(given.tokens.token_ids[:], call.limits, "prompt"))
+        prompt.reasoning = call.reasoning or reasoning.state_after(prompt.token_ids[:], parser, model.vocabulary)
+    return render_pb2.EncodeResponse(prompts=fitted)

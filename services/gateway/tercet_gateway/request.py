@@ -59,7 +59,7 @@ class GenerationRequest:
     max_tokens: Named | None = None  # None takes the model's default, or else the rest of the context
     logprobs: Named | None = None
     prompt_logprobs: Named | None = None
-    scores_every_sample: bool = False  # rather than each prompt once
+    scores_every_sample: bool = False  # each of a prompt's samples repeats its logprobs
     add_special_tokens: bool = False
     chat: ChatOptions | None = None
     structured: Structured | None = None
@@ -67,6 +67,7 @@ class GenerationRequest:
     thinking_token_budget: int | None = None
     reasoning: Reasoning.ValueType = REASONING_ENDED
     reading: Reading | None = None
+    return_offsets: bool = False  # its prompts keep where each token is in their text
     stepwise: bool = False  # its deltas keep their `steps`
     stop_strings_allowed: int = 0  # by its API, whatever --max-stop-strings is
     model_defaults: bool = True

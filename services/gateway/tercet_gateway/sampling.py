@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tercet.errors import InvalidRequest, quoted
-from tercet.v1.render_pb2 import PromptLimits
+from tercet.v1.render_pb2 import GenerationDefaults, PromptLimits
 from tercet.v1.worker_pb2 import Sampling
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.choice import TextRules
@@ -40,10 +40,11 @@ def text_rules(request: GenerationRequest, model: Model) -> TextRules:
     return TextRules(
         vocabulary=model.vocabulary,
         eos_token_ids=frozenset(_eos_token_ids(request, model)),
-        stop=tuple(fields.stop),
+        # A constrained answer that was cut would break its constraint, and it ends by itself.
+        stop=() if request.structured else tuple(fields.stop or defaults(request, model).stop_strings),
         include_stop=fields.include_stop_str_in_output,
         skip_special_tokens=_setting(request, model, "skip_special_tokens", True),
-        min_tokens=fields.min_tokens,
+        min_tokens=_min_tokens(request, model),
         include_reasoning=request.reading is None or request.reading.include_reasoning,
         parallel_calls=request.reading is None or request.reading.tools.parallel,
         stepwise=request.stepwise,
@@ -62,24 +63,29 @@ def sampling(request: GenerationRequest, model: Model, max_logprobs: int) -> Sam
         logprobs=_alternatives(request.logprobs, model, max_logprobs),
         prompt_logprobs=_alternatives(request.prompt_logprobs, model, max_logprobs),
     )
-    if fields.min_tokens > result.max_tokens:
-        raise InvalidRequest(f"min_tokens is {fields.min_tokens}, more than the limit of {result.max_tokens} tokens.")
-    result.min_tokens = fields.min_tokens
+    if (min_tokens := _min_tokens(request, model)) > result.max_tokens:
+        raise InvalidRequest(f"min_tokens is {min_tokens}, more than the limit of {result.max_tokens} tokens.")
+    result.min_tokens = min_tokens
+    # No field turns these off, so they hold for a rendered request too.
+    result.banned_sequences.extend(model.description.defaults.banned_sequences)
 
-    if (temperature := _setting(request, model, "temperature", 1.0)) >= _GREEDY_BELOW:
+    temperature, top_p = (_setting(request, model, name, 1.0) for name in ("temperature", "top_p"))
+    if temperature >= _GREEDY_BELOW and top_p > 0:
         result.temperature = max(temperature, _LEAST_TEMPERATURE)
         result.top_k = min(max(_setting(request, model, "top_k", 0), 0), len(model.vocabulary))
-        result.top_p = _setting(request, model, "top_p", 1.0)
+        result.top_p = top_p
         result.min_p = _setting(request, model, "min_p", 0.0)
-    elif fields.n > 1:
-        raise InvalidRequest(f"n is {fields.n}, but a greedy request has only one answer; raise temperature.")
 
     check_token_ids(fields.stop_token_ids, model, "stop_token_ids")
     check_token_ids(fields.allowed_token_ids or (), model, "allowed_token_ids")
     check_token_ids(fields.logprob_token_ids, model, "logprob_token_ids", "logprob_token_ids")
     if fields.logprob_token_ids and request.logprobs is None:
         raise InvalidRequest("logprob_token_ids needs logprobs.", param="logprob_token_ids")
-    result.stop_token_ids.extend({*fields.stop_token_ids, *_eos_token_ids(request, model)})
+    # As with stop strings, no ordinary token may cut a constrained answer.
+    stop_ids = (
+        model.vocabulary.added_ids.intersection(fields.stop_token_ids) if request.structured else fields.stop_token_ids
+    )
+    result.stop_token_ids.extend({*stop_ids, *_eos_token_ids(request, model)})
     result.allowed_token_ids.extend(set(fields.allowed_token_ids or ()))
     result.logprob_token_ids.extend(dict.fromkeys(fields.logprob_token_ids))
     return result
@@ -92,6 +98,7 @@ def check_bad_words(sampling: Sampling) -> None:
         raise InvalidRequest(f"bad_words holds a word of more than {_MAX_BAD_WORD_TOKENS} tokens.")
     if not (allowed := set(sampling.allowed_token_ids)):
         return
+    words += (tuple(word.token_ids) for word in sampling.banned_sequences)
     for output in {(), *(word[:-1] for word in words if allowed.issuperset(word))}:
         banned = {word[-1] for word in words if len(word) == 1 or output[1 - len(word) :] == word[:-1]}
         if banned.union(sampling.stop_token_ids if sampling.min_tokens else ()) >= allowed:
@@ -103,11 +110,15 @@ def _eos_token_ids(request: GenerationRequest, model: Model) -> Collection[int]:
     return () if request.fields.ignore_eos and request.structured is None else model.description.eos_token_ids
 
 
+def defaults(request: GenerationRequest, model: Model) -> GenerationDefaults:
+    return model.description.defaults if request.model_defaults else GenerationDefaults()
+
+
 def _setting(request: GenerationRequest, model: Model, name: Any, default: Any) -> Any:
     if (value := getattr(request.fields, name)) is not None:
         return value
-    own = request.model_defaults and model.description.defaults.HasField(name)
-    return getattr(model.description.defaults, name) if own else default
+    own = defaults(request, model)
+    return getattr(own, name) if own.HasField(name) else default
 
 
 def parse_rules(request: GenerationRequest, model: Model, rules: TextRules) -> ParseRules | None:
@@ -137,14 +148,22 @@ def parse_rules(request: GenerationRequest, model: Model, rules: TextRules) -> P
 
 
 def _max_tokens(request: GenerationRequest, model: Model) -> int:
+    own = model.description.defaults
+    most = min(own.max_tokens_cap or model.context_len, model.context_len)
     if request.max_tokens is None:
-        return min(model.description.defaults.max_new_tokens or model.context_len, model.context_len)
+        return min(own.max_new_tokens or most, most)
     value, field = request.max_tokens
     if value > model.context_len:
         raise InvalidRequest(
             f"{field} is {value!s:.40}, more than the context of {model.context_len} tokens.", param=field
         )
-    return value
+    return min(value, most)
+
+
+def _min_tokens(request: GenerationRequest, model: Model) -> int:
+    if (value := request.fields.min_tokens) is not None:
+        return value
+    return min(defaults(request, model).min_new_tokens, _max_tokens(request, model))
 
 
 def _alternatives(asked: Named | None, model: Model, max_logprobs: int) -> int | None:

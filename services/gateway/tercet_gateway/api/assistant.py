@@ -2,19 +2,20 @@
 
 import secrets
 import string
-from collections.abc import Iterable
 
+from tercet_gateway.output.arguments import is_object
 from tercet_gateway.output.choice import Delta
-from tercet_gateway.output.parsers.base import CallDelta
 from tercet_gateway.planning import Plan
 from tercet_gateway.schema import Json
 
 
 class MessageWriter:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, as_function_call: bool = False) -> None:
+        """`as_function_call` is for a request with OpenAI's older `functions`, which gets one call at most."""
         self._short_ids = plan.model.description.short_call_ids
         self._named = bool(plan.parsing and plan.parsing.named)
-        self._calling: set[int] = set()  # the choices that have made a call
+        self._key = "function_call" if as_function_call else "tool_calls"
+        self._arguments: dict[int, dict[int, list[str]]] = {}  # in pieces, by unfinished choice and by call
 
     def delta(self, delta: Delta) -> Json:
         parsed = delta.parsed
@@ -22,30 +23,35 @@ class MessageWriter:
         if parsed.reasoning:
             written["reasoning"] = parsed.reasoning
         if parsed.calls:
-            self._calling.add(delta.index)
-            written["tool_calls"] = [{"index": number, **call} for number, call in self._calls(parsed.calls).items()]
+            written |= self._field([{"index": number, **call} for number, call in self._calls(delta).items()])
         return written
 
     def message(self, choice: Delta, role: str = "assistant", echo: str = "") -> Json:
         parsed = choice.parsed
         content = echo + parsed.content or (None if parsed.calls or parsed.reasoning else "")
         message: Json = {"role": role, "content": content, "refusal": None, "reasoning": parsed.reasoning or None}
-        if parsed.calls:
-            self._calling.add(choice.index)
-            message["tool_calls"] = list(self._calls(parsed.calls).values())
-        return message
+        return message | self._field(list(self._calls(choice).values())) if parsed.calls else message
 
     def finish_reason(self, delta: Delta) -> str | None:
-        """Ask after the delta has been written."""
-        called = delta.finish_reason == "stop" and delta.index in self._calling and not self._named
-        return "tool_calls" if called else delta.finish_reason
+        """Ask once, after the delta has been written."""
+        if delta.finish_reason is None:
+            return None
+        calls = self._arguments.pop(delta.index, {}).values()
+        if delta.finish_reason == "stop" and calls and not self._named:
+            return self._key if all(is_object("".join(pieces)) for pieces in calls) else "stop"
+        return delta.finish_reason
 
-    def _calls(self, pieces: Iterable[CallDelta]) -> dict[int, Json]:
+    def _field(self, calls: list[Json]) -> Json:
+        return {self._key: calls if self._key == "tool_calls" else calls[0]["function"]}
+
+    def _calls(self, delta: Delta) -> dict[int, Json]:
         calls: dict[int, Json] = {}
-        for number, name, arguments in pieces:
+        so_far = self._arguments.setdefault(delta.index, {})
+        for number, name, arguments in delta.parsed.calls:
             if name is not None:
                 calls[number] = {"id": self._new_id(), "type": "function", "function": {"name": name, "arguments": ""}}
             calls.setdefault(number, {"function": {"arguments": ""}})["function"]["arguments"] += arguments
+            so_far.setdefault(number, []).append(arguments)
         return calls
 
     def _new_id(self) -> str:

@@ -47,6 +47,10 @@ class BlockWriter(Writer):
             [b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)) for event in events]
         )
 
+    def fingerprint(self) -> Json:
+        """Neither API has this field of chat's, but their clients keep fields that they do not know."""
+        return {"system_fingerprint": self.generation.fingerprint}
+
     def block_id(self, prefix: str, block: Block) -> str:
         """Its last nine characters differ too, since Mistral's format keeps only those of a call's id."""
         return f"{prefix}_{self._stem}{block.index:03x}"

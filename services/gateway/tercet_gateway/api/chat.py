@@ -1,35 +1,37 @@
 """`POST /v1/chat/completions`"""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self, cast
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
 from tercet.errors import InvalidRequest
+from tercet.prompts import naming_the_index
 from tercet.v1.render_pb2 import REASONING_UNSPECIFIED, ChatOptions, ToolChoice
 from tercet_gateway.api import chunks
 from tercet_gateway.api.assistant import MessageWriter
 from tercet_gateway.api.chat_messages import Message, Messages, text_of, to_conversation
 from tercet_gateway.api.dialect import Dialect
+from tercet_gateway.api.functions import FunctionFields
 from tercet_gateway.constraints import Structured
 from tercet_gateway.fields import SamplingFields
+from tercet_gateway.offload import offload
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.planning import Plan
 from tercet_gateway.request import Conversation, GenerationRequest, Named, Reading
-from tercet_gateway.schema import INT32, Json, at_most, within
-from tercet_gateway.tools import ToolFields, Tools
+from tercet_gateway.schema import Json, at_most, within
+from tercet_gateway.tools import Tools
 from tercet_gateway.web import headers
 from tercet_gateway.web.body import JsonRoute
 
 router = APIRouter(route_class=JsonRoute)
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ThinkingBudget = Annotated[int, within(-1, INT32[1], param=True)]
 
 
-class TemplateFields(ToolFields):
+class TemplateFields(FunctionFields):
     """What shapes a conversation's prompt."""
 
     reasoning_effort: Effort | None = None
@@ -39,14 +41,15 @@ class TemplateFields(ToolFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def chat_options(self, tools: Tools, conversations: Iterable[list[Message]]) -> ChatOptions:
+    def chat_options(self, tools: Tools, conversations: list[list[Message]]) -> ChatOptions:
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest("continue_final_message needs add_generation_prompt to be false.")
-        finals = (messages[-1] for messages in conversations)
-        if self.continue_final_message and any(last.get("tool_calls") and not text_of(last) for last in finals):
-            message = "The final message has only tool calls, so it has no text to continue."
-            raise InvalidRequest(message, param="continue_final_message")
-        template = self.chat_template_kwargs.get("chat_template") if self.chat_template is None else self.chat_template
+        for index, messages in enumerate(conversations if self.continue_final_message else ()):
+            with naming_the_index("messages", index, len(conversations)):
+                if messages[-1].get("tool_calls") and not text_of(messages[-1]):
+                    message = "The final message has only tool calls, so it has no text to continue."
+                    raise InvalidRequest(message, param="continue_final_message")
+        template = self.chat_template or self.chat_template_kwargs.get("chat_template")
         return ChatOptions(
             variables_json=orjson.dumps({k: v for k, v in self.chat_template_kwargs.items() if k != "chat_template"}),
             add_generation_prompt=self.add_generation_prompt,
@@ -68,9 +71,14 @@ class ChatFields(SamplingFields, TemplateFields):
     logprobs: bool = False
     top_logprobs: Annotated[int, within(-1, param=True)] = 0
     include_reasoning: bool = True
-    thinking_token_budget: ThinkingBudget = -1
     add_special_tokens: bool = False
     prompt_embeds: None = None  # in chat they are a part of a message, and here they would be ignored
+
+    _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = SamplingFields._NOT_BUILT | {
+        **dict.fromkeys(("audio", "web_search_options", "moderation"), lambda _: True),
+        "modalities": lambda given: given not in ([], ["text"]),
+        "verbosity": lambda given: given != "medium",
+    }
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:
@@ -85,10 +93,13 @@ class ChatFields(SamplingFields, TemplateFields):
             raise InvalidRequest(
                 f"A tool_choice that forces a call cannot go with {structured[0]}.", param="tool_choice"
             )
-        forcing = tools.forcing()
+        forcing, prompts = tools.forcing(), []
+        for index, messages in enumerate(conversations):
+            with naming_the_index("messages", index, len(conversations)):
+                prompts.append(to_conversation(messages))
         return GenerationRequest(
             id=headers.reply_id("chatcmpl-", http, self),
-            prompts=[to_conversation(messages) for messages in conversations],
+            prompts=prompts,
             fields=self,
             priority=headers.priority(http, self),
             max_tokens=Named.first(self, "max_completion_tokens", "max_tokens"),
@@ -97,7 +108,7 @@ class ChatFields(SamplingFields, TemplateFields):
             add_special_tokens=self.add_special_tokens,
             chat=self.chat_options(tools, conversations),
             structured=("tools", forcing) if forcing else structured,
-            thinking_token_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            thinking_token_budget=self.thinking_budget,
             reasoning=REASONING_UNSPECIFIED,
             reading=Reading(tools, self.include_reasoning),
         )
@@ -115,7 +126,9 @@ class ChatDialect(Dialect):
 
     def __init__(self, request: GenerationRequest, plan: Plan) -> None:
         super().__init__(request, plan)
-        self._writer = MessageWriter(plan)
+        self._writer = MessageWriter(
+            plan, as_function_call=isinstance(self.fields, FunctionFields) and bool(self.fields.functions)
+        )
 
     def opening_chunks(self) -> Iterable[Json]:
         (role, echo), ids = self._speaker(0), self.prompt_token_ids(self.plan.prompts[0])
@@ -165,4 +178,4 @@ class ChatDialect(Dialect):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatRequest, http: Request) -> Response:
-    return chunks.reply(body.to_request(http), ChatDialect)
+    return chunks.reply(await offload(body.to_request, http), ChatDialect)

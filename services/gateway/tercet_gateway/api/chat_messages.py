@@ -1,7 +1,7 @@
 """The schema of a conversation. Keys beyond these are kept, since a template may read them."""
 
 import base64
-from typing import Annotated, Any, Literal, Required, TypeVar, cast
+from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar, cast
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Tag, with_config
 from typing_extensions import TypedDict
@@ -11,7 +11,15 @@ from tercet_gateway.request import Conversation
 from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most
 
 MAX_MESSAGES, MAX_PARTS = 16384, 1024
-_PAYLOADS = {"text": "text", "image_url": "image_url", "prompt_embeds": "data"}
+_PAYLOADS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "refusal": "refusal",
+    "thinking": "thinking",
+    "redacted_thinking": "data",
+    **dict.fromkeys(("image_url", "input_image"), "image_url"),
+    "prompt_embeds": "data",
+}
+"""The key that each type of part needs."""
 
 _OnePart = TypeVar("_OnePart")
 TextOrParts = Annotated[Text | Annotated[list[_OnePart], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
@@ -20,6 +28,11 @@ TextOrParts = Annotated[Text | Annotated[list[_OnePart], at_most(MAX_PARTS), Tag
 
 class _ImageUrl(TypedDict):
     url: str
+    detail: NotRequired[str | None]
+
+
+class _Thought(TypedDict):
+    text: str
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -28,6 +41,16 @@ class _Part(TypedDict, total=False):
     text: str
     image_url: Annotated[_ImageUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
     data: str
+    refusal: str
+    thinking: TextOrParts[_Thought]  # Mistral's clients send a list
+    detail: str | None
+
+
+def _with_type(part: Any) -> Any:
+    """vLLM takes a bare string for a text, and an image with no type."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url"} | part if isinstance(part, dict) and "image_url" in part else part
 
 
 def _check_part(part: _Part) -> _Part:
@@ -38,6 +61,10 @@ def _check_part(part: _Part) -> _Part:
         raise InvalidRequest(message, param="messages")
     if key not in part:
         raise ValueError(f"this part needs {key}")
+    if part["type"] == "input_image":
+        return {"type": "image_url", "image_url": {"url": part["image_url"]["url"], "detail": part.get("detail")}}
+    if part["type"] in ("input_text", "output_text", "refusal"):
+        return {"type": "text", "text": part["refusal"] if key == "refusal" else part["text"]}
     return part
 
 
@@ -49,30 +76,67 @@ class _Function(TypedDict, total=False):
 @with_config(ConfigDict(extra="allow"))
 class _ToolCall(TypedDict, total=False):
     id: str
+    type: str | None
     function: Required[_Function]
 
 
-_Content = TextOrParts[Annotated[_Part, AfterValidator(_check_part)]]
+_Content = TextOrParts[Annotated[_Part, BeforeValidator(_with_type), AfterValidator(_check_part)]]
 
 
 @with_config(ConfigDict(extra="allow"))
 class Message(TypedDict, total=False):
-    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
     content: _Content | None
     name: str | None
     reasoning: str | None
     reasoning_content: str | None
     tool_call_id: str | None
     tool_calls: Annotated[list[_ToolCall], at_most(1024)] | None
+    function_call: _Function | None
+    refusal: str | None
 
 
-def _not_empty(messages: list[Message]) -> list[Message]:
+def _in_one_form(messages: list[Message]) -> list[Message]:
+    """Templates know one way to give reasoning, a refusal, a call and its result."""
     if not messages:
         raise InvalidRequest("messages is empty.", param="messages")
+    call_id = ""
+    for place, message in enumerate(messages):
+        if message.get("audio"):
+            raise InvalidRequest("messages holds audio, which is not supported by this server.", param="messages")
+        if isinstance(content := message.get("content"), list):
+            _move_thinking(message, content)
+        if (refusal := message.pop("refusal", None)) and not message.get("content"):
+            message["content"] = refusal
+        if (function := message.pop("function_call", None)) and not message.get("tool_calls"):
+            call_id = f"call{place:05}"  # Mistral's format needs nine letters and digits
+            message["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
+        if message["role"] == "function":
+            message["role"], message["tool_call_id"] = "tool", call_id or f"call{place:05}"
+            message["content"] = message.get("content") or ""
     return messages
 
 
-Messages = Annotated[list[Message], at_most(MAX_MESSAGES), AfterValidator(_not_empty)]
+def _move_thinking(message: Message, content: list[_Part]) -> None:
+    """Redacted thinking is dropped, since only its maker could read it."""
+    kept: list[_Part] = []
+    thoughts = []
+    for part in content:
+        if part["type"] == "thinking":
+            given = part["thinking"]
+            text = given if isinstance(given, str) else "".join(piece["text"] for piece in given)
+            if message["role"] == "assistant":
+                thoughts.append(text)
+            else:
+                kept.append({"type": "text", "text": text})
+        elif part["type"] != "redacted_thinking":
+            kept.append(part)
+    message["content"] = kept
+    if thoughts and not (message.get("reasoning") or message.get("reasoning_content")):
+        message["reasoning"] = "\n".join(thoughts)
+
+
+Messages = Annotated[list[Message], at_most(MAX_MESSAGES), AfterValidator(_in_one_form)]
 
 
 def text_of(message: Message) -> str:

@@ -29,10 +29,10 @@ def reply(request: GenerationRequest, dialect: type[Dialect]) -> Response:
     return Reply(request, partial(_ChunkWriter, dialect))
 
 
-async def whole_body(dialect: Dialect, choices: list[Delta], usage: Usage) -> Json:
+async def whole_body(dialect: Dialect, choices: list[Delta], usage: Usage, fingerprint: str | None = None) -> Json:
     body = await asyncio.to_thread(dialect.body, choices) if is_large(choices) else dialect.body(choices)
-    unused = {"system_fingerprint": None, "service_tier": None, "kv_transfer_params": None}
-    return {**dialect.head(streamed=False), **body, "usage": usage.to_json(), **unused}
+    rest = {"system_fingerprint": fingerprint, "service_tier": None, "kv_transfer_params": None}
+    return {**dialect.head(streamed=False), **body, "usage": usage.to_json(), **rest}
 
 
 def _event(content: Json) -> bytes:
@@ -48,6 +48,7 @@ class _ChunkWriter(Writer):
         super().__init__(http, request, generation)
         self._dialect = dialect(request, generation.plan)
         self._head = self._dialect.head(streamed=True)
+        self._fingerprint: str | None = None  # the one that is in the head, and so in the forms
         forced = Pipeline.of(http).settings.enable_force_include_usage
         options = request.fields.stream_options or StreamOptions()
         self._final_usage = forced or options.include_usage
@@ -58,17 +59,21 @@ class _ChunkWriter(Writer):
         self._forms: tuple[dict[int, list[bytes]], ...] = {}, {}
 
     async def whole(self) -> Response:
-        body = await whole_body(self._dialect, await self.generation.choices(), self.generation.usage)
+        choices = await self.generation.choices()
+        body = await whole_body(self._dialect, choices, self.generation.usage, self.generation.fingerprint)
         orca = headers.load_metrics(self.http, self.generation.worker_load) if self._dialect.reports_load else None
         return errors.json_response(body, headers=orca)
 
     def opening(self) -> bytes:
-        return self._chunks(self._dialect.opening_chunks())
+        """The opening chunks wait for the first tokens, since only then is it known which worker makes them."""
+        return b""
 
     def events(self, deltas: Iterable[Delta]) -> bytes:
+        if self.generation.fingerprint is not self._fingerprint:
+            return self._change_worker() + self.events(deltas)
         if self._fills_blanks:
             return b"".join(map(self._delta, deltas))
-        return self._chunks(map(self._dialect.chunk, deltas))
+        return self._chunks(map(self._dialect.chunk, self._dialect.in_order(deltas)))
 
     def closing(self) -> bytes:
         usage = {"choices": [], "usage": self.generation.usage.to_json()}
@@ -76,6 +81,12 @@ class _ChunkWriter(Writer):
 
     def failure(self, error: RequestError) -> bytes:
         return _event(errors.envelope(self.http, error)) + _DONE
+
+    def _change_worker(self) -> bytes:
+        is_first = self._fingerprint is None
+        self._head["system_fingerprint"] = self._fingerprint = self.generation.fingerprint
+        self._forms = {}, {}
+        return self._chunks(self._dialect.opening_chunks()) if is_first else b""
 
     def _chunks(self, chunks: Iterable[Json | None]) -> bytes:
         shared = self._head | {"usage": self.generation.usage.to_json()} if self._running_usage else self._head

@@ -17,6 +17,7 @@ from tercet_gateway.api.completions import CompletionDialect, CompletionRequest
 from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.fields import MAX_SEQUENCES, SamplingFields
 from tercet_gateway.generation import Usage
+from tercet_gateway.offload import offload
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.planning import Plan
@@ -127,7 +128,7 @@ async def derender_chat_completion(body: DerenderChatRequest, http: Request) -> 
         description = Pipeline.of(http).fleet.model(body.model, needs_worker=False).description
         if description.tool_parser or description.reasoning_parser:
             raise InvalidRequest("This model's replies are parsed, which needs chat_request.", param="chat_request")
-    original = body.chat_request.to_request(http) if body.chat_request else None
+    original = await offload(body.chat_request.to_request, http) if body.chat_request else None
     prompts = [body.prompt_token_ids] if body.prompt_token_ids else None
     return await _derender(
         http, ChatDialect, body.model, original, [body.generate_response], prompts, [body.prompt_tokens]
@@ -137,7 +138,7 @@ async def derender_chat_completion(body: DerenderChatRequest, http: Request) -> 
 @router.post("/v1/completions/derender")
 async def derender_completion(body: DerenderCompletionRequest, http: Request) -> Response:
     original, generated = (
-        body.completion_request.to_request(http) if body.completion_request else None,
+        await offload(body.completion_request.to_request, http) if body.completion_request else None,
         body.generate_responses,
     )
     counts: Sequence[int | None] = body.prompt_tokens or [None for _ in generated]

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar
 
+import orjson
+
 from tercet.v1.render_pb2 import Prompt
 from tercet_gateway.api.logprobs import LogprobWriter
 from tercet_gateway.inputs import shown_ids
@@ -38,6 +40,10 @@ class Dialect(ABC):
     def opening_chunks(self) -> Iterable[Json]:
         return ()
 
+    def in_order(self, deltas: Iterable[Delta]) -> Iterable[Delta]:
+        """Those that can be written now. One that needs another choice's prompt logprobs waits for them."""
+        return deltas
+
     @abstractmethod
     def chunk(self, delta: Delta) -> Json | None:
         """None if the delta has nothing that the caller asked for."""
@@ -51,6 +57,6 @@ class Dialect(ABC):
             return None
         return shown_ids(prompt, self.plan.model)
 
-    def prompt_logprobs(self, choice: Delta) -> list[Json | None] | None:
+    def prompt_logprobs(self, choice: Delta) -> list[orjson.Fragment | None] | None:
         most = self.fields.prompt_logprobs
         return None if most is None else self.logprobs.prompt(choice.prompt_logprobs, most)

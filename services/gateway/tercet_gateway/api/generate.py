@@ -1,6 +1,7 @@
 """`POST /inference/v1/generate`: token ids in; token ids, text or a parsed message out."""
 
-from typing import Annotated, Any, Literal, cast
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
@@ -10,9 +11,9 @@ from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_UNSPECIFIED
 from tercet_gateway import sampling
 from tercet_gateway.api import chunks
 from tercet_gateway.api.assistant import MessageWriter
-from tercet_gateway.api.chat import ThinkingBudget
 from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.fields import SamplingFields
+from tercet_gateway.offload import offload
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.planning import Plan
@@ -44,9 +45,12 @@ class _ParseContext(ToolFields):
 class _SamplingParams(SamplingFields):
     max_tokens: Annotated[int, within(0, param=True)] | None = None
     logprobs: Annotated[int, within(-1, param=True)] | None = None
-    thinking_token_budget: ThinkingBudget = -1
     detokenize: bool = True
     output_mode: Literal["tokens", "text", "derender"] = "tokens"
+
+    _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = SamplingFields._NOT_BUILT | dict.fromkeys(
+        ("prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids", "extra_args"), bool
+    )
 
 
 class GenerateRequest(Fields):
@@ -119,13 +123,21 @@ class _Generate(Dialect):
         }
 
 
+def _reading(params: _SamplingParams, context: _ParseContext | None) -> Reading | None:
+    if context and params.output_mode == "derender":
+        return Reading(context.offered(), context.include_reasoning)
+    if context and params.output_mode == "tokens" and params.stop:  # to find the calls, where they do not apply
+        return Reading(context.offered(), include_reasoning=True)
+    return None
+
+
 @router.post("/inference/v1/generate")
 async def generate(body: GenerateRequest, http: Request) -> Response:
     params, context = body.sampling_params, body.parse_context
     model = Pipeline.of(http).fleet.model(params.model)
     if not body.token_ids:
         raise InvalidRequest("token_ids is empty.", param="token_ids")
-    sampling.check_token_ids(body.token_ids, model, "token_ids", "token_ids")
+    await offload(sampling.check_token_ids, body.token_ids, model, "token_ids", "token_ids")
     if not params.detokenize and (params.stop or params.output_mode != "tokens"):
         raise InvalidRequest("detokenize must be true for stop strings and for an output_mode other than tokens.")
     parses = params.output_mode == "derender"
@@ -140,9 +152,9 @@ async def generate(body: GenerateRequest, http: Request) -> Response:
         logprobs=Named.first(params, "logprobs"),
         prompt_logprobs=Named.first(params, "prompt_logprobs"),
         structured=params.structured(),
-        thinking_token_budget=None if params.thinking_token_budget == -1 else params.thinking_token_budget,
+        thinking_token_budget=params.thinking_budget,
         reasoning=REASONING_ENDED if body.reasoning_ended else REASONING_UNSPECIFIED,
-        reading=Reading(context.offered(), context.include_reasoning) if parses and context else None,
+        reading=_reading(params, context),
         model_defaults=False,
     )
     return chunks.reply(request, _Generate)

@@ -1,7 +1,13 @@
-"""Logprobs in the shapes that the API has for them."""
+"""Logprobs in the shapes that the API has for them.
+
+Each position is encoded as soon as it is made. As objects a large reply would take ten times the memory, and collecting
+and encoding them all at once would hold up every other request.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import orjson
 
 from tercet.v1.worker_pb2 import TokenLogprobs
 from tercet.vocabulary import Vocabulary
@@ -24,16 +30,16 @@ class LogprobWriter:
                 }
                 for token_id, logprob in _entries(position)
             )
-            content.append(chosen | {"top_logprobs": alternatives})
+            content.append(_encoded(chosen | {"top_logprobs": alternatives}))
         return {"content": content}
 
     def completion(
-        self, positions: Iterable[TokenLogprobs], offset: int, first_token: int | None, most: int | None
-    ) -> tuple[dict[str, Any], int]:
-        """`first_token` is an echoed prompt's, which has no logprob. Also returns the offset to carry on from."""
+        self, positions: Iterable[TokenLogprobs], most: int | None, first_token: int | None = None
+    ) -> dict[str, list[Any]]:
+        """Without `text_offset`. `first_token` is an echoed prompt's, which has no logprob."""
         tokens: list[str] = [] if first_token is None else [self._name(first_token)]
         token_logprobs: list[float | None] = [None] * len(tokens)
-        top_logprobs: list[dict[str, float] | None] = [None] * len(tokens)
+        top_logprobs: list[orjson.Fragment | None] = [None] * len(tokens)
         for position in positions:
             (token, logprob), *alternatives = ((self._name(token_id), value) for token_id, value in _entries(position))
             top: dict[str, float] = {}
@@ -41,18 +47,8 @@ class LogprobWriter:
                 top.setdefault(name, value)  # parts of characters all read alike, and the likeliest is kept
             tokens.append(token)
             token_logprobs.append(logprob)
-            top_logprobs.append(top | {token: logprob})
-        offsets = []
-        for token in tokens:
-            offsets.append(offset)
-            offset += len(token)
-        lists = {
-            "tokens": tokens,
-            "token_logprobs": token_logprobs,
-            "top_logprobs": top_logprobs,
-            "text_offset": offsets,
-        }
-        return lists, offset
+            top_logprobs.append(_encoded(top | {token: logprob}))
+        return {"tokens": tokens, "token_logprobs": token_logprobs, "top_logprobs": top_logprobs}
 
     def tokens(self, positions: Iterable[TokenLogprobs]) -> dict[str, Any]:
         content = []
@@ -61,10 +57,10 @@ class LogprobWriter:
                 {"token_id": token_id, "logprob": logprob, "rank": rank}
                 for (token_id, logprob), rank in zip(_entries(position), position.ranks, strict=True)
             )
-            content.append(chosen | {"top_logprobs": alternatives})
+            content.append(_encoded(chosen | {"top_logprobs": alternatives}))
         return {"content": content}
 
-    def prompt(self, positions: Sequence[TokenLogprobs], most: int) -> list[dict[str, Any] | None]:
+    def prompt(self, positions: Sequence[TokenLogprobs], most: int) -> list[orjson.Fragment | None]:
         end = None if most == -1 else 1 + most
 
         def entry(position: TokenLogprobs) -> dict[str, Any]:
@@ -77,10 +73,14 @@ class LogprobWriter:
                 for (token_id, logprob), rank in zip(_entries(position), position.ranks[:end], strict=False)
             }
 
-        return [None, *map(entry, positions)]
+        return [None, *(_encoded(entry(position)) for position in positions)]
 
     def _name(self, token_id: int) -> str:
         return f"token_id:{token_id}" if self._tokens_as_ids else self._vocabulary.token_text(token_id)
+
+
+def _encoded(position: dict[str, Any]) -> orjson.Fragment:
+    return orjson.Fragment(memoryview(orjson.dumps(position)).tobytes())  # a copy, without orjson's spare kilobytes
 
 
 def _entries(position: TokenLogprobs) -> Iterable[tuple[int, float]]:

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+import orjson
 from fastapi import APIRouter, Request, Response
 
 from tercet.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED
 from tercet_gateway.api.chat import ChatRequest
 from tercet_gateway.api.completions import CompletionRequest
+from tercet_gateway.offload import offload
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.planning import Plan
+from tercet_gateway.reply_size import MAX_REPEATED
 from tercet_gateway.request import GenerationRequest
 from tercet_gateway.schema import Json
 from tercet_gateway.web.body import JsonRoute
@@ -18,7 +21,7 @@ from tercet_gateway.web.errors import json_response
 router = APIRouter(route_class=JsonRoute)
 
 _AS_GIVEN = {
-    *("n", "seed", "stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "min_tokens", "logit_bias"),
+    *("n", "seed", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "logit_bias"),
     *("allowed_token_ids", "bad_words", "spaces_between_special_tokens", "logprob_token_ids", "stream_interval"),
 }
 _PLAIN_DEFAULTS = {
@@ -34,7 +37,7 @@ _PLAIN_DEFAULTS = {
 
 @router.post("/v1/chat/completions/render")
 async def render_chat_completion(body: ChatRequest, http: Request) -> Response:
-    request = body.to_request(http)
+    request = await offload(body.to_request, http)
     plan = await Pipeline.of(http).plan(request)
     if plan.encoded.tiles:
         raise InvalidRequest("Generate takes no images, so they cannot be rendered for it.", param="messages")
@@ -50,12 +53,19 @@ async def render_chat_completion(body: ChatRequest, http: Request) -> Response:
 
 @router.post("/v1/completions/render")
 async def render_completion(body: CompletionRequest, http: Request) -> Response:
-    request = body.to_request(http)
+    request = await offload(body.to_request, http)
     plan = await Pipeline.of(http).plan(request)
     if len(plan.prompts) == 1:
         return json_response([_generate_request(request, plan, 0)])
-    numbers = range(len(plan.prompts))
-    return json_response([_generate_request(replace(request, id=f"{request.id}-{n}"), plan, n) for n in numbers])
+    params = await offload(_sampling_params, request, plan, 0)
+    if (repeated := len(orjson.dumps(params)) * (len(plan.prompts) - 1)) > MAX_REPEATED:
+        raise InvalidRequest(f"The prompts would repeat {repeated} bytes of options; the most is {MAX_REPEATED}.")
+
+    def encoded(number: int) -> orjson.Fragment:
+        own = _generate_request(replace(request, id=f"{request.id}-{number}"), plan, number)
+        return orjson.Fragment(orjson.dumps(own))
+
+    return json_response(await offload(lambda: [encoded(number) for number in range(len(plan.prompts))]))
 
 
 def _generate_request(request: GenerationRequest, plan: Plan, number: int) -> Json:
@@ -64,7 +74,10 @@ def _generate_request(request: GenerationRequest, plan: Plan, number: int) -> Js
         "request_id": request.id,
         "model": plan.model.name,
         "token_ids": prompt.token_ids[:],
-        "token_offsets": list(zip(prompt.offsets[::2], prompt.offsets[1::2], strict=True)) or None,
+        "token_offsets": (
+            fields.return_token_offsets and list(zip(prompt.offsets[::2], prompt.offsets[1::2], strict=True))
+        )
+        or None,
         "features": None,
         "sampling_params": _sampling_params(request, plan, number),
         "stream": fields.stream,
@@ -83,6 +96,8 @@ def _sampling_params(request: GenerationRequest, plan: Plan, number: int) -> Jso
     resolved = {name: getattr(used, name) for name in _PLAIN_DEFAULTS} | {"top_p": used.top_p or 1.0}
     params |= {name: value for name, value in resolved.items() if value != _PLAIN_DEFAULTS[name]}
     optional = {
+        "stop": list(plan.rules.stop) or None,
+        "min_tokens": used.min_tokens or None,
         "skip_special_tokens": None if plan.rules.skip_special_tokens else False,
         "logprobs": request.logprobs and request.logprobs.value,
         "prompt_logprobs": request.prompt_logprobs and request.prompt_logprobs.value,

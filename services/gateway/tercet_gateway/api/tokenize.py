@@ -13,6 +13,7 @@ from tercet_gateway.api.chat_messages import Messages, to_conversation
 from tercet_gateway.fleet.fleet import ANY_TASK
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.inputs import Inputs, shown_ids
+from tercet_gateway.offload import offload
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest, Source
 from tercet_gateway.schema import INT32, Fields, Json, TokenIds
@@ -44,8 +45,13 @@ def _most_tokens(pipeline: Pipeline, model: Model) -> int:
 async def _encode(pipeline: Pipeline, model: Model, source: Source, image_options: Json, **rest: Any) -> Prompt:
     """Unlike a prompt that is to be answered, it may be longer than the context."""
     limits = PromptLimits(context_len=_most_tokens(pipeline, model), only_tokenizing=True)
-    call = Inputs(model).request(
-        [source], image_options_json=orjson.dumps(image_options), limits=limits, reasoning=REASONING_ENDED, **rest
+    call = await offload(
+        Inputs(model).request,
+        [source],
+        image_options_json=orjson.dumps(image_options),
+        limits=limits,
+        reasoning=REASONING_ENDED,
+        **rest,
     )
     [prompt] = (await pipeline.fleet.encode(model, call)).prompts
     return prompt
@@ -60,7 +66,7 @@ async def count_prompt(pipeline: Pipeline, request: GenerationRequest) -> int:
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, http: Request) -> Response:
-    source = to_conversation(body.messages) if body.messages else body.prompt
+    source = await offload(to_conversation, body.messages) if body.messages else body.prompt
     if source is None or (body.messages and body.prompt is not None):
         raise InvalidRequest("Give either prompt or messages.", param="prompt")
     pipeline = Pipeline.of(http)

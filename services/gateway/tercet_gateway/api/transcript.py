@@ -9,7 +9,7 @@ from fastapi import Request
 from pydantic import AfterValidator, BeforeValidator
 
 from tercet.errors import InvalidRequest
-from tercet_gateway.api.chat import ChatFields, ThinkingBudget
+from tercet_gateway.api.chat import ChatFields
 from tercet_gateway.api.chat_messages import MAX_MESSAGES, Message
 from tercet_gateway.fields import ChoiceFields
 from tercet_gateway.request import GenerationRequest
@@ -47,8 +47,8 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
+def image_part(url: str, detail: str | None = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, **({"detail": detail} if detail else {})}}
 
 
 class _Shown(Protocol):
@@ -128,7 +128,7 @@ class TranscriptFields(ChoiceFields):
     """Chat's fields for sampling mean the same in these APIs."""
 
     chat_template_kwargs: dict[str, Any] = {}
-    thinking_token_budget: ThinkingBudget = -1
+    include_reasoning: bool = True
 
     def translate(
         self, http: Request, prefix: str, transcript: Transcript, *, continues: bool, **in_chat: Any

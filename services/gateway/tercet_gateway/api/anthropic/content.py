@@ -91,7 +91,11 @@ class Turn(BaseModel):
     content: TextOrParts[_Block]
     clear_at: Literal["never"] | None = None
 
-    def add_to(self, transcript: Transcript) -> None:
+    @property
+    def has_thinking(self) -> bool:
+        return isinstance(self.content, list) and any(isinstance(block, _ThinkingBlock) for block in self.content)
+
+    def add_to(self, transcript: Transcript, *, with_thinking: bool = True) -> None:
         if self.content == [] and self.role == "user":  # without it, the answer before it would be continued
             raise InvalidRequest("A user message's content is empty.")
         if isinstance(self.content, str):
@@ -106,7 +110,7 @@ class Turn(BaseModel):
             elif isinstance(block, _ToolUseBlock):
                 transcript.call(block.id, block.name, block.input)
             elif isinstance(block, _ThinkingBlock):
-                transcript.reason(block.thinking)
+                transcript.reason(block.thinking if with_thinking else "")
             else:
                 transcript.say(self.role, [block.part()])
 

@@ -75,6 +75,39 @@ class _OutputFormat(Fields):
 class _OutputConfig(Fields):
     effort: Effort | None = None
     format: _OutputFormat | None = None
+    task_budget: Any = None
+
+    @model_validator(mode="after")
+    def _refuse_budget(self) -> Self:
+        if self.task_budget is not None:
+            raise InvalidRequest("output_config.task_budget is not supported by this server.")
+        return self
+
+
+class _Kept(Fields):
+    type: Literal["all", "thinking_turns"]
+    value: Annotated[int, Field(ge=1)] = 1
+
+
+class _ClearThinking(Fields):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | _Kept = _Kept(type="thinking_turns")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_other_edit(cls, edit: Any) -> Any:
+        if isinstance(edit, dict) and isinstance(kind := edit.get("type"), str) and "clear_thinking" not in kind:
+            raise InvalidRequest(f"context_management has an edit of type {quoted(kind)}, which is not supported.")
+        return edit
+
+    def first_kept(self, turns: list[Turn]) -> int:
+        if self.keep == "all" or self.keep.type == "all":
+            return 0
+        return min([place for place, turn in enumerate(turns) if turn.has_thinking][-self.keep.value :], default=0)
+
+
+class _ContextManagement(Fields):
+    edits: Annotated[list[_ClearThinking], at_most(8)] = []
 
 
 class CountRequest(TranscriptFields):
@@ -84,6 +117,7 @@ class CountRequest(TranscriptFields):
     tool_choice: _ToolUseChoice = _ToolUseChoice(type="auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
+    context_management: _ContextManagement = _ContextManagement()
     output_format: _OutputFormat | None = None  # where older clients put `output_config.format`
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = TranscriptFields._NOT_BUILT | {
@@ -102,8 +136,9 @@ class CountRequest(TranscriptFields):
             raise InvalidRequest("messages is empty.")
         transcript = Transcript()
         add_system(self.system, transcript)
-        for turn in self.messages:
-            turn.add_to(transcript)
+        first_thinking = max((edit.first_kept(self.messages) for edit in self.context_management.edits), default=0)
+        for place, turn in enumerate(self.messages):
+            turn.add_to(transcript, with_thinking=place >= first_thinking)
         continues = transcript.ends_in_assistant_text
         return self.translate(http, "msg_", transcript, continues=continues, **self._in_chat(model))
 
@@ -123,7 +158,7 @@ class CountRequest(TranscriptFields):
             in_chat |= {
                 "chat_template_kwargs": {"enable_thinking": thinking.type != "disabled"} | self.chat_template_kwargs,
                 "thinking_token_budget": budget,
-                "include_reasoning": thinking.display != "omitted",
+                "include_reasoning": self.include_reasoning and thinking.display != "omitted",
             }
         return in_chat
 

@@ -10,6 +10,7 @@ from fastapi import Request
 from tercet.errors import RequestError
 from tercet_gateway.api.block_writer import BlockWriter
 from tercet_gateway.generation import Generation, Usage
+from tercet_gateway.output.arguments import ArgumentBuffer
 from tercet_gateway.output.blocks import Block, Change, Grew, Opened
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.request import GenerationRequest
@@ -27,6 +28,8 @@ class AnthropicWriter(BlockWriter):
     def __init__(self, max_tokens: int, http: Request, request: GenerationRequest, generation: Generation) -> None:
         super().__init__(http, request, generation)
         self._max_tokens, self._started = max_tokens, False
+        # Clients make an object of whatever they have been sent, so they are sent only whole values.
+        self._arguments = ArgumentBuffer(whole_values=True)
 
     def opening(self) -> bytes:
         """`message_start` waits for the first token, since only then is it known how much of the prompt was cached."""
@@ -43,18 +46,21 @@ class AnthropicWriter(BlockWriter):
     def tell(self, change: Change) -> Iterator[Json]:
         block = change.block
         if isinstance(change, Grew):
-            kind, key = _DELTAS[block.kind]
-            yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: change.text}}
+            # An empty piece shows that a long value is still being written.
+            yield _delta(block, self._arguments.feed(change.text) if block.kind == "call" else change.text)
         elif isinstance(change, Opened):
+            self._arguments = ArgumentBuffer(whole_values=True)
             yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
         else:
             if block.kind == "reasoning":
                 delta = {"type": "signature_delta", "signature": _signature(block)}
                 yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+            elif block.state == "malformed" and (rest := self._arguments.flush()):
+                yield _delta(block, rest)
             yield {"type": "content_block_stop", "index": block.index}
 
     def closing(self) -> bytes:
-        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage(), **self.fingerprint()}
         return self.encode([ending, {"type": "message_stop"}])
 
     def failure(self, error: RequestError) -> bytes:
@@ -65,7 +71,8 @@ class AnthropicWriter(BlockWriter):
         return {**self._head(), "content": content, **self._ending(), "usage": self._usage()}
 
     def _head(self) -> Json:
-        return {"id": self.request.id, "type": "message", "role": "assistant", "model": self.generation.plan.model.name}
+        head = {"id": self.request.id, "type": "message", "role": "assistant", "model": self.generation.plan.model.name}
+        return head | self.fingerprint()
 
     def _content(self, block: Block) -> Json:
         if block.kind == "call":
@@ -79,19 +86,20 @@ class AnthropicWriter(BlockWriter):
         if isinstance(stop := self.blocks.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         if self.blocks.finish_reason == "length":
-            is_spent = self.generation.usage.completion_tokens >= self._max_tokens
-            reason = "max_tokens" if is_spent else "model_context_window_exceeded"
+            made, plan = self.generation.usage.completion_tokens, self.generation.plan
+            is_full = made < self._max_tokens and plan.prompt_tokens + made >= plan.model.context_len
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         else:
-            reason = "tool_use" if any(block.kind == "call" for block in self.blocks.all) else "end_turn"
+            states = {block.state for block in self.blocks.all if block.kind == "call"}
+            reason = "tool_use" if states == {"whole"} else "end_turn"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _input_usage(self) -> Json:
-        """In this API the three add up to the prompt."""
+        """In this API they add up to the prompt. Every prefix is cached at no cost, so writes are not told apart."""
         usage = self.generation.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
             "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
         }
 
     def _usage(self) -> Json:
@@ -100,15 +108,21 @@ class AnthropicWriter(BlockWriter):
         return self._input_usage() | {"output_tokens": usage.completion_tokens} | details
 
 
+def _delta(block: Block, text: str) -> Json:
+    kind, key = _DELTAS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+
+
 def _signature(block: Block) -> str:
     """Some clients drop thinking that has none. It proves nothing, and is never checked."""
     return hashlib.sha256(block.text.encode()).hexdigest() if block.pieces else ""
 
 
 def tool_input(block: Block) -> object:
-    """It has to be an object. Of a call that was cut off it holds what a client's parser would find so far."""
+    """It has to be an object. Of a call that was cut off it holds the values that were finished."""
+    text = ArgumentBuffer(whole_values=True).feed(block.text) if block.state == "cut" else block.text
     try:
-        parsed = pydantic_core.from_json(block.text or "{}", allow_inf_nan=False, allow_partial=block.state == "cut")
+        parsed = pydantic_core.from_json(text or "{}", allow_inf_nan=False, allow_partial=block.state == "cut")
     except ValueError:
         parsed = None
     if not isinstance(parsed, dict):

@@ -12,7 +12,7 @@ from tercet_gateway.schema import Json, at_most, by_type
 
 
 class _TextPart(BaseModel):
-    type: Literal["input_text", "output_text"]
+    type: Literal["input_text", "output_text", "text"]
     text: str
 
     def part(self) -> Json:
@@ -30,14 +30,16 @@ class _RefusalPart(BaseModel):
 class _ImagePart(BaseModel):
     type: Literal["input_image"]
     image_url: str  # there are no stored files for a `file_id` to name
+    detail: str | None = None
 
     def part(self) -> Json:
-        return image_part(self.image_url)
+        return image_part(self.image_url, self.detail)
 
 
 _Part = Annotated[
     Annotated[_TextPart, Tag("<input_text>")]
     | Annotated[_TextPart, Tag("<output_text>")]
+    | Annotated[_TextPart, Tag("<text>")]
     | Annotated[_RefusalPart, Tag("<refusal>")]
     | Annotated[_ImagePart, Tag("<input_image>")],
     by_type(),

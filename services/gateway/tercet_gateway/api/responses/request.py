@@ -65,6 +65,7 @@ class ResponsesRequest(TranscriptFields, ResponsesTools):
 
     _NOT_BUILT: ClassVar[dict[str, Callable[[Any], object]]] = TranscriptFields._NOT_BUILT | {
         **dict.fromkeys(("background", "prompt", "context_management", "moderation", "personality"), bool),
+        **dict.fromkeys(("previous_input_messages", "enable_response_messages"), bool),
         "prompt_cache_options": lambda options: isinstance(options, dict) and options.get("prewarm"),
     }
 

@@ -8,6 +8,7 @@ from tercet_gateway.api.responses import truncation
 from tercet_gateway.api.responses.request import ResponsesRequest
 from tercet_gateway.api.responses.writer import ResponseWriter
 from tercet_gateway.api.tokenize import count_prompt
+from tercet_gateway.offload import offload
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.web.body import JsonRoute
 from tercet_gateway.web.errors import json_response
@@ -19,12 +20,12 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, http: Request) -> Response:
     amend = truncation.fit if body.truncation == "auto" else None
-    return Reply(body.to_request(http), partial(ResponseWriter, body), amend)
+    return Reply(await offload(body.to_request, http), partial(ResponseWriter, body), amend)
 
 
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, http: Request) -> Response:
-    pipeline, request = Pipeline.of(http), body.to_request(http)
+    pipeline, request = Pipeline.of(http), await offload(body.to_request, http)
     if body.truncation == "auto":
         request = await truncation.fit(pipeline, request)
     count = await count_prompt(pipeline, request)

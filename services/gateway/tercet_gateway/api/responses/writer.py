@@ -18,7 +18,7 @@ from tercet_gateway.request import GenerationRequest
 from tercet_gateway.schema import Json
 from tercet_gateway.web import errors
 
-_STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete"}
+_STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete", "malformed": "incomplete"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -31,7 +31,7 @@ class ResponseWriter(BlockWriter):
         self._echo = {"id": request.id, "object": "response", "created_at": int(time.time()), **_echo(body, generation)}
         self._numbers, self._naming = itertools.count(), body.naming
         self._scorer = LogprobWriter(generation.plan.rules.vocabulary, tokens_as_ids=False)
-        # By block. The closing events repeat them four times, so each is encoded once.
+        # By block, for the closing events.
         self._logprobs: defaultdict[int, list[orjson.Fragment]] = defaultdict(list)
 
     def opening(self) -> bytes:
@@ -44,7 +44,7 @@ class ResponseWriter(BlockWriter):
         place |= {} if block.kind == "call" else {"content_index": 0}
         name = f"response.{_STREAMED_AS[block.kind]}"
         if isinstance(change, Grew):
-            scored = [orjson.Fragment(orjson.dumps(one)) for one in self._scorer.chat(change.logprobs)["content"]]
+            scored = self._scorer.chat(change.logprobs)["content"]
             self._logprobs[block.index] += scored
             yield {"type": f"{name}.delta", **place, "delta": change.text, **_if_text(block, logprobs=scored)}
         elif isinstance(change, Opened):
@@ -89,7 +89,8 @@ class ResponseWriter(BlockWriter):
 
     def _response(self, status: str) -> Json:
         unknown = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
-        return {**self._echo, "status": status, "output": [self._item(block) for block in self.blocks.all], **unknown}
+        output = [self._item(block) for block in self.blocks.all]
+        return {**self._echo, **self.fingerprint(), "status": status, "output": output, **unknown}
 
     def _item(self, block: Block) -> Json:
         item = {"id": self.block_id(_ID_PREFIXES[block.kind], block), "status": _STATUSES[block.state]}
@@ -117,7 +118,7 @@ def _echo(body: ResponsesRequest, generation: Generation) -> Json:
         "model": generation.plan.model.name,
         **{name: getattr(body, name) for name in plain},
         "temperature": sampling.temperature,
-        "top_p": sampling.top_p if sampling.HasField("top_p") else body.top_p or 1.0,
+        "top_p": sampling.top_p if sampling.HasField("top_p") else 1.0 if body.top_p is None else body.top_p,
         "tools": [tool.model_dump() for tool in body.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "text": body.text.model_dump(by_alias=True, exclude_none=True),
