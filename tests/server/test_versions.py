@@ -76,6 +76,7 @@ def test_an_upgrade_and_its_rollback_each_switch_once_and_fail_nothing(
     second = gateway([quick_render], [new, old])  # it never saw the old version alone
     assert (replies(first, second), replies(first, second, model="sql")) == ({before}, {sql_before})
     assert first.metric("tercet:standby_workers") == 1
+    assert [worker["state"] for worker in first.http.get("/v1/fleet").json()["workers"]] == ["ready", "standby"]
 
     begun = first.stream(**SEEDED | {"max_tokens": 1500})
     next(begun)
