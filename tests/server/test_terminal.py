@@ -10,13 +10,11 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import psutil
 import pytest
 import trustme
 
-import tercet
 from tercet import __version__
 from tests.support.processes import QUICK, Tercet, Terminal, eventually, free_port
 
@@ -218,6 +216,7 @@ def test_a_model_that_is_not_ready(mixed):
         ([], {"TERCET_API_KEY": "right, wrong", "VLLM_API_KEY": "wrong"}, None),
         ([], {"TERCET_API_KEY": '["right", "wrong"]'}, None),
         ([], {"TERCET_API_KEY": "", "VLLM_API_KEY": "right"}, None),
+        ([], {"TERCET_API_KEY": "", "VLLM_API_KEY": "right \n"}, None),
         (["--api-key", "wrong"], {}, "refuses the API key"),
         ([], {"TERCET_API_KEY": "", "OPENAI_API_KEY": "right"}, "needs an API key"),
         (["--api-key", "guest"], {}, "HTTP 403: .*admin"),
@@ -279,11 +278,18 @@ def test_forms_of_the_url(target, proxy):
         assert json.loads(ended.stdout)["ready"], ended.stderr
 
 
+def test_proxy_variables_are_not_followed(target):
+    nowhere = dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{free_port()}")
+    ended = run(target, "status", "--interval", 0.01, **nowhere, no_proxy="", NO_PROXY="")
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("command", [("status",), ("chat", "-q", "Hi")], ids=["status", "chat"])
 def test_what_is_not_a_gateway(target, proxy, quick_render, command):
     proxy.asked.clear()
     for url, said in {
         f"127.0.0.1:{free_port()}": r"Cannot connect .*\(Connection refused\)",
+        "127.0.0.1\x7f": "Cannot connect",
         quick_render.address: "does not answer in HTTP|hung up",
         f"{target.url}/other": r"does not look like Tercet .*HTTP 404",
         f"https://{target.address}": "does not speak TLS",
@@ -311,16 +317,6 @@ def test_output_that_goes_nowhere(target, line, status, said):
     command = ["bash", "-o", "pipefail", "-c", f"{shlex.join(TERCET)} {line}"]
     ended = subprocess.run(command, env=environment(target), capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (status, said)
-
-
-@pytest.mark.parametrize("command", ["chat", "status"])
-def test_they_need_only_the_standard_library(target, command):
-    """-S leaves out site-packages."""
-    words = "-q Hi --max-tokens 1" if command == "chat" else "--interval 0.01"
-    only_tercet = {"PYTHONPATH": str(Path(tercet.__file__).parents[1])}
-    bare = [sys.executable, "-S", "-m", "tercet", command, *words.split()]
-    ended = subprocess.run(bare, env=environment(target, **only_tercet), capture_output=True, text=True)
-    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_a_server_that_fails_in_the_middle(gateway, quick_render, quick_worker):

@@ -1,4 +1,7 @@
-"""Sends a round's requests to one server."""
+"""Sends a round's requests to one server.
+
+It uses aiohttp, since httpx and httpx-sse take two to three times the CPU for each event, and might set the pace.
+"""
 
 import asyncio
 import contextlib

@@ -1,1 +1,1 @@
-"""`tercet chat` and `tercet status`: clients of a running gateway, which need only the standard library."""
+"""`tercet chat` and `tercet status`: clients of a running gateway."""

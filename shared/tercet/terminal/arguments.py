@@ -17,7 +17,7 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def client(given: argparse.Namespace) -> Client:
-    key = _key_from_environment() if given.api_key is None else given.api_key
+    key = (_key_from_environment() if given.api_key is None else given.api_key).strip()
     if not re.fullmatch(r"[ -~]*", key):
         raise Failure("An API key may hold only printable ASCII characters.")
     return Client(given.url, key)
