@@ -1,6 +1,7 @@
-"""Headless Chromium, and a tab that notes whatever a page should never do."""
+"""A headless browser, and a tab that notes whatever a page should never do."""
 
 import contextlib
+import os
 import shutil
 
 from playwright.sync_api import expect, sync_playwright
@@ -10,13 +11,21 @@ _QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 
 @contextlib.contextmanager
-def chromium():
-    """Leave this before an asyncio test runs: until then, Playwright's event loop occupies the thread."""
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert path, "Chromium is not on PATH; scripts/install-tools installs it."
+def launched():
+    """Chromium, or the Firefox that TEST_FIREFOX names.
+
+    Leave this before an asyncio test runs: until then, Playwright's event loop occupies the thread.
+    """
     expect.set_options(timeout=_TIMEOUT_MS)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=_QUIET) as browser:
-        yield browser
+    with sync_playwright() as playwright:
+        if path := os.environ.get("TEST_FIREFOX"):
+            browser = playwright.firefox.launch(executable_path=path, channel="moz-firefox")  # over WebDriver BiDi
+        else:
+            path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+            assert path, "Chromium is not on PATH; scripts/install-tools unpacks one."
+            browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
+        with browser:
+            yield browser
 
 
 @contextlib.contextmanager
@@ -44,7 +53,8 @@ def sideways_overflow(page):
     """The elements that reach past the window's edge, or that scroll sideways."""
     return page.evaluate(
         """() => [...document.querySelectorAll("html, body, body *")]
-            .filter((one) => one.checkVisibility() && (one.getBoundingClientRect().right > screen.width + 0.5
+            .filter((one) => one.checkVisibility()
+                && (one.getBoundingClientRect().right > document.documentElement.clientWidth + 0.5
                 || getComputedStyle(one).overflowX === "auto" && one.scrollWidth > one.clientWidth))
             .map((one) => one.cloneNode().outerHTML)"""
     )

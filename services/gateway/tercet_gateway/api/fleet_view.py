@@ -20,6 +20,7 @@ async def view_fleet(http: Request) -> Response:
     gateway = door.as_admin(http, "see the fleet")
     cards = {card.names[0]: card for card in gateway.fleet.cards().values()}
     workers = sorted(gateway.fleet.connected(), key=lambda worker: (worker.info.model.names[0], int(worker.engine)))
+    standby = gateway.fleet.standby_workers()
     redis = ("up" if gateway.admission.gate.shared else "down") if gateway.settings.redis_url else None
     return json_response(
         {
@@ -27,7 +28,7 @@ async def view_fleet(http: Request) -> Response:
             "in_progress": gateway.in_progress,
             "redis": redis,
             "models": [_model(gateway, name, card) for name, card in cards.items()],
-            "workers": [_worker(worker) for worker in workers],
+            "workers": [_worker(worker, worker in standby) for worker in workers],
         }
     )
 
@@ -42,15 +43,19 @@ def _model(gateway: Gateway, name: str, card: ModelCard) -> Json:
     }
 
 
-def _worker(worker: Occupancy) -> Json:
+def _worker(worker: Occupancy, standby: bool) -> Json:
     info, load = worker.info, worker.load
+    available = "standby" if standby else "ready"
+    # A worker reports after each step, and the first step of a long prompt takes seconds.
+    unreported = min(max(0, worker.sequences - load.num_waiting), info.max_num_seqs)
     return {
         "id": info.id,
         "model": info.model.names[0],
         "engine": int(worker.engine),
-        "state": "draining" if not worker.accepting else "silent" if worker.quiet else "ready",
-        "running": load.num_running,
+        "state": "draining" if not worker.accepting else "silent" if worker.quiet else available,
+        "running": load.num_running or unreported,
         "waiting": load.num_waiting,
+        "pending_prompt_tokens": worker.unread_tokens,
         "kv_cache_usage": load.kv_cache_usage,
         "kv_cache_tokens": info.num_blocks * info.block_size,
         "prompt_tokens": load.prompt_tokens,

@@ -1,23 +1,19 @@
 // Calls to the gateway. Paths are relative to the page, so that they hold behind a proxy's prefix.
 
+import { ApiError } from "./errors.js";
 import { session } from "./session.js";
 
 const GET_TIMEOUT_MS = 10_000;
 
-/** Its message is for the user, and in the server's words if it had any. `status` is 0 when it had no answer. */
-export class ApiError extends Error {
-  constructor(message, status = 0) {
-    super(message);
-    this.status = status;
-  }
-}
+/** How long an answer may stand still before the page says that it waits. */
+export const STALL_MS = 3000;
 
 export async function get(path, key = session.key) {
   return json(await request(path, key, { cache: "no-store", signal: AbortSignal.timeout(GET_TIMEOUT_MS) }));
 }
 
-export async function post(path, body) {
-  return json(await send(path, body));
+export async function post(path, body, signal) {
+  return json(await send(path, body, signal));
 }
 
 /** Yields the events of a streamed reply, as a list for each piece that the network delivers. */
@@ -57,7 +53,9 @@ async function request(path, key, options) {
     session.refused(key);
     throw new ApiError(key ? "The server does not know that key." : "The server needs a key.", 401);
   }
-  throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  const waitS = response.status === 429 && Number(response.headers.get("Retry-After"));
+  throw new ApiError(waitS > 1 ? `${message} Try again in ${waitS} s.` : message, response.status);
 }
 
 function json(response) {

@@ -1,11 +1,13 @@
 // The decisions form: a text, and the questions to ask about it.
 
-import { post } from "./api.js";
+import { post, STALL_MS } from "./api.js";
 import { announce, byId } from "./dom.js";
 import * as format from "./format.js";
-import { chosenModel } from "./models.js";
+import { chosenModel, whenReadyAgain } from "./models.js";
 import { Question } from "./question.js";
 import { session } from "./session.js";
+import { load, save } from "./storage.js";
+import { Undo } from "./undo.js";
 
 const EXAMPLE = {
   text: "The lid cracked on day two, and hot water leaked all over the table. I want a refund.",
@@ -15,76 +17,119 @@ const EXAMPLE = {
     { kind: "score", wording: "How serious is the problem?", options: ["trivial", "annoying", "dangerous"] },
   ],
 };
+const STORED = "decision-v1";
 
-const [form, state, list, button] = ["decision", "state", "questions", "decide"].map(byId);
-const [error, figures, addButton] = ["decision-error", "decision-figures", "add-question"].map(byId);
+const [form, state, list, button, cancelButton] = ["decision", "state", "questions", "decide", "cancel"].map(byId);
+const [error, status, addButton] = ["decision-error", "decision-figures", "add-question"].map(byId);
+const undo = new Undo(byId("decision-actions"));
 let questions = [];
-let awaited = null; // the body of the request whose answers are wanted
+let lastEdited = null; // the question whose answer is brought into view
+let deciding = null; // the AbortController of the request in progress
+let failure = null; // the one that is showing
 
 export function startDecisions() {
-  state.value = EXAMPLE.text;
-  for (const example of EXAMPLE.questions) add(example);
-  addButton.addEventListener("click", () => add({}).focus());
+  fill(load(STORED) ? JSON.parse(load(STORED)) : EXAMPLE);
+  addButton.addEventListener("click", () => insert(newQuestion({}), questions.length));
+  cancelButton.addEventListener("click", () => clear("Cancelled."));
   form.addEventListener("submit", decide);
-  form.addEventListener("input", clear);
-  session.addEventListener("changed", clear);
-  byId("model").addEventListener("change", clear);
+  form.addEventListener("input", ({ target }) => edited(questions.find(({ element }) => element.contains(target))));
+  byId("model").addEventListener("change", () => clear(deciding ? "Cancelled, since you chose another model." : ""));
+  whenReadyAgain(() => failure?.temporary && clear());
+  session.addEventListener("changed", () => clear());
+  session.addEventListener("forgotten", () => {
+    save(STORED, "");
+    undo.clear();
+    fill(EXAMPLE);
+  });
 }
 
-function add(fields) {
-  const question = new Question(fields, () => remove(question));
-  questions.push(question);
-  list.append(question.element);
+function fill(saved) {
+  state.value = saved.text;
+  questions = saved.questions.map(newQuestion);
+  list.replaceChildren(...questions.map(({ element }) => element));
   renumber();
+}
+
+function newQuestion(fields) {
+  const question = new Question(fields, () => remove(question));
   return question;
 }
 
+function insert(question, index) {
+  list.insertBefore(question.element, questions[index]?.element ?? null);
+  questions.splice(index, 0, question);
+  renumber();
+  edited(question);
+  question.focus();
+}
+
 function remove(question) {
-  questions = questions.filter((other) => other !== question);
+  const index = questions.indexOf(question);
+  questions.splice(index, 1);
   question.element.remove();
   renumber();
+  edited();
+  undo.offer(`Question ${index + 1} was removed.`, () => insert(question, index));
   addButton.focus();
 }
 
 function renumber() {
   questions.forEach((question, index) => question.place(index + 1, questions.length > 1));
-  clear();
 }
 
-/** Bars never stand beside a text or a question that they do not answer. */
-function clear() {
-  wait(null);
-  error.textContent = figures.textContent = "";
+function edited(question) {
+  lastEdited = question;
+  save(STORED, JSON.stringify({ text: state.value, questions: questions.map(({ fields }) => fields) }));
+  // The word that a decision was cancelled stays while the user goes on typing.
+  const cancelled = "Cancelled, since you made a change. Press Decide again.";
+  clear(deciding || status.textContent === cancelled ? cancelled : "");
+}
+
+/** Bars never stand beside a text or a question that they do not answer, and no request runs for one. */
+function clear(note = "") {
+  deciding?.abort();
+  setDeciding(null);
+  failure = null;
+  error.textContent = "";
+  status.textContent = note;
   for (const question of questions) question.clear();
 }
 
-function wait(body) {
-  awaited = body;
-  button.setAttribute("aria-disabled", body !== null); // `disabled` would drop the focus
-  if (body) figures.textContent = "Deciding…";
+function setDeciding(controller) {
+  deciding = controller;
+  if (document.activeElement === cancelButton) button.focus();
+  cancelButton.hidden = !deciding;
+  button.setAttribute("aria-disabled", Boolean(deciding)); // `disabled` would drop the focus
 }
 
 async function decide(event) {
   event.preventDefault();
-  if (awaited) return;
+  if (deciding) return;
   // The ids are the numbers on the page, since the server's errors name them.
   const numbered = Object.fromEntries(questions.map((question, index) => [index + 1, question]));
   const body = { model: chosenModel(), state: state.value, questions: numbered };
   const sentAt = performance.now();
-  clear();
-  wait(body);
+  clear("Deciding…");
+  setDeciding(new AbortController());
+  const { signal } = deciding;
+  const slow = setTimeout(() => signal.aborted || (status.textContent = "Waiting for a worker…"), STALL_MS);
   try {
-    const reply = await post("v1/systemone", body);
-    if (awaited === body) show(reply, performance.now() - sentAt);
-  } catch (failure) {
-    if (awaited !== body) return;
+    const reply = await post("v1/systemone", body, signal);
+    if (!signal.aborted) show(reply, performance.now() - sentAt);
+  } catch (refusal) {
+    if (signal.aborted) return;
     clear();
+    failure = refusal;
     error.textContent = failure.message;
+  } finally {
+    clearTimeout(slow);
   }
 }
 
-function show({ answers, usage }, ms) {
-  wait(null);
-  figures.textContent = `${format.count(usage.input_tokens, "token")} in ${format.duration(ms)}`;
-  announce(questions.map((question, index) => `Question ${index + 1}: ${question.show(answers[index + 1])}.`).join(" "));
+function show({ answers, diagnostics, usage }, ms) {
+  setDeciding(null);
+  status.textContent = `${format.count(usage.input_tokens, "token")} in ${format.duration(ms)}`;
+  const said = questions.map((question, index) => question.show(answers[index + 1], diagnostics[index + 1]));
+  announce(said.map((words, index) => `Question ${index + 1}: ${words}.`).join(" "));
+  (questions.includes(lastEdited) ? lastEdited : questions[0]).revealAnswer();
 }

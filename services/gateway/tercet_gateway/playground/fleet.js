@@ -1,6 +1,5 @@
 // The fleet view: each model with its workers, and news of those that left or joined.
 
-import { get } from "./api.js";
 import { byId, copyOf, setChildren, setText } from "./dom.js";
 import * as format from "./format.js";
 import { poll } from "./poll.js";
@@ -8,6 +7,7 @@ import { session } from "./session.js";
 import { WorkerCard } from "./worker-card.js";
 
 const EVERY_MS = 1000;
+const GAP_MS = 5000; // between two looks, beyond which the page cannot say when something happened
 const NEWS_MS = 60_000;
 const MOST_NEWS = 4;
 const REFUSALS = { 401: "The fleet needs a key.", 403: "Only an admin's key may see the fleet." };
@@ -15,22 +15,13 @@ const REFUSALS = { 401: "The fleet needs a key.", 403: "Only an admin's key may 
 const [summary, note, list, news] = ["fleet-summary", "fleet-note", "fleet-models", "fleet-news"].map(byId);
 let sections = new Map(); // by model name
 let cards = null; // by worker id; null before the first look, whose workers are no news
+let lookedAt = 0; // by the wall clock, which goes on while the machine sleeps
 
 export function startFleet() {
   session.addEventListener("locked", () => showFailure({ status: 401 }));
-  poll(look);
-}
-
-async function look() {
-  let fleet;
-  try {
-    fleet = await get("v1/fleet");
-  } catch (error) {
-    showFailure(error);
-    return error.status === 403 ? Infinity : EVERY_MS;
-  }
-  show(fleet);
-  return EVERY_MS;
+  session.addEventListener("forgotten", () => showFailure({ status: 401 }));
+  document.addEventListener("visibilitychange", () => (lookedAt = 0));
+  poll("v1/fleet", show, showFailure);
 }
 
 function showFailure({ status, message }) {
@@ -42,10 +33,12 @@ function showFailure({ status, message }) {
   list.classList.add("stale");
   setText(summary, "");
   setText(note, REFUSALS[status] ?? (list.children.length ? `${message} This is the last that it said.` : message));
+  return status === 403 ? Infinity : EVERY_MS;
 }
 
 function show({ in_progress, redis, models, workers }) {
-  updateCards(workers);
+  updateCards(workers, Date.now() - lookedAt < GAP_MS);
+  lookedAt = Date.now();
   // A worker that is finishing its last requests may outlast its model's entry.
   const named = new Map(workers.map(({ model }) => [model, { name: model }]));
   for (const model of models) named.set(model.name, model);
@@ -55,15 +48,16 @@ function show({ in_progress, redis, models, workers }) {
   }
   setChildren(list, [...sections.values()].map(({ root }) => root));
   list.classList.remove("stale");
-  setText(note, sections.size ? "" : "No service has connected yet.");
+  setText(note, sections.size ? "" : "The server is starting.");
   setText(summary, `${format.count(in_progress, "request")} in progress${redis ? ` · Redis ${redis}` : ""}`);
+  return EVERY_MS;
 }
 
 function showModel(section, { name, task = "generate", ready, renders = 0, backlog = 0 }, workers) {
   const facts = [format.count(workers.length, "worker"), format.count(renders, "render"), `backlog ${format.number(backlog)}`];
   setText(section.name, name);
   setText(section.facts, (task === "generate" ? facts : [task, ...facts]).join(" · "));
-  setText(section.trouble, ready ? "" : "Not ready for requests.");
+  setText(section.trouble, ready ? "" : "Starting, or waiting for a worker or a render.");
 
   const now = performance.now();
   const own = workers.map(({ id }) => cards.get(id));
@@ -73,18 +67,21 @@ function showModel(section, { name, task = "generate", ready, renders = 0, backl
   setChildren(section.workers, own.map((card) => card.element));
 }
 
-function updateCards(workers) {
+/** `watched` is whether the last look was a moment ago. */
+function updateCards(workers, watched) {
   const before = cards;
   cards = new Map(workers.map((worker) => [worker.id, before?.get(worker.id) ?? new WorkerCard(worker)]));
+  for (const { id, engine } of workers) cards.get(id).name = `Worker ${engine}`; // which a gateway's restart may change
+  if (!watched) for (const card of cards.values()) card.forgetHistory();
   if (!before) return;
-  for (const [id, card] of before) if (!cards.has(id)) report(card, "left");
-  for (const [id, card] of cards) if (!before.has(id)) report(card, "joined");
+  for (const [id, card] of before) if (!cards.has(id)) report(card, "left", watched);
+  for (const [id, card] of cards) if (!before.has(id)) report(card, "joined", watched);
 }
 
-function report({ name, shortId }, deed) {
+function report({ name, shortId }, deed, watched) {
   const { root, time, text } = copyOf("news");
   root.classList.add(deed);
-  time.textContent = new Date().toLocaleTimeString("en", { hourCycle: "h23" });
+  time.textContent = watched ? new Date().toLocaleTimeString("en", { hourCycle: "h23" }) : "";
   text.textContent = `${name} (${shortId}) ${deed}.`;
   news.append(root);
   if (news.children.length > MOST_NEWS) news.firstElementChild.remove();

@@ -1,4 +1,4 @@
-// Numbers as the page writes them.
+// Numbers as the page writes and reads them.
 
 export const number = (value, digits = 0) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
@@ -10,3 +10,9 @@ export const percent = (share) => `${number(100 * share, 1)}%`;
 export const rate = (perSecond) => number(perSecond, perSecond > 0 && perSecond < 100 ? 1 : 0);
 
 export const duration = (ms) => (ms < 999.5 ? `${number(ms)}\u00a0ms` : `${number(ms / 1000, 1)}\u00a0s`);
+
+/** With a point or a comma before the fraction. NaN for anything else. */
+export function parse(text) {
+  const plain = text.normalize("NFKC").trim().replace(",", ".");
+  return /^[+-]?(\d+\.?\d*|\.\d+)$/.test(plain) ? Number(plain) : NaN;
+}

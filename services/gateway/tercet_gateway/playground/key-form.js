@@ -11,7 +11,11 @@ export function startKeyForm() {
   session.addEventListener("locked", ask);
   session.addEventListener("changed", show);
   form.addEventListener("submit", tryKey);
-  forget.addEventListener("click", () => session.use(""));
+  form.addEventListener("input", () => (error.textContent = ""));
+  forget.addEventListener("click", () => {
+    forget.blur(); // so that the key's field may take the focus
+    session.forget();
+  });
   show();
 }
 
@@ -24,7 +28,7 @@ function ask() {
   show();
   error.textContent = session.key && "The server no longer accepts the key that you gave.";
   focusedBefore = document.activeElement;
-  input.focus();
+  if (focusedBefore === document.body) input.focus(); // or the rest of what the user is typing would land here
 }
 
 async function tryKey(event) {
@@ -38,10 +42,10 @@ async function tryKey(event) {
     await get("v1/models", key);
   } catch (failure) {
     error.textContent = failure.message;
-    input.select();
+    if (form.contains(document.activeElement)) input.select();
     return;
   }
+  if (form.contains(document.activeElement)) focusedBefore?.focus();
   form.reset();
   session.use(key);
-  focusedBefore?.focus();
 }

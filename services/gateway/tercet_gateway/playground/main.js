@@ -1,3 +1,4 @@
+import { startButtons } from "./buttons.js";
 import { startChat } from "./chat.js";
 import { startDecisions } from "./decisions.js";
 import { startFleet } from "./fleet.js";
@@ -6,6 +7,7 @@ import { startModels } from "./models.js";
 import { startSettings } from "./settings.js";
 import { startViews } from "./views.js";
 
+startButtons();
 startViews();
 startKeyForm();
 startSettings();

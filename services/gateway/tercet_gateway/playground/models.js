@@ -1,34 +1,69 @@
-// The model picker, and the notice that says why there is nothing to pick.
+// The model picker, and the notice that says why no model can answer.
 
-import { get } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { poll } from "./poll.js";
 import { session } from "./session.js";
+import { load, save } from "./storage.js";
 
 const [picker, notice] = ["model", "server-notice"].map(byId);
+const readyListeners = [];
+let served = []; // the cards of every task
 let listed;
 
 /** Undefined while there is none, so that a request leaves it out and the server says what is wrong. */
 export const chosenModel = () => picker.value || undefined;
 
-export function startModels() {
-  session.addEventListener("locked", () => setText(notice, ""));
-  poll(look);
+/** Of the chosen model, in tokens. */
+export function contextLength() {
+  const card = cardOf(chosenModel());
+  return (cardOf(card?.parent) ?? card)?.max_model_len ?? Infinity;
 }
 
-async function look() {
-  try {
-    const { data: cards } = await get("v1/models");
-    const generating = cards.filter((card) => card.task === "generate");
-    list(generating);
-    if (generating.length) setText(notice, "");
-    else if (cards.length) setText(notice, "No model here generates text, so chat and decisions have none to ask.");
-    else setText(notice, "Waiting for a model to load.");
-    return generating.length ? 3000 : 1000;
-  } catch (error) {
-    setText(notice, error.status === 401 ? "" : `${error.message} Trying again.`);
-    return 1000;
-  }
+/** Calls `listener` whenever a model can answer again after none could. */
+export const whenReadyAgain = (listener) => readyListeners.push(listener);
+
+export function startModels() {
+  picker.addEventListener("change", () => {
+    save("model", picker.value);
+    showNotice(trouble());
+  });
+  session.addEventListener("locked", () => {
+    setText(notice, "");
+    if (!chosenModel()) showNone("Needs a key");
+  });
+  session.addEventListener("forgotten", () => {
+    save("model", "");
+    showNone("Loading…");
+  });
+  poll("v1/models", show, fail);
+}
+
+const cardOf = (name) => served.find(({ id }) => id === name);
+
+function show({ data }) {
+  served = data;
+  list(served.filter((card) => card.task === "generate"));
+  showNotice(trouble());
+  return notice.textContent ? 1000 : 3000;
+}
+
+function fail(error) {
+  setText(notice, error.status === 401 ? "" : `${error.message} Trying again.`);
+  return 1000;
+}
+
+function trouble() {
+  const chosen = chosenModel();
+  const card = cardOf(chosen);
+  if (card) return card.ready === false ? `${chosen} is starting, or waiting for a worker.` : "";
+  if (!served.length) return "The server is starting, and waits for its model to load.";
+  if (chosen) return `${chosen} is not served now. Choose another model.`;
+  return "Chat and decisions need a model that generates text, and none has started.";
+}
+
+function showNotice(text) {
+  if (notice.textContent && !text) for (const listener of readyListeners) listener();
+  setText(notice, text);
 }
 
 function list(cards) {
@@ -36,8 +71,16 @@ function list(cards) {
   const options = cards.map(({ id, parent }) => [parent ? `${id} (adapter of ${parent})` : id, id]);
   // A conversation must not pass to another model unasked.
   if (chosen && !cards.some(({ id }) => id === chosen)) options.push([`${chosen} (not served now)`, chosen]);
-  if (!options.length || JSON.stringify(options) === listed) return; // replacing them would close an open picker
+  if (!options.length) return showNone(served.length ? "None for chat" : "Starting…");
+  if (JSON.stringify(options) === listed) return; // replacing them would close an open picker
   listed = JSON.stringify(options);
-  picker.replaceChildren(...options.map(([text, id]) => new Option(text, id, false, id === chosen)));
+  const wanted = chosen ?? load("model");
+  picker.replaceChildren(...options.map(([text, id]) => new Option(text, id, false, id === wanted)));
   picker.disabled = false;
+}
+
+function showNone(reason) {
+  listed = null;
+  picker.replaceChildren(new Option(reason, ""));
+  picker.disabled = true;
 }

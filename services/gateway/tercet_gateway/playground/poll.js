@@ -1,16 +1,20 @@
 // Repeats a call to the gateway: never two at once, and none while the tab is hidden or a key is wanted.
 
+import { get } from "./api.js";
 import { session } from "./session.js";
 
-/** `look` resolves to the milliseconds until its next turn, or to Infinity to wait for another key. */
-export async function poll(look) {
+/** `show` takes a reply and `fail` an error. Each returns the milliseconds to wait, or Infinity for another key. */
+export async function poll(path, show, fail) {
   while (true) {
     while (document.hidden || session.locked) await pause(Infinity);
     const key = session.key;
-    const delayMs = await look();
-    if (key !== session.key) continue;
+    const isCurrent = () => key === session.key; // what an earlier key may see is not shown under a later one
+    const delayMs = await get(path)
+      .then((reply) => isCurrent() && show(reply))
+      .catch((error) => isCurrent() && fail(error));
+    if (!isCurrent()) continue;
     do await pause(delayMs);
-    while (delayMs === Infinity && key === session.key);
+    while (delayMs === Infinity && isCurrent());
   }
 }
 

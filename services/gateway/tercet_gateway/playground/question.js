@@ -4,6 +4,7 @@ import { copyOf, fillBar } from "./dom.js";
 import * as format from "./format.js";
 
 const OPTIONS_TITLES = { choice: "Options, one a line", score: "Levels, one a line, lowest first" };
+const LOW_LABEL_MASS = 0.5;
 
 export class Question {
   #parts = copyOf("question");
@@ -30,30 +31,40 @@ export class Question {
   }
 
   focus() {
+    this.element.scrollIntoView({ block: "nearest" });
     this.#parts.wording.focus();
+  }
+
+  revealAnswer() {
+    this.#parts.result.scrollIntoView({ block: "nearest" });
+  }
+
+  /** As the constructor takes them. */
+  get fields() {
+    return { kind: this.#parts.kind.value, wording: this.#parts.wording.value, options: this.#options() };
   }
 
   /** As `/v1/systemone` takes it. */
   toJSON() {
     const type = this.#parts.kind.value;
     const names = this.#options();
-    const criteria = { choice: Object.fromEntries(names.map((name) => [name, null])), score: names, noul: null }[type];
+    const criteria = { choice: keysInOrder(names), score: names, noul: null }[type];
     return { type, instructions: this.#parts.wording.value, criteria };
   }
 
   /** Empty bars, for the options as they now stand. */
   clear() {
     this.#draw(this.#names().map((name) => [name, null]));
-    this.#parts.verdict.textContent = "";
+    this.#parts.verdict.textContent = this.#parts.doubt.textContent = "";
   }
 
   /** Returns the likeliest option and its probability, in words. */
-  show({ type, probabilities, score, confidence }) {
+  show({ type, probabilities, score }, { label_mass }) {
     const shares = this.#names().map((name, level) => [name, probabilities[type === "score" ? level : name]]);
     const [name, share] = shares.reduce((best, next) => (next[1] > best[1] ? next : best));
-    const expected = type === "score" ? `Score ${format.number(score, 2)}, from 0 to ${shares.length - 1} · ` : "";
     this.#draw(shares, name);
-    this.#parts.verdict.textContent = `${expected}Confidence ${format.percent(confidence)}`;
+    this.#parts.verdict.textContent = type === "score" ? average(shares, score) : "";
+    this.#parts.doubt.textContent = label_mass < LOW_LABEL_MASS ? doubt(label_mass) : "";
     return `${name}, ${format.percent(share)}`;
   }
 
@@ -86,4 +97,22 @@ export class Question {
     // Choices travel as an object's keys, so the server would never learn of a repeat.
     options.setCustomValidity(new Set(names).size < names.length ? "Two of these lines are the same." : "");
   }
+}
+
+/** An object whose JSON has its keys in this order. A plain one would put those like "404" first, and sort them. */
+function keysInOrder(names) {
+  return new Proxy(Object.fromEntries(names.map((name) => [name, null])), { ownKeys: () => [...new Set(names)] });
+}
+
+/** In the user's own levels. The server's `score` counts them from 0. */
+function average(shares, score) {
+  const mean = shares.reduce((sum, [name, share]) => sum + format.parse(name) * share, 0);
+  // A level such as "1,000" may be a thousand or one.
+  const numeric = !Number.isNaN(mean) && !shares.some(([name]) => /^[+-]?[1-9]\d{0,2}[.,]\d{3}$/.test(name));
+  if (!numeric) return `Score: nearest to “${shares[Math.round(score)][0]}”, on average`;
+  return `Score ${format.number(mean, 2)}, from ${shares[0][0]} to ${shares.at(-1)[0]}`;
+}
+
+function doubt(labelMass) {
+  return `The model would rather say something else. These answers together had ${format.percent(labelMass)} of its probability.`;
 }

@@ -1,27 +1,25 @@
-// The API key of this tab. It fires "locked" when the server wants another, and "changed" when there is one.
+// The API key of this tab. Its events:
+//   locked     the server wants another key
+//   changed    the key is set, to any value
+//   replaced   another key takes the place of one that the server has refused
+//   forgotten  the user has left, and nothing of theirs may stay
 
-// Gateways behind one host, under different prefixes, have different keys.
-const ITEM = `tercet-key:${location.pathname}`;
-
-/** A browser that blocks storage throws. The key then lasts until the page is reloaded. */
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
+import { load, save } from "./storage.js";
 
 class Session extends EventTarget {
-  key = withStorage((storage) => storage.getItem(ITEM)) ?? "";
+  key = load("key");
   locked = false;
 
-  /** An empty key forgets the last. */
   use(key) {
+    if (this.key && key !== this.key) this.dispatchEvent(new Event(key ? "replaced" : "forgotten"));
     this.key = key;
     this.locked = false;
-    withStorage((storage) => (key ? storage.setItem(ITEM, key) : storage.removeItem(ITEM)));
+    save("key", key);
     this.dispatchEvent(new Event("changed"));
+  }
+
+  forget() {
+    this.use("");
   }
 
   refused(key) {

@@ -11,21 +11,21 @@ export class WorkerCard {
   #samples = [];
 
   element = this.#parts.root;
+  name = "";
 
-  constructor({ id, engine }) {
-    this.name = `Worker ${engine}`;
+  constructor({ id }) {
     this.shortId = id.slice(0, 6);
     this.element.dataset.id = id;
-    this.#parts.name.textContent = this.name;
     this.#parts.id.textContent = this.shortId;
   }
 
   /** A worker that generates nothing, such as an embedder, is measured by what it reads. */
   show(worker, generates, now) {
     const parts = this.#parts;
+    setText(parts.name, this.name);
     this.element.dataset.state = worker.state;
     this.element.classList.toggle("busy", worker.running > 0);
-    setText(parts.state, worker.state);
+    setText(parts.state, activity(worker));
     setText(parts.running, format.number(worker.running));
     setText(parts.waiting, format.number(worker.waiting));
     setText(parts.cache, format.percent(worker.kv_cache_usage));
@@ -35,6 +35,11 @@ export class WorkerCard {
     const rate = this.#sample(generates ? worker.generated_tokens : worker.prompt_tokens, now);
     setText(parts.rate, rate === null ? "–" : format.rate(rate));
     setText(parts.unit, generates ? "tokens/s" : "input tokens/s");
+  }
+
+  /** After a gap, a rate since the last sample would pass an average off as the present. */
+  forgetHistory() {
+    this.#samples = [];
   }
 
   get peakRate() {
@@ -57,4 +62,10 @@ export class WorkerCard {
     this.#samples.push({ at: now, total, rate });
     return rate;
   }
+}
+
+/** A worker generates nothing while it reads a prompt, so its rate alone would make it look idle. */
+function activity({ state, running, pending_prompt_tokens }) {
+  if (state !== "ready" || !running) return state;
+  return pending_prompt_tokens ? "reading input" : "busy";
 }

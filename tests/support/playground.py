@@ -1,0 +1,132 @@
+"""What a user does on the playground's page, and ways to hold its services still."""
+
+import contextlib
+import json
+import re
+import time
+
+import psutil
+from playwright.sync_api import expect
+
+from tests.support.processes import eventually
+
+ODD_NAME = "<img/src=x/onerror=alert(1)>" + "W" * 60
+DESKTOP = {"viewport": {"width": 1280, "height": 720}}
+PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
+LABELS = {"temperature": "Temperature", "top_p": "Top p", "max_tokens": "Max tokens", "seed": "Seed"}
+_NOTE_BODIES = """() => {
+    const real = fetch;
+    window.bodies = [];
+    window.fetch = (path, options) => (options.body && bodies.push(options.body), real(path, options));
+}"""
+_AMEND_CHATS = """(fields) => {
+    const real = fetch, amended = ({body}) => JSON.stringify({...JSON.parse(body), ...fields});
+    window.fetch = (path, options) => real(path, /chat/.test(path) ? {...options, body: amended(options)} : options);
+}"""
+
+
+def opened(page, url):
+    page.goto(url)
+    expect(page.get_by_label("Model")).to_have_value("quick")
+    return page
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def part(scope, name):
+    return scope.locator(f"[data-part={name}]")
+
+
+def say(page, text, **settings):
+    for name, value in settings.items():
+        page.get_by_label(LABELS[name]).fill(str(value))
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+    return page.locator(".turn").last
+
+
+def answer(turn):
+    expect(turn).not_to_have_attribute("aria-busy", "true")
+    return part(turn, "answer").text_content()
+
+
+def tokens(turn):
+    return int(re.sub(r"\D", "", part(turn, "count").text_content()) or 0)
+
+
+def content(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def requests_to(page, path):
+    sent = []
+    page.on("request", lambda request: request.url.endswith(path) and sent.append(request))
+    return sent
+
+
+def bodies_sent(page):
+    """Returns a function that gives the bodies posted since. Firefox's driver cannot read or change a request's."""
+    page.evaluate(_NOTE_BODIES)
+    return lambda: [json.loads(body) for body in page.evaluate("bodies")]
+
+
+def amend_chats(page, **fields):
+    """A random model writes markup, or reasons, only when fields that the page lacks make it."""
+    page.evaluate(_AMEND_CHATS, fields)
+
+
+def double_click(target):
+    """Press by press, since Firefox's driver makes two single clicks of `dblclick`."""
+    target.hover()
+    for count in (1, 2):
+        target.page.mouse.down(click_count=count)
+        target.page.mouse.up(click_count=count)
+
+
+def give_key(page, key):
+    page.get_by_label("API key").fill(key)
+    button(page, "Use key").click()
+
+
+def set_hidden(page, hidden):
+    """A headless browser shows every tab."""
+    page.evaluate(f"Object.defineProperty(document, 'hidden', {{value: {json.dumps(hidden)}, configurable: true}})")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def show_settings(page):
+    page.locator("summary", has_text="Settings").click()
+
+
+@contextlib.contextmanager
+def held(*processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def shell(service):
+    return psutil.Process(service.ready().popen.pid)
+
+
+def engine(worker):
+    return worker.ready().descendants()[0]
+
+
+def inch(held_engine, until):
+    """Lets an engine run a moment at a time, so that an answer cannot end while the test looks at its middle."""
+
+    def moment():
+        held_engine.resume()
+        time.sleep(0.005)
+        held_engine.suspend()
+        return until()
+
+    eventually(moment, 60)
