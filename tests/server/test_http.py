@@ -220,7 +220,7 @@ def test_head_and_final_slashes(keyed, tokens):
         (lambda: head() + chunk(HELLO) + b"0\r\nA: " + b"a" * (1 << 20), 431),
         (lambda: head() + b"1;" + b"a" * (1 << 20), 431),
         (lambda: b"\r\n" * (1 << 20), 431),
-        (lambda: head() + b"oops\r\n", 400),
+        (lambda: head("Expect: 100-continue") + b"oops\r\n", 400),
         (lambda: b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400),
         (lambda: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
     ],

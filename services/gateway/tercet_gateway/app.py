@@ -47,7 +47,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     if origins := gateway.settings.allowed_origins:
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
     routes = (route for router in _routers(gateway.settings) for route in router.routes)
-    paths = {route.path for route in routes if isinstance(route, Route)}
+    paths = {route.path_format for route in routes if isinstance(route, Route)}
     return _normalizing(door.Outcomes(_closing_while_draining(app, gateway), gateway, paths))
 
 

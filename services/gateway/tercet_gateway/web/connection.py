@@ -148,7 +148,7 @@ class Connection(HttpToolsProtocol):
 
     def _abandon(self) -> None:
         if self._running and self._busy:
-            self._running.disconnected = True
+            self._running.disconnected, self._running.waiting_for_100_continue = True, False
             self._running.message_event.set()
 
     def _refuse(self, refusal: HTTPException) -> None:
@@ -198,7 +198,7 @@ class Connection(HttpToolsProtocol):
         delivered, progress = not (buffered or tcp.unsent_bytes), (tcp.acknowledged_bytes, buffered)
         if delivered or progress != self._progress:
             self._progress, self._progress_at = progress, now
-        hung_up = self.pipeline and tcp.state != _TCP_ESTABLISHED  # nothing is read while requests wait
+        hung_up = self.flow.read_paused and tcp.state != _TCP_ESTABLISHED  # as it is while requests are pipelined
         if hung_up or now - self._progress_at > self._settings.client_timeout:
             self.transport.abort()
             return

@@ -66,7 +66,7 @@ class Outcomes:
         scope["state"]["send_middle"] = send
         status, route = 499, route_of(scope)
         if route.startswith("/v1/models/"):
-            route = "/v1/models/{model:path}"
+            route = "/v1/models/{model}"
         names = (b"x-request-id", b"request-id") if is_anthropic(route) else (b"x-request-id",)
 
         async def send_with_id(message: Message) -> None:
