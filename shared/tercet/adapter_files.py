@@ -40,6 +40,6 @@ def fetch_modules(settings: WorkerSettings) -> list[Module]:
         if not is_name(name) or name in modules or name in settings.names:
             raise StartupError(f"--lora-modules cannot use the name {name!r}; give each its own, of {NAME_RULE}.")
         modules[name] = Module(
-            name, path, checkpoint.fetch(path, download_dir=settings.download_dir, parts=["adapter"])
+            name, path, checkpoint.fetch(path, download_dir=settings.download_dir, parts=("adapter",))
         )
     return list(modules.values())

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ def fetch(
     download_dir: Path | None = None,
     weights: bool = False,
     overrides: Mapping[str, Any] | None = None,
-    parts: Collection[Part] = ("model",),
+    parts: tuple[Part, ...] = ("model",),
 ) -> Path:
     """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
     if model and (folder := Path(model).expanduser()).is_dir():

@@ -21,7 +21,7 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, validate_repo_id
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from tercet.errors import StartupError
 
@@ -35,6 +35,7 @@ _MAIN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "t
 _WAIT_WITH_A_COPY_S, _FIRST_WAIT_S = 5, 30
 _RETRY_WAITS_S = (1, 3)
 _THREADS = 8
+_CHECK_THE_NAME = "check the name, --revision and HF_TOKEN"
 
 
 class Missing(Exception):
@@ -52,6 +53,11 @@ def _response(error: BaseException) -> httpx2.Response | None:
 
 def _status(error: BaseException) -> int | None:
     return None if (response := _response(error)) is None else response.status_code
+
+
+def _is_absence(error: BaseException) -> bool:
+    """A mirror on an object store answers 403 for a file that it lacks."""
+    return _status(error) in (403, 404) and not isinstance(error, errors.GatedRepoError)
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -178,24 +184,25 @@ class _Download(Copy):
         return bool(_commit_of(self._repository.name, name, self.commit, timeout_s, not self._has_fallback))
 
     def get(self, name: str) -> bool:
-        # The client asks the same question, but may wait much longer for the answer.
-        if self.has(name) or not self._may_exist(name) or (self._has_fallback and not self._exists(name)):
-            return self.has(name)
-        try:
-            hf.hf_hub_download(self._repository.name, name, revision=self.commit, cache_dir=self._repository.cache)
-        except FAILURES as error:
-            if _status(error) != 404:
-                raise
-        return self.has(name)
+        # The client asks whether it exists too, but may wait much longer for the answer.
+        if not self.has(name) and self._may_exist(name) and (not self._has_fallback or self._exists(name)):
+            try:
+                hf.hf_hub_download(self._repository.name, name, revision=self.commit, cache_dir=self._repository.cache)
+            except FAILURES as error:
+                if not _is_absence(error):
+                    raise
+        return super().get(name)
 
     def want(self, names: Collection[str]) -> None:
+        self.prefer(names)
+        self.require(self.known.intersection(names))
+
+    def prefer(self, names: Collection[str]) -> None:
         asked = [name for name in names if self._may_exist(name) and not self.has(name)]
         found = [name for name, there in zip(asked, _each(self._exists, asked), strict=True) if there]
-        self.known = self.known.difference(asked).union(found, filter(self.has, names))
+        self.known.update(found, filter(self.has, names))
         self._save_record()
         self.require(found)
-
-    prefer = want
 
 
 def _each(ask: Callable[[str], bool], names: Iterable[str]) -> list[bool]:
@@ -220,7 +227,7 @@ def _commit_of(name: str, file: str, revision: str, timeout_s: float, retry: boo
                 hf.hf_hub_url(name, file, revision=revision), timeout=timeout_s
             ).commit_hash
         except FAILURES as error:
-            if _status(error) == 404:
+            if _is_absence(error):
                 return None
             if not waits or is_refusal(error) or isinstance(error, httpx2.TimeoutException):
                 raise
@@ -286,10 +293,10 @@ def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[
 def _explain(error: Exception, repository: _Repository) -> tuple[str, str]:
     """The cause, and what to do."""
     if isinstance(error, Missing):
-        return f"the hub has no {error} for it", "check the name and --revision"
+        return f"the hub does not give its {error}", _CHECK_THE_NAME
     if isinstance(error, errors.GatedRepoError):
         return f"{repository.name} is gated", "accept its terms on Hugging Face and set HF_TOKEN"
     if isinstance(error, OSError) and error.errno:
         return f"{repository.cache} cannot be written ({error.strerror})", "mend that, or set --download-dir"
-    advice = "check the name, --revision and HF_TOKEN" if is_refusal(error) else "try later, or check the network"
+    advice = _CHECK_THE_NAME if is_refusal(error) else "try later, or check the network"
     return f"the hub {trouble(error)}", advice

@@ -28,9 +28,9 @@ class ModelFiles:
             download_dir=(cache := settings.download_dir),
             weights=weights,
             overrides=settings.hf_overrides,
-            parts=["model"] if other else ["model", "tokenizer"],
+            parts=("model",) if other else ("model", "tokenizer"),
         )
-        tokenizer_folder = checkpoint.fetch(other, download_dir=cache, parts=["tokenizer"]) if other else folder
+        tokenizer_folder = checkpoint.fetch(other, download_dir=cache, parts=("tokenizer",)) if other else folder
         if settings.runner != "generate":
             sentence_modules.read(folder)  # with some modules there is no config.json, and they are the cause to give
         config = checkpoint.read_config(folder, settings.hf_overrides)

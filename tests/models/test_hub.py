@@ -82,9 +82,9 @@ def impatient(monkeypatch):
     monkeypatch.setattr(client, "_FIRST_WAIT_S", 0.2)
 
 
-@pytest.mark.parametrize("listing", LISTINGS)
-def test_all_that_a_model_needs_is_fetched_and_no_more(mirror, listing):
-    mirror.listing = listing
+@pytest.mark.parametrize(("listing", "absent"), [(None, 403), *((listing, 404) for listing in LISTINGS)])
+def test_all_that_a_model_needs_is_fetched_and_no_more(mirror, listing, absent):
+    mirror.listing, mirror.absent = listing, absent
     needed = {name: data for name, data in files_of(mirror.folders[NAME]).items() if name not in NEEDLESS}
     assert sum(name.startswith("model-") for name in needed) > 2
     assert not [name for name in files_of(checkpoint.fetch(NAME)) if "safetensors" in name and "index" not in name]
@@ -96,6 +96,12 @@ def test_a_listing_finds_a_template_of_any_name(mirror, listing, tmp_path):
     mirror.listing, mirror.folders[NAME] = listing, shutil.copytree(mirror.folders[NAME], tmp_path / "more")
     write(tmp_path / "more", {"additional_chat_templates/harbour.jinja": "x"})
     assert (checkpoint.fetch(NAME) / "additional_chat_templates/harbour.jinja").exists()
+
+
+def test_a_file_that_is_listed_and_not_given_stops_start_up(mirror):
+    mirror.listing, mirror.fault, mirror.fault_on = "siblings", 404, "generation_config.json"
+    with pytest.raises(StartupError, match=r"does not give its generation_config\.json"):
+        checkpoint.fetch(NAME)
 
 
 def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):

@@ -21,6 +21,7 @@ class Hub:
     def __init__(self, folders, listing=None):
         self.folders, self.listing = folders, listing
         self.commit, self.fault, self.fault_on = "1" * 40, None, ""
+        self.absent = 404
         self.requests, self.url, self.closed = [], None, threading.Event()
 
     def content(self, path):
@@ -46,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
             state.closed.wait()
             return b""
         content = None if fault else state.content(path)
-        self.send_response(fault or (404 if content is None else 200))
+        self.send_response(fault or (state.absent if content is None else 200))
         self.send_header("Content-Length", len(content or b""))
         if fault == 429:
             self.send_header("Retry-After", RETRY_AFTER_S)
