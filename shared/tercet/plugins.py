@@ -91,7 +91,7 @@ class IOProcessor(ABC, Generic[_Input]):
 
     @abstractmethod
     def pre_process(self, prompt: _Input, request_id: str) -> Prompt | Sequence[Prompt]:
-        """From 1 to 1,024 prompts."""
+        """From 1 to 2,048 prompts."""
 
     def merge_pooling_params(self, params: PoolingParams | None = None) -> PoolingParams:
         """Gets the request's own."""

@@ -1,4 +1,4 @@
-"""Checks --pooler-config, whose keys are vLLM's."""
+"""Checks --pooler-config, whose keys are vLLM's and the two that set a default for truncation."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -30,15 +30,18 @@ _RULES: dict[str, _Rule] = {
     "logit_bias": (_is_number, "a number"),
     "logit_mean": (_is_number, "a number"),
     "logit_sigma": (lambda value: _is_number(value) and value > 0, "a positive number"),
+    "truncate_prompt_tokens": (lambda value: type(value) is int and (value > 0 or value == -1), "-1 or a length"),
+    "truncation_side": _one_of("left", "right"),
 }
 _SYNONYMS = {"logit_bias": "logit_mean"}
+_NO_EFFECT = {"enable_flash_late_interaction"}  # it chooses one of vLLM's kernels
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """Without nulls, and with each setting under one name: no `pooling_type` or `logit_bias` is left."""
     settings: dict[str, Any] = {}
     for key, value in given.items():
-        if value is None or (key == "enable_chunked_processing" and value is False):
+        if value is None or key in _NO_EFFECT or (key == "enable_chunked_processing" and value is False):
             continue
         if key not in _RULES:
             raise StartupError(f"--pooler-config does not support {key}; its keys are: {', '.join(_RULES)}.")

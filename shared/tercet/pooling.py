@@ -1,13 +1,15 @@
 """Whether a model is served for pooling, and how, from its files and the flags. Plain data, with no torch."""
 
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tercet import checkpoint, sentence_modules
 from tercet.errors import StartupError
 from tercet.pooler_config import MODES, checked
+from tercet.sentence_inputs import MessageFormat
 from tercet.sentence_modules import Dense, Modules, Normalize
 
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
@@ -32,7 +34,21 @@ class PoolingSpec:
     causal: bool = False
     """A language model, not an encoder."""
     lowercase: bool = False
-    """Text is to be put in lower case before the tokenizer sees it."""
+    """The tokenizer is to put text in lower case."""
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """By name. One goes before a text, or into a system message if there are `messages`."""
+    default_prompt: str = ""
+    pools_prompt: bool = True
+    """If not, the tokens of a prompt before a text are left out of `modes`."""
+    messages: MessageFormat | None = None
+    """Texts and pairs go through the tokenizer's chat template."""
+    joins_pairs: bool = False
+    """Without a template, a query and a document become one text, rather than the tokenizer's form for a pair."""
+    trailing_padding: int | None = None
+    """The head reads the last token that is not this one."""
+    truncate_prompt_tokens: int = 0
+    """For requests that do not say. 0 refuses a long input."""
+    truncation_side: str = "right"
     default_len: int | None = None
     """The longest input that the model was tuned for, if it says."""
     modes: tuple[str, ...] = ()
@@ -48,6 +64,17 @@ class PoolingSpec:
     use_activation: bool = True
     matryoshka: bool = False
     matryoshka_dimensions: tuple[int, ...] = ()
+    cuts_last: bool = False
+    """The cut to `output_size` follows the activation, as sentence-transformers' `truncate_dim` does."""
+    similarity: str = "cosine"
+
+    @property
+    def prompts_fingerprint(self) -> str:
+        """Empty for a model that takes texts as they are."""
+        if not (self.messages or any(self.prompts.values())):
+            return ""
+        settings = sorted(self.prompts.items()), self.default_prompt, self.pools_prompt, self.messages
+        return hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
 
 
 def describe(folder: Path, config: _Config, runner: str, convert: str, pooler_config: _Config) -> PoolingSpec | None:
@@ -71,7 +98,23 @@ def describe(folder: Path, config: _Config, runner: str, convert: str, pooler_co
     if not task.startswith("token_"):
         own = modules.modes or ("lasttoken" if causal else "cls",)
         modes = (MODES[settings["seq_pooling_type"]],) if "seq_pooling_type" in settings else own
-    spec = PoolingSpec(task, 0, causal=causal, lowercase=modules.lowercase, default_len=modules.max_len, modes=modes)
+    inputs = modules.inputs
+    spec = PoolingSpec(
+        task,
+        0,
+        causal=causal,
+        lowercase=inputs.lowercase,
+        default_len=inputs.max_len,
+        modes=modes,
+        joins_pairs=causal and not modules.cross_encoder,
+        truncate_prompt_tokens=settings.get("truncate_prompt_tokens", 0),
+        truncation_side=settings.get("truncation_side", inputs.truncation_side),
+    )
+    if modules.cross_encoder == (task == "classify"):  # what was saved for an embedder does not suit a reranker
+        spec = replace(spec, prompts=inputs.prompts, default_prompt=inputs.default_prompt, messages=inputs.messages)
+        spec = replace(spec, pools_prompt=modules.pools_prompt or not modes)
+    if causal and task == "classify" and head == "sequence" and "seq_pooling_type" not in settings:
+        spec = replace(spec, trailing_padding=config.get("pad_token_id"))
     if task.endswith("embed"):
         spec = _embedder(spec, config, modules, settings)
     else:
@@ -86,7 +129,13 @@ def context_len(spec: PoolingSpec, config: _Config, requested: int | None) -> in
     # A tokenizer with no limit states an enormous one.
     if requested is None and spec.default_len and spec.default_len < (positions or 2**31):
         requested = spec.default_len
-    return checkpoint.context_len({"max_position_embeddings": positions}, requested)
+    length = checkpoint.context_len({"max_position_embeddings": positions}, requested)
+    if spec.truncate_prompt_tokens > length:
+        raise StartupError(
+            f"truncate_prompt_tokens in --pooler-config is {spec.truncate_prompt_tokens}, more than the context of "
+            f"{length} tokens; give -1 for the whole context."
+        )
+    return length
 
 
 def first_position(config: _Config) -> int:
@@ -164,10 +213,13 @@ def _embedder(spec: PoolingSpec, config: _Config, modules: Modules, settings: _C
         if size > width or (listed and size not in listed):
             wanted = f"one of {list(listed)}" if listed else f"at most {width}"
             raise StartupError(f"dimensions in --pooler-config is {size}; give {wanted}.")
-    size = size or min(modules.dimensions or width, width)
+    cuts_last = not size and spec.task == "embed" and (modules.dimensions or width) < width
+    size = size or (modules.dimensions if cuts_last else None) or width
     return replace(
         spec,
         output_size=size,
+        cuts_last=cuts_last,
+        similarity=modules.similarity,
         steps=steps,
         use_activation=normalizes or spec.task == "token_embed" or not modules.modes,
         matryoshka=matryoshka,
@@ -215,6 +267,8 @@ def _activation(config: _Config, modules: Modules, size: int) -> str:
     in_config = (config.get("sentence_transformers") or {}).get("activation_fn")
     if named := modules.activation or in_config or config.get("sbert_ce_default_activation_function"):
         return sentence_modules.activation_named(named)
+    if modules.cross_encoder:
+        return "sigmoid" if size == 1 else "identity"
     problem = config.get("problem_type")
     if problem == "regression":
         return "identity"

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tercet import sentence_inputs
 from tercet.checkpoint import naming_the_line, read_json
 from tercet.errors import StartupError
 
@@ -19,6 +20,7 @@ _MODES = {
     "lasttoken": "lasttoken",
 }
 _ACTIVATIONS = ("identity", "tanh", "sigmoid", "softmax", "relu", "gelu", "silu")
+_SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,10 @@ class Modules:
     cross_encoder: bool = False
     activation: str | None = None
     """A cross-encoder's, by its class."""
-    max_len: int | None = None
     dimensions: int | None = None
-    lowercase: bool = False
+    pools_prompt: bool = True
+    similarity: str = "cosine"
+    inputs: sentence_inputs.Inputs = field(default_factory=sentence_inputs.Inputs)
 
 
 def activation_named(class_name: str) -> str:
@@ -66,7 +69,7 @@ def read(folder: Path) -> Modules | None:
         return None
     try:
         return _read(folder, _read_list(path))
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise StartupError(f"The modules that {path} lists are malformed ({error!r}); save the model again.") from None
 
 
@@ -76,43 +79,66 @@ def _read_list(path: Path) -> list[Any]:
 
 
 def _read(folder: Path, listed: list[Any]) -> Modules:
+    kinds = [_kind(index, module) for index, module in enumerate(listed)]
+    whole = _optional(folder / "config_sentence_transformers.json")
+    if (model_type := whole.get("model_type", "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
+        raise StartupError(f"sentence-transformers' {model_type} models are not supported; choose another model.")
+    transformer, cross_encoder = sentence_inputs.read_transformer(folder), model_type == "CrossEncoder"
+
     modes: tuple[str, ...] = ()
     steps: list[Dense | Normalize] = []
     score_tokens: tuple[int, ...] = ()
-    for index, module in enumerate(listed):
-        name, path = module["type"], module["path"]
-        kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
-        if Path(path).is_absolute() or ".." in Path(path).parts:
-            raise _unsupported(name, f"it lies outside the model's folder, in {path}")
-        if kind == "Transformer" and index == 0:
-            if path:
-                raise _unsupported(name, f"it lies in the subfolder {path}")
-        elif kind == "Pooling":
-            if modes or steps:
-                raise _unsupported(name, "it does not come straight after the model")
-            modes = _modes(read_json(folder / path / "config.json"))
-        elif kind == "Dense":
-            steps.append(_dense(path, read_json(folder / path / "config.json"), pooled=bool(modes)))
-        elif kind == "Normalize":
-            steps.append(Normalize())
+    pools_prompt, feature = True, transformer["module_output_name"]  # the name of the last module's output
+    for kind, module in zip(kinds, listed, strict=True):
+        path = folder / module["path"] / "config.json"
+        if kind == "Pooling":
+            if feature != "token_embeddings" or steps:
+                raise _unsupported(kind, "it does not come straight after the model's hidden states")
+            config = read_json(path)
+            modes, pools_prompt, feature = _modes(config), config.get("include_prompt", True), "sentence_embedding"
         elif kind == "LogitScore":
-            tokens = read_json(folder / path / "config.json")
-            score_tokens = tuple(t for t in (tokens.get("false_token_id"), tokens["true_token_id"]) if t is not None)
-        elif kind != "Dropout":
-            raise _unsupported(name, "Tercet runs only Transformer, Pooling, Dense, Normalize and LogitScore")
+            config = read_json(path)
+            _check_input(kind, config.get("module_input_name", "causal_logits"), feature)
+            score_tokens = tuple(t for t in (config.get("false_token_id"), config["true_token_id"]) if t is not None)
+            feature = "scores"
+        elif kind in ("Dense", "Normalize"):
+            if transformer["module_output_name"] != "token_embeddings":
+                raise _unsupported(kind, "it follows the model's logits")
+            config = read_json(path) if kind == "Dense" else _optional(path)
+            _check_input(kind, config.get("module_input_name", "sentence_embedding"), feature)
+            steps.append(_dense(module["path"], config) if kind == "Dense" else Normalize())
+            feature = config.get("module_output_name") or feature
+    if feature != (wanted := "scores" if cross_encoder else "sentence_embedding" if modes else "token_embeddings"):
+        raise _unsupported(kinds[-1], f"it gives {feature}, and a {model_type} ends with {wanted}")
 
-    whole = _optional(folder / "config_sentence_transformers.json")
-    body = _optional(min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json"))
     return Modules(
         modes,
         tuple(steps),
         score_tokens,
-        cross_encoder=whole.get("model_type") == "CrossEncoder",
+        cross_encoder=cross_encoder,
         activation=whole.get("activation_fn"),
-        max_len=body.get("max_seq_length") or _optional(folder / "tokenizer_config.json").get("model_max_length"),
         dimensions=whole.get("truncate_dim"),
-        lowercase=bool(body.get("do_lower_case")),
+        pools_prompt=bool(pools_prompt),
+        similarity=name if (name := whole.get("similarity_fn_name")) in _SIMILARITIES else "cosine",
+        inputs=sentence_inputs.read(folder, transformer, whole),
     )
+
+
+def _kind(index: int, module: Mapping[str, Any]) -> str:
+    name, path = module["type"], module["path"]
+    kind: str = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else ""
+    if Path(path).is_absolute() or ".." in Path(path).parts:
+        raise _unsupported(name, f"it lies outside the model's folder, in {path}")
+    if kind not in (("Pooling", "Dense", "Normalize", "LogitScore", "Dropout") if index else ("Transformer",)):
+        raise _unsupported(name, "Tercet runs only a Transformer, and then Pooling, Dense, Normalize and LogitScore")
+    if path and not index:
+        raise _unsupported(name, f"it lies in the subfolder {path}")
+    return kind
+
+
+def _check_input(kind: str, source: str, feature: str) -> None:
+    if source != feature:
+        raise _unsupported(kind, f"it reads {source}, and the module before it gives {feature}")
 
 
 def _modes(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -124,10 +150,7 @@ def _modes(config: Mapping[str, Any]) -> tuple[str, ...]:
     return modes
 
 
-def _dense(path: str, config: Mapping[str, Any], pooled: bool) -> Dense:
-    source = config.get("module_input_name", "sentence_embedding")
-    if source != ("sentence_embedding" if pooled else "token_embeddings"):
-        raise _unsupported("Dense", f"it reads {source}, which the module before it does not give")
+def _dense(path: str, config: Mapping[str, Any]) -> Dense:
     activation = activation_named(config.get("activation_function", "torch.nn.Tanh"))
     sizes = config["in_features"], config["out_features"]
     return Dense(path, *sizes, config.get("bias", True), activation, config.get("use_residual", False))

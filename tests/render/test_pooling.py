@@ -1,13 +1,9 @@
 """Pooling inputs from each kind of tokenizer, against what transformers makes of the same texts."""
 
-import dataclasses
-import functools
-import json
-
 import pytest
 import tokenizers
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from tercet import checkpoint
 from tercet.errors import InvalidRequest, StartupError
@@ -15,9 +11,8 @@ from tercet.model_files import ModelFiles
 from tercet.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet_render.pooling import plugin
-from tercet_render.pooling.preparer import Preparer
-from tercet_render.renderer import Renderer
 from tests.support.models import prose
+from tests.support.pooling_texts import Prepared, save_with_tokenizer
 from tests.support.tokenizers import save_mistral_sentencepiece, save_tekken
 
 WORDPIECE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"  # it has vocab.txt, and no tokenizer.json
@@ -26,35 +21,6 @@ TEMPLATE = (
     "<|im_start|>{{ instruction }}\n"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}<|im_end|>Verdict:"
 )
-
-
-class Model:
-    def __init__(self, model, spec=None, **flags):
-        self.settings = RenderSettings(model=str(model), **flags)
-        files = ModelFiles.fetch(self.settings, weights=False)
-        self.files = dataclasses.replace(files, pooling=dataclasses.replace(files.pooling, **spec or {}))
-        self.renderer = Renderer(self.files, self.settings)
-        self.preparer = Preparer(self.renderer, self.files, self.settings)
-
-    @functools.cached_property
-    def hf(self):
-        return AutoTokenizer.from_pretrained(self.files.tokenizer_folder)
-
-    def prepare(self, batch, **fitting):
-        usual = {"context_len": 512, "keep_start": True, "add_special_tokens": True}
-        fitting = pb.Fitting(tokenizer_fingerprint=self.files.card.tokenizer_fingerprint, **usual | fitting)
-        return self.preparer.prepare(pb.PrepareRequest(fitting=fitting, **batch)).inputs
-
-    def text(self, text, **fitting):
-        return self.prepare({"sources": pb.Sources(sources=[pb.Source(text=text)])}, **fitting)[0].token_ids[:]
-
-    def pair(self, query, document, max_tokens=0, copies=1, variables=None, **fitting):
-        scoring = pb.Scoring(
-            passages=[pb.Passage(text=query), pb.Passage(text=document, max_tokens=max_tokens)],
-            pairs=[pb.Pair(query=0, document=1)] * copies,
-            variables_json=json.dumps(variables or {}).encode(),
-        )
-        return self.prepare({"scoring": scoring}, **fitting)[0]
 
 
 def save_unigram(folder):
@@ -72,18 +38,18 @@ def save_unigram(folder):
 @pytest.fixture(scope="module", params=["wordpiece with types", "vocab.txt", "unigram"])
 def encoder(request, tmp_path_factory):
     if request.param == "unigram":
-        return Model(RERANKER, tokenizer=save_unigram(tmp_path_factory.mktemp("unigram")))
-    return Model(WORDPIECE if request.param == "vocab.txt" else RERANKER)
+        return Prepared(RERANKER, tokenizer=save_unigram(tmp_path_factory.mktemp("unigram")))
+    return Prepared(WORDPIECE if request.param == "vocab.txt" else RERANKER)
 
 
 @pytest.fixture(scope="module")
 def joining(chat_folder):
-    return Model(chat_folder, convert="embed")
+    return Prepared(chat_folder, convert="embed")
 
 
 @pytest.fixture(scope="module")
 def templated(chat_folder):
-    return Model(chat_folder, convert="embed", chat_template=TEMPLATE)
+    return Prepared(chat_folder, convert="embed", chat_template=TEMPLATE)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -110,7 +76,7 @@ def test_the_texts_of_a_pair_stay_text(encoder):
 
 
 def test_trusted_texts_may_hold_control_tokens():
-    model = Model(RERANKER, trust_control_tokens=True)
+    model = Prepared(RERANKER, trust_control_tokens=True)
     assert model.pair("a [SEP] b", "c").token_ids == model.hf("a [SEP] b", "c")["input_ids"]
 
 
@@ -120,7 +86,7 @@ def test_ids_become_text_again(encoder):
 
 
 def test_lowercasing(chat_folder):
-    model = Model(chat_folder, {"lowercase": True}, convert="embed")
+    model = Prepared(chat_folder, {"lowercase": True}, convert="embed")
     assert model.text("Green TEA") == model.hf.encode("green tea") != model.hf.encode("Green TEA")
 
 
@@ -133,7 +99,7 @@ def test_a_language_model_joins_a_pair_and_ignores_its_chat_template(joining):
 @pytest.mark.parametrize("save", [save_tekken, save_mistral_sentencepiece])
 def test_mistrals_tokenizers(save, tmp_path):
     save(tmp_path)
-    model = Model(RERANKER, {"causal": True}, tokenizer=str(tmp_path), hf_overrides={"vocab_size": 131072})
+    model = Prepared(RERANKER, {"joins_pairs": True}, tokenizer=str(tmp_path), hf_overrides={"vocab_size": 131072})
     reference = MistralTokenizer.from_file(next(tmp_path.glob("t[eo]k*"))).instruct_tokenizer.tokenizer
     assert model.text(prose(3), keep_tokens=9) == reference.encode(prose(3), bos=True, eos=False)[:9]
     assert model.pair("[INST]", "</s>").token_ids == reference.encode("[INST]</s>", bos=True, eos=False)
@@ -160,6 +126,51 @@ def test_a_small_body_cannot_ask_for_unbounded_work(joining):
         joining.pair("a", "b", copies=1024, context_len=8192, pad=True)
     with pytest.raises(InvalidRequest, match="characters in all"):
         joining.pair("a" * 40_000, "b", copies=1024, context_len=8192)
+
+
+@pytest.fixture
+def tokenized(encoder, monkeypatch):
+    """The length of each text that goes to the tokenizer."""
+    lengths, encode = [], encoder.renderer.tokenizer.encode_batch
+    monkeypatch.setattr(encoder.renderer.tokenizer, "encode_batch", lambda t: lengths.extend(map(len, t)) or encode(t))
+    return lengths
+
+
+def test_hopeless_texts_are_not_tokenized_whole(encoder, tokenized):
+    text = prose(100) * 1000
+    with pytest.raises(InvalidRequest, match="input 0 has at least"):
+        encoder.prepare(
+            {"sources": pb.Sources(sources=[pb.Source(text=f"{n} {text[:3000]}" * 2) for n in range(1000)])}
+        )
+    with pytest.raises(InvalidRequest, match="Pair 0 has at least"):
+        encoder.pair("tea", text, max_tokens=2**31 - 1)
+    assert len(encoder.pair("tea", text, max_tokens=2**31 - 1, keep_tokens=64).token_ids) == 64
+    assert sum(tokenized) < 200_000 < len(text) / 10
+
+
+def test_a_text_that_gives_hardly_any_tokens_is_read_up_to_a_limit():
+    with pytest.raises(InvalidRequest) as refusal:
+        Prepared(RERANKER).text("x" * 6_000_000, keep_tokens=512)
+    assert refusal.value.message.startswith("input 0: 262144 of its 6000000 characters")
+
+
+def test_work_stops_when_its_caller_has_gone(encoder, tokenized):
+    fitting = pb.Fitting(tokenizer_fingerprint=encoder.files.card.tokenizer_fingerprint, context_len=512)
+    sources = pb.Sources(sources=[pb.Source(text=f"{n} {prose(5)}") for n in range(2000)])
+    encoder.preparer.prepare(pb.PrepareRequest(fitting=fitting, sources=sources), lambda: False)
+    assert 0 < len(tokenized) < 1000
+
+
+def test_ids_need_a_frame_that_openais_could_not_have(tmp_path):
+    def checked(model, token_ids):
+        sources = pb.Sources(sources=[pb.Source(tokens={"token_ids": token_ids})], check_ids=True)
+        return model.prepare({"sources": sources})[0].token_ids
+
+    framed, opened = Prepared(RERANKER), Prepared(save_with_tokenizer(tmp_path, "llama", None))
+    assert checked(framed, [101, 7, 102]) == [101, 7, 102]
+    for model, token_ids in ((framed, [101, 7]), (framed, [7, 99_000]), (opened, opened.hf.encode("tea"))):
+        with pytest.raises(InvalidRequest, match="check_embedding_ctx_length=False"):
+            checked(model, token_ids)
 
 
 @pytest.mark.parametrize(

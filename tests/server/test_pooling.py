@@ -2,14 +2,17 @@
 
 import base64
 import json
+import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
+import tiktoken
 import torch
 from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -17,13 +20,15 @@ from transformers import pipeline
 
 from tercet import checkpoint
 from tests.support.models import prose
-from tests.support.processes import Tercet
+from tests.support.pooling_texts import save_with_tokenizer
+from tests.support.processes import Tercet, eventually
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TAGGER = "dslim/bert-base-NER"
 TOKENS = "tokens"  # the embedder again, for a vector per token, as a Matryoshka model with a chat template
+SAVED = "saved"  # a tiny language model that sentence-transformers saved with prompts, and whose inputs are truncated
 
 TEXTS = ["tea", "a pot of green tea", "Ünïcode 龘 and 🦉!", " \n", prose(3), prose(12, seed=1)]
 LONG = prose(32)
@@ -37,7 +42,18 @@ def downloaded(model):
 
 
 @pytest.fixture(scope="module")
-def pool(tmp_path_factory):
+def saved(tmp_path_factory):
+    base = save_with_tokenizer(tmp_path_factory.mktemp("base"), "llama", "flat", "AutoModelForCausalLM")
+    prompts = {"query": "Find: ", "document": "Text: ", "topic": "Topic: "}
+    model = SentenceTransformer(
+        str(base), device="cpu", prompts=prompts, default_prompt_name="topic", similarity_fn_name="euclidean"
+    )
+    model.save(str(folder := tmp_path_factory.mktemp("saved")), create_model_card=False)
+    return model, str(folder)
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory, saved):
     folder = tmp_path_factory.mktemp("pooling")
     source = shutil.copytree(Path(__file__).parents[2] / "examples/entities_plugin", folder / "source")
     install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", folder / "site"]
@@ -45,6 +61,7 @@ def pool(tmp_path_factory):
     again = downloaded(EMBEDDER)
     own = {
         TAGGER: {"io_processor_plugin": "entities"},
+        saved[1]: {"served_model_name": [SAVED], "pooler_config": {"truncate_prompt_tokens": -1}},
         again: {
             "served_model_name": [TOKENS],
             "pooler_config": {"task": "token_embed"},
@@ -52,8 +69,9 @@ def pool(tmp_path_factory):
             "chat_template": TEMPLATE,
         },
     }
-    arguments = [EMBEDDER, CLASSIFIER, RERANKER, TAGGER, again, "--per-model", json.dumps(own)]
-    with Tercet(folder, "serve", *arguments, environment={"PYTHONPATH": str(folder / "site")}) as process:
+    arguments = [EMBEDDER, CLASSIFIER, RERANKER, TAGGER, again, saved[1], "--per-model", json.dumps(own)]
+    path = os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))
+    with Tercet(folder, "serve", *arguments, environment={"PYTHONPATH": path}) as process:
         yield process.ready()
         assert "Traceback" not in process.log, process.log
 
@@ -78,6 +96,18 @@ def test_langchain_embeds(pool, embedder):
     client = OpenAIEmbeddings(model=EMBEDDER, base_url=f"{pool.url}/v1", api_key="-", check_embedding_ctx_length=False)
     np.testing.assert_allclose(client.embed_documents(TEXTS), embedder.encode(TEXTS), atol=1e-3)
     np.testing.assert_allclose(client.embed_query(QUERY), embedder.encode(QUERY), atol=1e-3)
+
+
+@pytest.mark.parametrize("model", [EMBEDDER, SAVED])
+def test_langchains_default_of_openais_ids_is_refused_with_the_remedy(pool, model, monkeypatch):
+    """OpenAI's vocabulary would have to be downloaded, so one of single bytes stands in for it."""
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    encoding = tiktoken.Encoding("bytes", pat_str=r"\S+|\s+", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda _: encoding)
+    client = OpenAIEmbeddings(model=model, base_url=f"{pool.url}/v1", api_key="-")
+    for text in (QUERY, LONG):
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            client.embed_query(text)
 
 
 def embed(pool, given, **body):
@@ -108,6 +138,7 @@ def test_embeddings_match_sentence_transformers(pool, embedder):
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-4)
     count = sum(map(len, embedder.tokenizer(TEXTS)["input_ids"]))
     assert isinstance(reply.pop("created"), int)
+    assert reply.pop("system_fingerprint").startswith("fp_")
     assert reply == {
         "id": "embd-mine",
         "object": "list",
@@ -173,6 +204,64 @@ def test_truncation_is_the_models_own(pool, embedder):
     error = pool.http.post("/v1/embeddings", json={"input": LONG}).json()["error"]
     assert error["param"] == "input_tokens"
     assert f"{len(token_ids)} tokens, and the context holds 256" in error["message"]
+
+
+def test_a_folder_of_sentence_transformers_gives_its_vectors_and_similarities(pool, saved):
+    model, texts = saved[0], ["tea", QUERY, LONG]
+    assert_alike(embed(pool, texts, model=SAVED), model.encode(texts))
+    assert_alike(embed(pool, texts, model=SAVED, prompt_name="query"), model.encode(texts, "query"))
+    assert_alike(embed(pool, texts, model=SAVED, input_type="search_document"), model.encode_document(texts))
+    assert_alike(embed(pool, texts, model=SAVED, instruction="Sum up."), model.encode(texts, prompt="Sum up."))
+    expected = model.similarity(model.encode_query("tea"), model.encode_document(texts))[0].tolist()
+    assert scores(pool, model=SAVED, queries="tea", documents=texts) == pytest.approx(expected, abs=0.02)
+    token_ids = model.preprocess(["tea"])["input_ids"].tolist()
+    assert_alike(embed(pool, token_ids, model=SAVED, add_special_tokens=False), model.encode(["tea"], prompt=""))
+
+
+def test_the_operator_may_have_long_inputs_truncated(pool):
+    passages = ["tea"] * 217 + [LONG]
+    message = refusal(pool, "/v1/embeddings", {"input": passages})["message"]
+    assert message.startswith("input 217 has")
+    assert """--pooler-config '{"truncate_prompt_tokens": -1}'""" in message
+    assert pool.post("/v1/embeddings", model=SAVED, input=LONG)["usage"]["prompt_tokens"] == 80
+    assert pool.post("/v1/embeddings", model=SAVED, input=LONG, truncate_prompt_tokens=9)["usage"]["prompt_tokens"] == 9
+
+
+def test_every_reply_names_the_version_of_its_model(pool):
+    def version(path, model, **body):
+        return pool.post(path, model=model, **body)["system_fingerprint"]
+
+    embedder = version("/v1/embeddings", EMBEDDER, input="a")
+    assert embedder == version("/pooling", EMBEDDER, input="b") == version("/score", EMBEDDER, **PAIR)
+    for encoding in ("bytes", "bytes_only"):
+        response = pool.http.post("/v1/embeddings", json={"input": "a", "encoding_format": encoding})
+        assert response.headers["x-system-fingerprint"] == embedder
+    others = version("/classify", CLASSIFIER, input="a"), version("/rerank", RERANKER, query="a", documents="b")
+    assert len({None, embedder, *others, version("/pooling", TAGGER, data={"text": "a"})}) == 5
+
+
+def test_a_query_is_answered_while_its_tenants_bulk_calls_run(pool):
+    body = {"model": SAVED, "input": [[3 + n % 200, 3 + n // 200] * 40 for n in range(2048)]}
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(pool.post, "/pooling", **body) for _ in range(2)]
+        eventually(lambda: pool.metric("vllm:num_requests_waiting", model_name=SAVED) > 1000)
+        embed(pool, "tea", model=SAVED)
+        assert not any(call.done() for call in calls)
+        assert [len(call.result()["data"]) for call in calls] == [2048] * 2
+    assert pool.metric("vllm:request_queue_time_seconds_sum", model_name=SAVED) > 0
+
+
+def test_harmless_requests_are_served(pool):
+    reply = pool.post("/rerank", query="tea", documents=[])
+    assert (reply["results"], reply["usage"]["total_tokens"]) == ([], 0)
+    expected = pool.post("/rerank", query=QUERY, documents=DOCUMENTS)["results"]
+    objects = [{"text": text, "id": 7} for text in DOCUMENTS]
+    assert (
+        pool.post("/rerank", query=QUERY, documents=objects, rank_fields=["text"], instruction="")["results"]
+        == expected
+    )
+    fields = {"dimensions": 384, "input_type": "query", "chat_template_kwargs": {"enable_thinking": False}}
+    np.testing.assert_array_equal(embed(pool, QUERY, **fields), embed(pool, QUERY))
 
 
 def test_an_input_may_fill_the_context_or_be_padded_to_it(pool):
@@ -282,7 +371,8 @@ def test_embedders_score_by_cosine_and_max_sim(pool, embedder):
 def test_the_example_plugin_finds_entities(pool, tagger):
     text = "🦉 Angela Merkel met engineers of Siemens Energy in Tromsø, north of New York."
     reply = pool.post("/pooling", model=TAGGER, data={"text": text}, request_id="7", encoding_format="bytes")
-    assert (reply.keys(), reply["request_id"]) == ({"request_id", "created_at", "data"}, "pooling-7")
+    assert reply.keys() == {"request_id", "created_at", "system_fingerprint", "data"}
+    assert reply["request_id"] == "pooling-7"
     expected = [
         {"label": e["entity_group"], "text": text[e["start"] : e["end"]], "start": e["start"], "end": e["end"]}
         | {"score": pytest.approx(e["score"], abs=0.005)}
@@ -307,7 +397,7 @@ def test_wordpiece_tokenizes_and_detokenizes(pool, embedder, tagger, model):
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
-MANY = ["a"] * 1025
+MANY = ["a"] * 2049
 PAIR = {"queries": "a", "documents": "b"}
 REFUSALS = [
     *[("/pooling", {"input": "a", "task": task}, "task", "task") for task in ("classify!", "score", "encode")],
@@ -323,25 +413,35 @@ REFUSALS = [
         for path in ("/v1/embeddings", "/pooling", "/classify")
         for body, param, word in [
             ({"input": "a", "normalize": False}, "normalize", "use_activation"),
-            ({"input": MANY}, "input", "1024"),
-            ({"input": [[5]] * 1025}, "input", "1024"),
+            ({"input": MANY}, "input", "2048"),
+            ({"input": [[5]] * 2049}, "input", "2048"),
             *[
                 ({"input": "a", "truncate_prompt_tokens": k}, "truncate_prompt_tokens", "truncate")
                 for k in (513, 2, 0, -2)
             ],
             ({"input": "a " * 600}, "input_tokens", "602 tokens"),
-            ({"input": [5] * 600}, "input_tokens", "600 tokens"),
+            ({"input": [[5], [5] * 600], "add_special_tokens": False}, "input_tokens", "input 1 has 600 tokens"),
             ({"input": "a " * 500_000}, "input_text", "context"),
             *[({"input": empty}, None, "empty") for empty in (None, "", [], [[]], ["a", ""])],
             ({"messages": []}, None, "empty"),
             ({"input": " ", "add_special_tokens": False}, None, "no tokens"),
-            *[({"input": [token_id]}, "input", "token ids") for token_id in (-3, 30522)],
+            *[({"input": [[101, 102], [101, token_id, 102]]}, "input", "input 1 holds") for token_id in (-3, 30522)],
+            *[
+                ({"input": "a", name: value}, name, "would not reach the model")
+                for name, value in [
+                    ("instruction", "Be brief."),
+                    ("chat_template", "{{ messages }}"),
+                    ("chat_template_kwargs", {"topic": "tea"}),
+                    ("add_generation_prompt", True),
+                ]
+            ],
+            ({"input": "a", "prompt_name": "topic"}, "prompt_name", "query, document"),
             ({"input": "a", "messages": [{"role": "user", "content": "a"}]}, "input", "both"),
             ({"messages": [{"role": "user", "content": IMAGE}]}, "messages", "image_url"),
         ]
     ],
-    ("/v1/embeddings", {"input": [[{"role": "user", "content": IMAGE}]]}, "input", "image_url"),
-    ("/v1/embeddings", {"messages": [[{"role": "user", "content": "a"}]] * 1025}, "messages", "1024"),
+    ("/v1/embeddings", {"input": [[{"role": "user", "content": IMAGE}]]}, "input", "input 0: "),
+    ("/v1/embeddings", {"messages": [[{"role": "user", "content": "a"}]] * 2049}, "messages", "2048"),
     ("/v1/embeddings", {"model": TOKENS, "messages": [{"role": "user", "content": LONG}]}, "input_tokens", "256"),
     ("/v1/embeddings", {"input": ["a"] * 1024, "encoding_format": "bytes"}, "encoding_format", "bytes_only"),
     (
@@ -357,14 +457,29 @@ REFUSALS = [
     ("/score", {"queries": ["a", "b"], "documents": "a"}, None, "N:N"),
     ("/score", {"text_1": [], "text_2": "a"}, None, "text_1 is empty"),
     ("/score", {"text_1": "a", "documents": "a"}, None, "text_1 and text_2"),
-    ("/score", {"text_1": "a", "text_2": MANY}, "text_2", "1024"),
+    ("/score", {"text_1": "a", "text_2": MANY}, "text_2", "2048"),
     ("/score", PAIR | {"documents": {"content": IMAGE}}, "documents", "image_url"),
     ("/score", PAIR | {"documents": "a " * 600}, "input_tokens", "604 tokens"),
     ("/score", PAIR | {"max_tokens_per_doc": -1}, "max_tokens_per_doc", "range"),
     ("/score", PAIR | {"truncate_prompt_tokens": 513}, "truncate_prompt_tokens", "512"),
     ("/score", PAIR | {"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs", "--chat-template"),
-    ("/rerank", {"query": "a", "documents": []}, None, "documents is empty"),
-    ("/rerank", {"query": "a", "documents": MANY}, "documents", "1024"),
+    ("/score", PAIR | {"normalize": True}, "normalize", "use_activation"),
+    ("/score", PAIR | {"dimensions": 8}, None, "Matryoshka"),
+    ("/score", PAIR | {"max_tokens_per_doc": 513, "truncation_side": "left"}, "max_tokens_per_doc", "left"),
+    ("/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields", "text"),
+    *[
+        ("/rerank", {"model": model, "query": "a"} | body, param, word)
+        for model, name in ((RERANKER, "Pair"), (EMBEDDER, "documents"))
+        for body, param, word in [
+            ({"documents": ["b"], "instruction": "Be strict."}, "instruction", "would not reach the model"),
+            ({"documents": ["b", "b", "c " * 600]}, "input_tokens", f"{name} 2 has"),
+            ({"documents": ["b", {"content": IMAGE}]}, "documents", "documents 1: "),
+        ]
+    ],
+    ("/v1/embeddings", {"model": SAVED, "input": "a", "input_type": "clustering"}, "input_type", "topic"),
+    ("/v1/embeddings", {"model": SAVED, "input": [5], "prompt_name": "query"}, "prompt_name", "not texts"),
+    ("/pooling", {"model": TAGGER, "data": {"text": "a"}, "instruction": "b"}, "instruction", "plugin"),
+    ("/rerank", {"query": "a", "documents": MANY}, "documents", "2048"),
     ("/rerank", {"query": "a", "documents": "b", "top_n": -1}, "top_n", "range"),
 ]
 

@@ -99,6 +99,8 @@ def test_lower_case(tmp_path):
         ({}, {"use_activation": "yes"}, "true or false"),
         ({}, {"seq_pooling_type": "CLS", "pooling_type": "MEAN"}, "twice"),
         ({}, {"task": "classify"}, "no head"),
+        ({}, {"truncate_prompt_tokens": 0}, "-1 or a length"),
+        ({}, {"truncate_prompt_tokens": 513}, "more than the context of 512"),
         ({}, {"logit_sigma": 2}, "for classifiers"),
         ({}, {"dimensions": 8}, "Matryoshka"),
         ({"is_matryoshka": True}, {"dimensions": 49}, "at most 48"),

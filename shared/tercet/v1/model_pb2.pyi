@@ -98,10 +98,23 @@ class PoolingCard(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     MATRYOSHKA_FIELD_NUMBER: _builtins.int
     MATRYOSHKA_DIMENSIONS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    TRUNCATION_SIDE_FIELD_NUMBER: _builtins.int
+    SIMILARITY_FIELD_NUMBER: _builtins.int
+    PROMPTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     output_size: _builtins.int
     """The values for each input, or for each token."""
     matryoshka: _builtins.bool
     """A vector may be cut short."""
+    truncate_prompt_tokens: _builtins.int
+    """For requests that lack the fields of these names. 0 refuses a long input, and -1 cuts it to the context."""
+    truncation_side: _builtins.str
+    similarity: _builtins.str
+    """How two vectors are scored: cosine, dot, euclidean or manhattan."""
+    prompts_fingerprint: _builtins.str
+    """A digest of the prompts and the message format that the model was saved with; empty if it has none. A gateway
+    pairs a render with a worker only where these are equal.
+    """
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """By class. Empty if the model names none."""
@@ -117,10 +130,14 @@ class PoolingCard(_message.Message):
         labels: _abc.Iterable[_builtins.str] | None = ...,
         matryoshka: _builtins.bool = ...,
         matryoshka_dimensions: _abc.Iterable[_builtins.int] | None = ...,
+        truncate_prompt_tokens: _builtins.int = ...,
+        truncation_side: _builtins.str = ...,
+        similarity: _builtins.str = ...,
+        prompts_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "matryoshka", b"matryoshka", "matryoshka_dimensions", b"matryoshka_dimensions", "output_size", b"output_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "matryoshka", b"matryoshka", "matryoshka_dimensions", b"matryoshka_dimensions", "output_size", b"output_size", "prompts_fingerprint", b"prompts_fingerprint", "similarity", b"similarity", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ from tercet.v1 import render_pb2 as tercet_dot_v1_dot_render__pb2
 from tercet.v1 import worker_pb2 as tercet_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tercet/v1/pooling.proto\x12\ttercet.v1\x1a\x15tercet/v1/model.proto\x1a\x16tercet/v1/render.proto\x1a\x16tercet/v1/worker.proto\"\x8c\x01\n\x0ePrepareRequest\x12#\n\x07\x66itting\x18\x01 \x01(\x0b\x32\x12.tercet.v1.Fitting\x12%\n\x07sources\x18\x02 \x01(\x0b\x32\x12.tercet.v1.SourcesH\x00\x12%\n\x07scoring\x18\x03 \x01(\x0b\x32\x12.tercet.v1.ScoringH\x00\x42\x07\n\x05\x62\x61tch\"\xa4\x01\n\x07\x46itting\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x13\n\x0b\x63ontext_len\x18\x02 \x01(\r\x12\x18\n\x0bkeep_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nkeep_start\x18\x04 \x01(\x08\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08\x12\x0b\n\x03pad\x18\x06 \x01(\x08\x42\x0e\n\x0c_keep_tokens\"S\n\x07Sources\x12\"\n\x07sources\x18\x01 \x03(\x0b\x32\x11.tercet.v1.Source\x12$\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x16.tercet.v1.ChatOptions\"b\n\x06Source\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x06tokens\x18\x02 \x01(\x0b\x32\x13.tercet.v1.TokenIdsH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\x0cH\x00\x42\x08\n\x06source\"g\n\x07Scoring\x12$\n\x08passages\x18\x01 \x03(\x0b\x32\x12.tercet.v1.Passage\x12\x1e\n\x05pairs\x18\x02 \x03(\x0b\x32\x0f.tercet.v1.Pair\x12\x16\n\x0evariables_json\x18\x03 \x01(\x0c\"+\n\x07Passage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nmax_tokens\x18\x02 \x01(\r\"\'\n\x04Pair\x12\r\n\x05query\x18\x01 \x01(\r\x12\x10\n\x08\x64ocument\x18\x02 \x01(\r\"7\n\x0fPrepareResponse\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.tercet.v1.PoolInput\"n\n\x0eProcessRequest\x12(\n\x05start\x18\x01 \x01(\x0b\x32\x17.tercet.v1.ProcessStartH\x00\x12*\n\x07outputs\x18\x02 \x01(\x0b\x32\x17.tercet.v1.PoolResponseH\x00\x42\x06\n\x04step\"\x9e\x01\n\x0cProcessStart\x12\x11\n\tdata_json\x18\x01 \x01(\x0c\x12#\n\x07\x66itting\x18\x02 \x01(\x0b\x32\x12.tercet.v1.Fitting\x12\x17\n\ndimensions\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0b_dimensionsB\x11\n\x0f_use_activation\"X\n\x0fProcessResponse\x12&\n\x04work\x18\x01 \x01(\x0b\x32\x16.tercet.v1.PoolRequestH\x00\x12\x15\n\x0bresult_json\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04step2\x97\x01\n\rPoolingRender\x12@\n\x07Prepare\x12\x19.tercet.v1.PrepareRequest\x1a\x1a.tercet.v1.PrepareResponse\x12\x44\n\x07Process\x12\x19.tercet.v1.ProcessRequest\x1a\x1a.tercet.v1.ProcessResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tercet/v1/pooling.proto\x12\ttercet.v1\x1a\x15tercet/v1/model.proto\x1a\x16tercet/v1/render.proto\x1a\x16tercet/v1/worker.proto\"\xb6\x01\n\x0ePrepareRequest\x12#\n\x07\x66itting\x18\x01 \x01(\x0b\x32\x12.tercet.v1.Fitting\x12%\n\x07sources\x18\x02 \x01(\x0b\x32\x12.tercet.v1.SourcesH\x00\x12%\n\x07scoring\x18\x03 \x01(\x0b\x32\x12.tercet.v1.ScoringH\x00\x12\x18\n\x0bprompt_name\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05\x62\x61tchB\x0e\n\x0c_prompt_name\"\xa4\x01\n\x07\x46itting\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x13\n\x0b\x63ontext_len\x18\x02 \x01(\r\x12\x18\n\x0bkeep_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nkeep_start\x18\x04 \x01(\x08\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08\x12\x0b\n\x03pad\x18\x06 \x01(\x08\x42\x0e\n\x0c_keep_tokens\"z\n\x07Sources\x12\"\n\x07sources\x18\x01 \x03(\x0b\x32\x11.tercet.v1.Source\x12$\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x16.tercet.v1.ChatOptions\x12\x12\n\ninput_type\x18\x03 \x01(\t\x12\x11\n\tcheck_ids\x18\x04 \x01(\x08\"b\n\x06Source\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x06tokens\x18\x02 \x01(\x0b\x32\x13.tercet.v1.TokenIdsH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\x0cH\x00\x42\x08\n\x06source\"g\n\x07Scoring\x12$\n\x08passages\x18\x01 \x03(\x0b\x32\x12.tercet.v1.Passage\x12\x1e\n\x05pairs\x18\x02 \x03(\x0b\x32\x0f.tercet.v1.Pair\x12\x16\n\x0evariables_json\x18\x03 \x01(\x0c\"M\n\x07Passage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nmax_tokens\x18\x02 \x01(\r\x12\x12\n\ninput_type\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"\'\n\x04Pair\x12\r\n\x05query\x18\x01 \x01(\r\x12\x10\n\x08\x64ocument\x18\x02 \x01(\r\"7\n\x0fPrepareResponse\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.tercet.v1.PoolInput\"n\n\x0eProcessRequest\x12(\n\x05start\x18\x01 \x01(\x0b\x32\x17.tercet.v1.ProcessStartH\x00\x12*\n\x07outputs\x18\x02 \x01(\x0b\x32\x17.tercet.v1.PoolResponseH\x00\x42\x06\n\x04step\"\x9e\x01\n\x0cProcessStart\x12\x11\n\tdata_json\x18\x01 \x01(\x0c\x12#\n\x07\x66itting\x18\x02 \x01(\x0b\x32\x12.tercet.v1.Fitting\x12\x17\n\ndimensions\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0b_dimensionsB\x11\n\x0f_use_activation\"X\n\x0fProcessResponse\x12&\n\x04work\x18\x01 \x01(\x0b\x32\x16.tercet.v1.PoolRequestH\x00\x12\x15\n\x0bresult_json\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04step2\x97\x01\n\rPoolingRender\x12@\n\x07Prepare\x12\x19.tercet.v1.PrepareRequest\x1a\x1a.tercet.v1.PrepareResponse\x12\x44\n\x07Process\x12\x19.tercet.v1.ProcessRequest\x1a\x1a.tercet.v1.ProcessResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,27 +35,27 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.pooling_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREPAREREQUEST']._serialized_start=110
-  _globals['_PREPAREREQUEST']._serialized_end=250
-  _globals['_FITTING']._serialized_start=253
-  _globals['_FITTING']._serialized_end=417
-  _globals['_SOURCES']._serialized_start=419
-  _globals['_SOURCES']._serialized_end=502
-  _globals['_SOURCE']._serialized_start=504
-  _globals['_SOURCE']._serialized_end=602
-  _globals['_SCORING']._serialized_start=604
-  _globals['_SCORING']._serialized_end=707
-  _globals['_PASSAGE']._serialized_start=709
-  _globals['_PASSAGE']._serialized_end=752
-  _globals['_PAIR']._serialized_start=754
-  _globals['_PAIR']._serialized_end=793
-  _globals['_PREPARERESPONSE']._serialized_start=795
-  _globals['_PREPARERESPONSE']._serialized_end=850
-  _globals['_PROCESSREQUEST']._serialized_start=852
-  _globals['_PROCESSREQUEST']._serialized_end=962
-  _globals['_PROCESSSTART']._serialized_start=965
-  _globals['_PROCESSSTART']._serialized_end=1123
-  _globals['_PROCESSRESPONSE']._serialized_start=1125
-  _globals['_PROCESSRESPONSE']._serialized_end=1213
-  _globals['_POOLINGRENDER']._serialized_start=1216
-  _globals['_POOLINGRENDER']._serialized_end=1367
+  _globals['_PREPAREREQUEST']._serialized_end=292
+  _globals['_FITTING']._serialized_start=295
+  _globals['_FITTING']._serialized_end=459
+  _globals['_SOURCES']._serialized_start=461
+  _globals['_SOURCES']._serialized_end=583
+  _globals['_SOURCE']._serialized_start=585
+  _globals['_SOURCE']._serialized_end=683
+  _globals['_SCORING']._serialized_start=685
+  _globals['_SCORING']._serialized_end=788
+  _globals['_PASSAGE']._serialized_start=790
+  _globals['_PASSAGE']._serialized_end=867
+  _globals['_PAIR']._serialized_start=869
+  _globals['_PAIR']._serialized_end=908
+  _globals['_PREPARERESPONSE']._serialized_start=910
+  _globals['_PREPARERESPONSE']._serialized_end=965
+  _globals['_PROCESSREQUEST']._serialized_start=967
+  _globals['_PROCESSREQUEST']._serialized_end=1077
+  _globals['_PROCESSSTART']._serialized_start=1080
+  _globals['_PROCESSSTART']._serialized_end=1238
+  _globals['_PROCESSRESPONSE']._serialized_start=1240
+  _globals['_PROCESSRESPONSE']._serialized_end=1328
+  _globals['_POOLINGRENDER']._serialized_start=1331
+  _globals['_POOLINGRENDER']._serialized_end=1482
 # @@protoc_insertion_point(module_scope)

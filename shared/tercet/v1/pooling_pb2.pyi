@@ -28,6 +28,9 @@ class PrepareRequest(_message.Message):
     FITTING_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
     SCORING_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    prompt_name: _builtins.str
+    """One of the model's prompts, in place of its default. Empty for none."""
     @_builtins.property
     def fitting(self) -> Global___Fitting: ...
     @_builtins.property
@@ -40,13 +43,19 @@ class PrepareRequest(_message.Message):
         fitting: Global___Fitting | None = ...,
         sources: Global___Sources | None = ...,
         scoring: Global___Scoring | None = ...,
+        prompt_name: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "fitting", b"fitting", "scoring", b"scoring", "sources", b"sources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name", "batch", b"batch", "fitting", b"fitting", "prompt_name", b"prompt_name", "scoring", b"scoring", "sources", b"sources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "fitting", b"fitting", "scoring", b"scoring", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name", "batch", b"batch", "fitting", b"fitting", "prompt_name", b"prompt_name", "scoring", b"scoring", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
     _WhichOneofReturnType_batch: _TypeAlias = _typing.Literal["sources", "scoring"]  # noqa: Y015
     _WhichOneofArgType_batch: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_batch) -> _WhichOneofReturnType_batch | None: ...
 
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
@@ -101,21 +110,29 @@ class Sources(_message.Message):
 
     SOURCES_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
+    INPUT_TYPE_FIELD_NUMBER: _builtins.int
+    CHECK_IDS_FIELD_NUMBER: _builtins.int
+    input_type: _builtins.str
+    """Whether the texts are queries or documents, in the request's words. Empty if it does not say."""
+    check_ids: _builtins.bool
+    """Ids may come from another tokenizer, so those that the model's special tokens do not show to be its own are refused."""
     @_builtins.property
     def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]: ...
     @_builtins.property
     def chat(self) -> _render_pb2.ChatOptions:
-        """The same for every source that is a conversation."""
+        """The same for every source that goes through a chat template."""
 
     def __init__(
         self,
         *,
         sources: _abc.Iterable[Global___Source] | None = ...,
         chat: _render_pb2.ChatOptions | None = ...,
+        input_type: _builtins.str = ...,
+        check_ids: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "check_ids", b"check_ids", "input_type", b"input_type", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -189,18 +206,26 @@ class Passage(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    INPUT_TYPE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     max_tokens: _builtins.int
     """Keep only this many of its first tokens. 0 keeps them all."""
+    input_type: _builtins.str
+    """`query` or `document`."""
+    name: _builtins.str
+    """What an error calls it, such as `documents 3`."""
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         max_tokens: _builtins.int = ...,
+        input_type: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_tokens", b"max_tokens", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_type", b"input_type", "max_tokens", b"max_tokens", "name", b"name", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,8 @@ from tercet_render.tokenizer import Frame, Tokenizer
 
 MAX_REQUEST_TOKENS = 1 << 22
 """Padding, and a query that is repeated for each document, make many tokens of a small body."""
+_MAX_REPEATED_CHARACTERS = 32 << 20
+_OPENAI_VOCAB_SIZE = 100_277  # of cl100k_base, which clients use for every embedding model
 
 
 def shares(lengths: Sequence[int], room: int) -> list[int]:
@@ -30,20 +32,41 @@ def within_total(inputs: Iterable[PoolInput]) -> list[PoolInput]:
     return taken
 
 
+def check_repeated(size: int, what: str) -> None:
+    """A body's limit does not bound what is repeated for each input."""
+    if size > _MAX_REPEATED_CHARACTERS:
+        message = f"{what} would make {size} characters in all; the most is {_MAX_REPEATED_CHARACTERS}."
+        raise InvalidRequest(message, param="input_text")
+
+
 class Fitter:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, trailing_padding: int | None) -> None:
         self._pad_token_id, self._vocab_size = tokenizer.pad_token_id, vocab_size
+        self._trailing_padding = trailing_padding
         self._frames = {count: tokenizer.frame(count) for count in (1, 2)}
 
     def frame(self, num_texts: int, *, special: bool) -> Frame:
         frame = self._frames[num_texts]
         return frame if special else Frame([[]] * (num_texts + 1), [b""] * (num_texts + 1), frame.text_types)
 
-    def fit_ids(self, token_ids: list[int], fitting: Fitting, name: str) -> PoolInput:
-        """Nothing is added to ids, but the special tokens that they came with outlast truncation."""
+    def fit_ids(self, token_ids: list[int], fitting: Fitting, name: str, *, check: bool) -> PoolInput:
+        """Nothing is added to ids, but the special tokens that they came with outlast truncation. With `check`, these
+        must show that the ids are the model's own."""
         prefix, suffix = self._frames[1].gaps
         inner = token_ids[len(prefix) : len(token_ids) - len(suffix)]
         framed = token_ids == prefix + inner + suffix
+        # One low id shows nothing: OpenAI's id for a quotation mark, say, is Llama 2's for the start of a text.
+        telling = bool(prefix and suffix) or max(prefix + suffix, default=0) >= _OPENAI_VOCAB_SIZE
+        if check and not (framed and telling):
+            raise InvalidRequest(
+                f"{name} holds token ids, and no special tokens show them to be this model's; another tokenizer's "
+                "would give a wrong vector. Send text: in LangChain's OpenAIEmbeddings, set "
+                "check_embedding_ctx_length=False. If the ids are this model's own, set add_special_tokens to false.",
+                param="input",
+            )
+        if (largest := max(token_ids, default=0)) >= self._vocab_size:
+            message = f"{name} holds {largest}; token ids run from 0 to {self._vocab_size - 1}."
+            raise InvalidRequest(message, param="input")
         return self.fit([Read("", inner if framed else token_ids, whole=True)], fitting, name, special=framed)
 
     def fit(self, texts: Sequence[Read], fitting: Fitting, name: str, *, special: bool) -> PoolInput:
@@ -63,11 +86,14 @@ class Fitter:
             whole = all(text.whole for text in texts)
             raise InvalidRequest(
                 f"{name} has {'' if whole else 'at least '}{len(token_ids)} tokens, and the context holds "
-                f"{fitting.context_len}. Shorten it, or set truncate_prompt_tokens.",
+                f"{fitting.context_len}. Shorten it, or set truncate_prompt_tokens: in the request, or for all of "
+                """this model's requests with --pooler-config '{"truncate_prompt_tokens": -1}'.""",
                 param="input_tokens" if whole else "input_text",
             )
         if max(token_ids) >= self._vocab_size:  # some tokenizers have added tokens that the model has no embedding for
             raise InvalidRequest(f"{name} holds token {max(token_ids)}, which the model does not know.")
+        while token_ids[-1] == self._trailing_padding and len(token_ids) > 1:
+            token_ids, type_ids = token_ids[:-1], type_ids[:-1]
         if fitting.pad:
             if self._pad_token_id is None or self._pad_token_id >= self._vocab_size:
                 raise InvalidRequest("padding needs a pad token, and this model has none.", param="padding")

@@ -22,7 +22,7 @@ from tercet.v1.model_pb2 import TokenIds
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse
 from tercet_render.pooling.preparer import Preparer
 
-_MAX_PROMPTS = 1024
+_MAX_PROMPTS = 2048
 
 
 def chosen(files: ModelFiles, settings: RenderSettings) -> str:
@@ -81,7 +81,7 @@ class Plugin:
         params = self._processor.merge_pooling_params(plugins.PoolingParams(**asked))
         if params.task not in ("plugin", self._task):
             raise InvalidRequest(f"The plugin asks for {params.task}; the model's task is {self._task}.", param="task")
-        inputs = self._preparer.inputs(pb.Sources(sources=map(_source, prompts)), start.fitting, raw=False)
+        inputs = self._preparer.for_plugin(pb.Sources(sources=map(_source, prompts)), start.fitting)
         work = PoolRequest(inputs=inputs, dimensions=params.dimensions or 0, use_activation=params.use_activation)
         return Begun(request_id, prompts, work)
 

@@ -1,8 +1,10 @@
 """The `PoolingRender` gRPC service."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -33,7 +35,12 @@ class PoolingService(PoolingRenderServicer):
             or request.sources.chat.HasField("template")
         )
         threads = self._slow if slow else self._plain
-        return await self._run("Prepare", context, threads, lambda: self._preparer.prepare(request))
+        over = threading.Event()  # so that a thread does not work on for a caller who has gone
+        try:
+            job = partial(self._preparer.prepare, request, lambda: not over.is_set())
+            return await self._run("Prepare", context, threads, job)
+        finally:
+            over.set()
 
     async def Process(
         self, steps: AsyncIterator[pb.ProcessRequest], context: _Context

@@ -1,8 +1,9 @@
 """Tokenizes texts for pooling, reading no more of a long one than is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from tercet.errors import InvalidRequest
 from tercet.plugins import Tokens
 from tercet.v1.render_pb2 import GetVocabularyResponse
 from tercet.vocabulary import Vocabulary
@@ -12,6 +13,8 @@ from tercet_render.tokenizer import Tokenizer
 
 _MARGIN_TOKENS = 128  # cutting a text changes the tokens near the cut
 _CHARACTERS_PER_TOKEN, _GROWTH = 6, 4
+_GROUP_CHARACTERS = 1 << 16
+_MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN = 1 << 18, 32  # of one text, the greater of these is read at most
 
 
 class Read(NamedTuple):
@@ -49,29 +52,51 @@ def _literal_encoder(tokenizer: Tokenizer) -> tuple[Callable[[str], Encoded], in
 class Texts:
     """No special tokens are added here. It is also the `TextRenderer` that plugins get."""
 
-    def __init__(self, tokenizer: Tokenizer, table: GetVocabularyResponse, *, lowercase: bool, trusting: bool) -> None:
-        self._tokenizer, self._vocabulary, self._lowercase = tokenizer, Vocabulary(table), lowercase
+    def __init__(self, tokenizer: Tokenizer, table: GetVocabularyResponse, *, trusting: bool) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, Vocabulary(table)
         self._encode_literally, unknown_id = _literal_encoder(tokenizer)
         self._control_ids = frozenset() if trusting else self._vocabulary.added_ids - {unknown_id}
         self.prefix, self.suffix = map(tuple, tokenizer.frame(1).gaps)
 
-    def read(self, texts: Sequence[str], needed: int, *, start: bool, raw: bool) -> list[Read]:
-        """Of each text, all the tokens, or well over `needed` from one end. A raw text may hold control tokens.
+    def read(self, texts: Iterable[str], needed: int, *, start: bool, raw: bool, prompt: str = "") -> Iterator[Read]:
+        """Of each text, all the tokens, or well over `needed` from one end. A raw text may hold control tokens, and so
+        may the `prompt` that goes before each.
 
-        No count of characters is enough by itself: WordPiece makes nothing of whitespace, and one token of a long word.
+        Texts are read a group at a time, so that a caller who refuses one does not pay for all the rest.
         """
-        enough = needed + _MARGIN_TOKENS
-        width, pending, reads = enough * _CHARACTERS_PER_TOKEN, list(dict.fromkeys(texts)), {}
+        enough, group, size = needed + _MARGIN_TOKENS, [], 0
+        for text in texts:
+            group.append(text)
+            if (size := size + min(len(text), enough * _CHARACTERS_PER_TOKEN)) >= _GROUP_CHARACTERS:
+                yield from self._read_group(group, enough, start=start, raw=raw, prompt=prompt)
+                group, size = [], 0
+        yield from self._read_group(group, enough, start=start, raw=raw, prompt=prompt)
+
+    def _read_group(self, texts: list[str], enough: int, *, start: bool, raw: bool, prompt: str) -> Iterator[Read]:
+        """No count of characters is enough by itself: WordPiece makes nothing of whitespace, and one token of a long
+        word."""
+        most, width = max(_MAX_CHARACTERS, enough * _MAX_CHARACTERS_PER_TOKEN), enough * _CHARACTERS_PER_TOKEN
+        prompt_ids = self._tokenizer.encode(prompt) if prompt else []
+        pending, reads = list(dict.fromkeys(texts)), {}
         while pending:
             parts = [text[:width] if start else text[-width:] for text in pending]
-            parts = [part.lower() for part in parts] if self._lowercase else parts
-            for text, part, token_ids in zip(pending, parts, self._tokenizer.encode_batch(parts), strict=True):
-                if not (raw or self._control_ids.isdisjoint(token_ids)):
-                    token_ids = self._encode_literally(part).token_ids
+            encoded = self._tokenizer.encode_batch([prompt + part for part in parts])
+            for text, part, token_ids in zip(pending, parts, encoded, strict=True):
+                if not raw and self.num_control(token_ids) > self.num_control(prompt_ids):
+                    token_ids = prompt_ids + self._encode_literally(part).token_ids
                 if (whole := len(text) <= width) or len(token_ids) >= enough:
-                    reads[text] = Read(part, token_ids, whole)
-            width, pending = width * _GROWTH, [text for text in pending if text not in reads]
-        return [reads[text] for text in texts]
+                    reads[text] = Read(prompt + part, token_ids, whole)
+            pending = [text for text in pending if text not in reads and width < most]
+            width = min(width * _GROWTH, most)
+        for text in texts:
+            if text not in reads:
+                message = f"{most} of its {len(text)} characters give hardly any tokens, and no more are read."
+                raise InvalidRequest(f"{message} Shorten it.", param="input_text")
+            yield reads[text]
+
+    def num_control(self, token_ids: list[int]) -> int:
+        """Of the tokens that a caller's text must not give."""
+        return sum(map(self._control_ids.__contains__, token_ids))
 
     def cut(self, read: Read, count: int, *, start: bool) -> Read:
         """The first or last `count` tokens of what was read, as text too."""
@@ -85,7 +110,5 @@ class Texts:
         return Read(text, token_ids, whole=True)
 
     def tokenize(self, text: str) -> Tokens:
-        if self._lowercase:
-            text = text.replace("İ", "I").lower()  # the one letter that would grow, and move the offsets
         encoded = self._tokenizer.encode_with_offsets(text, add_special_tokens=False)
         return Tokens(*(encoded if self._control_ids.isdisjoint(encoded.token_ids) else self._encode_literally(text)))

@@ -56,8 +56,9 @@ class Pooled(PoolingModel):
         if not inputs:
             return []
         spec, spans = self.spec, [span for span, _ in inputs]
+        skipped = np.array([own.num_unpooled for _, own in inputs])
         if spec.modes:
-            x = torch.cat([self._reduce(hidden, spans, mode) for mode in spec.modes], dim=1)
+            x = torch.cat([self._reduce(hidden, spans, skipped, mode) for mode in spec.modes], dim=1)
         else:
             x = torch.cat([hidden[span.start : span.stop] for span in spans]).float()
         for step in self.steps:
@@ -68,33 +69,38 @@ class Pooled(PoolingModel):
         results: list[Tensor] = []
         for (dimensions, wanted), run in groupby(inputs, lambda pair: (pair[1].dimensions, pair[1].use_activation)):
             heights = [1 if spec.modes else len(span) for span, _ in run]
-            rows, x = x[: sum(heights), : dimensions or spec.output_size].contiguous(), x[sum(heights) :]
+            width = dimensions or (None if spec.cuts_last else spec.output_size)
+            rows, x = x[: sum(heights), :width].contiguous(), x[sum(heights) :]
             if spec.use_activation if wanted is None else wanted:
                 rows = ACTIVATIONS[spec.activation](rows)
+            rows = rows[:, : spec.output_size]
             results += rows.unbind() if spec.modes else rows.split(heights)
         return results
 
-    def _reduce(self, hidden: Tensor, spans: list[range], mode: str) -> Tensor:
-        """float32 `[inputs, hidden_size]`"""
+    def _reduce(self, hidden: Tensor, spans: list[range], skipped: np.ndarray, mode: str) -> Tensor:
+        """float32 `[inputs, hidden_size]`. Of each span, the first `skipped` rows are left out."""
 
         def upload(values: np.ndarray) -> Tensor:
             return self.kernels.upload(torch.from_numpy(values))
 
+        starts, stops = np.array([span.start for span in spans]) + skipped, np.array([span.stop for span in spans])
         if mode in ("cls", "lasttoken"):
-            return hidden[upload(np.array([span[0 if mode == "cls" else -1] for span in spans]))].float()
-        starts, lengths = np.array([span.start for span in spans]), np.array([len(span) for span in spans])
+            return hidden[upload(starts if mode == "cls" else stops - 1)].float()
+        lengths = stops - starts
         offsets = lengths.cumsum() - lengths
         places = np.arange(lengths.sum()) - offsets.repeat(lengths)
+        weights = places + skipped.repeat(lengths) + 1  # a token's position in its input
         pooled = functional.embedding_bag(
             upload(starts.repeat(lengths) + places),
             hidden.float().contiguous(),
             upload(offsets),
             mode="max" if mode == "max" else "sum",
-            per_sample_weights=upload((places + 1).astype(np.float32)) if mode == "weightedmean" else None,
+            per_sample_weights=upload(weights.astype(np.float32)) if mode == "weightedmean" else None,
         )
         if mode == "max":
             return pooled
-        divisors = {"mean": lengths, "mean_sqrt_len_tokens": lengths**0.5, "weightedmean": lengths * (lengths + 1) / 2}
+        total_weight = lengths * (2 * skipped + lengths + 1) / 2
+        divisors = {"mean": lengths, "mean_sqrt_len_tokens": lengths**0.5, "weightedmean": total_weight}
         return pooled / upload(divisors[mode].astype(np.float32))[:, None]
 
 

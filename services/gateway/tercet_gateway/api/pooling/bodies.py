@@ -1,27 +1,44 @@
 """The request bodies, with the rules that need no model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import AfterValidator, Discriminator, Tag, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Tag,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 from typing_extensions import TypedDict
 
 from tercet.errors import InvalidRequest, quoted
+from tercet.prompts import naming
 from tercet_gateway.api.chat_messages import Message, Messages
 from tercet_gateway.fields import RequestFields
 from tercet_gateway.schema import ANY_LENGTH, INT32, TokenIds, at_most, within
 
-MAX_INPUTS = 1024
+MAX_INPUTS = 2048
+_RETIRED = ("normalize", "softmax", "activation")
 
 
-def _few(items: list[Any], info: ValidationInfo) -> list[Any]:
+def _check_each(items: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    """Counts the items before it reads them, and says which one breaks a rule."""
     if len(items) > MAX_INPUTS:
         message = f"{info.field_name} holds {len(items)} items; the most is {MAX_INPUTS}."
         raise InvalidRequest(message, param=info.field_name)
-    return items
+    try:
+        return validate(items)
+    except InvalidRequest:
+        for index, item in enumerate(items):
+            with naming(f"{info.field_name} {index}"):
+                validate([item])
+        raise
 
 
-_FEW = AfterValidator(_few)
+_FEW = WrapValidator(_check_each)
 
 
 def _only_text(parts: Iterable[Mapping[str, Any]], field: str | None) -> None:
@@ -70,10 +87,27 @@ Given = str | list[int] | list[Message]
 class CommonFields(RequestFields):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, within(-1, param=True)] | None = None
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
     padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
     use_activation: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    instruction: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_retired(cls, body: Any) -> Any:
+        for name in _RETIRED if isinstance(body, dict) else ():
+            if body.get(name) is not None:
+                raise InvalidRequest(f"{name} is retired; set use_activation instead.", param=name)
+        return body
+
+    def variables(self) -> dict[str, Any]:
+        """For a template."""
+        if not self.instruction or self.chat_template_kwargs.get("instruction") is not None:
+            return self.chat_template_kwargs
+        return self.chat_template_kwargs | {"instruction": self.instruction}
 
     @model_validator(mode="after")
     def _check_truncation(self) -> Self:
@@ -87,6 +121,7 @@ class InputFields(CommonFields):
 
     input: Annotated[_Plain, _shapes("a string, a list of strings, a list of ids or a list of id lists")] | None = None
     messages: _Conversation | None = None
+    input_type: str = ""
     add_generation_prompt: bool = False
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -94,8 +129,6 @@ class InputFields(CommonFields):
     @model_validator(mode="before")
     @classmethod
     def _check_first(cls, body: Any) -> Any:
-        if isinstance(body, dict) and body.get("normalize") is not None:
-            raise InvalidRequest("normalize is retired; set use_activation instead.", param="normalize")
         if isinstance(body, dict) and body.get("messages") == []:
             raise InvalidRequest("messages is empty.")
         return body
@@ -112,7 +145,6 @@ class InputFields(CommonFields):
 
 
 class VectorFields(InputFields):
-    dimensions: int | None = None
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
     embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
     endianness: Literal["native", "big", "little"] = "native"
@@ -132,6 +164,16 @@ class _Content(TypedDict):
     content: Annotated[list[dict[str, Any]], at_most(1024)]
 
 
+class _Document(TypedDict):
+    """As Cohere and Jina take one. Its other members are not ranked."""
+
+    text: str
+
+
+def _passage_kind(value: Any) -> str:
+    return "<text>" if not isinstance(value, dict) else "<parts>" if "content" in value else "<object>"
+
+
 def _as_text(given: _Content, info: ValidationInfo) -> str:
     _only_text(given["content"], info.field_name)
     return "\n".join(part["text"] for part in given["content"])
@@ -139,8 +181,10 @@ def _as_text(given: _Content, info: ValidationInfo) -> str:
 
 # Each is a string once it is validated.
 _Passage = Annotated[
-    Annotated[str, Tag("<text>")] | Annotated[_Content, AfterValidator(_as_text), Tag("<parts>")],
-    Discriminator(lambda value: "<parts>" if isinstance(value, dict) else "<text>"),
+    Annotated[str, Tag("<text>")]
+    | Annotated[_Content, AfterValidator(_as_text), Tag("<parts>")]
+    | Annotated[_Document, AfterValidator(lambda given: given["text"]), Tag("<object>")],
+    Discriminator(_passage_kind),
 ]
 _Side = Annotated[
     Annotated[_Passage, Tag("<one>")] | Annotated[list[_Passage], ANY_LENGTH, _FEW, Tag("<many>")],
@@ -149,20 +193,23 @@ _Side = Annotated[
 _SIDE_NAMES = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))
 
 
+class Pairs(NamedTuple):
+    query_field: str
+    document_field: str
+    texts: list[tuple[str, str]]
+
+
 class ScoringFields(CommonFields):
     max_tokens_per_query: Annotated[int, within(0, INT32[1], param=True)] = 0
     max_tokens_per_doc: Annotated[int, within(0, INT32[1], param=True)] = 0
-    instruction: str | None = None
 
     def variables(self) -> dict[str, Any]:
         if "chat_template" in self.chat_template_kwargs:
             message = "chat_template_kwargs cannot set chat_template; a scoring template comes from --chat-template."
             raise InvalidRequest(message, param="chat_template_kwargs")
-        if self.instruction is None or self.chat_template_kwargs.get("instruction") is not None:
-            return self.chat_template_kwargs
-        return self.chat_template_kwargs | {"instruction": self.instruction}
+        return super().variables()
 
-    def _paired(self, *names: str) -> list[tuple[str, str]]:
+    def _paired(self, *names: str) -> Pairs:
         sides: list[list[str]] = []
         for name in names:
             if not (side := getattr(self, name)):
@@ -174,7 +221,7 @@ class ScoringFields(CommonFields):
                 f"{names[0]} has {len(queries)} items and {names[1]} has {len(documents)}; "
                 "they must pair 1:1, 1:N or N:N."
             )
-        return list(zip(queries * (len(documents) // len(queries)), documents, strict=True))
+        return Pairs(names[0], names[1], list(zip(queries * (len(documents) // len(queries)), documents, strict=True)))
 
 
 class ScoreBody(ScoringFields):
@@ -186,7 +233,7 @@ class ScoreBody(ScoringFields):
     data_1: _Side | None = None
     data_2: _Side | None = None
 
-    def pairs(self) -> list[tuple[str, str]]:
+    def pairs(self) -> Pairs:
         given = self.model_fields_set & {name for names in _SIDE_NAMES for name in names}
         for names in _SIDE_NAMES:
             if given == set(names):
@@ -199,6 +246,11 @@ class RerankBody(ScoringFields):
     documents: _Side
     top_n: Annotated[int, within(0, param=True)] = 0
     return_documents: bool = True
+    rank_fields: Annotated[list[str], at_most(64)] = []
 
-    def pairs(self) -> list[tuple[str, str]]:
+    def pairs(self) -> Pairs:
+        if self.rank_fields not in ([], ["text"]):
+            raise InvalidRequest("rank_fields is not supported; only a document's text is ranked.", param="rank_fields")
+        if self.documents == []:
+            return Pairs("query", "documents", [])
         return self._paired("query", "documents")

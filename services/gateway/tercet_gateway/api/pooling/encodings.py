@@ -87,7 +87,8 @@ def vectors_response(
 
     if fields.encoding_format in ("bytes", "bytes_only"):
         pieces = (binary(part) for output in outputs for part in _parts(output.ravel(), _PIECE_VALUES))
-        return _response(pieces, outputs, "application/octet-stream", headers)
+        version = {"x-system-fingerprint": envelope["system_fingerprint"]}
+        return _response(pieces, outputs, "application/octet-stream", headers | version)
     write = as_base64 if fields.encoding_format == "base64" else _as_floats
     return _response(_list(envelope, outputs, lambda _: {"object": kind}, key, write), outputs, "application/json", {})
 

@@ -13,6 +13,8 @@ from tercet_gateway.api.pooling.bodies import PoolingBody
 from tercet_gateway.api.pooling.job import RENDER_TIMEOUT_S, Job
 from tercet_gateway.fleet.render_link import RenderLink
 
+_INPUT_FIELDS = ("instruction", "prompt_name", "input_type", "chat_template", "chat_template_kwargs")
+
 
 async def process(job: Job, body: PoolingBody) -> bytes:
     """The reply's `data`, as JSON."""
@@ -20,6 +22,10 @@ async def process(job: Job, body: PoolingBody) -> bytes:
         raise InvalidRequest(f"{job.model.name} has no IO processor plugin (--io-processor-plugin).", param="task")
     if body.data is None or body.input is not None or body.messages is not None:
         raise InvalidRequest("The task plugin takes data, and neither input nor messages.", param="data")
+    if unused := [name for name in _INPUT_FIELDS if getattr(body, name)]:
+        raise InvalidRequest(
+            f"{unused[0]} would not reach the model, since the plugin makes its inputs.", param=unused[0]
+        )
     start = pb.ProcessStart(
         data_json=orjson.dumps(body.data),
         fitting=job.fitting(),

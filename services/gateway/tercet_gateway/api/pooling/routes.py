@@ -1,7 +1,5 @@
 """`/v1/embeddings`, `/pooling`, `/classify`, `/score`, `/rerank` and their aliases"""
 
-from functools import partial
-
 import orjson
 from fastapi import APIRouter, Request, Response
 
@@ -20,7 +18,6 @@ from tercet_gateway.api.pooling.job import Job, count_tokens
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.web.body import JsonRoute
 from tercet_gateway.web.errors import json_response
-from tercet_gateway.web.reply import Attended
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -32,19 +29,19 @@ _TASK_NAMES = {
 }
 
 
-async def _vectors(job: Job, body: VectorFields, *, kind: str, key: str) -> Response:
+async def _vectors(job: Job, body: VectorFields, *, kind: str, key: str, check_ids: bool = False) -> Response:
     dimensions = job.dimensions(body.dimensions)
-    inputs = await job.prepare_inputs(body)
-    envelope = job.envelope(count_tokens(inputs))
-    header = encodings.metadata_header(envelope, [job.shape(given, dimensions) for given in inputs], body)
+    inputs = await job.prepare_inputs(body, check_ids=check_ids)
+    tokens = count_tokens(inputs)
+    header = encodings.metadata_header(job.envelope(tokens), [job.shape(given, dimensions) for given in inputs], body)
     outputs = await job.pool(inputs, body.use_activation, dimensions)
-    return encodings.vectors_response(envelope, outputs, body, header, kind=kind, key=key)
+    return encodings.vectors_response(job.envelope(tokens), outputs, body, header, kind=kind, key=key)
 
 
 @router.post("/v1/embeddings")
 async def embeddings(body: EmbeddingsBody, http: Request) -> Response:
     job = Job(http, "embd-", body, Pipeline.of(http).fleet.model(body.model, (TASK_EMBED, TASK_TOKEN_EMBED)))
-    return Attended(partial(_vectors, job, body, kind="embedding", key="embedding"))
+    return await _vectors(job, body, kind="embedding", key="embedding", check_ids=True)
 
 
 @router.post("/v2/embed", include_in_schema=False)
@@ -64,38 +61,27 @@ async def pooling(body: PoolingBody, http: Request) -> Response:
         fault = "is retired" if body.task in ("score", "encode") else "is not served"
         raise InvalidRequest(f"task {quoted(body.task)} {fault}; the task of {job.model.name} is {own}.", param="task")
     if body.data is None and body.task != "plugin":
-        return Attended(partial(_vectors, job, body, kind="pooling", key="data"))
-
-    async def work() -> Response:
-        data = orjson.Fragment(await plugin.process(job, body))
-        return json_response({"request_id": job.id, "created_at": job.created, "data": data})
-
-    return Attended(work)
+        return await _vectors(job, body, kind="pooling", key="data")
+    data = orjson.Fragment(await plugin.process(job, body))
+    head = {"request_id": job.id, "created_at": job.created, "system_fingerprint": job.pipeline.fingerprint}
+    return json_response(head | {"data": data})
 
 
 @router.post("/classify")
 async def classify(body: InputFields, http: Request) -> Response:
     job = Job(http, "classify-", body, Pipeline.of(http).fleet.model(body.model, (TASK_CLASSIFY,)))
-
-    async def work() -> Response:
-        inputs = await job.prepare_inputs(body)
-        outputs = await job.pool(inputs, body.use_activation)
-        return encodings.classes_response(job.envelope(count_tokens(inputs)), outputs, job.card.pooling.labels)
-
-    return Attended(work)
+    dimensions, inputs = job.dimensions(body.dimensions), await job.prepare_inputs(body)
+    outputs = await job.pool(inputs, body.use_activation, dimensions)
+    return encodings.classes_response(job.envelope(count_tokens(inputs)), outputs, job.card.pooling.labels)
 
 
 @router.post("/score")
 @router.post("/v1/score")
 async def score(body: ScoreBody, http: Request) -> Response:
     job = Job(http, "score-", body, scoring.scoring_model(Pipeline.of(http).fleet, body.model))
-
-    async def work() -> Response:
-        scores, tokens = await scoring.score(job, body, body.pairs())
-        items = [{"index": index, "object": "score", "score": value} for index, value in enumerate(scores)]
-        return json_response(job.envelope(tokens) | {"data": items})
-
-    return Attended(work)
+    scores, tokens = await scoring.score(job, body, body.pairs())
+    items = [{"index": index, "object": "score", "score": value} for index, value in enumerate(scores)]
+    return json_response(job.envelope(tokens) | {"data": items})
 
 
 @router.post("/rerank")
@@ -103,16 +89,13 @@ async def score(body: ScoreBody, http: Request) -> Response:
 @router.post("/v2/rerank")
 async def rerank(body: RerankBody, http: Request) -> Response:
     job = Job(http, "score-", body, scoring.scoring_model(Pipeline.of(http).fleet, body.model))
-
-    async def work() -> Response:
-        scores, tokens = await scoring.score(job, body, pairs := body.pairs())
-        ranked = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-        results = [
-            {"index": index, "relevance_score": scores[index]}
-            | ({"document": {"text": pairs[index][1]}} if body.return_documents else {})
-            for index in ranked
-        ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return json_response({"id": job.id, "model": job.model.name, "usage": usage, "results": results})
-
-    return Attended(work)
+    scores, tokens = await scoring.score(job, body, pairs := body.pairs())
+    ranked = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+    results = [
+        {"index": index, "relevance_score": scores[index]}
+        | ({"document": {"text": pairs.texts[index][1]}} if body.return_documents else {})
+        for index in ranked
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    head = {"id": job.id, "model": job.model.name, "system_fingerprint": job.pipeline.fingerprint}
+    return json_response(head | {"usage": usage, "results": results})

@@ -1,15 +1,16 @@
-"""Scores pairs of a query and a document: by a cross-encoder, by cosine, or by MaxSim."""
+"""Scores pairs of a query and a document: by a cross-encoder, by the similarity of two vectors, or by MaxSim."""
 
 import asyncio
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import orjson
 
-from tercet.errors import Unsupported
+from tercet.errors import InvalidRequest, Unsupported
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TASK_CLASSIFY, TASK_EMBED, TASK_TOKEN_EMBED, ModelCard
-from tercet_gateway.api.pooling.bodies import ScoringFields
+from tercet_gateway.api.pooling.bodies import Pairs, ScoringFields
 from tercet_gateway.api.pooling.job import Job, Output, count_tokens
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model
@@ -35,27 +36,32 @@ def scoring_model(fleet: Fleet, requested: str | None) -> Model:
     return model
 
 
-async def score(job: Job, fields: ScoringFields, pairs: list[tuple[str, str]]) -> Scored:
-    places: dict[tuple[str, int], int] = {}  # of each distinct passage
-
-    def place(text: str, max_tokens: int) -> int:
-        return places.setdefault((text, max_tokens), len(places))
-
-    placed = [
-        (place(query, fields.max_tokens_per_query), place(document, fields.max_tokens_per_doc))
-        for query, document in pairs
-    ]
-    is_cross_encoder = job.card.task == TASK_CLASSIFY
-    scoring = pb.Scoring(
-        passages=[pb.Passage(text=text, max_tokens=max_tokens) for text, max_tokens in places],
-        pairs=[pb.Pair(query=query, document=document) for query, document in placed if is_cross_encoder],
-        variables_json=orjson.dumps(fields.variables()),
-    )
-    inputs = await job.prepare(pb.PrepareRequest(fitting=job.fitting(), scoring=scoring))
-    outputs = await job.pool(inputs, fields.use_activation)
+async def score(job: Job, fields: ScoringFields, pairs: Pairs) -> Scored:
+    fitting, dimensions = job.fitting(), job.dimensions(fields.dimensions)
+    if not pairs.texts:
+        return Scored([], 0)
+    scoring, sides = pb.Scoring(variables_json=orjson.dumps(fields.variables())), []
+    for texts, field, input_type, limit in (
+        ([query for query, _ in pairs.texts], pairs.query_field, "query", "max_tokens_per_query"),
+        ([document for _, document in pairs.texts], pairs.document_field, "document", "max_tokens_per_doc"),
+    ):
+        if (max_tokens := getattr(fields, limit)) > fitting.context_len and not fitting.keep_start:
+            message = f"With truncation on the left, {limit} is at most the context of {fitting.context_len} tokens."
+            raise InvalidRequest(message, param=limit)
+        places: dict[str, int] = {}  # of each distinct text
+        for index, text in enumerate(texts):
+            if text not in places:
+                places[text] = len(scoring.passages)
+                scoring.passages.add(text=text, max_tokens=max_tokens, input_type=input_type, name=f"{field} {index}")
+        sides.append([places[text] for text in texts])
+    placed = list(zip(*sides, strict=True))
+    if is_cross_encoder := job.card.task == TASK_CLASSIFY:
+        scoring.pairs.extend(pb.Pair(query=query, document=document) for query, document in placed)
+    inputs = await job.prepare(pb.PrepareRequest(fitting=fitting, scoring=scoring))
+    outputs = await job.pool(inputs, fields.use_activation, dimensions)
     if is_cross_encoder:
         return Scored([float(output[0]) for output in outputs], count_tokens(inputs))
-    compare = _cosine if job.card.task == TASK_EMBED else _max_sim
+    compare = _SIMILARITIES.get(job.card.pooling.similarity, _cosine) if job.card.task == TASK_EMBED else _max_sim
     scores = await asyncio.to_thread(lambda: [compare(outputs[query], outputs[document]) for query, document in placed])
     return Scored(scores, count_tokens([inputs[index] for pair in placed for index in pair]))
 
@@ -63,6 +69,14 @@ async def score(job: Job, fields: ScoringFields, pairs: list[tuple[str, str]]) -
 def _cosine(query: Output, document: Output) -> float:
     a, b = query.astype(np.float64), document.astype(np.float64)
     return float(a @ b / lengths) if (lengths := np.linalg.norm(a) * np.linalg.norm(b)) else 0.0
+
+
+_SIMILARITIES: dict[str, Callable[[Output, Output], float]] = {
+    "dot": lambda query, document: float(query.astype(np.float64) @ document),
+    "euclidean": lambda query, document: -float(np.linalg.norm(query.astype(np.float64) - document)),
+    "manhattan": lambda query, document: -float(np.abs(query.astype(np.float64) - document).sum()),
+}
+"""Besides the cosine. Distances are negated, so that the best score is the highest."""
 
 
 def _max_sim(query: Output, document: Output, rows: int = 256) -> float:
