@@ -62,4 +62,8 @@ def _pooling_card(spec: PoolingSpec) -> PoolingCard:
         labels=spec.labels,
         matryoshka=spec.matryoshka,
         matryoshka_dimensions=spec.matryoshka_dimensions,
+        truncate_prompt_tokens=spec.truncate_prompt_tokens,
+        truncation_side=spec.truncation_side,
+        similarity=spec.similarity,
+        prompts_fingerprint=spec.prompts_fingerprint,
     )
