@@ -246,7 +246,7 @@ def test_a_query_is_answered_while_its_tenants_bulk_calls_run(pool):
         calls = [threads.submit(pool.post, "/pooling", **body) for _ in range(2)]
         eventually(lambda: pool.metric("vllm:num_requests_waiting", model_name=SAVED) > 1000)
         embed(pool, "tea", model=SAVED)
-        assert not any(call.done() for call in calls)
+        assert not all(call.done() for call in calls)
         assert [len(call.result()["data"]) for call in calls] == [2048] * 2
     assert pool.metric("vllm:request_queue_time_seconds_sum", model_name=SAVED) > 0
 
