@@ -1,7 +1,6 @@
 """A headless browser, and a tab that notes whatever a page should never do."""
 
 import contextlib
-import os
 import shutil
 
 from playwright.sync_api import expect, sync_playwright
@@ -9,23 +8,23 @@ from playwright.sync_api import expect, sync_playwright
 _TIMEOUT_MS = 60_000  # guards against a hang, and is no measure of speed
 _QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
 
+expect.set_options(timeout=_TIMEOUT_MS)
+
 
 @contextlib.contextmanager
-def launched():
-    """Chromium, or the Firefox that TEST_FIREFOX names.
+def chromium():
+    """Leave this before an asyncio test runs: until then, Playwright's event loop occupies the thread."""
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    assert path, "Chromium is not on PATH; scripts/install-tools unpacks one."
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=_QUIET) as browser:
+        yield browser
 
-    Leave this before an asyncio test runs: until then, Playwright's event loop occupies the thread.
-    """
-    expect.set_options(timeout=_TIMEOUT_MS)
-    with sync_playwright() as playwright:
-        if path := os.environ.get("TEST_FIREFOX"):
-            browser = playwright.firefox.launch(executable_path=path, channel="moz-firefox")  # over WebDriver BiDi
-        else:
-            path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-            assert path, "Chromium is not on PATH; scripts/install-tools unpacks one."
-            browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
-        with browser:
-            yield browser
+
+@contextlib.contextmanager
+def firefox(path):
+    """An ordinary Firefox, driven over WebDriver BiDi."""
+    with sync_playwright() as driver, driver.firefox.launch(executable_path=path, channel="moz-firefox") as browser:
+        yield browser
 
 
 @contextlib.contextmanager

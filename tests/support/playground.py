@@ -14,6 +14,8 @@ ODD_NAME = "<img/src=x/onerror=alert(1)>" + "W" * 60
 DESKTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
 LABELS = {"temperature": "Temperature", "top_p": "Top p", "max_tokens": "Max tokens", "seed": "Seed"}
+_CLICK_AGAIN = """(point) => document.elementFromPoint(...point)
+    .dispatchEvent(new MouseEvent("click", {bubbles: true, cancelable: true, detail: 2}))"""
 _NOTE_BODIES = """() => {
     const real = fetch;
     window.bodies = [];
@@ -78,11 +80,14 @@ def amend_chats(page, **fields):
 
 
 def double_click(target):
-    """Press by press, since Firefox's driver makes two single clicks of `dblclick`."""
-    target.hover()
-    for count in (1, 2):
-        target.page.mouse.down(click_count=count)
-        target.page.mouse.up(click_count=count)
+    if target.page.context.browser.browser_type.name == "chromium":
+        target.dblclick()
+        return
+    # Firefox's driver counts every click as a first one, so the second is made in the page.
+    target.scroll_into_view_if_needed()
+    box = target.bounding_box()
+    target.click()
+    target.page.evaluate(_CLICK_AGAIN, [box["x"] + box["width"] / 2, box["y"] + box["height"] / 2])
 
 
 def give_key(page, key):

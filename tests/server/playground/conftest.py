@@ -1,8 +1,9 @@
 import contextlib
+import os
 
 import pytest
 
-from tests.support.browser import launched, tab
+from tests.support.browser import chromium, firefox, tab
 from tests.support.playground import (
     DESKTOP,
     ODD_NAME,
@@ -29,8 +30,8 @@ def front(tmp_path_factory, render, quick_worker):
 
 @pytest.fixture(scope="package")
 def browser():
-    with launched() as running:
-        yield running
+    with firefox(path) if (path := os.environ.get("TEST_FIREFOX")) else chromium() as launched:
+        yield launched
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_markup_stays_text_and_nothing_overflows_a_phone(new_tab, front):
 def test_the_browser_would_refuse_to_make_markup_of_any_string(browser, front):
     with contextlib.closing(browser.new_page()) as page:
         page.goto(front.url)
-        with pytest.raises(Error, match="TrustedHTML"):
+        with pytest.raises(Error, match=r"TrustedHTML|Sink type mismatch"):
             page.evaluate("document.body.innerHTML = '<b>'")
 
 
