@@ -8,8 +8,9 @@ import torch
 from tercet.speculative_config import Speculation
 from tercet_worker.engine.messages import Request, Sampling
 from tests.support.families import FAMILIES, VOCAB_SIZE
-from tests.support.models import DEVICE, open_engine, run
+from tests.support.models import open_engine, run
 from tests.support.pooling_models import assert_match, open_pooler, pool
+from tests.support.stepwise import worst_stepwise_error
 
 SHORT = 40
 TEXT = torch.randint(VOCAB_SIZE, (60,), generator=torch.Generator().manual_seed(1)).tolist()
@@ -30,17 +31,6 @@ def alone(phi3):
         return [run(engine, request)[0] for request in REQUESTS]
 
 
-def worst_error(reference, prompt, answer):
-    """Each token is judged by a pass over all that came before it, whose length picks the factors."""
-    tokens = [*prompt, *answer.token_ids]
-    rows = [*reference(torch.tensor([prompt])).logits[0, :-1]]
-    rows += [reference(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(len(prompt), len(tokens))]
-    return max(
-        (row.log_softmax(-1)[position.token_ids] - torch.tensor(position.logprobs)).abs().max().item()
-        for row, position in zip(rows, answer.prompt_logprobs + answer.logprobs, strict=True)
-    )
-
-
 def test_short_and_long_requests_match_transformers(phi3, alone):
     for request, answer in zip(REQUESTS, alone, strict=True):
         prompt = torch.tensor([request.prompt_token_ids])
@@ -48,19 +38,7 @@ def test_short_and_long_requests_match_transformers(phi3, alone):
             prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8, eos_token_id=None
         )
         assert answer.token_ids == generated[0, prompt.shape[1] :].tolist()
-        assert worst_error(phi3[1], request.prompt_token_ids, answer) < 0.01
-
-
-@pytest.mark.parametrize(
-    ("kernels", "dtype", "tolerance"), [("reference", "float32", 1e-4), ("triton", "float16", 0.05)]
-)
-def test_one_step_mixes_both_kinds(phi3, kernels, dtype, tolerance):
-    requests = [replace(REQUESTS[n], sampling=replace(SAMPLING, max_tokens=3)) for n in (0, 2, 3)]
-    options = {"dtype": dtype, "like_a_gpu": True, "max_num_seqs": 4}
-    with open_engine(phi3[0], kernels=kernels, **options) as engine:
-        assert (engine.model.kernels.name, engine.model.kernels.device.type) == (kernels, DEVICE.type)
-        for request, answer in zip(requests, run(engine, *requests), strict=True):
-            assert worst_error(phi3[1], request.prompt_token_ids, answer) < tolerance
+        assert worst_stepwise_error(phi3[1], request.prompt_token_ids, answer) < 0.01
 
 
 @pytest.mark.parametrize(

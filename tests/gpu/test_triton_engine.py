@@ -18,6 +18,7 @@ from tercet_worker.options import EngineOptions
 from tests.support.families import FAMILIES
 from tests.support.models import DEVICE, needs_gpu, open_engine, run, save_tiny_llama, worst_error
 from tests.support.other_decoders import save_tiny
+from tests.support.stepwise import worst_stepwise_error
 
 SHAPE = {
     "hidden_size": 128,
@@ -92,6 +93,18 @@ def test_families_match_transformers_with_graphs_and_overlap(tmp_path, family):
         assert engine.model.kernels.name == "triton"
         answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
     assert max(worst_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.05
+
+
+def test_one_step_mixes_short_and_long_rotary_factors(tmp_path):
+    reference = FAMILIES["phi3"](tmp_path, original_max_position_embeddings=20)
+    prompts, sampling = (
+        [list(range(3, 3 + length)) for length in (15, 20, 21)],
+        Sampling(3, logprobs=3, prompt_logprobs=0),
+    )
+    with open_engine(tmp_path, kernels="triton", dtype="float16", like_a_gpu=True, max_num_seqs=4) as engine:
+        assert engine.model.kernels.name == "triton"
+        answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
+    assert max(worst_stepwise_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.05
 
 
 @needs_gpu

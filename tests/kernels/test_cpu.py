@@ -164,9 +164,9 @@ def test_the_cache_saturates_rather_than_overflow():
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if name != target.NAME])
-def test_another_instruction_set_passes_these_tests_too(name, cache):
-    # Unoptimized code is several times quicker to compile. Numba's cache cannot tell it from the real thing.
-    environment = os.environ | {"NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(cache.mkdir("unoptimized-kernels"))}
+def test_another_instruction_set_passes_these_tests_too(name):
+    # Unoptimized code is several times quicker to compile.
+    environment = os.environ | {"NUMBA_OPT": "0"}
     if name == "avx2" and target.NAME == "avx512":  # this host can run the very instructions
         environment |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": TARGETS[name][1]}
     # Only matrices depend on the weights' format, and the threads' protocol does not depend on the width.

@@ -56,6 +56,7 @@ def _for_gpu(options: EngineOptions, device: torch.device, dtype: torch.dtype, s
             flag = "--deterministic" if options.deterministic else "--kernels triton"
             raise StartupError(f"{flag} needs the triton kernels in 16 bits; set --dtype auto and --kernels auto.")
         return ReferenceKernels(device, dtype)
+    problem: str | None
     if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
         problem = (
             f"need compute capability {_OLDEST_GPU[0]}.{_OLDEST_GPU[1]} or more (an A100, A10 or L4, or newer), "
