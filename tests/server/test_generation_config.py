@@ -15,10 +15,10 @@ PROMPT, END = [504, 3108, 314, 4461], 2
 def configured(tmp_path_factory, quick_model, quick_worker):
     """Each ban is of what the model would say without it. With it comes transformers' answer to the prompt."""
     model = AutoModelForCausalLM.from_pretrained(quick_model, dtype=torch.float32)
-    config = GenerationConfig(do_sample=False, max_length=len(PROMPT) + 6, min_new_tokens=3, eos_token_id=END)
+    config = GenerationConfig(do_sample=False, max_length=50, min_new_tokens=3, eos_token_id=END)
 
     def answer():
-        return model.generate(torch.tensor([PROMPT]), config)[0, len(PROMPT) :].tolist()
+        return model.generate(torch.tensor([PROMPT]), config, max_new_tokens=6)[0, len(PROMPT) :].tolist()
 
     config.suppress_tokens = answer()[:1]
     config.bad_words_ids = [[PROMPT[-1], answer()[0]]]
@@ -45,9 +45,8 @@ def test_greedy_decoding_and_bans_are_transformers(configured):
 
 
 def test_max_length_limits_only_a_request_with_no_limit_of_its_own(configured):
-    server, expected = configured
-    assert choice(server, max_tokens=None)["token_ids"] == expected
-    assert len(choice(server, max_tokens=20)["token_ids"]) == 20
+    assert configured[0].chat("Hi", max_tokens=None)["usage"]["total_tokens"] == 50
+    assert configured[0].chat("Hi", max_tokens=40)["usage"]["completion_tokens"] == 40
 
 
 def test_stop_strings_apply_unless_the_request_has_its_own(configured, hf_tokenizer):

@@ -150,13 +150,14 @@ def test_a_monstrous_grammar_harms_nobody(server, kind):
 
 
 @pytest.mark.parametrize(
-    "grammar", ['start: "a" x\nx: x "b"', "start: x+\nx: /[a-z ]/ | x x"], ids=["dead end", "too costly"]
+    ("grammar", "cause"),
+    [('start: "a" x\nx: x "b"', "dead end"), ('start: /[0-9]{100}/ x\nx: /[a-z ]/ | x x x', "too many alternatives")],
+    ids=["dead end", "too costly"],
 )
-def test_a_grammar_that_fails_late_is_the_callers_fault(server, grammar):
-    response = server.http.post(
-        "/v1/completions", json={"prompt": "Hi", "max_tokens": 60, "min_tokens": 60, "guided_grammar": grammar}
-    )
-    assert (response.status_code, "constraints" in response.text) == (400, True)
+def test_a_grammar_that_fails_late_is_the_callers_fault(quick_server, grammar, cause):
+    body = {"prompt": "Hi", "max_tokens": 500, "min_tokens": 500, "seed": 1, "guided_grammar": grammar}
+    response = quick_server.http.post("/v1/completions", json=body)
+    assert (response.status_code, cause in response.text) == (400, True), response.text
 
 
 def flags(count, prefix="flag"):

@@ -45,21 +45,24 @@ def _write(calls: list[_Call], style: Style) -> str:
     return _json([{"name": name, "parameters": arguments} for name, arguments in calls])
 
 
-def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *, has_system: bool) -> list[Message]:
-    """Add the tools to the system text, or to the first message if the template shows none."""
+def _description(tools: list[dict[str, Any]], style: Style) -> str:
     functions = [tool.get("function", tool) for tool in tools]
+    if style.choice == TOOL_CHOICE_NONE:  # a small model would repeat an instruction rather than follow it
+        return "\n".join(["For reference, these functions exist:", *map(_json, functions)])
     example = _write([("function_name", {"argument_name": "value"})], style)
     if style.choice == TOOL_CHOICE_NAMED:
         functions = [function for function in functions if function.get("name") == style.tool_name]
         rule = f"Call {style.tool_name} now: reply only with its arguments, as a JSON object."
     elif style.choice == TOOL_CHOICE_REQUIRED:
         rule = f"Call one or more of them now: reply only with a JSON array of this form:\n{example}"
-    elif style.choice == TOOL_CHOICE_NONE:
-        rule = "Call none of them now: answer in plain text."
     else:
         rule = f"To call a function, reply in this form:\n{example}\nIf none is needed, answer in plain text."
-    text = "\n".join(["You can call these functions:", *map(_json, functions), "", rule])
+    return "\n".join(["You can call these functions:", *map(_json, functions), "", rule])
 
+
+def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *, has_system: bool) -> list[Message]:
+    """Add the tools to the system text, or to the first message if the template shows none."""
+    text = _description(tools, style)
     first, *rest = turns
     if first["role"] in ("system", "developer") and has_system:
         parts = list(first["content"])  # of which Gemma's template shows only the first
