@@ -83,6 +83,8 @@ def _read(folder: Path, listed: list[Any]) -> Modules:
     whole = _optional(folder / "config_sentence_transformers.json")
     if (model_type := whole.get("model_type", "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
         raise StartupError(f"sentence-transformers' {model_type} models are not supported; choose another model.")
+    if (size := whole.get("truncate_dim")) is not None and not (type(size) is int and size > 0):
+        raise StartupError(f"The model's truncate_dim is {size!r}; make it a positive integer, or remove it.")
     transformer, cross_encoder = sentence_inputs.read_transformer(folder), model_type == "CrossEncoder"
 
     modes: tuple[str, ...] = ()
@@ -117,7 +119,7 @@ def _read(folder: Path, listed: list[Any]) -> Modules:
         score_tokens,
         cross_encoder=cross_encoder,
         activation=whole.get("activation_fn"),
-        dimensions=whole.get("truncate_dim"),
+        dimensions=size,
         pools_prompt=bool(pools_prompt),
         similarity=name if (name := whole.get("similarity_fn_name")) in _SIMILARITIES else "cosine",
         inputs=sentence_inputs.read(folder, transformer, whole),

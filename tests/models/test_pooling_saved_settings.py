@@ -222,6 +222,7 @@ def test_what_is_not_followed_is_refused_by_name(base, tmp_path, modules, cause)
         ("sentence_bert_config.json", {"tokenizer_name_or_path": "other"}, "tokenizer_name_or_path"),
         ("sentence_bert_config.json", {"processing_kwargs": {"chat_template": {"restore_suffix": False}}}, "restore"),
         ("config_sentence_transformers.json", {"default_prompt_name": "absent"}, "'absent'"),
+        ("config_sentence_transformers.json", {"truncate_dim": "16"}, "truncate_dim"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
         ("config_sentence_transformers.json", {"prompts": {"query": "</s>"}}, "--trust-control-tokens"),
     ],

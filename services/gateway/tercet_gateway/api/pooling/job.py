@@ -126,7 +126,7 @@ def _packed(inputs: list[Given]) -> pb.Sources:
             token_ids = batch.sources.add().tokens.token_ids
             try:
                 for start in range(0, len(given), _IDS_AT_ONCE):  # protobuf holds the interpreter lock
-                    token_ids.extend(cast(list[int], given[start : start + _IDS_AT_ONCE]))
+                    token_ids.extend(given[start : start + _IDS_AT_ONCE])
             except ValueError:
                 message = f"input {index} holds a number that is outside the range of token ids."
                 raise InvalidRequest(message, param="input") from None
