@@ -136,7 +136,10 @@ def test_clearing_thinking(edit, kept):
 def test_chats_other_forms():
     thoughts = {"type": "thinking", "thinking": "Hm."}, {"type": "thinking", "thinking": [text("More.")]}
     messages = [
-        {"role": "user", "content": ["One", text("Two", "input_text"), {"image_url": IMAGE["image_url"]}]},
+        {
+            "role": "user",
+            "content": ["One", text("Two", "input_text") | {"refusal": None}, {"image_url": IMAGE["image_url"]}],
+        },
         turn("assistant", *thoughts, text("So", "output_text"), {"type": "refusal", "refusal": "no."}),
         {"role": "assistant", "content": None, "refusal": "No."},
         {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}},

@@ -47,10 +47,13 @@ class _Part(TypedDict, total=False):
 
 
 def _with_type(part: Any) -> Any:
-    """vLLM takes a bare string for a text, and an image with no type."""
+    """vLLM takes a bare string for a text, and an image with no type. Null is the same as absent."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    return {"type": "image_url"} | part if isinstance(part, dict) and "image_url" in part else part
+    if not isinstance(part, dict):
+        return part
+    given = {key: value for key, value in part.items() if value is not None}
+    return {"type": "image_url"} | given if "image_url" in given else given
 
 
 def _check_part(part: _Part) -> _Part:

@@ -1,7 +1,7 @@
 """Logprobs in the shapes that the API has for them.
 
-Each position is encoded as soon as it is made. As objects a large reply would take ten times the memory, and collecting
-and encoding them all at once would hold up every other request.
+Each position is encoded as soon as it is made. As objects a large reply would take several times the memory, and
+collecting and encoding them all at once would hold up every other request.
 """
 
 from collections.abc import Iterable, Sequence
