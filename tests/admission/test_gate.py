@@ -166,6 +166,13 @@ async def test_a_reply_with_no_limit_reserves_as_it_goes_until_the_minute_is_spe
     assert [bool(await other.admitted(1, size, tokens_per_minute=1000)) for size in (11, 10)] == [False, True]
 
 
+@pytest.mark.parametrize("limits", [{"sequences": 1600, "tokens": 10**6}, {"sequences": 10**6, "tokens": 16_000}])
+async def test_bulk_calls_leave_room_for_a_query(open_desk, url, limits):
+    desk = await open_desk(url, **limits)
+    assert sum([bool(await desk.admitted(100, 1000)) for _ in range(20)]) == 15
+    assert await desk.admitted(1, 10)
+
+
 async def test_a_place_is_held_while_bulk_data_is_prepared(open_desk, url):
     desk = await open_desk(url, sequences=3)
     held = await desk.visit().hold("m", 2)

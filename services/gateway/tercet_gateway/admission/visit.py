@@ -19,6 +19,8 @@ _OPEN_REPLY_TOKENS = 1024
 """Reserved at first for a choice that has no `max_tokens`. The whole context would shut its tenant out."""
 _FURTHER_TOKENS = 64
 """Reserved at a time after that. A gateway goes by its last look at the others, so it can overshoot by this much."""
+_BULK_SEQUENCES, _SPARE_PART = 64, 16
+"""A request of this many sequences leaves a sixteenth of the queue free, so that bulk work cannot shut queries out."""
 FLEET_REFUSALS = {
     "max_num_queued_reqs": "The queue has no room for this request's sequences (--max-num-queued-reqs).",
     "max_num_queued_tokens": "Too many prompt tokens are waiting (--max-num-queued-tokens).",
@@ -164,6 +166,8 @@ class Visit:
             ("max_num_queued_tokens", "prompt-tokens", size.prompt_tokens, 1),
         ):
             whole, limit = self._gate.meter(kind, model), getattr(self._admission.settings, reason)
+            if size.sequences >= _BULK_SEQUENCES:  # but it may always have an empty queue to itself
+                room = max(room, min(limit, amount + limit // _SPARE_PART))
             claims.append(Claim(whole, amount, room, limit, reason))
             if self._admission.tenants.several:
                 part = self._gate.meter(kind, model, self.tenant.name)

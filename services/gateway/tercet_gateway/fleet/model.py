@@ -8,6 +8,8 @@ from tercet.v1.render_pb2 import DescribeResponse
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.vocabulary import Vocabulary
 
+Kind = tuple[str, int, int, int, str]
+
 
 @dataclass(frozen=True)
 class Model:
@@ -35,9 +37,15 @@ class Model:
         return self.base_name in card.names and kind(card) == kind(self.description.model)
 
 
-def kind(card: ModelCard) -> tuple[str, int, int, int]:
+def kind(card: ModelCard) -> Kind:
     """A render service and a worker go together where this is equal."""
-    return card.tokenizer_fingerprint, card.vocab_size, card.task, card.pooling.output_size
+    return (
+        card.tokenizer_fingerprint,
+        card.vocab_size,
+        card.task,
+        card.pooling.output_size,
+        card.pooling.prompts_fingerprint,
+    )
 
 
 def worker_version(info: WorkerInfo) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from tercet.v1 import worker_pb2 as pb
-from tercet_gateway.fleet.model import kind, worker_version
+from tercet_gateway.fleet.model import Kind, kind, worker_version
 
 _STEPS_AHEAD = 8
 
@@ -15,7 +15,7 @@ class Fit(NamedTuple):
     """Which workers can serve a request."""
 
     name: str
-    kind: tuple[str, int, int, int]
+    kind: Kind
     context_len: int
     adapter: str = ""
     weights: str = ""  # a fingerprint, once the reply has begun
