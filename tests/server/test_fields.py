@@ -67,6 +67,12 @@ def test_other_ways_to_ask_for_the_likeliest_tokens(quick_server, path, fields):
     assert [choice["token_ids"] for choice in choices] == [greedy["token_ids"]] * fields.get("n", 1)
 
 
+def test_refusals_of_the_token_routes(quick_server):
+    assert refusal(quick_server, GENERATE, sampling_params={"extra_args": {"a": 1}})["param"] == "extra_args"
+    many = {"prompt": [[5]] * 1024, "allowed_token_ids": list(range(2000))}
+    assert "would repeat" in quick_server.http.post(f"{TEXT}/render", json=many).json()["error"]["message"]
+
+
 def test_an_earlier_answer_in_parts(quick_server):
     def tokens(content):
         return quick_server.post("/tokenize", messages=[*HI, {"role": "assistant", "content": content}, *HI])["tokens"]

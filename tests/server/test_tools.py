@@ -189,6 +189,15 @@ def test_a_grammar_applies_once_the_thinking_budget_is_spent(parsing, budget):
     assert hidden["usage"]["completion_tokens"] == usage["completion_tokens"]
 
 
+def test_reasoning_options_in_the_other_apis(parsing):
+    body = {"temperature": 0, "thinking_token_budget": 2, "guided_choice": ["yes"]}
+    assert parsing.complete("<think>\nWell", **body)["choices"][0]["text"].partition("</think>")[2].strip() == "yes"
+    body |= {"chat_template_kwargs": {"enable_thinking": True}, "include_reasoning": False}
+    assert [item["type"] for item in parsing.post("/v1/responses", input="Hi", **body)["output"]] == ["message"]
+    message = parsing.post("/v1/messages", messages=as_messages("Hi"), max_tokens=20, **body)
+    assert message["content"] == [{"type": "text", "text": "yes"}]
+
+
 def test_a_model_that_skips_its_reasoning_is_still_constrained(parsing):
     assert parsing.chat("Is water wet?", guided_regex="[0-9]{2}", temperature=0)["choices"][0]["message"][
         "content"
