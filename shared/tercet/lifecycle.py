@@ -70,10 +70,10 @@ def exit_within(drain_s: float) -> None:
 
 
 class Shutdown:
-    def __init__(self, settings: "ServiceSettings | None" = None) -> None:
+    def __init__(self, settings: "ServiceSettings") -> None:
         self.requested = asyncio.Event()
         self.urgent = asyncio.Event()
-        self._drain_s = settings.shutdown_timeout + getattr(settings, "shutdown_delay", 0) if settings else 10**8
+        self._drain_s = settings.shutdown_timeout + getattr(settings, "shutdown_delay", 0)
         loop = asyncio.get_running_loop()
         if os.environ.get(LIFELINE) == HOLD:
             # systemd signals every process at once. Then `tercet serve` has had it too, and is about to say so.

@@ -241,14 +241,14 @@ class HttpSettings(RedisSettings):
     max_failovers: int = _flag(2, "Times that a request moves on from a worker that died or froze under it", ge=0)
     routing: Literal["cache-aware", "round-robin"] = _flag("cache-aware", "How a request's worker is chosen")
     shutdown_delay: NonNegativeFloat = _flag(0, "Seconds after SIGTERM in which /health fails but requests are taken")
-    client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its stream is dropped")
+    client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its reply is dropped")
     read_timeout: PositiveFloat = _flag(60, "Seconds that a client may fall silent in the middle of a request")
     keep_alive_timeout: PositiveInt = Field(
         default_factory=lambda: cast(int, os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or 620),
         description="Seconds that an idle connection stays open; by default VLLM_HTTP_TIMEOUT_KEEP_ALIVE, or 620",
     )
     metrics_port: int | None = _flag(
-        None, "Serve /metrics on this port too, with the tenants' series and no key", ge=1, le=65535
+        None, "Serve /metrics in plain HTTP on this port too, with the tenants' series and no key", ge=1, le=65535
     )
     sse_keep_alive_interval: NonNegativeFloat = _flag(
         0, "Seconds of silence before a stream gets a comment; 0 is never"

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 _LARGE_BYTES = 128 << 10
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 body_bytes = ContextVar("body_bytes", default=0)
 """The size of the body of the request that is being handled."""
