@@ -151,7 +151,7 @@ def test_a_monstrous_grammar_harms_nobody(server, kind):
 
 @pytest.mark.parametrize(
     ("grammar", "cause"),
-    [('start: "a" x\nx: x "b"', "dead end"), ('start: /[0-9]{100}/ x\nx: /[a-z ]/ | x x x', "too many alternatives")],
+    [('start: "a" x\nx: x "b"', "dead end"), ("start: /[0-9]{100}/ x\nx: /[a-z ]/ | x x x", "too many alternatives")],
     ids=["dead end", "too costly"],
 )
 def test_a_grammar_that_fails_late_is_the_callers_fault(quick_server, grammar, cause):

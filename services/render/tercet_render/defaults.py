@@ -80,7 +80,7 @@ def sampling_defaults(files: ModelFiles, settings: RenderSettings) -> Generation
         )
     operators_limit = "max_new_tokens" in overrides or settings.generation_config != "auto"
     return GenerationDefaults(
-        max_tokens_cap=read.max_new_tokens if operators_limit else None,
+        max_tokens_cap=(read.max_new_tokens or 0) if operators_limit else 0,
         **read.model_dump(include=set(GenerationDefaults.DESCRIPTOR.fields_by_name)),
         banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(read, files.card.vocab_size)],
     )
