@@ -34,7 +34,7 @@ class _Loader(yaml.BaseLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         entries: dict[Hashable, Any] = {}
-        for label, value in self.construct_pairs(node, deep):  # type: ignore[no-untyped-call]
+        for label, value in self.construct_pairs(node, deep):
             name = label if isinstance(label, str) else ""
             entries[name] = _REPEATED if name in entries else value
         return entries
