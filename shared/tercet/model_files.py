@@ -8,6 +8,7 @@ from tercet import checkpoint, pooling, sentence_modules, speculative_config
 from tercet.pooling import PoolingSpec
 from tercet.settings import ModelSettings, WorkerSettings
 from tercet.speculative_config import Speculation
+from tercet.v1 import PROTOCOL_REVISION
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, PoolingCard, Task
 
 
@@ -44,6 +45,7 @@ class ModelFiles:
             context_len=pooling.context_len(spec, config, longest) if spec else checkpoint.context_len(config, longest),
             vocab_size=config["vocab_size"],
             tokenizer_fingerprint=checkpoint.tokenizer_fingerprint(tokenizer_folder),
+            protocol_revision=PROTOCOL_REVISION,
         )
         return cls(folder, tokenizer_folder, config, card, spec)
 

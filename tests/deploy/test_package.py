@@ -108,7 +108,6 @@ def test_a_plain_install_asks_for_every_dependency(repository, installs):
 def test_the_installed_command_serves_outside_the_checkout(installs, redis, tmp_path, monkeypatch):
     """The installs are equal, so one speaks for all. With Redis, the gateway needs its Lua script."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # keyed by the install's path, so no later run could use it
     install = installs["sdist"]
     paths = run(install.bin / "python", "-c", "import sys; print(*sys.path, sep='\\n')", cwd=tmp_path).splitlines()
     assert not {str((ROOT / folder).parent) for folder in PACKAGES} & set(paths)

@@ -54,6 +54,7 @@ class ModelCard(_message.Message):
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    PROTOCOL_REVISION_FIELD_NUMBER: _builtins.int
     root: _builtins.str
     """The Hugging Face name or folder that the model was loaded from."""
     context_len: _builtins.int
@@ -63,6 +64,8 @@ class ModelCard(_message.Message):
     tokenizer_fingerprint: _builtins.str
     """A digest of the tokenizer's files. A gateway pairs a render with a worker only where these are equal."""
     task: Global___Task.ValueType
+    protocol_revision: _builtins.int
+    """1. It rises when a service that ignored a new field would answer wrongly. A gateway uses only those with its own."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that requests may use. The first is the one that replies carry."""
@@ -81,10 +84,11 @@ class ModelCard(_message.Message):
         tokenizer_fingerprint: _builtins.str = ...,
         task: Global___Task.ValueType = ...,
         pooling: Global___PoolingCard | None = ...,
+        protocol_revision: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_len", b"context_len", "names", b"names", "pooling", b"pooling", "root", b"root", "task", b"task", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_len", b"context_len", "names", b"names", "pooling", b"pooling", "protocol_revision", b"protocol_revision", "root", b"root", "task", b"task", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,8 @@ import logging
 import grpc
 
 from tercet import rpc
+from tercet.v1 import PROTOCOL_REVISION
+from tercet.v1.model_pb2 import ModelCard
 
 _log = logging.getLogger(__name__)
 
@@ -17,6 +19,17 @@ class Complaints:
         self._last: str | None = None
 
     def note(self, error: grpc.aio.AioRpcError) -> None:
-        if (reason := rpc.misconfiguration(error)) and reason != self._last:
+        self._log(rpc.misconfiguration(error))
+
+    def refuses(self, card: ModelCard) -> bool:
+        """Whether the service is of a release that would ignore part of what it is sent, or the reverse."""
+        if (theirs := card.protocol_revision) == PROTOCOL_REVISION:
+            return False
+        older = self._service if theirs < PROTOCOL_REVISION else "gateway"
+        self._log(f"it has protocol revision {theirs}, and this gateway {PROTOCOL_REVISION}; upgrade the {older}")
+        return True
+
+    def _log(self, reason: str | None) -> None:
+        if reason and reason != self._last:
             _log.error("Cannot use %s %s: %s", self._service, self._address, reason)
         self._last = reason

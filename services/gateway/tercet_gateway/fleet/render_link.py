@@ -85,6 +85,9 @@ class RenderLink:
 
     async def _describe(self) -> None:
         description = await self._stub.Describe(pb.DescribeRequest(), timeout=_DESCRIBE_TIMEOUT_S)
+        if self._complaints.refuses(description.model):
+            self.up = False
+            return
         key = description.model.tokenizer_fingerprint, description.model.vocab_size
         if (vocabulary := self._vocabularies.get(key)) is None:
             fetched = await self._stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_TIMEOUT_S)

@@ -12,7 +12,7 @@ from tercet_gateway.fleet.complaints import Complaints
 from tercet_gateway.fleet.worker_stream import Call, WorkerStream
 
 _log = logging.getLogger(__name__)
-_RECONNECT_S = 0.1
+_RECONNECT_S, _REFUSED_S = 0.1, 2
 
 
 class WorkerLink:
@@ -56,6 +56,9 @@ class WorkerLink:
         finally:
             self.tried = True
         if self._retired or not isinstance(first, pb.GenerateResponse) or not first.info.model.names:
+            return
+        if self._complaints.refuses(first.info.model):
+            await asyncio.sleep(_REFUSED_S)  # its first message lists its whole cache
             return
         stream = self.stream = WorkerStream(first, self._channel)
         self._on_join(stream)
