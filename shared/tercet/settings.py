@@ -132,7 +132,7 @@ class ModelSettings(ServiceSettings):
 
 class RenderSettings(ModelSettings):
     tokenizer_mode: Literal["auto", "hf", "mistral"] = _flag("auto", "Which library tokenizes")
-    chat_template: str | None = _flag(None, "A Jinja file, or the template itself, in place of the model's")
+    chat_template: str | None = _flag(None, "A Jinja or JSON file, or the template itself, in place of the model's")
     chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
         "auto", "Give the template a message's parts joined by newlines (string) or as a list (openai)"
     )
