@@ -49,7 +49,8 @@ services:
     command: [gateway, --render, "render:50051", --workers, "worker:50051"]
     environment:
       TERCET_PORT: "8000"
-      TERCET_API_KEY: ${TERCET_API_KEY:-${VLLM_API_KEY:?set TERCET_API_KEY in deploy/docker/.env to the output of openssl rand -hex 24}}
+      # The gateway refuses an empty key. Compose 2 would fail on a nested `:?` even with the outer variable set.
+      TERCET_API_KEY: ${TERCET_API_KEY:-${VLLM_API_KEY:-}}
       TERCET_GRPC_TOKEN: *token
     # Docker's published ports pass the host's firewall, so this one is on loopback until BIND says otherwise.
     ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]

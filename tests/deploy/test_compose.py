@@ -16,6 +16,7 @@ import httpx
 import pytest
 
 from tercet import __version__, cli
+from tercet.errors import StartupError
 from tests.support.models import save_quick_chat_model
 from tests.support.processes import Process, eventually, free_port
 
@@ -63,6 +64,12 @@ def test_without_secrets_nothing_starts(checkout, variables):
     done = read(checkout, **variables)
     assert done.returncode != 0
     assert "deploy/docker/.env" in done.stderr
+
+
+def test_with_a_token_but_no_key_the_gateway_does_not_start(checkout):
+    done = read(checkout, TERCET_GRPC_TOKEN="q81Lmz0p3Vtw")
+    with pytest.raises(StartupError, match="TERCET_API_KEY is empty"):
+        settings_of(json.loads(done.stdout)["services"]["gateway"])
 
 
 def test_vllms_key_reaches_the_gateway(checkout):
