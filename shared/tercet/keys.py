@@ -7,6 +7,8 @@ from tercet.argument_types import is_json_list, word_list
 
 _SHORTEST_PIECE = 8
 _UNEXPANDED = re.compile(r"^\$[A-Za-z_]\w*$|\$[A-Z][A-Z_]{2,}$|\$\{|\$\(|\{\{|^%\w+%$|^\{[\w.-]*\}$|<[\w.-]*>$")
+_REFERENCE = re.compile(r"(\w*API_)?(KEY|TOKEN)|(\$\d|\$[A-Z]\w*)+|(os\.environ/|env:|file:|/(var/)?run/secrets/).+")
+"""A variable that has lost its `$`, or another program's way to say where a key is kept."""
 _PLACEHOLDER = re.compile(
     r"(sk-)?(none|null|nil|undefined|true|false|todo|tbd|fixme|redacted|placeholder|x{3,}|[^a-z\d]+"
     r"|(replace|change)[-_]?(me|this|it)([-_]?\d+)?|(your|insert|put)[-_][a-z_-]*(key|token|secret)([-_]here)?)",
@@ -18,7 +20,7 @@ def check_key(text: str) -> None:
     """Raises `ValueError` for what an example, a template or a shell left in a key's place. Anyone could guess it."""
     if not text:
         raise ValueError("a key cannot be empty")
-    if _UNEXPANDED.search(text):
+    if _UNEXPANDED.search(text) or _REFERENCE.fullmatch(text):
         raise ValueError("a key looks like a variable or a blank that was never filled in; give the key itself")
     if _PLACEHOLDER.fullmatch(text):
         raise ValueError("a key is a placeholder that anyone could guess; make one with `openssl rand -hex 24`")
@@ -43,6 +45,8 @@ def key_list(value: Any) -> Any:
     keys, as_json = word_list(value), """give a JSON list, as in '["KEY", "KEY"]'"""
     if value != [] and not keys:
         raise ValueError("it holds no key")
+    if keys and str(keys[0]).startswith("[") and str(keys[-1]).strip().endswith("]"):
+        raise ValueError(f"it is in brackets but is not JSON, as when a shell has taken its quotes; {as_json}")
     if isinstance(value, str) and not is_json_list(value) and "," in value and min(map(len, keys)) < _SHORTEST_PIECE:
         raise ValueError(f"commas part its keys, and one has fewer than {_SHORTEST_PIECE} characters; {as_json}")
     return keys

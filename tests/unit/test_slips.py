@@ -50,6 +50,9 @@ def parse(line="", **variables):
         (f"--api-key {KEY},{OTHER}", {}, "put spaces between keys"),
         ("", {"TERCET_API_KEY": f"{KEY} {OTHER}"}, "no spaces"),
         ("", {"TERCET_API_KEY": f'"{KEY}"'}, "quotes around it"),
+        ("", {"TERCET_API_KEY": f"[{KEY},{OTHER}]"}, "in brackets but is not JSON"),
+        ("", {"TERCET_API_KEY": f"['{KEY}']"}, "in brackets but is not JSON"),
+        (f'--api-key ["{KEY}"]', {}, "in brackets but is not JSON"),
         ("", {"TERCET_API_KEY": "$(API_KEY)"}, "never filled in"),
         ("", {"TERCET_GRPC_TOKEN": "changeme"}, "TERCET_GRPC_TOKEN .* placeholder"),
         (f"--api-key sha256:{'0f' * 32}", {}, "only the tenants file"),
@@ -102,6 +105,7 @@ def test_a_child_inherits_no_variable_that_its_settings_leave_unset():
     [
         *("$KEY", "${KEY}", "sk-$API_KEY", "$(cat key)", "%KEY%", "{{key}}", "{key}", "<KEY>", "sk-<your-key>"),
         *("none", "NULL", "undefined", "~", "...", "sk-...", "***", "xxxxx", "TODO", "replace-me-4", "CHANGE_ME"),
+        *("KEY", "API_KEY", "VLLM_API_KEY", "$1", "$KEY1$KEY2", "os.environ/KEY", "env:KEY", "/run/secrets/api"),
         *("your-api-key", "YOUR_KEY_HERE", "k\u200bey"),
     ],
 )
