@@ -1,6 +1,7 @@
 """Which version takes requests, for gateways that hear each other through workers."""
 
 import itertools
+from unittest import mock
 
 import pytest
 
@@ -87,3 +88,18 @@ def test_an_adapter_has_one_version_on_the_weights_in_use_if_they_have_it():
     for selection in in_any_order([render()], workers):
         assert {name: found.digest for name, (_, found) in selection.adapters().items()} == {"sql": "1", "law": "4"}
         assert selection.of_one_version("m", workers[2:]) == [workers[2]]
+
+
+def test_an_idle_gateway_goes_over_adapters_only_after_a_change():
+    told, workers = {}, [worker("a", sql="1"), worker("a", sql="1")]
+    selection = Selection(lambda: [render()], lambda: workers, Versions(told.update))
+    with mock.patch.object(selection, "adapter", wraps=selection.adapter) as choose:
+        selection.review_adapters()
+        selection.review_adapters()
+        assert choose.call_count == 1
+    workers[0].take_adapters(pb.Adapters(version=1, adapters=[pb.Adapter(name="sql", digest="2")]))
+    selection.review_adapters()
+    assert told["Adapter sql"].fingerprint == "1"
+    workers[1].retired = True
+    selection.review_adapters()
+    assert told["Adapter sql"].fingerprint == "2"

@@ -199,7 +199,7 @@ class Fleet:
     def _choose_versions(self) -> None:
         for name in self.cards():
             self._selection.model(name, False)
-        self.adapters()
+        self._selection.review_adapters()
 
     def _announce(self, versions: Mapping[str, ActiveVersion]) -> None:
         for stream in self.connected():

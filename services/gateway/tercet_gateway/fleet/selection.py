@@ -16,6 +16,7 @@ class Selection:
     ) -> None:
         """`renders` gives those that are up. `workers` gives the lost ones too."""
         self._renders, self._workers, self._versions = renders, workers, versions
+        self._last_seen: object = None  # all that the last choice of adapters went by
 
     def model(self, name: str, needs_worker: bool) -> Model | None:
         renders, workers = self._paired(name)
@@ -45,6 +46,15 @@ class Selection:
         """By name, each with its base model's."""
         names = dict.fromkeys(name for worker in self._workers() for name in worker.adapters_by_name)
         return {name: found for name in names if (found := self.adapter(name))}
+
+    def review_adapters(self) -> None:
+        """Chooses their versions if anything has changed. The work grows with adapters times workers."""
+        workers = self._workers()
+        in_use = {name: self.worker_version(name) for name in {worker.info.model.names[0] for worker in workers}}
+        seen = in_use, [(worker, worker.accepting, worker.adapters_by_name) for worker in workers]
+        if seen != self._last_seen:
+            self._last_seen = seen
+            self.adapters()
 
     def adapter(self, name: str) -> tuple[str, Adapter] | None:
         """A lost worker's stay known only while its model has no other."""
