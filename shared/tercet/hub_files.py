@@ -15,6 +15,8 @@ _VOCABULARIES = (
     *("spiece.model", "sentencepiece.bpe.model", "spm.model", "tiktoken.model", "bpe.codes"),
     *(f"tokenizer.model.{version}" for version in ("v1", "v2", "v3", "v7", "v7m1")),
 )
+_SOURCE_VOCABULARIES = set(_VOCABULARIES) - {"tokenizer.json", "added_tokens.json", "tekken.json"}
+"""What a tokenizer.json was made from. Other programs may leave them out of the cache where there is one."""
 _TEMPLATES = "additional_chat_templates"
 _SENTENCE_MODELS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _USUAL_FILES = (
@@ -34,7 +36,11 @@ def gather(copy: Copy, *, weights: bool, overrides: Mapping[str, Any], parts: Co
         copy.want([checkpoint.ADAPTER_CONFIG])
         copy.require([checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS])
         return
-    copy.want({*_USUAL_FILES, *(name for name in copy.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))})
+    copy.prefer(_SOURCE_VOCABULARIES)  # first, so that a download that is cut short among them is not whole
+    templates = (name for name in copy.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))
+    copy.want({*_USUAL_FILES, *templates} - _SOURCE_VOCABULARIES)
+    if not copy.has("tokenizer.json"):
+        copy.want(_SOURCE_VOCABULARIES)
     # Subfolders hold the same model again, for other engines.
     copy.prefer([name for name in copy.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)])
     config, tokenizer = (_optional(copy, name) for name in ("config.json", "tokenizer_config.json"))

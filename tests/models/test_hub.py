@@ -184,6 +184,19 @@ def test_what_another_program_cached_serves_if_it_has_a_tokenizer(mirror):
     assert ModelFiles.fetch(settings, weights=False).folder == folder
 
 
+def test_a_listed_vocabulary_is_needed_only_without_a_tokenizer_json(mirror, monkeypatch, tmp_path):
+    mirror.listing = "tree"
+    for name in ("acme/fast", "acme/slow"):
+        mirror.folders[name] = shutil.copytree(mirror.folders["acme/plain"], tmp_path / name.replace("/", "-"))
+        write(mirror.folders[name], {"sentencepiece.bpe.model": "pieces"})
+    (mirror.folders["acme/slow"] / "tokenizer.json").unlink()
+    fast, _ = (huggingface_hub.snapshot_download(f"acme/{n}", ignore_patterns="*.model") for n in ("fast", "slow"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert checkpoint.fetch("acme/fast", weights=True) == Path(fast)
+    with pytest.raises(StartupError, match=r"lacks sentencepiece\.bpe\.model"):
+        checkpoint.fetch("acme/slow", weights=True)
+
+
 def test_a_new_commit_takes_over_only_once_it_is_whole(mirror, monkeypatch):
     old = checkpoint.fetch(NAME, weights=True)
     mirror.commit, mirror.fault, mirror.fault_on = "2" * 40, 403, "model-00002"
