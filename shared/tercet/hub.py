@@ -36,6 +36,7 @@ _WAIT_WITH_A_COPY_S, _FIRST_WAIT_S = 5, 30
 _RETRY_WAITS_S = (1, 3)
 _THREADS = 8
 _CHECK_THE_NAME = "check the name, --revision and HF_TOKEN"
+_ONLY_SAFETENSORS = "give a checkpoint in that format, as .bin and GGUF weights are not supported"
 
 
 class Missing(Exception):
@@ -293,7 +294,8 @@ def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[
 def _explain(error: Exception, repository: _Repository) -> tuple[str, str]:
     """The cause, and what to do."""
     if isinstance(error, Missing):
-        return f"the hub does not give its {error}", _CHECK_THE_NAME
+        advice = _ONLY_SAFETENSORS if str(error).endswith("model.safetensors") else _CHECK_THE_NAME
+        return f"the hub does not give its {error}", advice
     if isinstance(error, errors.GatedRepoError):
         return f"{repository.name} is gated", "accept its terms on Hugging Face and set HF_TOKEN"
     if isinstance(error, OSError) and error.errno:

@@ -104,6 +104,14 @@ def test_a_file_that_is_listed_and_not_given_stops_start_up(mirror):
         checkpoint.fetch(NAME)
 
 
+def test_weights_in_another_format_are_not_blamed_on_the_name(mirror, tmp_path):
+    without_weights = shutil.ignore_patterns("model*")
+    mirror.folders[NAME] = shutil.copytree(mirror.folders["acme/plain"], tmp_path / "old", ignore=without_weights)
+    write(tmp_path / "old", {"pytorch_model.bin": "weights"})
+    with pytest.raises(StartupError, match=r"its model\.safetensors; give a checkpoint in that format"):
+        checkpoint.fetch(NAME, weights=True)
+
+
 def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):
     settings = WorkerSettings(
         model="acme/plain",
