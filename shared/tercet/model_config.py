@@ -78,6 +78,10 @@ def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             merged.pop("rope_scaling", None)
         else:
             _check_spellings(config)
+    if isinstance(stated, dict) and isinstance(given := overrides.get("rope_parameters"), dict):
+        # The basics outlast it, as they do in a file of the older spelling.
+        merged["rope_parameters"] = {key: overrides.get(key, stated[key]) for key in _ROTARY_BASICS if key in stated}
+        merged["rope_parameters"] |= given
     if isinstance(stated, dict) and "rope_parameters" not in overrides:
         if isinstance(stated.get("full_attention"), dict):
             merged["rope_parameters"] = stated | {

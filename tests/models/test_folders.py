@@ -180,6 +180,16 @@ def test_an_override_in_the_older_spelling_wins_over_the_file(tmp_path, kind, ch
     torch.testing.assert_close(overridden, expected_of(tmp_path), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["llama", "olmo2"])
+def test_an_override_that_only_scales_keeps_the_files_rotary_base(tmp_path, kind):
+    model_of(kind, True).save_pretrained(tmp_path)
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    edit_config(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 300.0})
+    overridden = logits_of(tmp_path, {"rope_parameters": scaling})
+    edit_config(tmp_path, rope_parameters=scaling | {"rope_theta": 300.0})
+    torch.testing.assert_close(overridden, expected_of(tmp_path), atol=2e-4, rtol=0)
+
+
 OWN_CODE = """
 from transformers import LlamaForCausalLM
 
