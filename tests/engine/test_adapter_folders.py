@@ -50,6 +50,15 @@ def assert_as_peft(base, folder):
     assert error_against(PeftModel.from_pretrained(deepcopy(model), folder).eval(), base_folder, adapter) < 1e-3
 
 
+@pytest.mark.parametrize("task_type", ["CASUAL_LM", "text-generation", ""])
+def test_a_task_type_that_only_an_older_peft_would_save_changes_nothing(base_of, tmp_path, task_type):
+    base_folder, model, room = base_of("llama")
+    save_adapter(model, tmp_path, 0)
+    reference = PeftModel.from_pretrained(deepcopy(model), tmp_path).eval()
+    (path := tmp_path / CONFIG).write_text(json.dumps(json.loads(path.read_text()) | {"task_type": task_type}))
+    assert error_against(reference, base_folder, read(tmp_path, room)) < 1e-3
+
+
 TARGETS = st.sampled_from(
     [
         {"target_modules": "all-linear"},

@@ -26,6 +26,7 @@ _WITHOUT_EFFECT = {
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "unsloth_fixed", "unsloth_version", "unsloth_training_method"),
 }
 _PLAIN_INITIALIZATIONS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _USUAL_TARGETS = ["q_proj", "v_proj"]
 _PATTERN_TIMEOUT_S = 0.05
 
@@ -38,7 +39,7 @@ class LoraConfig(BaseModel, extra="allow", frozen=True):
     """Each field means what it does to PEFT. A `path` is a module's name in the model that was trained."""
 
     peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM"] | None = None
+    task_type: str | None = None  # older releases of PEFT saved any text
     init_lora_weights: StrictBool | str | None = True
     r: PositiveInt = 8
     rank_pattern: dict[str, int] | None = None
@@ -115,6 +116,8 @@ def read(content: bytes) -> LoraConfig:
     except ValidationError as error:
         fault = error.errors()[0]
         raise BadAdapter(f"its {fault['loc'][0]} cannot be {quoted(json.dumps(fault['input']))}") from None
+    if config.task_type in _TASKS_WITH_A_HEAD:
+        raise BadAdapter(f"its task_type is {config.task_type}, which needs a head that a language model lacks")
     if isinstance(method := config.init_lora_weights, str) and method.lower() not in _PLAIN_INITIALIZATIONS:
         raise BadAdapter(
             f"its init_lora_weights is {quoted(method)}, which is not known to leave the base model as it is; "
