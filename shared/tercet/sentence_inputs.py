@@ -1,5 +1,6 @@
 """Reads how sentence-transformers turns a text into a model's input: prompts, the chat template, case and length."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +26,10 @@ _KNOWN = {"transformer_task", "modality_config", "module_output_name", "processi
 _KNOWN |= {"do_lower_case", "unpad_inputs", "backend", *_OLD_NAMES.values()}
 # What may be passed on to transformers' loaders. All but the length and the side leave the answer as it is.
 _LOADER_OPTIONS = {
-    "model_kwargs": {"dtype", "torch_dtype", "attn_implementation", "add_pooling_layer", "use_safetensors"},
+    "model_kwargs": {
+        *("dtype", "torch_dtype", "attn_implementation", "add_pooling_layer"),
+        *("use_safetensors", "safe_serialization", "device_map", "low_cpu_mem_usage"),
+    },
     "processor_kwargs": {"model_max_length", "truncation_side", "padding_side", "use_fast"},
     "config_kwargs": {"use_cache"},
 }
@@ -109,12 +113,13 @@ def read(folder: Path, transformer: _Config, model_config: _Config) -> Inputs:
     if "max_seq_length" in transformer:
         tokenizer["model_max_length"] = transformer["max_seq_length"]
     tokenizer |= transformer.get("processor_kwargs", {})
+    length = options.get("max_length") or tokenizer.get("model_max_length")
     return Inputs(
         prompts=prompts,
         default_prompt=prompts.get(default, ""),
         messages=messages,
         lowercase=bool(transformer.get("do_lower_case")),
-        max_len=int(length) if (length := options.get("max_length") or tokenizer.get("model_max_length")) else None,
+        max_len=int(length) if length and length < math.inf else None,
         truncation_side=tokenizer.get("truncation_side") or "right",
     )
 

@@ -234,6 +234,21 @@ def test_edited_settings_are_refused_by_name(base, tmp_path, name, changes, caus
         Prepared(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("sentence_bert_config.json", {"model_args": {"safe_serialization": True, "low_cpu_mem_usage": True}}),
+        ("tokenizer_config.json", {"model_max_length": float("inf")}),
+    ],
+)
+def test_settings_that_change_no_vector_are_taken(base, tmp_path, name, changes):
+    model = SentenceTransformer(base("bert", None), device="cpu")
+    model.save(str(tmp_path), create_model_card=False)
+    edit(tmp_path / name, **changes)
+    with served(tmp_path) as run:
+        assert_match(run(sources=sources(["tea"])), model.encode(["tea"], convert_to_tensor=True))
+
+
 def test_a_template_that_drops_a_document_stops_start_up(base, tmp_path):
     CrossEncoder(base("llama", "flat", CLASSIFIER), device="cpu").save(str(tmp_path), create_model_card=False)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
