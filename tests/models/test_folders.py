@@ -201,10 +201,11 @@ class Doubled(LlamaForCausalLM):
 
 
 @pytest.mark.parametrize("trusted", [False, True])
-def test_a_native_type_runs_its_own_code_if_that_is_trusted(folder, trusted):
+def test_a_native_type_runs_its_own_code_if_that_is_trusted(folder, trusted, caplog):
     (folder / "modeling_doubled.py").write_text(OWN_CODE)
     edit_config(folder, auto_map={"AutoModelForCausalLM": "modeling_doubled.Doubled"})
     assert_as_transformers(folder, trust_remote_code=trusted)
+    assert ("without --trust-remote-code it gets the native llama" in caplog.text) == trusted
 
 
 def drop_the_index(folder):

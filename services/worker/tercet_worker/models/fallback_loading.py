@@ -1,6 +1,7 @@
 """Builds transformers' own modules for a checkpoint, and fills them from `Weights`."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,9 +15,11 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tercet import model_config
 from tercet.errors import StartupError
+from tercet_worker.models.families import FAMILIES
 from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
 from tercet_worker.options import EngineOptions
 
+_log = logging.getLogger(__name__)
 _OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")
 _CAUSAL = "AutoModelForCausalLM"
 _KINDS = {
@@ -81,6 +84,8 @@ def find_architecture(options: EngineOptions, auto_class: str = _CAUSAL) -> tupl
         )
     config = config_class.from_dict(copy.deepcopy(settings))
     if trusted:
+        if name in FAMILIES:
+            _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", name)
         return get_class_from_dynamic_module(trusted[auto_class], options.folder), config
     mapping, kind = _KINDS[auto_class]
     classes = getattr(transformers, mapping)
