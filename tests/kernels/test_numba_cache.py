@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from numba import njit, types
 
-from tercet_worker.kernels import numba_cache
+from tercet_worker.kernels.cpu import numba_cache
 
 
 def triple(number):
@@ -83,7 +83,7 @@ from llvmlite import binding
 if sys.argv[1] == "older":  # as Numba would find it, rather than by a setting
     binding.get_host_cpu_name = lambda: "generic"
 from numba import njit, types
-from tercet_worker.kernels.numba_cache import load_or_compile
+from tercet_worker.kernels.cpu.numba_cache import load_or_compile
 logging.basicConfig(level="INFO")
 print(load_or_compile(njit(lambda number: 3 * number), types.int64(types.int64), [], "test")(14))
 """

@@ -158,6 +158,8 @@ def test_a_logit_score_module(tmp_path):
     listed = [{"type": f"sentence_transformers.{kind}", "path": ""} for kind in ("Transformer", "LogitScore")]
     listed[1]["path"] = "1_LogitScore"
     (tmp_path / "modules.json").write_text(json.dumps(listed))
+    (tmp_path / "sentence_bert_config.json").write_text('{"transformer_task": "text-generation"}')
+    (tmp_path / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
     (tmp_path / "1_LogitScore").mkdir()
     (tmp_path / "1_LogitScore/config.json").write_text('{"true_token_id": 200, "false_token_id": 7}')
     with open_pooler(tmp_path) as loaded:

@@ -102,7 +102,7 @@ def test_a_decision_matches_transformers_logits(smolvlm, processor, reference):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"messages": asking(data_url(b"not a picture"))}, "not a PNG, JPEG or WebP"),
+        ({"messages": asking(data_url(b"not a picture"))}, "not a PNG, JPEG, WebP, GIF"),
         ({"messages": asking(*[data_url(disc("red"))] * 3)}, "--limit-mm-per-prompt"),
         ({"mm_processor_kwargs": {"num_crops": 2}}, "num_crops"),
         ({"truncate_prompt_tokens": 30}, "cut into an image"),

@@ -1,6 +1,7 @@
 """Replies in the form that chat, completions and generate share: choices, streamed as chunks that end with [DONE]."""
 
 import asyncio
+import copy
 import secrets
 from collections.abc import Iterable
 from functools import partial
@@ -53,6 +54,7 @@ class _ChunkWriter(Writer):
         options = request.fields.stream_options or StreamOptions()
         self._final_usage = forced or options.include_usage
         self._running_usage = forced or (options.include_usage and options.continuous_usage_stats)
+        self._opening_usage = copy.copy(generation.usage)  # before any token
         self._fills_blanks = self._dialect.only_text_varies and not self._running_usage
         self._begun: set[int] = set()
         # By choice, for content and for reasoning: what goes around the text.
@@ -86,10 +88,12 @@ class _ChunkWriter(Writer):
         is_first = self._fingerprint is None
         self._head["system_fingerprint"] = self._fingerprint = self.generation.fingerprint
         self._forms = {}, {}
-        return self._chunks(self._dialect.opening_chunks()) if is_first else b""
+        return self._chunks(self._dialect.opening_chunks(), self._opening_usage) if is_first else b""
 
-    def _chunks(self, chunks: Iterable[Json | None]) -> bytes:
-        shared = self._head | {"usage": self.generation.usage.to_json()} if self._running_usage else self._head
+    def _chunks(self, chunks: Iterable[Json | None], usage: Usage | None = None) -> bytes:
+        shared = self._head
+        if self._running_usage:
+            shared = shared | {"usage": (usage or self.generation.usage).to_json()}
         return b"".join([_event(shared | chunk) for chunk in chunks if chunk])
 
     def _delta(self, delta: Delta) -> bytes:

@@ -6,5 +6,5 @@ a prompt was cut into chunks, or on the number of threads.
 From the bottom up: `target` (the instruction set), `native` and `vectors` (what Numba lacks), `tiles` (register-blocked
 products), the operations (`linear`, `attention`, `rowwise`, `activations`, `sampling`), `instruction` (a call of one,
 as a record), `interpreter` and `team` (threads that run a list of them), and `memory` and `backend` (torch tensors in,
-instructions out).
+instructions out). `numba_cache` keeps the machine code between starts.
 """

@@ -16,7 +16,7 @@ from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.cpu import interpreter, target
 from tercet_worker.kernels.cpu.instruction import BATCH_ARRAYS, INSTRUCTION, Instruction
 from tercet_worker.kernels.cpu.native import INT, OPTIONS, VOID
-from tercet_worker.kernels.numba_cache import load_or_compile
+from tercet_worker.kernels.cpu.numba_cache import load_or_compile
 
 _NO_BATCH = (0,) * (1 + len(BATCH_ARRAYS))
 _arrays_of = operator.attrgetter(*BATCH_ARRAYS)
