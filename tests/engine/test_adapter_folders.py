@@ -174,7 +174,7 @@ def test_a_copy_in_any_format_is_unchanged_until_one_value_is(base_of, tmp_path,
 
 @pytest.mark.parametrize("model", ["tiny", "other"])
 def test_a_manifest_of_version_1_opens_whole(tmp_path, model):
-    """The fixture is `.tercet` as the worker of commit 5c0477e wrote it."""
+    """The fixture is `.tercet` as the worker of release 0.1.0 wrote it."""
     record = shutil.copytree(Path(__file__).with_name("manifest_v1"), tmp_path / "shelf/.tercet")
     base, orders = save_tiny_llama(tmp_path / "tiny"), []
     library = Library(WorkerSettings(model=model, lora_dir=tmp_path / "shelf"))
