@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from packaging.requirements import Requirement
 
 from tercet import __version__
 from tests.support.models import save_quick_chat_model
@@ -102,7 +103,7 @@ def test_a_plain_install_asks_for_every_dependency(repository, installs):
     declared = tomllib.loads((repository / "pyproject.toml").read_text())["project"]["dependencies"]
     lines = installs["wheel"].metadata("METADATA").splitlines()
     asked = {line.removeprefix("Requires-Dist: ") for line in lines if line.startswith("Requires-Dist: ")}
-    assert {requirement for requirement in asked if "extra ==" not in requirement} == set(declared)
+    assert {Requirement(one) for one in asked if "extra ==" not in one} == set(map(Requirement, declared))
 
 
 def test_the_installed_command_serves_outside_the_checkout(installs, redis, tmp_path, monkeypatch):
