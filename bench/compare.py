@@ -8,9 +8,9 @@ import asyncio
 import sys
 
 from harness import serve
-from tercet.bench import arguments as bench_arguments
-from tercet.bench import main as bench
-from tercet.errors import StartupError
+from tercet.cli.bench import arguments as bench_arguments
+from tercet.cli.bench import main as bench
+from tercet.runtime.errors import StartupError
 
 _FOR_BENCH = {
     "peer": "a running OpenAI server, such as http://127.0.0.1:8080",

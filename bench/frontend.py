@@ -26,11 +26,11 @@ import uvloop
 
 import scrape
 from harness import spare_port
-from tercet.bench.client import Server
-from tercet.bench.events import EventReader
-from tercet.bench.table import figure
-from tercet.bench.workloads import Workload, draw
-from tercet.cli import allow_many_files
+from tercet.cli.bench.client import Server
+from tercet.cli.bench.events import EventReader
+from tercet.cli.bench.table import figure
+from tercet.cli.bench.workloads import Workload, draw
+from tercet.cli.main import allow_many_files
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerStub
 

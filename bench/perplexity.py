@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.loader import load
 from tercet_worker.options import EngineOptions

@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from tercet import cli
+from tercet.cli import main
 from tercet_worker.engine_client import EngineClient
 
 if __name__ == "__main__":
     EngineClient.program = str(Path(__file__).with_name("replay_engine.py")), sys.argv[1]
     sys.argv[1] = "worker"
     sys.argv += ["--load-format", "dummy"]  # so that no weights are fetched
-    cli.main()
+    main.main()

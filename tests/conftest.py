@@ -8,7 +8,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tests.support.models import CHAT_MODEL
 
 if not torch.cuda.is_available():

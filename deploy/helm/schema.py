@@ -1,4 +1,4 @@
-"""Writes the chart's values.schema.json. Run it after a change to values.yaml's keys or to `tercet.settings`."""
+"""Writes the chart's values.schema.json. Run it after a change to values.yaml's keys or to `tercet.runtime.settings`."""
 
 import json
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from tercet import settings
+from tercet.runtime import settings
 
 Schema = dict[str, Any]
 

@@ -1,3 +1,3 @@
-from tercet.cli import main
+from tercet.cli.main import main
 
 main()

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from tercet.errors import TryLater
-from tercet.settings import HttpSettings
-from tercet.store import Store
+from tercet.runtime.errors import TryLater
+from tercet.runtime.redis_store import Store
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.gate import Gate
 from tercet_gateway.admission.ledger import Ledger
 from tercet_gateway.admission.tenants import Tenant

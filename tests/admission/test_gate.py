@@ -10,8 +10,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tercet.errors import InvalidRequest, RateLimited, StartupError, Unavailable
-from tercet.settings import HttpSettings
+from tercet.runtime.errors import InvalidRequest, RateLimited, StartupError, Unavailable
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission import ledger, meters
 from tercet_gateway.admission.ledger import Claim
 from tercet_gateway.admission.visit import Admission, Size

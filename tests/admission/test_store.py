@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import pytest
 
-from tercet.errors import StartupError
-from tercet.settings import RedisSettings
-from tercet.store import Store, StoreDown
+from tercet.runtime.errors import StartupError
+from tercet.runtime.redis_store import Store, StoreDown
+from tercet.runtime.settings import RedisSettings
 from tests.admission.gateways import until
 from tests.admission.servers import Certificates, GuardedRedis
 

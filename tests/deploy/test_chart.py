@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 import yaml
 
-from tercet import __version__, cli
+from tercet import __version__
+from tercet.cli import main
 from tests.support.chart import CHART, EXAMPLES, OFFLINE, helm, render, selects
 from tests.support.pods import expand
 
@@ -31,7 +32,7 @@ def settings(container):
     """What the command line makes of a container's arguments and variables."""
     variables = {one["name"]: expand(one["value"], {}) if "value" in one else "2" for one in container["env"]}
     with mock.patch.dict(os.environ, variables, clear=True):
-        parsed = cli.parse(container["args"])[1]
+        parsed = main.parse(container["args"])[1]
     known = {f"TERCET_{name.upper()}" for name in type(parsed).model_fields}
     assert {name for name in variables if name.startswith("TERCET_")} <= known
     return parsed

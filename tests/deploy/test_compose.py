@@ -15,8 +15,9 @@ from unittest import mock
 import httpx
 import pytest
 
-from tercet import __version__, cli
-from tercet.errors import StartupError
+from tercet import __version__
+from tercet.cli import main
+from tercet.runtime.errors import StartupError
 from tests.support.models import save_quick_chat_model
 from tests.support.processes import Process, eventually, free_port
 
@@ -56,7 +57,7 @@ def environment_of(service):
 
 def settings_of(service):
     with mock.patch.dict(os.environ, environment_of(service), clear=True):
-        return cli.parse(service["command"])[1]
+        return main.parse(service["command"])[1]
 
 
 @pytest.mark.parametrize("variables", [{}, {"TERCET_API_KEY": "", "TERCET_GRPC_TOKEN": ""}])

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tercet.adapter_files import CONFIG, WEIGHTS
-from tercet.settings import WorkerSettings
+from tercet.model.adapter_files import CONFIG, WEIGHTS
+from tercet.runtime.settings import WorkerSettings
 from tercet_worker.adapters.errors import BadAdapter
 from tercet_worker.adapters.library import Library
 from tercet_worker.engine.messages import Request, Sampling

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tercet import checkpoint
-from tercet.errors import StartupError
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Finish, Request, Sampling
 from tercet_worker.loader import load
 from tercet_worker.options import EngineOptions

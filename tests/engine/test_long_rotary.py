@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tercet.speculative_config import Speculation
+from tercet.runtime.speculative_config import Speculation
 from tercet_worker.engine.messages import Request, Sampling
 from tests.support.families import FAMILIES, VOCAB_SIZE
 from tests.support.models import open_engine, run

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tercet.errors import StartupError
-from tercet.speculative_config import Speculation, parse
+from tercet.runtime.errors import StartupError
+from tercet.runtime.speculative_config import Speculation, parse
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost

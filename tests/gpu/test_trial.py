@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tercet.errors import StartupError
-from tercet.speculative_config import Speculation
+from tercet.runtime.errors import StartupError
+from tercet.runtime.speculative_config import Speculation
 from tercet_worker import sizing
 from tercet_worker.engine.messages import Adapter, Embeds, Finish, Images, Request, Sampling, Tile
 from tercet_worker.kernels.triton.backend import TritonKernels

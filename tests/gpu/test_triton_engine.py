@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker import backends
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.kernels import self_check

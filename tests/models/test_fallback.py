@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tercet import checkpoint
-from tercet.errors import StartupError
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.reference import ReferenceKernels

@@ -11,8 +11,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tercet import checkpoint
-from tercet.errors import StartupError
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models import families, registry

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tercet import checkpoint
-from tercet.errors import StartupError
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.models.weights import Weights
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error

@@ -9,11 +9,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
-from tercet import adapter_files, checkpoint
-from tercet import hub as client
-from tercet.errors import StartupError
-from tercet.model_files import ModelFiles, fetch_draft
-from tercet.settings import WorkerSettings
+from tercet.model import adapter_files, checkpoint
+from tercet.model import hub as client
+from tercet.model.model_files import ModelFiles, fetch_draft
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import WorkerSettings
 from tests.support.adapters import save_adapter
 from tests.support.hub import SILENCE, hub
 from tests.support.models import save_tiny_llama

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from tercet import checkpoint, cli
-from tercet.errors import StartupError
+from tercet.cli import main
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Adapter, Request, Sampling
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.loader import load
@@ -115,7 +116,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
     values = sum(weight.numel() for weight in model.parameters())
 
     def start(memory, **options):
-        monkeypatch.setattr("tercet.resources.memory_bytes", lambda: memory)
+        monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: memory)
         config = checkpoint.read_config(tmp_path, {})
         loaded = load(EngineOptions(tmp_path, config, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
@@ -139,9 +140,9 @@ def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
 
 
 def test_the_short_flag_takes_int8_alone():
-    assert cli.parse(["serve", "org/model", "-q", "int8"])[1].quantization == "int8"
+    assert main.parse(["serve", "org/model", "-q", "int8"])[1].quantization == "int8"
     with pytest.raises(StartupError, match="--quantization is refused: only int8"):
-        cli.parse(["serve", "org/model", "-q", "fp8"])
+        main.parse(["serve", "org/model", "-q", "fp8"])
 
 
 def test_a_real_model_keeps_its_probabilities(chat_folder, hf_tokenizer):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.nn.functional import normalize
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Pooling
 from tests.support.pooling_models import assert_match, open_pooler, pool, prompts, save_tiny
 

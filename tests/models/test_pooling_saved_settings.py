@@ -13,7 +13,7 @@ from sentence_transformers.base.modules import Dense, Normalize, Router, Transfo
 from sentence_transformers.sentence_transformer.modules import Pooling as PoolingModule
 from torch import nn
 
-from tercet.errors import InvalidRequest, StartupError
+from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.v1 import pooling_pb2 as pb
 from tercet_worker.engine.messages import Pooling
 from tests.support.models import prose

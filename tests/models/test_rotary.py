@@ -7,7 +7,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker.models.families import FAMILIES
 from tercet_worker.models.rotary import rotary_table
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tercet import checkpoint
-from tercet.errors import StartupError
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models import registry

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import orjson
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import GetVocabularyResponse
-from tercet.vocabulary import Vocabulary
 from tercet_gateway.output.parsers.base import Parsed, ParseRules
 from tercet_gateway.output.parsers.factory import make_parser
 

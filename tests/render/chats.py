@@ -1,7 +1,7 @@
 """Conversations, and ways of rendering them, that the formats' tests share."""
 
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats import factory
 from tercet_render.formats.base import Chat

@@ -6,10 +6,10 @@ import re
 import pytest
 from llguidance import LLMatcher
 
-from tercet import grammar_tokenizer
-from tercet.errors import InvalidRequest
+from tercet.model import grammar_tokenizer
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_POSSIBLE, Constraint, DescribeResponse, GetVocabularyResponse
-from tercet.vocabulary import Vocabulary
 from tercet_render.grammars import Guides
 
 MARKERS = [

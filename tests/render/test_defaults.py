@@ -4,9 +4,9 @@ import re
 import pytest
 from transformers import GenerationConfig
 
-from tercet.errors import StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet_render import defaults
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_render.formats import detection
 from tests.render.chats import jinja, load
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai_harmony import Message, Role
 
-from tercet.errors import InvalidRequest, StartupError
+from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet_render.formats.harmony_vocabulary import load_encoding
 from tests.render.chats import EMBEDS, SCHEMA, TOOL_LOOP, TOOLS, assistant, call, everywhere, ids, load, result, user
 from tests.support.tokenizers import HARMONY_TOKENS, o200k_file, save_harmony

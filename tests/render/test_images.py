@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tercet import checkpoint, vision
-from tercet.errors import InvalidRequest, StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model import checkpoint, vision
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import InvalidRequest, StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
 from tercet_render.media import factory, pictures
 from tercet_render.media.budget import MemoryBudget

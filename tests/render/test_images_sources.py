@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 import pytest
 
-from tercet.settings import RenderSettings
+from tercet.runtime.settings import RenderSettings
 from tercet_render.media.errors import BadImage
 from tercet_render.media.sources import Sources
 

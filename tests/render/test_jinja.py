@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from tercet.errors import InvalidRequest, StartupError, Unsupported
+from tercet.runtime.errors import InvalidRequest, StartupError, Unsupported
 from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NAMED, TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED
 from tercet_render.formats import template_files
 from tests.render.chats import EMBEDS, TOOL_LOOP, TOOLS, assistant, call, ids, jinja, parts, result, user

@@ -4,7 +4,7 @@ import string
 import pytest
 from transformers import AutoTokenizer
 
-from tercet.vocabulary import Vocabulary
+from tercet.model.vocabulary import Vocabulary
 from tercet_render.hf_tokenizer import HfTokenizer
 from tercet_render.labels import find_labels
 from tests.render.chats import jinja, load

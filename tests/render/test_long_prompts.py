@@ -6,9 +6,9 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from tercet.errors import InvalidRequest
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import InvalidRequest
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
 from tercet_render.renderer import Renderer
 from tests.render.chats import user

@@ -10,9 +10,9 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from transformers import AutoTokenizer
 
-from tercet.errors import InvalidRequest
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import PromptLimits
-from tercet.vocabulary import Vocabulary
 from tercet_render.formats.base import Chat
 from tests.render.chats import EMBEDS, SCHEMA, TOOL_LOOP, TOOLS, assistant, call, everywhere, ids, load, result, user
 from tests.support.models import prose

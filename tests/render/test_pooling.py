@@ -5,10 +5,10 @@ import tokenizers
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers import PreTrainedTokenizerFast
 
-from tercet import checkpoint
-from tercet.errors import InvalidRequest, StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model import checkpoint
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import InvalidRequest, StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet_render.pooling import plugin
 from tests.support.models import prose

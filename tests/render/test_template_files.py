@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 from transformers import AutoTokenizer
 
-from tercet.errors import InvalidRequest, StartupError
+from tercet.runtime.errors import InvalidRequest, StartupError
 from tests.render.chats import assistant, ids, jinja, load, user
 from tests.support.tokenizers import save_config, save_sentencepiece_style
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.errors import StartupError
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import StartupError
 from tercet.v1.render_pb2 import PromptLimits
-from tercet.vocabulary import Vocabulary
 from tercet_render.hf_tokenizer import HfTokenizer
 from tests.support.models import prose
 from tests.support.tokenizers import save_sentencepiece_style

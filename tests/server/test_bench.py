@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tercet.bench import main
-from tercet.errors import StartupError
+from tercet.cli.bench import main
+from tercet.runtime.errors import StartupError
 from tests.support.processes import Tercet
 
 SMALL = "--prompt-tokens", 10, "--output-tokens", 5

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tests.support.folders import edit_config, tiny_model
 from tests.support.hub import SILENCE, hub
 from tests.support.processes import serve

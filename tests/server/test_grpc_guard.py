@@ -8,9 +8,9 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tercet.errors import StartupError
-from tercet.settings import GrpcServerSettings
-from tercet.transport import Dialer, server_credentials
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import GrpcServerSettings
+from tercet.runtime.transport import Dialer, server_credentials
 from tercet.v1 import pooling_pb2, render_pb2, worker_pb2
 from tests.support.processes import QUICK, Tercet, eventually, free_port
 

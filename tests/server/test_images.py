@@ -2,7 +2,7 @@ import openai
 import pytest
 import torch
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tests.support.clients import anthropic_client, openai_client
 from tests.support.pictures import ONE_TILE, VISION_MODEL, data_url, disc, encoded, load_processor, processed
 from tests.support.processes import serve

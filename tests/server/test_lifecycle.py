@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from tercet import lifecycle
+from tercet.runtime import lifecycle
 from tests.support.processes import Process, eventually, free_port
 
 GATEWAY = "gateway", "--render", "127.0.0.1:1"

@@ -18,7 +18,7 @@ from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import pipeline
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tests.support.models import prose
 from tests.support.pooling_texts import save_with_tokenizer
 from tests.support.processes import Tercet, eventually

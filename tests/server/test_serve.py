@@ -280,7 +280,7 @@ def test_logs_show_requests_and_not_their_text_or_keys(flagged):
     flagged.complete("a private thought", request_id="line\nbreak", max_tokens=2)
     eventually(lambda: r"Request 'cmpl-line\\nbreak' ended with 2 tokens" in flagged.log)
     flagged.http.post("/v1/completions", json={"prompt": "a", "top_p": 7})
-    assert "tercet.errors.InvalidRequest: top_p is 7" in flagged.log
+    assert "tercet.runtime.errors.InvalidRequest: top_p is 7" in flagged.log
     assert "private thought" not in flagged.log
     eventually(lambda: "generated tokens/s" in flagged.log)
 

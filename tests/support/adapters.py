@@ -3,7 +3,7 @@ import copy
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tercet_worker.adapters import peft_format, sources
 from tercet_worker.adapters.base_weights import BaseWeights
 from tercet_worker.loader import load

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from tercet import checkpoint
+from tercet.model import checkpoint
 from tercet_worker.loader import load
 from tercet_worker.options import EngineOptions
 

@@ -6,7 +6,7 @@ import random
 import torch
 import transformers
 
-from tercet import checkpoint, pooling
+from tercet.model import checkpoint, pooling
 from tercet_worker.engine.messages import Pooling, Request, Sampling
 from tercet_worker.loader import load
 from tercet_worker.options import EngineOptions

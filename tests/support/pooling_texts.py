@@ -7,8 +7,8 @@ import json
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet_render.pooling.preparer import Preparer
 from tercet_render.renderer import Renderer

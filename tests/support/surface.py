@@ -9,8 +9,9 @@ import pkgutil
 import re
 from pathlib import Path
 
-from tercet import cli, plugins, v1
-from tercet.settings import GatewaySettings
+from tercet import plugins, v1
+from tercet.cli import main
+from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.app import build_api
 from tercet_gateway.gateway import Gateway
 
@@ -30,11 +31,11 @@ def routes():
 
 
 def flags():
-    for command in (*cli._SERVICES, *cli._CLIENTS):
+    for command in (*main._SERVICES, *main._CLIENTS):
         with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
-            if command in cli._CLIENTS:
-                importlib.import_module(cli._CLIENTS[command].module).run(["--help"])
-            cli.parse([command, "--help"])
+            if command in main._CLIENTS:
+                importlib.import_module(main._CLIENTS[command].module).run(["--help"])
+            main.parse([command, "--help"])
         for spellings in re.findall(r"^  (-\S+(?: \S+)*)", shown.getvalue(), re.MULTILINE):
             yield from ((f"tercet {command}", flag) for flag in re.findall(r"(?:^|, )(-[\w-]+)", spellings))
 

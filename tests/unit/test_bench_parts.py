@@ -6,12 +6,12 @@ import statistics
 
 import pytest
 
-from tercet.bench import arguments, table
-from tercet.bench.client import Round, Server
-from tercet.bench.events import Answer, EventReader, Failure
-from tercet.bench.results import Percentiles, summarize
-from tercet.bench.workloads import NAMED, Job, Workload, draw
-from tercet.errors import StartupError
+from tercet.cli.bench import arguments, table
+from tercet.cli.bench.client import Round, Server
+from tercet.cli.bench.events import Answer, EventReader, Failure
+from tercet.cli.bench.results import Percentiles, summarize
+from tercet.cli.bench.workloads import NAMED, Job, Workload, draw
+from tercet.runtime.errors import StartupError
 
 JOB = Job([1, 2], 2, 3, 0, None)
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'

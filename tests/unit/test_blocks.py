@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tercet.prefixes import block_hash, scope_hash
+from tercet.model.block_hashes import block_hash, scope_hash
 from tercet_worker.engine.blocks import BlockPool
 
 SIZE = 8

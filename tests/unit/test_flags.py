@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 
-from tercet import cli, flags, lineup, resources
-from tercet.errors import StartupError
-from tercet.settings import GatewaySettings, ServeSettings
+from tercet.cli import flags, lineup, main
+from tercet.runtime import resources
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import GatewaySettings, ServeSettings
 
 ACCEPTED = {
     "--host 0.0.0.0": "0.0.0.0",
@@ -119,7 +120,7 @@ REFUSED = [
 
 
 def parse(line):
-    return cli.parse(["serve", "org/model", *shlex.split(line)])[1]
+    return main.parse(["serve", "org/model", *shlex.split(line)])[1]
 
 
 @pytest.mark.parametrize(("line", "value"), ACCEPTED.items())
@@ -129,7 +130,7 @@ def test_accepted(line, value):
     assert getattr(settings, name) == value
     # This is how `tercet serve` hands settings to its children.
     with mock.patch.dict(os.environ, flags.to_environment(settings.model_dump(mode="json")), clear=True):
-        assert cli.parse(["serve"])[1] == settings
+        assert main.parse(["serve"])[1] == settings
 
 
 @pytest.mark.parametrize("line", REFUSED)
@@ -170,7 +171,7 @@ def test_a_refusal_says_what_to_do(line, said):
 
 def test_vllms_other_spellings():
     line = "--model org/model --hf_overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor=4.0"
-    settings = cli.parse(["serve", *line.split()])[1]
+    settings = main.parse(["serve", *line.split()])[1]
     assert settings.model == "org/model"
     assert settings.hf_overrides == {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
 
@@ -202,10 +203,10 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
 
 def test_addresses(monkeypatch):
     monkeypatch.setenv("TERCET_WORKERS", "[::1]:3, pods:4")
-    settings = cli.parse(["gateway", "--render", "a:1,b:2"])[1]
+    settings = main.parse(["gateway", "--render", "a:1,b:2"])[1]
     assert (settings.render, settings.workers) == (["a:1", "b:2"], ["[::1]:3", "pods:4"])
     with pytest.raises(StartupError, match=r"--render.*host:port"):
-        cli.parse(["gateway", "--render", "http://a:1"])
+        main.parse(["gateway", "--render", "http://a:1"])
 
 
 def test_every_flag_is_in_the_manual():

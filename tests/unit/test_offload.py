@@ -5,7 +5,7 @@ import sys
 import httpx
 import pytest
 
-from tercet.settings import GatewaySettings
+from tercet.runtime.settings import GatewaySettings
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.app import create_app
 from tercet_gateway.fleet.model import Model

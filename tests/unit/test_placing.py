@@ -9,7 +9,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from tercet.errors import RequestError, Unavailable
+from tercet.runtime.errors import RequestError, Unavailable
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.fleet.backlog import Backlog

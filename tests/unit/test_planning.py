@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from starlette.requests import Request
 
-from tercet.errors import InvalidRequest
-from tercet.settings import HttpSettings
+from tercet.runtime.errors import InvalidRequest
+from tercet.runtime.settings import HttpSettings
 from tercet.v1.render_pb2 import DescribeResponse, GenerationDefaults
 from tercet_gateway.api.completions import CompletionDialect, CompletionRequest
 from tercet_gateway.fleet.model import Model

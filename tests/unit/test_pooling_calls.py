@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tercet.errors import RequestError
+from tercet.runtime.errors import RequestError
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker import ipc
 from tercet_worker.dispatch import Dispatch

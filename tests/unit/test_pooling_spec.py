@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tercet.errors import StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import ModelSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import ModelSettings
 from tercet.v1.model_pb2 import Task
 
 BERT = {"model_type": "bert", "vocab_size": 99, "hidden_size": 48, "max_position_embeddings": 512}

@@ -1,8 +1,8 @@
 import pytest
 
-from tercet.reasoning import state_after
+from tercet.model.reasoning import state_after
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, REASONING_POSSIBLE, GetVocabularyResponse
-from tercet.vocabulary import Vocabulary
 
 TURN, THINK, THOUGHT = 256, 257, 258
 VOCABULARY = Vocabulary(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tercet import resources
+from tercet.runtime import resources
 
 V1 = "5:memory:{0}\n3:cpu,cpuacct:{0}\n1:name=systemd:/other\n0::/\n"
 V1_LIMITS = {"memory/{}/memory.limit_in_bytes": "5000000", "cpu/{}/cpu.cfs_quota_us": "150000"}

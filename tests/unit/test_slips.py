@@ -10,15 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet import cli, flags, keys
-from tercet.errors import StartupError
+from tercet.cli import flags, main
+from tercet.runtime import keys
+from tercet.runtime.errors import StartupError
 
 KEY, OTHER = "Xk29fj3kdlq0", "q81Lmz0p3Vtw"
 
 
 def parse(line="", **variables):
     with mock.patch.dict(os.environ, variables, clear=True):
-        return cli.parse(["serve", "org/model", *shlex.split(line)])[1]
+        return main.parse(["serve", "org/model", *shlex.split(line)])[1]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.errors import InvalidRequest, StartupError
-from tercet.settings import HttpSettings
+from tercet.runtime.errors import InvalidRequest, StartupError
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.tenants import ANYONE, Tenant, Tenants
 from tercet_gateway.admission.tenants_file import MAX_BYTES, Terms, mentioned_keys, parse
 

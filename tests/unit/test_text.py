@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.render_pb2 import REASONING_POSSIBLE, GetVocabularyResponse, Prompt
-from tercet.vocabulary import Vocabulary
 from tercet_gateway.output.choice import ChoiceDecoder, Delta, TextRules
 from tercet_gateway.output.offsets import TextOffsets, prompt_offsets
 from tercet_gateway.output.parsers.base import ParseRules

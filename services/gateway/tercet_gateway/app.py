@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet import __version__
-from tercet.settings import GatewaySettings
+from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.api import (
     adapters,
     batch,

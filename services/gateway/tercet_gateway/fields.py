@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from tercet.errors import InvalidRequest
-from tercet.settings import MOST_STOP_STRINGS
+from tercet.runtime.errors import InvalidRequest
+from tercet.runtime.settings import MOST_STOP_STRINGS
 from tercet_gateway.constraints import ConstraintFields
 from tercet_gateway.schema import INT32, INT64, ONE_OR_MANY, Fields, at_most, entries_at_most, within
 

@@ -1,7 +1,7 @@
 """What all of a gateway's requests share."""
 
-from tercet.lifecycle import first_of
-from tercet.settings import GatewaySettings
+from tercet.runtime.lifecycle import first_of
+from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.admission.visit import Admission
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.planning import Planner

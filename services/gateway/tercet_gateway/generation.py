@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from tercet.errors import InvalidRequest, RequestError
+from tercet.runtime.errors import InvalidRequest, RequestError
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.admission.visit import Ticket
 from tercet_gateway.fleet.occupancy import Seat

@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from tercet.errors import InvalidRequest
-from tercet.prompts import naming_the_index
+from tercet.model.prompts import naming_the_index
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1 import render_pb2 as pb
 from tercet_gateway import sampling
 from tercet_gateway.fleet.model import Model

@@ -15,9 +15,9 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from tercet import lifecycle, rpc, tracing
-from tercet.errors import StartupError
-from tercet.settings import GatewaySettings
+from tercet.runtime import lifecycle, rpc, tracing
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.app import create_app
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.web.connection import Connection

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from opentelemetry.trace import SpanKind
 from starlette.requests import Request
 
-from tercet import prefixes, tracing
-from tercet.errors import InvalidRequest, RequestError, Unavailable
+from tercet.model import block_hashes
+from tercet.runtime import tracing
+from tercet.runtime.errors import InvalidRequest, RequestError, Unavailable
 from tercet.v1.model_pb2 import TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse, Share
 from tercet_gateway.admission.visit import Size, Visit
@@ -203,5 +204,5 @@ def _has_images(request: GenerationRequest) -> bool:
 
 async def _first_prompts_blocks(plan: Plan) -> PromptBlocks:
     tiles = plan.encoded.tiles
-    digests = await asyncio.to_thread(lambda: dict(enumerate(map(prefixes.tile_digest, tiles)))) if tiles else {}
+    digests = await asyncio.to_thread(lambda: dict(enumerate(map(block_hashes.tile_digest, tiles)))) if tiles else {}
     return PromptBlocks(plan.prompts[0].token_ids, plan.common.cache_scope, plan.model.adapter, digests)

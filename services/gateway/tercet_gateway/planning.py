@@ -7,9 +7,9 @@ from functools import cached_property
 
 import orjson
 
-from tercet import prompts, reasoning
-from tercet.errors import InvalidRequest, MalformedRequest
-from tercet.settings import HttpSettings
+from tercet.model import prompts, reasoning
+from tercet.runtime.errors import InvalidRequest, MalformedRequest
+from tercet.runtime.settings import HttpSettings
 from tercet.v1 import render_pb2, worker_pb2
 from tercet_gateway import reply_size, sampling
 from tercet_gateway.fields import MAX_SEQUENCES

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import Prompt
 from tercet.v1.worker_pb2 import Sampling
 from tercet_gateway.request import Conversation, GenerationRequest

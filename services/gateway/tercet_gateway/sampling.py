@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet.v1.render_pb2 import GenerationDefaults, PromptLimits
 from tercet.v1.worker_pb2 import Sampling
 from tercet_gateway.fleet.model import Model

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 
 Json = dict[str, Any]
 INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)

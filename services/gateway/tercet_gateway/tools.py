@@ -7,7 +7,7 @@ import orjson
 from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
 from typing_extensions import TypedDict
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.constraints import StructuredOutputs, check_optional_properties, lark_literal, schema_text
 from tercet_gateway.schema import Fields, at_most
 

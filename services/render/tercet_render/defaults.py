@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
 
-from tercet.checkpoint import read_json
-from tercet.errors import StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.checkpoint import read_json
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.model_pb2 import TokenIds
 from tercet.v1.render_pb2 import GenerationDefaults
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from tercet.errors import InvalidRequest
-from tercet.grammar_tokenizer import LIMITS, TOO_COMPLEX, met_a_limit
-from tercet.reasoning import MARKERS, Markers
+from tercet.model.grammar_tokenizer import LIMITS, TOO_COMPLEX, met_a_limit
+from tercet.model.reasoning import MARKERS, Markers
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.guide_pb2 import Guide, ThinkingBudget
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, Constraint, DescribeResponse, Reasoning
-from tercet.vocabulary import Vocabulary
 
 MAX_CONSTRAINT_BYTES = 256 << 10
 _MAX_FORCED_CALL_BYTES = 4 << 20  # the gateway holds the tools' schemas to 1 MiB; the rest is its rules around them

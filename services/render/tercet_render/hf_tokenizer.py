@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from tercet.checkpoint import read_json
-from tercet.errors import StartupError
+from tercet.model.checkpoint import read_json
+from tercet.runtime.errors import StartupError
 from tercet.v1.render_pb2 import GetVocabularyResponse
 from tercet_render.formats import template_files
 from tercet_render.formats.base import Encoded

@@ -4,10 +4,10 @@ import logging
 import string
 from itertools import takewhile
 
-from tercet import reasoning
-from tercet.errors import RequestError, Unsupported
+from tercet.model import reasoning
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import RequestError, Unsupported
 from tercet.v1 import render_pb2 as pb
-from tercet.vocabulary import Vocabulary
 from tercet_render.formats.base import Chat, ChatFormat
 from tercet_render.tokenizer import Tokenizer
 

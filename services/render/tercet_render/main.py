@@ -6,10 +6,10 @@ import sys
 
 import uvloop
 
-from tercet import lifecycle, rpc, tracing, transport
-from tercet.health import Health
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderServerSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime import lifecycle, rpc, tracing, transport
+from tercet.runtime.health import Health
+from tercet.runtime.settings import RenderServerSettings
 from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer, add_PoolingRenderServicer_to_server
 from tercet.v1.render_pb2_grpc import RenderServicer, add_RenderServicer_to_server
 

@@ -9,7 +9,7 @@ from mistral_common.tokens.tokenizers import mistral
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from tercet.errors import InvalidRequest, StartupError
+from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.v1.render_pb2 import GetVocabularyResponse
 from tercet_render.formats.base import Encoded
 from tercet_render.tokenizer import BYTE_TOKEN, Frame, Tokenizer

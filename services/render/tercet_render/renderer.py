@@ -7,12 +7,12 @@ from concurrent.futures import CancelledError
 from itertools import chain
 from typing import Any
 
-from tercet import grammar_tokenizer, prompts, reasoning, vision
-from tercet.errors import InvalidRequest, Unavailable
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model import grammar_tokenizer, prompts, reasoning, vision
+from tercet.model.model_files import ModelFiles
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import InvalidRequest, Unavailable
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
-from tercet.vocabulary import Vocabulary
 from tercet_render import defaults
 from tercet_render.formats import factory
 from tercet_render.formats.base import Chat, ChatFormat, Encoded

@@ -7,8 +7,8 @@ from typing import Any
 
 import grpc
 
-from tercet import rpc
-from tercet.grammar_tokenizer import compiler_threads
+from tercet.model.grammar_tokenizer import compiler_threads
+from tercet.runtime import rpc
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderServicer
 from tercet_render.renderer import Renderer

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tercet.errors import InvalidRequest, PromptTooLong
+from tercet.runtime.errors import InvalidRequest, PromptTooLong
 from tercet.v1.render_pb2 import GetVocabularyResponse, PromptLimits
 from tercet_render.formats.base import Encoded
 

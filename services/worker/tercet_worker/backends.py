@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from tercet import resources
-from tercet.errors import StartupError
+from tercet.runtime import resources
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import CacheShape, Kernels
 from tercet_worker.kernels.reference import ReferenceKernels

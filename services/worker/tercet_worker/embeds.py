@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_worker.engine.messages import Embeds
 
 MAX_BYTES = 256 << 20

@@ -11,7 +11,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker import ipc, seats
 
 _log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ import sys
 import threading
 import traceback
 
-from tercet import lifecycle, logs
-from tercet.errors import StartupError
+from tercet.runtime import lifecycle, logs
+from tercet.runtime.errors import StartupError
 from tercet_worker import ipc
 from tercet_worker.channel import FOREVER, Channel
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 import torch
 
-from tercet import __version__, vision
+from tercet import __version__
+from tercet.model import vision
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models.base import Model
 from tercet_worker.options import EngineOptions

@@ -7,7 +7,7 @@ from collections import deque
 
 from opentelemetry.trace import Span, SpanKind
 
-from tercet import tracing
+from tercet.runtime import tracing
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker import staging, translate
 from tercet_worker.engine.messages import Finish, Update

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from tercet import grammar_tokenizer
+from tercet.model import grammar_tokenizer
 from tercet_worker.engine.messages import GuideError, Mask, Request
 from tercet_worker.ipc import Budget, GuideSpec
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 import torch
 from tqdm import tqdm
 
-from tercet import checkpoint, pooling
-from tercet.errors import StartupError
+from tercet.model import checkpoint, pooling
+from tercet.runtime.errors import StartupError
 from tercet_worker import backends, fingerprints, sizing, speculating
 from tercet_worker.engine.engine import Engine
 from tercet_worker.kernels.base import Kernels

@@ -5,7 +5,7 @@ That input goes over sockets rather than a collective, so an idle rank sleeps in
 
 from typing import NoReturn
 
-from tercet.prefixes import short
+from tercet.model.block_hashes import short
 from tercet_worker import ipc
 from tercet_worker.channel import FOREVER, Channel
 from tercet_worker.engine.engine import Engine

@@ -8,11 +8,12 @@ import sys
 import prometheus_client
 import uvloop
 
-from tercet import checkpoint, lifecycle, rpc, tracing, transport
-from tercet.health import Health
-from tercet.model_files import ModelFiles, fetch_draft
-from tercet.settings import WorkerServerSettings
-from tercet.store import Store
+from tercet.model import checkpoint
+from tercet.model.model_files import ModelFiles, fetch_draft
+from tercet.runtime import lifecycle, rpc, tracing, transport
+from tercet.runtime.health import Health
+from tercet.runtime.redis_store import Store
+from tercet.runtime.settings import WorkerServerSettings
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker import ipc, reports

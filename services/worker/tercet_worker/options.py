@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.pooling import PoolingSpec
-from tercet.speculative_config import Speculation
+from tercet.model.pooling import PoolingSpec
+from tercet.runtime.speculative_config import Speculation
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from functools import partial
 
-from tercet.errors import RequestError
+from tercet.runtime.errors import RequestError
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker import ipc, translate
 from tercet_worker.dispatch import Dispatch

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker import ipc
 from tercet_worker.models.shard import WHOLE, Shard
 from tercet_worker.options import EngineOptions

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tercet import store
+from tercet.runtime import redis_store
 from tercet_worker.service import WorkerService
 
 _log = logging.getLogger(__name__)
@@ -17,9 +17,9 @@ _REPORT_S, _REPORT_LIFE_S = 0.5, 5
 _LOG_S = 10
 
 
-async def report_to_redis(service: WorkerService, shared: store.Store) -> None:
+async def report_to_redis(service: WorkerService, shared: redis_store.Store) -> None:
     """The report of a worker that is dead or stuck expires."""
-    key, reachable = store.key("load", service.info.model.names[0], service.info.id), True
+    key, reachable = redis_store.key("load", service.info.model.names[0], service.info.id), True
     async with contextlib.aclosing(shared):
         while True:
             load = service.load
@@ -30,7 +30,7 @@ async def report_to_redis(service: WorkerService, shared: store.Store) -> None:
                 if not service.stuck:
                     await shared.call(shared.redis.set(key, report, ex=_REPORT_LIFE_S))
                 reachable = True
-            except store.StoreDown as error:
+            except redis_store.StoreDown as error:
                 if reachable:
                     _log.warning("Cannot report load to Redis, and will keep trying: %s", error)
                 reachable = False

@@ -12,10 +12,10 @@ from typing import Any
 
 import grpc
 
-from tercet import rpc
-from tercet.errors import Unavailable
-from tercet.lifecycle import first_of
-from tercet.settings import WorkerSettings
+from tercet.runtime import rpc
+from tercet.runtime.errors import Unavailable
+from tercet.runtime.lifecycle import first_of
+from tercet.runtime.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerServicer
 from tercet_worker import ipc, staging, translate

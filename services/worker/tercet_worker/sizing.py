@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from tercet import resources
-from tercet.errors import StartupError
+from tercet.runtime import resources
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.models.base import CausalModel, PoolingModel

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from tercet import checkpoint
-from tercet.errors import StartupError
-from tercet.speculative_config import Speculation
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
+from tercet.runtime.speculative_config import Speculation
 from tercet_worker import backends
 from tercet_worker.engine import trial
 from tercet_worker.engine.runner import Runner

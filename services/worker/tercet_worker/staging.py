@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tercet.errors import InvalidRequest
-from tercet.prefixes import tile_digest
+from tercet.model.block_hashes import tile_digest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker import ipc
 from tercet_worker.engine.messages import Embeds, Images, Tile

@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tercet import store
-from tercet.errors import Unavailable
+from tercet.runtime import redis_store
+from tercet.runtime.errors import Unavailable
 from tercet_gateway.admission.ledger import Claim, Ledger
 from tercet_gateway.admission.meters import Holding, Meter, Window
 
@@ -52,7 +52,7 @@ class Gate:
 
     def meter(self, *names: str, windowed: bool = False) -> Meter:
         if names not in self._meters:
-            self._meters[names] = (Window if windowed else Meter)(store.key(*names))
+            self._meters[names] = (Window if windowed else Meter)(redis_store.key(*names))
         return self._meters[names]
 
     def left(self, meter: Meter, limit: int) -> int:
@@ -132,7 +132,7 @@ class Gate:
         meters, self._changed = [self._presence.meter, *(self._changed | claimed) - {self._presence.meter}], set()
         try:
             remembered, refusals = await ledger.apply(meters, [ask.claims for ask in asks])
-        except store.StoreDown as error:
+        except redis_store.StoreDown as error:
             self._carry_on_alone(asks, error)
             return
         if not self.shared or (self._registered and not remembered):

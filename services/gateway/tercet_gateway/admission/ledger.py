@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import orjson
 
-from tercet.store import Store
+from tercet.runtime.redis_store import Store
 from tercet_gateway.admission.meters import WINDOW_S, Meter
 
 _SCRIPT = files(__package__).joinpath("ledger.lua").read_text()

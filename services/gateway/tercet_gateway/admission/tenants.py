@@ -9,8 +9,8 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tercet.errors import InvalidRequest, StartupError
-from tercet.settings import HttpSettings
+from tercet.runtime.errors import InvalidRequest, StartupError
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission import tenants_file
 from tercet_gateway.admission.tenants_file import DEFAULT_TENANT, Terms
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from tercet.keys import check_key
+from tercet.runtime.keys import check_key
 
 DEFAULT_TENANT = "default"
 MAX_BYTES = 4 << 20

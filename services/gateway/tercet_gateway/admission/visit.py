@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tercet.errors import InvalidRequest, RateLimited, StartupError, TryLater, Unavailable
-from tercet.lifecycle import first_of
-from tercet.settings import HttpSettings
-from tercet.store import Store
+from tercet.runtime.errors import InvalidRequest, RateLimited, StartupError, TryLater, Unavailable
+from tercet.runtime.lifecycle import first_of
+from tercet.runtime.redis_store import Store
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.gate import Gate
 from tercet_gateway.admission.ledger import Claim, Ledger
 from tercet_gateway.admission.meters import Holding, Meter

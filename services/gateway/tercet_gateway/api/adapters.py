@@ -8,7 +8,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 from starlette.exceptions import HTTPException
 
-from tercet.errors import AdapterRefused, NotFound, Unavailable, quoted
+from tercet.runtime.errors import AdapterRefused, NotFound, Unavailable, quoted
 from tercet.v1.worker_pb2 import LoadAdapter, UpdateAdaptersRequest
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.worker_stream import WorkerStream

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
-from tercet.errors import InvalidRequest
-from tercet.prompts import naming_the_index
+from tercet.model.prompts import naming_the_index
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api import chunks
 from tercet_gateway.api.chat import ChatDialect, ChatFields
 from tercet_gateway.api.chat_messages import Messages

@@ -7,8 +7,8 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
-from tercet.errors import InvalidRequest
-from tercet.prompts import naming_the_index
+from tercet.model.prompts import naming_the_index
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_UNSPECIFIED, ChatOptions, ToolChoice
 from tercet_gateway.api import chunks
 from tercet_gateway.api.assistant import MessageWriter

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar, cast
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Tag, with_config
 from typing_extensions import TypedDict
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.request import Conversation
 from tercet_gateway.schema import TEXT_OR_LIST, Text, at_most
 

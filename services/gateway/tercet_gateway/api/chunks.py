@@ -9,7 +9,7 @@ from functools import partial
 import orjson
 from fastapi import Request, Response
 
-from tercet.errors import RequestError
+from tercet.runtime.errors import RequestError
 from tercet_gateway.api.dialect import Dialect
 from tercet_gateway.fields import StreamOptions
 from tercet_gateway.generation import Generation, Usage

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import Discriminator, Tag, model_validator
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_UNSPECIFIED
 from tercet.v1.worker_pb2 import TokenLogprobs
 from tercet_gateway.api import chunks

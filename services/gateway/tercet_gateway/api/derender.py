@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, WithJsonSchema, model_validator
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway import sampling
 from tercet_gateway.api.chat import ChatDialect, ChatRequest

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Tag, model_validator
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.schema import Fields, at_most
 from tercet_gateway.tools import MAX_TOOLS, Function, ToolFields, ToolName
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_UNSPECIFIED
 from tercet_gateway import sampling
 from tercet_gateway.api import chunks

@@ -9,8 +9,8 @@ from typing import Any
 
 import orjson
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1.worker_pb2 import TokenLogprobs
-from tercet.vocabulary import Vocabulary
 
 _FLOOR = -9999.0  # JSON has no infinity
 

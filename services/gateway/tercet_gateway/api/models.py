@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tercet.errors import NotFound, quoted
+from tercet.runtime.errors import NotFound, quoted
 from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.fleet.fleet import ANY_TASK
 from tercet_gateway.fleet.model import task_name

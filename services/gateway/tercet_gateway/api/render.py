@@ -5,7 +5,7 @@ from dataclasses import replace
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED
 from tercet_gateway.api.chat import ChatRequest
 from tercet_gateway.api.completions import CompletionRequest

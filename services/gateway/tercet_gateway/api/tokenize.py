@@ -5,7 +5,7 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_ENDED, Prompt, PromptLimits
 from tercet_gateway import sampling
 from tercet_gateway.api.chat import TemplateFields

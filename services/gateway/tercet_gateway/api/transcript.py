@@ -8,7 +8,7 @@ from typing import Annotated, Any, Protocol, cast
 from fastapi import Request
 from pydantic import AfterValidator, BeforeValidator
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.chat import ChatFields
 from tercet_gateway.api.chat_messages import MAX_MESSAGES, Message
 from tercet_gateway.fields import ChoiceFields

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
-from tercet import fairness
-from tercet.errors import Unavailable
+from tercet.runtime import fairness
+from tercet.runtime.errors import Unavailable
 from tercet_gateway.fleet.occupancy import Fit, Need, Seat, Worker
 from tercet_gateway.fleet.routing import Router
 

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from tercet.errors import NotFound, Unavailable, Unsupported, quoted
-from tercet.lifecycle import first_of
-from tercet.settings import GatewaySettings
-from tercet.transport import Dialer
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime.errors import NotFound, Unavailable, Unsupported, quoted
+from tercet.runtime.lifecycle import first_of
+from tercet.runtime.settings import GatewaySettings
+from tercet.runtime.transport import Dialer
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, Task
 from tercet.v1.render_pb2 import EncodeRequest, EncodeResponse
 from tercet.v1.worker_pb2 import ActiveVersion, Adapter
-from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.discovery import Discovery
 from tercet_gateway.fleet.model import Model, task_name

@@ -3,10 +3,10 @@
 import hashlib
 from dataclasses import dataclass
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1.model_pb2 import ModelCard, Task
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet.v1.worker_pb2 import WorkerInfo
-from tercet.vocabulary import Vocabulary
 
 Kind = tuple[str, int, int, int, str]
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from tercet.errors import RequestError, Unavailable
+from tercet.runtime.errors import RequestError, Unavailable
 from tercet_gateway.fleet.occupancy import Need, Seat
 from tercet_gateway.fleet.worker_stream import Staged, WorkerLost, WorkerStream
 

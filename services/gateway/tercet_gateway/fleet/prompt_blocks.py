@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 
-from tercet import prefixes
+from tercet.model import block_hashes
 from tercet.v1.worker_pb2 import WorkerInfo
 
 
@@ -19,8 +19,10 @@ class PromptBlocks:
             return ()
         size, short = key = worker.block_size, len(self._token_ids) <= worker.short_rotary_len
         if key not in self._by_layout:
-            chain = prefixes.Chain(*self._start, worker.rows_per_tile, short_rotary=short)
+            chain = block_hashes.Chain(*self._start, worker.rows_per_tile, short_rotary=short)
             tokens = array("q", self._token_ids[:])
             count = (len(tokens) - 1) // size  # the last token is always computed
-            self._by_layout[key] = [prefixes.short(chain.hash_of_block(tokens, index, size)) for index in range(count)]
+            self._by_layout[key] = [
+                block_hashes.short(chain.hash_of_block(tokens, index, size)) for index in range(count)
+            ]
         return self._by_layout[key]

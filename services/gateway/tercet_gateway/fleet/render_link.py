@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar
 
 import grpc
 
-from tercet import rpc
-from tercet.errors import Unavailable
+from tercet.model.vocabulary import Vocabulary
+from tercet.runtime import rpc
+from tercet.runtime.errors import Unavailable
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderStub
-from tercet.vocabulary import Vocabulary
 from tercet_gateway.fleet.complaints import Complaints
 from tercet_gateway.fleet.model import render_version
 from tercet_gateway.fleet.waits import Waits

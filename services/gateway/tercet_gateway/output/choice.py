@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1 import worker_pb2 as pb
-from tercet.vocabulary import Vocabulary
 from tercet_gateway.output.parsed_output import ParsedOutput
 from tercet_gateway.output.parsers.base import Parsed, ReplyParser
 from tercet_gateway.output.stops import StopMatcher

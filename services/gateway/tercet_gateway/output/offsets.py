@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Container, Iterable
 from itertools import accumulate
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import Prompt
-from tercet.vocabulary import Vocabulary
 
 
 class TextOffsets:

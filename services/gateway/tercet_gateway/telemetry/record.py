@@ -6,8 +6,8 @@ import time
 
 from opentelemetry.trace import Span
 
-from tercet import logs, tracing
-from tercet.errors import RequestError
+from tercet.runtime import logs, tracing
+from tercet.runtime.errors import RequestError
 from tercet.v1.worker_pb2 import SequenceUpdate
 from tercet_gateway.admission.visit import Visit
 from tercet_gateway.fleet.model import Model

@@ -13,8 +13,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from tercet.errors import BodyTooLarge, MalformedRequest, RequestTimeout
-from tercet.settings import HttpSettings
+from tercet.runtime.errors import BodyTooLarge, MalformedRequest, RequestTimeout
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.offload import body_bytes, offload
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.web import compression

@@ -7,7 +7,7 @@ from typing import Any
 
 import zstandard
 
-from tercet.errors import BodyTooLarge, MalformedRequest, quoted
+from tercet.runtime.errors import BodyTooLarge, MalformedRequest, quoted
 
 _MAX_WINDOW_BYTES = 8 << 20  # the most that HTTP's zstd coding allows (RFC 9659)
 _MAX_FRAMES = 1024

@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tercet import logs, tracing
-from tercet.errors import TryLater
-from tercet.lifecycle import is_loopback
-from tercet.settings import HttpSettings
+from tercet.runtime import logs, tracing
+from tercet.runtime.errors import TryLater
+from tercet.runtime.lifecycle import is_loopback
+from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.tenants import ANYONE, Tenant
 from tercet_gateway.admission.visit import Visit
 from tercet_gateway.fields import MAX_REQUEST_ID

@@ -12,8 +12,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from tercet import logs
-from tercet.errors import MalformedRequest, RequestError, RequestTimeout, TryLater, quoted
+from tercet.runtime import logs
+from tercet.runtime.errors import MalformedRequest, RequestError, RequestTimeout, TryLater, quoted
 
 _log = logging.getLogger(__name__)
 _ANTHROPIC_TYPES = {

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from fastapi import Request
 from starlette.types import Send
 
-from tercet.errors import RequestError
-from tercet.lifecycle import first_of
+from tercet.runtime.errors import RequestError
+from tercet.runtime.lifecycle import first_of
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.web import errors

@@ -5,7 +5,7 @@ import secrets
 
 from fastapi import Request
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.worker_pb2 import Load
 from tercet_gateway.fields import MAX_REQUEST_ID, RequestFields
 from tercet_gateway.schema import INT32

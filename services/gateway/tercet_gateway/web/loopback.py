@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
-from tercet.errors import quoted
-from tercet.settings import HttpSettings
+from tercet.runtime.errors import quoted
+from tercet.runtime.settings import HttpSettings
 
 
 def refusal(headers: Headers, settings: HttpSettings) -> HTTPException | None:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from tercet.lifecycle import first_of
+from tercet.runtime.lifecycle import first_of
 from tercet_gateway.generation import Generation
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import GenerationRequest

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fastapi import Request, Response
 
-from tercet.errors import RequestError
+from tercet.runtime.errors import RequestError
 from tercet_gateway.generation import Generation
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.request import GenerationRequest

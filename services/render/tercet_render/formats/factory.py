@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tercet.errors import StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet_render.formats import template_files
 from tercet_render.formats.base import ChatFormat
 from tercet_render.tokenizer import Tokenizer

@@ -10,8 +10,8 @@ from typing import Any
 import openai_harmony as harmony
 from openai_harmony import Role
 
-from tercet.errors import InvalidRequest, quoted
-from tercet.settings import RenderSettings
+from tercet.runtime.errors import InvalidRequest, quoted
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats import messages, template_variables
 from tercet_render.formats.base import Chat, Encoded

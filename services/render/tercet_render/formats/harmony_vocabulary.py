@@ -8,7 +8,7 @@ from pathlib import Path
 
 from openai_harmony import HarmonyEncoding, HarmonyEncodingName, load_harmony_encoding
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_render.hf_tokenizer import HfTokenizer, byte_level_alphabet
 
 _VARIABLE = "TIKTOKEN_ENCODINGS_BASE"

@@ -5,8 +5,8 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tercet.errors import InvalidRequest, StartupError, Unsupported
-from tercet.settings import RenderSettings
+from tercet.runtime.errors import InvalidRequest, StartupError, Unsupported
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats import (
     detection,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_render.formats.messages import REASONING_KEYS, Message
 
 # Rare ideographs. Unlike private-use characters they are printable, so `repr` leaves them as they are.

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from tercet.errors import InvalidRequest
-from tercet.settings import RenderSettings
+from tercet.runtime.errors import InvalidRequest
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, PromptLimits
 from tercet_render.formats.base import Chat
 from tercet_render.tokenizer import Tokenizer

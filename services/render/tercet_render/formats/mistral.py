@@ -6,8 +6,8 @@ from typing import Any
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
 
-from tercet.errors import InvalidRequest, quoted
-from tercet.settings import RenderSettings
+from tercet.runtime.errors import InvalidRequest, quoted
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats import messages, template_variables
 from tercet_render.formats.base import Chat, Encoded

@@ -11,7 +11,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from tercet.errors import Unavailable
+from tercet.runtime.errors import Unavailable
 
 _BASE_LIMIT_S = 2.0
 _LIMIT_S_PER_BYTE = 2 / (1 << 20)

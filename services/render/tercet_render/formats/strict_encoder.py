@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_render.formats.base import Chat, Encoded
 from tercet_render.formats.masking import Markers, Mask
 from tercet_render.hf_tokenizer import HfTokenizer

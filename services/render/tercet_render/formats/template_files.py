@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.checkpoint import read_json, read_text
-from tercet.errors import StartupError
+from tercet.model.checkpoint import read_json, read_text
+from tercet.runtime.errors import StartupError
 
 DEFAULT_FILE, NAMED_FOLDER = "chat_template.jinja", "additional_chat_templates"
 _KEY, _BOM = "chat_template", "\ufeff"

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 
 _FIELD = "chat_template_kwargs"
 _OWN_FIELDS = ("documents", "instruction")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.media.errors import refusal
 

@@ -1,6 +1,6 @@
 """How images fail."""
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 
 
 class BadImage(Exception):

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tercet import vision
-from tercet.errors import StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model import vision
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet_render.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-from tercet.errors import InvalidRequest, PromptTooLong, StartupError
-from tercet.settings import RenderSettings
+from tercet.model.vision import VisionSpec
+from tercet.runtime.errors import InvalidRequest, PromptTooLong, StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
-from tercet.vision import VisionSpec
 from tercet_render.media import pictures
 from tercet_render.media.album import Album
 from tercet_render.media.budget import MemoryBudget, return_freed_memory

@@ -7,8 +7,8 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from tercet.errors import StartupError
-from tercet.settings import RenderSettings
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet_render.media.download import download
 from tercet_render.media.errors import BadImage
 

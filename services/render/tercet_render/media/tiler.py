@@ -11,8 +11,8 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
     get_resize_output_image_size,
 )
 
-from tercet.errors import InvalidRequest, quoted
-from tercet.vision import VisionSpec
+from tercet.model.vision import VisionSpec
+from tercet.runtime.errors import InvalidRequest, quoted
 
 _FIELD = "mm_processor_kwargs"
 _KEYS = ("do_image_splitting", "do_resize", "max_image_size", "resample", "size")

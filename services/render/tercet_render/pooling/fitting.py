@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.pooling_pb2 import Fitting
 from tercet.v1.worker_pb2 import PoolInput
 from tercet_render.pooling.texts import Read, ends

@@ -14,9 +14,9 @@ import orjson
 from pydantic import BaseModel
 
 from tercet import plugins
-from tercet.errors import InvalidRequest, StartupError
-from tercet.model_files import ModelFiles
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.runtime.errors import InvalidRequest, StartupError
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TokenIds
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse

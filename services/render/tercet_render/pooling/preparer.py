@@ -7,10 +7,10 @@ from itertools import groupby, takewhile
 
 import orjson
 
-from tercet.errors import InvalidRequest, StartupError, Unavailable
-from tercet.model_files import ModelFiles
-from tercet.prompts import naming
-from tercet.settings import RenderSettings
+from tercet.model.model_files import ModelFiles
+from tercet.model.prompts import naming
+from tercet.runtime.errors import InvalidRequest, StartupError, Unavailable
+from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1 import render_pb2
 from tercet.v1.worker_pb2 import PoolInput

@@ -1,7 +1,7 @@
 """Chooses among the prompts that sentence-transformers saved with a model."""
 
-from tercet.errors import InvalidRequest, quoted
-from tercet.pooling import PoolingSpec
+from tercet.model.pooling import PoolingSpec
+from tercet.runtime.errors import InvalidRequest, quoted
 
 _INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}
 """Other APIs' words for the two."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from tercet.errors import InvalidRequest, RequestError, StartupError
-from tercet.sentence_inputs import MessageFormat
+from tercet.model.sentence_inputs import MessageFormat
+from tercet.runtime.errors import InvalidRequest, RequestError, StartupError
 from tercet.v1.pooling_pb2 import Fitting
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats.base import Chat, ChatFormat

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tercet import rpc
-from tercet.errors import InvalidRequest
+from tercet.runtime import rpc
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer
 from tercet_render.pooling.plugin import Begun, Plugin

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tercet.errors import InvalidRequest
+from tercet.model.vocabulary import Vocabulary
 from tercet.plugins import Tokens
+from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import GetVocabularyResponse
-from tercet.vocabulary import Vocabulary
 from tercet_render.formats.base import Chat, Encoded
 from tercet_render.formats.masking import Markers, Mask, Strength
 from tercet_render.tokenizer import Tokenizer

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tercet import adapter_files
-from tercet.errors import AdapterRefused, NotFound, RequestError, StartupError, Unsupported, quoted
-from tercet.settings import WorkerSettings
+from tercet.model import adapter_files
+from tercet.runtime.errors import AdapterRefused, NotFound, RequestError, StartupError, Unsupported, quoted
+from tercet.runtime.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker import ipc
 from tercet_worker.adapters import peft_format, sources

@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tercet.adapter_files import CONFIG, WEIGHTS
+from tercet.model.adapter_files import CONFIG, WEIGHTS
 from tercet_worker.adapters.peft_format import Files
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import regex
 from pydantic import BaseModel, BeforeValidator, PositiveInt, StrictBool, ValidationError
 
-from tercet.adapter_files import CONFIG
-from tercet.checkpoint import naming_the_line
-from tercet.errors import quoted
+from tercet.model.adapter_files import CONFIG
+from tercet.model.checkpoint import naming_the_line
+from tercet.runtime.errors import quoted
 from tercet_worker.adapters.errors import BadAdapter
 
 _Value = TypeVar("_Value")

@@ -10,8 +10,8 @@ import regex
 import safetensors
 from numpy.typing import NDArray
 
-from tercet.adapter_files import WEIGHTS
-from tercet.errors import quoted
+from tercet.model.adapter_files import WEIGHTS
+from tercet.runtime.errors import quoted
 from tercet_worker.adapters import peft_config
 from tercet_worker.adapters.base_weights import FORMATS, BaseWeights, widened
 from tercet_worker.adapters.errors import BadAdapter

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tercet.adapter_files import CONFIG, WEIGHTS
-from tercet.errors import NotFound, Unavailable, quoted
+from tercet.model.adapter_files import CONFIG, WEIGHTS
+from tercet.runtime.errors import NotFound, Unavailable, quoted
 from tercet_worker.adapters.errors import BadAdapter
 from tercet_worker.adapters.peft_format import MAX_CONFIG_BYTES, Files
 
@@ -35,7 +35,7 @@ def from_client(path: str, root: Path, max_bytes: int) -> Files:
     if path.count("/") != 1 or path.startswith(("/", ".")):
         raise missing
 
-    from tercet import hub  # its client takes a while to import
+    from tercet.model import hub  # its client takes a while to import
 
     if not hub.is_name(path):
         raise missing

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.prefixes import locate_row
+from tercet.model.block_hashes import locate_row
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
-from tercet import fairness
+from tercet.runtime import fairness
 from tercet_worker.engine.blocks import BlockPool
 from tercet_worker.engine.messages import Finish, Load, Request, TokenLogprobs, Update
 from tercet_worker.engine.sequence import Chunk, Sequence, Supposed

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tercet.prefixes import Chain
+from tercet.model.block_hashes import Chain
 from tercet_worker.engine.messages import Request
 
 

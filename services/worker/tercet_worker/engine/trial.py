@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker.engine.given_rows import TILES_KEPT
 from tercet_worker.engine.messages import Adapter, Embeds, Images, Pooling, Request, Sampling, Tile
 from tercet_worker.engine.pooling_runner import PoolingRunner

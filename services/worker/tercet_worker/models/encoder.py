@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tercet.pooling import PoolingSpec, first_position
+from tercet.model.pooling import PoolingSpec, first_position
 from tercet_worker.engine.messages import Pooling
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache, LayerNorm, Matrix
 from tercet_worker.models.base import WeightSource

@@ -13,8 +13,8 @@ import transformers
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from tercet import model_config
-from tercet.errors import StartupError
+from tercet.model import model_config
+from tercet.runtime.errors import StartupError
 from tercet_worker.models.families import FAMILIES
 from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
 from tercet_worker.options import EngineOptions

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tercet import model_config
-from tercet.errors import StartupError
+from tercet.model import model_config
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Gate
 
 Config = Mapping[str, Any]

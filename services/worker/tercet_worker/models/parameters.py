@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Kernels, Matrix
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.int8 import quantize

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tercet.errors import StartupError
-from tercet.pooling import PoolingSpec
+from tercet.model.pooling import PoolingSpec
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.models import layout
 from tercet_worker.models.base import WeightSource

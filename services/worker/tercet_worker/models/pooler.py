@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet.pooling import PoolingSpec
+from tercet.model.pooling import PoolingSpec
 from tercet_worker.engine.messages import Pooling
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models.base import PoolingModel

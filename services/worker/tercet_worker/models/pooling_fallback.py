@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tercet.pooling import PoolingSpec
+from tercet.model.pooling import PoolingSpec
 from tercet_worker.engine.messages import Pooling
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.models import rotary

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from tercet.errors import StartupError
-from tercet.sentence_modules import Dense
+from tercet.model.sentence_modules import Dense
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models import registry
 from tercet_worker.models.base import PoolingModel, WeightSource

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 
 MXFP4_GROUP = 32
 """Values that share a scale."""

@@ -1,7 +1,7 @@
 """Picks a checkpoint's implementation: the native decoder where it can run the model, and transformers' otherwise."""
 
-from tercet import model_config, vision
-from tercet.errors import StartupError
+from tercet.model import model_config, vision
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models import layout
 from tercet_worker.models.base import CausalModel

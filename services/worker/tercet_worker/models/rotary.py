@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet.errors import StartupError
+from tercet.runtime.errors import StartupError
 
 Rope = Mapping[str, Any]
 """One kind of layer's rotary settings, under transformers 5's names."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tercet.errors import StartupError
-from tercet.vision import VisionSpec
+from tercet.model.vision import VisionSpec
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Activation, Batch, CacheShape, Kernels, LayerNorm, Matrix
 from tercet_worker.models.base import Vision, WeightSource
 

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tercet.checkpoint import weight_files
-from tercet.errors import StartupError
+from tercet.model.checkpoint import weight_files
+from tercet.runtime.errors import StartupError
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.quantized import quantization_of, unsupported, widen_fp8, widen_mxfp4
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Tag
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.chat_messages import TextOrParts
 from tercet_gateway.api.transcript import Transcript, image_part, parts_of, text_part
 from tercet_gateway.schema import Json, by_type

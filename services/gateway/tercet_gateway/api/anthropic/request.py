@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from fastapi import Request
 from pydantic import Field, model_validator
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.anthropic.content import System, Turn, add_system
 from tercet_gateway.api.chat import Effort
 from tercet_gateway.api.chat_messages import MAX_MESSAGES

@@ -7,7 +7,7 @@ import orjson
 import pydantic_core
 from fastapi import Request
 
-from tercet.errors import RequestError
+from tercet.runtime.errors import RequestError
 from tercet_gateway.api.block_writer import BlockWriter
 from tercet_gateway.generation import Generation, Usage
 from tercet_gateway.output.arguments import ArgumentBuffer

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator, with_config
 from typing_extensions import TypedDict
 
-from tercet.errors import quoted
+from tercet.runtime.errors import quoted
 from tercet_gateway.api.decisions.questions import (
     CHOICE,
     SCORE,

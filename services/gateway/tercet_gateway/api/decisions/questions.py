@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 
 MAX_QUESTIONS = 64
 _OTHER_LINE_BREAKS = ("\r\n", *"\r\v\f\x85\u2028\u2029")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tercet.errors import InvalidRequest, PromptTooLong, Unsupported
+from tercet.runtime.errors import InvalidRequest, PromptTooLong, Unsupported
 from tercet.v1.render_pb2 import ChatOptions
 from tercet.v1.worker_pb2 import TokenLogprobs
 from tercet_gateway.api.decisions.questions import Question

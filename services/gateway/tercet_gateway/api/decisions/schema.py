@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, StrictBool
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 
 _MAX_FIELDS = 64
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from fastapi import Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.decisions import questions
 from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Option, Question, as_text
 from tercet_gateway.api.decisions.reading import Answer, Findings, Inquiry

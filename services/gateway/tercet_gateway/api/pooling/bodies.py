@@ -14,8 +14,8 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from tercet.errors import InvalidRequest, quoted
-from tercet.prompts import naming
+from tercet.model.prompts import naming
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.chat_messages import Message, Messages
 from tercet_gateway.fields import RequestFields
 from tercet_gateway.schema import ANY_LENGTH, INT32, TokenIds, at_most, within

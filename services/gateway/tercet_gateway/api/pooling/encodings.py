@@ -11,7 +11,7 @@ import orjson
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.pooling.bodies import VectorFields
 from tercet_gateway.api.pooling.job import Output
 

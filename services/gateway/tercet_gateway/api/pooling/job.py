@@ -10,7 +10,7 @@ import orjson
 from fastapi import Request
 from numpy.typing import NDArray
 
-from tercet.errors import InvalidRequest, RequestError
+from tercet.runtime.errors import InvalidRequest, RequestError
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TASK_EMBED, TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED
 from tercet.v1.pooling_pb2_grpc import PoolingRenderStub

@@ -5,7 +5,7 @@ import contextlib
 
 import orjson
 
-from tercet.errors import InvalidRequest, Unavailable
+from tercet.runtime.errors import InvalidRequest, Unavailable
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.pooling_pb2_grpc import PoolingRenderStub
 from tercet.v1.worker_pb2 import PoolResponse

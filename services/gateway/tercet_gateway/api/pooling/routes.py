@@ -3,7 +3,7 @@
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tercet.errors import InvalidRequest, Unsupported, quoted
+from tercet.runtime.errors import InvalidRequest, Unsupported, quoted
 from tercet.v1.model_pb2 import TASK_CLASSIFY, TASK_EMBED, TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED
 from tercet_gateway.api.pooling import encodings, plugin, scoring
 from tercet_gateway.api.pooling.bodies import (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from tercet.errors import InvalidRequest, Unsupported
+from tercet.runtime.errors import InvalidRequest, Unsupported
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TASK_CLASSIFY, TASK_EMBED, TASK_TOKEN_EMBED, ModelCard
 from tercet_gateway.api.pooling.bodies import Pairs, ScoringFields

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Tag
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.chat_messages import MAX_PARTS, TextOrParts
 from tercet_gateway.api.responses.tools import full_name
 from tercet_gateway.api.transcript import Transcript, image_part, parts_of, text_part

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import Request
 from pydantic import Field, Tag, model_validator
 
-from tercet.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.chat import Effort
 from tercet_gateway.api.chat_messages import MAX_MESSAGES
 from tercet_gateway.api.responses.items import Item, MessageItem, ReasoningItem

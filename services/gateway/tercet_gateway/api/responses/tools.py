@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from tercet.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.transcript import FEW_BLOCKS, Callers, function_tool
 from tercet_gateway.schema import Fields, Json, at_most, by_type
 from tercet_gateway.tools import MAX_TOOLS, ToolName

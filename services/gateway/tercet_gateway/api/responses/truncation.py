@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tercet.errors import PromptTooLong
+from tercet.runtime.errors import PromptTooLong
 from tercet_gateway.pipeline import Pipeline
 from tercet_gateway.request import Conversation, GenerationRequest
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import orjson
 from fastapi import Request
 
-from tercet.errors import RequestError
+from tercet.runtime.errors import RequestError
 from tercet_gateway.api.block_writer import BlockWriter
 from tercet_gateway.api.logprobs import LogprobWriter
 from tercet_gateway.api.responses.request import ResponsesRequest

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import REASONING_ENDED, Reasoning
-from tercet.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from tercet.reasoning import MARKERS
+from tercet.model.reasoning import MARKERS
 from tercet.v1.render_pb2 import REASONING_ENDED
 from tercet_gateway.output.parsers.answer import read_named, read_plain, read_with_calls
 from tercet_gateway.output.parsers.base import Parsed, ParseRules, ReplyParser

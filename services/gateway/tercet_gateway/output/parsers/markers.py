@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from tercet.vocabulary import Vocabulary
+from tercet.model.vocabulary import Vocabulary
 
 Piece = tuple[str, bool]  # the text, and whether it is a marker
 

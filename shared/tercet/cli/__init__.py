@@ -1,0 +1,1 @@
+"""The `tercet` command: `serve` and its supervisor, the services' own commands, and the clients."""

@@ -1,0 +1,129 @@
+"""Sends a round's requests to one server.
+
+It uses aiohttp, since httpx and httpx-sse take two to three times the CPU for each event, and might set the pace.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import aiohttp
+import orjson
+
+from tercet.cli.bench.events import Answer, EventReader, Failure, error_message
+from tercet.cli.bench.workloads import Job
+from tercet.runtime.errors import StartupError
+
+_FIELDS = {
+    # Servers' own defaults differ, and so would the cost of sampling.
+    "temperature": 1.0,
+    "top_k": 40,
+    "top_p": 0.95,
+    "min_p": 0.0,
+    "ignore_eos": True,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
+_CONNECT_TIMEOUT_S = 10
+_IDLE_S = 1  # sooner than servers close an idle connection, so that no request goes out on one that is closing
+
+
+class Round(NamedTuple):
+    seconds: float
+    client_cpu_s: float
+    answers: list[Answer]
+    failures: list[Failure]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # without /v1
+    model: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    chat: bool = False
+    extra_body: dict[str, Any] = field(default_factory=dict)
+    timeout_s: float = 600
+
+    async def with_model(self) -> Self:
+        """Takes the first model that the server lists, unless one was named."""
+        if self.model:
+            return self
+        try:
+            with _as_failure():
+                async with (
+                    self._session(min(self.timeout_s, _CONNECT_TIMEOUT_S)) as session,
+                    session.get(f"{self.url}/v1/models", allow_redirects=False) as response,
+                ):
+                    await _check_status(response)
+                    return replace(self, model=str(orjson.loads(await response.read())["data"][0]["id"]))
+        except Failure as failure:
+            raise StartupError(f"Cannot list the models at {self.url}/v1/models ({failure}).") from None
+        except (ValueError, LookupError, TypeError):
+            raise StartupError(f"{self.url}/v1/models lists no model; check the URL, or name the model.") from None
+
+    async def run(self, jobs: list[Job], concurrency: int | None, on_end: Callable[[], object] = lambda: None) -> Round:
+        bodies = [self._body(job) for job in jobs]  # before the clock starts
+        answers, failures, room = list[Answer](), list[Failure](), asyncio.Semaphore(concurrency or len(jobs))
+
+        async def ask(job: Job, body: bytes, since: float) -> None:
+            try:
+                answers.append((await self._stream(session, body, since)).answer(job))
+            except Failure as failure:
+                failures.append(failure)
+            room.release()
+            on_end()
+
+        started, cpu_s = time.perf_counter(), time.process_time()
+        async with self._session(self.timeout_s) as session, asyncio.TaskGroup() as requests:
+            for job, body in zip(jobs, bodies, strict=True):
+                due = float("inf") if job.due_s is None else started + job.due_s
+                if job.due_s:
+                    await asyncio.sleep(due - time.perf_counter())
+                await room.acquire()
+                # A request that had to wait here is timed from when it was due, or a slow server would look quick.
+                requests.create_task(ask(job, body, min(due, time.perf_counter())))
+        return Round(time.perf_counter() - started, time.process_time() - cpu_s, answers, failures)
+
+    def _session(self, timeout_s: float) -> aiohttp.ClientSession:
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S),
+            headers=headers | ({"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}),
+            timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_TIMEOUT_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    def _body(self, job: Job) -> bytes:
+        prompt = {"messages": [{"role": "user", "content": job.prompt}]} if self.chat else {"prompt": job.prompt}
+        body = {"model": self.model, **prompt, "max_tokens": job.output_tokens, "seed": job.seed, **_FIELDS}
+        return orjson.dumps({name: value for name, value in (body | self.extra_body).items() if value is not None})
+
+    async def _stream(self, session: aiohttp.ClientSession, body: bytes, since: float) -> EventReader:
+        reader, url = EventReader(since), f"{self.url}/v1/{'chat/completions' if self.chat else 'completions'}"
+        with _as_failure():
+            async with session.post(url, data=body, allow_redirects=False) as response:
+                await _check_status(response)
+                while data := await response.content.readany():
+                    reader.feed(data, time.perf_counter())
+        return reader
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        advice = "; check the API key" if response.status == 401 else ""
+        raise Failure(f"HTTP {response.status}", error_message(await response.read()) + advice)
+
+
+@contextlib.contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise Failure("timeout", "the reply did not come, or did not end, in time") from None
+    except aiohttp.ClientConnectorError as error:
+        raise Failure("cannot connect", str(error.os_error)) from None
+    except aiohttp.ClientError as error:
+        raise Failure("connection lost", " ".join(str(error).split()) or type(error).__name__) from None

@@ -1,0 +1,127 @@
+"""Command-line flags from settings classes, spelled as vLLM spells them."""
+
+import argparse
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+
+from tercet.cli import variables, vllm_flags
+from tercet.runtime.argument_types import is_json_list
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import GUARDS, ServiceSettings
+
+_Settings = TypeVar("_Settings", bound=ServiceSettings)
+
+_POSITIONAL = {"model": "?", "other_models": "*"}
+_MODEL_FLAG = "model_flag"  # where `--model` is kept apart from MODEL
+_SHORT = {
+    "quantization": "-q",
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+}
+_ADVICE = {
+    "data_parallel_size": "use --num-workers",
+    "pipeline_parallel_size": "only 1 is supported; use --tensor-parallel-size",
+    "quantization": "only int8 is supported, and a checkpoint's own format needs no flag",
+}
+_VLLM_VARIABLES = {
+    "api_key": "VLLM_API_KEY",
+    "max_stop_strings": "VLLM_MAX_STOP_STRINGS",
+    "keep_alive_timeout": "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
+}
+
+
+def flag_name(field: str) -> str:
+    return "MODEL" if field in _POSITIONAL else "--" + field.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, settings: type[ServiceSettings]) -> None:
+    for name, field in settings.model_fields.items():
+        shown = "" if field.is_required() or field.default_factory or not field.default else f" ({field.default})"
+        options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": f"{field.description}{shown}"}
+        if name in _POSITIONAL:
+            parser.add_argument(name, nargs=_POSITIONAL[name], metavar="MODEL", **options)
+            continue
+        if field.annotation is bool:
+            options |= {"action": argparse.BooleanOptionalAction, "help": field.description}
+        elif get_origin(field.annotation) is Literal:
+            options["metavar"] = "|".join(get_args(field.annotation))
+        elif get_origin(field.annotation) is list:
+            options |= {"metavar": "X", "nargs": "+", "action": "extend"}
+        else:
+            options["metavar"] = "X"
+        parser.add_argument(flag_name(name), *([_SHORT[name]] if name in _SHORT else []), **options)
+    if "model" in settings.model_fields:
+        parser.add_argument(
+            "--model", dest=_MODEL_FLAG, default=argparse.SUPPRESS, metavar="X", help="The same as MODEL"
+        )
+
+
+def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[_Settings]) -> _Settings:
+    """`arguments` start with the command, whose flags are those of `settings`."""
+    arguments, objects = vllm_flags.take_keys(arguments)
+    parsed, unknown = parser.parse_known_args(arguments)
+    given = vars(parsed)
+    unknown += ["--" + name.replace("_", "-") for name in objects if name not in settings.model_fields]
+    command = given.pop("command")
+    if unknown:
+        switches = [f"no_{name}" for name, field in settings.model_fields.items() if field.annotation is bool]
+        raise vllm_flags.unknown(unknown[0], command, [flag_name(name) for name in (*settings.model_fields, *switches)])
+    if _MODEL_FLAG in given:
+        objects["model"] = given.pop(_MODEL_FLAG)
+    if twice := given.keys() & objects.keys():
+        raise StartupError(f"{flag_name(min(twice))} is given in two ways; choose one.")
+    if any("," in key and not is_json_list(key) for key in given.get("api_key", ())):
+        advice = """put spaces between keys, or give a JSON list, as in '["KEY", "KEY"]'"""
+        raise StartupError(f"--api-key is refused: a comma could part two keys or belong to one; {advice}.")
+    given = _without_blanks(given, settings) | objects
+    variables.check(settings.model_fields.keys() - given.keys())
+    return build(settings, given)
+
+
+def _without_blanks(given: Mapping[str, Any], settings: type[ServiceSettings]) -> dict[str, Any]:
+    """An empty value asks for the default, as an empty variable does; and so, as in vLLM, does `None`."""
+    kept = dict(given)
+    for name, value in given.items():
+        field = settings.model_fields[name]
+        if value in ("", [""]) or (value == "None" and field.default in (None, {})):
+            if name in GUARDS or field.is_required():
+                raise StartupError(f"{flag_name(name)} is empty, as an unset variable leaves it; give it a value.")
+            kept[name] = field.get_default(call_default_factory=True)
+    return kept
+
+
+def build(settings: type[_Settings], given: Mapping[str, Any]) -> _Settings:
+    """Flags first, then `TERCET_*` variables, then defaults."""
+    try:
+        return settings(**given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        reason = "it is required" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
+        reason = _ADVICE.get(name, reason[0].lower() + reason[1:])
+        raise StartupError(f"{_source(name, given)} is refused: {reason}.") from None
+
+
+def _source(name: str, given: Mapping[str, Any]) -> str:
+    if name not in given:
+        if (variable := variables.variable_name(name)) in variables.own():
+            return f"{variable} ({flag_name(name)})"
+        if name in _VLLM_VARIABLES:
+            return f"{_VLLM_VARIABLES[name]} ({flag_name(name)})"
+    return flag_name(name)
+
+
+def to_environment(values: Mapping[str, Any]) -> dict[str, str]:
+    """The environment of a child process with these settings. Unlike its arguments, it is hidden from other users."""
+    inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith(variables.PREFIX)}
+    inherited.pop("VLLM_API_KEY", None)
+    return inherited | {
+        variables.variable_name(name): value if isinstance(value, str) else json.dumps(value)
+        for name, value in values.items()
+        if value not in (None, [])
+    }

@@ -1,0 +1,176 @@
+"""A model's files: fetching them, reading its configuration, and telling two models apart."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from tercet.model import model_config
+from tercet.runtime.errors import StartupError
+
+Part = Literal["model", "tokenizer", "adapter"]
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "tekken.json",
+)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHTS, _INDEX, _CHOSEN_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "transformers_weights"
+_SPECIAL_FLOATS = ("Infinity", "-Infinity", "NaN")
+
+
+def fetch(
+    model: str,
+    *,
+    revision: str | None = None,
+    download_dir: Path | None = None,
+    weights: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    parts: tuple[Part, ...] = ("model",),
+) -> Path:
+    """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
+    if model and (folder := Path(model).expanduser()).is_dir():
+        return folder
+    if model.startswith(("/", ".", "~")):
+        raise StartupError(f"There is no folder {model}; give a model's folder or its Hugging Face name.")
+
+    from tercet.model import (
+        hub,  # the engine reads folders where the hub's client is not installed
+        hub_files,  # the engine reads folders where the hub's client is not installed
+    )
+
+    gather = partial(hub_files.gather, weights=weights, overrides=overrides or {}, parts=parts)
+    return hub.fetch(model, revision, download_dir, gather)
+
+
+@contextmanager
+def naming_the_line(name: str | Path, failure: type[Exception] = StartupError, end: str = ".") -> Iterator[None]:
+    """For files that people edit: what goes wrong in reading, decoding or parsing one says where it is."""
+    try:
+        yield
+    except OSError as error:
+        raise failure(f"Cannot read {name}: {error.strerror}{end}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise failure(f"{name}, line {line}: this is not UTF-8{end}") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise failure(f"{name}, line {error.lineno}: this is not valid JSON ({cause}){end}") from None
+    except (ValueError, RecursionError):
+        raise failure(f"{name} is nested too deeply, or holds too long a number{end}") from None
+
+
+def read_text(path: Path) -> str:
+    with naming_the_line(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def _special_float(content: dict[str, Any]) -> dict[str, Any] | float:
+    """transformers writes a number that JSON lacks as `{"__float__": "Infinity"}`."""
+    return float(content["__float__"]) if len(content) == 1 and content.get("__float__") in _SPECIAL_FLOATS else content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with naming_the_line(path):
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def implies_an_adapter(folder: Path, overrides: Mapping[str, Any]) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and _CHOSEN_WEIGHTS not in overrides
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if implies_an_adapter(folder, overrides):
+        own = next((name for name in (_WEIGHTS, _INDEX) if (folder / name).exists()), None)
+        alone = f", or serve the weights alone with {_choosing(own)}" if own else ""
+        raise StartupError(
+            f"{folder} has an {ADAPTER_CONFIG}, so transformers would add that adapter to the model; "
+            f"give the base model, and the adapter in --lora-modules{alone}."
+        )
+    saved = read_json(path := folder / "config.json")
+    if (saved | dict(overrides)).get("configuration_files"):
+        raise StartupError(f"{path} defers to configuration_files, which are not supported; put one in its place.")
+    config = model_config.resolve(saved, overrides)
+    if not isinstance(config.get("vocab_size"), int):
+        raise StartupError(f"{path} has no vocab_size; give a language model, or add it with --hf-overrides.")
+    return config
+
+
+def stays_inside(name: str) -> bool:
+    """Of a path that a model's file gives."""
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def weight_candidates(config: Mapping[str, Any]) -> list[str]:
+    """In transformers' order. The first that exists has the weights, or is their index."""
+    if (chosen := config.get(_CHOSEN_WEIGHTS)) is None:
+        return [_WEIGHTS, _INDEX]
+    if not (isinstance(chosen, str) and stays_inside(chosen) and ".safetensors" in chosen):
+        raise StartupError(f"{_CHOSEN_WEIGHTS} is {chosen!r}; name a safetensors file or index in the model's folder.")
+    return [chosen]
+
+
+def weight_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+    """Those that transformers would read. Where two hold one tensor, the later counts."""
+    candidates = weight_candidates(config)
+    if (path := next(filter(Path.is_file, map(folder.joinpath, candidates)), None)) is None:
+        raise StartupError(f"{folder} has no {candidates[0]}{_in_place_of_weights(folder)}.")
+    if path.suffix != ".json":
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not (
+        isinstance(shards, dict) and shards and all(isinstance(n, str) and stays_inside(n) for n in shards.values())
+    ):
+        raise StartupError(f"{path} needs a weight_map that names files in its own folder; download it again.")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _in_place_of_weights(folder: Path) -> str:
+    def first(pattern: str) -> str | None:
+        return min((path.name for path in folder.glob(pattern)), default=None)
+
+    if first("model-*-of-*.safetensors") and not first("*.safetensors.index*.json"):
+        return f", and its shards have no {_INDEX}; download it again"
+    if other := first("*.safetensors.index*.json") or first("model*.safetensors"):
+        return f"; if its variant {other} is the one to serve, pass {_choosing(other)}"
+    if first("*.gguf"):
+        return ", and weights in the GGUF format are not supported; give the model's safetensors checkpoint"
+    return "; give a checkpoint in that format"
+
+
+def _choosing(name: str) -> str:
+    return f"--hf-overrides '{json.dumps({_CHOSEN_WEIGHTS: name})}'"
+
+
+def context_len(config: Mapping[str, Any], requested: int | None) -> int:
+    trained: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    if trained is None:
+        if requested is None:
+            raise StartupError("The model does not state its context length; set --max-model-len.")
+        return requested
+    if requested is not None and requested > trained:
+        raise StartupError(f"--max-model-len is {requested}, but the model has {trained} positions; lower it.")
+    return requested or trained
+
+
+def tokenizer_fingerprint(folder: Path) -> str:
+    """Covers what gives token ids their meaning, and not the chat template, which may change on its own."""
+    digest = hashlib.sha256()
+    for name in TOKENIZER_FILES:
+        if (path := folder / name).is_file():
+            digest.update(name.encode() + path.read_bytes())
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if (path := folder / name).is_file():
+            roles = {key: value for key, value in read_json(path).items() if "token" in key}
+            digest.update(json.dumps(roles, sort_keys=True).encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,304 @@
+"""Copies files from the Hugging Face hub, or a mirror of it, into the hub's usual cache.
+
+Files are asked for by name, so a listing only saves questions. The names that a commit is known to have are recorded
+before they are downloaded, which is how a whole copy is told from a partial one when the hub cannot be asked:
+
+    CACHE/models--OWNER--NAME/.tercet/COMMIT.json   {"version": 1, "files": [NAME, ...]}
+"""
+
+import contextlib
+import json
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, validate_repo_id  # type: ignore[attr-defined]
+
+from tercet.runtime.errors import StartupError
+
+FAILURES = (httpx2.HTTPError, OSError)
+"""What the hub's client raises."""
+
+_log = logging.getLogger(__name__)
+_COMMIT = re.compile("[0-9a-f]{40}")
+_MAIN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json", "tekken.json")
+# HF_HUB_ETAG_TIMEOUT may be very long, for a mirror's large files. It does not apply to these waits.
+_WAIT_WITH_A_COPY_S, _FIRST_WAIT_S = 5, 30
+_RETRY_WAITS_S = (1, 3)
+_THREADS = 8
+_CHECK_THE_NAME = "check the name, --revision and HF_TOKEN"
+_ONLY_SAFETENSORS = "give a checkpoint in that format, as .bin and GGUF weights are not supported"
+
+
+class Missing(Exception):
+    """A copy lacks the file of this name."""
+
+
+def _cause(error: BaseException) -> BaseException:
+    """The client reports most failures as a file that is not in the cache."""
+    return error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _response(error: BaseException) -> httpx2.Response | None:
+    return getattr(_cause(error), "response", None)
+
+
+def _status(error: BaseException) -> int | None:
+    return None if (response := _response(error)) is None else response.status_code
+
+
+def _is_absence(error: BaseException) -> bool:
+    """A mirror on an object store answers 403 for a file that it lacks."""
+    return _status(error) in (403, 404) and not isinstance(error, errors.GatedRepoError)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """The hub works, and has no such file for this caller. Offline, it has none for anyone."""
+    return _status(error) in (400, 401, 403, 404, 410) or isinstance(error, errors.OfflineModeIsEnabled)
+
+
+def retry_after_s(error: BaseException) -> int | None:
+    """How long the hub asks to be left alone."""
+    if (response := _response(error)) is None:
+        return None
+    if (seconds := response.headers.get("Retry-After", "")).isdecimal():
+        return int(seconds)
+    return limit.reset_in_seconds if (limit := parse_ratelimit_headers(response.headers)) else None
+
+
+def trouble(error: BaseException) -> str:
+    """Ends a sentence that starts with "the hub"."""
+    cause, status = _cause(error), _status(error)
+    if status:
+        return f"answers {status} {httpx2.codes.get_reason_phrase(status)}".strip()
+    if isinstance(cause, httpx2.TimeoutException):
+        return "does not answer"
+    if isinstance(cause, errors.FileMetadataError):
+        return "does not answer as a hub does"
+    return f"cannot be reached ({type(cause).__name__})"
+
+
+def is_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def read(name: str, file: str, revision: str | None, limit: int, timeout_s: float) -> tuple[bytes, str | None]:
+    """A file's first `limit` bytes and its commit, without the cache, and without the client's long retries."""
+    url, content = hf.hf_hub_url(name, file, revision=revision), bytearray()
+    with hf.get_session().stream("GET", url, headers=build_hf_headers(), timeout=timeout_s) as response:
+        for piece in response.raise_for_status().iter_bytes():
+            content += piece
+            if len(content) >= limit:
+                break
+    del content[limit:]
+    return bytes(content), [*response.history, response][0].headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+
+
+class _Repository(NamedTuple):
+    name: str
+    cache: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.cache / repo_folder_name(repo_id=self.name, repo_type="model")
+
+
+class Copy:
+    """What the cache has of one commit."""
+
+    def __init__(self, repository: _Repository, commit: str) -> None:
+        self._repository, self.commit = repository, commit
+        self.folder = repository.folder / "snapshots" / commit
+        self._record = repository.folder / ".tercet" / f"{commit}.json"
+        self.known: set[str] = set()  # the names that the commit is known to have
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if (record := json.loads(self._record.read_bytes()))["version"] == 1:
+                self.known.update(record["files"])
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):  # which other programs leave
+            tree = hf.get_cached_repo_tree(repository.name, revision=commit, cache_dir=repository.cache)
+            self.known.update(file.path for file in tree)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def get(self, name: str) -> bool:
+        """False if the commit has no such file."""
+        if name in self.known and not self.has(name):
+            raise Missing(name)
+        return self.has(name)
+
+    def require(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for name, found in zip(names, _each(self.get, names), strict=True):
+            if not found:
+                raise Missing(name)
+
+    def want(self, names: Collection[str]) -> None:
+        """Small files that the commit may or may not have, and that count if it does."""
+        for name in names:
+            self.get(name)
+
+    def prefer(self, names: Collection[str]) -> None:
+        """As `want`, for files that a copy is whole without."""
+
+
+class _Download(Copy):
+    """A copy that asks the hub for what it lacks."""
+
+    def __init__(self, repository: _Repository, commit: str, listing: set[str], *, has_fallback: bool) -> None:
+        super().__init__(repository, commit)
+        self._has_fallback = has_fallback
+        self._listed = not listing.isdisjoint(_MAIN_FILES)
+        self.known |= listing if self._listed else self._tree()
+        self._save_record()
+
+    def _tree(self) -> set[str]:
+        """The first page of the other kind of listing, for names that cannot be guessed."""
+        url = f"{constants.ENDPOINT}/api/models/{self._repository.name}/tree/{self.commit}?recursive=true"
+        try:
+            response = hf.get_session().get(url, headers=build_hf_headers(), timeout=_WAIT_WITH_A_COPY_S)
+            return {entry["path"] for entry in response.raise_for_status().json()}
+        except (*FAILURES, ValueError, KeyError, TypeError):
+            return set()
+
+    def _save_record(self) -> None:
+        _write(self._record, json.dumps({"version": 1, "files": sorted(self.known)}))
+
+    def _may_exist(self, name: str) -> bool:
+        return name in self.known or not self._listed
+
+    def _exists(self, name: str) -> bool:
+        timeout_s = _WAIT_WITH_A_COPY_S if self._has_fallback else constants.HF_HUB_ETAG_TIMEOUT
+        return bool(_commit_of(self._repository.name, name, self.commit, timeout_s, not self._has_fallback))
+
+    def get(self, name: str) -> bool:
+        # The client asks whether it exists too, but may wait much longer for the answer.
+        if not self.has(name) and self._may_exist(name) and (not self._has_fallback or self._exists(name)):
+            try:
+                hf.hf_hub_download(self._repository.name, name, revision=self.commit, cache_dir=self._repository.cache)
+            except FAILURES as error:
+                if not _is_absence(error):
+                    raise
+        return super().get(name)
+
+    def want(self, names: Collection[str]) -> None:
+        self.prefer(names)
+        self.require(self.known.intersection(names))
+
+    def prefer(self, names: Collection[str]) -> None:
+        asked = [name for name in names if self._may_exist(name) and not self.has(name)]
+        found = [name for name, there in zip(asked, _each(self._exists, asked), strict=True) if there]
+        self.known.update(found, filter(self.has, names))
+        self._save_record()
+        self.require(found)
+
+
+def _each(ask: Callable[[str], bool], names: Iterable[str]) -> list[bool]:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(threads.map(ask, names))
+
+
+def _write(path: Path, text: str) -> None:
+    """A cache may be read-only, and several services may share it."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_name(f".{secrets.token_hex(8)}")).write_text(text)
+        draft.replace(path)
+
+
+def _commit_of(name: str, file: str, revision: str, timeout_s: float, retry: bool) -> str | None:
+    """None if there is no such file."""
+    waits = list(_RETRY_WAITS_S if retry else ())
+    while True:
+        try:
+            commit = hf.get_hf_file_metadata(
+                hf.hf_hub_url(name, file, revision=revision), timeout=timeout_s
+            ).commit_hash
+        except FAILURES as error:
+            if _is_absence(error):
+                return None
+            if not waits or is_refusal(error) or isinstance(error, httpx2.TimeoutException):
+                raise
+            time.sleep(waits.pop(0))
+        else:
+            if not _COMMIT.fullmatch(commit or ""):
+                raise errors.FileMetadataError
+            return commit
+
+
+def _resolve(name: str, revision: str, timeout_s: float, retry: bool) -> tuple[str, set[str]]:
+    """The revision's commit, and its files if the hub lists them."""
+    try:
+        info = hf.model_info(name, revision=revision, timeout=timeout_s)
+        if info.sha and _COMMIT.fullmatch(info.sha):
+            return info.sha, {file.rfilename for file in info.siblings or ()}
+    except (errors.GatedRepoError, httpx2.TimeoutException):
+        raise
+    except (*FAILURES, ValueError, KeyError, TypeError) as error:
+        _log.debug("The hub does not describe %s: %r", name, error)
+    for file in _MAIN_FILES:
+        if commit := _commit_of(name, file, revision, timeout_s, retry):
+            return commit, set()
+    raise Missing(_MAIN_FILES[0])
+
+
+def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[[Copy], None]) -> Path:
+    """The folder of a copy that has what `gather` asks of it: the hub's, or else a whole one from the cache."""
+    if not is_name(name):
+        raise StartupError(f"{name!r} is neither a folder nor a Hugging Face name such as owner/model.")
+    repository = _Repository(name, Path(cache or constants.HF_HUB_CACHE).expanduser().resolve())
+    revision = revision or constants.DEFAULT_REVISION
+    pinned, ref = _COMMIT.fullmatch(revision), repository.folder / "refs" / revision
+
+    cached, lack = None, "the cache has no copy"
+    try:
+        gather(copy := Copy(repository, revision if pinned else ref.read_text().strip()))
+        cached = copy
+    except Missing as missing:
+        lack = f"the cached copy lacks {missing}"
+    except (OSError, StartupError) as error:  # a newer commit may have mended a file
+        _log.debug("No usable copy of %s is cached: %r", name, error)
+    if cached and (hf.is_offline_mode() or (pinned and cached.known)):
+        return cached.folder
+    if hf.is_offline_mode():
+        raise StartupError(f"Cannot fetch {name}: HF_HUB_OFFLINE keeps Tercet from the hub, and {lack}.")
+
+    try:
+        commit, listing = _resolve(name, revision, _WAIT_WITH_A_COPY_S if cached else _FIRST_WAIT_S, not cached)
+        gather(download := _Download(repository, commit, listing, has_fallback=bool(cached)))
+    except (*FAILURES, Missing) as error:
+        cause, advice = _explain(error, repository)
+        if not cached:
+            also = "" if isinstance(error, Missing) or is_refusal(error) else f", and {lack}"
+            raise StartupError(f"Cannot fetch {name}: {cause}{also}; {advice}.") from None
+        _log.warning("Using the cached commit %s of %s, as %s", cached.commit[:8], name, cause)
+        return cached.folder
+    if not pinned:  # only now, so that a download that fails leaves the last whole copy in use
+        _write(ref, commit)
+    return download.folder
+
+
+def _explain(error: Exception, repository: _Repository) -> tuple[str, str]:
+    """The cause, and what to do."""
+    if isinstance(error, Missing):
+        advice = _ONLY_SAFETENSORS if str(error).endswith("model.safetensors") else _CHECK_THE_NAME
+        return f"the hub does not give its {error}", advice
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository.name} is gated", "accept its terms on Hugging Face and set HF_TOKEN"
+    if isinstance(error, OSError) and error.errno:
+        return f"{repository.cache} cannot be written ({error.strerror})", "mend that, or set --download-dir"
+    advice = _CHECK_THE_NAME if is_refusal(error) else "try later, or check the network"
+    return f"the hub {trouble(error)}", advice

@@ -1,0 +1,103 @@
+"""Which files of a repository on the hub are needed, found as transformers finds them: each one names the next."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
+from pathlib import PurePosixPath
+from typing import Any
+
+from tercet.model import checkpoint
+from tercet.model.hub import Copy, Missing
+
+_VOCABULARIES = (
+    *checkpoint.TOKENIZER_FILES,
+    *("spiece.model", "sentencepiece.bpe.model", "spm.model", "tiktoken.model", "bpe.codes"),
+    *(f"tokenizer.model.{version}" for version in ("v1", "v2", "v3", "v7", "v7m1")),
+)
+_SOURCE_VOCABULARIES = set(_VOCABULARIES) - {"tokenizer.json", "added_tokens.json", "tekken.json"}
+"""What a tokenizer.json was made from. Other programs may leave them out of the cache where there is one."""
+_TEMPLATES = "additional_chat_templates"
+_SENTENCE_MODELS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_USUAL_FILES = (
+    *("config.json", "generation_config.json", checkpoint.ADAPTER_CONFIG),
+    *("tokenizer_config.json", "special_tokens_map.json", *_VOCABULARIES),
+    *("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/tool_use.jinja", f"{_TEMPLATES}/rag.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "config_sentence_transformers.json"),
+    *(f"sentence_{kind}_config.json" for kind in _SENTENCE_MODELS),
+)
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken")
+_NAMED_IN_CODE = re.compile(r"""^\s*from\s+\.(\w+)\s+import|["'](\w[\w.-]*\.(?:json|txt|model|tiktoken))["']""", re.M)
+
+
+def gather(copy: Copy, *, weights: bool, overrides: Mapping[str, Any], parts: Collection[checkpoint.Part]) -> None:
+    if "adapter" in parts:
+        copy.want([checkpoint.ADAPTER_CONFIG])
+        copy.require([checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS])
+        return
+    copy.prefer(_SOURCE_VOCABULARIES)  # first, so that a download that is cut short among them is not whole
+    templates = (name for name in copy.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))
+    copy.want({*_USUAL_FILES, *templates} - _SOURCE_VOCABULARIES)
+    if not copy.has("tokenizer.json"):
+        copy.want(_SOURCE_VOCABULARIES)
+    # Subfolders hold the same model again, for other engines.
+    copy.prefer([name for name in copy.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)])
+    config, tokenizer = (_optional(copy, name) for name in ("config.json", "tokenizer_config.json"))
+    _gather_code(copy, [*_modules_of(config), *_modules_of(tokenizer)])
+    if "model" in parts and checkpoint.implies_an_adapter(copy.folder, overrides):
+        return  # for `read_config` to refuse, before any weights are downloaded
+    if "model" in parts:
+        _gather_model(copy, config | dict(overrides), weights)
+    if "tokenizer" in parts and not (tokenizer or any(map(copy.has, _VOCABULARIES))):
+        raise Missing("tokenizer.json")
+
+
+def _gather_model(copy: Copy, config: Mapping[str, Any], weights: bool) -> None:
+    copy.require(["config.json"])
+    if weights:
+        _gather_weights(copy, config)
+    if copy.has("modules.json"):
+        _gather_sentence_modules(copy, weights)
+
+
+def _optional(copy: Copy, name: str) -> dict[str, Any]:
+    return checkpoint.read_json(copy.folder / name) if copy.has(name) else {}
+
+
+def _gather_weights(copy: Copy, config: Mapping[str, Any]) -> None:
+    candidates = checkpoint.weight_candidates(config)
+    if not any(map(copy.get, candidates)):
+        raise Missing(candidates[0])
+    copy.require(path.relative_to(copy.folder).as_posix() for path in checkpoint.weight_files(copy.folder, config))
+
+
+def _gather_sentence_modules(copy: Copy, weights: bool) -> None:
+    """What is wrong with the list is reported by `sentence_modules`."""
+    with checkpoint.naming_the_line(path := copy.folder / "modules.json"):
+        listed = json.loads(path.read_bytes())
+    for module in listed if isinstance(listed, list) else ():
+        match module:
+            case {"type": str(kind), "path": str(folder)} if folder and checkpoint.stays_inside(folder):
+                config, tensors = (str(PurePosixPath(folder, name)) for name in ("config.json", "model.safetensors"))
+                copy.want([config])
+                if kind.endswith((".Pooling", ".Dense", ".LogitScore")):
+                    copy.require([config])
+                if weights and kind.endswith(".Dense"):
+                    copy.require([tensors])
+
+
+def _modules_of(config: Mapping[str, Any]) -> list[str]:
+    """The files of `auto_map`, which names each class as `module.Class`. Those of other repositories are left out."""
+    classes = re.findall(r'"(\w+)\.\w+"', json.dumps(config.get("auto_map")))
+    return [f"{module}.py" for module in classes]
+
+
+def _gather_code(copy: Copy, names: list[str]) -> None:
+    """A model's own code, what that imports, and the vocabularies that it names. None of it is run here."""
+    seen: set[str] = set()
+    while new := set(names) - seen:
+        seen |= new
+        copy.prefer(new)
+        sources = [(copy.folder / name).read_text("latin-1") for name in new if name.endswith(".py") and copy.has(name)]
+        names = [file or f"{module}.py" for source in sources for module, file in _NAMED_IN_CODE.findall(source)]

@@ -1,0 +1,1 @@
+"""What every service needs to run: settings, errors, logs, tracing, health, transport and Redis."""

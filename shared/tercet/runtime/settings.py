@@ -1,0 +1,288 @@
+"""Every setting, once. Each field is a `--flag` and a `TERCET_*` variable; `tercet.cli.flags` makes the parser."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tercet.runtime import keys, speculative_config
+from tercet.runtime.argument_types import size, word_list
+
+
+def _parse_addresses(texts: list[str]) -> list[str]:
+    addresses = [address.strip() for text in texts for address in text.split(",")]
+    for address in addresses:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port or parts.path:
+            raise ValueError(f"{address!r} is not host:port")
+    return addresses
+
+
+def _parse_object(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""it must be a JSON object, in quotes: '{{"key": 1}}' ({error})""") from None
+
+
+def _check_redis_url(url: str) -> str:
+    if urlsplit(url).scheme not in ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel"):
+        raise ValueError("it must start with redis://, rediss://, redis+sentinel://, rediss+sentinel:// or unix://")
+    return url
+
+
+def _check_otlp_url(url: str) -> str:
+    if (parts := urlsplit(url if "://" in url else f"//{url}")).scheme not in ("", "grpc", "http", "https"):
+        raise ValueError("it must start with grpc://, http:// or https://")
+    if not parts.hostname or parts.port == 0:
+        raise ValueError("it names no host")
+    return url
+
+
+def _check_speculation(given: dict[str, Any]) -> dict[str, Any]:
+    speculative_config.parse(given)
+    return given
+
+
+ToolParser = Literal["hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_coder", "qwen3_xml"]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
+
+_Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
+_Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
+_Object = Annotated[dict[str, Any], BeforeValidator(_parse_object)]
+_Size = Annotated[PositiveInt, BeforeValidator(size)]
+_Key = Annotated[str, AfterValidator(keys.clean_key)]
+_Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+MOST_STOP_STRINGS = 64
+"""The ceiling of --max-stop-strings, since each is looked for after every token."""
+GUARDS = frozenset(
+    {"api_key", "tenants_file", "grpc_token", "ssl_certfile", "ssl_keyfile"}
+    | {"grpc_certfile", "grpc_keyfile", "grpc_ca_file"}
+)
+"""Without one of these a service is less guarded, so an empty value stops start-up. Any other counts as unset."""
+_ALWAYS_ON = "Accepted for vLLM's sake; this is always on"
+
+
+def _flag(default: Any, description: str, **rules: Any) -> Any:
+    return Field(default, description=description, **rules)
+
+
+def _vllm_switch(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
+
+
+class ServiceSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TERCET_", env_ignore_empty=True, enable_decoding=False, frozen=True)
+
+    host: Annotated[str, AfterValidator(lambda host: host.strip("[] "))] = _flag("127.0.0.1", "Address to listen on")
+    port: int = _flag(8000, "Port to listen on", ge=1, le=65535)
+    shutdown_timeout: NonNegativeFloat = _flag(30, "Seconds that requests get to finish after SIGTERM")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _Lowercase] = _flag("info", "Least level to log")
+    log_format: Literal["auto", "text", "json"] = _flag("auto", "auto is text on a terminal, else JSON lines")
+    log_error_stack: bool = _flag(False, "Log the traceback of refused requests too; failures always have theirs")
+    otlp_traces_endpoint: Annotated[str, AfterValidator(_check_otlp_url)] | None = _flag(
+        None, "Send traces here: over OTLP/HTTP if the URL has a path, else over OTLP/gRPC"
+    )
+    grpc_token: _Key | None = _flag(None, "A secret that gateways send and the other services demand", repr=False)
+    allow_unauthenticated: bool = _flag(False, "Serve the network, under any host name, with no key or --grpc-token")
+
+
+class RedisSettings(ServiceSettings):
+    redis_url: Annotated[str, AfterValidator(_check_redis_url)] | None = _flag(
+        None, "Redis for admission leases and load reports; without it they are kept in memory", repr=False
+    )
+    redis_password: str | None = _flag(None, "Redis's password, where the URL has none", repr=False)
+    redis_timeout: PositiveFloat = _flag(0.5, "Seconds without an answer after which Redis counts as down")
+
+
+class GrpcServerSettings(ServiceSettings):
+    """Of render and worker when they run alone."""
+
+    http_port: int | None = _flag(None, "Serve /health, /live and /metrics on this port too", ge=1, le=65535)
+    grpc_certfile: Path | None = _flag(None, "TLS certificate for the gRPC port")
+    grpc_keyfile: Path | None = _flag(None, "Its private key")
+
+
+class ModelSettings(ServiceSettings):
+    """What render and worker must agree on."""
+
+    model: str = _flag(..., "A Hugging Face name or a folder")
+    served_model_name: _Words = _flag([], "Names that requests may use, in place of MODEL; replies carry the first")
+    revision: str | None = _flag(None, "Branch, tag or commit on Hugging Face")
+    download_dir: Path | None = _flag(None, "Where to keep downloads, in place of the Hugging Face cache")
+    tokenizer: str | None = _flag(None, "Take the tokenizer from this name or folder")
+    trust_remote_code: bool = _flag(False, "Run code that comes with the model")
+    hf_overrides: _Object = _flag({}, "JSON object of values that replace those in config.json")
+    max_model_len: Annotated[
+        _Size | None, BeforeValidator(lambda value: None if value in ("auto", "-1", -1) else value)
+    ] = _flag(None, "Most tokens in a prompt and its reply; by default the model's, or what the cache holds")
+    runner: Literal["auto", "generate", "pooling"] = _flag("auto", "What the model is used for; auto goes by its files")
+    convert: Literal["auto", "none", "embed", "classify"] = _flag("auto", "Serve a language model for a pooling task")
+    pooler_config: _Object = _flag({}, "JSON object of pooling settings that replace the model's own")
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+
+class RenderSettings(ModelSettings):
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = _flag("auto", "Which library tokenizes")
+    chat_template: str | None = _flag(None, "A Jinja or JSON file, or the template itself, in place of the model's")
+    chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
+        "auto", "Give the template a message's parts joined by newlines (string) or as a list (openai)"
+    )
+    default_chat_template_kwargs: _Object = _flag({}, "JSON object of template variables; a request's own win")
+    trust_request_chat_template: bool = _flag(False, "Let a request bring its own template")
+    trust_control_tokens: bool = _flag(False, "Let text in messages become control tokens, as vLLM does")
+    tool_call_parser: ToolParser | None = _flag(
+        None, "How the model writes tool calls; by default found from its template"
+    )
+    enable_auto_tool_choice: bool = _flag(False, "Stop start-up unless a tool parser is named or found")
+    exclude_tools_when_tool_choice_none: bool = _flag(
+        False, 'Leave tools out of the prompt under `tool_choice: "none"`'
+    )
+    reasoning_parser: ReasoningParser | None = _flag(
+        None, "How the model marks reasoning; by default found from its template"
+    )
+    generation_config: str = _flag("auto", "Sampling defaults: the model's (auto), none (vllm), or a folder's")
+    override_generation_config: _Object = _flag({}, "JSON object of sampling defaults that replace those")
+    io_processor_plugin: str | None = _flag(None, "The plugin that takes `data` on /pooling; by default the model's")
+    allowed_media_domains: _Words = _flag([], "Hosts that images may be fetched from; without any, only data: URLs")
+    allowed_local_media_path: Path | None = _flag(None, "A folder that file: URLs may name images in")
+    limit_mm_per_prompt: _Object = _flag({}, 'Most images in a prompt, as {"image": N}; by default 16')
+    mm_processor_kwargs: _Object = _flag({}, "JSON object of the image processor's resizing keys; a request's own win")
+    max_image_bytes: _Size = _flag(20 << 20, "Largest image file")
+    max_image_pixels: _Size = _flag(64 << 20, "Most pixels in an image, before it is resized")
+
+
+class WorkerSettings(ModelSettings, RedisSettings):
+    kernels: Literal["auto", "triton", "cpu", "reference"] = _flag(
+        "auto", "Back end; auto is triton on a GPU, else cpu"
+    )
+    deterministic: bool = Field(
+        default_factory=lambda: _vllm_switch("VLLM_BATCH_INVARIANT"),
+        description="On a GPU, give up speed so that answers do not depend on the batch; or set VLLM_BATCH_INVARIANT",
+    )
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
+    ] = _flag("auto", "Number format of the weights; auto is the checkpoint's")
+    quantization: Literal["int8"] | None = _flag(None, "int8 rounds the weights to 8 bits as they load")
+    kv_cache_dtype: Literal["auto"] = _flag("auto", "Number format of the cache: float16 on cpu, else the weights'")
+    load_format: Literal["auto", "safetensors", "dummy"] = _flag(
+        "auto", "Where weights come from; dummy is random, for benchmarks"
+    )
+    num_threads: PositiveInt | None = _flag(None, "Compute threads; by default one for each core that is available")
+    enforce_eager: bool = _flag(
+        False, "Run a step operation by operation, rather than replaying a recording or a CUDA graph"
+    )
+    max_num_seqs: PositiveInt = _flag(256, "Most sequences in one step")
+    max_num_batched_tokens: _Size | None = _flag(
+        None, "Most tokens in one step; by default 8192 on a GPU, and on a CPU 512, or fewer while streams are running"
+    )
+    enable_chunked_prefill: bool = _flag(True, "Spread a long prompt over several steps")
+    enable_prefix_caching: bool = _flag(True, "Reuse the cache of prompts that start alike")
+    scheduling_policy: Literal["fcfs", "priority"] = _flag("fcfs", "Order of service; fcfs ignores `priority`")
+    block_size: PositiveInt = _flag(32, "Tokens in a cache block; a multiple of 16 on cpu")
+    gpu_memory_utilization: float = _flag(0.92, "Most of the device's memory for weights and cache", gt=0, le=1)
+    kv_cache_memory_bytes: _Size | None = _flag(None, "Size of the cache; by default up to 4G on a CPU")
+    num_gpu_blocks_override: PositiveInt | None = _flag(None, "Size of the cache in blocks, on any device")
+    tensor_parallel_size: PositiveInt = _flag(1, "Devices, or CPU processes, that share each layer")
+    pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
+    data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
+    enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")
+    enable_lora: bool = _flag(False, "Make room for LoRA adapters; the next two flags imply it")
+    lora_modules: _Words = _flag([], "Adapters to serve, each as name=path, where a path is a folder or a hub name")
+    lora_dir: Path | None = _flag(
+        None, "A folder that the model's workers share, for adapters loaded at run time and their manifest"
+    )
+    allow_runtime_lora_updating: bool = Field(
+        default_factory=lambda: _vllm_switch("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        description="Let clients load and unload adapters in --lora-dir; or set VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    )
+    max_loras: PositiveInt = _flag(4, "Most adapters in one step")
+    max_cpu_loras: PositiveInt = _flag(256, "Most adapters that are loaded, each held in main memory")
+    max_lora_rank: PositiveInt = _flag(16, "Highest rank of an adapter")
+    speculative_config: Annotated[_Object, AfterValidator(_check_speculation)] = _flag(
+        {}, "JSON object that says how to guess tokens ahead; by default prompt lookup, on the cpu kernels"
+    )
+    step_timeout: PositiveFloat = _flag(60, "Seconds without a step after which the engine counts as stuck")
+    disable_log_stats: bool = _flag(False, "Do not log throughput and load every ten seconds")
+
+
+class HttpSettings(RedisSettings):
+    api_key: Annotated[list[_Key], BeforeValidator(keys.key_list)] = Field(
+        default_factory=lambda: [os.environ["VLLM_API_KEY"]] if "VLLM_API_KEY" in os.environ else [],
+        description="Keys that clients may send as `Authorization: Bearer` or `X-Api-Key`; by default VLLM_API_KEY",
+        repr=False,
+    )
+    tenants_file: Path | None = _flag(None, "YAML file of tenants, with their keys and limits; changes apply at once")
+    redis_fail_closed: bool = _flag(False, "Refuse requests while Redis is down, rather than apply local limits")
+    allowed_origins: _Words = _flag([], "Origins that browsers may call from (CORS)")
+    root_path: str = _flag("", "Path prefix under which a proxy serves the gateway")
+    ssl_keyfile: Path | None = _flag(None, "TLS private key")
+    ssl_certfile: Path | None = _flag(None, "TLS certificate")
+    max_body_bytes: _Size = _flag(8 << 20, "Largest request body", le=64 << 20)
+    max_logprobs: int = _flag(20, "Most alternatives for each token; -1 allows the whole vocabulary", ge=-1)
+    max_stop_strings: PositiveInt = Field(
+        default_factory=lambda: cast(int, os.environ.get("VLLM_MAX_STOP_STRINGS") or 4),  # defaults are validated too
+        description=f"Most strings in `stop`, up to {MOST_STOP_STRINGS}; by default VLLM_MAX_STOP_STRINGS, or 4",
+        le=MOST_STOP_STRINGS,
+    )
+    max_num_queued_reqs: _Size = _flag(32768, "Most unfinished sequences for each model")
+    max_num_queued_tokens: _Size = _flag(16 << 20, "Refuse requests while a model has this many tokens to prefill")
+    seed: int | None = _flag(None, "Make the seeds picked for requests that have none repeat from start to start")
+    worker_timeout: float = _flag(10, "Seconds of silence after which a worker counts as dead", ge=2)
+    failover_timeout: NonNegativeFloat = _flag(60, "Seconds that an admitted request waits while no worker can take it")
+    max_failovers: int = _flag(2, "Times that a request moves on from a worker that died or froze under it", ge=0)
+    routing: Literal["cache-aware", "round-robin"] = _flag("cache-aware", "How a request's worker is chosen")
+    shutdown_delay: NonNegativeFloat = _flag(0, "Seconds after SIGTERM in which /health fails but requests are taken")
+    client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its reply is dropped")
+    read_timeout: PositiveFloat = _flag(60, "Seconds that a client may fall silent in the middle of a request")
+    keep_alive_timeout: PositiveInt = Field(
+        default_factory=lambda: cast(int, os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or 620),
+        description="Seconds that an idle connection stays open; by default VLLM_HTTP_TIMEOUT_KEEP_ALIVE, or 620",
+    )
+    metrics_port: int | None = _flag(
+        None, "Serve /metrics in plain HTTP on this port too, with the tenants' series and no key", ge=1, le=65535
+    )
+    sse_keep_alive_interval: NonNegativeFloat = _flag(
+        0, "Seconds of silence before a stream gets a comment; 0 is never"
+    )
+    enable_force_include_usage: bool = _flag(False, "Put usage on every chunk of every stream")
+    enable_log_requests: bool = _flag(False, "Log each request's parameters and outcome, and at debug level its prompt")
+    max_tokenize_tokens: _Size | None = _flag(
+        None, "Most tokens in /tokenize and /detokenize; by default twice the context, and at least 131,072"
+    )
+    enable_tokenizer_info_endpoint: bool = _flag(False, "Serve /tokenizer_info, which shows the chat template")
+    disable_playground: bool = _flag(False, "Do not serve the page at /")
+    enable_scale_out: bool = _flag(False, _ALWAYS_ON)
+    enable_prompt_tokens_details: bool = _flag(False, _ALWAYS_ON)
+    enable_request_id_headers: bool = _flag(False, _ALWAYS_ON)
+    enable_server_load_tracking: bool = _flag(False, _ALWAYS_ON)
+
+
+class GatewaySettings(HttpSettings):
+    render: _Addresses = _flag(..., "Render services, as host:port; a host may resolve to many")
+    workers: _Addresses = _flag([], "Workers, as host:port; a host may resolve to many")
+    expected_models: _Words = _flag([], "Names that get a 503, not a 404, while no service has announced them")
+    grpc_ca_file: Path | None = _flag(None, "Reach render services and workers over TLS, trusting these authorities")
+    grpc_server_name: str | None = _flag(None, "The name in their certificates; by default each address's host")
+
+
+class RenderServerSettings(RenderSettings, GrpcServerSettings):
+    pass
+
+
+class WorkerServerSettings(WorkerSettings, GrpcServerSettings):
+    pass
+
+
+class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
+    num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores, memory and GPUs among them")
+    other_models: _Words = _flag([], "More models to serve behind the same gateway")
+    per_model: _Object = _flag({}, 'Flags for one model alone, as JSON: {"MODEL": {"max_model_len": 512}}')
