@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import Request, Sampling
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
+from tercet_worker.loading.loader import load
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA_3: dict[str, Any] = _LLAMA | {"max_position_embeddings": 8192, "rope_theta": 5e5, "rms_norm_eps": 1e-5}

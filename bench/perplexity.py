@@ -14,9 +14,9 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer
 
 from tercet.model import checkpoint
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.messages import Request, Sampling
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
+from tercet_worker.loading.loader import load
 
 _PASSAGE, _MOST_RATIO = 256, 1.01
 

@@ -12,10 +12,10 @@ import time
 from collections import deque
 from typing import Any
 
-from tercet_worker import ipc
-from tercet_worker.channel import FOREVER, Channel
 from tercet_worker.engine.messages import Finish, Load, Request, Update
 from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.executor import ipc
+from tercet_worker.executor.channel import FOREVER, Channel
 
 _CONFIG: dict[str, Any] = {"context_len": 8192, "max_num_batched_tokens": 8192, "num_blocks": 8192}
 _IDLE_STEP_S = 0.25

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from tercet.cli import main
-from tercet_worker.engine_client import EngineClient
+from tercet_worker.executor.engine_client import EngineClient
 
 if __name__ == "__main__":
     EngineClient.program = str(Path(__file__).with_name("replay_engine.py")), sys.argv[1]

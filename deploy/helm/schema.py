@@ -1,4 +1,4 @@
-"""Writes the chart's values.schema.json. Run it after a change to values.yaml's keys or to `tercet.runtime.settings`."""
+"""Writes the chart's values.schema.json. Run it after a change to values.yaml's keys or to the settings."""
 
 import json
 from collections.abc import Collection

@@ -15,9 +15,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from tercet.model.adapter_files import CONFIG, WEIGHTS
 from tercet.runtime.settings import WorkerSettings
-from tercet_worker.adapters.errors import BadAdapter
-from tercet_worker.adapters.library import Library
 from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.lora.errors import BadAdapter
+from tercet_worker.lora.library import Library
 from tests.support.adapters import read, room_of, save_adapter
 from tests.support.folders import edit_config, edit_weights, tiny_model
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error

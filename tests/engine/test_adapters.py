@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tercet_worker.adapters import peft_format, sources
-from tercet_worker.adapters.errors import BadAdapter
 from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.lora import peft_format, sources
+from tercet_worker.lora.errors import BadAdapter
 from tests.support.adapters import read, room_of, save_adapter
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
 

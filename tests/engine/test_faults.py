@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.messages import Finish, Request, Sampling
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
+from tercet_worker.loading.loader import load
 from tests.support.models import open_engine, run, save_tiny_llama
 
 GOOD = Request(0, list(range(70)), Sampling(10, temperature=1.0, logprobs=1))

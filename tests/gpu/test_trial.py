@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation
-from tercet_worker import sizing
 from tercet_worker.engine.messages import Adapter, Embeds, Finish, Images, Request, Sampling, Tile
 from tercet_worker.kernels.triton.backend import TritonKernels
+from tercet_worker.loading import sizing
 from tests.support.models import needs_gpu, open_engine, run, save_tiny_llama
 
 VOCAB_SIZE, HIDDEN_SIZE, TILE_SIZE, ROWS_PER_TILE = 3000, 128, 64, 64

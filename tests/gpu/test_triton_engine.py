@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from tercet.runtime.errors import StartupError
-from tercet_worker import backends
+from tercet_worker.config import EngineOptions
+from tercet_worker.distributed.group import WHOLE, Shard
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import CacheShape
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.kernels.triton.backend import TritonKernels
-from tercet_worker.models.shard import WHOLE, Shard
-from tercet_worker.options import EngineOptions
+from tercet_worker.loading import backends
 from tests.support.families import FAMILIES
 from tests.support.models import DEVICE, needs_gpu, open_engine, run, save_tiny_llama, worst_error
 from tests.support.other_decoders import save_tiny

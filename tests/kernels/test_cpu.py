@@ -12,7 +12,7 @@ import torch
 from tercet_worker.kernels.base import CacheShape, HeadNorms
 from tercet_worker.kernels.cpu import target
 from tercet_worker.kernels.cpu.backend import CpuKernels
-from tercet_worker.models.int8 import quantize
+from tercet_worker.quantization.int8 import quantize
 from tests.kernels.as_target import TARGETS
 from tests.support.batches import make_batch, shuffled_tables
 

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.messages import Request, Sampling
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models.fallback import TransformersModel
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 from tests.support.models import open_engine, prose, run, worst_error
 from tests.support.other_decoders import FAMILIES, save_tiny
 

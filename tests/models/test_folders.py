@@ -16,10 +16,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.loader import load
+from tercet_worker.config import EngineOptions
+from tercet_worker.loading.loader import load
 from tercet_worker.models import registry
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 from tests.support.adapters import save_adapter
 from tests.support.batches import make_batch
 from tests.support.folders import WRAPPERS, edit_config, edit_weights, tiny_model

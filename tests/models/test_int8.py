@@ -11,12 +11,13 @@ from torch import nn
 from tercet.cli import main
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.messages import Adapter, Request, Sampling
 from tercet_worker.kernels.reference import ReferenceKernels
-from tercet_worker.loader import load
-from tercet_worker.models import int8, registry
+from tercet_worker.loading.loader import load
+from tercet_worker.models import registry
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
+from tercet_worker.quantization import int8
 from tests.models.test_families import PROMPT, ThreadShard, logits_of
 from tests.support import other_decoders, pooling_models
 from tests.support.families import FAMILIES

@@ -8,8 +8,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
 
 from tercet.runtime.errors import StartupError
+from tercet_worker.layers.rotary import rotary_table
 from tercet_worker.models.families import FAMILIES
-from tercet_worker.models.rotary import rotary_table
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "max_position_embeddings": 1024}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

@@ -7,12 +7,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
+from tercet_worker.distributed.group import WHOLE, Shard
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models import registry
-from tercet_worker.models.shard import WHOLE, Shard
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 from tests.support.batches import make_batch
 from tests.support.models import open_engine
 

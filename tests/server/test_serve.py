@@ -34,14 +34,14 @@ def child(server, word):
 
 def test_only_the_engine_loads_torch(server):
     with_torch = [p.cmdline()[3] for p in server.descendants() if any("libtorch" in m.path for m in p.memory_maps())]
-    assert with_torch == ["tercet_worker.engine_process"]
+    assert with_torch == ["tercet_worker.executor.engine_process"]
 
 
 def test_the_worker_holds_one_copy_of_the_weights(tmp_path, tiny, chat_folder):
     def engine_bytes(model):
         with serve(tmp_path, model=model) as server:
             server.ready().complete([5], max_tokens=2)
-            return child(server, "tercet_worker.engine_process").memory_info().rss
+            return child(server, "tercet_worker.executor.engine_process").memory_info().rss
 
     engine_bytes(tiny)  # a start that compiles the kernels holds more
     copies = (engine_bytes(chat_folder) - engine_bytes(tiny)) / (chat_folder / "model.safetensors").stat().st_size
@@ -67,7 +67,7 @@ def test_nothing_is_left_running(tmp_path, tiny, stop, when):
 def test_sigterm_to_every_process_loses_no_admitted_request(tmp_path, tiny):
     """As systemd stops a unit. Most of the requests still wait in the gateway."""
     with serve(tmp_path, "--max-num-seqs", 1, "--shutdown-timeout", 200, model=tiny) as server:
-        engine = child(server.ready(), "tercet_worker.engine_process")
+        engine = child(server.ready(), "tercet_worker.executor.engine_process")
         family = server.descendants()
         with ThreadPoolExecutor(16) as pool:
             engine.suspend()
@@ -254,7 +254,7 @@ def test_priority_admission_and_keep_alive(flagged):
         return response
 
     engine, running = (
-        child(flagged, "tercet_worker.engine_process"),
+        child(flagged, "tercet_worker.executor.engine_process"),
         flagged.stream(prompt=[5], max_tokens=300, ignore_eos=True),
     )
     assert next(running)["usage"]["completion_tokens"] >= 1

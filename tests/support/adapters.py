@@ -4,10 +4,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tercet.model import checkpoint
-from tercet_worker.adapters import peft_format, sources
-from tercet_worker.adapters.base_weights import BaseWeights
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
+from tercet_worker.config import EngineOptions
+from tercet_worker.loading.loader import load
+from tercet_worker.lora import peft_format, sources
+from tercet_worker.lora.base_weights import BaseWeights
 
 
 def room_of(folder):

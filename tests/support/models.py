@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tercet.model import checkpoint
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
+from tercet_worker.config import EngineOptions
+from tercet_worker.loading.loader import load
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from tercet.model import checkpoint, pooling
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.messages import Pooling, Request, Sampling
-from tercet_worker.loader import load
-from tercet_worker.options import EngineOptions
+from tercet_worker.loading.loader import load
 
 _SIZES = {"vocab_size": 301, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}
 _SIZES |= {"intermediate_size": 100, "max_position_embeddings": 80, "initializer_range": 0.15}

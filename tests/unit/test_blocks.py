@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tercet.model.block_hashes import block_hash, scope_hash
-from tercet_worker.engine.blocks import BlockPool
+from tercet_worker.kv_cache.block_pool import BlockPool
 
 SIZE = 8
 

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from tercet_worker import engine_client
-from tercet_worker.channel import FOREVER, Channel
+from tercet_worker.executor import engine_client
+from tercet_worker.executor.channel import FOREVER, Channel
 
 MESSAGES = [None, b"x" * 20000, ("step", [1, 2])]
 

@@ -6,10 +6,10 @@ import pytest
 
 from tercet.runtime.errors import RequestError
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker import ipc
-from tercet_worker.dispatch import Dispatch
 from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
-from tercet_worker.pool_calls import PoolCalls
+from tercet_worker.executor import ipc
+from tercet_worker.server.dispatch import Dispatch
+from tercet_worker.server.pool_calls import PoolCalls
 
 STEP_TOKENS, FAULTY_TOKEN = 512, 13
 

@@ -16,11 +16,12 @@ from tercet.runtime.redis_store import Store
 from tercet.runtime.settings import WorkerServerSettings
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
-from tercet_worker import ipc, reports
-from tercet_worker.adapters.library import Library
-from tercet_worker.engine_client import EngineClient
-from tercet_worker.options import EngineOptions
-from tercet_worker.service import WorkerService
+from tercet_worker.config import EngineOptions
+from tercet_worker.executor import ipc
+from tercet_worker.executor.engine_client import EngineClient
+from tercet_worker.lora.library import Library
+from tercet_worker.server import reports
+from tercet_worker.server.service import WorkerService
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Heal
     async with EngineClient.spawn(setup) as engine:
         tracing.configure("worker", settings.otlp_traces_endpoint)  # its threads and channel must not meet a fork
         if settings.enable_prompt_embeds:
-            from tercet_worker import embeds  # the one reason for this process to load torch
+            from tercet_worker.server import embeds  # the one reason for this process to load torch
         await lifecycle.first_of(engine.ready, shutdown.requested.wait())
         if shutdown.requested.is_set():
             return None

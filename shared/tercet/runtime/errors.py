@@ -1,4 +1,4 @@
-"""Every way in which a request, or a start, can fail. `tercet.runtime.rpc` maps these to gRPC and the gateway to HTTP."""
+"""Every way in which a request, or a start, can fail. `rpc` maps these to gRPC and the gateway to HTTP."""
 
 from typing import ClassVar
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tercet_worker.engine import logprobs
-from tercet_worker.engine.adapter_slots import AdapterSlots
-from tercet_worker.engine.given_rows import GivenRows
+from tercet_worker.engine.encoder_cache import GivenRows
 from tercet_worker.engine.inputs import Inputs
 from tercet_worker.engine.messages import TokenLogprobs
 from tercet_worker.engine.sampler import Sampled
 from tercet_worker.engine.scheduler import Result, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import Forward
+from tercet_worker.lora.slots import AdapterSlots
 from tercet_worker.models.base import CausalModel
 
 _SCORED_ROWS = 64

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tercet_worker.engine import logprobs
-from tercet_worker.engine.adjustments import Adjustments
+from tercet_worker.engine.logits_processor import Adjustments
 from tercet_worker.engine.messages import Guide, GuideError, Mask
 from tercet_worker.engine.scheduler import Result
 from tercet_worker.engine.sequence import Sequence

@@ -9,9 +9,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tercet.runtime import fairness
-from tercet_worker.engine.blocks import BlockPool
 from tercet_worker.engine.messages import Finish, Load, Request, TokenLogprobs, Update
 from tercet_worker.engine.sequence import Chunk, Sequence, Supposed
+from tercet_worker.kv_cache.block_pool import BlockPool
 
 _rank = attrgetter("rank")
 _new = tuple.__new__  # makes a named tuple in a third of the time that calling its class takes

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.engine.given_rows import TILES_KEPT
+from tercet_worker.engine.encoder_cache import TILES_KEPT
 from tercet_worker.engine.messages import Adapter, Embeds, Images, Pooling, Request, Sampling, Tile
 from tercet_worker.engine.pooling_runner import PoolingRunner
 from tercet_worker.engine.runner import Runner

@@ -8,14 +8,14 @@ is added to the stream comes out of a norm, whose weights take the division.
 import torch
 from torch import Tensor, nn
 
+from tercet_worker.distributed.group import Shard
 from tercet_worker.engine.messages import Adapter
 from tercet_worker.kernels.base import Batch, CacheShape, HeadNorms, Kernels, LayerCache
+from tercet_worker.layers.linear import Projection
+from tercet_worker.layers.parameters import Parameters, Share, check_heads
+from tercet_worker.layers.rotary import rotary_table, short_length
 from tercet_worker.models.base import CausalModel, WeightSource
 from tercet_worker.models.families import SLIDING, Architecture
-from tercet_worker.models.parameters import Parameters, Share, check_heads
-from tercet_worker.models.projection import Projection
-from tercet_worker.models.rotary import rotary_table, short_length
-from tercet_worker.models.shard import Shard
 
 
 class _Attention(nn.Module):

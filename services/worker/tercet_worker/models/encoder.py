@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from tercet.model.pooling import PoolingSpec, first_position
+from tercet_worker.distributed.group import WHOLE
 from tercet_worker.engine.messages import Pooling
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache, LayerNorm, Matrix
+from tercet_worker.layers.parameters import Parameters
+from tercet_worker.layers.pooler import Pooled, projection, type_ids
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.encoder_families import ACTIVATIONS, EncoderFamily
 from tercet_worker.models.families import Config
-from tercet_worker.models.parameters import Parameters
-from tercet_worker.models.pooler import Pooled, projection, type_ids
-from tercet_worker.models.shard import WHOLE
 from tercet_worker.models.weights import discard_outside, names_in
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from tercet_worker.config import EngineOptions
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.models.base import CausalModel
 from tercet_worker.models.fallback_loading import (
@@ -21,7 +22,6 @@ from tercet_worker.models.fallback_loading import (
     load_modules,
 )
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 
 _ATTENTION = "tercet"  # no mask function has this name, so transformers builds no mask
 _PROBE_ROWS = 8

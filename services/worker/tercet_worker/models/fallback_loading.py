@@ -15,9 +15,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tercet.model import model_config
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
 from tercet_worker.models.families import FAMILIES
 from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
-from tercet_worker.options import EngineOptions
 
 _log = logging.getLogger(__name__)
 _OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")

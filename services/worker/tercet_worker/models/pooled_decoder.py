@@ -7,13 +7,13 @@ from torch import Tensor
 
 from tercet.model.pooling import PoolingSpec
 from tercet.runtime.errors import StartupError
+from tercet_worker.distributed.group import Shard
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet_worker.layers.pooler import Pooled, Step, projection
 from tercet_worker.models import layout
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.families import Architecture
-from tercet_worker.models.pooler import Pooled, Step, projection
-from tercet_worker.models.shard import Shard
 from tercet_worker.models.tensor_names import HEAD
 from tercet_worker.models.weights import names_in
 

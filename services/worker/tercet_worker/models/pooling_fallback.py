@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tercet.model.pooling import PoolingSpec
+from tercet_worker.config import EngineOptions
 from tercet_worker.engine.messages import Pooling
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
-from tercet_worker.models import rotary
+from tercet_worker.layers import rotary
+from tercet_worker.layers.pooler import Pooled, type_ids
 from tercet_worker.models.fallback_loading import cannot_serve, explained, find_architecture, load_modules
 from tercet_worker.models.pooled_decoder import score_head
-from tercet_worker.models.pooler import Pooled, type_ids
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 
 _SHORTEST_SHARE = 0.8  # of the longest input in a group
 _ENCODER_HALVES = ("t5", "mt5", "umt5")

@@ -4,7 +4,10 @@ import hashlib
 
 from tercet.model.sentence_modules import Dense
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
+from tercet_worker.distributed.group import Shard
 from tercet_worker.kernels.base import Kernels
+from tercet_worker.layers.pooler import ACTIVATIONS, Pooled, Step, projection
 from tercet_worker.models import registry
 from tercet_worker.models.base import PoolingModel, WeightSource
 from tercet_worker.models.encoder import Encoder
@@ -12,10 +15,7 @@ from tercet_worker.models.encoder_families import ACTIVATIONS as ENCODER_ACTIVAT
 from tercet_worker.models.encoder_families import ENCODER_FAMILIES
 from tercet_worker.models.families import FAMILIES
 from tercet_worker.models.pooled_decoder import PooledDecoder
-from tercet_worker.models.pooler import ACTIVATIONS, Pooled, Step, projection
-from tercet_worker.models.shard import Shard
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 
 
 def _has_own_code(options: EngineOptions) -> bool:

@@ -2,16 +2,16 @@
 
 from tercet.model import model_config, vision
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineOptions
+from tercet_worker.distributed.group import Shard
 from tercet_worker.kernels.base import Kernels
+from tercet_worker.layers.rotary import SCALINGS, read_rope
 from tercet_worker.models import layout
 from tercet_worker.models.base import CausalModel
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.families import FAMILIES, FULL, SLIDING, Config
-from tercet_worker.models.rotary import SCALINGS, read_rope
-from tercet_worker.models.shard import Shard
 from tercet_worker.models.siglip import SiglipTower
 from tercet_worker.models.weights import Weights
-from tercet_worker.options import EngineOptions
 
 _LACKING = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
 

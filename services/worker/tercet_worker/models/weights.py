@@ -14,7 +14,7 @@ from torch import Tensor
 from tercet.model.checkpoint import weight_files
 from tercet.runtime.errors import StartupError
 from tercet_worker.models.base import WeightSource
-from tercet_worker.models.quantized import quantization_of, unsupported, widen_fp8, widen_mxfp4
+from tercet_worker.quantization.formats import quantization_of, unsupported, widen_fp8, widen_mxfp4
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _FP8 = ("F8_E4M3", "F8_E5M2")

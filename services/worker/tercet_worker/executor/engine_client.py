@@ -1,0 +1,132 @@
+"""The gRPC process's handle on the engine: one process for each rank, which all end as soon as one does."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import socket
+import struct
+import sys
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+from tercet.runtime.errors import StartupError
+from tercet_worker.executor import ipc, seats
+
+_log = logging.getLogger(__name__)
+# Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
+_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+_LENGTH, _LONG_LENGTH = struct.Struct("!i"), struct.Struct("!iQ")  # from 2 GiB on, -1 and then the length
+
+
+class _Connection(asyncio.Protocol):
+    """The other end of a rank's `multiprocessing.connection`, which has no form for an event loop.
+
+    It passes on the rank's messages, and then None.
+    """
+
+    def __init__(self, deliver: Callable[[object], None]) -> None:
+        self._deliver, self._buffer = deliver, bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            header = _LONG_LENGTH if buffer[0] == 0xFF else _LENGTH
+            if len(buffer) < header.size or len(buffer) < (end := header.size + header.unpack_from(buffer)[-1]):
+                return
+            message = pickle.loads(buffer[header.size : end])
+            del buffer[:end]
+            self._deliver(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deliver(None)
+
+
+def _framed(message: object) -> bytes:
+    size = len(packed := ipc.pack(message))
+    return (_LENGTH.pack(size) if size < 2**31 else _LONG_LENGTH.pack(-1, size)) + packed
+
+
+class EngineClient:
+    """Orders and steps pass through rank 0. The others say only that they are ready, or why they have failed."""
+
+    program: tuple[str, ...] = (
+        "-m",
+        "tercet_worker.executor.engine_process",
+    )  # a benchmark puts its own in this one's place
+
+    def __init__(self, size: int) -> None:
+        self.ready: asyncio.Future[ipc.Ready] = asyncio.get_running_loop().create_future()
+        self.gone = asyncio.Event()
+        self.on_step: Callable[[ipc.Step], None] = lambda _: None
+        self._size = size
+        self._loaded: dict[int, ipc.Ready] = {}
+        self._processes: list[asyncio.subprocess.Process] = []
+        self._transports: list[asyncio.WriteTransport] = []
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def spawn(cls, setup: ipc.Setup) -> AsyncIterator["EngineClient"]:
+        client = cls(size := setup.options.tensor_parallel_size)
+        try:
+            with seats.wired(size) as wired:
+                for seat in wired:
+                    await client._start(setup, seat)
+            yield client
+        finally:
+            await client._stop()
+
+    def send(self, orders: ipc.Orders) -> None:
+        if not (leader := self._transports[0]).is_closing():
+            leader.write(_framed(orders))
+
+    async def _start(self, setup: ipc.Setup, seat: ipc.Seat) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", *self.program, str(theirs.fileno())),
+                stdin=asyncio.subprocess.PIPE,  # its lifeline
+                pass_fds=[theirs.fileno(), *seats.descriptors(seat)],
+                env=_ENVIRONMENT | dict(os.environ),
+            )
+        self._processes.append(process)
+        connection = _Connection(partial(self._receive, seat.rank))
+        transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=ours)
+        self._transports.append(transport)
+        transport.write(_framed((setup, seat)))
+
+    async def _stop(self) -> None:
+        self.gone.set()
+        self.ready.cancel()
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()  # it holds nothing that needs saving
+        for transport in self._transports:
+            transport.abort()
+        for process in self._processes:
+            await process.wait()
+
+    def _receive(self, rank: int, message: object) -> None:
+        if self.gone.is_set():  # the first failure is the cause of any others
+            return
+        if isinstance(message, ipc.Step):
+            self.on_step(message)
+        elif isinstance(message, ipc.Ready):
+            self._loaded[rank] = message
+            if len(self._loaded) == self._size and not self.ready.done():
+                self.ready.set_result(self._loaded[0])
+        else:
+            self._fail(rank, message)
+
+    def _fail(self, rank: int, reason: object) -> None:
+        self.gone.set()
+        who = f"Rank {rank} of the engine" if self._size > 1 else "The engine"
+        if isinstance(reason, ipc.Crash):
+            _log.error("%s failed\n%s", who, reason.traceback.rstrip())
+        elif self.ready.done():
+            _log.error("%s has stopped%s", who, f": {reason}" if reason else "")
+        if not self.ready.done():
+            unexplained = StartupError(f"{who} died while loading; if it gave no reason, add memory.")
+            self.ready.set_exception(reason if isinstance(reason, StartupError) else unexplained)

@@ -1,0 +1,59 @@
+"""What tells one worker's answers from another's. Workers with one weights fingerprint are one version of a model."""
+
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Mapping
+
+import torch
+
+from tercet import __version__
+from tercet.model import vision
+from tercet_worker.config import EngineOptions
+from tercet_worker.kernels.base import Kernels
+from tercet_worker.models.base import Model
+
+_IRRELEVANT = {
+    # Where the files came from, and how they are stored. The tensors that were read show what became of these.
+    *("_name_or_path", "name_or_path", "_commit_hash", "transformers_version", "transformers_weights"),
+    *("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "compression_config"),
+    # For training, or for other programs.
+    *("initializer_range", "gradient_checkpointing", "pretraining_tp", "use_cache", "transformers.js_config"),
+    *("_attn_implementation", "_attn_implementation_autoset", "unsloth_version", "unsloth_fixed"),
+}
+
+
+def of_weights(options: EngineOptions, tensors: str | None, model: Model, *, native: bool) -> str:
+    """The configuration counts too: the same tensors under another rotary base are another model."""
+    runs_own_code = options.trust_remote_code and not native
+    code = [path.read_bytes().hex() for path in sorted(options.folder.glob("*.py"))] if runs_own_code else []
+    images = vision.describe(options.folder, options.config)
+    return _digest(
+        tensors,
+        _relevant(options.config),
+        code,
+        images and _relevant(images.processor),
+        repr(options.pooling),
+        getattr(model, "digest", None),
+        options.quantization,
+    )
+
+
+def of_numerics(kernels: Kernels, dtype: torch.dtype, ranks: int, *, native: bool) -> str:
+    modules = None if native else importlib.metadata.version("transformers")
+    return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules)
+
+
+def _is_irrelevant(key: str, value: object) -> bool:
+    """A rate of dropout is for training. A switch with such a name, as ESM has, may do anything."""
+    return key in _IRRELEVANT or (key.endswith(("dropout", "dropout_prob", "pdrop")) and not isinstance(value, bool))
+
+
+def _relevant(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _relevant(part) for key, part in value.items() if not _is_irrelevant(str(key), part)}
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # some tools write 1e4 as 10000
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

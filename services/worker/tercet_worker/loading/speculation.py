@@ -1,0 +1,89 @@
+"""Sets up speculation as the flags ask, with any draft model."""
+
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from tercet.model import checkpoint
+from tercet.runtime.errors import StartupError
+from tercet.runtime.speculative_config import Speculation
+from tercet_worker.config import EngineOptions
+from tercet_worker.distributed.group import WHOLE
+from tercet_worker.engine import trial
+from tercet_worker.engine.runner import Runner
+from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, AttentionCost, Costs
+from tercet_worker.engine.speculation.draft import Draft
+from tercet_worker.engine.speculation.guesser import Guesser
+from tercet_worker.engine.speculation.lookup import Lookup
+from tercet_worker.engine.speculation.speculator import Speculator
+from tercet_worker.kernels.base import Kernels
+from tercet_worker.loading import backends
+from tercet_worker.models import registry
+from tercet_worker.models.base import CausalModel, Model
+from tercet_worker.models.dummy import DummyWeights
+from tercet_worker.models.families import Config
+from tercet_worker.models.weights import Weights
+
+
+class DraftModel(NamedTuple):
+    model: CausalModel
+    num_values: int
+    config: Config
+
+
+def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> DraftModel | None:
+    if options.pooling and options.speculation and options.speculation.method != "none":
+        raise StartupError("A pooling model generates nothing to speculate on; drop --speculative-config.")
+    if options.draft_folder is None:
+        return None
+    config = checkpoint.read_config(options.draft_folder, {})
+    if options.tensor_parallel_size > 1:
+        raise StartupError("A draft model cannot go with --tensor-parallel-size; use the method ngram.")
+    if not all(registry.is_native(one, options.trust_remote_code) for one in (config, options.config)):
+        raise StartupError("A draft model, and the model that it serves, must be native; use the method ngram.")
+    if config["vocab_size"] != options.config["vocab_size"]:
+        sizes = f"{config['vocab_size']} tokens, and the model {options.config['vocab_size']}"
+        raise StartupError(f"The draft model has {sizes}; choose one with the same vocabulary.")
+    dummy = options.load_format == "dummy"
+    source = DummyWeights(kernels.device, kernels.dtype) if dummy else Weights(options.draft_folder, config)
+    own = replace(options, folder=options.draft_folder, config=config)
+    model = registry.build(own, cast(Weights, source), kernels, context_len, WHOLE)
+    if isinstance(source, Weights):
+        source.finish()
+    return DraftModel(model, source.num_values, config)
+
+
+def speculator(
+    options: EngineOptions,
+    model: Model,
+    config: SchedulerConfig,
+    draft: DraftModel | None,
+    num_values: int,
+    *,
+    queued: bool,
+) -> Speculator | None:
+    """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
+    by_default = model.kernels.name == "cpu" and not options.pooling and backends.is_native(options)
+    asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
+    guesser: Guesser
+    if asked.method == "none":
+        return None
+    costs = GPU_COSTS if queued else CPU_INT8_COSTS if options.quantization else CPU_COSTS
+    if draft:
+        config, record = replace(config, max_adapters=0), not options.enforce_eager
+        runner = Runner(draft.model, config, record=record, graphs=queued and record)
+        if queued:
+            trial.run(runner, draft.model, config)
+        attention = _attention_cost(draft.model, draft.config, costs, num_values)
+        guesser = Draft(runner, config, draft.num_values / num_values, attention)
+    else:
+        guesser = Lookup(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
+    attention = _attention_cost(model, options.config, costs, num_values)
+    return Speculator(guesser, asked.num_speculative_tokens, costs, attention)
+
+
+def _attention_cost(model: Model, config: Config, costs: Costs, num_values: int) -> AttentionCost:
+    """`num_values` are the served model's, whose steps are the unit."""
+    heads, kv_heads, head_size = registry.head_shape(config)
+    per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / num_values
+    return AttentionCost(per_token, model.windows or [0] * model.cache_shape(1).num_layers)

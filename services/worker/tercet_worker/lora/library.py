@@ -1,0 +1,168 @@
+"""The adapters that a worker serves: those of its flags, and those of the manifest as it changes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tercet.model import adapter_files
+from tercet.runtime.errors import AdapterRefused, NotFound, RequestError, StartupError, Unsupported, quoted
+from tercet.runtime.settings import WorkerSettings
+from tercet.v1 import worker_pb2 as pb
+from tercet_worker.engine.messages import Adapter
+from tercet_worker.executor import ipc
+from tercet_worker.lora import peft_format, sources
+from tercet_worker.lora.base_weights import BaseWeights
+from tercet_worker.lora.errors import BadAdapter
+from tercet_worker.lora.manifest import Entry, Manifest, UnreadableManifest
+from tercet_worker.lora.peft_format import Room
+
+_log = logging.getLogger(__name__)
+_POLL_S, _RETRY_S = 1, 30
+_GRACE_S, _MAX_RETIRED = 120, 8
+"""An adapter that is unloaded stays a while, for the requests that chose it and have yet to start or to resume."""
+
+
+class Library:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._root = settings.lora_dir
+        if self._root is not None and not self._root.is_dir():
+            raise StartupError(f"--lora-dir must be a folder, and {self._root} is none; make it.")
+        self.updatable = settings.allow_runtime_lora_updating and self._root is not None
+        if settings.allow_runtime_lora_updating and settings.enable_lora and not self.updatable:
+            raise StartupError("Adapters that are loaded at run time need a place to be kept; set --lora-dir.")
+        self.listing = pb.Adapters()
+        self.on_change: Callable[[], None] = lambda: None
+        self._settings, self._modules = settings, adapter_files.fetch_modules(settings)
+        self._manifest = Manifest(self._root, settings.names[0]) if self._root else None
+        self._fixed: dict[str, Entry] = {}  # those of --lora-modules, by name
+        self._held: dict[str, float] = {}  # the digests that the engine has, and when each was last wanted
+        self._failed: dict[str, float] = {}  # those that could not be read, and when
+        self._lock = asyncio.Lock()
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._held
+
+    async def start(
+        self, send: Callable[[ipc.Orders], None], shapes: Mapping[str, tuple[int, int]], base_files: Sequence[Path]
+    ) -> None:
+        self._send, self._room = send, Room(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
+        for name, path, folder in self._modules:
+            try:
+                adapter = peft_format.read(sources.from_folder(folder, self._room.max_bytes), self._room)
+            except BadAdapter as error:
+                raise StartupError(f"The adapter {name} cannot be used: {error}.") from None
+            self._fixed[name] = Entry(path=path, digest=adapter.digest)
+            self._hold(adapter)
+        try:
+            await self._sync()
+        except UnreadableManifest as error:
+            raise StartupError(f"{error}; mend or remove it.") from None
+
+    async def follow(self) -> None:
+        complaint = ""
+        while self._manifest:
+            await asyncio.sleep(_POLL_S)
+            try:
+                await self._sync()
+                complaint = ""
+            except UnreadableManifest as error:
+                if complaint != (complaint := str(error)):
+                    _log.error("Keeping the adapters as they are, because %s", complaint)
+        await asyncio.Future()
+
+    async def update(self, request: pb.UpdateAdaptersRequest) -> pb.Adapters:
+        if not self.updatable:
+            raise Unsupported("This worker takes no adapters at run time.")
+        try:
+            if request.HasField("load"):
+                await asyncio.to_thread(self._record, request.load)
+            elif request.HasField("unload"):
+                await asyncio.to_thread(self._erase, request.unload)
+            self._failed.clear()  # the change may have mended a copy
+            await self._sync()
+        except BadAdapter as error:
+            raise RequestError(f"The adapter cannot be used: {error}.") from None
+        except (OSError, UnreadableManifest) as error:
+            _log.error("Cannot change the adapters' manifest: %s", error)
+            raise RequestError(
+                "The manifest in --lora-dir cannot be changed; the worker's log has the cause."
+            ) from None
+        return self.listing
+
+    def _record(self, load: pb.LoadAdapter) -> None:
+        assert self._manifest is not None
+        assert self._root is not None
+        if not adapter_files.is_name(load.name):
+            raise AdapterRefused(f"lora_name must be {adapter_files.NAME_RULE}.")
+        self._check_name(load, self._manifest.entries())  # before a download, and again under the lock
+        files = sources.from_client(load.path, self._root, self._room.max_bytes)
+        entry = Entry(path=load.path, digest=peft_format.read(files, self._room).digest)
+        with self._manifest.changing() as entries:
+            self._check_name(load, entries)
+            self._manifest.keep(entry, files)
+            entries[load.name] = entry
+
+    def _check_name(self, load: pb.LoadAdapter, entries: Mapping[str, Entry]) -> None:
+        self._check_not_fixed(load.name)
+        if load.name in entries and not load.replace:
+            raise AdapterRefused(f"{quoted(load.name)} is loaded already; set load_inplace to replace it.")
+        if len({*entries, *self._fixed, load.name}) > self._settings.max_cpu_loras:
+            raise AdapterRefused(f"At most {self._settings.max_cpu_loras} adapters are loaded (--max-cpu-loras).")
+
+    def _check_not_fixed(self, name: str) -> None:
+        if name in self._fixed or name in self._settings.names:
+            raise AdapterRefused(f"{quoted(name)} is named by the server's flags, and cannot be changed at run time.")
+
+    def _erase(self, name: str) -> None:
+        assert self._manifest is not None
+        self._check_not_fixed(name)
+        with self._manifest.changing() as entries:
+            if entries.pop(name, None) is None:
+                raise NotFound(f"No adapter named {quoted(name)} is loaded.")
+
+    async def _sync(self) -> None:
+        async with self._lock:
+            recorded = await asyncio.to_thread(self._manifest.entries) if self._manifest else {}
+            # Those of the flags are listed first, and also win over a recorded one of the same name.
+            now, wanted = time.monotonic(), self._fixed | recorded | self._fixed
+            self._failed = {digest: when for digest, when in self._failed.items() if now - when < _RETRY_S}
+            for name, entry in wanted.items():
+                if entry.digest in self._held:
+                    self._held[entry.digest] = now
+                elif entry.digest not in self._failed:
+                    try:
+                        self._hold(await asyncio.to_thread(self._read_copy, entry))
+                    except BadAdapter as error:
+                        _log.error("The adapter %r cannot be used: %s", name, error)
+                        self._failed[entry.digest] = now
+            self._publish({name: entry for name, entry in wanted.items() if entry.digest in self._held}, now)
+
+    def _read_copy(self, entry: Entry) -> Adapter:
+        assert self._manifest is not None
+        adapter = peft_format.read(
+            sources.from_folder(self._manifest.folder_of(entry), self._room.max_bytes), self._room
+        )
+        if adapter.digest != entry.digest:
+            raise BadAdapter("its copy has been altered")
+        return adapter
+
+    def _hold(self, adapter: Adapter) -> None:
+        self._send(ipc.Orders(adapters=[(adapter.digest, adapter)]))
+        self._held[adapter.digest] = time.monotonic()
+
+    def _publish(self, served: Mapping[str, Entry], now: float) -> None:
+        unwanted = self._held.keys() - {entry.digest for entry in served.values()}
+        recent = sorted(
+            (digest for digest in unwanted if now - self._held[digest] < _GRACE_S), key=self._held.__getitem__
+        )
+        for digest in unwanted.difference(retired := recent[-_MAX_RETIRED:]):
+            self._send(ipc.Orders(adapters=[(digest, None)]))
+            del self._held[digest]
+        adapters = [pb.Adapter(name=name, path=entry.path, digest=entry.digest) for name, entry in served.items()]
+        listing = pb.Adapters(adapters=adapters, retired_digests=sorted(retired), version=self.listing.version)
+        if listing != self.listing:
+            listing.version += 1
+            self.listing = listing
+            self.on_change()

@@ -1,0 +1,92 @@
+"""A worker's end of one gateway's stream."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+
+from opentelemetry.trace import Span, SpanKind
+
+from tercet.runtime import tracing
+from tercet.v1 import worker_pb2 as pb
+from tercet_worker.engine.messages import Finish, Update
+from tercet_worker.server import staging, translate
+
+_LOGPROBS_PER_MESSAGE = 1 << 20
+_DEMAND_LIFE_S = 3
+
+
+class GatewayStream:
+    """What the gateway has not read yet waits here, so a slow one never holds up the engine."""
+
+    def __init__(self) -> None:
+        self.id = secrets.token_hex(8)
+        self.staged: dict[int, staging.Staged] = {}
+        self.request_ids: dict[int, int] = {}  # by the gateway's sequence id
+        self.outbox: deque[pb.GenerateResponse] = deque()
+        self.has_news = asyncio.Event()
+        self.dropped = asyncio.Event()
+        self.told: tuple[pb.Load, pb.Demand] | None = None
+        self._demand, self._demand_ends = pb.Demand(), 0.0
+        self._spans: dict[int, Span] = {}
+        self._logprobs = 0
+
+    @property
+    def demand(self) -> pb.Demand:
+        """A frozen gateway's lapses."""
+        return self._demand if time.monotonic() < self._demand_ends else pb.Demand()
+
+    @demand.setter
+    def demand(self, demand: pb.Demand) -> None:
+        self._demand.CopyFrom(demand)  # a reference would keep its whole message
+        self._demand_ends = time.monotonic() + _DEMAND_LIFE_S
+
+    def next_message(self, *, urgent: bool = True) -> pb.GenerateResponse:
+        """It is sent with the load, even if nothing is added to it; but not for its own sake, unless it is urgent."""
+        if not self.outbox or self._logprobs > _LOGPROBS_PER_MESSAGE:
+            self.outbox.append(pb.GenerateResponse())
+            self._logprobs = 0
+        if urgent:
+            self.has_news.set()
+        return self.outbox[-1]
+
+    def begin(self, sequence: pb.Sequence, request_id: int) -> None:
+        self.request_ids[sequence.id] = request_id
+        if not sequence.trace:
+            return
+        attributes: dict[str, int | str] = {  # the gateway's span has `gen_ai.usage`, which back ends add up
+            "tercet.prompt_tokens": len(sequence.prompt_token_ids),
+            "tercet.choice_index": sequence.choice_index,
+            "tercet.resumed_tokens": len(sequence.output_token_ids),
+            "tercet.finish_reason": "abort",  # unless the engine ends it
+        }
+        span = tracing.tracer.start_span("sequence", tracing.parent(sequence.trace), SpanKind.SERVER, attributes)
+        if span.is_recording():
+            self._spans[sequence.id] = span
+
+    def post(self, sequence_id: int, update: Update) -> None:
+        count = translate.add_update(self.next_message(), update, sequence_id)
+        self._logprobs += count
+        if span := self._spans.get(sequence_id):
+            _note(span, update)
+        if update.finish:
+            self.end(sequence_id)
+
+    def end(self, sequence_id: int) -> int | None:
+        """The engine's id for the sequence, unless it had ended already."""
+        if span := self._spans.pop(sequence_id, None):
+            span.end()
+        return self.request_ids.pop(sequence_id, None)
+
+
+def _note(span: Span, update: Update) -> None:
+    if update.queued_s:
+        span.add_event("prefilled")
+        span.set_attribute("gen_ai.latency.time_in_queue", update.queued_s)
+        span.set_attribute("tercet.cached_tokens", update.cached_tokens)
+    if update.preemptions:
+        span.add_event("preempted")
+    if update.finish:
+        span.set_attribute("tercet.finish_reason", update.finish.value)
+    if update.finish in (Finish.ERROR, Finish.IMPASSE):
+        tracing.mark_failed(span, update.finish.value)

@@ -1,0 +1,55 @@
+"""Feeds the inputs of `Pool` calls to the engine, a few steps' worth at a time, so that a large call lets others by."""
+
+import asyncio
+from collections import Counter
+from functools import partial
+
+from tercet.runtime.errors import RequestError
+from tercet.v1 import worker_pb2 as pb
+from tercet_worker.engine.messages import Update
+from tercet_worker.executor import ipc
+from tercet_worker.server import translate
+from tercet_worker.server.dispatch import Dispatch
+
+_STEPS_AHEAD = 4
+
+
+class PoolCalls:
+    """The engine takes turns between tenants. A tenant's calls share one window, so a new one waits for no more than
+    that however many large ones came before it."""
+
+    def __init__(self, dispatch: Dispatch, step_tokens: int) -> None:
+        self.num_held = 0  # inputs that the engine has not been given yet
+        self._dispatch, self._window = dispatch, _STEPS_AHEAD * step_tokens
+        self._calls: Counter[str] = Counter()  # by tenant
+
+    async def run(self, call: pb.PoolRequest) -> pb.PoolResponse:
+        outputs, finished = [b""] * len(call.inputs), asyncio.Queue[tuple[int, Update]]()
+        live: dict[int, int] = {}  # the engine's ids, by the inputs' places
+        tenant, started, tokens, queued_s = call.share.tenant, 0, 0, 0.0
+
+        def receive(index: int, update: Update) -> None:
+            finished.put_nowait((index, update))
+
+        self.num_held += len(outputs)
+        self._calls[tenant] += 1
+        try:
+            while live or started < len(outputs):
+                starts = []
+                while started < len(outputs) and tokens < self._window / self._calls[tenant] and finished.empty():
+                    live[started] = self._dispatch.register(partial(receive, started))
+                    starts.append(ipc.Start(translate.to_pooling_request(call, call.inputs[started], live[started])))
+                    tokens += len(call.inputs[started].token_ids)
+                    started, self.num_held = started + 1, self.num_held - 1
+                self._dispatch.send(starts)
+                index, update = await finished.get()
+                if update.error:
+                    raise RequestError(f"Pooling failed for input {index}: {update.error}.")
+                outputs[index], tokens = update.pooled, tokens - len(call.inputs[index].token_ids)
+                queued_s = update.queued_s if index == 0 else queued_s
+                del live[index]
+        finally:
+            self.num_held -= len(outputs) - started
+            self._calls -= Counter([tenant])
+            self._dispatch.send(aborts=live.values())
+        return pb.PoolResponse(outputs=outputs, queued_s=queued_s)

@@ -1,0 +1,82 @@
+"""A worker's load, told to Redis, to Prometheus and to the log."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tercet.runtime import redis_store
+from tercet_worker.server.service import WorkerService
+
+_log = logging.getLogger(__name__)
+_REPORT_S, _REPORT_LIFE_S = 0.5, 5
+_LOG_S = 10
+
+
+async def report_to_redis(service: WorkerService, shared: redis_store.Store) -> None:
+    """The report of a worker that is dead or stuck expires."""
+    key, reachable = redis_store.key("load", service.info.model.names[0], service.info.id), True
+    async with contextlib.aclosing(shared):
+        while True:
+            load = service.load
+            report = json.dumps(
+                {field.name: getattr(load, field.name) for field in load.DESCRIPTOR.fields}, default=list
+            )
+            try:
+                if not service.stuck:
+                    await shared.call(shared.redis.set(key, report, ex=_REPORT_LIFE_S))
+                reachable = True
+            except redis_store.StoreDown as error:
+                if reachable:
+                    _log.warning("Cannot report load to Redis, and will keep trying: %s", error)
+                reachable = False
+            await asyncio.sleep(_REPORT_S)
+
+
+class Metrics(Collector):
+    """None has one of vLLM's names. The gateways export those, and a query would count both."""
+
+    def __init__(self, service: WorkerService) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        service, load = self._service, self._service.load
+        for name, meaning, value in (
+            ("running_sequences", "Sequences in the batch", load.num_running),
+            ("waiting_sequences", "Sequences that wait on this worker", load.num_waiting),
+            ("kv_cache_usage", "Share of the cache that running sequences hold", load.kv_cache_usage),
+            ("gateways", "Gateways with a stream to this worker", service.num_gateways),
+            ("seconds_since_step", "Time since the engine last made progress", service.silence_s),
+            ("prompt_tokens_total", "Prompt tokens, cached or not", load.prompt_tokens),
+            ("cached_tokens_total", "Prompt tokens that came from the cache", load.cached_tokens),
+            ("generated_tokens_total", "Output tokens", load.generated_tokens),
+            ("guessed_tokens_total", "Tokens that speculation guessed and a step checked", load.guessed_tokens),
+            ("accepted_tokens_total", "Those of them that were right", load.accepted_tokens),
+            ("preemptions_total", "Sequences that gave up their blocks", load.preemptions),
+        ):
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])
+            family.add_metric(service.info.model.names[:1], value)
+            yield family
+
+
+async def log_stats(service: WorkerService) -> None:
+    while True:
+        before = service.load
+        await asyncio.sleep(_LOG_S)
+        now = service.load
+        prompt, generated = now.prompt_tokens - before.prompt_tokens, now.generated_tokens - before.generated_tokens
+        if prompt or generated:
+            _log.info(
+                "%.0f prompt tokens/s (%.0f%% cached), %.0f generated tokens/s, %d running, %d waiting, cache %.0f%%",
+                *(
+                    prompt / _LOG_S,
+                    100 * (now.cached_tokens - before.cached_tokens) / max(prompt, 1),
+                    generated / _LOG_S,
+                ),
+                *(now.num_running, now.num_waiting, 100 * now.kv_cache_usage),
+            )
