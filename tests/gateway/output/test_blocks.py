@@ -1,0 +1,102 @@
+"""A reply's blocks are the same however its tokens are grouped into updates."""
+
+import pytest
+
+from tercet.v1 import worker_pb2 as pb
+from tercet_gateway.output.blocks import Blocks, Closed, Grew, Opened
+from tercet_gateway.output.choice import StepwiseDecoder, TextRules
+from tests.gateway.output.cases import ANALYSIS, CASES, F_JSON, FINAL, G_JSON, HARMONY, HERMES, QWEN
+from tests.gateway.output.harness import BYTES, EOS, byte_tokens, parser_for
+
+
+def read(text, rules, at_once, *, is_cut=False, **text_rules):
+    token_ids, finish = byte_tokens(text), pb.FINISH_REASON_LENGTH if is_cut else pb.FINISH_REASON_STOP
+    token_ids += [] if is_cut else [EOS]
+    decoder = StepwiseDecoder(
+        0, text_rules := TextRules(BYTES, frozenset({EOS}), **text_rules), parser_for(BYTES, **rules)
+    )
+    blocks, changes = Blocks(text_rules), []
+    for start in range(0, len(token_ids), at_once):
+        ids = token_ids[start : start + at_once]
+        update = pb.SequenceUpdate(token_ids=ids, logprobs=[pb.TokenLogprobs(token_ids=[one]) for one in ids])
+        update.finish_reason = finish if start + at_once >= len(token_ids) else 0
+        changes += blocks.add(decoder.decode(update))
+        if blocks.finish_reason:
+            break
+    told = [(type(change), change.block.index) for change in changes]
+    assert told == [
+        (kind, block.index) for block in blocks.all for kind in (Opened, *[Grew] * len(block.pieces), Closed)
+    ]
+    return blocks, changes
+
+
+def blocks_of(*arguments, **text_rules):
+    """Each block's kind, name and text, and the tokens whose logprobs it has."""
+    blocks, changes = read(*arguments, **text_rules)
+    grown = [change for change in changes if isinstance(change, Grew)]
+    return [
+        (
+            block.kind,
+            block.name,
+            block.text,
+            [one.token_ids[0] for g in grown if g.block is block for one in g.logprobs],
+        )
+        for block in blocks.all
+    ]
+
+
+@pytest.mark.parametrize(("rules", "text", "expected"), [case for case in CASES if case[1]])
+def test_blocks_hold_what_was_parsed_however_the_tokens_arrive(rules, text, expected):
+    blocks = blocks_of(text, rules, 1)
+    assert blocks == blocks_of(text, rules, 7) == blocks_of(text, rules, len(text))
+    joined = ["".join(own for kind, _, own, _ in blocks if kind == wanted) for wanted in ("reasoning", "text")]
+    assert (*joined, tuple((name, own) for kind, name, own, _ in blocks if kind == "call")) == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "expected"),
+    [
+        (
+            QWEN | HERMES,
+            f"<think>Hm</think>So<tool_call>{F_JSON}</tool_call>and<tool_call>{G_JSON}</tool_call>",
+            [("reasoning", "Hm"), ("text", "So"), ("call", '{"n": 1}'), ("text", "and"), ("call", "{}")],
+        ),
+        (
+            HARMONY,
+            f"<|channel|>commentary<|message|>First<|end|><|start|>assistant{ANALYSIS}{FINAL}Last",
+            [("text", "First"), ("reasoning", "Hm."), ("text", "Last")],
+        ),
+    ],
+)
+def test_blocks_keep_the_models_order(rules, text, expected):
+    assert [(kind, own) for kind, _, own, _ in blocks_of(text, rules, len(text))] == expected
+
+
+@pytest.mark.parametrize("at_once", [1, 100])
+@pytest.mark.parametrize(
+    ("rules", "reply", "stop", "text"),
+    [
+        (QWEN, "<think>Hm</think>né! more", " m", "né!"),
+        (QWEN, "<think>Hm</think>\n\naab", "ab", "a"),
+        (HARMONY, f"{ANALYSIS}{FINAL}a<", "none", "a<"),
+        (HARMONY, f"{ANALYSIS}{FINAL}<a", "none", "<a"),
+        (HERMES, f"<tool_call>{F_JSON}</tool_call>ok", "none", "ok"),
+        (QWEN, "Yes\n", "\n\n", "Yes\n"),
+    ],
+)
+def test_a_text_has_the_logprobs_of_its_own_tokens(rules, reply, stop, text, at_once):
+    assert blocks_of(reply, rules, at_once, stop=(stop,))[-1] == ("text", "", text, list(text.encode()))
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "states"),
+    [
+        (f"<tool_call>{F_JSON}", {"stop": ("1",)}, ["whole"]),
+        ('<tool_call>{"name": "f", "arguments": {"n": 1 "m": 2}}', {}, ["malformed"]),
+        (f"<tool_call>{F_JSON[:-2]}", {}, ["cut"]),
+        (f"<tool_call>{F_JSON}</tool_call><tool_call>{F_JSON[:-2]}", {"parallel_calls": False}, ["whole"]),
+        (f"<tool_call>{F_JSON}</tool_call>And", {}, ["whole", "cut"]),
+    ],
+)
+def test_a_call_is_whole_once_its_arguments_close(reply, options, states):
+    assert [block.state for block in read(reply, HERMES, 1, is_cut=True, **options)[0].all] == states
