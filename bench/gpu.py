@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.engine.engine import Engine
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.loading.loader import load
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -59,7 +59,7 @@ def prompts(count: int, length: int) -> list[list[int]]:
 
 def serve(engine: Engine, batch: list[list[int]], reply: int, step_times: list[float]) -> None:
     for number, prompt in enumerate(batch):
-        engine.add(Request(number, prompt, Sampling(reply, temperature=1.0, top_k=40, top_p=0.95), seed=number))
+        engine.add(Request(number, prompt, SamplingParams(reply, temperature=1.0, top_k=40, top_p=0.95), seed=number))
     tokens = 0
     while not engine.idle:
         started = time.perf_counter()
@@ -73,7 +73,7 @@ def measure_ours(
     config: dict[str, Any], limits: tuple[float, float], deterministic: bool, quantization: str | None
 ) -> dict[int, float]:
     """Prints its rows, and returns output tokens a second, prefill included, for each number of streams."""
-    options = EngineOptions(
+    options = EngineConfig(
         Path(), config, kernels="triton", load_format="dummy", deterministic=deterministic, quantization=quantization
     )
     engine = load(options).engine

@@ -14,8 +14,8 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer
 
 from tercet.model import checkpoint
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.config import EngineConfig
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.loading.loader import load
 
 _PASSAGE, _MOST_RATIO = 256, 1.01
@@ -31,13 +31,13 @@ def passages(folder: Path, tokens: int) -> list[list[int]]:
     return [ids[number * whole // count * _PASSAGE :][:_PASSAGE] for number in range(count)]
 
 
-def losses(options: EngineOptions, prompts: list[list[int]]) -> list[float]:
+def losses(options: EngineConfig, prompts: list[list[int]]) -> list[float]:
     """Of every token but each prompt's first."""
     started = time.process_time()
     engine, found = load(options).engine, []
     loaded = time.process_time()
     for number, prompt in enumerate(prompts):
-        engine.add(Request(number, prompt, Sampling(1, prompt_logprobs=0)))
+        engine.add(Request(number, prompt, SamplingParams(1, prompt_logprobs=0)))
         while not engine.idle:
             found += [-place.logprobs[0] for update in engine.step() for place in update.prompt_logprobs]
     engine.model.kernels.close()
@@ -58,7 +58,7 @@ def main() -> None:
         parser.error("--tokens must be positive")
     folder = checkpoint.fetch(arguments.model, weights=True)
     prompts, config = passages(folder, arguments.tokens), checkpoint.read_config(folder, {})
-    small = EngineOptions(
+    small = EngineConfig(
         folder, config, num_threads=arguments.num_threads, max_model_len=2 * _PASSAGE, num_gpu_blocks_override=64
     )
     stored, rounded = (losses(replace(small, quantization=kind), prompts) for kind in (None, "int8"))

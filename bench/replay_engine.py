@@ -12,7 +12,7 @@ import time
 from collections import deque
 from typing import Any
 
-from tercet_worker.engine.messages import Finish, Load, Request, Update
+from tercet_worker.engine.messages import EngineStats, FinishReason, Request, RequestOutput
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.channel import FOREVER, Channel
@@ -47,13 +47,13 @@ class Replay:
             token_ids = [self._tokens[(request.seed + made) % len(self._tokens)]]
             if (len(request.prompt_token_ids) + request.id + made) % self._config.block_size == 0:
                 added.append(random.getrandbits(64))
-            if finish := Finish.LENGTH if made >= request.sampling.max_tokens else None:
+            if finish := FinishReason.LENGTH if made >= request.sampling.max_tokens else None:
                 self._end(request.id)
-            updates.append(Update(request.id, token_ids, finish=finish, queued_s=1e-6 if made == 1 else 0.0))
+            updates.append(RequestOutput(request.id, token_ids, finish=finish, queued_s=1e-6 if made == 1 else 0.0))
         self._blocks += added
         removed = [self._blocks.popleft() for _ in range(len(self._blocks) - self._config.num_blocks)]
         self._generated += len(updates)
-        return ipc.Step(updates, Load(len(self.running), generated_tokens=self._generated), added, removed)
+        return ipc.Step(updates, EngineStats(len(self.running), generated_tokens=self._generated), added, removed)
 
     def _end(self, request_id: int) -> None:
         self.running.pop(request_id, None)

@@ -9,18 +9,18 @@ import torch
 
 from harness import row
 from tercet_worker.engine.inputs import Inputs
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.sampler import Sampled
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
-from tercet_worker.kernels.base import Draw
+from tercet_worker.kernels.base import SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _SEQUENCES, _STEPS, _BLOCK_SIZE = 256, 1000, 32
 
 
 class _NoSampling(ReferenceKernels):
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
         return torch.ones(len(draws), dtype=torch.int64)
 
 
@@ -29,7 +29,7 @@ def steps() -> Iterator[tuple[float, float, float]]:
     kernels, logits = _NoSampling(torch.device("cpu"), torch.float32), torch.zeros(_SEQUENCES, 8)
     for number in range(_SEQUENCES):
         prompt = random.choices(range(30000), k=random.randint(500, 1500))
-        scheduler.add(Request(number, prompt, Sampling(2 * _STEPS, temperature=1, top_k=40), seed=number))
+        scheduler.add(Request(number, prompt, SamplingParams(2 * _STEPS, temperature=1, top_k=40), seed=number))
     sampled, last = None, list[Chunk]()
     for _ in range(_STEPS):
         started = time.perf_counter()

@@ -4,7 +4,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tercet.model import checkpoint
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 from tercet_worker.lora import peft_format, sources
 from tercet_worker.lora.base_weights import BaseWeights
@@ -12,7 +12,7 @@ from tercet_worker.lora.base_weights import BaseWeights
 
 def room_of(folder):
     config = checkpoint.read_config(folder, {})
-    options = EngineOptions(folder, config, kernels="reference", enable_lora=True, num_gpu_blocks_override=16)
+    options = EngineConfig(folder, config, kernels="reference", enable_lora=True, num_gpu_blocks_override=16)
     return peft_format.Room(load(options).adaptable, 16, BaseWeights(checkpoint.weight_files(folder, config)))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tercet.model import checkpoint
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +58,7 @@ def save_quick_chat_model(folder, seed=0):
 def open_engine(folder, **options):
     options = {"kernels": "cpu", "num_gpu_blocks_override": 256, "num_threads": torch.get_num_threads()} | options
     threads = torch.get_num_threads()
-    engine = load(EngineOptions(folder, checkpoint.read_config(folder, {}), **options)).engine
+    engine = load(EngineConfig(folder, checkpoint.read_config(folder, {}), **options)).engine
     if options["kernels"] == "cpu":
         torch.set_num_threads(threads)  # for the references; the sampler's tensors are too small to be split
     try:

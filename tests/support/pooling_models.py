@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from tercet.model import checkpoint, pooling
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Pooling, Request, Sampling
+from tercet_worker.config import EngineConfig, PoolingParams
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.loading.loader import load
 
 _SIZES = {"vocab_size": 301, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}
@@ -49,7 +49,7 @@ def open_pooler(folder, convert="auto", pooler_config=None, overrides=None, **op
     options = {"kernels": "cpu", "max_model_len": pooling.context_len(spec, config, None)} | options
     options.setdefault("num_threads", torch.get_num_threads())
     threads = torch.get_num_threads()
-    loaded = load(EngineOptions(folder, config, spec, num_gpu_blocks_override=64, **options))
+    loaded = load(EngineConfig(folder, config, spec, num_gpu_blocks_override=64, **options))
     try:
         yield loaded
     finally:
@@ -60,8 +60,8 @@ def open_pooler(folder, convert="auto", pooler_config=None, overrides=None, **op
 def pool(loaded, inputs, settings=None):
     """Each input's values, flat."""
     engine, results = loaded.engine, {}
-    for number, (token_ids, own) in enumerate(zip(inputs, settings or [Pooling()] * len(inputs), strict=True)):
-        engine.add(Request(number, token_ids, Sampling(0), pooling=own))
+    for number, (token_ids, own) in enumerate(zip(inputs, settings or [PoolingParams()] * len(inputs), strict=True)):
+        engine.add(Request(number, token_ids, SamplingParams(0), pooling=own))
     while not engine.idle:
         for update in engine.step():
             assert not update.error

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tercet.model.pooling import PoolingSpec
 from tercet.runtime.speculative_config import Speculation
 
 
 @dataclass(frozen=True)
-class EngineOptions:
+class EngineConfig:
     """Apart from the first five and the last, each field is the flag of the same name."""
 
     folder: Path
@@ -42,3 +45,17 @@ class EngineOptions:
     max_lora_rank: int = 16
     like_a_gpu: bool = False
     """Overlap steps and pad them to graph sizes even on a CPU, where neither is faster, so that both can be tested."""
+
+
+class LoraWeights(NamedTuple):
+    """A module, such as `layers.0.mlp.up_proj`, adds `x @ down.T @ up.T` to its output."""
+
+    digest: str
+    modules: Mapping[str, tuple[NDArray[np.float32], NDArray[np.float32]]]  # down [rank, in] and up [out, rank]
+
+
+class PoolingParams(NamedTuple):
+    dimensions: int = 0
+    use_activation: bool | None = None
+    type_ids: bytes = b""
+    num_unpooled: int = 0

@@ -16,7 +16,7 @@ from tercet.runtime.redis_store import Store
 from tercet.runtime.settings import WorkerServerSettings
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.lora.library import Library
@@ -40,10 +40,10 @@ def run(settings: WorkerServerSettings) -> None:
 async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Health, store: Store | None) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
     shutdown = lifecycle.Shutdown(settings)
-    flags = settings.model_dump(include={field.name for field in dataclasses.fields(EngineOptions)})
+    flags = settings.model_dump(include={field.name for field in dataclasses.fields(EngineConfig)})
     flags |= {"enable_lora": bool(settings.enable_lora or settings.lora_modules or settings.lora_dir)}
     speculation, draft = fetch_draft(settings)
-    options = EngineOptions(files.folder, files.config, files.pooling, speculation, draft, **flags)
+    options = EngineConfig(files.folder, files.config, files.pooling, speculation, draft, **flags)
     setup = ipc.Setup(options, files.tokenizer_folder, settings.log_level, settings.log_format)
     adapters = Library(settings)
     async with EngineClient.spawn(setup) as engine:

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tercet_worker.engine import logprobs
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.reference import ReferenceKernels
 from tests.support.models import needs_gpu, open_engine, prose, run, save_tiny_llama, worst_error
 
-SCORED = Sampling(12, temperature=1.0, logprobs=5, prompt_logprobs=5)
+SCORED = SamplingParams(12, temperature=1.0, logprobs=5, prompt_logprobs=5)
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -92,7 +92,9 @@ def test_greedy_tokens_equal_those_of_generate(tmp_path, ours, theirs):
     reference, prompt = save_tiny_llama(tmp_path, eos_token_id=None), list(range(100, 130))
     expected = reference.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False, **theirs)[0, 30:].tolist()
     with open_engine(tmp_path) as engine:
-        plain, answer = run(engine, Request(0, prompt, Sampling(40)), Request(1, prompt, Sampling(40, **ours)))
+        plain, answer = run(
+            engine, Request(0, prompt, SamplingParams(40)), Request(1, prompt, SamplingParams(40, **ours))
+        )
     assert answer.token_ids == expected
     assert (answer.token_ids == plain.token_ids) == (not ours)
 
@@ -106,7 +108,7 @@ def test_presence_and_frequency_follow_openais_formula(tmp_path, presence, frequ
             reference(torch.tensor([prompt + expected])).logits[0, -1] - counts * frequency - (counts > 0) * presence
         )
         expected.append(int(logits[:8].argmax()))
-    sampling = Sampling(40, presence_penalty=presence, frequency_penalty=frequency, allowed_token_ids=range(8))
+    sampling = SamplingParams(40, presence_penalty=presence, frequency_penalty=frequency, allowed_token_ids=range(8))
     with open_engine(tmp_path) as engine:
         assert run(engine, Request(0, prompt, sampling))[0].token_ids == expected
 

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Finish, Request, Sampling
+from tercet_worker.config import EngineConfig
+from tercet_worker.engine.messages import FinishReason, Request, SamplingParams
 from tercet_worker.loading.loader import load
 from tests.support.models import open_engine, run, save_tiny_llama
 
-GOOD = Request(0, list(range(70)), Sampling(10, temperature=1.0, logprobs=1))
+GOOD = Request(0, list(range(70)), SamplingParams(10, temperature=1.0, logprobs=1))
 
 
 @pytest.fixture
@@ -34,22 +34,22 @@ def test_a_bad_request_ends_alone(tiny):
         {"bad_words": [[]]},
         {"logprob_token_ids": [999], "logprobs": 0},
     ]
-    bad = [Request(0, prompt, Sampling(5)) for prompt in ([], [301], [-3], [2**32 - 1], [1] * 512)]
-    bad += [Request(0, [1], Sampling(5, **changes)) for changes in bad_samplings]
+    bad = [Request(0, prompt, SamplingParams(5)) for prompt in ([], [301], [-3], [2**32 - 1], [1] * 512)]
+    bad += [Request(0, [1], SamplingParams(5, **changes)) for changes in bad_samplings]
     with open_engine(tiny) as engine:
         [expected] = run(engine, GOOD)
         *refused, good = run(engine, *(replace(request, id=n) for n, request in enumerate(bad, 1)), GOOD)
     assert good == expected
     assert [(answer.finish, bool(answer.error), answer.token_ids) for answer in refused] == [
-        (Finish.ERROR, True, [])
+        (FinishReason.ERROR, True, [])
     ] * len(bad)
 
 
 @pytest.mark.parametrize("penalty", [5e-324, 1e308])
 def test_an_extreme_penalty_does_not_overflow(tiny, penalty):
     with open_engine(tiny) as engine:
-        [answer] = run(engine, replace(GOOD, sampling=Sampling(10, repetition_penalty=penalty)))
-    assert answer.finish == Finish.LENGTH
+        [answer] = run(engine, replace(GOOD, sampling=SamplingParams(10, repetition_penalty=penalty)))
+    assert answer.finish == FinishReason.LENGTH
     repeats = [token < 70 or token in answer.token_ids[:n] for n, token in enumerate(answer.token_ids)]
     assert repeats == [penalty < 1] * 10
 
@@ -66,7 +66,7 @@ def test_a_crash_in_the_model_ends_only_the_sequence_that_caused_it(tiny):
         engine.model.register_forward_pre_hook(crash_on_poison)
         # The good request shares blocks that the poisoned one was to fill, and never does.
         poisoned, good = run(engine, replace(GOOD, id=1, prompt_token_ids=[*range(70), 300]), GOOD)
-    assert (poisoned.finish, good) == (Finish.ERROR, expected)
+    assert (poisoned.finish, good) == (FinishReason.ERROR, expected)
 
 
 def change_config(**changes):
@@ -121,7 +121,7 @@ def test_fingerprints_tell_weights_and_number_formats_apart(tmp_path):
     def fingerprints(name, seed=0, overrides=None, **options):
         save_tiny_llama(tmp_path / name, seed=seed)
         config = checkpoint.read_config(tmp_path / name, overrides or {})
-        return load(EngineOptions(tmp_path / name, config, kernels="reference", num_gpu_blocks_override=16, **options))[
+        return load(EngineConfig(tmp_path / name, config, kernels="reference", num_gpu_blocks_override=16, **options))[
             1:3
         ]
 

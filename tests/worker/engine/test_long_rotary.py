@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tercet.runtime.speculative_config import Speculation
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tests.support.families import FAMILIES, VOCAB_SIZE
 from tests.support.models import open_engine, run
 from tests.support.pooling_models import assert_match, open_pooler, pool
@@ -14,7 +14,7 @@ from tests.support.stepwise import worst_stepwise_error
 
 SHORT = 40
 TEXT = torch.randint(VOCAB_SIZE, (60,), generator=torch.Generator().manual_seed(1)).tolist()
-SAMPLING = Sampling(8, logprobs=3, prompt_logprobs=0)
+SAMPLING = SamplingParams(8, logprobs=3, prompt_logprobs=0)
 # One stays short, two outgrow the short factors, and two begin long. All have the same first blocks.
 REQUESTS = [Request(n, TEXT[:length], SAMPLING) for n, length in enumerate((33, 36, SHORT, SHORT + 1, 60))]
 

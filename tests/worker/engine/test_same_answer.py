@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.sampler import uniform
 from tests.support.models import open_engine, prose, run
 
-SAMPLING = Sampling(
+SAMPLING = SamplingParams(
     40, temperature=0.9, top_k=200, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2, logprobs=5
 )
 
@@ -29,7 +29,7 @@ def others(hf_tokenizer):
         Request(
             n,
             hf_tokenizer.encode(prose(1 + n % 7, seed=n)),
-            Sampling(20 + 3 * n, temperature=n % 2, logprobs=n % 3 or None),
+            SamplingParams(20 + 3 * n, temperature=n % 2, logprobs=n % 3 or None),
         )
         for n in range(1, 16)
     ]
@@ -77,7 +77,7 @@ def test_from_the_prefix_cache(chat_folder, request_, alone):
     "options", [{}, {"enable_prefix_caching": False}, {"like_a_gpu": True, "max_num_seqs": 4}], ids=str
 )
 def test_after_preemption(chat_folder, scored, alone, options):
-    earlier = Request(1, list(range(1000, 1060)), Sampling(100))
+    earlier = Request(1, list(range(1000, 1060)), SamplingParams(100))
     with open_engine(chat_folder, num_gpu_blocks_override=7, **options) as engine:
         assert run(engine, earlier, scored)[1] == alone
         assert engine.scheduler.load.preemptions > 0  # of the later of the two, which is ours

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_worker.engine.messages import Adapter, Finish, Images, Request, Sampling, Tile
+from tercet_worker.config import LoraWeights
+from tercet_worker.engine.messages import FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
 from tercet_worker.engine.speculation.costs import AttentionCost, Costs
-from tercet_worker.engine.speculation.guesser import Guesser
+from tercet_worker.engine.speculation.proposer import Proposer
 from tercet_worker.engine.speculation.speculator import Speculator
 
 
@@ -18,7 +19,7 @@ def next_token(tokens):
     return zlib.crc32(bytes(list(tokens))) % 3
 
 
-class Oracle(Guesser):
+class Oracle(Proposer):
     """Right but for every fifth position, and hopeful at two steps in three."""
 
     def chance(self, sequence):
@@ -130,7 +131,7 @@ requests = st.builds(
         lambda n, end: [1] * n + end, st.integers(1, 12), st.lists(st.integers(0, 1), max_size=8)
     ),
     sampling=st.builds(
-        Sampling,
+        SamplingParams,
         max_tokens=st.sampled_from([0, 1, 5, 30, 30]),
         stop_token_ids=st.sampled_from([frozenset(), frozenset(), frozenset({2})]),
         prompt_logprobs=st.sampled_from([None, None, 0]),
@@ -170,45 +171,49 @@ def test_every_request_gets_the_answer_it_would_get_alone(config, script):
         while len(output) < min(sampling.max_tokens, 24 - len(prompt)) and not sampling.stop_token_ids & set(output):
             output.append(next_token(prompt + output))
         assert simulation.tokens[number] == output
-        assert simulation.finish[number] == (Finish.STOP if sampling.stop_token_ids & set(output) else Finish.LENGTH)
+        assert simulation.finish[number] == (
+            FinishReason.STOP if sampling.stop_token_ids & set(output) else FinishReason.LENGTH
+        )
         assert simulation.scores[number] == ([] if sampling.prompt_logprobs is None else list(range(len(prompt) - 1)))
 
 
 @pytest.mark.parametrize("budget", [3, 10, 64])
 def test_requests_that_arrive_together_compute_their_prefix_once(budget):
     simulation = Simulation(max_num_batched_tokens=budget)
-    simulation.drain(*(Request(number, [1] * 16 + [number], Sampling(1)) for number in range(5)))
+    simulation.drain(*(Request(number, [1] * 16 + [number], SamplingParams(1)) for number in range(5)))
     assert simulation.computed == 16 + 5
 
 
 def test_salts_do_not_share_a_prefix():
     simulation = Simulation()
     simulation.drain(
-        *(Request(n, [1] * 17, Sampling(1), cache_scope=salt) for n, salt in enumerate([b"a", b"b", b"a"]))
+        *(Request(n, [1] * 17, SamplingParams(1), cache_scope=salt) for n, salt in enumerate([b"a", b"b", b"a"]))
     )
     assert simulation.computed == 17 + 17 + 1
 
 
 def test_a_long_prompt_does_not_stop_running_sequences():
     simulation = Simulation(max_num_batched_tokens=4)
-    simulation.scheduler.add(Request(0, [0], Sampling(20)))
+    simulation.scheduler.add(Request(0, [0], SamplingParams(20)))
     simulation.step()
-    simulation.scheduler.add(Request(1, [1] * 18, Sampling(1)))
+    simulation.scheduler.add(Request(1, [1] * 18, SamplingParams(1)))
     assert [[end - start for _, start, end, _ in simulation.step()] for _ in range(6)] == [[1, 3]] * 6
 
 
 @pytest.mark.parametrize(("by_priority", "order"), [(True, [2, 1, 3, 0]), (False, [0, 1, 2, 3])])
 def test_order_of_service(by_priority, order):
     simulation = Simulation(max_num_seqs=1, by_priority=by_priority)
-    simulation.drain(*(Request(n, [n], Sampling(2), priority=priority) for n, priority in enumerate([5, 0, -1, 0])))
+    simulation.drain(
+        *(Request(n, [n], SamplingParams(2), priority=priority) for n, priority in enumerate([5, 0, -1, 0]))
+    )
     assert list(simulation.finish) == order
 
 
 def test_the_lowest_priority_is_preempted():
     simulation = Simulation(num_blocks=6, by_priority=True)
-    simulation.scheduler.add(Request(0, [0], Sampling(20), priority=1))
+    simulation.scheduler.add(Request(0, [0], SamplingParams(20), priority=1))
     simulation.step()
-    simulation.drain(Request(1, [1], Sampling(20), priority=0))
+    simulation.drain(Request(1, [1], SamplingParams(20), priority=0))
     assert simulation.scheduler.load.preemptions > 0
     assert list(simulation.finish) == [1, 0]
 
@@ -221,9 +226,9 @@ def test_a_cache_smaller_than_the_context_is_refused():
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"num_blocks": 6}])
 def test_a_higher_priority_does_not_wait_for_a_lower(scarce):
     simulation = Simulation(by_priority=True, **scarce)
-    simulation.scheduler.add(Request(0, [0] * 14, Sampling(9)))
+    simulation.scheduler.add(Request(0, [0] * 14, SamplingParams(9)))
     simulation.step()
-    simulation.scheduler.add(Request(1, [1] * 14, Sampling(1), priority=-1))
+    simulation.scheduler.add(Request(1, [1] * 14, SamplingParams(1), priority=-1))
     simulation.step()
     assert list(simulation.finish) == [1]
 
@@ -235,22 +240,22 @@ def test_a_higher_priority_evicts_only_for_what_is_not_cached(scale):
     simulation = Simulation(
         by_priority=True, context_len=40 * scale, num_blocks=19 * scale, max_num_seqs=200, max_num_batched_tokens=999
     )
-    simulation.scheduler.add(Request(0, [*shared, 2], Sampling(3), priority=-1))
+    simulation.scheduler.add(Request(0, [*shared, 2], SamplingParams(3), priority=-1))
     for number in range(1, 10 * scale + 1):
-        simulation.scheduler.add(Request(number, [number + 2], Sampling(3)))
+        simulation.scheduler.add(Request(number, [number + 2], SamplingParams(3)))
     simulation.step()
     assert simulation.scheduler.pool.num_free == 0
-    simulation.scheduler.add(Request(999, [*shared, 0, 0], Sampling(1), priority=-1))
+    simulation.scheduler.add(Request(999, [*shared, 0, 0], SamplingParams(1), priority=-1))
     simulation.step()
     assert (list(simulation.finish), simulation.scheduler.load.preemptions) == ([999], 1)
 
 
 def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
     simulation = Simulation(by_priority=True, num_blocks=6)
-    simulation.scheduler.add(Request(0, [0] * 13, Sampling(3), priority=-1))
-    simulation.scheduler.add(Request(1, [2], Sampling(3)))
+    simulation.scheduler.add(Request(0, [0] * 13, SamplingParams(3), priority=-1))
+    simulation.scheduler.add(Request(1, [2], SamplingParams(3)))
     simulation.step()
-    simulation.drain(Request(2, [1] * 13, Sampling(1), priority=-1))
+    simulation.drain(Request(2, [1] * 13, SamplingParams(1), priority=-1))
     assert (list(simulation.finish), simulation.scheduler.load.preemptions) == ([0, 1, 2], 0)
 
 
@@ -259,7 +264,7 @@ def test_a_step_takes_one_tile_and_prompts_with_one_image_share_it():
     tiles = [Tile(b"", bytes([number])) for number in range(3)]
     for number, first in enumerate((0, 5)):  # the same pixels, under other numbers
         prompt = [7, 7, *range(-1 - 8 * first, -25 - 8 * first, -1), 9, 9, number]
-        scheduler.add(Request(number, prompt, Sampling(1), images=Images(dict(enumerate(tiles, first)), 8)))
+        scheduler.add(Request(number, prompt, SamplingParams(1), images=Images(dict(enumerate(tiles, first)), 8)))
     planned = []
     while not scheduler.idle:
         chunks = scheduler.plan()
@@ -274,7 +279,7 @@ def test_tenants_take_turns_by_weight_and_a_newcomer_is_next():
     def add(tenant, count, weight=1):
         for _ in range(count):
             names.append(tenant)
-            scheduler.add(Request(len(names) - 1, [len(names)], Sampling(1), tenant=tenant, weight=weight))
+            scheduler.add(Request(len(names) - 1, [len(names)], SamplingParams(1), tenant=tenant, weight=weight))
 
     def serve(count):
         served.clear()
@@ -292,9 +297,9 @@ def test_tenants_take_turns_by_weight_and_a_newcomer_is_next():
 
 def test_a_prompt_takes_small_steps_only_while_a_stream_waits_for_them():
     simulation = Simulation(context_len=200, tokens_beside_streams=10)
-    simulation.scheduler.add(Request(0, [0] * 30, Sampling(4)))
+    simulation.scheduler.add(Request(0, [0] * 30, SamplingParams(4)))
     assert [chunk.end for chunk in simulation.step()] == [30]
-    simulation.scheduler.add(Request(1, [1] * 150, Sampling(1)))
+    simulation.scheduler.add(Request(1, [1] * 150, SamplingParams(1)))
     assert [simulation.step()[-1].end for _ in range(5)] == [10, 21, 32, 96, 150]
 
 
@@ -303,7 +308,9 @@ def test_waiting_for_an_adapters_slot_holds_up_and_preempts_only_other_adapters(
 
     def running_after(number, adapter=None, priority=0):
         simulation.scheduler.add(
-            Request(number, [number], Sampling(20), priority=priority, adapter=adapter and Adapter(adapter, {}))
+            Request(
+                number, [number], SamplingParams(20), priority=priority, adapter=adapter and LoraWeights(adapter, {})
+            )
         )
         return sorted(chunk.sequence.request.id for chunk in simulation.step())
 

@@ -6,17 +6,19 @@ import pytest
 
 from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation, parse
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
-from tercet_worker.engine.speculation.lookup import Lookup
+from tercet_worker.engine.speculation.ngram import NgramProposer
 from tests.support.models import open_engine, prose, run, save_tiny_llama
 
 OFF, DRAFT = Speculation("none"), Speculation("draft_model", 4)
 SAMPLINGS = [
-    Sampling(60, logprobs=2),
-    Sampling(60, temperature=0.7, top_k=20, top_p=0.9, logprobs=0, prompt_logprobs=0),
-    Sampling(60, temperature=0.3, repetition_penalty=1.02, frequency_penalty=0.05, min_tokens=9, bad_words=[[30, 378]]),
+    SamplingParams(60, logprobs=2),
+    SamplingParams(60, temperature=0.7, top_k=20, top_p=0.9, logprobs=0, prompt_logprobs=0),
+    SamplingParams(
+        60, temperature=0.3, repetition_penalty=1.02, frequency_penalty=0.05, min_tokens=9, bad_words=[[30, 378]]
+    ),
 ]
 
 
@@ -25,7 +27,7 @@ def test_lookup_on_the_real_model(chat_folder, hf_tokenizer):
     requests = [Request(0, prompt, replace(sampling, max_tokens=30), seed=3) for sampling in SAMPLINGS]
     with open_engine(chat_folder, speculation=OFF) as engine:
         plain = run(engine, *(replace(request, id=number) for number, request in enumerate(requests)))
-        requests.append(Request(0, prompt, Sampling(30, stop_token_ids=frozenset({plain[0].token_ids[16]}))))
+        requests.append(Request(0, prompt, SamplingParams(30, stop_token_ids=frozenset({plain[0].token_ids[16]}))))
         plain += run(engine, requests[-1])
         assert engine.scheduler.load.guessed_tokens == 0
     with open_engine(chat_folder) as engine:
@@ -91,9 +93,9 @@ def test_a_draft_that_is_the_model_itself_is_never_wrong(tiny, monkeypatch):
 
 def test_it_backs_off_from_bad_guesses_and_from_a_busy_step(tiny):
     with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "stranger") as engine:
-        run(engine, Request(0, [5, 6], Sampling(400, temperature=1)))
+        run(engine, Request(0, [5, 6], SamplingParams(400, temperature=1)))
         assert 0 < engine.scheduler.load.guessed_tokens < 50
-    repeating = Sampling(50, logit_bias={9: 100.0})
+    repeating = SamplingParams(50, logit_bias={9: 100.0})
     with open_engine(tiny / "model") as engine:
         run(engine, *(Request(number, [9] * 4, repeating) for number in range(20)))
         assert engine.scheduler.load.guessed_tokens == 0
@@ -106,7 +108,7 @@ def test_it_backs_off_where_attention_makes_a_guess_cost_a_whole_step(tiny, opti
     """Perfect guesses, on a context so long that a row costs several times as much as reading the weights."""
     if options:
         options = options | {"draft_folder": tiny / "near"}
-    repeating = Sampling(40, logit_bias={9: 100.0})
+    repeating = SamplingParams(40, logit_bias={9: 100.0})
     with open_engine(tiny / "model", **options) as engine:
         run(engine, Request(0, [9] * 4000, repeating))
         assert engine.scheduler.load.guessed_tokens == 0
@@ -131,7 +133,7 @@ def test_a_window_bounds_what_attention_costs():
     ],
 )
 def test_what_lookup_guesses(token_ids, guesses):
-    lookup, sequence = Lookup(2, 4, 3), Sequence(Request(0, token_ids, Sampling(9)), (0, 0, 0))
+    lookup, sequence = NgramProposer(2, 4, 3), Sequence(Request(0, token_ids, SamplingParams(9)), (0, 0, 0))
     assert (lookup.chance(sequence) > 0, list(lookup.guess({sequence: 3})[0])) == (bool(guesses), guesses)
 
 

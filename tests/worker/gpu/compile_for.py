@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tercet_worker.kernels.base import CacheShape, Draw, HeadNorms
+from tercet_worker.kernels.base import CacheShape, HeadNorms, SamplingMetadata
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tests.support.batches import make_batch
 
@@ -80,7 +80,7 @@ def launch_everything(kernels, shapes):
         kernels.linear(rows, int8)
     kernels.log_softmax(logits)
     kernels.restrict(logits, [0], bytearray(128256 // 8))
-    kernels.sample(logits, [Draw(1, 0, 0, 1, 0)] * 2)
+    kernels.sample(logits, [SamplingMetadata(1, 0, 0, 1, 0)] * 2)
 
 
 if __name__ == "__main__":

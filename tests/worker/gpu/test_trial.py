@@ -12,14 +12,15 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation
-from tercet_worker.engine.messages import Adapter, Embeds, Finish, Images, Request, Sampling, Tile
+from tercet_worker.config import LoraWeights
+from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.loading import sizing
 from tests.support.models import needs_gpu, open_engine, run, save_tiny_llama
 
 VOCAB_SIZE, HIDDEN_SIZE, TILE_SIZE, ROWS_PER_TILE = 3000, 128, 64, 64
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "enable_lora": True, "max_lora_rank": 64}
-SAMPLED = Sampling(3, temperature=1.0, top_p=0.9)
+SAMPLED = SamplingParams(3, temperature=1.0, top_p=0.9)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def workloads():
         [Request(n, rows[n], SAMPLED, images=Images(tiles, ROWS_PER_TILE)) for n in range(8)],
         crowd(replace(SAMPLED, logprobs=20, prompt_logprobs=20)),
         crowd(replace(SAMPLED, logprobs=1, logprob_token_ids=[4, 5], allowed_token_ids=range(VOCAB_SIZE))),
-        crowd(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=Adapter("adapter", {})),
+        crowd(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=LoraWeights("adapter", {})),
         crowd(prompt=range(-1, -257, -1), embeds=embeds),
         [Request(0, [5, 6], replace(SAMPLED, max_tokens=20))],
     ]
@@ -58,7 +59,7 @@ def workloads():
 
 def run_all(engine):
     for requests in workloads():
-        assert {answer.finish for answer in run(engine, *requests)} == {Finish.LENGTH}
+        assert {answer.finish for answer in run(engine, *requests)} == {FinishReason.LENGTH}
 
 
 class Allocations(TorchDispatchMode):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import WHOLE, Shard
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import CacheShape
 from tercet_worker.kernels.reference import ReferenceKernels
@@ -31,9 +31,9 @@ SHAPE = {
 
 def requests(count, tokens):
     # Few candidates: among many, two at a filter's edge are often closer than 16 bits can tell apart.
-    sampled = Sampling(tokens, temperature=0.2, top_k=4, top_p=0.9, repetition_penalty=1.2, logprobs=2)
+    sampled = SamplingParams(tokens, temperature=0.2, top_k=4, top_p=0.9, repetition_penalty=1.2, logprobs=2)
     samplings = [
-        Sampling(tokens, logprobs=2),
+        SamplingParams(tokens, logprobs=2),
         sampled,
         replace(sampled, top_k=0, max_tokens=tokens - 2, logit_bias={5: 1.0}),
     ]
@@ -88,7 +88,7 @@ def test_deterministic_answers_have_the_same_bits(tmp_path, dtype, quantization)
 def test_families_match_transformers_with_graphs_and_overlap(tmp_path, family):
     reference = FAMILIES[family](tmp_path)
     prompts = [torch.randint(100, (length,), generator=torch.manual_seed(length)).tolist() for length in (90, 9, 33)]
-    sampling = Sampling(20, temperature=1.0, logprobs=3, prompt_logprobs=3)
+    sampling = SamplingParams(20, temperature=1.0, logprobs=3, prompt_logprobs=3)
     with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=64, max_num_seqs=4) as engine:
         assert engine.model.kernels.name == "triton"
         answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
@@ -99,7 +99,7 @@ def test_one_step_mixes_short_and_long_rotary_factors(tmp_path):
     reference = FAMILIES["phi3"](tmp_path, original_max_position_embeddings=20)
     prompts, sampling = (
         [list(range(3, 3 + length)) for length in (15, 20, 21)],
-        Sampling(3, logprobs=3, prompt_logprobs=0),
+        SamplingParams(3, logprobs=3, prompt_logprobs=0),
     )
     with open_engine(tmp_path, kernels="triton", dtype="float16", like_a_gpu=True, max_num_seqs=4) as engine:
         assert engine.model.kernels.name == "triton"
@@ -111,7 +111,7 @@ def test_one_step_mixes_short_and_long_rotary_factors(tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_moe"])
 def test_other_decoders_match_transformers(tmp_path, family):
     reference, prompts = save_tiny(tmp_path, family), [list(range(3, 70)), [9]]
-    sampling = Sampling(8, logprobs=1, prompt_logprobs=1)
+    sampling = SamplingParams(8, logprobs=1, prompt_logprobs=1)
     with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=48) as engine:
         assert engine.model.kernels.name == "triton"
         answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
@@ -187,27 +187,27 @@ def test_the_check_covers_what_only_some_requests_use(faulty, operation):
 def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    monkeypatch.setattr(Shard, "least", lambda self, value, device: value)  # it would put a tensor on the card
-    options, card = EngineOptions(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
-    assert backends._for_gpu(options, card, torch.float16, WHOLE).name == "reference"
+    monkeypatch.setattr(ParallelGroup, "least", lambda self, value, device: value)  # it would put a tensor on the card
+    options, card = EngineConfig(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
+    assert backends._for_gpu(options, card, torch.float16, SINGLE_RANK).name == "reference"
     assert "need compute capability 8.0 or more" in caplog.text
     with pytest.raises(StartupError, match=r"the Tesla T4 has 7\.5"):
-        backends._for_gpu(replace(options, deterministic=True), card, torch.float16, WHOLE)
+        backends._for_gpu(replace(options, deterministic=True), card, torch.float16, SINGLE_RANK)
 
 
 def test_int8_is_checked_at_start_up_when_it_is_asked_for(monkeypatch, tmp_path):
     monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: Misscaled(device, dtype))
     config = {"model_type": "llama", **SHAPE, "num_key_value_heads": 1}
-    options = EngineOptions(tmp_path, config, quantization="int8", deterministic=True)
+    options = EngineConfig(tmp_path, config, quantization="int8", deterministic=True)
     with pytest.raises(StartupError, match="wrong results in int8 linear of 5 rows"):
-        backends._for_gpu(options, DEVICE, torch.float16, WHOLE)
+        backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK)
 
 
 @pytest.mark.parametrize(("faulty", "words"), [(Wrong, "wrong results in prefill"), (Broken, "no compiler")])
 def test_faulty_kernels_are_replaced_loudly(monkeypatch, caplog, tmp_path, faulty, words):
     monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: faulty(device, dtype))
-    options = EngineOptions(tmp_path, {"model_type": "llama", **SHAPE, "num_key_value_heads": 1})
-    assert backends._for_gpu(options, DEVICE, torch.float16, WHOLE).name == "reference"
+    options = EngineConfig(tmp_path, {"model_type": "llama", **SHAPE, "num_key_value_heads": 1})
+    assert backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK).name == "reference"
     assert [(record.levelno, words in record.message) for record in caplog.records] == [(logging.ERROR, True)]
     with pytest.raises(StartupError, match="--deterministic"):
-        backends._for_gpu(replace(options, deterministic=True), DEVICE, torch.float16, WHOLE)
+        backends._for_gpu(replace(options, deterministic=True), DEVICE, torch.float16, SINGLE_RANK)

@@ -1,4 +1,4 @@
-"""`python -m tests.worker.kernels.as_target NAME ARGS` runs pytest with another instruction set's widths and tile shapes.
+"""Run as a module with `NAME ARGS`, this runs pytest with another instruction set's widths and tile shapes.
 
 The code is still compiled for this host: LLVM splits a vector that is wider than its registers.
 """

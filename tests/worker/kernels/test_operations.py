@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tercet_worker.kernels.base import NO_ADAPTER, NO_TOKEN, CacheShape, Draw, HeadNorms, LayerNorm
+from tercet_worker.kernels.base import NO_ADAPTER, NO_TOKEN, CacheShape, HeadNorms, LayerNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 from tests.support.batches import make_batch, shuffled_tables
 
@@ -314,8 +314,8 @@ def test_sampling_follows_the_distribution_of_transformers(kernels, temperature,
 
     count = 20 if kernels.name == "triton" and kernels.device.type == "cpu" else 2000  # its interpreter is slow
     # Evenly spaced numbers give each token its share to within one draw.
-    draws = [Draw(temperature, min_p, top_k, top_p, n / count) for n in range(count)] + [
-        Draw(temperature, min_p, top_k, top_p, 1 - 2**-53)
+    draws = [SamplingMetadata(temperature, min_p, top_k, top_p, n / count) for n in range(count)] + [
+        SamplingMetadata(temperature, min_p, top_k, top_p, 1 - 2**-53)
     ]
     tokens = kernels.sample(logits.repeat(count + 1, 1).to(kernels.device), draws).cpu()
     assert tokens.dtype == torch.int64
@@ -338,7 +338,7 @@ def test_sampling_from_awkward_rows(kernels, width):
         (3, 1, 0, 1),
         (1, 0.3, 9, 1),
     ]
-    cases = [(row, Draw(*chosen, torch.rand(()).item())) for row in rows for chosen in filters]
+    cases = [(row, SamplingMetadata(*chosen, torch.rand(()).item())) for row in rows for chosen in filters]
     if kernels.name == "triton" and kernels.device.type == "cpu":
         cases = cases[width % 11 :: 11]
     logits, draws = torch.stack([row for row, _ in cases]), [draw for _, draw in cases]
@@ -349,9 +349,19 @@ def test_sampling_from_awkward_rows(kernels, width):
 def test_greedy_takes_the_first_of_equals_and_broken_rows_give_no_token(kernels):
     logits = torch.zeros(4, 50)
     logits[0, [20, 49]], logits[1, 33], logits[2, 7], logits[3] = 1, math.nan, math.inf, -math.inf
-    assert kernels.sample(logits.to(kernels.device), [Draw(0, 0, 0, 1, 0.9)] * 4).tolist() == [20, *[NO_TOKEN] * 3]
-    assert kernels.sample(logits.to(kernels.device), [Draw(1, 0, 1, 0.5, 0.9)] * 4).tolist() == [49, *[NO_TOKEN] * 3]
-    for draw in (Draw(1, 0, 0, 1, 0.9), Draw(1, 0.5, 0, 1, 0.9), Draw(1, 0, 0, 0.5, 0.9)):
+    assert kernels.sample(logits.to(kernels.device), [SamplingMetadata(0, 0, 0, 1, 0.9)] * 4).tolist() == [
+        20,
+        *[NO_TOKEN] * 3,
+    ]
+    assert kernels.sample(logits.to(kernels.device), [SamplingMetadata(1, 0, 1, 0.5, 0.9)] * 4).tolist() == [
+        49,
+        *[NO_TOKEN] * 3,
+    ]
+    for draw in (
+        SamplingMetadata(1, 0, 0, 1, 0.9),
+        SamplingMetadata(1, 0.5, 0, 1, 0.9),
+        SamplingMetadata(1, 0, 0, 0.5, 0.9),
+    ):
         assert kernels.sample(logits[1:].to(kernels.device), [draw] * 3).tolist() == [NO_TOKEN] * 3
 
 

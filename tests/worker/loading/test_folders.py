@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 from tercet_worker.models import registry
 from tercet_worker.models.weights import Weights
@@ -31,7 +31,7 @@ model_of = cache(tiny_model)
 
 def loaded(folder, overrides=None, **options):
     config = checkpoint.read_config(folder, overrides or {})
-    return load(EngineOptions(folder, config, **{"kernels": "reference", "num_gpu_blocks_override": 4} | options))
+    return load(EngineConfig(folder, config, **{"kernels": "reference", "num_gpu_blocks_override": 4} | options))
 
 
 @torch.inference_mode()

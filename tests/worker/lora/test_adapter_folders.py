@@ -15,7 +15,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from tercet.model.adapter_files import CONFIG, WEIGHTS
 from tercet.runtime.settings import WorkerSettings
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.lora.errors import BadAdapter
 from tercet_worker.lora.library import Library
 from tests.support.adapters import read, room_of, save_adapter
@@ -39,7 +39,7 @@ def base_of(tmp_path_factory):
 
 def error_against(reference, base_folder, adapter):
     with open_engine(base_folder, enable_lora=True, kernels="reference", num_gpu_blocks_override=16) as engine:
-        [answer] = run(engine, Request(0, PROMPT, Sampling(1, logprobs=3, prompt_logprobs=3), adapter=adapter))
+        [answer] = run(engine, Request(0, PROMPT, SamplingParams(1, logprobs=3, prompt_logprobs=3), adapter=adapter))
     with torch.inference_mode():
         return worst_error(reference, PROMPT, answer)
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.lora import peft_format, sources
 from tercet_worker.lora.errors import BadAdapter
 from tests.support.adapters import read, room_of, save_adapter
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
 
 PROMPT = list(range(5, 75))
-SCORED = Sampling(6, temperature=1.0, logprobs=3, prompt_logprobs=3)
+SCORED = SamplingParams(6, temperature=1.0, logprobs=3, prompt_logprobs=3)
 KINDS = [
     {},
     {"r": 3, "target_modules": ["v_proj", "up_proj"], "use_rslora": True, "dtype": torch.bfloat16},
@@ -46,7 +46,7 @@ def requests(folder, references):
 def test_adapters_and_the_base_model_in_one_step_match_peft(folder, references, requests, kernels):
     with open_engine(folder, enable_lora=True, kernels=kernels) as engine:
         for request in requests:
-            engine.add(replace(request, id=10 + request.id, sampling=Sampling(1)))
+            engine.add(replace(request, id=10 + request.id, sampling=SamplingParams(1)))
         assert len(engine.step()) == len(requests)
         answers = run(engine, *requests)
     for own, answer in enumerate(answers):
@@ -70,7 +70,7 @@ def test_answers_do_not_depend_on_neighbours_or_slots(folder, requests, options)
 
 def test_a_cached_prefix_serves_only_its_own_adapter(folder, requests):
     with open_engine(folder, enable_lora=True) as engine:
-        plain = [replace(request, sampling=Sampling(1)) for request in requests]
+        plain = [replace(request, sampling=SamplingParams(1)) for request in requests]
         assert [answer.cached_tokens for answer in run(engine, *plain)] == [0] * 4
         assert [answer.cached_tokens for answer in run(engine, *plain)] == [64] * 4
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.config import EngineConfig
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models.fallback import TransformersModel
@@ -18,13 +18,13 @@ from tercet_worker.models.weights import Weights
 from tests.support.models import open_engine, prose, run, worst_error
 from tests.support.other_decoders import FAMILIES, save_tiny
 
-SCORED = Sampling(6, logprobs=3, prompt_logprobs=3)
+SCORED = SamplingParams(6, logprobs=3, prompt_logprobs=3)
 
 
 def load_model(folder, overrides=None, dtype=torch.float32, context_len=512, **options):
     config = checkpoint.read_config(folder, overrides or {})
     weights, kernels = Weights(folder, config), ReferenceKernels(torch.device("cpu"), dtype)
-    model = TransformersModel(EngineOptions(folder, config, **options), weights, kernels, context_len)
+    model = TransformersModel(EngineConfig(folder, config, **options), weights, kernels, context_len)
     weights.finish()
     return model
 
@@ -51,7 +51,7 @@ def test_sequences_share_steps_and_prefixes(tmp_path, family, kernels):
     prompts = [rng.choices(range(301), k=length) for length in (100, 1, 37, 70)]
     with open_engine(tmp_path, kernels=kernels, max_num_batched_tokens=48) as engine:
         answers = run(engine, *(Request(n, prompt, SCORED) for n, prompt in enumerate(prompts)))
-        [again] = run(engine, Request(9, prompts[0], Sampling(6, logprobs=3)))
+        [again] = run(engine, Request(9, prompts[0], SamplingParams(6, logprobs=3)))
     assert max(worst_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.02
     assert again.cached_tokens == 96
     again.prompt_logprobs = answers[0].prompt_logprobs  # asking for these would bypass the cache

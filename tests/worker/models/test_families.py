@@ -13,9 +13,9 @@ from transformers import AutoConfig
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import WHOLE, Shard
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models import families, registry
 from tercet_worker.models.weights import Weights
@@ -36,9 +36,9 @@ def saved(tmp_path_factory):
     return save
 
 
-def build(folder, shard=WHOLE, **overrides):
+def build(folder, shard=SINGLE_RANK, **overrides):
     config = checkpoint.read_config(folder, overrides)
-    options, weights = EngineOptions(folder, config), Weights(folder, config)
+    options, weights = EngineConfig(folder, config), Weights(folder, config)
     model = registry.build(options, weights, ReferenceKernels(torch.device("cpu"), torch.float32), 512, shard)
     weights.finish()
     return model
@@ -54,7 +54,7 @@ def logits_of(model, token_ids=PROMPT, embeds=None):
 def test_a_family_matches_transformers_past_its_window(saved, name, kernels, tolerance):
     folder, reference = saved(name)
     prompts = [PROMPT, PROMPT[: WINDOW - 5][::-1]]  # the second leaves its first window while it decodes
-    sampling = Sampling(max_tokens=12, temperature=0, logprobs=5, prompt_logprobs=5)
+    sampling = SamplingParams(max_tokens=12, temperature=0, logprobs=5, prompt_logprobs=5)
     with open_engine(folder, kernels=kernels, max_num_batched_tokens=29) as engine:
         answers = run(engine, *(Request(index, prompt, sampling) for index, prompt in enumerate(prompts)))
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -63,7 +63,7 @@ def test_a_family_matches_transformers_past_its_window(saved, name, kernels, tol
 
 
 @dataclass(frozen=True)
-class ThreadShard(Shard):
+class ThreadShard(ParallelGroup):
     parts: list
     barrier: Barrier
 
@@ -158,7 +158,7 @@ def test_what_the_shared_layers_lack_is_not_native(config):
 )
 def test_an_impossible_split_stops_start_up(saved, size, overrides, message):
     with pytest.raises(StartupError, match=message):
-        build(saved("llama")[0], Shard(0, size), **overrides)
+        build(saved("llama")[0], ParallelGroup(0, size), **overrides)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from tokenizers.models import WordLevel
 from torch.nn.functional import normalize
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.engine.messages import Pooling
+from tercet_worker.config import PoolingParams
 from tests.support.pooling_models import assert_match, open_pooler, pool, prompts, save_tiny
 
 INPUTS = prompts(70, 1, 33, 30, 5)
-RAW = [Pooling(use_activation=False)] * len(INPUTS)
+RAW = [PoolingParams(use_activation=False)] * len(INPUTS)
 SEQUENCE, TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
 NATIVE = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert"]
 
@@ -67,7 +67,7 @@ def test_pairs_share_a_step_with_single_texts(tmp_path, family):
         for ids, own in zip(INPUTS, types, strict=True)
     ]
     with open_pooler(tmp_path) as loaded:
-        assert_match(pool(loaded, INPUTS, [Pooling(0, False, bytes(own) * any(own)) for own in types]), expected)
+        assert_match(pool(loaded, INPUTS, [PoolingParams(0, False, bytes(own) * any(own)) for own in types]), expected)
 
 
 def test_roberta_fills_its_positions_and_does_not_count_padding(tmp_path):
@@ -105,7 +105,11 @@ def test_activations_of_classifiers(tmp_path, changes, settings, activation):
 def test_each_input_has_its_own_dimensions_and_activation(tmp_path):
     means = [rows.mean(0) for rows in states(save_tiny(tmp_path, "bert", SEQUENCE, is_matryoshka=True))]
     with open_pooler(tmp_path, "embed", {"pooling_type": "MEAN", "dimensions": 20}) as loaded:
-        results = pool(loaded, INPUTS, [Pooling(), Pooling(7), Pooling(7), Pooling(7, False), Pooling(0, False)])
+        results = pool(
+            loaded,
+            INPUTS,
+            [PoolingParams(), PoolingParams(7), PoolingParams(7), PoolingParams(7, False), PoolingParams(0, False)],
+        )
     unit = [normalize(mean[:size], dim=0) for mean, size in zip(means, (20, 7, 7), strict=False)]
     assert_match(results, [*unit, means[3][:7], means[4][:20]])
 

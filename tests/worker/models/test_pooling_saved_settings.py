@@ -15,7 +15,7 @@ from torch import nn
 
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.v1 import pooling_pb2 as pb
-from tercet_worker.engine.messages import Pooling
+from tercet_worker.config import PoolingParams
 from tests.support.models import prose
 from tests.support.pooling_models import assert_match, open_pooler, pool
 from tests.support.pooling_texts import TEMPLATES, Prepared, save_with_tokenizer
@@ -45,7 +45,7 @@ def edit(path, **changes):
 
 
 def outputs(loaded, inputs):
-    settings = [Pooling(type_ids=given.type_ids, num_unpooled=given.num_unpooled) for given in inputs]
+    settings = [PoolingParams(type_ids=given.type_ids, num_unpooled=given.num_unpooled) for given in inputs]
     return pool(loaded, [given.token_ids[:] for given in inputs], settings)
 
 

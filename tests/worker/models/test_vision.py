@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import WHOLE, Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models import registry
@@ -45,10 +45,10 @@ def saved(tmp_path_factory):
     return save
 
 
-def build(folder, kernels=None, shard=WHOLE, **overrides):
+def build(folder, kernels=None, shard=SINGLE_RANK, **overrides):
     config = checkpoint.read_config(folder, overrides)
     kernels, weights = kernels or ReferenceKernels(torch.device("cpu"), torch.float32), Weights(folder, config)
-    model = registry.build(EngineOptions(folder, config), weights, kernels, 512, shard)
+    model = registry.build(EngineConfig(folder, config), weights, kernels, 512, shard)
     weights.finish()
     return model
 
@@ -77,7 +77,7 @@ def test_logprobs_match_transformers(saved, name, kernels, tolerance):
 
 def test_rows_have_the_same_bits_whatever_the_threads_the_rank_or_the_tile_before(saved):
     results = []
-    for threads, shard, before in [(1, WHOLE, 0), (2, Shard(1, 2), 1)]:
+    for threads, shard, before in [(1, SINGLE_RANK, 0), (2, ParallelGroup(1, 2), 1)]:
         kernels = CpuKernels(torch.float32, threads)
         vision = build(saved("smolvlm")[0], kernels, shard).vision
         tiles = tiles_for(vision, 3)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.models.weights import Weights
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
 from tests.support.other_decoders import save_tiny
@@ -100,7 +100,7 @@ def assert_serves(quantized, plain):
     reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(False)
     prompt = list(range(3, 40))
     with open_engine(quantized, kernels="reference") as engine:
-        [answer] = run(engine, Request(0, prompt, Sampling(5, logprobs=3, prompt_logprobs=3)))
+        [answer] = run(engine, Request(0, prompt, SamplingParams(5, logprobs=3, prompt_logprobs=3)))
     assert worst_error(reference, prompt, answer) < 1e-3
 
 

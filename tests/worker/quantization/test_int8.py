@@ -11,8 +11,8 @@ from torch import nn
 from tercet.cli import main
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Adapter, Request, Sampling
+from tercet_worker.config import EngineConfig, LoraWeights
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.loading.loader import load
 from tercet_worker.models import registry
@@ -24,7 +24,7 @@ from tests.support.models import open_engine, prose, run, save_tiny_llama, worst
 from tests.worker.models.test_families import PROMPT, ThreadShard, logits_of
 
 CPU = torch.device("cpu")
-SCORED = Sampling(6, logprobs=3, prompt_logprobs=3)
+SCORED = SamplingParams(6, logprobs=3, prompt_logprobs=3)
 
 
 def rounded(model, kinds=(nn.Linear, nn.Embedding)):
@@ -63,7 +63,7 @@ def test_a_family_matches_transformers_on_rounded_weights(tmp_path, name):
 
 
 def test_answers_have_the_same_bits_alone_and_in_a_crowd(tiny):
-    sampling = Sampling(12, temperature=1.0, logprobs=2, prompt_logprobs=0)
+    sampling = SamplingParams(12, temperature=1.0, logprobs=2, prompt_logprobs=0)
     requests = [Request(n, PROMPT[n : 2 + 4 * n], sampling, seed=n) for n in range(14)]
     with open_engine(tiny[0], quantization="int8", num_threads=1, max_num_batched_tokens=1, max_num_seqs=1) as engine:
         alone = run(engine, *requests)
@@ -85,7 +85,7 @@ def test_an_adapter_adds_to_the_rounded_weights(tiny, kernels):
             modules[name] = down.numpy(), up.numpy()
     with open_engine(tiny[0], kernels=kernels, quantization="int8", enable_lora=True) as engine:
         adapted, plain = run(
-            engine, Request(0, PROMPT, SCORED, adapter=Adapter("a", modules)), Request(1, PROMPT, SCORED)
+            engine, Request(0, PROMPT, SCORED, adapter=LoraWeights("a", modules)), Request(1, PROMPT, SCORED)
         )
     assert worst_error(merged, PROMPT, adapted) < 0.01
     assert worst_error(base, PROMPT, plain) < 0.01
@@ -93,7 +93,7 @@ def test_an_adapter_adds_to_the_rounded_weights(tiny, kernels):
 
 def test_ranks_hold_the_weights_of_one(tiny):
     folder, parts, barrier = tiny[0], [None] * 2, Barrier(2, timeout=30)
-    options = EngineOptions(folder, config := checkpoint.read_config(folder, {}), quantization="int8")
+    options = EngineConfig(folder, config := checkpoint.read_config(folder, {}), quantization="int8")
     kernels, shards = ReferenceKernels(CPU, torch.float32), [ThreadShard(rank, 2, parts, barrier) for rank in range(2)]
     models = [registry.build(options, Weights(folder, config), kernels, 512, shard) for shard in shards]
     expected = rounded(tiny[1])(torch.tensor([PROMPT])).logits[0]
@@ -119,7 +119,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
     def start(memory, **options):
         monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: memory)
         config = checkpoint.read_config(tmp_path, {})
-        loaded = load(EngineOptions(tmp_path, config, kernels="cpu", gpu_memory_utilization=1, **options))
+        loaded = load(EngineConfig(tmp_path, config, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
         block_bytes = loaded.engine.model.cache_shape(32).block_bytes(torch.float16)
         return loaded.weights_fingerprint, memory - 2 * loaded.engine.scheduler.pool.num_blocks * block_bytes
@@ -137,7 +137,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
 def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
     other_decoders.save_tiny(tmp_path, "gpt2")
     with pytest.raises(StartupError, match="--quantization needs one of the native"):
-        load(EngineOptions(tmp_path, checkpoint.read_config(tmp_path, {}), quantization="int8"))
+        load(EngineConfig(tmp_path, checkpoint.read_config(tmp_path, {}), quantization="int8"))
 
 
 def test_the_short_flag_takes_int8_alone():
@@ -147,7 +147,7 @@ def test_the_short_flag_takes_int8_alone():
 
 
 def test_a_real_model_keeps_its_probabilities(chat_folder, hf_tokenizer):
-    request, scores = Request(0, hf_tokenizer.encode(prose(12)), Sampling(1, prompt_logprobs=0)), []
+    request, scores = Request(0, hf_tokenizer.encode(prose(12)), SamplingParams(1, prompt_logprobs=0)), []
     for quantization in (None, "int8"):
         with open_engine(chat_folder, quantization=quantization) as engine:
             scores.append(torch.tensor([place.logprobs[0] for place in run(engine, request)[0].prompt_logprobs]))

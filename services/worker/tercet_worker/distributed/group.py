@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 
 
 @dataclass(frozen=True)
-class Shard:
+class ParallelGroup:
     rank: int
     size: int
 
@@ -32,4 +32,4 @@ class Shard:
         return int(tensor)
 
 
-WHOLE = Shard(0, 1)
+SINGLE_RANK = ParallelGroup(0, 1)

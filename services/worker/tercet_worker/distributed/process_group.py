@@ -7,17 +7,17 @@ import torch
 from torch import distributed
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import WHOLE, Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.executor import ipc
 
 _TIMEOUT = timedelta(hours=1)
 """Long enough to wait for a rank that loads slowly. Dead and frozen ranks are for the gRPC process to notice."""
 
 
-def join(options: EngineOptions, seat: ipc.Seat) -> Shard:
+def join(options: EngineConfig, seat: ipc.RankInfo) -> ParallelGroup:
     if (size := options.tensor_parallel_size) == 1:
-        return WHOLE
+        return SINGLE_RANK
     device = None
     if options.kernels != "cpu" and torch.cuda.is_available():
         if (num_gpus := torch.cuda.device_count()) < size:
@@ -32,4 +32,4 @@ def join(options: EngineOptions, seat: ipc.Seat) -> Shard:
     distributed.init_process_group(
         "nccl" if device else "gloo", store=store, rank=seat.rank, world_size=size, timeout=_TIMEOUT, device_id=device
     )
-    return Shard(seat.rank, size)
+    return ParallelGroup(seat.rank, size)

@@ -13,7 +13,7 @@ TILES_KEPT = 32
 """Enough that a tile which a chunk's edge has cut is not encoded twice. Beyond that, the prefix cache does the work."""
 
 
-class GivenRows:
+class EncoderCache:
     def __init__(self, model: CausalModel) -> None:
         self._model = model
         self._encoded: OrderedDict[tuple[bytes, bytes], Tensor] = OrderedDict()  # least recently used first

@@ -6,7 +6,7 @@ import logging
 import torch
 
 from tercet_worker.engine import trial
-from tercet_worker.engine.messages import Finish, Request, Sampling, Update
+from tercet_worker.engine.messages import FinishReason, Request, RequestOutput, SamplingParams
 from tercet_worker.engine.pooling_runner import PoolingRunner
 from tercet_worker.engine.runner import Launched, Runner
 from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
@@ -41,7 +41,7 @@ class Engine:
         )
         self._overlap, self._speculator = queued, speculator
         self._in_flight = Launched()
-        self._updates: list[Update] = []
+        self._updates: list[RequestOutput] = []
 
     @property
     def idle(self) -> bool:
@@ -59,7 +59,9 @@ class Engine:
     def _run_smallest_steps(self) -> None:
         config = self.scheduler.config
         length = max(1, min(config.block_size, config.max_num_batched_tokens, config.context_len) - 1)
-        sequence = Sequence(Request(0, [0] * length, Sampling(max_tokens=1, temperature=1.0, logprobs=1)), (0, 0, 0))
+        sequence = Sequence(
+            Request(0, [0] * length, SamplingParams(max_tokens=1, temperature=1.0, logprobs=1)), (0, 0, 0)
+        )
         sequence.blocks.append(0)
         for start in (0,) if isinstance(self.model, PoolingModel) else (0, length - 1):
             self._run_alone(Chunk(sequence, start, length, samples=True))
@@ -72,18 +74,18 @@ class Engine:
         elif (request.pooling is not None) != isinstance(self.model, PoolingModel):
             self.refuse(request.id, "the model is served for another task")
         elif not (request.sampling.max_tokens or request.pooling or request.sampling.prompt_logprobs is not None):
-            self._updates.append(Update(request.id, finish=Finish.LENGTH))
+            self._updates.append(RequestOutput(request.id, finish=FinishReason.LENGTH))
         else:
             self.scheduler.add(request)
 
     def refuse(self, request_id: int, reason: str) -> None:
         """End a request that is not, or no longer, scheduled."""
-        self._updates.append(Update(request_id, finish=Finish.ERROR, error=reason))
+        self._updates.append(RequestOutput(request_id, finish=FinishReason.ERROR, error=reason))
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[RequestOutput]:
         """With overlap, the updates are those of the step before."""
         if self._speculator and self._in_flight.chunks and self._speculator.is_promising(self.scheduler.running):
             self._settle()

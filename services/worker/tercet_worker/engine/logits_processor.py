@@ -35,7 +35,7 @@ class _Entries:
         return kernels.upload(places), kernels.upload(values)
 
 
-class Adjustments:
+class LogitsProcessor:
     """Most rows have none, and cost nothing."""
 
     def __init__(self, vocab_size: int) -> None:

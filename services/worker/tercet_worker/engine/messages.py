@@ -7,14 +7,12 @@ from enum import Enum
 from itertools import chain
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tercet.model.block_hashes import locate_row
+from tercet_worker.config import LoraWeights, PoolingParams
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     min_tokens: int = 0
     temperature: float = 0.0
@@ -78,25 +76,11 @@ class Images(NamedTuple):
         return locate_row(token_id, self.rows_per_tile)
 
 
-class Adapter(NamedTuple):
-    """A module, such as `layers.0.mlp.up_proj`, adds `x @ down.T @ up.T` to its output."""
-
-    digest: str
-    modules: Mapping[str, tuple[NDArray[np.float32], NDArray[np.float32]]]  # down [rank, in] and up [out, rank]
-
-
-class Pooling(NamedTuple):
-    dimensions: int = 0
-    use_activation: bool | None = None
-    type_ids: bytes = b""
-    num_unpooled: int = 0
-
-
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
     prompt_token_ids: Sequence[int]
-    sampling: Sampling
+    sampling: SamplingParams
     output_token_ids: Sequence[int] = ()
     seed: int = 0
     choice_index: int = 0
@@ -105,8 +89,8 @@ class Request:
     guide: Guide | None = None
     embeds: Embeds | None = None
     images: Images | None = None
-    adapter: Adapter | None = None
-    pooling: Pooling | None = None  # then `sampling.max_tokens` is 0
+    adapter: LoraWeights | None = None
+    pooling: PoolingParams | None = None  # then `sampling.max_tokens` is 0
     tenant: str = ""
     weight: float = 1.0
 
@@ -143,7 +127,7 @@ class Request:
         return None
 
 
-class Finish(Enum):
+class FinishReason(Enum):
     STOP = "stop"
     LENGTH = "length"
     ERROR = "error"
@@ -156,7 +140,7 @@ class TokenLogprobs(NamedTuple):
     ranks: list[int]
 
 
-class Update(NamedTuple):
+class RequestOutput(NamedTuple):
     """News of one request. Its last has `finish` set; an aborted request gets no more."""
 
     id: int
@@ -164,14 +148,14 @@ class Update(NamedTuple):
     logprobs: Sequence[TokenLogprobs] = ()
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     cached_tokens: int = 0
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     error: str = ""
     pooled: bytes = b""
     queued_s: float = 0.0
     preemptions: int = 0
 
 
-class Load(NamedTuple):
+class EngineStats(NamedTuple):
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0.0

@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tercet_worker.config import PoolingParams
 from tercet_worker.engine.inputs import Inputs
-from tercet_worker.engine.messages import Pooling
 from tercet_worker.engine.runner import Launched
 from tercet_worker.engine.sampler import Sampled
 from tercet_worker.engine.scheduler import SchedulerConfig
@@ -45,5 +45,5 @@ class PoolingRunner:
         return Launched(chunks, pooled={at: part.numpy().tobytes() for at, part in zip(ending, parts, strict=True)})
 
 
-def _pooling(chunk: Chunk) -> Pooling:
-    return chunk.sequence.request.pooling or Pooling()
+def _pooling(chunk: Chunk) -> PoolingParams:
+    return chunk.sequence.request.pooling or PoolingParams()

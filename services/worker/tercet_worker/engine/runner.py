@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tercet_worker.engine import logprobs
-from tercet_worker.engine.encoder_cache import GivenRows
+from tercet_worker.engine.encoder_cache import EncoderCache
 from tercet_worker.engine.inputs import Inputs
 from tercet_worker.engine.messages import TokenLogprobs
 from tercet_worker.engine.sampler import Sampled
@@ -62,7 +62,7 @@ class Runner:
         self._forward: Forward = partial(model, cache=cache)
         self._sizes = graph_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether adapters apply
-        self._given_rows, self._adapter_slots = GivenRows(model), AdapterSlots(model, config.max_adapters)
+        self._given_rows, self._adapter_slots = EncoderCache(model), AdapterSlots(model, config.max_adapters)
         most = max(self._sizes, default=0)
         room = 2 + most * (8 + config.context_len // config.block_size)
         self._buffer = torch.zeros(room, dtype=torch.int64, device=self._kernels.device)

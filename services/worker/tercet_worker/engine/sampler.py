@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tercet_worker.engine import logprobs
-from tercet_worker.engine.logits_processor import Adjustments
+from tercet_worker.engine.logits_processor import LogitsProcessor
 from tercet_worker.engine.messages import Guide, GuideError, Mask
 from tercet_worker.engine.scheduler import Result
 from tercet_worker.engine.sequence import Sequence
-from tercet_worker.kernels.base import NO_TOKEN, Draw, Kernels
+from tercet_worker.kernels.base import NO_TOKEN, Kernels, SamplingMetadata
 
 _new = tuple.__new__  # quicker than calling a named tuple's class, as in the scheduler
 _NO_TOKEN_LEFT = "no token could be chosen: the constraints exclude them all, or the model's output is not finite"
@@ -30,7 +30,7 @@ class Sampled:
     def __init__(self, kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> None:
         self.rows = {sequence: row for row, sequence in enumerate(sequences)}
         self._errors: dict[int, str] = {}
-        adjustments, draws, masks = Adjustments(logits.shape[1]), [], {}
+        adjustments, draws, masks = LogitsProcessor(logits.shape[1]), [], {}
         reporting = defaultdict[tuple[int, tuple[int, ...]], list[int]](list)
         for row, sequence in enumerate(sequences):
             request, sampling = sequence.request, sequence.request.sampling
@@ -39,7 +39,9 @@ class Sampled:
             if sampling.adjusted:
                 adjustments.add(row, sequence, must_end=mask is not None and mask.must_end)
             number = sampling.temperature and uniform(request.seed, request.choice_index, sequence.num_output)
-            draws.append(_new(Draw, (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, number)))
+            draws.append(
+                _new(SamplingMetadata, (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, number))
+            )
             if sampling.logprobs is not None:
                 reporting[sampling.logprobs, tuple(sampling.logprob_token_ids)].append(row)
 

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tercet.runtime import fairness
-from tercet_worker.engine.messages import Finish, Load, Request, TokenLogprobs, Update
-from tercet_worker.engine.sequence import Chunk, Sequence, Supposed
+from tercet_worker.engine.messages import EngineStats, FinishReason, Request, RequestOutput, TokenLogprobs
+from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
 from tercet_worker.kv_cache.block_pool import BlockPool
 
 _rank = attrgetter("rank")
@@ -78,10 +78,12 @@ class Scheduler:
         return not self._by_id
 
     @property
-    def load(self) -> Load:
+    def load(self) -> EngineStats:
         usage = 1 - self.pool.num_free / self.pool.num_blocks
         totals = self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._preemptions
-        load = Load(len(self.running), len(self.waiting), usage, *totals, self._guessed_tokens, self._accepted_tokens)
+        load = EngineStats(
+            len(self.running), len(self.waiting), usage, *totals, self._guessed_tokens, self._accepted_tokens
+        )
         if not self.config.max_adapters:
             return load
         return load._replace(running_adapters=[*_adapters(self.running)], waiting_adapters=[*_adapters(self.waiting)])
@@ -143,11 +145,11 @@ class Scheduler:
             sequence.blocks.extend(self.pool.acquire(missing) or ())
         return max(0, min(end, len(sequence.blocks) * size) - length)
 
-    def settle(self, chunks: list[Chunk], results: list[Result]) -> list[Update]:
+    def settle(self, chunks: list[Chunk], results: list[Result]) -> list[RequestOutput]:
         updates = []
         for (sequence, _, end, samples), result in zip(chunks, results, strict=True):
             token_id, logprobs, prompt_logprobs, error, pooled = result
-            if type(sequence) is Supposed:
+            if type(sequence) is DraftSequence:
                 # Its token counts only if the row before it counted, and drew the very token that was guessed.
                 guess, sequence = sequence.token_ids[-1], sequence.real
                 self._guessed_tokens += 1
@@ -169,7 +171,9 @@ class Scheduler:
             if finish or token_id is not None or prompt_logprobs:
                 tokens, scores = () if token_id is None else (token_id,), (logprobs,) if logprobs else ()
                 news = tokens, scores, prompt_logprobs, sequence.cached_tokens or 0, finish, error, pooled
-                updates.append(_new(Update, (sequence.request.id, *news, sequence.queued_s, sequence.preemptions)))
+                updates.append(
+                    _new(RequestOutput, (sequence.request.id, *news, sequence.queued_s, sequence.preemptions))
+                )
                 sequence.cached_tokens = sequence.queued_s = sequence.preemptions = 0
         return updates
 
@@ -180,13 +184,13 @@ class Scheduler:
             self._preempt(self.running[-1])
         self.pool.forget()
 
-    def _finish(self, sequence: Sequence, token_id: int | None, end: int) -> Finish | None:
+    def _finish(self, sequence: Sequence, token_id: int | None, end: int) -> FinishReason | None:
         sampling = sequence.request.sampling
         if token_id is None:
-            return Finish.LENGTH if end == len(sequence.token_ids) else None
+            return FinishReason.LENGTH if end == len(sequence.token_ids) else None
         if token_id in sampling.stop_token_ids:
-            return Finish.STOP
-        return Finish.LENGTH if end >= sequence.plain_until and end + 1 >= self._full_length(sequence) else None
+            return FinishReason.STOP
+        return FinishReason.LENGTH if end >= sequence.plain_until and end + 1 >= self._full_length(sequence) else None
 
     def _full_length(self, sequence: Sequence) -> int:
         return min(sequence.num_prompt + sequence.request.sampling.max_tokens, self.config.context_len)
@@ -321,6 +325,10 @@ def _adapters(sequences: list[Sequence]) -> set[str]:
     return {adapter.digest for sequence in sequences if (adapter := sequence.request.adapter)}
 
 
-def _failure(sequence: Sequence) -> Finish:
+def _failure(sequence: Sequence) -> FinishReason:
     """Why no token could be chosen. Without constraints, only the model can be at fault."""
-    return Finish.IMPASSE if sequence.request.guide or sequence.request.sampling.allowed_token_ids else Finish.ERROR
+    return (
+        FinishReason.IMPASSE
+        if sequence.request.guide or sequence.request.sampling.allowed_token_ids
+        else FinishReason.ERROR
+    )

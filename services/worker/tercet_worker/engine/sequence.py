@@ -84,7 +84,7 @@ class Sequence:
         return self._chain.hash_of_block(self.token_ids, index, block_size)
 
 
-class Supposed(Sequence):
+class DraftSequence(Sequence):
     """A sequence as it would be with some more tokens. It has the real one's blocks, and all that a step reads."""
 
     __slots__ = ("real",)

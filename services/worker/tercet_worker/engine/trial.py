@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import LoraWeights, PoolingParams
 from tercet_worker.engine.encoder_cache import TILES_KEPT
-from tercet_worker.engine.messages import Adapter, Embeds, Images, Pooling, Request, Sampling, Tile
+from tercet_worker.engine.messages import Embeds, Images, Request, SamplingParams, Tile
 from tercet_worker.engine.pooling_runner import PoolingRunner
 from tercet_worker.engine.runner import Runner
 from tercet_worker.engine.scheduler import SchedulerConfig
@@ -18,7 +19,7 @@ from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.models.base import CausalModel, Model
 
 _TOP_LOGPROBS = 20  # the default of --max-logprobs
-_SAMPLING = Sampling(
+_SAMPLING = SamplingParams(
     max_tokens=1,
     min_tokens=1,
     temperature=1.0,
@@ -47,10 +48,10 @@ def run(runner: Runner | PoolingRunner, model: Model, config: SchedulerConfig) -
 def _steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
     lengths = _lengths(config)
     if not isinstance(model, CausalModel):
-        yield [Request(0, [0] * length, Sampling(0), pooling=Pooling()) for length in lengths]
+        yield [Request(0, [0] * length, SamplingParams(0), pooling=PoolingParams()) for length in lengths]
         return
     # Every slot is computed for every row, so one adapter costs as much as all.
-    request = Request(0, [0], _SAMPLING, adapter=Adapter("trial", {}) if config.max_adapters else None)
+    request = Request(0, [0], _SAMPLING, adapter=LoraWeights("trial", {}) if config.max_adapters else None)
     if vision := model.vision:  # first, since encoded tiles stay on the device
         pixels = bytes(3 * vision.tile_size**2)
         for number in range(TILES_KEPT + 1):

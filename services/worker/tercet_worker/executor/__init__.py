@@ -1,0 +1,1 @@
+"""The engine's processes, and what passes between them."""

@@ -82,7 +82,7 @@ class EngineClient:
         if not (leader := self._transports[0]).is_closing():
             leader.write(_framed(orders))
 
-    async def _start(self, setup: ipc.Setup, seat: ipc.Seat) -> None:
+    async def _start(self, setup: ipc.Setup, seat: ipc.RankInfo) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(

@@ -3,8 +3,9 @@
 from concurrent.futures import Future
 from dataclasses import replace
 
+from tercet_worker.config import LoraWeights
 from tercet_worker.engine.engine import Engine
-from tercet_worker.engine.messages import Adapter, GuideError, Request
+from tercet_worker.engine.messages import GuideError, Request
 from tercet_worker.executor import ipc
 from tercet_worker.executor.guides import GuideMaker
 
@@ -13,7 +14,7 @@ class Intake:
     def __init__(self, engine: Engine, guides: GuideMaker) -> None:
         self._engine, self._guides = engine, guides
         self._held: dict[int, Future[Request]] = {}
-        self._adapters: dict[str, Adapter] = {}
+        self._adapters: dict[str, LoraWeights] = {}
 
     @property
     def compiling(self) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Adapter, Load, Request, Update
+from tercet_worker.config import EngineConfig, LoraWeights
+from tercet_worker.engine.messages import EngineStats, Request, RequestOutput
 from tercet_worker.engine.scheduler import SchedulerConfig
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank, and the file descriptors that it inherits to reach the others. A lone rank has none."""
 
     rank: int = 0
@@ -19,9 +19,9 @@ class Seat(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """With its `Seat`, each rank's first order."""
+    """With its `RankInfo`, each rank's first order."""
 
-    options: EngineOptions
+    options: EngineConfig
     tokenizer_folder: Path
     log_level: str
     log_format: str
@@ -67,12 +67,12 @@ class Start(NamedTuple):
 class Orders(NamedTuple):
     starts: Sequence[Start] = ()
     aborts: Sequence[int] = ()
-    adapters: Sequence[tuple[str, Adapter | None]] = ()  # by digest; None drops one
+    adapters: Sequence[tuple[str, LoraWeights | None]] = ()  # by digest; None drops one
 
 
 class Step(NamedTuple):
-    updates: list[Update]
-    load: Load
+    updates: list[RequestOutput]
+    load: EngineStats
     blocks_added: list[int]  # as in `CacheChange`
     blocks_removed: list[int]
 

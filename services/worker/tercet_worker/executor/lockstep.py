@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from tercet.model.block_hashes import short
 from tercet_worker.engine.engine import Engine
-from tercet_worker.engine.messages import Update
+from tercet_worker.engine.messages import RequestOutput
 from tercet_worker.executor import ipc
 from tercet_worker.executor.channel import FOREVER, Channel
 from tercet_worker.executor.intake import Intake
@@ -19,7 +19,7 @@ _IDLE_REPORT_S = 0.5
 
 def lead(engine: Engine, intake: Intake, front: Channel, followers: list[Channel]) -> NoReturn:
     """Rank 0. `front` is the gRPC process."""
-    updates: list[Update] = []
+    updates: list[RequestOutput] = []
     while True:
         wait_s = 0 if not engine.idle else _COMPILING_POLL_S if intake.compiling else _IDLE_REPORT_S
         intake.take(orders := front.receive(wait_s))
@@ -33,7 +33,7 @@ def lead(engine: Engine, intake: Intake, front: Channel, followers: list[Channel
 
 
 def follow(engine: Engine, intake: Intake, leader: Channel) -> NoReturn:
-    updates: list[Update] = []
+    updates: list[RequestOutput] = []
     while True:
         for turn in leader.receive(FOREVER):
             if turn.roll_call:
@@ -53,6 +53,6 @@ def _share(turn: ipc.Turn, followers: list[Channel]) -> None:
             follower.receive(FOREVER)
 
 
-def _checksum(updates: list[Update]) -> int:
+def _checksum(updates: list[RequestOutput]) -> int:
     # Only integers hash alike in every process.
     return hash(tuple((update.id, update.finish is None, *update.token_ids) for update in updates))

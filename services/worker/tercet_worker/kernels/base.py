@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 NO_ADAPTER = -1
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to choose one token. The filters apply in this order: temperature, min_p, top_k, top_p."""
 
     temperature: float  # 0 takes the likeliest token
@@ -218,7 +218,7 @@ class Kernels(ABC):
         """In each of these rows, set to -inf the tokens whose bit is clear. Each row's bits start at a whole byte."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
         """One int64 token, or `NO_TOKEN`, for each float32 row. Tokens that tie at a filter's edge are all kept."""
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:

@@ -14,7 +14,6 @@ from tercet_worker.kernels.base import (
     Activation,
     Batch,
     CacheShape,
-    Draw,
     Gate,
     HeadNorms,
     Kernels,
@@ -22,6 +21,7 @@ from tercet_worker.kernels.base import (
     LayerNorm,
     LowRank,
     Matrix,
+    SamplingMetadata,
 )
 
 MOST_SCORES = 1 << 24
@@ -188,7 +188,7 @@ class ReferenceKernels(Kernels):
         allowed = (packed >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
         return self.upload(torch.tensor([_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]))
 
 
@@ -200,7 +200,7 @@ def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps))
 
 
-def _sample_row(logits: Tensor, draw: Draw) -> int:
+def _sample_row(logits: Tensor, draw: SamplingMetadata) -> int:
     highest = logits.max()
     if not highest.isfinite():
         return NO_TOKEN

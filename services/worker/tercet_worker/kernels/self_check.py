@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, CacheShape, Draw, HeadNorms, Kernels
+from tercet_worker.kernels.base import Batch, CacheShape, HeadNorms, Kernels, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
@@ -22,7 +22,14 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
         "add_norm": torch.cat(kernels.add_norm(x, random(5, width), weight, 1e-5)),
         "gated_linear": kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16)),
         "log_softmax": kernels.log_softmax(logits),
-        "sample": kernels.sample(logits, [Draw(0, 0, 0, 1, 0), Draw(1, 0, 20, 0.9, 0.6), Draw(0.5, 0.01, 0, 0.8, 0.3)]),
+        "sample": kernels.sample(
+            logits,
+            [
+                SamplingMetadata(0, 0, 0, 1, 0),
+                SamplingMetadata(1, 0, 20, 0.9, 0.6),
+                SamplingMetadata(0.5, 0.01, 0, 0.8, 0.3),
+            ],
+        ),
     }
     kernels.restrict(logits, [1], bytearray(range(125)) * 5)
     results["restrict"] = logits.isfinite()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from tercet_worker.engine.messages import Adapter
+from tercet_worker.config import LoraWeights
 from tercet_worker.kernels.base import Batch, Gate, LowRank, Matrix
 from tercet_worker.layers.parameters import Parameters, Share
 
@@ -52,7 +52,7 @@ class Projection(nn.Module):
         for name, shares in self._parts.items():
             yield name, (sum(share.total for share in shares), self._columns.total)
 
-    def load(self, slot: int, adapter: Adapter) -> None:
+    def load(self, slot: int, adapter: LoraWeights) -> None:
         """Each module takes ranks of its own, so `up` is zero off a diagonal of blocks."""
         assert self._low_rank is not None
         heights = [sum(share.stop - share.start for share in shares) for shares in self._parts.values()]

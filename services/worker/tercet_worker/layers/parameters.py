@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.distributed.group import Shard
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels, Matrix
 from tercet_worker.models.base import WeightSource
 from tercet_worker.quantization.int8 import quantize
@@ -22,14 +22,14 @@ class Share(NamedTuple):
     total: int
 
     @classmethod
-    def of(cls, shard: Shard, count: int, unit: int = 1) -> Self:
+    def of(cls, shard: ParallelGroup, count: int, unit: int = 1) -> Self:
         """Of `count` groups of `unit` features. With fewer groups than ranks, neighbours hold the same one."""
         first = count * shard.rank // shard.size
         last = max(count * (shard.rank + 1) // shard.size, first + 1)
         return cls(first * unit, last * unit, count * unit)
 
 
-def check_heads(shard: Shard, num_heads: int, num_kv_heads: int) -> None:
+def check_heads(shard: ParallelGroup, num_heads: int, num_kv_heads: int) -> None:
     def divides(size: int) -> bool:
         return num_heads % size == 0 and (num_kv_heads % size == 0 or size % num_kv_heads == 0)
 
@@ -47,7 +47,7 @@ class Parameters:
 
     weights: WeightSource
     kernels: Kernels
-    shard: Shard
+    shard: ParallelGroup
     prefix: str
     int8: bool = False
 
@@ -89,7 +89,7 @@ class Parameters:
         return self.matrix(weight, bias if self.shard.rank == 0 else None, columns=slice(share.start, share.stop))
 
     def vocabulary_rows(self, table: Tensor) -> Matrix:
-        """`Shard.join` needs equal parts, so zeros follow the end of the vocabulary."""
+        """`ParallelGroup.join` needs equal parts, so zeros follow the end of the vocabulary."""
         height = -(-len(table) // self.shard.size)
         own = table[self.shard.rank * height :][:height]
         return self.matrix(own if len(own) == height else functional.pad(own, (0, 0, 0, height - len(own))))

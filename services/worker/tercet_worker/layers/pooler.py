@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercet.model.pooling import PoolingSpec
-from tercet_worker.engine.messages import Pooling
+from tercet_worker.config import PoolingParams
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models.base import PoolingModel
 
@@ -52,7 +52,7 @@ class Pooled(PoolingModel):
         self.digest = ""
         """Of the weights in `steps` that are not the checkpoint's own."""
 
-    def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, Pooling]]) -> list[Tensor]:
+    def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
         if not inputs:
             return []
         spec, spans = self.spec, [span for span, _ in inputs]
@@ -104,7 +104,7 @@ class Pooled(PoolingModel):
         return pooled / upload(divisors[mode].astype(np.float32))[:, None]
 
 
-def type_ids(inputs: Sequence[Pooling], row_starts: Sequence[int], num_types: int) -> Tensor:
+def type_ids(inputs: Sequence[PoolingParams], row_starts: Sequence[int], num_types: int) -> Tensor:
     """For each row of a step of whole prompts. A type that the model lacks counts as its last."""
     types = np.zeros(row_starts[-1], np.int64)
     for given, start, stop in zip(inputs, row_starts, row_starts[1:], strict=False):

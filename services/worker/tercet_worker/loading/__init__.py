@@ -1,0 +1,1 @@
+"""From a checkpoint and settings to an engine."""

@@ -7,8 +7,8 @@ import torch
 
 from tercet.runtime import resources
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import CacheShape, Kernels
 from tercet_worker.kernels.reference import ReferenceKernels
@@ -19,13 +19,13 @@ _OLDEST_GPU = 8, 0
 """By compute capability: Ampere. Older cards have too little shared memory for the triton kernels' tiles."""
 
 
-def is_native(options: EngineOptions) -> bool:
+def is_native(options: EngineConfig) -> bool:
     if options.pooling:
         return pooling_registry.is_native(options)
     return registry.is_native(options.config, options.trust_remote_code)
 
 
-def choose(options: EngineOptions, stored: torch.dtype, shard: Shard) -> Kernels:
+def choose(options: EngineConfig, stored: torch.dtype, shard: ParallelGroup) -> Kernels:
     asked: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
     threads = max(1, (options.num_threads or resources.cores()) // shard.size)
     if options.kernels != "cpu" and torch.cuda.is_available():
@@ -44,13 +44,13 @@ def choose(options: EngineOptions, stored: torch.dtype, shard: Shard) -> Kernels
     return _for_cpu(options, asked, stored, threads)
 
 
-def _triton(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _triton(options: EngineConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
     from tercet_worker.kernels.triton.backend import TritonKernels
 
     return TritonKernels(device, dtype, deterministic=options.deterministic)
 
 
-def _for_gpu(options: EngineOptions, device: torch.device, dtype: torch.dtype, shard: Shard) -> Kernels:
+def _for_gpu(options: EngineConfig, device: torch.device, dtype: torch.dtype, shard: ParallelGroup) -> Kernels:
     if options.kernels == "reference" or dtype == torch.float32:
         if options.kernels == "triton" or options.deterministic:
             flag = "--deterministic" if options.deterministic else "--kernels triton"
@@ -75,7 +75,7 @@ def _for_gpu(options: EngineOptions, device: torch.device, dtype: torch.dtype, s
 
 
 def _checked_triton(
-    options: EngineOptions, device: torch.device, dtype: torch.dtype, shard: Shard
+    options: EngineConfig, device: torch.device, dtype: torch.dtype, shard: ParallelGroup
 ) -> tuple[Kernels | None, str | None]:
     """The kernels, or else what is wrong with them."""
     heads, kv_heads, head_size = registry.head_shape(options.config)
@@ -89,7 +89,7 @@ def _checked_triton(
     return (None, f"give wrong results in {wrong}") if wrong else (kernels, None)
 
 
-def _for_cpu(options: EngineOptions, asked: torch.dtype | None, stored: torch.dtype, threads: int) -> Kernels:
+def _for_cpu(options: EngineConfig, asked: torch.dtype | None, stored: torch.dtype, threads: int) -> Kernels:
     if options.kernels != "reference":
         try:
             from tercet_worker.kernels.cpu.backend import CpuKernels

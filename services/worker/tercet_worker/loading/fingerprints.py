@@ -9,7 +9,7 @@ import torch
 
 from tercet import __version__
 from tercet.model import vision
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models.base import Model
 
@@ -23,7 +23,7 @@ _IRRELEVANT = {
 }
 
 
-def of_weights(options: EngineOptions, tensors: str | None, model: Model, *, native: bool) -> str:
+def of_weights(options: EngineConfig, tensors: str | None, model: Model, *, native: bool) -> str:
     """The configuration counts too: the same tensors under another rotary base are another model."""
     runs_own_code = options.trust_remote_code and not native
     code = [path.read_bytes().hex() for path in sorted(options.folder.glob("*.py"))] if runs_own_code else []

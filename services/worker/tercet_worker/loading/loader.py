@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from tercet.model import checkpoint, pooling
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import WHOLE, Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.loading import backends, fingerprints, sizing, speculation
@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
     adaptable: dict[str, tuple[int, int]]  # the shapes of the modules that adapters may add to
 
 
-def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
+def load(options: EngineConfig, shard: ParallelGroup = SINGLE_RANK) -> Loaded:
     config, started, native = options.config, time.monotonic(), backends.is_native(options)
     for flag, given in (
         ("--deterministic", options.deterministic),
@@ -93,7 +93,7 @@ def load(options: EngineOptions, shard: Shard = WHOLE) -> Loaded:
     return Loaded(engine, weights_fingerprint, numerics_fingerprint, adaptable)
 
 
-def _make_adapter_slots(options: EngineOptions, model: Model) -> dict[str, tuple[int, int]]:
+def _make_adapter_slots(options: EngineConfig, model: Model) -> dict[str, tuple[int, int]]:
     if not options.enable_lora:
         return {}
     if isinstance(model, CausalModel) and (
@@ -104,7 +104,7 @@ def _make_adapter_slots(options: EngineOptions, model: Model) -> dict[str, tuple
 
 
 def _build(
-    options: EngineOptions, source: Weights | DummyWeights, kernels: Kernels, context_len: int, shard: Shard
+    options: EngineConfig, source: Weights | DummyWeights, kernels: Kernels, context_len: int, shard: ParallelGroup
 ) -> CausalModel | PoolingModel:
     hidden = True if shard.rank or isinstance(source, DummyWeights) else None  # None shows it on a terminal
     with tqdm(

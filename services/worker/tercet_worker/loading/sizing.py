@@ -8,8 +8,8 @@ import torch
 
 from tercet.runtime import resources
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.models.base import CausalModel, PoolingModel
@@ -22,7 +22,7 @@ _GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
 _TOO_BIG = "raise --gpu-memory-utilization or --tensor-parallel-size, or choose a smaller model"
 
 
-def allowed_bytes(options: EngineOptions, device: torch.device, shard: Shard) -> int:
+def allowed_bytes(options: EngineConfig, device: torch.device, shard: ParallelGroup) -> int:
     """Of this rank's device."""
     total = resources.memory_bytes() // shard.size if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
     return int(options.gpu_memory_utilization * total)
@@ -33,11 +33,11 @@ def too_big(weight_bytes: int) -> StartupError:
 
 
 def scheduler_config(
-    options: EngineOptions,
+    options: EngineConfig,
     model: CausalModel | PoolingModel,
     context_len: int,
     weight_bytes: int,
-    shard: Shard,
+    shard: ParallelGroup,
     draft: CausalModel | None = None,
 ) -> SchedulerConfig:
     device, block_size = model.kernels.device, options.block_size
@@ -94,11 +94,11 @@ def scheduler_config(
 
 
 def _spare_after_a_step(
-    options: EngineOptions,
+    options: EngineConfig,
     model: CausalModel | PoolingModel,
     draft: CausalModel | None,
     config: SchedulerConfig,
-    shard: Shard,
+    shard: ParallelGroup,
 ) -> int:
     """Run the largest steps on a cache just large enough for them, and see how much memory they took."""
     device, length = model.kernels.device, min(config.context_len, config.max_num_batched_tokens)

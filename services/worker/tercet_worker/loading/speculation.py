@@ -6,15 +6,15 @@ from typing import NamedTuple, cast
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import WHOLE
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.engine import trial
 from tercet_worker.engine.runner import Runner
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, AttentionCost, Costs
-from tercet_worker.engine.speculation.draft import Draft
-from tercet_worker.engine.speculation.guesser import Guesser
-from tercet_worker.engine.speculation.lookup import Lookup
+from tercet_worker.engine.speculation.draft_model import DraftModelProposer
+from tercet_worker.engine.speculation.ngram import NgramProposer
+from tercet_worker.engine.speculation.proposer import Proposer
 from tercet_worker.engine.speculation.speculator import Speculator
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.loading import backends
@@ -31,7 +31,7 @@ class DraftModel(NamedTuple):
     config: Config
 
 
-def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> DraftModel | None:
+def load_draft(options: EngineConfig, kernels: Kernels, context_len: int) -> DraftModel | None:
     if options.pooling and options.speculation and options.speculation.method != "none":
         raise StartupError("A pooling model generates nothing to speculate on; drop --speculative-config.")
     if options.draft_folder is None:
@@ -47,14 +47,14 @@ def load_draft(options: EngineOptions, kernels: Kernels, context_len: int) -> Dr
     dummy = options.load_format == "dummy"
     source = DummyWeights(kernels.device, kernels.dtype) if dummy else Weights(options.draft_folder, config)
     own = replace(options, folder=options.draft_folder, config=config)
-    model = registry.build(own, cast(Weights, source), kernels, context_len, WHOLE)
+    model = registry.build(own, cast(Weights, source), kernels, context_len, SINGLE_RANK)
     if isinstance(source, Weights):
         source.finish()
     return DraftModel(model, source.num_values, config)
 
 
 def speculator(
-    options: EngineOptions,
+    options: EngineConfig,
     model: Model,
     config: SchedulerConfig,
     draft: DraftModel | None,
@@ -65,7 +65,7 @@ def speculator(
     """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
     by_default = model.kernels.name == "cpu" and not options.pooling and backends.is_native(options)
     asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
-    guesser: Guesser
+    guesser: Proposer
     if asked.method == "none":
         return None
     costs = GPU_COSTS if queued else CPU_INT8_COSTS if options.quantization else CPU_COSTS
@@ -75,9 +75,9 @@ def speculator(
         if queued:
             trial.run(runner, draft.model, config)
         attention = _attention_cost(draft.model, draft.config, costs, num_values)
-        guesser = Draft(runner, config, draft.num_values / num_values, attention)
+        guesser = DraftModelProposer(runner, config, draft.num_values / num_values, attention)
     else:
-        guesser = Lookup(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
+        guesser = NgramProposer(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
     attention = _attention_cost(model, options.config, costs, num_values)
     return Speculator(guesser, asked.num_speculative_tokens, costs, attention)
 

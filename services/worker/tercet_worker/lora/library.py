@@ -10,7 +10,7 @@ from tercet.model import adapter_files
 from tercet.runtime.errors import AdapterRefused, NotFound, RequestError, StartupError, Unsupported, quoted
 from tercet.runtime.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker.engine.messages import Adapter
+from tercet_worker.config import LoraWeights
 from tercet_worker.executor import ipc
 from tercet_worker.lora import peft_format, sources
 from tercet_worker.lora.base_weights import BaseWeights
@@ -139,7 +139,7 @@ class Library:
                         self._failed[entry.digest] = now
             self._publish({name: entry for name, entry in wanted.items() if entry.digest in self._held}, now)
 
-    def _read_copy(self, entry: Entry) -> Adapter:
+    def _read_copy(self, entry: Entry) -> LoraWeights:
         assert self._manifest is not None
         adapter = peft_format.read(
             sources.from_folder(self._manifest.folder_of(entry), self._room.max_bytes), self._room
@@ -148,7 +148,7 @@ class Library:
             raise BadAdapter("its copy has been altered")
         return adapter
 
-    def _hold(self, adapter: Adapter) -> None:
+    def _hold(self, adapter: LoraWeights) -> None:
         self._send(ipc.Orders(adapters=[(adapter.digest, adapter)]))
         self._held[adapter.digest] = time.monotonic()
 

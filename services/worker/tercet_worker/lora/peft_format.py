@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tercet.model.adapter_files import WEIGHTS
 from tercet.runtime.errors import quoted
-from tercet_worker.engine.messages import Adapter
+from tercet_worker.config import LoraWeights
 from tercet_worker.lora import peft_config
 from tercet_worker.lora.base_weights import FORMATS, BaseWeights, widened
 from tercet_worker.lora.errors import BadAdapter
@@ -50,7 +50,7 @@ class Room(NamedTuple):
         return MAX_CONFIG_BYTES + 4 * (own + self.base.extra_values(self.max_rank))
 
 
-def read(files: Files, room: Room) -> Adapter:
+def read(files: Files, room: Room) -> LoraWeights:
     config = peft_config.read(files.config)
     pairs, copies = _read_tensors(files.weights, room.base)
     _check_saved_modules(config, copies, room.base)
@@ -71,7 +71,9 @@ def read(files: Files, room: Room) -> Adapter:
         _check_none_is_left_random(config, paths, room)
     if untargeted:
         _log.warning("Ignoring, as PEFT does, LoRA weights that target_modules leaves out, such as %s", untargeted[0])
-    return Adapter(files.digest, {name: _scaled(name, path, pairs[path], config, room) for name, path in paths.items()})
+    return LoraWeights(
+        files.digest, {name: _scaled(name, path, pairs[path], config, room) for name, path in paths.items()}
+    )
 
 
 def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], set[str]]:

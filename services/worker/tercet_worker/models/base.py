@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from tercet_worker.engine.messages import Adapter, Pooling
+from tercet_worker.config import LoraWeights, PoolingParams
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 
 
@@ -67,7 +67,7 @@ class CausalModel(Model):
         """Before any `forward`. Returns the shape of each module that an adapter may add to; none if it takes none."""
         return {}
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+    def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
         raise NotImplementedError
 
 
@@ -76,10 +76,10 @@ class PoolingModel(Model):
     """A prompt must be computed in one step, with none of it from the prefix cache: attention looks ahead, or the
     pooler reads more than the last token."""
 
-    def prepare(self, batch: Batch, inputs: Sequence[Pooling]) -> Batch:
+    def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         """What `forward` is given. Unlike `forward`, this is never recorded. `inputs` has one for each sequence."""
         return batch
 
     @abstractmethod
-    def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, Pooling]]) -> list[Tensor]:
+    def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
         """float32 `[size]` or `[tokens, size]` for each input that ends in this step, given its rows of `hidden`."""

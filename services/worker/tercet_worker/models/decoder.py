@@ -8,8 +8,8 @@ is added to the stream comes out of a norm, whose weights take the division.
 import torch
 from torch import Tensor, nn
 
-from tercet_worker.distributed.group import Shard
-from tercet_worker.engine.messages import Adapter
+from tercet_worker.config import LoraWeights
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Batch, CacheShape, HeadNorms, Kernels, LayerCache
 from tercet_worker.layers.linear import Projection
 from tercet_worker.layers.parameters import Parameters, Share, check_heads
@@ -87,7 +87,7 @@ class Decoder(CausalModel):
         weights: WeightSource,
         kernels: Kernels,
         context_len: int,
-        shard: Shard,
+        shard: ParallelGroup,
         *,
         head: bool = True,
         int8: bool = False,
@@ -134,7 +134,7 @@ class Decoder(CausalModel):
     def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
         return dict(shape for projection in self._projections() for shape in projection.make_slots(count, rank))
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+    def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
         for projection in self._projections():
             projection.load(slot, adapter)
 

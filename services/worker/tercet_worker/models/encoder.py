@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tercet.model.pooling import PoolingSpec, first_position
-from tercet_worker.distributed.group import WHOLE
-from tercet_worker.engine.messages import Pooling
+from tercet_worker.config import PoolingParams
+from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache, LayerNorm, Matrix
 from tercet_worker.layers.parameters import Parameters
 from tercet_worker.layers.pooler import Pooled, projection, type_ids
@@ -23,7 +23,7 @@ from tercet_worker.models.weights import discard_outside, names_in
 class _Reader:
     def __init__(self, weights: WeightSource, kernels: Kernels, config: Config, int8: bool) -> None:
         self.weights, self.kernels, self.config = weights, kernels, config
-        self.pack = Parameters(weights, kernels, WHOLE, "", int8).matrix
+        self.pack = Parameters(weights, kernels, SINGLE_RANK, "", int8).matrix
         self._names = set(names_in(weights))
 
     def affine(self, module: str, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -105,7 +105,7 @@ class Encoder(Pooled):
     def cache_shape(self, block_size: int) -> CacheShape:
         return CacheShape(1, self.num_heads, self.hidden_size // self.num_heads, block_size)
 
-    def prepare(self, batch: Batch, inputs: Sequence[Pooling]) -> Batch:
+    def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         x = self.words.index_select(0, batch.token_ids).float()
         if self.types is not None:
             if self.num_types > 1 and any(given.type_ids for given in inputs):

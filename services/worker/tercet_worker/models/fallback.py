@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.models.base import CausalModel
 from tercet_worker.models.fallback_loading import (
@@ -102,7 +102,7 @@ class _Layer(NamedTuple):
 class TransformersModel(CausalModel):
     recordable = graphable = False
 
-    def __init__(self, options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int) -> None:
+    def __init__(self, options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int) -> None:
         super().__init__()
         self.kernels = kernels
         with explained("read the model's configuration"):

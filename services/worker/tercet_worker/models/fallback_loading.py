@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tercet.model import model_config
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
+from tercet_worker.config import EngineConfig
 from tercet_worker.models.families import FAMILIES
 from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
 
@@ -61,7 +61,7 @@ def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def find_architecture(options: EngineOptions, auto_class: str = _CAUSAL) -> tuple[Any, Any]:
+def find_architecture(options: EngineConfig, auto_class: str = _CAUSAL) -> tuple[Any, Any]:
     """transformers' model class and configuration."""
     settings = _without_quantization(options.config.get(model_config.AS_SAVED) or options.config)
     name, remote = settings.get("model_type"), settings.get("auto_map") or {}

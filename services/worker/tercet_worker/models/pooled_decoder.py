@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tercet.model.pooling import PoolingSpec
 from tercet.runtime.errors import StartupError
-from tercet_worker.distributed.group import Shard
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.layers.pooler import Pooled, Step, projection
 from tercet_worker.models import layout
@@ -52,7 +52,7 @@ class PooledDecoder(Pooled):
         weights: WeightSource,
         kernels: Kernels,
         context_len: int,
-        shard: Shard,
+        shard: ParallelGroup,
         *,
         int8: bool = False,
     ) -> None:

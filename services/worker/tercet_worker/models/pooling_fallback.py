@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tercet.model.pooling import PoolingSpec
-from tercet_worker.config import EngineOptions
-from tercet_worker.engine.messages import Pooling
+from tercet_worker.config import EngineConfig, PoolingParams
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.layers import rotary
 from tercet_worker.layers.pooler import Pooled, type_ids
@@ -49,7 +48,7 @@ class TransformersPooled(Pooled):
 
     recordable = False
 
-    def __init__(self, options: EngineOptions, spec: PoolingSpec, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, options: EngineConfig, spec: PoolingSpec, weights: Weights, kernels: Kernels) -> None:
         super().__init__(spec, kernels)
         auto_class = _auto_class(spec, options.config.get("model_type"))
         self._has_head = auto_class.endswith("Classification")
@@ -81,7 +80,7 @@ class TransformersPooled(Pooled):
         """Never used, but the scheduler counts in blocks."""
         return CacheShape(1, 1, 16, block_size)
 
-    def prepare(self, batch: Batch, inputs: Sequence[Pooling]) -> Batch:
+    def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         self._types = None
         if self._num_types > 1 and any(given.type_ids for given in inputs):
             self._types = self.kernels.upload(type_ids(inputs, batch.row_starts.tolist(), self._num_types))

@@ -4,8 +4,8 @@ import hashlib
 
 from tercet.model.sentence_modules import Dense
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.layers.pooler import ACTIVATIONS, Pooled, Step, projection
 from tercet_worker.models import registry
@@ -18,12 +18,12 @@ from tercet_worker.models.pooled_decoder import PooledDecoder
 from tercet_worker.models.weights import Weights
 
 
-def _has_own_code(options: EngineOptions) -> bool:
+def _has_own_code(options: EngineConfig) -> bool:
     """Such a model often keeps the type of the one that it changes."""
     return options.trust_remote_code and "AutoModel" in (options.config.get("auto_map") or {})
 
 
-def is_native(options: EngineOptions) -> bool:
+def is_native(options: EngineConfig) -> bool:
     assert options.pooling
     config = options.config
     if _has_own_code(options):
@@ -35,7 +35,9 @@ def is_native(options: EngineOptions) -> bool:
     return family.complete(config)["hidden_act"] in ENCODER_ACTIVATIONS and options.pooling.head != "vocabulary"
 
 
-def build(options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int, shard: Shard) -> PoolingModel:
+def build(
+    options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup
+) -> PoolingModel:
     """As `registry.build`."""
     assert options.pooling
     model, digest = _body(options, weights, kernels, context_len, shard), hashlib.sha256()
@@ -52,7 +54,7 @@ def build(options: EngineOptions, weights: Weights, kernels: Kernels, context_le
     return model
 
 
-def _body(options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int, shard: Shard) -> Pooled:
+def _body(options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup) -> Pooled:
     config, spec, native = options.config, options.pooling, is_native(options)
     assert spec
     kind, int8 = config.get("model_type", ""), options.quantization == "int8"

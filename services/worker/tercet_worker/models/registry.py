@@ -2,8 +2,8 @@
 
 from tercet.model import model_config, vision
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineOptions
-from tercet_worker.distributed.group import Shard
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.layers.rotary import SCALINGS, read_rope
 from tercet_worker.models import layout
@@ -38,7 +38,9 @@ def is_native(config: Config, trust_remote_code: bool = False) -> bool:
     )
 
 
-def build(options: EngineOptions, weights: Weights, kernels: Kernels, context_len: int, shard: Shard) -> CausalModel:
+def build(
+    options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup
+) -> CausalModel:
     """For a native model, any `WeightSource` will do. A size that config.json lacks is a KeyError."""
     config = options.config
     if is_native(config, options.trust_remote_code):

@@ -1,0 +1,1 @@
+"""Quantized weights, and the formats that they have on disk."""

@@ -1,0 +1,1 @@
+"""The gRPC service, and translation from the protos."""

@@ -4,21 +4,21 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from tercet_worker.engine.messages import Load, Update
+from tercet_worker.engine.messages import EngineStats, RequestOutput
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
 
 
 class Dispatch:
     def __init__(self, engine: EngineClient) -> None:
-        self.load, self.last_step = Load(), time.monotonic()
+        self.load, self.last_step = EngineStats(), time.monotonic()
         self._engine, self._ids = engine, itertools.count()
-        self._listeners: dict[int, Callable[[Update], None]] = {}
+        self._listeners: dict[int, Callable[[RequestOutput], None]] = {}
         self.cached_blocks: set[int] = set()
         self.on_cache_change: Callable[[ipc.Step], None] = lambda _: None
         engine.on_step = self._on_step
 
-    def register(self, listener: Callable[[Update], None]) -> int:
+    def register(self, listener: Callable[[RequestOutput], None]) -> int:
         """The id for a request, which must then be started or aborted."""
         self._listeners[request_id := next(self._ids)] = listener
         return request_id

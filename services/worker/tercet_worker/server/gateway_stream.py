@@ -9,7 +9,7 @@ from opentelemetry.trace import Span, SpanKind
 
 from tercet.runtime import tracing
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker.engine.messages import Finish, Update
+from tercet_worker.engine.messages import FinishReason, RequestOutput
 from tercet_worker.server import staging, translate
 
 _LOGPROBS_PER_MESSAGE = 1 << 20
@@ -64,7 +64,7 @@ class GatewayStream:
         if span.is_recording():
             self._spans[sequence.id] = span
 
-    def post(self, sequence_id: int, update: Update) -> None:
+    def post(self, sequence_id: int, update: RequestOutput) -> None:
         count = translate.add_update(self.next_message(), update, sequence_id)
         self._logprobs += count
         if span := self._spans.get(sequence_id):
@@ -79,7 +79,7 @@ class GatewayStream:
         return self.request_ids.pop(sequence_id, None)
 
 
-def _note(span: Span, update: Update) -> None:
+def _note(span: Span, update: RequestOutput) -> None:
     if update.queued_s:
         span.add_event("prefilled")
         span.set_attribute("gen_ai.latency.time_in_queue", update.queued_s)
@@ -88,5 +88,5 @@ def _note(span: Span, update: Update) -> None:
         span.add_event("preempted")
     if update.finish:
         span.set_attribute("tercet.finish_reason", update.finish.value)
-    if update.finish in (Finish.ERROR, Finish.IMPASSE):
+    if update.finish in (FinishReason.ERROR, FinishReason.IMPASSE):
         tracing.mark_failed(span, update.finish.value)

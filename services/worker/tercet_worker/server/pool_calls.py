@@ -6,7 +6,7 @@ from functools import partial
 
 from tercet.runtime.errors import RequestError
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker.engine.messages import Update
+from tercet_worker.engine.messages import RequestOutput
 from tercet_worker.executor import ipc
 from tercet_worker.server import translate
 from tercet_worker.server.dispatch import Dispatch
@@ -24,11 +24,11 @@ class PoolCalls:
         self._calls: Counter[str] = Counter()  # by tenant
 
     async def run(self, call: pb.PoolRequest) -> pb.PoolResponse:
-        outputs, finished = [b""] * len(call.inputs), asyncio.Queue[tuple[int, Update]]()
+        outputs, finished = [b""] * len(call.inputs), asyncio.Queue[tuple[int, RequestOutput]]()
         live: dict[int, int] = {}  # the engine's ids, by the inputs' places
         tenant, started, tokens, queued_s = call.share.tenant, 0, 0, 0.0
 
-        def receive(index: int, update: Update) -> None:
+        def receive(index: int, update: RequestOutput) -> None:
             finished.put_nowait((index, update))
 
         self.num_held += len(outputs)

@@ -18,7 +18,7 @@ from tercet.runtime.lifecycle import first_of
 from tercet.runtime.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerServicer
-from tercet_worker.engine.messages import Finish, Update
+from tercet_worker.engine.messages import FinishReason, RequestOutput
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.lora.library import Library
@@ -178,7 +178,9 @@ class WorkerService(WorkerServicer):
                     _log.error("A gateway used one sequence id twice; closing its stream")
                     return
                 if sequence.adapter and sequence.adapter not in self._adapters:
-                    stream.post(sequence.id, Update(0, finish=Finish.ERROR, error="its adapter was unloaded"))
+                    stream.post(
+                        sequence.id, RequestOutput(0, finish=FinishReason.ERROR, error="its adapter was unloaded")
+                    )
                     continue
                 stream.begin(sequence, request_id := self._dispatch.register(partial(stream.post, sequence.id)))
                 staged = stream.staged.get(sequence.staged_id) if sequence.HasField("staged_id") else None

@@ -3,21 +3,22 @@
 from array import array
 
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker.engine.messages import Embeds, Finish, Images, Pooling, Request, Sampling, Update
+from tercet_worker.config import PoolingParams
+from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, RequestOutput, SamplingParams
 from tercet_worker.executor.ipc import Budget, GuideSpec
 
 _FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
-    Finish.STOP: pb.FINISH_REASON_STOP,
-    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
-    Finish.ERROR: pb.FINISH_REASON_ERROR,
-    Finish.IMPASSE: pb.FINISH_REASON_IMPASSE,
+    FinishReason.STOP: pb.FINISH_REASON_STOP,
+    FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
+    FinishReason.ERROR: pb.FINISH_REASON_ERROR,
+    FinishReason.IMPASSE: pb.FINISH_REASON_IMPASSE,
 }
 
 
 def to_request(sequence: pb.Sequence, request_id: int, staged: Embeds | Images | None) -> Request:
     given = sequence.sampling
-    sampling = Sampling(
+    sampling = SamplingParams(
         max_tokens=given.max_tokens,
         min_tokens=given.min_tokens,
         temperature=given.temperature,
@@ -64,10 +65,10 @@ def to_pooling_request(call: pb.PoolRequest, given: pb.PoolInput, request_id: in
     return Request(
         id=request_id,
         prompt_token_ids=array("q", given.token_ids),
-        sampling=Sampling(max_tokens=0),
+        sampling=SamplingParams(max_tokens=0),
         priority=call.priority,
         cache_scope=call.cache_scope,
-        pooling=Pooling(
+        pooling=PoolingParams(
             call.dimensions,
             call.use_activation if call.HasField("use_activation") else None,
             given.type_ids,
@@ -86,7 +87,7 @@ def to_guide(sequence: pb.Sequence) -> GuideSpec | None:
     return GuideSpec(guide.grammar, guide.eos_token_ids[:], budget if budget.closing_token_ids else None)
 
 
-def add_update(response: pb.GenerateResponse, update: Update, sequence_id: int) -> int:
+def add_update(response: pb.GenerateResponse, update: RequestOutput, sequence_id: int) -> int:
     """Returns the number of logprobs added, which is what makes a message large."""
     added = response.updates.add(id=sequence_id, token_ids=update.token_ids)
     if update.cached_tokens or update.finish or update.queued_s or update.preemptions:

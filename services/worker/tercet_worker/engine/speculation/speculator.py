@@ -7,15 +7,15 @@ alone and never on a clock, so every rank makes the same ones.
 import math
 
 from tercet_worker.engine.scheduler import Scheduler
-from tercet_worker.engine.sequence import Chunk, Sequence, Supposed
+from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost, Costs
-from tercet_worker.engine.speculation.guesser import Guesser
+from tercet_worker.engine.speculation.proposer import Proposer
 
 _CAUTION = 1.25
 
 
 class Speculator:
-    def __init__(self, guesser: Guesser, most: int, costs: Costs, attention: AttentionCost) -> None:
+    def __init__(self, guesser: Proposer, most: int, costs: Costs, attention: AttentionCost) -> None:
         self._guesser, self._most, self._costs, self._attention = guesser, most, costs, attention
 
     def is_promising(self, running: list[Sequence]) -> bool:
@@ -42,7 +42,7 @@ class Speculator:
             if count and (count := scheduler.make_room(sequence, count)):
                 wanted[sequence], room = count, room - count
         return [
-            Chunk(Supposed(sequence, guesses[: number + 1]), place, place + 1, samples=True)
+            Chunk(DraftSequence(sequence, guesses[: number + 1]), place, place + 1, samples=True)
             for sequence, guesses in zip(wanted, self._guesser.guess(wanted) if wanted else (), strict=True)
             for number, place in enumerate(range(len(sequence.token_ids), len(sequence.token_ids) + len(guesses)))
         ]

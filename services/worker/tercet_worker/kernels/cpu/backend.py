@@ -11,7 +11,6 @@ from tercet_worker.kernels.base import (
     Activation,
     Batch,
     CacheShape,
-    Draw,
     Forward,
     Gate,
     HeadNorms,
@@ -20,6 +19,7 @@ from tercet_worker.kernels.base import (
     LayerNorm,
     LowRank,
     Matrix,
+    SamplingMetadata,
 )
 from tercet_worker.kernels.cpu import attention, instruction, linear, sampling, target
 from tercet_worker.kernels.cpu.instruction import Instruction
@@ -224,7 +224,7 @@ class CpuKernels(Kernels):
         operands = (_checked(logits).data_ptr(), logits.stride(0), logits.shape[1], masks.ctypes.data, masks.shape[1])
         self._team.run(Program([Instruction(instruction.RESTRICT, *operands, weight=numbers.ctypes.data)]), len(rows))
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
         rows, width = logits.shape
         if len(draws) != rows:
             raise ValueError(f"{len(draws)} draws for {rows} rows")

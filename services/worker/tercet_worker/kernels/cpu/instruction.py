@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import from_dtype
 
-from tercet_worker.kernels.base import Draw
+from tercet_worker.kernels.base import SamplingMetadata
 from tercet_worker.kernels.cpu.native import record_reader
 
 EMBED, NORM, LINEAR, GATED_LINEAR, SLOT_LINEAR, ROTATE, ATTEND, LOG_SOFTMAX, RESTRICT, SAMPLE = range(10)
@@ -48,7 +48,7 @@ class Instruction(NamedTuple):
 
 
 INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
-DRAW = np.dtype(list(Draw.__annotations__.items()))
+DRAW = np.dtype(list(SamplingMetadata.__annotations__.items()))
 BATCH_ARRAYS = (
     *("token_ids", "positions", "slots", "row_starts", "block_starts", "block_ids"),
     *("embeds", "adapter_slots", "rotary_rows"),  # these may be null

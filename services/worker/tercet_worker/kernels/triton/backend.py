@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, Draw, Gate, HeadNorms, LayerCache, Matrix
+from tercet_worker.kernels.base import Batch, Gate, HeadNorms, LayerCache, Matrix, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
@@ -215,7 +215,7 @@ class TritonKernels(ReferenceKernels):
         grid = (len(rows), triton.cdiv(logits.shape[1], 2048))
         self.launch(rowwise.restrict, grid, logits, numbers, masks, WIDTH=logits.shape[1], BLOCK=2048)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
         rows, width = logits.shape
         block = min(_power_of_two(width), _VOCABULARY_BLOCK)
         room = triton.cdiv(width, block) * block

@@ -10,7 +10,7 @@ import triton.language as tl
 from tercet_worker.kernels import base
 
 _NO_TOKEN = tl.constexpr(base.NO_TOKEN)
-_DRAW_SIZE = tl.constexpr(len(base.Draw._fields))
+_DRAW_SIZE = tl.constexpr(len(base.SamplingMetadata._fields))
 _LEAST = tl.constexpr(2.0**-126)
 _LEAST_BITS, _ONE_BITS = tl.constexpr(0x00800000), tl.constexpr(0x3F800000)
 

@@ -4,7 +4,7 @@ from collections import abc
 from itertools import takewhile
 
 from tercet_worker.engine.sequence import Sequence
-from tercet_worker.engine.speculation.guesser import Guesser, Track
+from tercet_worker.engine.speculation.proposer import Proposer, Track
 
 _NOT_A_TOKEN = chr(0x10FFFF)  # a row of an image or of embeddings
 
@@ -14,7 +14,7 @@ class _LookupTrack(Track):
     source = 0  # where the guesses were copied from
 
 
-class Lookup(Guesser):
+class NgramProposer(Proposer):
     """It costs almost nothing, so it guesses even when no step will check, and learns when that would pay."""
 
     def __init__(self, shortest: int, longest: int, most: int) -> None:

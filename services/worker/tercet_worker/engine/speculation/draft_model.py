@@ -10,9 +10,9 @@ from dataclasses import replace
 from tercet_worker.engine.messages import Request
 from tercet_worker.engine.runner import Runner
 from tercet_worker.engine.scheduler import SchedulerConfig
-from tercet_worker.engine.sequence import Chunk, Sequence, Supposed
+from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
-from tercet_worker.engine.speculation.guesser import Guesser, Track
+from tercet_worker.engine.speculation.proposer import Proposer, Track
 
 _BENEFIT_OF_THE_DOUBT, _FIRST_RETRY_TOKENS = 6, 16
 
@@ -26,7 +26,7 @@ class _DraftTrack(Track):
         self.retry_after = _FIRST_RETRY_TOKENS
 
 
-class Draft(Guesser):
+class DraftModelProposer(Proposer):
     def __init__(self, runner: Runner, config: SchedulerConfig, cost: float, attention: AttentionCost) -> None:
         self._runner, self._config, self.cost, self.attention = runner, config, cost, attention
         self._content: dict[int, bytes] = {}  # the hashes of the full blocks that this model has computed too
@@ -44,13 +44,13 @@ class Draft(Guesser):
         return track.chance
 
     def guess(self, wanted: dict[Sequence, int]) -> list[abc.Sequence[int]]:
-        supposed = {sequence: Supposed(sequence, (), sequence.track.request) for sequence in wanted}
+        supposed = {sequence: DraftSequence(sequence, (), sequence.track.request) for sequence in wanted}
         chunks = self._catch_up(supposed.values())
         while chunks:
             chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
             results, going = self._runner.finish(chunks, self._runner.forward(chunks)).results(), []
             for (ahead, start, end, _), result in zip(chunks, results, strict=True):
-                assert isinstance(ahead, Supposed)
+                assert isinstance(ahead, DraftSequence)
                 self._note(real := ahead.real, start, end)
                 if result.token_id is not None:
                     ahead.token_ids.append(result.token_id)
@@ -62,7 +62,7 @@ class Draft(Guesser):
             sequence.track.guesses = ahead.token_ids[place:]
         return [sequence.track.guesses for sequence in wanted]
 
-    def _catch_up(self, supposed: abc.Iterable[Supposed]) -> list[Chunk]:
+    def _catch_up(self, supposed: abc.Iterable[DraftSequence]) -> list[Chunk]:
         """A step's worth of what it has not read yet. A sequence that is left behind gets no guess this time."""
         chunks, budget, size = [], self._config.max_num_batched_tokens, self._config.block_size
         for ahead in supposed:

@@ -32,7 +32,7 @@ class Track:
         return right
 
 
-class Guesser(ABC):
+class Proposer(ABC):
     cost: float = 0.0
     """Of making one guess, in steps of the model."""
     attention = AttentionCost()
