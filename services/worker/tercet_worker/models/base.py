@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tercet_worker.config import LoraWeights, PoolingParams
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec
 
 
 class WeightSource(Protocol):
@@ -33,6 +34,11 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def cache_shape(self, block_size: int) -> CacheShape: ...
+
+    def cache_specs(self) -> list[KVCacheSpec]:
+        """One for each layer."""
+        shape = self.cache_shape(1)
+        return [FullAttentionSpec(shape.num_kv_heads, shape.head_size)] * shape.num_layers
 
     @abstractmethod
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
