@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tercet_worker.kernels.base import CacheShape, HeadNorms, SamplingMetadata
+from tercet_worker.kernels.base import CacheShape, QKNorm, SamplingMetadata
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tests.support.batches import make_batch
 
@@ -62,24 +62,24 @@ def launch_everything(kernels, shapes):
     kernels._processors = 132
     for heads, kv_heads, size, has_sinks, has_norms in shapes:
         [cache] = kernels.new_cache(CacheShape(1, kv_heads, size, 32), 2)
-        norms = HeadNorms(torch.ones(size), torch.ones(size), 1e-6) if has_norms else None
+        norms = QKNorm(torch.ones(size), torch.ones(size), 1e-6) if has_norms else None
         for spans in ([([0], 0, 1), ([1], 0, 9)], [([0], 0, 1)] * 256):  # split decode and prefill; unsplit decode
             batch = make_batch(spans, 32)
             qkv = torch.zeros(len(batch.slots), (heads + 2 * kv_heads) * size, dtype=kernels.dtype)
-            queries = kernels.rotate_and_cache(qkv, torch.zeros(9, size), cache, batch, norms)
+            queries = kernels.rope_and_cache(qkv, torch.zeros(9, size), cache, batch, norms)
             kernels.attention(queries, cache, batch, 0.1, sinks=torch.zeros(heads) if has_sinks else None)
         if size == 96:
             kernels.attention(queries, cache, batch._replace(num_decodes=0), 0.1, causal=False)
     x, logits = torch.zeros(2, 4096, dtype=kernels.dtype), torch.zeros(2, 128256)
-    kernels.norm(x, torch.ones(4096), 1e-5)
-    kernels.add_norm(x, x, torch.ones(4096), 1e-5)
+    kernels.rms_norm(x, torch.ones(4096), 1e-5)
+    kernels.add_rms_norm(x, x, torch.ones(4096), 1e-5)
     for activation in ("silu", "gelu_tanh"):
         kernels.gated_linear(x, kernels.gated_matrix(torch.zeros(2048, 4096)), activation)
     int8 = kernels.matrix(torch.zeros(1024, 4096, dtype=torch.int8), torch.zeros(1024), torch.ones(1024))
     for rows in (x, x.repeat(32, 1)):
         kernels.linear(rows, int8)
     kernels.log_softmax(logits)
-    kernels.restrict(logits, [0], bytearray(128256 // 8))
+    kernels.apply_token_bitmask(logits, [0], bytearray(128256 // 8))
     kernels.sample(logits, [SamplingMetadata(1, 0, 0, 1, 0)] * 2)
 
 

@@ -8,7 +8,17 @@ import pytest
 
 # The most for one block. An A100 runs the same tiles as an A10 or an L4, which have the least.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-KERNELS = {"norm", "gate", "rotate_and_cache", "attend", "merge", "linear", "log_softmax", "restrict", "sample"}
+KERNELS = {
+    "norm",
+    "gate",
+    "rope_and_cache",
+    "attend",
+    "merge",
+    "linear",
+    "log_softmax",
+    "apply_token_bitmask",
+    "sample",
+}
 
 
 @pytest.mark.timeout(900)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation
-from tercet_worker.config import LoraWeights
+from tercet_worker.config import LoraSlots
 from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.loading import sizing
@@ -51,7 +51,7 @@ def workloads():
         [Request(n, rows[n], SAMPLED, images=Images(tiles, ROWS_PER_TILE)) for n in range(8)],
         crowd(replace(SAMPLED, logprobs=20, prompt_logprobs=20)),
         crowd(replace(SAMPLED, logprobs=1, logprob_token_ids=[4, 5], allowed_token_ids=range(VOCAB_SIZE))),
-        crowd(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=LoraWeights("adapter", {})),
+        crowd(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=LoraSlots("adapter", {})),
         crowd(prompt=range(-1, -257, -1), embeds=embeds),
         [Request(0, [5, 6], replace(SAMPLED, max_tokens=20))],
     ]

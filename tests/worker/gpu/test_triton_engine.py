@@ -151,8 +151,8 @@ class Misscaled(ReferenceKernels):
 
 
 class ByPosition(ReferenceKernels):
-    def rotate_and_cache(self, qkv, rotary, cache, batch, norms=None):
-        return super().rotate_and_cache(qkv, rotary, cache, batch._replace(rotary_rows=None), norms)
+    def rope_and_cache(self, qkv, rotary, cache, batch, norms=None):
+        return super().rope_and_cache(qkv, rotary, cache, batch._replace(rotary_rows=None), norms)
 
 
 class AlwaysCausal(ReferenceKernels):
@@ -161,8 +161,8 @@ class AlwaysCausal(ReferenceKernels):
 
 
 class OneSlot(ReferenceKernels):
-    def load_low_rank(self, low_rank, slot, down, up):
-        super().load_low_rank(low_rank, 0, down, up)
+    def load_lora(self, low_rank, slot, down, up):
+        super().load_lora(low_rank, 0, down, up)
 
 
 class Broken(TritonKernels):
@@ -178,7 +178,7 @@ def test_the_check_at_start_up_tells_right_from_wrong():
 
 @pytest.mark.parametrize(
     ("faulty", "operation"),
-    [(ByPosition, "rotation by given rows"), (AlwaysCausal, "attention that looks ahead"), (OneSlot, "adapted_linear")],
+    [(ByPosition, "rotation by given rows"), (AlwaysCausal, "attention that looks ahead"), (OneSlot, "lora_linear")],
 )
 def test_the_check_covers_what_only_some_requests_use(faulty, operation):
     assert self_check.mismatch(faulty(DEVICE, torch.float32), 2, CacheShape(1, 1, 64, 32)) == operation

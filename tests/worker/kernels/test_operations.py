@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tercet_worker.kernels.base import NO_ADAPTER, NO_TOKEN, CacheShape, HeadNorms, LayerNorm, SamplingMetadata
+from tercet_worker.kernels.base import NO_ADAPTER, NO_TOKEN, CacheShape, LayerNorm, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 from tests.support.batches import make_batch, shuffled_tables
 
@@ -123,19 +123,19 @@ def test_adapted_linear(kernels, gate, int8):
         values, scales, weight = int8_weights(1098, 37)
         stored = values, None, scales
     matrix = (kernels.gated_matrix if gate else kernels.matrix)(*stored)
-    low_rank = kernels.new_low_rank(matrix, 48, 3, gate)
+    low_rank = kernels.new_lora(matrix, 48, 3, gate)
     pairs = [(weights(kernels, 48, 37).float(), weights(kernels, 1098, 48).float()) for _ in range(3)]
     for slot, (down, up) in enumerate(pairs):
-        kernels.load_low_rank(low_rank, slot, down, up)
+        kernels.load_lora(low_rank, slot, down, up)
     merged = [weight.double() + up.double() @ down.double() for down, up in pairs] + [weight.double()]
     y = torch.stack([merged[slot] @ row for slot, row in zip(slots, x.double(), strict=True)])
     x, batch = x.to(kernels.device), make_batch([([0, 1, 2], 0, len(slots))], device=kernels.device)
     mixed = batch._replace(adapter_slots=torch.tensor(slots, device=kernels.device))
-    out = kernels.adapted_linear(x, matrix, low_rank, mixed)
+    out = kernels.lora_linear(x, matrix, low_rank, mixed)
     check(kernels, out, y[:, :549] * y[:, :549].sigmoid() * y[:, 549:] if gate else y, roundings=8)
     plain = kernels.gated_linear(x, matrix, gate) if gate else kernels.linear(x, matrix)
     assert torch.equal(out[[1, 30, 31]], plain[[1, 30, 31]])
-    assert torch.equal(kernels.adapted_linear(x, matrix, low_rank, batch), plain)
+    assert torch.equal(kernels.lora_linear(x, matrix, low_rank, batch), plain)
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
@@ -167,7 +167,7 @@ def test_attention_that_looks_ahead(kernels, heads, kv_heads, size):
         k, v = (part.to(kernels.cache_dtype).double().repeat_interleave(heads // kv_heads, dim=1) for part in (k, v))
         shares = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).softmax(2)
         expected.append(torch.einsum("hqk,khd->qhd", shares, v).flatten(1))
-    queries = kernels.rotate_and_cache(qkv.to(kernels.device), torch.empty(150, 0, device=kernels.device), cache, batch)
+    queries = kernels.rope_and_cache(qkv.to(kernels.device), torch.empty(150, 0, device=kernels.device), cache, batch)
     out = kernels.attention(queries, cache, batch, 0.2, causal=False)
     check(kernels, out, torch.cat(expected), 4, max(1e-3, torch.finfo(kernels.cache_dtype).eps))
 
@@ -186,14 +186,14 @@ def test_embed(kernels):
 @pytest.mark.parametrize("width", [3, 64, 577])
 def test_norm(kernels, width):
     x, weight = activations(kernels, 19, width, torch.logspace(-4, 4, 19)[:, None]), torch.randn(width)
-    check(kernels, kernels.norm(x.to(kernels.device), weight.to(kernels.device), 1e-5), normalized(x, weight, 1e-5))
+    check(kernels, kernels.rms_norm(x.to(kernels.device), weight.to(kernels.device), 1e-5), normalized(x, weight, 1e-5))
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
 def test_add_norm(kernels, width):
     x, residual = (activations(kernels, 19, width, torch.logspace(-4, 3, 19)[:, None]) for _ in range(2))
     weight, expected = torch.randn(width), x.double() + residual.double()
-    out, total = kernels.add_norm(*(part.to(kernels.device, copy=True) for part in (x, residual, weight)), 1e-5)
+    out, total = kernels.add_rms_norm(*(part.to(kernels.device, copy=True) for part in (x, residual, weight)), 1e-5)
     check(kernels, total, expected, roundings=1)
     check(kernels, out, normalized(expected, weight, 1e-5), roundings=3)
 
@@ -246,7 +246,7 @@ def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norm
         spans = [(n, start, end) for n, (start, end) in enumerate(zip(starts, ends, strict=True)) if start < end]
         batch = make_batch([(tables[n], start, end) for n, start, end in spans], block_size, kernels.device)
         qkv = torch.cat([inputs[n][start:end] for n, start, end in spans]).to(kernels.device)
-        queries = kernels.rotate_and_cache(qkv, rotary, cache, batch, norms)
+        queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms)
         check(kernels, queries, torch.cat([expected[n][0][start:end] for n, start, end in spans]))
         out = kernels.attention(queries, cache, batch, size**-0.5, window, sinks)
         least = max(1e-3, torch.finfo(kernels.cache_dtype).eps)
@@ -254,7 +254,7 @@ def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norm
 
 
 def head_norms(kernels, size):
-    return HeadNorms(*((0.5 + torch.rand(size)).to(kernels.device) for _ in range(2)), eps=0.1)
+    return QKNorm(*((0.5 + torch.rand(size)).to(kernels.device) for _ in range(2)), eps=0.1)
 
 
 @pytest.mark.parametrize(
@@ -371,5 +371,5 @@ def test_restrict(kernels, width):
     expected = logits.clone()
     expected[[3, 1]] = expected[[3, 1]].masked_fill(~allowed, -math.inf)
     logits = logits.to(kernels.device)
-    kernels.restrict(logits, [3, 1], bytearray(np.packbits(allowed.numpy(), axis=1, bitorder="little")))
+    kernels.apply_token_bitmask(logits, [3, 1], bytearray(np.packbits(allowed.numpy(), axis=1, bitorder="little")))
     assert torch.equal(logits.cpu(), expected)

@@ -66,7 +66,7 @@ class Engine:
         for start in (0,) if isinstance(self.model, PoolingModel) else (0, length - 1):
             self._run_alone(Chunk(sequence, start, length, samples=True))
         kernels, width = self.model.kernels, self.model.vocab_size
-        kernels.restrict(torch.zeros(1, width, device=kernels.device), [0], bytearray(-(-width // 8)))
+        kernels.apply_token_bitmask(torch.zeros(1, width, device=kernels.device), [0], bytearray(-(-width // 8)))
 
     def add(self, request: Request) -> None:
         if fault := request.fault(self.model.vocab_size, self.model.hidden_size, self.scheduler.config.context_len):

@@ -108,7 +108,7 @@ class Inputs:
             block_starts,
             block_ids,
             num_decodes=self._num_decodes,
-            most_rows=self._most_rows,
+            max_query_len=self._most_rows,
             adapter_slots=adapters if self.adapted else None,
             rotary_rows=rotary_rows if self._short_rotary else None,
         )

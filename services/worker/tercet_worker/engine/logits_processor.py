@@ -80,7 +80,7 @@ class LogitsProcessor:
             places, penalties = self._presence.upload(kernels)
             flat[places] -= penalties
         if self._allowed:
-            kernels.restrict(logits, list(self._allowed), bytearray().join(self._allowed.values()))
+            kernels.apply_token_bitmask(logits, list(self._allowed), bytearray().join(self._allowed.values()))
         if self._banned.places:
             flat.index_fill_(0, self._banned.upload(kernels)[0], -math.inf)
 

@@ -50,7 +50,7 @@ class Sampled:
         tables = [kernels.log_softmax(logits[index]) for _, _, index in groups]
         adjustments.apply(kernels, logits)
         if masks:
-            kernels.restrict(logits, list(masks), bytearray().join(masks.values()))
+            kernels.apply_token_bitmask(logits, list(masks), bytearray().join(masks.values()))
         self.token_ids = kernels.sample(logits, draws)
         self._tokens = kernels.download(self.token_ids)
         self._reports = [

@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     embeds: Tensor | None = None  # float32 [any, hidden_size]
     # What a launch needs to know without reading the device.
     num_decodes: int = 0  # this many sequences, at the start, are known to have one row each
-    most_rows: int = 0  # of any one sequence
+    max_query_len: int = 0  # of any one sequence
     adapter_slots: Tensor | None = None  # [rows] int64, or NO_ADAPTER. None if no row has one
     rotary_rows: Tensor | None = None  # [rows] int64, the row of the rotary table for each. None means `positions`
 
@@ -46,8 +46,8 @@ NO_TOKEN = -1
 """Sampled from a row that holds a NaN or +inf, or nothing but -inf."""
 
 
-Gate = Literal["silu", "gelu_tanh"]
-Activation = Literal[Gate, "gelu", "quick_gelu", "relu"]
+GateActivation = Literal["silu", "gelu_tanh"]
+Activation = Literal[GateActivation, "gelu", "quick_gelu", "relu"]
 
 
 class LayerNorm(NamedTuple):
@@ -56,7 +56,7 @@ class LayerNorm(NamedTuple):
     eps: float
 
 
-class HeadNorms(NamedTuple):
+class QKNorm(NamedTuple):
     """RMS normalization of each query head and each key head, before rotation."""
 
     query_weight: Tensor  # float32 [head_size]
@@ -75,13 +75,13 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class LowRank:
+class LoraSlots:
     """Slots for additions to one `Matrix`, each `x @ down.T @ up.T`. The layout is the back end's."""
 
     down: Matrix
     up: Matrix
     num_slots: int
-    gate: Gate | None  # if that is a gated matrix
+    gate: GateActivation | None  # if that is a gated matrix
 
 
 @dataclass(frozen=True)
@@ -142,15 +142,15 @@ class Kernels(ABC):
     def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
 
     @abstractmethod
-    def given_rows(self, batch: Batch, width: int) -> Tensor:
+    def input_embeds(self, batch: Batch, width: int) -> Tensor:
         """`batch.embeds` as activations, where it has a row for each token."""
 
     @abstractmethod
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """RMS normalization. `weight` is float32."""
 
     @abstractmethod
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """`norm(x + residual)`, and that sum."""
 
     @abstractmethod
@@ -165,24 +165,24 @@ class Kernels(ABC):
         """`activation(x @ weight.T + bias)`"""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
         """`activation(gate(x)) * up(x)`"""
 
     @abstractmethod
-    def new_low_rank(self, matrix: Matrix, rank: int, num_slots: int, gate: Gate | None = None) -> LowRank:
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
         """`rank` is a multiple of 16."""
 
     @abstractmethod
-    def load_low_rank(self, low_rank: LowRank, slot: int, down: Tensor, up: Tensor) -> None:
+    def load_lora(self, low_rank: LoraSlots, slot: int, down: Tensor, up: Tensor) -> None:
         """float32 `[rank, in_features]` and `[the matrix's rows, rank]`, whose values float16 can hold."""
 
     @abstractmethod
-    def adapted_linear(self, x: Tensor, matrix: Matrix, low_rank: LowRank, batch: Batch) -> Tensor:
+    def lora_linear(self, x: Tensor, matrix: Matrix, low_rank: LoraSlots, batch: Batch) -> Tensor:
         """`linear` or `gated_linear`, with the addition in each row's slot. A row with none gets their very result."""
 
     @abstractmethod
-    def rotate_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
@@ -214,7 +214,7 @@ class Kernels(ABC):
         """Of float32 rows."""
 
     @abstractmethod
-    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
         """In each of these rows, set to -inf the tokens whose bit is clear. Each row's bits start at a whole byte."""
 
     @abstractmethod

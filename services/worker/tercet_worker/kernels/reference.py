@@ -14,13 +14,13 @@ from tercet_worker.kernels.base import (
     Activation,
     Batch,
     CacheShape,
-    Gate,
-    HeadNorms,
+    GateActivation,
     Kernels,
     LayerCache,
     LayerNorm,
-    LowRank,
+    LoraSlots,
     Matrix,
+    QKNorm,
     SamplingMetadata,
 )
 
@@ -78,16 +78,16 @@ class ReferenceKernels(Kernels):
         given = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
         return torch.where(batch.token_ids[:, None] < 0, given, x)
 
-    def given_rows(self, batch: Batch, width: int) -> Tensor:
+    def input_embeds(self, batch: Batch, width: int) -> Tensor:
         assert batch.embeds is not None
         return batch.embeds.to(self.activation_dtype)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _normalized(x.float(), weight, eps).to(x.dtype)
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         total = x + residual
-        return self.norm(total, weight, eps), total
+        return self.rms_norm(total, weight, eps), total
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         return functional.layer_norm(x.float(), x.shape[1:], *norm).to(x.dtype)
@@ -103,23 +103,23 @@ class ReferenceKernels(Kernels):
     def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, self._rows(matrix, slice(None)), matrix.bias)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
         return self._gate(self._product(x, matrix), activation)
 
-    def _gate(self, both: Tensor, activation: Gate) -> Tensor:
+    def _gate(self, both: Tensor, activation: GateActivation) -> Tensor:
         gate, up = both.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
 
-    def new_low_rank(self, matrix: Matrix, rank: int, num_slots: int, gate: Gate | None = None) -> LowRank:
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
         (height, width), ranks = matrix.weight.shape, num_slots * rank
         down, up = (matrix.weight.new_zeros(shape, dtype=self.dtype) for shape in ((ranks, width), (height, ranks)))
-        return LowRank(Matrix(down, None, ranks), Matrix(up, None, height), num_slots, gate)
+        return LoraSlots(Matrix(down, None, ranks), Matrix(up, None, height), num_slots, gate)
 
-    def load_low_rank(self, low_rank: LowRank, slot: int, down: Tensor, up: Tensor) -> None:
+    def load_lora(self, low_rank: LoraSlots, slot: int, down: Tensor, up: Tensor) -> None:
         low_rank.down.weight.chunk(low_rank.num_slots)[slot].copy_(down)
         low_rank.up.weight.chunk(low_rank.num_slots, dim=1)[slot].copy_(up)
 
-    def adapted_linear(self, x: Tensor, matrix: Matrix, low_rank: LowRank, batch: Batch) -> Tensor:
+    def lora_linear(self, x: Tensor, matrix: Matrix, low_rank: LoraSlots, batch: Batch) -> Tensor:
         """Two dense products over all the slots, with the others' terms zeroed between them, so that no shape depends
         on the batch and a graph can hold it."""
         out = self._product(x, matrix)
@@ -129,8 +129,8 @@ class ReferenceKernels(Kernels):
             out += self._product(torch.where(own[:, :, None], inner, 0).flatten(1), low_rank.up)
         return self._gate(out, low_rank.gate) if low_rank.gate else out
 
-    def rotate_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
     ) -> Tensor:
         kv_heads, half = cache.shape.num_kv_heads, rotary.shape[1] // 2
         heads = qkv.unflatten(1, (-1, cache.shape.head_size))  # [rows, query + key + value heads, head_size]
@@ -183,7 +183,7 @@ class ReferenceKernels(Kernels):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
-    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
         packed = torch.frombuffer(bits, dtype=torch.uint8).view(len(rows), -1, 1).to(self.device)
         allowed = (packed >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, CacheShape, HeadNorms, Kernels, SamplingMetadata
+from tercet_worker.kernels.base import Batch, CacheShape, Kernels, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
@@ -18,8 +18,8 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
 
     x, weight, logits = random(5, width), random(width, dtype=torch.float32), 3 * random(3, 5000, dtype=torch.float32)
     results = {
-        "norm": kernels.norm(x, weight, 1e-5),
-        "add_norm": torch.cat(kernels.add_norm(x, random(5, width), weight, 1e-5)),
+        "norm": kernels.rms_norm(x, weight, 1e-5),
+        "add_rms_norm": torch.cat(kernels.add_rms_norm(x, random(5, width), weight, 1e-5)),
         "gated_linear": kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16)),
         "log_softmax": kernels.log_softmax(logits),
         "sample": kernels.sample(
@@ -31,8 +31,8 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
             ],
         ),
     }
-    kernels.restrict(logits, [1], bytearray(range(125)) * 5)
-    results["restrict"] = logits.isfinite()
+    kernels.apply_token_bitmask(logits, [1], bytearray(range(125)) * 5)
+    results["apply_token_bitmask"] = logits.isfinite()
     results["gelu"] = kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16), "gelu_tanh")
     if int8:
         values = torch.randint(-127, 128, (200, width + 64), generator=generator, dtype=torch.int8)
@@ -49,26 +49,26 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
     per_sequence = -(-_LENGTH // shape.block_size)
     [cache] = kernels.new_cache(shape, per_sequence * crowd)
     rotary, sinks = random(_LENGTH, size, dtype=torch.float32).tanh(), random(heads, dtype=torch.float32)
-    norms = HeadNorms(random(size, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
+    norms = QKNorm(random(size, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
     for extras in (False, True):
         for name, spans in steps.items():
             batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
             qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
-            queries = kernels.rotate_and_cache(qkv, rotary, cache, batch, norms if extras else None)
+            queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms if extras else None)
             mixed = kernels.attention(queries, cache, batch, size**-0.5, 100 * extras, sinks if extras else None)
             results[name + " with head norms, a window and sinks" * extras] = mixed
 
     batch = _batch([(0, 0, 20)], per_sequence, shape.block_size, kernels.device)
     batch = batch._replace(rotary_rows=batch.positions + 100, adapter_slots=batch.positions % 3 - 1)
-    queries = kernels.rotate_and_cache(random(20, (heads + 2 * shape.num_kv_heads) * size), rotary, cache, batch)
+    queries = kernels.rope_and_cache(random(20, (heads + 2 * shape.num_kv_heads) * size), rotary, cache, batch)
     results["rotation by given rows"] = queries
     results["attention that looks ahead"] = kernels.attention(queries, cache, batch, size**-0.5, causal=False)
     matrix = kernels.matrix(random(width, width) / 16)
-    low_rank = kernels.new_low_rank(matrix, 16, 2)
+    low_rank = kernels.new_lora(matrix, 16, 2)
     for slot in range(2):
         down, up = (random(*sizes, dtype=torch.float32) / 8 for sizes in ((16, width), (width, 16)))
-        kernels.load_low_rank(low_rank, slot, down, up)
-    results["adapted_linear"] = kernels.adapted_linear(random(20, width), matrix, low_rank, batch)
+        kernels.load_lora(low_rank, slot, down, up)
+    results["lora_linear"] = kernels.lora_linear(random(20, width), matrix, low_rank, batch)
     return results
 
 

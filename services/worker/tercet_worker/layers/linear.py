@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tercet_worker.config import LoraWeights
-from tercet_worker.kernels.base import Batch, Gate, LowRank, Matrix
+from tercet_worker.kernels.base import Batch, GateActivation, LoraSlots, Matrix
 from tercet_worker.layers.parameters import Parameters, Share
 
 
@@ -17,18 +17,28 @@ class Projection(nn.Module):
     """
 
     def __init__(
-        self, source: Parameters, matrix: Matrix, modules: dict[str, list[Share]], columns: Share, gate: Gate | None
+        self,
+        source: Parameters,
+        matrix: Matrix,
+        modules: dict[str, list[Share]],
+        columns: Share,
+        gate: GateActivation | None,
     ) -> None:
         super().__init__()
         self._kernels, self._matrix, self._columns, self._gate = source.kernels, matrix, columns, gate
         layer = source.prefix[source.prefix.rindex("layers.") :]
         self._parts = {layer + name: shares for name, shares in modules.items()}
-        self._low_rank: LowRank | None = None
+        self._low_rank: LoraSlots | None = None
         self._rank = 0
 
     @classmethod
     def rows(
-        cls, source: Parameters, modules: dict[str, list[Share]], width: int, has_bias: bool, gate: Gate | None = None
+        cls,
+        source: Parameters,
+        modules: dict[str, list[Share]],
+        width: int,
+        has_bias: bool,
+        gate: GateActivation | None = None,
     ) -> "Projection":
         matrix = source.matrix(*source.rows(modules, width, has_bias), gated=gate is not None)
         return cls(source, matrix, modules, Share(0, width, width), gate)
@@ -40,7 +50,7 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self._low_rank:
-            return self._kernels.adapted_linear(x, self._matrix, self._low_rank, batch)
+            return self._kernels.lora_linear(x, self._matrix, self._low_rank, batch)
         if self._gate:
             return self._kernels.gated_linear(x, self._matrix, self._gate)
         return self._kernels.linear(x, self._matrix)
@@ -48,7 +58,7 @@ class Projection(nn.Module):
     def make_slots(self, count: int, rank: int) -> Iterator[tuple[str, tuple[int, int]]]:
         """Yields each module's name and whole shape."""
         self._rank = -(-rank * len(self._parts) // 16) * 16
-        self._low_rank = self._kernels.new_low_rank(self._matrix, self._rank, count, self._gate)
+        self._low_rank = self._kernels.new_lora(self._matrix, self._rank, count, self._gate)
         for name, shares in self._parts.items():
             yield name, (sum(share.total for share in shares), self._columns.total)
 
@@ -65,4 +75,4 @@ class Projection(nn.Module):
                 wholes = its_up.split([share.total for share in shares])
                 down[ranks] = its_down[:, start:stop]
                 block[:, ranks] = torch.cat([whole[a:b] for whole, (a, b, _) in zip(wholes, shares, strict=True)])
-        self._kernels.load_low_rank(self._low_rank, slot, down, up)
+        self._kernels.load_lora(self._low_rank, slot, down, up)

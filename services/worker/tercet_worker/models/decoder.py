@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tercet_worker.config import LoraWeights
 from tercet_worker.distributed.group import ParallelGroup
-from tercet_worker.kernels.base import Batch, CacheShape, HeadNorms, Kernels, LayerCache
+from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache, QKNorm
 from tercet_worker.layers.linear import Projection
 from tercet_worker.layers.parameters import Parameters, Share, check_heads
 from tercet_worker.layers.rotary import rotary_table, short_length
@@ -29,11 +29,11 @@ class _Attention(nn.Module):
         self.norms = None
         if arch.head_norms:
             query, key = (source.norm(name, arch.head_size, arch.norm_offset) for name in ("q_norm", "k_norm"))
-            self.norms = HeadNorms(query, key, arch.eps)
+            self.norms = QKNorm(query, key, arch.eps)
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         kernels = self.kernels
-        queries = kernels.rotate_and_cache(self.qkv.forward(x, batch), self.rotary, cache, batch, self.norms)
+        queries = kernels.rope_and_cache(self.qkv.forward(x, batch), self.rotary, cache, batch, self.norms)
         return self.output.forward(kernels.attention(queries, cache, batch, self.scale, self.window), batch)
 
 
@@ -68,16 +68,16 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
         """The stream, coming and going, is `x + residual`: the next norm does the addition."""
         if residual is None:
-            x, residual = self.kernels.norm(x, self.before_attention, self.stream_eps), x
+            x, residual = self.kernels.rms_norm(x, self.before_attention, self.stream_eps), x
         else:
-            x, residual = self.kernels.add_norm(x, residual, self.before_attention, self.stream_eps)
+            x, residual = self.kernels.add_rms_norm(x, residual, self.before_attention, self.stream_eps)
         x = self._whole(self.attention(x, cache, batch), self.after_attention)
-        x, residual = self.kernels.add_norm(x, residual, self.before_mlp, self.stream_eps)
+        x, residual = self.kernels.add_rms_norm(x, residual, self.before_mlp, self.stream_eps)
         return self._whole(self.mlp(x, batch), self.after_mlp), residual
 
     def _whole(self, part: Tensor, norm: Tensor | None) -> Tensor:
         x = self.shard.sum(part)
-        return x if norm is None else self.kernels.norm(x, norm, self.eps)
+        return x if norm is None else self.kernels.rms_norm(x, norm, self.eps)
 
 
 class Decoder(CausalModel):
@@ -150,7 +150,7 @@ class Decoder(CausalModel):
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x, residual = layer(x, residual, layer_cache, batch)
         assert residual is not None
-        return self.kernels.add_norm(x, residual, self.norm, self.arch.eps / self.embedding_scale**2)[0]
+        return self.kernels.add_rms_norm(x, residual, self.norm, self.arch.eps / self.embedding_scale**2)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.shard.join(self.kernels.linear(hidden, self.head))[:, : self.vocab_size].float().contiguous()

@@ -57,7 +57,7 @@ class _Layer(nn.Module):
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         kernels = self.kernels
-        queries = kernels.rotate_and_cache(kernels.linear(x, self.qkv), self.no_rotary, cache, batch)
+        queries = kernels.rope_and_cache(kernels.linear(x, self.qkv), self.no_rotary, cache, batch)
         attended = kernels.linear(kernels.attention(queries, cache, batch, self.scale, causal=False), self.output)
         x = kernels.add_layer_norm(attended, x, self.after_attention)[0]
         transformed = kernels.linear(kernels.linear(x, self.up, self.activation), self.down)
@@ -127,7 +127,7 @@ class Encoder(Pooled):
         return (counts - (counts - real)[first_rows]) * real + padding
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        x = self.kernels.layer_norm(self.kernels.given_rows(batch, self.hidden_size), self.norm)
+        x = self.kernels.layer_norm(self.kernels.input_embeds(batch, self.hidden_size), self.norm)
         for layer in self.layers:
             x = layer(x, cache[0], batch)
         return x

@@ -176,7 +176,7 @@ class TransformersModel(CausalModel):
             layer, layer_cache = next(layers)
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1).flatten(1)
             qkv = qkv.to(self.kernels.activation_dtype).contiguous()
-            queries = self.kernels.rotate_and_cache(qkv, self._no_rotary, layer_cache, batch)
+            queries = self.kernels.rope_and_cache(qkv, self._no_rotary, layer_cache, batch)
             return self.kernels.attention(queries, layer_cache, batch, layer.scale, layer.window, layer.sinks)
 
         x = self.model.get_input_embeddings()(batch.token_ids.clamp(min=0))

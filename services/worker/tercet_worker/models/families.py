@@ -6,7 +6,7 @@ from typing import Any
 
 from tercet.model import model_config
 from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.base import Gate
+from tercet_worker.kernels.base import GateActivation
 
 Config = Mapping[str, Any]
 
@@ -36,7 +36,7 @@ class Architecture:
     tied_head: bool
     layer_types: tuple[str, ...]
     window: int = 0  # of the sliding layers
-    activation: Gate = "silu"
+    activation: GateActivation = "silu"
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

@@ -79,7 +79,7 @@ class SiglipTower(Vision):
         x, residual = kernels.linear(self._patches(pixels), self.patch_embedding), self.positions
         for layer in self.layers:
             x, residual = kernels.add_layer_norm(x, residual, layer.before_attention)
-            queries = kernels.rotate_and_cache(kernels.linear(x, layer.qkv), self.no_rotary, cache, batch)
+            queries = kernels.rope_and_cache(kernels.linear(x, layer.qkv), self.no_rotary, cache, batch)
             x = kernels.attention(queries, cache, batch, cache.shape.head_size**-0.5, causal=False)
             x, residual = kernels.add_layer_norm(kernels.linear(x, layer.output), residual, layer.before_mlp)
             x = kernels.linear(kernels.linear(x, layer.up, self.activation), layer.down)
@@ -115,4 +115,4 @@ def _position_ids(side: int) -> Tensor:
 def _one_sequence(rows: int, device: torch.device) -> Batch:
     places, blocks = torch.arange(rows, device=device), torch.arange(-(-rows // _BLOCK_SIZE), device=device)
     row_starts, block_starts = (torch.tensor([0, end], device=device) for end in (rows, len(blocks)))
-    return Batch(torch.zeros_like(places), places, places, row_starts, block_starts, blocks, most_rows=rows)
+    return Batch(torch.zeros_like(places), places, places, row_starts, block_starts, blocks, max_query_len=rows)

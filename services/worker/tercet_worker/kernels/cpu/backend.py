@@ -12,13 +12,13 @@ from tercet_worker.kernels.base import (
     Batch,
     CacheShape,
     Forward,
-    Gate,
-    HeadNorms,
+    GateActivation,
     Kernels,
     LayerCache,
     LayerNorm,
-    LowRank,
+    LoraSlots,
     Matrix,
+    QKNorm,
     SamplingMetadata,
 )
 from tercet_worker.kernels.cpu import attention, instruction, linear, sampling, target
@@ -126,13 +126,13 @@ class CpuKernels(Kernels):
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         return self._emit(instruction.EMBED, len(batch.token_ids), table.weight.shape[1], batch, **_weights(table))
 
-    def given_rows(self, batch: Batch, width: int) -> Tensor:
+    def input_embeds(self, batch: Batch, width: int) -> Tensor:
         return self._emit(instruction.EMBED, len(batch.token_ids), width, batch)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._emit(instruction.NORM, len(x), x.shape[1], **_norm(x, weight, None, eps))
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         return self._add_norm(residual, _norm(x, weight, None, eps))
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
@@ -151,25 +151,25 @@ class CpuKernels(Kernels):
         operands = _input(x, matrix.weight.shape[1]) | _weights(matrix) | {"activation": _ACTIVATIONS[activation]}
         return self._emit(instruction.LINEAR, x.shape[0], matrix.out_features, **operands)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
         operands = _input(x, matrix.weight.shape[1]) | _weights(matrix) | {"activation": _ACTIVATIONS[activation]}
         return self._emit(instruction.GATED_LINEAR, x.shape[0], matrix.out_features, **operands)
 
-    def new_low_rank(self, matrix: Matrix, rank: int, num_slots: int, gate: Gate | None = None) -> LowRank:
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
         """`up` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
         width, panels = matrix.weight.shape[1], len(matrix.weight) * matrix.weight.shape[2] // target.PANEL
         down = self._weights.take((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
         up = self._weights.take((num_slots, panels, rank, target.PANEL), torch.float32)
-        return LowRank(Matrix(down, None, rank), Matrix(up, None, panels * target.PANEL), num_slots, gate)
+        return LoraSlots(Matrix(down, None, rank), Matrix(up, None, panels * target.PANEL), num_slots, gate)
 
-    def load_low_rank(self, low_rank: LowRank, slot: int, down: Tensor, up: Tensor) -> None:
+    def load_lora(self, low_rank: LoraSlots, slot: int, down: Tensor, up: Tensor) -> None:
         for weight, slots in (
             (down, low_rank.down),
             (linear.pair_gate_and_up(up) if low_rank.gate else up, low_rank.up),
         ):
             linear.pack(linear.pad_rows(weight, slots.weight.shape[1] * target.PANEL), slots.weight[slot])
 
-    def adapted_linear(self, x: Tensor, matrix: Matrix, low_rank: LowRank, batch: Batch) -> Tensor:
+    def lora_linear(self, x: Tensor, matrix: Matrix, low_rank: LoraSlots, batch: Batch) -> Tensor:
         added = x
         for slots in (low_rank.down, low_rank.up):
             operands = _input(added, slots.weight.shape[2]) | _weights(slots) | {"slot_stride": slots.weight.stride(0)}
@@ -179,8 +179,8 @@ class CpuKernels(Kernels):
         operation = instruction.GATED_LINEAR if low_rank.gate else instruction.LINEAR
         return self._emit(operation, len(x), matrix.out_features, batch, **operands)
 
-    def rotate_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
     ) -> Tensor:
         operands, size = _input(qkv) | _cache(cache), cache.shape.head_size
         width = qkv.shape[1] - 2 * cache.shape.num_kv_heads * size
@@ -219,7 +219,7 @@ class CpuKernels(Kernels):
         self._team.reserve(width + target.LANES)
         return self._emit(instruction.LOG_SOFTMAX, rows, width, **_input(logits))
 
-    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
         numbers, masks = np.array(rows), np.frombuffer(bits, np.uint8).reshape(len(rows), -(-logits.shape[1] // 8))
         operands = (_checked(logits).data_ptr(), logits.stride(0), logits.shape[1], masks.ctypes.data, masks.shape[1])
         self._team.run(Program([Instruction(instruction.RESTRICT, *operands, weight=numbers.ctypes.data)]), len(rows))

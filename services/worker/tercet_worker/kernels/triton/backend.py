@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, Gate, HeadNorms, LayerCache, Matrix, SamplingMetadata
+from tercet_worker.kernels.base import Batch, GateActivation, LayerCache, Matrix, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
@@ -67,10 +67,10 @@ class TritonKernels(ReferenceKernels):
 
         return replay
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, None, weight, eps)[0]
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         return self._norm(x, residual.contiguous(), weight, eps)
 
     def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -109,20 +109,20 @@ class TritonKernels(ReferenceKernels):
         )
         return out
 
-    def _gate(self, both: Tensor, activation: Gate) -> Tensor:
+    def _gate(self, both: Tensor, activation: GateActivation) -> Tensor:
         rows, width = len(both), both.shape[1] // 2
         out, grid = both.new_empty(rows, width), (rows, triton.cdiv(width, 1024))
         self.launch(rowwise.gate, grid, out, both, WIDTH=width, BLOCK=1024, GELU=activation == "gelu_tanh")
         return out
 
-    def rotate_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: HeadNorms | None = None
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
     ) -> Tensor:
         size, kv_heads = cache.shape.head_size, cache.shape.num_kv_heads
         heads, block = qkv.shape[1] // size - 2 * kv_heads, _power_of_two(size)
         queries, block_heads = qkv.new_empty(len(qkv), heads * size), max(1, min(1024 // block, 16))
         self.launch(
-            *(rowwise.rotate_and_cache, (len(qkv), triton.cdiv(heads + kv_heads, block_heads))),
+            *(rowwise.rope_and_cache, (len(qkv), triton.cdiv(heads + kv_heads, block_heads))),
             *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, rotary_rows(batch), batch.slots),
             *(norms or (rotary, rotary, 0.0)),
             HEADS=heads,
@@ -178,7 +178,7 @@ class TritonKernels(ReferenceKernels):
         decode_tile, prefill_tile = self.tiles(heads // kv_heads, block, causal=causal)
         if prefills:
             tokens = prefill_tile.queries // (heads // kv_heads)
-            attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.most_rows, tokens)))
+            attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)))
         if decodes:
             # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
             splits = (
@@ -210,10 +210,10 @@ class TritonKernels(ReferenceKernels):
         self.launch(rowwise.log_softmax, (rows,), out, logits, WIDTH=width, BLOCK=block, num_warps=16)
         return out
 
-    def restrict(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
         numbers, masks = self.upload(torch.tensor(rows)), self.upload(torch.frombuffer(bits, dtype=torch.uint8))
         grid = (len(rows), triton.cdiv(logits.shape[1], 2048))
-        self.launch(rowwise.restrict, grid, logits, numbers, masks, WIDTH=logits.shape[1], BLOCK=2048)
+        self.launch(rowwise.apply_token_bitmask, grid, logits, numbers, masks, WIDTH=logits.shape[1], BLOCK=2048)
 
     def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
         rows, width = logits.shape

@@ -33,7 +33,7 @@ def gate(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 
 
 @triton.jit(do_not_specialize=["rotary_rows", "slots"])
-def rotate_and_cache(
+def rope_and_cache(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor, rotary: tl.tensor,
     rotary_rows: tl.tensor, slots: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr,
@@ -84,7 +84,9 @@ def log_softmax(out: tl.tensor, logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: t
 
 
 @triton.jit(do_not_specialize=["rows", "bits"])
-def restrict(logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def apply_token_bitmask(
+    logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     mask, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     byte = tl.load(bits + mask * ((WIDTH + 7) // 8) + tokens // 8, tokens < WIDTH, 255).to(tl.int32)
     tl.store(logits + tl.load(rows + mask) * WIDTH + tokens, -float("inf"), ((byte >> tokens % 8) & 1) == 0)
