@@ -6,7 +6,7 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install tools test lint format proto bench soak gpu-check lock check-minimums
+.PHONY: run install tools test test-quick lint format proto bench soak compare-commits gpu-check lock check-minimums
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	exec "$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -54,6 +54,9 @@ bench-%: install  ## Run bench/%.py: docs/performance.md lists them
 
 soak: install tools  ## Ten minutes of mixed traffic and kills; SOAK_SECONDS changes that
 	"$(BIN)/pytest" -s -n 0 tests/soak/soak.py
+
+compare-commits: install  ## Check that this checkout gives the very replies that the commit BASE gives
+	BASE=$(or $(BASE),HEAD) "$(BIN)/pytest" -n 0 tests/compare_commits.py $(ARGS)
 
 gpu-check: export PYTHONPATH := shared:services/worker
 gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
