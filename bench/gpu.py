@@ -6,8 +6,10 @@ share is of the rate of a large matrix product. The peer is transformers' contin
 
 import argparse
 import gc
+import json
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +18,7 @@ from typing import Any
 
 import torch
 
+from tercet.model.config import ModelConfig
 from tercet_worker.config import EngineConfig
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import Request, SamplingParams
@@ -73,8 +76,11 @@ def measure_ours(
     config: dict[str, Any], limits: tuple[float, float], deterministic: bool, quantization: str | None
 ) -> dict[int, float]:
     """Prints its rows, and returns output tokens a second, prefill included, for each number of streams."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        model = ModelConfig.from_folder(Path(folder), runner="generate")
     options = EngineConfig(
-        Path(), config, kernels="triton", load_format="dummy", deterministic=deterministic, quantization=quantization
+        model, kernels="triton", load_format="dummy", deterministic=deterministic, quantization=quantization
     )
     engine = load(options).engine
     if engine.model.kernels.name != "triton":

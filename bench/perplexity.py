@@ -14,6 +14,7 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer
 
 from tercet.model import checkpoint
+from tercet.model.config import ModelConfig
 from tercet_worker.config import EngineConfig
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.loading.loader import load
@@ -57,10 +58,9 @@ def main() -> None:
     if arguments.tokens < 1:
         parser.error("--tokens must be positive")
     folder = checkpoint.fetch(arguments.model, weights=True)
-    prompts, config = passages(folder, arguments.tokens), checkpoint.read_config(folder, {})
-    small = EngineConfig(
-        folder, config, num_threads=arguments.num_threads, max_model_len=2 * _PASSAGE, num_gpu_blocks_override=64
-    )
+    prompts = passages(folder, arguments.tokens)
+    model = ModelConfig.from_folder(folder, max_model_len=2 * _PASSAGE, runner="generate")
+    small = EngineConfig(model, num_threads=arguments.num_threads, num_gpu_blocks_override=64)
     stored, rounded = (losses(replace(small, quantization=kind), prompts) for kind in (None, "int8"))
     differences = [after - before for before, after in zip(stored, rounded, strict=True)]
     ratio, error = math.exp(statistics.fmean(differences)), statistics.stdev(differences) / math.sqrt(len(differences))

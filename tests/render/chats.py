@@ -1,6 +1,6 @@
 """Conversations, and ways of rendering them, that the formats' tests share."""
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats import factory
@@ -80,7 +80,7 @@ def everywhere(text, name="weather"):
 
 def load(folder, **flags):
     settings = RenderSettings(model=str(folder), **flags)
-    return factory.load(ModelFiles.fetch(settings, weights=False), settings)
+    return factory.load(fetch_model(settings, weights=False), settings)
 
 
 def jinja(tokenizer, template=None, **flags):

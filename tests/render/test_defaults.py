@@ -4,7 +4,7 @@ import re
 import pytest
 from transformers import GenerationConfig
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet_render import defaults
@@ -18,7 +18,7 @@ def test_generation_config(tmp_path):
 
     def read(**flags):
         settings = RenderSettings(model=str(tmp_path), **flags)
-        files = ModelFiles.fetch(settings, weights=False)
+        files = fetch_model(settings, weights=False)
         assert defaults.eos_token_ids(files, settings, 2) == [2, 7, 8]
         return {field.name: value for field, value in defaults.sampling_defaults(files, settings).ListFields()}
 
@@ -34,7 +34,7 @@ def described(folder, config, file="generation_config.json", **overrides):
     (folder / "config.json").write_text(json.dumps(sizes))
     (folder / file).write_text(json.dumps(sizes | config))
     settings = RenderSettings(model=str(folder), override_generation_config=overrides)
-    files = ModelFiles.fetch(settings, weights=False)
+    files = fetch_model(settings, weights=False)
     return defaults.sampling_defaults(files, settings), defaults.eos_token_ids(files, settings, None)
 
 

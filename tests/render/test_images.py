@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from tercet.model import checkpoint, vision
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
@@ -39,7 +39,7 @@ EMBEDS = {"type": "prompt_embeds", "first_row": 0, "num_rows": 2}
 
 @pytest.fixture(scope="module")
 def files():
-    return ModelFiles.fetch(RenderSettings(model=VISION_MODEL), weights=False)
+    return fetch_model(RenderSettings(model=VISION_MODEL), weights=False)
 
 
 @pytest.fixture(scope="module")
@@ -311,4 +311,4 @@ def test_the_template_may_be_in_the_processors_file(files, renderer, tmp_path):
     config = checkpoint.read_json(tmp_path / "tokenizer_config.json")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "for text alone"}))
     settings = RenderSettings(model=str(tmp_path))
-    assert encode(Renderer(ModelFiles.fetch(settings, weights=False), settings), [DOT]) == encode(renderer, [DOT])
+    assert encode(Renderer(fetch_model(settings, weights=False), settings), [DOT]) == encode(renderer, [DOT])

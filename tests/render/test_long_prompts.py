@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import InvalidRequest
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
@@ -20,7 +20,7 @@ TEXT = (prose(500) * 200)[:2_000_000]
 @pytest.fixture(scope="module")
 def renderer(chat_folder):
     settings = RenderSettings(model=str(chat_folder))
-    return Renderer(ModelFiles.fetch(settings, weights=False), settings)
+    return Renderer(fetch_model(settings, weights=False), settings)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
@@ -26,9 +26,9 @@ def folder(tmp_path):
 
 def served(folder):
     settings = RenderSettings(model=str(folder))
-    renderer = Renderer(files := ModelFiles.fetch(settings, weights=False), settings)
+    renderer = Renderer(files := fetch_model(settings, weights=False), settings)
     request = pb.EncodeRequest(
-        tokenizer_fingerprint=files.card.tokenizer_fingerprint,
+        tokenizer_fingerprint=files.tokenizer_fingerprint,
         inputs=[pb.Input(messages_json=json.dumps([user("Hi")]).encode())],
         limits=LIMITS,
     )

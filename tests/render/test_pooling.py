@@ -6,7 +6,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers import PreTrainedTokenizerFast
 
 from tercet.model import checkpoint
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
@@ -155,7 +155,7 @@ def test_a_text_that_gives_hardly_any_tokens_is_read_up_to_a_limit():
 
 
 def test_work_stops_when_its_caller_has_gone(encoder, tokenized):
-    fitting = pb.Fitting(tokenizer_fingerprint=encoder.files.card.tokenizer_fingerprint, context_len=512)
+    fitting = pb.Fitting(tokenizer_fingerprint=encoder.files.tokenizer_fingerprint, context_len=512)
     sources = pb.Sources(sources=[pb.Source(text=f"{n} {prose(5)}") for n in range(2000)])
     encoder.preparer.prepare(pb.PrepareRequest(fitting=fitting, sources=sources), lambda: False)
     assert 0 < len(tokenized) < 1000
@@ -192,7 +192,7 @@ def test_a_plugin_that_cannot_serve_stops_start_up(joining, tmp_path, monkeypatc
 def test_the_flag_names_the_plugin_before_the_model_does(chat_folder):
     def chosen(model, **flags):
         settings = RenderSettings(model=str(model), hf_overrides={"io_processor_plugin": "own"}, **flags)
-        return plugin.chosen(ModelFiles.fetch(settings, weights=False), settings)
+        return plugin.chosen(fetch_model(settings, weights=False), settings)
 
     folder = checkpoint.fetch(RERANKER)
     assert (chosen(folder), chosen(folder, io_processor_plugin="flag")) == ("own", "flag")

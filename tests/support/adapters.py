@@ -4,16 +4,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tercet.model import checkpoint
-from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 from tercet_worker.lora import peft_format, sources
 from tercet_worker.lora.base_weights import BaseWeights
+from tests.support.models import engine_config
 
 
 def room_of(folder):
-    config = checkpoint.read_config(folder, {})
-    options = EngineConfig(folder, config, kernels="reference", enable_lora=True, num_gpu_blocks_override=16)
-    return peft_format.Room(load(options).adaptable, 16, BaseWeights(checkpoint.weight_files(folder, config)))
+    options = engine_config(folder, kernels="reference", enable_lora=True, num_gpu_blocks_override=16)
+    return peft_format.Room(
+        load(options).adaptable, 16, BaseWeights(checkpoint.weight_files(folder, options.model.hf_config))
+    )
 
 
 def read(folder, room):

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import random
 import shutil
 from collections import defaultdict
@@ -8,12 +9,14 @@ import pytest
 import torch
 
 from tercet.model import checkpoint
+from tercet.model.config import ModelConfig
 from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+_MODEL_FLAGS = "max_model_len", "trust_remote_code", "convert", "pooler_config"
 
 
 def prose(sentences, seed=0):
@@ -54,11 +57,22 @@ def save_quick_chat_model(folder, seed=0):
     return folder
 
 
+def engine_config(folder, overrides=None, runner="generate", **flags):
+    """From a bare folder. `flags` are the model's and the engine's, mixed."""
+    own = {name: flags.pop(name) for name in _MODEL_FLAGS if name in flags}
+    return EngineConfig(ModelConfig.from_folder(folder, hf_overrides=overrides, runner=runner, **own), **flags)
+
+
+def weightless_config(folder, hf_config, **flags):
+    (folder / "config.json").write_text(json.dumps({"vocab_size": 301, "max_position_embeddings": 512} | hf_config))
+    return engine_config(folder, **flags)
+
+
 @contextlib.contextmanager
 def open_engine(folder, **options):
     options = {"kernels": "cpu", "num_gpu_blocks_override": 256, "num_threads": torch.get_num_threads()} | options
     threads = torch.get_num_threads()
-    engine = load(EngineConfig(folder, checkpoint.read_config(folder, {}), **options)).engine
+    engine = load(engine_config(folder, **options)).engine
     if options["kernels"] == "cpu":
         torch.set_num_threads(threads)  # for the references; the sampler's tensors are too small to be split
     try:

@@ -6,10 +6,10 @@ import random
 import torch
 import transformers
 
-from tercet.model import checkpoint, pooling
-from tercet_worker.config import EngineConfig, PoolingParams
+from tercet_worker.config import PoolingParams
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.loading.loader import load
+from tests.support.models import engine_config
 
 _SIZES = {"vocab_size": 301, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}
 _SIZES |= {"intermediate_size": 100, "max_position_embeddings": 80, "initializer_range": 0.15}
@@ -43,13 +43,11 @@ def prompts(*lengths):
 
 
 @contextlib.contextmanager
-def open_pooler(folder, convert="auto", pooler_config=None, overrides=None, **options):
-    config = checkpoint.read_config(folder, overrides or {})
-    spec = pooling.describe(folder, config, "auto", convert, pooler_config or {})
-    options = {"kernels": "cpu", "max_model_len": pooling.context_len(spec, config, None)} | options
+def open_pooler(folder, overrides=None, **options):
+    options.setdefault("kernels", "cpu")
     options.setdefault("num_threads", torch.get_num_threads())
     threads = torch.get_num_threads()
-    loaded = load(EngineConfig(folder, config, spec, num_gpu_blocks_override=64, **options))
+    loaded = load(engine_config(folder, overrides, "auto", num_gpu_blocks_override=64, **options))
     try:
         yield loaded
     finally:

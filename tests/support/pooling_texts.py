@@ -7,7 +7,7 @@ import json
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet_render.pooling.preparer import Preparer
@@ -48,7 +48,7 @@ def save_with_tokenizer(folder, family, template, auto_class="AutoModel"):
 class Prepared:
     def __init__(self, model, spec=None, **flags):
         self.settings = RenderSettings(model=str(model), **flags)
-        files = ModelFiles.fetch(self.settings, weights=False)
+        files = fetch_model(self.settings, weights=False)
         self.files = dataclasses.replace(files, pooling=dataclasses.replace(files.pooling, **spec or {}))
         self.renderer = Renderer(self.files, self.settings)
         self.preparer = Preparer(self.renderer, self.files, self.settings)
@@ -59,7 +59,7 @@ class Prepared:
 
     def prepare(self, batch, **fitting):
         usual = {"context_len": 512, "keep_start": True, "add_special_tokens": True}
-        fitting = pb.Fitting(tokenizer_fingerprint=self.files.card.tokenizer_fingerprint, **usual | fitting)
+        fitting = pb.Fitting(tokenizer_fingerprint=self.files.tokenizer_fingerprint, **usual | fitting)
         return self.preparer.prepare(pb.PrepareRequest(fitting=fitting, **batch)).inputs
 
     def text(self, text, **fitting):

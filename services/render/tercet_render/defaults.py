@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from tercet.model.checkpoint import read_json
-from tercet.model.model_files import ModelFiles
+from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.model_pb2 import TokenIds
@@ -53,14 +53,14 @@ class _Defaults(_Ending):
     bad_words_ids: list[Annotated[list[NonNegativeInt], Field(min_length=1, max_length=_MOST_BANNED_TOKENS)]] = []
 
 
-def sampling_defaults(files: ModelFiles, settings: RenderSettings) -> GenerationDefaults:
+def sampling_defaults(model: ModelConfig, settings: RenderSettings) -> GenerationDefaults:
     overrides = settings.override_generation_config
     if unknown := overrides.keys() - _Defaults.model_fields.keys() - _UNSUPPORTED.keys():
         known = ", ".join(_Defaults.model_fields)
         raise StartupError(f"--override-generation-config cannot set {min(unknown)!r}; it takes {known}.")
-    if files.pooling:
+    if model.pooling:
         return GenerationDefaults()
-    values = _chosen(files, settings) | overrides
+    values = _chosen(model, settings) | overrides
     for key, neutral in _UNSUPPORTED.items():
         if values.get(key) not in (None, neutral, []):
             raise StartupError(
@@ -70,7 +70,7 @@ def sampling_defaults(files: ModelFiles, settings: RenderSettings) -> Generation
     read = _validated(_Defaults, values)
     if not read.do_sample and ("do_sample" in overrides or "temperature" not in overrides):
         read.temperature = 0
-    if read.max_new_tokens or read.max_length == _UNSET_MAX_LENGTH or read.max_length >= files.card.context_len:
+    if read.max_new_tokens or read.max_length == _UNSET_MAX_LENGTH or read.max_length >= model.max_model_len:
         read.max_length = 0
     else:
         _log.warning(
@@ -82,28 +82,28 @@ def sampling_defaults(files: ModelFiles, settings: RenderSettings) -> Generation
     return GenerationDefaults(
         max_tokens_cap=(read.max_new_tokens or 0) if operators_limit else 0,
         **read.model_dump(include=set(GenerationDefaults.DESCRIPTOR.fields_by_name)),
-        banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(read, files.card.vocab_size)],
+        banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(read, model.vocab_size)],
     )
 
 
-def eos_token_ids(files: ModelFiles, settings: RenderSettings, tokenizers_own: int | None) -> list[int]:
+def eos_token_ids(model: ModelConfig, settings: RenderSettings, tokenizers_own: int | None) -> list[int]:
     """These come from the model whatever `--generation-config` says, since replies would not end without them."""
-    values = files.config | _without_nulls(_models_own(files, settings)) | settings.override_generation_config
+    values = model.hf_config | _without_nulls(_models_own(model, settings)) | settings.override_generation_config
     candidates = [tokenizers_own, *_validated(_Ending, values).eos_token_id]
-    return sorted({token for token in candidates if token is not None and 0 <= token < files.card.vocab_size})
+    return sorted({token for token in candidates if token is not None and 0 <= token < model.vocab_size})
 
 
-def _models_own(files: ModelFiles, settings: RenderSettings) -> dict[str, Any]:
+def _models_own(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
     """As in transformers, a model without the file has these keys at the top of its `config.json`."""
-    if (path := files.folder / _FILE).exists():
+    if (path := model.folder / _FILE).exists():
         return read_json(path)
-    return read_json(files.folder / "config.json") | settings.hf_overrides
+    return read_json(model.folder / "config.json") | settings.hf_overrides
 
 
-def _chosen(files: ModelFiles, settings: RenderSettings) -> dict[str, Any]:
+def _chosen(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
     match settings.generation_config:
         case "auto":
-            return _models_own(files, settings)
+            return _models_own(model, settings)
         case "vllm":
             return {}
         case folder:

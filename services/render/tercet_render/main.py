@@ -6,7 +6,7 @@ import sys
 
 import uvloop
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.fetch import fetch_model
 from tercet.runtime import lifecycle, rpc, tracing, transport
 from tercet.runtime.health import Health
 from tercet.runtime.settings import RenderServerSettings
@@ -33,12 +33,12 @@ def run(settings: RenderServerSettings) -> None:
         from tercet_render.renderer import Renderer
         from tercet_render.service import RenderService
 
-        files = ModelFiles.fetch(settings, weights=False)
-        renderer, pooling = Renderer(files, settings), None
-        renderer.description.plugin = name = plugin.chosen(files, settings)
-    if files.pooling:
-        preparer = Preparer(renderer, files, settings)
-        processor = plugin.Plugin(name, files, preparer) if name else None
+        model = fetch_model(settings, weights=False)
+        renderer, pooling = Renderer(model, settings), None
+        renderer.description.plugin = name = plugin.chosen(model, settings)
+    if model.pooling:
+        preparer = Preparer(renderer, model, settings)
+        processor = plugin.Plugin(name, model, preparer) if name else None
         pooling = PoolingService(preparer, processor, log_refusals=settings.log_error_stack)
     uvloop.run(_serve(RenderService(renderer, log_refusals=settings.log_error_stack), pooling, settings, health))
 

@@ -7,8 +7,9 @@ from concurrent.futures import CancelledError
 from itertools import chain
 from typing import Any
 
-from tercet.model import grammar_tokenizer, prompts, reasoning, vision
-from tercet.model.model_files import ModelFiles
+from tercet.model import grammar_tokenizer, prompts, reasoning
+from tercet.model.card import model_card
+from tercet.model.config import ModelConfig
 from tercet.model.vocabulary import Vocabulary
 from tercet.runtime.errors import InvalidRequest, Unavailable
 from tercet.runtime.settings import RenderSettings
@@ -32,35 +33,35 @@ _PROMPT_SETTINGS = {
 class Renderer:
     """Safe to share among threads."""
 
-    def __init__(self, files: ModelFiles, settings: RenderSettings) -> None:
-        self._card = files.card
-        self.tokenizer, self.format = factory.load(files, settings)
+    def __init__(self, model: ModelConfig, settings: RenderSettings) -> None:
+        self._model = model
+        self.tokenizer, self.format = factory.load(model, settings)
         self.description = pb.DescribeResponse(
-            model=files.card,
-            eos_token_ids=defaults.eos_token_ids(files, settings, self.tokenizer.eos_token_id),
-            defaults=defaults.sampling_defaults(files, settings),
+            model=model_card(model),
+            eos_token_ids=defaults.eos_token_ids(model, settings, self.tokenizer.eos_token_id),
+            defaults=defaults.sampling_defaults(model, settings),
             tool_parser=self.format.tool_parser,
             reasoning_parser=self.format.reasoning_parser,
             short_call_ids=self.format.short_call_ids,
-            prompt_fingerprint=_prompt_fingerprint(files, settings, self.format),
+            prompt_fingerprint=_prompt_fingerprint(model, settings, self.format),
         )
-        self._images = media.load(files, self.tokenizer, settings)
+        self._images = media.load(model, self.tokenizer, settings)
         if self._images:
             self.description.image_token_id = self._images.token_id
-        self.token_table = self.tokenizer.vocabulary(files.card.vocab_size)
-        self.token_table.tokenizer_fingerprint = files.card.tokenizer_fingerprint
+        self.token_table = self.tokenizer.vocabulary(model.vocab_size)
+        self.token_table.tokenizer_fingerprint = model.tokenizer_fingerprint
         self._vocabulary = Vocabulary(self.token_table)
-        if not files.pooling and (labels := find_labels(self.tokenizer, self.format, self._vocabulary)):
+        if not model.pooling and (labels := find_labels(self.tokenizer, self.format, self._vocabulary)):
             self.description.labels.CopyFrom(labels)
         self._guides = Guides(
-            None if files.pooling else grammar_tokenizer.load(files.tokenizer_folder, files.card.vocab_size),
+            None if model.pooling else grammar_tokenizer.load(model.tokenizer_folder, model.vocab_size),
             self._vocabulary,
             self.description,
         )
 
     def encode(self, request: pb.EncodeRequest, cancelled: threading.Event | None = None) -> pb.EncodeResponse:
         """Once `cancelled` is set, it raises `CancelledError` before the next prompt or image."""
-        if request.tokenizer_fingerprint != self._card.tokenizer_fingerprint:
+        if request.tokenizer_fingerprint != self._model.tokenizer_fingerprint:
             raise Unavailable("The render service has changed its tokenizer.")
         cancelled = cancelled or threading.Event()
         album = self._album(request, cancelled)
@@ -126,19 +127,19 @@ class Renderer:
 
     def _known(self, token_ids: list[int], field: str) -> list[int]:
         """Some tokenizers have added tokens that the model has no embedding for."""
-        if token_ids and max(token_ids) >= self._card.vocab_size:
+        if token_ids and max(token_ids) >= self._model.vocab_size:
             raise InvalidRequest(f"{field} holds token {max(token_ids)}, which the model does not know.", param=field)
         return token_ids
 
 
-def _prompt_fingerprint(files: ModelFiles, settings: RenderSettings, chat_format: ChatFormat) -> str:
-    pictures = vision.describe(files.folder, files.config)
+def _prompt_fingerprint(model: ModelConfig, settings: RenderSettings, chat_format: ChatFormat) -> str:
+    pictures = model.vision
     parts = [
         type(chat_format).__name__,
         chat_format.template_texts,
         settings.model_dump(include=_PROMPT_SETTINGS),
         pictures and pictures.processor,
-        repr(files.pooling),
+        repr(model.pooling),
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 

@@ -1,15 +1,17 @@
 """`tercet worker`"""
 
-import dataclasses
 import logging
 import secrets
 import sys
+from dataclasses import replace
 
 import prometheus_client
 import uvloop
 
 from tercet.model import checkpoint
-from tercet.model.model_files import ModelFiles, fetch_draft
+from tercet.model.card import model_card
+from tercet.model.config import ModelConfig
+from tercet.model.fetch import fetch_draft, fetch_model
 from tercet.runtime import lifecycle, rpc, tracing, transport
 from tercet.runtime.health import Health
 from tercet.runtime.redis_store import Store
@@ -31,20 +33,16 @@ def run(settings: WorkerServerSettings) -> None:
     if settings.http_port:
         health.serve_http(settings.host, settings.http_port)
     transport.check(settings)
-    files = ModelFiles.fetch(settings, weights=settings.load_format != "dummy")
-    if failure := uvloop.run(_serve(settings, files, health, store)):
+    model = fetch_model(settings, weights=settings.load_format != "dummy")
+    if failure := uvloop.run(_serve(settings, model, health, store)):
         _log.error(failure)
         sys.exit(1)
 
 
-async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Health, store: Store | None) -> str | None:
+async def _serve(settings: WorkerServerSettings, model: ModelConfig, health: Health, store: Store | None) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
     shutdown = lifecycle.Shutdown(settings)
-    flags = settings.model_dump(include={field.name for field in dataclasses.fields(EngineConfig)})
-    flags |= {"enable_lora": bool(settings.enable_lora or settings.lora_modules or settings.lora_dir)}
-    speculation, draft = fetch_draft(settings)
-    options = EngineConfig(files.folder, files.config, files.pooling, speculation, draft, **flags)
-    setup = ipc.Setup(options, files.tokenizer_folder, settings.log_level, settings.log_format)
+    setup = ipc.Setup(engine_config(settings, model), settings.log_level, settings.log_format)
     adapters = Library(settings)
     async with EngineClient.spawn(setup) as engine:
         tracing.configure("worker", settings.otlp_traces_endpoint)  # its threads and channel must not meet a fork
@@ -53,10 +51,10 @@ async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Heal
         await lifecycle.first_of(engine.ready, shutdown.requested.wait())
         if shutdown.requested.is_set():
             return None
-        info = _describe(files, ready := engine.ready.result(), adapters)
+        info = _describe(model, ready := engine.ready.result(), adapters)
         has_base = ready.adaptable and settings.load_format != "dummy"
         await adapters.start(
-            engine.send, ready.adaptable, checkpoint.weight_files(files.folder, files.config) if has_base else ()
+            engine.send, ready.adaptable, checkpoint.weight_files(model.folder, model.hf_config) if has_base else ()
         )
         service = WorkerService(
             engine, info, settings, adapters, embeds.read if settings.enable_prompt_embeds else None
@@ -87,11 +85,40 @@ async def _serve(settings: WorkerServerSettings, files: ModelFiles, health: Heal
         return None if shutdown.requested.is_set() else "The engine is stuck."
 
 
-def _describe(files: ModelFiles, ready: ipc.Ready, adapters: Library) -> WorkerInfo:
+def engine_config(settings: WorkerServerSettings, model: ModelConfig) -> EngineConfig:
+    speculation, draft_folder = fetch_draft(settings)
+    return EngineConfig(
+        model,
+        speculation,
+        draft_folder,
+        kernels=settings.kernels,
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        num_threads=settings.num_threads,
+        enforce_eager=settings.enforce_eager,
+        deterministic=settings.deterministic,
+        load_format=settings.load_format,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        enable_chunked_prefill=settings.enable_chunked_prefill,
+        enable_prefix_caching=settings.enable_prefix_caching,
+        scheduling_policy=settings.scheduling_policy,
+        block_size=settings.block_size,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        kv_cache_memory_bytes=settings.kv_cache_memory_bytes,
+        num_gpu_blocks_override=settings.num_gpu_blocks_override,
+        enable_lora=bool(settings.enable_lora or settings.lora_modules or settings.lora_dir),
+        max_loras=settings.max_loras,
+        max_lora_rank=settings.max_lora_rank,
+    )
+
+
+def _describe(model: ModelConfig, ready: ipc.Ready, adapters: Library) -> WorkerInfo:
     config = ready.config
-    info = WorkerInfo(
+    return WorkerInfo(
         id=secrets.token_hex(8),
-        model=files.card,
+        model=model_card(replace(model, max_model_len=config.context_len)),
         weights_fingerprint=ready.weights_fingerprint,
         numerics_fingerprint=ready.numerics_fingerprint,
         max_num_seqs=config.max_num_seqs,
@@ -105,5 +132,3 @@ def _describe(files: ModelFiles, ready: ipc.Ready, adapters: Library) -> WorkerI
         max_loras=config.max_adapters,
         rows_per_tile=ready.rows_per_tile,
     )
-    info.model.context_len = config.context_len
-    return info

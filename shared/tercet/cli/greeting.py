@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tercet.cli.terminal.client import DEFAULT_URL
-from tercet.model.model_files import ModelFiles
+from tercet.model.config import ModelConfig
 from tercet.runtime.settings import ServeSettings
 
 _QUESTION = "Why is the sky blue?"
 
 
-def greeting(url: str, each: Sequence[ServeSettings], files: Sequence[ModelFiles], elapsed_s: float) -> str:
+def greeting(url: str, each: Sequence[ServeSettings], files: Sequence[ModelConfig], elapsed_s: float) -> str:
     settings, names = each[0], ", ".join(one.names[0] for one in each)
     guarded = bool(settings.api_key or settings.tenants_file)
     chat = {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 100}

@@ -18,7 +18,8 @@ from urllib.parse import quote
 from tercet.cli import flags, lineup
 from tercet.cli.greeting import greeting
 from tercet.model import adapter_files, checkpoint
-from tercet.model.model_files import ModelFiles, fetch_draft
+from tercet.model.config import ModelConfig
+from tercet.model.fetch import fetch_draft, fetch_model
 from tercet.runtime import lifecycle
 from tercet.runtime.errors import StartupError
 from tercet.runtime.rpc import host_port
@@ -97,19 +98,19 @@ def run(settings: ServeSettings) -> None:
     asyncio.run(_serve(each, files, iter(ports)))
 
 
-def _fetch(settings: ServeSettings) -> ModelFiles:
+def _fetch(settings: ServeSettings) -> ModelConfig:
     _log.info("Fetching %s", settings.model)
     adapter_files.fetch_modules(settings)
     fetch_draft(settings)
-    return ModelFiles.fetch(settings, weights=settings.load_format != "dummy")
+    return fetch_model(settings, weights=settings.load_format != "dummy")
 
 
-def _weight_bytes(settings: ServeSettings, files: ModelFiles) -> int:
-    paths = [] if settings.load_format == "dummy" else checkpoint.weight_files(files.folder, files.config)
+def _weight_bytes(settings: ServeSettings, files: ModelConfig) -> int:
+    paths = [] if settings.load_format == "dummy" else checkpoint.weight_files(files.folder, files.hf_config)
     return sum(path.stat().st_size for path in paths)
 
 
-async def _serve(each: list[ServeSettings], files: list[ModelFiles], ports: Iterator[int]) -> None:
+async def _serve(each: list[ServeSettings], files: list[ModelConfig], ports: Iterator[int]) -> None:
     # Only the children know the token, and nothing in the environment gives them side ports or TLS.
     private = dict.fromkeys(["http_port", "grpc_certfile", "grpc_keyfile", "grpc_ca_file", "grpc_server_name"])
     private["grpc_token"] = each[0].grpc_token or secrets.token_urlsafe()

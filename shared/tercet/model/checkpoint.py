@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from tercet.model import model_config
+from tercet.model import hf_config
 from tercet.runtime.errors import StartupError
 
 Part = Literal["model", "tokenizer", "adapter"]
@@ -100,7 +100,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     saved = read_json(path := folder / "config.json")
     if (saved | dict(overrides)).get("configuration_files"):
         raise StartupError(f"{path} defers to configuration_files, which are not supported; put one in its place.")
-    config = model_config.resolve(saved, overrides)
+    config = hf_config.resolve(saved, overrides)
     if not isinstance(config.get("vocab_size"), int):
         raise StartupError(f"{path} has no vocab_size; give a language model, or add it with --hf-overrides.")
     return config

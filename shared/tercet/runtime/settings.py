@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tercet.runtime import keys, speculative_config
 from tercet.runtime.argument_types import size, word_list
+from tercet.runtime.engine_args import EngineArgs
 
 
 def _parse_addresses(texts: list[str]) -> list[str]:
@@ -162,7 +163,7 @@ class RenderSettings(ModelSettings):
 
 class WorkerSettings(ModelSettings, RedisSettings):
     kernels: Literal["auto", "triton", "cpu", "reference"] = _flag(
-        "auto", "Back end; auto is triton on a GPU, else cpu"
+        EngineArgs.kernels, "Back end; auto is triton on a GPU, else cpu"
     )
     deterministic: bool = Field(
         default_factory=lambda: _vllm_switch("VLLM_BATCH_INVARIANT"),
@@ -170,32 +171,47 @@ class WorkerSettings(ModelSettings, RedisSettings):
     )
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
-    ] = _flag("auto", "Number format of the weights; auto is the checkpoint's")
-    quantization: Literal["int8"] | None = _flag(None, "int8 rounds the weights to 8 bits as they load")
+    ] = _flag(EngineArgs.dtype, "Number format of the weights; auto is the checkpoint's")
+    quantization: Literal["int8"] | None = _flag(
+        EngineArgs.quantization, "int8 rounds the weights to 8 bits as they load"
+    )
     kv_cache_dtype: Literal["auto"] = _flag("auto", "Number format of the cache: float16 on cpu, else the weights'")
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
-        "auto", "Where weights come from; dummy is random, for benchmarks"
+        EngineArgs.load_format, "Where weights come from; dummy is random, for benchmarks"
     )
-    num_threads: PositiveInt | None = _flag(None, "Compute threads; by default one for each core that is available")
+    num_threads: PositiveInt | None = _flag(
+        EngineArgs.num_threads, "Compute threads; by default one for each core that is available"
+    )
     enforce_eager: bool = _flag(
-        False, "Run a step operation by operation, rather than replaying a recording or a CUDA graph"
+        EngineArgs.enforce_eager, "Run a step operation by operation, rather than replaying a recording or a CUDA graph"
     )
-    max_num_seqs: PositiveInt = _flag(256, "Most sequences in one step")
+    max_num_seqs: PositiveInt = _flag(EngineArgs.max_num_seqs, "Most sequences in one step")
     max_num_batched_tokens: _Size | None = _flag(
-        None, "Most tokens in one step; by default 8192 on a GPU, and on a CPU 512, or fewer while streams are running"
+        EngineArgs.max_num_batched_tokens,
+        "Most tokens in one step; by default 8192 on a GPU, and on a CPU 512, or fewer while streams are running",
     )
-    enable_chunked_prefill: bool = _flag(True, "Spread a long prompt over several steps")
-    enable_prefix_caching: bool = _flag(True, "Reuse the cache of prompts that start alike")
-    scheduling_policy: Literal["fcfs", "priority"] = _flag("fcfs", "Order of service; fcfs ignores `priority`")
-    block_size: PositiveInt = _flag(32, "Tokens in a cache block; a multiple of 16 on cpu")
-    gpu_memory_utilization: float = _flag(0.92, "Most of the device's memory for weights and cache", gt=0, le=1)
-    kv_cache_memory_bytes: _Size | None = _flag(None, "Size of the cache; by default up to 4G on a CPU")
-    num_gpu_blocks_override: PositiveInt | None = _flag(None, "Size of the cache in blocks, on any device")
-    tensor_parallel_size: PositiveInt = _flag(1, "Devices, or CPU processes, that share each layer")
+    enable_chunked_prefill: bool = _flag(EngineArgs.enable_chunked_prefill, "Spread a long prompt over several steps")
+    enable_prefix_caching: bool = _flag(EngineArgs.enable_prefix_caching, "Reuse the cache of prompts that start alike")
+    scheduling_policy: Literal["fcfs", "priority"] = _flag(
+        EngineArgs.scheduling_policy, "Order of service; fcfs ignores `priority`"
+    )
+    block_size: PositiveInt = _flag(EngineArgs.block_size, "Tokens in a cache block; a multiple of 16 on cpu")
+    gpu_memory_utilization: float = _flag(
+        EngineArgs.gpu_memory_utilization, "Most of the device's memory for weights and cache", gt=0, le=1
+    )
+    kv_cache_memory_bytes: _Size | None = _flag(
+        EngineArgs.kv_cache_memory_bytes, "Size of the cache; by default up to 4G on a CPU"
+    )
+    num_gpu_blocks_override: PositiveInt | None = _flag(
+        EngineArgs.num_gpu_blocks_override, "Size of the cache in blocks, on any device"
+    )
+    tensor_parallel_size: PositiveInt = _flag(
+        EngineArgs.tensor_parallel_size, "Devices, or CPU processes, that share each layer"
+    )
     pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
     data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
     enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")
-    enable_lora: bool = _flag(False, "Make room for LoRA adapters; the next two flags imply it")
+    enable_lora: bool = _flag(EngineArgs.enable_lora, "Make room for LoRA adapters; the next two flags imply it")
     lora_modules: _Words = _flag([], "Adapters to serve, each as name=path, where a path is a folder or a hub name")
     lora_dir: Path | None = _flag(
         None, "A folder that the model's workers share, for adapters loaded at run time and their manifest"
@@ -204,9 +220,9 @@ class WorkerSettings(ModelSettings, RedisSettings):
         default_factory=lambda: _vllm_switch("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
         description="Let clients load and unload adapters in --lora-dir; or set VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     )
-    max_loras: PositiveInt = _flag(4, "Most adapters in one step")
+    max_loras: PositiveInt = _flag(EngineArgs.max_loras, "Most adapters in one step")
     max_cpu_loras: PositiveInt = _flag(256, "Most adapters that are loaded, each held in main memory")
-    max_lora_rank: PositiveInt = _flag(16, "Highest rank of an adapter")
+    max_lora_rank: PositiveInt = _flag(EngineArgs.max_lora_rank, "Highest rank of an adapter")
     speculative_config: Annotated[_Object, AfterValidator(_check_speculation)] = _flag(
         {}, "JSON object that says how to guess tokens ahead; by default prompt lookup, on the cpu kernels"
     )

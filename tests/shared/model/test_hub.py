@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_api
 
 from tercet.model import adapter_files, checkpoint
 from tercet.model import hub as client
-from tercet.model.model_files import ModelFiles, fetch_draft
+from tercet.model.fetch import fetch_draft, fetch_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import WorkerSettings
 from tests.support.adapters import save_adapter
@@ -120,7 +120,7 @@ def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):
         lora_modules=["sql=acme/adapter"],
         speculative_config={"model": "acme/plain", "num_speculative_tokens": 2},
     )
-    files = ModelFiles.fetch(settings, weights=True)
+    files = fetch_model(settings, weights=True)
     assert f"HEAD /acme/plain/resolve/{urllib.parse.quote('refs/pr/1', safe='')}/config.json" in mirror.requests
     assert files_of(files.tokenizer_folder) == files_of(mirror.folders["acme/tokenizer"])
     assert files_of(fetch_draft(settings)[1]) == files_of(mirror.folders["acme/plain"])
@@ -129,7 +129,7 @@ def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):
 
 
 def test_a_tokenizer_of_the_models_own_name_has_its_revision(mirror):
-    ModelFiles.fetch(WorkerSettings(model="acme/plain", revision="v2", tokenizer="acme/plain"), weights=False)
+    fetch_model(WorkerSettings(model="acme/plain", revision="v2", tokenizer="acme/plain"), weights=False)
     assert not [request for request in mirror.requests if "/main" in request]
 
 
@@ -185,11 +185,11 @@ def test_what_another_program_cached_serves_if_it_has_a_tokenizer(mirror):
     huggingface_hub.hf_hub_download(name, "config.json")
     mirror.fault = 429
     with pytest.raises(StartupError, match=r"answers 429 .* lacks tokenizer\.json"):
-        ModelFiles.fetch(settings, weights=False)
+        fetch_model(settings, weights=False)
     mirror.fault = None
     folder = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).parent
     mirror.fault = 429
-    assert ModelFiles.fetch(settings, weights=False).folder == folder
+    assert fetch_model(settings, weights=False).folder == folder
 
 
 def test_a_listed_vocabulary_is_needed_only_without_a_tokenizer_json(mirror, monkeypatch, tmp_path):

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.card import model_card
+from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import ModelSettings
 from tercet.v1.model_pb2 import Task
@@ -19,7 +20,7 @@ def fetch(folder, config=None, files=None, **flags):
     for name, content in ({"config.json": BERT | (config or {})} | (files or {})).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
-    return ModelFiles.fetch(ModelSettings(model=str(folder), **flags), weights=False)
+    return fetch_model(ModelSettings(model=str(folder), **flags), weights=False)
 
 
 def modules(*listed):
@@ -49,23 +50,24 @@ def modules(*listed):
 )
 def test_tasks(tmp_path, config, flags, task, causal):
     files = fetch(tmp_path, config, **flags)
-    assert Task.Name(files.card.task) == f"TASK_{task}"
+    assert Task.Name(model_card(files).task) == f"TASK_{task}"
     assert (files.pooling and files.pooling.causal) == causal
 
 
 def test_a_language_model_with_modules_is_an_embedder(tmp_path):
     assert (
-        fetch(tmp_path, LLAMA, modules(("Pooling", {"pooling_mode": ["mean", "max"]}))).card.pooling.output_size == 96
+        model_card(fetch(tmp_path, LLAMA, modules(("Pooling", {"pooling_mode": ["mean", "max"]})))).pooling.output_size
+        == 96
     )
 
 
 def test_labels_are_in_the_order_of_their_classes(tmp_path):
-    card = fetch(tmp_path, CLASSIFIER | {"id2label": {"2": "c", "0": "a", "1": "b"}}).card.pooling
+    card = model_card(fetch(tmp_path, CLASSIFIER | {"id2label": {"2": "c", "0": "a", "1": "b"}})).pooling
     assert (card.output_size, card.labels) == (3, ["a", "b", "c"])
 
 
 def test_dimensions_narrow_what_is_served(tmp_path):
-    card = fetch(tmp_path, {"matryoshka_dimensions": [8, 16, 48]}, pooler_config={"dimensions": 16}).card.pooling
+    card = model_card(fetch(tmp_path, {"matryoshka_dimensions": [8, 16, 48]}, pooler_config={"dimensions": 16})).pooling
     assert (card.output_size, card.matryoshka, card.matryoshka_dimensions) == (16, True, [8, 16])
 
 
@@ -82,7 +84,7 @@ def test_dimensions_narrow_what_is_served(tmp_path):
 )
 def test_context_length(tmp_path, files, requested, expected):
     config = {"model_type": "roberta", "pad_token_id": 1}
-    assert fetch(tmp_path, config, modules() | files, max_model_len=requested).card.context_len == expected
+    assert model_card(fetch(tmp_path, config, modules() | files, max_model_len=requested)).context_len == expected
 
 
 def test_lower_case(tmp_path):

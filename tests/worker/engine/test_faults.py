@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
 from tercet_worker.engine.messages import FinishReason, Request, SamplingParams
 from tercet_worker.loading.loader import load
-from tests.support.models import open_engine, run, save_tiny_llama
+from tests.support.models import engine_config, open_engine, run, save_tiny_llama
 
 GOOD = Request(0, list(range(70)), SamplingParams(10, temperature=1.0, logprobs=1))
 
@@ -120,10 +119,8 @@ def test_start_up_says_what_is_wrong(tiny, damage, options, message):
 def test_fingerprints_tell_weights_and_number_formats_apart(tmp_path):
     def fingerprints(name, seed=0, overrides=None, **options):
         save_tiny_llama(tmp_path / name, seed=seed)
-        config = checkpoint.read_config(tmp_path / name, overrides or {})
-        return load(EngineConfig(tmp_path / name, config, kernels="reference", num_gpu_blocks_override=16, **options))[
-            1:3
-        ]
+        config = engine_config(tmp_path / name, overrides, kernels="reference", num_gpu_blocks_override=16, **options)
+        return load(config)[1:3]
 
     weights, numerics = fingerprints("a")
     assert fingerprints("copy") == (weights, numerics)

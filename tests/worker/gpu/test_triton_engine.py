@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels import self_check
@@ -16,7 +15,15 @@ from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.loading import backends
 from tests.support.families import FAMILIES
-from tests.support.models import DEVICE, needs_gpu, open_engine, run, save_tiny_llama, worst_error
+from tests.support.models import (
+    DEVICE,
+    needs_gpu,
+    open_engine,
+    run,
+    save_tiny_llama,
+    weightless_config,
+    worst_error,
+)
 from tests.support.other_decoders import save_tiny
 from tests.support.stepwise import worst_stepwise_error
 
@@ -188,7 +195,7 @@ def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
     monkeypatch.setattr(ParallelGroup, "least", lambda self, value, device: value)  # it would put a tensor on the card
-    options, card = EngineConfig(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
+    options, card = weightless_config(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
     assert backends._for_gpu(options, card, torch.float16, SINGLE_RANK).name == "reference"
     assert "need compute capability 8.0 or more" in caplog.text
     with pytest.raises(StartupError, match=r"the Tesla T4 has 7\.5"):
@@ -198,7 +205,7 @@ def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
 def test_int8_is_checked_at_start_up_when_it_is_asked_for(monkeypatch, tmp_path):
     monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: Misscaled(device, dtype))
     config = {"model_type": "llama", **SHAPE, "num_key_value_heads": 1}
-    options = EngineConfig(tmp_path, config, quantization="int8", deterministic=True)
+    options = weightless_config(tmp_path, config, quantization="int8", deterministic=True)
     with pytest.raises(StartupError, match="wrong results in int8 linear of 5 rows"):
         backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK)
 
@@ -206,7 +213,7 @@ def test_int8_is_checked_at_start_up_when_it_is_asked_for(monkeypatch, tmp_path)
 @pytest.mark.parametrize(("faulty", "words"), [(Wrong, "wrong results in prefill"), (Broken, "no compiler")])
 def test_faulty_kernels_are_replaced_loudly(monkeypatch, caplog, tmp_path, faulty, words):
     monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: faulty(device, dtype))
-    options = EngineConfig(tmp_path, {"model_type": "llama", **SHAPE, "num_key_value_heads": 1})
+    options = weightless_config(tmp_path, {"model_type": "llama", **SHAPE, "num_key_value_heads": 1})
     assert backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK).name == "reference"
     assert [(record.levelno, words in record.message) for record in caplog.records] == [(logging.ERROR, True)]
     with pytest.raises(StartupError, match="--deterministic"):

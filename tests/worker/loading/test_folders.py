@@ -16,13 +16,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 from tercet_worker.models import registry
 from tercet_worker.models.weights import Weights
 from tests.support.adapters import save_adapter
 from tests.support.batches import make_batch
 from tests.support.folders import WRAPPERS, edit_config, edit_weights, tiny_model
+from tests.support.models import engine_config
 
 PROMPT = list(range(5, 45))
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
@@ -30,8 +30,7 @@ model_of = cache(tiny_model)
 
 
 def loaded(folder, overrides=None, **options):
-    config = checkpoint.read_config(folder, overrides or {})
-    return load(EngineConfig(folder, config, **{"kernels": "reference", "num_gpu_blocks_override": 4} | options))
+    return load(engine_config(folder, overrides, **{"kernels": "reference", "num_gpu_blocks_override": 4} | options))
 
 
 @torch.inference_mode()

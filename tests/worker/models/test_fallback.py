@@ -9,13 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models.fallback import TransformersModel
 from tercet_worker.models.weights import Weights
-from tests.support.models import open_engine, prose, run, worst_error
+from tests.support.models import engine_config, open_engine, prose, run, worst_error
 from tests.support.other_decoders import FAMILIES, save_tiny
 
 SCORED = SamplingParams(6, logprobs=3, prompt_logprobs=3)
@@ -24,7 +23,7 @@ SCORED = SamplingParams(6, logprobs=3, prompt_logprobs=3)
 def load_model(folder, overrides=None, dtype=torch.float32, context_len=512, **options):
     config = checkpoint.read_config(folder, overrides or {})
     weights, kernels = Weights(folder, config), ReferenceKernels(torch.device("cpu"), dtype)
-    model = TransformersModel(EngineConfig(folder, config, **options), weights, kernels, context_len)
+    model = TransformersModel(engine_config(folder, overrides, **options), weights, kernels, context_len)
     weights.finish()
     return model
 

@@ -13,7 +13,6 @@ from transformers import AutoConfig
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.reference import ReferenceKernels
@@ -21,7 +20,7 @@ from tercet_worker.models import families, registry
 from tercet_worker.models.weights import Weights
 from tests.support.batches import make_batch
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
-from tests.support.models import open_engine, run, worst_error
+from tests.support.models import engine_config, open_engine, run, worst_error
 
 PROMPT = torch.randint(VOCAB_SIZE, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -38,7 +37,7 @@ def saved(tmp_path_factory):
 
 def build(folder, shard=SINGLE_RANK, **overrides):
     config = checkpoint.read_config(folder, overrides)
-    options, weights = EngineConfig(folder, config), Weights(folder, config)
+    options, weights = engine_config(folder, overrides), Weights(folder, config)
     model = registry.build(options, weights, ReferenceKernels(torch.device("cpu"), torch.float32), 512, shard)
     weights.finish()
     return model

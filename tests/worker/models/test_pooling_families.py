@@ -104,7 +104,7 @@ def test_activations_of_classifiers(tmp_path, changes, settings, activation):
 
 def test_each_input_has_its_own_dimensions_and_activation(tmp_path):
     means = [rows.mean(0) for rows in states(save_tiny(tmp_path, "bert", SEQUENCE, is_matryoshka=True))]
-    with open_pooler(tmp_path, "embed", {"pooling_type": "MEAN", "dimensions": 20}) as loaded:
+    with open_pooler(tmp_path, convert="embed", pooler_config={"pooling_type": "MEAN", "dimensions": 20}) as loaded:
         results = pool(
             loaded,
             INPUTS,
@@ -134,7 +134,7 @@ def test_packing_changes_no_bit(tmp_path, family, auto_class, settings, problem)
 
 def test_a_language_models_last_token_may_come_in_a_later_step(tmp_path):
     expected = [normalize(rows[-1:]) for rows in states(save_tiny(tmp_path, "llama", "AutoModelForCausalLM"))]
-    with open_pooler(tmp_path, "embed", max_num_batched_tokens=24) as loaded:
+    with open_pooler(tmp_path, convert="embed", max_num_batched_tokens=24) as loaded:
         assert_match(pool(loaded, INPUTS), expected)
         assert_match(pool(loaded, INPUTS), expected)
         assert loaded.engine.scheduler.load.cached_tokens > 0
@@ -151,9 +151,9 @@ def test_scores_from_tokens(tmp_path, tied):
     last = [rows[-1] for rows in logits(save_tiny(tmp_path, "qwen3", "AutoModelForCausalLM", tie_word_embeddings=tied))]
     Tokenizer(WordLevel({"no": 7, "yes": 200}, "no")).save(str(tmp_path / "tokenizer.json"))
     overrides = {"classifier_from_token": ["no", "yes"], "method": "from_2_way_softmax"}
-    with open_pooler(tmp_path, "classify", overrides=overrides) as loaded:
+    with open_pooler(tmp_path, convert="classify", overrides=overrides) as loaded:
         assert_match(pool(loaded, INPUTS), [row[[7, 200]].softmax(0)[1:] for row in last])
-    with open_pooler(tmp_path, "classify", overrides=overrides | {"method": "no_post_processing"}) as loaded:
+    with open_pooler(tmp_path, convert="classify", overrides=overrides | {"method": "no_post_processing"}) as loaded:
         assert_match(pool(loaded, INPUTS, RAW), [row[[7, 200]] for row in last])
 
 

@@ -52,8 +52,8 @@ def outputs(loaded, inputs):
 @contextlib.contextmanager
 def served(folder):
     prepared = Prepared(folder)
-    fitting = {"context_len": (length := prepared.files.card.context_len), "keep_tokens": length}
-    fitting["keep_start"] = prepared.files.card.pooling.truncation_side == "right"
+    fitting = {"context_len": (length := prepared.files.max_model_len), "keep_tokens": length}
+    fitting["keep_start"] = prepared.files.pooling.truncation_side == "right"
     with open_pooler(folder, kernels="reference") as loaded:
         yield lambda special=True, **batch: outputs(
             loaded, prepared.prepare(batch, add_special_tokens=special, **fitting)

@@ -7,14 +7,13 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.models import registry
 from tercet_worker.models.weights import Weights
 from tests.support.batches import make_batch
-from tests.support.models import open_engine
+from tests.support.models import engine_config, open_engine
 
 IMAGE_TOKEN = 300
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
@@ -48,7 +47,7 @@ def saved(tmp_path_factory):
 def build(folder, kernels=None, shard=SINGLE_RANK, **overrides):
     config = checkpoint.read_config(folder, overrides)
     kernels, weights = kernels or ReferenceKernels(torch.device("cpu"), torch.float32), Weights(folder, config)
-    model = registry.build(EngineConfig(folder, config), weights, kernels, 512, shard)
+    model = registry.build(engine_config(folder, overrides), weights, kernels, 512, shard)
     weights.finish()
     return model
 

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from tercet.cli import main
-from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig, LoraWeights
+from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.loading.loader import load
@@ -20,7 +19,7 @@ from tercet_worker.models.weights import Weights
 from tercet_worker.quantization import int8
 from tests.support import other_decoders, pooling_models
 from tests.support.families import FAMILIES
-from tests.support.models import open_engine, prose, run, save_tiny_llama, worst_error
+from tests.support.models import engine_config, open_engine, prose, run, save_tiny_llama, worst_error
 from tests.worker.models.test_families import PROMPT, ThreadShard, logits_of
 
 CPU = torch.device("cpu")
@@ -93,7 +92,8 @@ def test_an_adapter_adds_to_the_rounded_weights(tiny, kernels):
 
 def test_ranks_hold_the_weights_of_one(tiny):
     folder, parts, barrier = tiny[0], [None] * 2, Barrier(2, timeout=30)
-    options = EngineConfig(folder, config := checkpoint.read_config(folder, {}), quantization="int8")
+    options = engine_config(folder, quantization="int8")
+    config = options.model.hf_config
     kernels, shards = ReferenceKernels(CPU, torch.float32), [ThreadShard(rank, 2, parts, barrier) for rank in range(2)]
     models = [registry.build(options, Weights(folder, config), kernels, 512, shard) for shard in shards]
     expected = rounded(tiny[1])(torch.tensor([PROMPT])).logits[0]
@@ -118,8 +118,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
 
     def start(memory, **options):
         monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: memory)
-        config = checkpoint.read_config(tmp_path, {})
-        loaded = load(EngineConfig(tmp_path, config, kernels="cpu", gpu_memory_utilization=1, **options))
+        loaded = load(engine_config(tmp_path, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
         block_bytes = loaded.engine.model.cache_shape(32).block_bytes(torch.float16)
         return loaded.weights_fingerprint, memory - 2 * loaded.engine.scheduler.pool.num_blocks * block_bytes
@@ -137,7 +136,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
 def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
     other_decoders.save_tiny(tmp_path, "gpt2")
     with pytest.raises(StartupError, match="--quantization needs one of the native"):
-        load(EngineConfig(tmp_path, checkpoint.read_config(tmp_path, {}), quantization="int8"))
+        load(engine_config(tmp_path, quantization="int8"))
 
 
 def test_the_short_flag_takes_int8_alone():

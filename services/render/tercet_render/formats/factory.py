@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet_render.formats import template_files
@@ -10,8 +10,8 @@ from tercet_render.formats.base import ChatFormat
 from tercet_render.tokenizer import Tokenizer
 
 
-def load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
-    tokenizer, chat_format = _load(files, settings)
+def load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
+    tokenizer, chat_format = _load(model, settings)
     if settings.enable_auto_tool_choice and not chat_format.tool_parser:
         raise StartupError(
             "--enable-auto-tool-choice needs a tool parser, and the chat template shows none; set --tool-call-parser."
@@ -19,8 +19,8 @@ def load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatFo
     return tokenizer, chat_format
 
 
-def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
-    folder = files.tokenizer_folder
+def _load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
+    folder = model.tokenizer_folder
     if (path := _mistral_file(folder, settings)) is not None:
         from tercet_render.formats.mistral import MistralFormat
         from tercet_render.mistral_tokenizer import MistralTokenizer
@@ -31,9 +31,9 @@ def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatF
 
     from tercet_render.hf_tokenizer import HfTokenizer
 
-    lowercase = bool(files.pooling and files.pooling.lowercase)
+    lowercase = bool(model.pooling and model.pooling.lowercase)
     tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code, lowercase=lowercase)
-    if files.config.get("model_type") == "gpt_oss":
+    if model.hf_config.get("model_type") == "gpt_oss":
         from tercet_render.formats.harmony import HarmonyFormat
 
         _refuse_template(settings, "Harmony", "remove it")
@@ -41,7 +41,7 @@ def _load(files: ModelFiles, settings: RenderSettings) -> tuple[Tokenizer, ChatF
 
     from tercet_render.formats.jinja import JinjaFormat
 
-    return tokenizer, JinjaFormat(tokenizer, settings, pooling=files.pooling is not None)
+    return tokenizer, JinjaFormat(tokenizer, settings, pooling=model.pooling is not None)
 
 
 def _refuse_template(settings: RenderSettings, name: str, advice: str) -> None:

@@ -14,7 +14,7 @@ import orjson
 from pydantic import BaseModel
 
 from tercet import plugins
-from tercet.model.model_files import ModelFiles
+from tercet.model.config import ModelConfig
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
@@ -25,10 +25,10 @@ from tercet_render.pooling.preparer import Preparer
 _MAX_PROMPTS = 2048
 
 
-def chosen(files: ModelFiles, settings: RenderSettings) -> str:
+def chosen(model: ModelConfig, settings: RenderSettings) -> str:
     """The plugin's name. Empty without one."""
-    name = str(settings.io_processor_plugin or files.config.get("io_processor_plugin") or "")
-    if name and files.pooling is None:
+    name = str(settings.io_processor_plugin or model.hf_config.get("io_processor_plugin") or "")
+    if name and model.pooling is None:
         raise StartupError(f"The IO processor plugin {name!r} needs a model that pools; set --runner pooling.")
     return name
 
@@ -60,13 +60,14 @@ class Begun:
 
 
 class Plugin:
-    def __init__(self, name: str, files: ModelFiles, preparer: Preparer) -> None:
-        assert files.pooling is not None
-        card = files.card
-        self._preparer, self._task, self._output_size = preparer, files.pooling.task, card.pooling.output_size
-        labels = tuple(card.pooling.labels)
-        model = plugins.ModelInfo(card.names[0], files.folder, files.config, self._task, labels, card.context_len)
-        self._processor = _construct(name, model, preparer.texts)
+    def __init__(self, name: str, model: ModelConfig, preparer: Preparer) -> None:
+        assert model.pooling is not None
+        self._preparer, self._task, self._output_size = preparer, model.pooling.task, model.pooling.output_size
+        labels = tuple(model.pooling.labels)
+        info = plugins.ModelInfo(
+            model.served_names[0], model.folder, model.hf_config, self._task, labels, model.max_model_len
+        )
+        self._processor = _construct(name, info, preparer.texts)
 
     def begin(self, start: pb.ProcessStart) -> Begun:
         request_id = secrets.token_hex(16)

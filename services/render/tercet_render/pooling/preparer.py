@@ -7,7 +7,7 @@ from itertools import groupby, takewhile
 
 import orjson
 
-from tercet.model.model_files import ModelFiles
+from tercet.model.config import ModelConfig
 from tercet.model.prompts import naming
 from tercet.runtime.errors import InvalidRequest, StartupError, Unavailable
 from tercet.runtime.settings import RenderSettings
@@ -28,13 +28,13 @@ _PAIR_ROLES = ("query", "document")
 class Preparer:
     """Safe to share among threads."""
 
-    def __init__(self, renderer: Renderer, files: ModelFiles, settings: RenderSettings) -> None:
-        assert files.pooling is not None
-        spec, self._has_template = files.pooling, bool(settings.chat_template)
+    def __init__(self, renderer: Renderer, model: ModelConfig, settings: RenderSettings) -> None:
+        assert model.pooling is not None
+        spec, self._has_template = model.pooling, bool(settings.chat_template)
         if self._has_template and spec.task == "classify":  # the operator's template makes the whole prompt
             spec = replace(spec, prompts={}, default_prompt="", messages=None)
-        self._spec, self._renderer, self._fingerprint = spec, renderer, files.card.tokenizer_fingerprint
-        self._fitter = Fitter(renderer.tokenizer, files.card.vocab_size, spec.trailing_padding)
+        self._spec, self._renderer, self._fingerprint = spec, renderer, model.tokenizer_fingerprint
+        self._fitter = Fitter(renderer.tokenizer, model.vocab_size, spec.trailing_padding)
         self.texts = Texts(renderer.tokenizer, renderer.token_table, trusting=settings.trust_control_tokens)
         self._saved: SavedTemplate | None = None
         if spec.messages:

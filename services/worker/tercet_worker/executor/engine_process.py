@@ -16,7 +16,7 @@ from tercet_worker.executor.channel import FOREVER, Channel
 
 
 def _serve(front: Channel) -> None:
-    [((options, tokenizer_folder, log_level, log_format), seat)] = front.receive(FOREVER)
+    [((options, log_level, log_format), seat)] = front.receive(FOREVER)
     logs.configure(f"rank {seat.rank}" if seat.rank else "worker", log_level, log_format)
     if seat.rank and log_level.lower() == "info":
         logging.disable(logging.INFO)  # rank 0 says the same
@@ -29,7 +29,9 @@ def _serve(front: Channel) -> None:
         from tercet_worker.loading.loader import load
 
     engine, weights_fingerprint, numerics_fingerprint, adaptable = load(options, process_group.join(options, seat))
-    intake = Intake(engine, GuideMaker(None if options.pooling else tokenizer_folder, engine.model.vocab_size))
+    intake = Intake(
+        engine, GuideMaker(None if options.model.pooling else options.model.tokenizer_folder, engine.model.vocab_size)
+    )
     engine.warm_up()
     gc.collect()
     gc.freeze()  # torch's and Numba's millions of objects would make each full collection stall a step

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from tercet_worker.config import EngineConfig, LoraWeights
@@ -22,7 +21,6 @@ class Setup(NamedTuple):
     """With its `RankInfo`, each rank's first order."""
 
     options: EngineConfig
-    tokenizer_folder: Path
     log_level: str
     log_format: str
 

@@ -20,9 +20,9 @@ _OLDEST_GPU = 8, 0
 
 
 def is_native(options: EngineConfig) -> bool:
-    if options.pooling:
+    if options.model.pooling:
         return pooling_registry.is_native(options)
-    return registry.is_native(options.config, options.trust_remote_code)
+    return registry.is_native(options.model.hf_config, options.model.trust_remote_code)
 
 
 def choose(options: EngineConfig, stored: torch.dtype, shard: ParallelGroup) -> Kernels:
@@ -34,7 +34,7 @@ def choose(options: EngineConfig, stored: torch.dtype, shard: ParallelGroup) -> 
         wide = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         # A vector is an encoder's whole answer, so it needs float16's precision more than bfloat16's range.
         precise = stored == torch.float16 or (
-            stored == torch.float32 and options.pooling and not options.pooling.causal
+            stored == torch.float32 and options.model.pooling and not options.model.pooling.causal
         )
         return _for_gpu(options, device, asked or (torch.float16 if precise else wide), shard)
     if options.kernels == "triton":
@@ -78,7 +78,7 @@ def _checked_triton(
     options: EngineConfig, device: torch.device, dtype: torch.dtype, shard: ParallelGroup
 ) -> tuple[Kernels | None, str | None]:
     """The kernels, or else what is wrong with them."""
-    heads, kv_heads, head_size = registry.head_shape(options.config)
+    heads, kv_heads, head_size = registry.head_shape(options.model.hf_config)
     shape = CacheShape(1, max(1, kv_heads // shard.size), head_size, options.block_size)
     try:
         kernels = _triton(options, device, dtype)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 import torch
 
 from tercet import __version__
-from tercet.model import vision
 from tercet_worker.config import EngineConfig
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models.base import Model
@@ -25,15 +24,15 @@ _IRRELEVANT = {
 
 def of_weights(options: EngineConfig, tensors: str | None, model: Model, *, native: bool) -> str:
     """The configuration counts too: the same tensors under another rotary base are another model."""
-    runs_own_code = options.trust_remote_code and not native
-    code = [path.read_bytes().hex() for path in sorted(options.folder.glob("*.py"))] if runs_own_code else []
-    images = vision.describe(options.folder, options.config)
+    runs_own_code = options.model.trust_remote_code and not native
+    code = [path.read_bytes().hex() for path in sorted(options.model.folder.glob("*.py"))] if runs_own_code else []
+    images = options.model.vision
     return _digest(
         tensors,
-        _relevant(options.config),
+        _relevant(options.model.hf_config),
         code,
         images and _relevant(images.processor),
-        repr(options.pooling),
+        repr(options.model.pooling),
         getattr(model, "digest", None),
         options.quantization,
     )

@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 import torch
 from tqdm import tqdm
 
-from tercet.model import checkpoint, pooling
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
@@ -31,7 +30,7 @@ class Loaded(NamedTuple):
 
 
 def load(options: EngineConfig, shard: ParallelGroup = SINGLE_RANK) -> Loaded:
-    config, started, native = options.config, time.monotonic(), backends.is_native(options)
+    config, started, native = options.model.hf_config, time.monotonic(), backends.is_native(options)
     for flag, given in (
         ("--deterministic", options.deterministic),
         ("--load-format dummy", options.load_format == "dummy"),
@@ -39,11 +38,8 @@ def load(options: EngineConfig, shard: ParallelGroup = SINGLE_RANK) -> Loaded:
     ):
         if given and not native:
             raise StartupError(f"{flag} needs one of the native architectures; drop it.")
-    if options.pooling:
-        context_len = pooling.context_len(options.pooling, config, options.max_model_len)
-    else:
-        context_len = checkpoint.context_len(config, options.max_model_len)
-    weights = None if options.load_format == "dummy" else Weights(options.folder, config)
+    context_len = options.model.max_model_len
+    weights = None if options.load_format == "dummy" else Weights(options.model.folder, config)
     kernels = backends.choose(options, weights.dtype if weights else torch.bfloat16, shard)
     if options.block_size % kernels.block_multiple:
         raise StartupError(f"--block-size must be a multiple of {kernels.block_multiple} with {kernels.name} kernels.")
@@ -70,7 +66,7 @@ def load(options: EngineConfig, shard: ParallelGroup = SINGLE_RANK) -> Loaded:
         )
         # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
         on_a_gpu = options.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
-        queued = on_a_gpu and not options.pooling
+        queued = on_a_gpu and not options.model.pooling
         speculator = speculation.speculator(options, model, limits, draft, source.num_values, queued=queued)
         # Ranks that each looked for the sequence at fault could come to disagree.
         engine = Engine(
@@ -112,7 +108,7 @@ def _build(
     ) as bar:
         if isinstance(source, Weights):
             source.on_read = bar.update
-        build = pooling_registry.build if options.pooling else registry.build
+        build = pooling_registry.build if options.model.pooling else registry.build
         try:
             return build(options, cast(Weights, source), kernels, context_len, shard)
         except KeyError as error:

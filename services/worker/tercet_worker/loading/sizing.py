@@ -83,7 +83,7 @@ def scheduler_config(
     num_blocks = max(0, shard.least(num_blocks, device))
 
     if (capacity := num_blocks * block_size) < context_len:
-        if options.max_model_len or capacity < 2:
+        if options.model.max_model_len_given or capacity < 2:
             advice = "raise it" if size_given else _TOO_BIG
             raise StartupError(
                 f"The cache holds {capacity} tokens, less than one context of {context_len}; "

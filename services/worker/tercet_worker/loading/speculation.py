@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from tercet.model import checkpoint
+from tercet.model import checkpoint, vision
 from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation
 from tercet_worker.config import EngineConfig
@@ -32,21 +32,22 @@ class DraftModel(NamedTuple):
 
 
 def load_draft(options: EngineConfig, kernels: Kernels, context_len: int) -> DraftModel | None:
-    if options.pooling and options.speculation and options.speculation.method != "none":
+    if options.model.pooling and options.speculation and options.speculation.method != "none":
         raise StartupError("A pooling model generates nothing to speculate on; drop --speculative-config.")
     if options.draft_folder is None:
         return None
     config = checkpoint.read_config(options.draft_folder, {})
     if options.tensor_parallel_size > 1:
         raise StartupError("A draft model cannot go with --tensor-parallel-size; use the method ngram.")
-    if not all(registry.is_native(one, options.trust_remote_code) for one in (config, options.config)):
+    if not all(registry.is_native(one, options.model.trust_remote_code) for one in (config, options.model.hf_config)):
         raise StartupError("A draft model, and the model that it serves, must be native; use the method ngram.")
-    if config["vocab_size"] != options.config["vocab_size"]:
-        sizes = f"{config['vocab_size']} tokens, and the model {options.config['vocab_size']}"
+    if config["vocab_size"] != options.model.vocab_size:
+        sizes = f"{config['vocab_size']} tokens, and the model {options.model.vocab_size}"
         raise StartupError(f"The draft model has {sizes}; choose one with the same vocabulary.")
     dummy = options.load_format == "dummy"
     source = DummyWeights(kernels.device, kernels.dtype) if dummy else Weights(options.draft_folder, config)
-    own = replace(options, folder=options.draft_folder, config=config)
+    images = vision.describe(options.draft_folder, config)
+    own = replace(options, model=replace(options.model, folder=options.draft_folder, hf_config=config, vision=images))
     model = registry.build(own, cast(Weights, source), kernels, context_len, SINGLE_RANK)
     if isinstance(source, Weights):
         source.finish()
@@ -63,7 +64,7 @@ def speculator(
     queued: bool,
 ) -> Speculator | None:
     """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
-    by_default = model.kernels.name == "cpu" and not options.pooling and backends.is_native(options)
+    by_default = model.kernels.name == "cpu" and not options.model.pooling and backends.is_native(options)
     asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
     guesser: Proposer
     if asked.method == "none":
@@ -78,7 +79,7 @@ def speculator(
         guesser = DraftModelProposer(runner, config, draft.num_values / num_values, attention)
     else:
         guesser = NgramProposer(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
-    attention = _attention_cost(model, options.config, costs, num_values)
+    attention = _attention_cost(model, options.model.hf_config, costs, num_values)
     return Speculator(guesser, asked.num_speculative_tokens, costs, attention)
 
 

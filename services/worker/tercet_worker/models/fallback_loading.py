@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from tercet.model import model_config
+from tercet.model import hf_config
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.models.families import FAMILIES
@@ -63,14 +63,14 @@ def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def find_architecture(options: EngineConfig, auto_class: str = _CAUSAL) -> tuple[Any, Any]:
     """transformers' model class and configuration."""
-    settings = _without_quantization(options.config.get(model_config.AS_SAVED) or options.config)
+    settings = _without_quantization(options.model.hf_config.get(hf_config.AS_SAVED) or options.model.hf_config)
     name, remote = settings.get("model_type"), settings.get("auto_map") or {}
     remote = remote if auto_class in remote else {}
     if name == "mistral" and "layer_types" in settings:  # as AutoConfig has it
         name = settings["model_type"] = "ministral"
-    trusted = remote if options.trust_remote_code else {}
+    trusted = remote if options.model.trust_remote_code else {}
     if "AutoConfig" in trusted:
-        config_class = get_class_from_dynamic_module(trusted["AutoConfig"], options.folder)
+        config_class = get_class_from_dynamic_module(trusted["AutoConfig"], options.model.folder)
     elif name in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[name]
     elif remote and not trusted:
@@ -86,7 +86,7 @@ def find_architecture(options: EngineConfig, auto_class: str = _CAUSAL) -> tuple
     if trusted:
         if name in FAMILIES:
             _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", name)
-        return get_class_from_dynamic_module(trusted[auto_class], options.folder), config
+        return get_class_from_dynamic_module(trusted[auto_class], options.model.folder), config
     mapping, kind = _KINDS[auto_class]
     classes = getattr(transformers, mapping)
     if auto_class == _CAUSAL and config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

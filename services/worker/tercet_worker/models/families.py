@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tercet.model import model_config
+from tercet.model import hf_config
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import GateActivation
 
@@ -116,7 +116,7 @@ def _gemma3_text(config: Config) -> Architecture:
 
 def _idefics3(config: Config) -> Architecture:
     """The text model; `siglip` has the rest."""
-    if (kind := model_config.text_type(config)) != "llama":
+    if (kind := hf_config.text_type(config)) != "llama":
         raise StartupError(f"Tercet runs {config['model_type']} models whose text model is a llama, not a {kind}.")
     return replace(_llama(config), body="model.text_model.")
 

@@ -50,7 +50,7 @@ class TransformersPooled(Pooled):
 
     def __init__(self, options: EngineConfig, spec: PoolingSpec, weights: Weights, kernels: Kernels) -> None:
         super().__init__(spec, kernels)
-        auto_class = _auto_class(spec, options.config.get("model_type"))
+        auto_class = _auto_class(spec, options.model.hf_config.get("model_type"))
         self._has_head = auto_class.endswith("Classification")
         with explained("read the model's configuration"):
             model_class, config = find_architecture(options, auto_class)
@@ -67,8 +67,8 @@ class TransformersPooled(Pooled):
             self.model = load_modules(
                 model_class, config, weights, kernels.device, kernels.activation_dtype, None, other_heads=True
             )
-        self.vocab_size, self._padding = options.config["vocab_size"], getattr(text, "pad_token_id", None) or 0
-        self._short_len = rotary.short_length(options.config)
+        self.vocab_size, self._padding = options.model.vocab_size, getattr(text, "pad_token_id", None) or 0
+        self._short_len = rotary.short_length(options.model.hf_config)
         self._num_types = getattr(text, "type_vocab_size", 0)
         self._types: Tensor | None = None  # of the step that was prepared last
         with explained("run the model"), torch.inference_mode():

@@ -20,34 +20,34 @@ from tercet_worker.models.weights import Weights
 
 def _has_own_code(options: EngineConfig) -> bool:
     """Such a model often keeps the type of the one that it changes."""
-    return options.trust_remote_code and "AutoModel" in (options.config.get("auto_map") or {})
+    return options.model.trust_remote_code and "AutoModel" in (options.model.hf_config.get("auto_map") or {})
 
 
 def is_native(options: EngineConfig) -> bool:
-    assert options.pooling
-    config = options.config
+    assert options.model.pooling
+    config = options.model.hf_config
     if _has_own_code(options):
         return False
-    if options.pooling.causal:
+    if options.model.pooling.causal:
         return registry.is_native(config)
     if (family := ENCODER_FAMILIES.get(config.get("model_type", ""))) is None:
         return False
-    return family.complete(config)["hidden_act"] in ENCODER_ACTIVATIONS and options.pooling.head != "vocabulary"
+    return family.complete(config)["hidden_act"] in ENCODER_ACTIVATIONS and options.model.pooling.head != "vocabulary"
 
 
 def build(
     options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup
 ) -> PoolingModel:
     """As `registry.build`."""
-    assert options.pooling
+    assert options.model.pooling
     model, digest = _body(options, weights, kernels, context_len, shard), hashlib.sha256()
-    for module in options.pooling.steps:
+    for module in options.model.pooling.steps:
         if not isinstance(module, Dense):
             model.steps.append(ACTIVATIONS["normalize"])
         elif options.load_format == "dummy":
             model.steps.append(_dense(module, weights, kernels))
         else:
-            own = Weights(options.folder / module.path, {})
+            own = Weights(options.model.folder / module.path, {})
             model.steps.append(_dense(module, own, kernels))
             digest.update(own.finish().encode())
     model.digest = digest.hexdigest()
@@ -55,12 +55,12 @@ def build(
 
 
 def _body(options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup) -> Pooled:
-    config, spec, native = options.config, options.pooling, is_native(options)
+    config, spec, native = options.model.hf_config, options.model.pooling, is_native(options)
     assert spec
     kind, int8 = config.get("model_type", ""), options.quantization == "int8"
     if native and spec.causal:
         arch = FAMILIES[kind].describe(FAMILIES[kind].complete(config))
-        return PooledDecoder(arch, spec, options.folder, weights, kernels, context_len, shard, int8=int8)
+        return PooledDecoder(arch, spec, options.model.folder, weights, kernels, context_len, shard, int8=int8)
     if shard.size > 1:
         raise StartupError(f"Tercet cannot split this {kind} model for pooling; set --tensor-parallel-size to 1.")
     # transformers no longer reads this key, and would run such a model with the wrong positions.

@@ -1,6 +1,6 @@
 """Picks a checkpoint's implementation: the native decoder where it can run the model, and transformers' otherwise."""
 
-from tercet.model import model_config, vision
+from tercet.model import hf_config
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import ParallelGroup
@@ -28,7 +28,7 @@ def is_native(config: Config, trust_remote_code: bool = False) -> bool:
     config = family.complete(config)
     ropes = [read_rope(config, kind) for kind in (FULL, SLIDING)]
     return (
-        family.text_type in (None, model_config.text_type(config))
+        family.text_type in (None, hf_config.text_type(config))
         and config.get(family.activation_key, family.activation) == family.activation
         and config.get("is_causal") is not False
         and not any(config.get(feature) for feature in _LACKING)
@@ -42,12 +42,12 @@ def build(
     options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup
 ) -> CausalModel:
     """For a native model, any `WeightSource` will do. A size that config.json lacks is a KeyError."""
-    config = options.config
-    if is_native(config, options.trust_remote_code):
+    config = options.model.hf_config
+    if is_native(config, options.model.trust_remote_code):
         family = FAMILIES[config["model_type"]]
         arch = layout.fit(family.describe(family.complete(config)), weights)
         decoder = Decoder(arch, weights, kernels, context_len, shard, int8=options.quantization == "int8")
-        if spec := vision.describe(options.folder, config):
+        if spec := options.model.vision:
             decoder.vision = SiglipTower(spec, weights, kernels, decoder.hidden_size)
         return decoder
     if shard.size > 1:

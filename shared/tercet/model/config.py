@@ -1,0 +1,69 @@
+"""A model's configuration, resolved once from its files and flags. It needs no pydantic, protobuf or torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tercet.model import checkpoint, pooling, sentence_modules, vision
+from tercet.model.pooling import PoolingSpec
+from tercet.model.vision import VisionSpec
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    """MODEL, as the user gave it."""
+    served_names: tuple[str, ...]
+    folder: Path
+    tokenizer_folder: Path
+    tokenizer_fingerprint: str
+    hf_config: dict[str, Any]
+    """config.json after --hf-overrides, with a wrapper's `text_config` brought to the top."""
+    max_model_len: int
+    max_model_len_given: bool
+    """If the user did not give it, a worker may cut it to what its cache holds."""
+    pooling: PoolingSpec | None
+    vision: VisionSpec | None
+    trust_remote_code: bool
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.hf_config["vocab_size"])
+
+    @classmethod
+    def from_folder(
+        cls,
+        folder: Path,
+        *,
+        name: str = "",
+        served_names: Sequence[str] = (),
+        tokenizer_folder: Path | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        max_model_len: int | None = None,
+        runner: str = "auto",
+        convert: str = "auto",
+        pooler_config: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> Self:
+        if runner != "generate":
+            sentence_modules.read(folder)  # with some modules there is no config.json, and they are the cause to give
+        hf_config = checkpoint.read_config(folder, hf_overrides or {})
+        if spec := pooling.describe(folder, hf_config, runner, convert, pooler_config or {}):
+            context_len = pooling.context_len(spec, hf_config, max_model_len)
+        else:
+            context_len = checkpoint.context_len(hf_config, max_model_len)
+        name, tokenizer_folder = name or str(folder), tokenizer_folder or folder
+        return cls(
+            name=name,
+            served_names=tuple(served_names) or (name,),
+            folder=folder,
+            tokenizer_folder=tokenizer_folder,
+            tokenizer_fingerprint=checkpoint.tokenizer_fingerprint(tokenizer_folder),
+            hf_config=hf_config,
+            max_model_len=context_len,
+            max_model_len_given=max_model_len is not None,
+            pooling=spec,
+            vision=vision.describe(folder, hf_config),
+            trust_remote_code=trust_remote_code,
+        )

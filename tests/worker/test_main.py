@@ -1,0 +1,11 @@
+from dataclasses import asdict
+
+from tercet.runtime.engine_args import EngineArgs
+from tercet.runtime.settings import WorkerServerSettings
+from tercet_worker.main import engine_config
+
+
+def test_every_engine_flag_reaches_the_engine():
+    changed = {name: object() for name in asdict(EngineArgs())} | {"enable_lora": True}
+    config = engine_config(WorkerServerSettings(model="any").model_copy(update=changed), None)
+    assert {name: getattr(config, name) for name in changed} == changed
