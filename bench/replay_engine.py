@@ -49,7 +49,9 @@ class Replay:
                 added.append(random.getrandbits(64))
             if finish := FinishReason.LENGTH if made >= request.sampling.max_tokens else None:
                 self._end(request.id)
-            updates.append(RequestOutput(request.id, token_ids, finish=finish, queued_s=1e-6 if made == 1 else 0.0))
+            updates.append(
+                RequestOutput(request.id, token_ids, finish_reason=finish, queued_s=1e-6 if made == 1 else 0.0)
+            )
         self._blocks += added
         removed = [self._blocks.popleft() for _ in range(len(self._blocks) - self._config.num_blocks)]
         self._generated += len(updates)

@@ -12,7 +12,7 @@ from tests.support.models import engine_config
 
 def room_of(folder):
     options = engine_config(folder, kernels="reference", enable_lora=True, num_gpu_blocks_override=16)
-    return peft_format.Room(
+    return peft_format.BaseModelInfo(
         load(options).adaptable, 16, BaseWeights(checkpoint.weight_files(folder, options.model.hf_config))
     )
 

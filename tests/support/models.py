@@ -104,8 +104,8 @@ def run(engine, *requests):
             answer.logprobs += update.logprobs
             answer.prompt_logprobs += update.prompt_logprobs
             answer.cached_tokens += update.cached_tokens
-            answer.finish, answer.error = update.finish, update.error
-    assert engine.scheduler.load.kv_cache_usage == 0
+            answer.finish, answer.error = update.finish_reason, update.error
+    assert engine.scheduler.stats.kv_cache_usage == 0
     return [answers[request.id] for request in requests]
 
 

@@ -129,6 +129,6 @@ def _describe(model: ModelConfig, ready: ipc.Ready, adapters: Library) -> Worker
         prefix_caching=config.prefix_caching,
         by_priority=config.by_priority,
         short_rotary_len=config.short_rotary_len,
-        max_loras=config.max_adapters,
+        max_loras=config.max_loras,
         rows_per_tile=ready.rows_per_tile,
     )

@@ -48,13 +48,13 @@ def test_short_and_long_requests_match_transformers(phi3, alone):
 )
 def test_the_cache_preemption_and_speculation_change_no_bit(phi3, alone, monkeypatch, options):
     if "draft" in options:
-        monkeypatch.setattr("tercet_worker.engine.speculation.speculator._CAUTION", 0.01)
+        monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
         options = {"speculation": Speculation("draft_model", 4), "draft_folder": phi3[0]}
     unscored = [replace(request, sampling=replace(SAMPLING, prompt_logprobs=None)) for request in REQUESTS]
     with open_engine(phi3[0], block_size=16, **options) as engine:
         assert run(engine, *REQUESTS) == alone
         cached = run(engine, *unscored)
-        load = engine.scheduler.load
+        load = engine.scheduler.stats
     assert cached == [replace(answer, prompt_logprobs=[]) for answer in alone]
     assert any(answer.cached_tokens for answer in cached)
     assert load.accepted_tokens > 0 or "draft_folder" not in options

@@ -80,7 +80,7 @@ def test_after_preemption(chat_folder, scored, alone, options):
     earlier = Request(1, list(range(1000, 1060)), SamplingParams(100))
     with open_engine(chat_folder, num_gpu_blocks_override=7, **options) as engine:
         assert run(engine, earlier, scored)[1] == alone
-        assert engine.scheduler.load.preemptions > 0  # of the later of the two, which is ours
+        assert engine.scheduler.stats.preemptions > 0  # of the later of the two, which is ours
 
 
 def test_resumed_from_its_output(chat_folder, request_, alone):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
-from tercet_worker.engine.speculation.costs import AttentionCost, Costs
+from tercet_worker.engine.speculation.costs import AttentionCost, CostModel
+from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.engine.speculation.proposer import Proposer
-from tercet_worker.engine.speculation.speculator import Speculator
 
 
 def next_token(tokens):
@@ -35,7 +35,7 @@ class Oracle(Proposer):
 
 class Simulation:
     def __init__(self, overlap=False, speculate=False, **config):
-        self.speculator = Speculator(Oracle(), 3, Costs(1000, 0), AttentionCost()) if speculate else None
+        self.speculator = SpeculationPlanner(Oracle(), 3, CostModel(1000, 0), AttentionCost()) if speculate else None
         self.overlap, self.in_flight, self.latest = overlap, ([], []), {}
         defaults = {
             "context_len": 24,
@@ -93,8 +93,8 @@ class Simulation:
             assert update.id not in self.finish
             self.tokens[update.id] += update.token_ids
             self.scores[update.id] += update.prompt_logprobs
-            if update.finish:
-                self.finish[update.id] = update.finish
+            if update.finish_reason:
+                self.finish[update.id] = update.finish_reason
         self.in_flight = [], []
 
     def drain(self, *requests):
@@ -120,7 +120,7 @@ def configs(draw):
         "by_priority": draw(st.booleans()),
         "overlap": draw(st.booleans()),
         "speculate": draw(st.booleans()),
-        "tokens_beside_streams": draw(st.integers(0, 5)) if chunked else 0,
+        "max_prefill_tokens_with_decodes": draw(st.integers(0, 5)) if chunked else 0,
         "short_rotary_len": draw(st.sampled_from([0, 0, 8, 13])),
     }
 
@@ -165,7 +165,7 @@ def test_every_request_gets_the_answer_it_would_get_alone(config, script):
     simulation.drain()
 
     assert simulation.finish.keys() == live.keys()
-    assert simulation.scheduler.pool.num_free == config["num_blocks"]
+    assert simulation.scheduler.kv_cache_manager.block_pool.num_free == config["num_blocks"]
     for number, request in live.items():
         prompt, sampling, output = request.prompt_token_ids, request.sampling, []
         while len(output) < min(sampling.max_tokens, 24 - len(prompt)) and not sampling.stop_token_ids & set(output):
@@ -214,7 +214,7 @@ def test_the_lowest_priority_is_preempted():
     simulation.scheduler.add(Request(0, [0], SamplingParams(20), priority=1))
     simulation.step()
     simulation.drain(Request(1, [1], SamplingParams(20), priority=0))
-    assert simulation.scheduler.load.preemptions > 0
+    assert simulation.scheduler.stats.preemptions > 0
     assert list(simulation.finish) == [1, 0]
 
 
@@ -244,10 +244,10 @@ def test_a_higher_priority_evicts_only_for_what_is_not_cached(scale):
     for number in range(1, 10 * scale + 1):
         simulation.scheduler.add(Request(number, [number + 2], SamplingParams(3)))
     simulation.step()
-    assert simulation.scheduler.pool.num_free == 0
+    assert simulation.scheduler.kv_cache_manager.block_pool.num_free == 0
     simulation.scheduler.add(Request(999, [*shared, 0, 0], SamplingParams(1), priority=-1))
     simulation.step()
-    assert (list(simulation.finish), simulation.scheduler.load.preemptions) == ([999], 1)
+    assert (list(simulation.finish), simulation.scheduler.stats.preemptions) == ([999], 1)
 
 
 def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
@@ -256,7 +256,7 @@ def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
     simulation.scheduler.add(Request(1, [2], SamplingParams(3)))
     simulation.step()
     simulation.drain(Request(2, [1] * 13, SamplingParams(1), priority=-1))
-    assert (list(simulation.finish), simulation.scheduler.load.preemptions) == ([0, 1, 2], 0)
+    assert (list(simulation.finish), simulation.scheduler.stats.preemptions) == ([0, 1, 2], 0)
 
 
 def test_a_step_takes_one_tile_and_prompts_with_one_image_share_it():
@@ -296,7 +296,7 @@ def test_tenants_take_turns_by_weight_and_a_newcomer_is_next():
 
 
 def test_a_prompt_takes_small_steps_only_while_a_stream_waits_for_them():
-    simulation = Simulation(context_len=200, tokens_beside_streams=10)
+    simulation = Simulation(context_len=200, max_prefill_tokens_with_decodes=10)
     simulation.scheduler.add(Request(0, [0] * 30, SamplingParams(4)))
     assert [chunk.end for chunk in simulation.step()] == [30]
     simulation.scheduler.add(Request(1, [1] * 150, SamplingParams(1)))
@@ -304,7 +304,7 @@ def test_a_prompt_takes_small_steps_only_while_a_stream_waits_for_them():
 
 
 def test_waiting_for_an_adapters_slot_holds_up_and_preempts_only_other_adapters():
-    simulation = Simulation(max_adapters=1, by_priority=True)
+    simulation = Simulation(max_loras=1, by_priority=True)
 
     def running_after(number, adapter=None, priority=0):
         simulation.scheduler.add(

@@ -29,10 +29,10 @@ def test_lookup_on_the_real_model(chat_folder, hf_tokenizer):
         plain = run(engine, *(replace(request, id=number) for number, request in enumerate(requests)))
         requests.append(Request(0, prompt, SamplingParams(30, stop_token_ids=frozenset({plain[0].token_ids[16]}))))
         plain += run(engine, requests[-1])
-        assert engine.scheduler.load.guessed_tokens == 0
+        assert engine.scheduler.stats.guessed_tokens == 0
     with open_engine(chat_folder) as engine:
         assert run(engine, requests[0]) == plain[:1]
-        assert engine.scheduler.load.accepted_tokens > 10
+        assert engine.scheduler.stats.accepted_tokens > 10
         assert [run(engine, request)[0] for request in requests[1:]] == plain[1:]
 
 
@@ -76,17 +76,17 @@ def test_no_answer_changes(tiny, plain, method, options):
     with open_engine(tiny / "model", **asked, **options) as engine:
         assert [answer for start in range(0, 9, 3) for answer in run(engine, *crowd()[start : start + 3])] == plain
         assert [run(engine, request)[0] for request in crowd()] == plain
-        load = engine.scheduler.load
+        load = engine.scheduler.stats
     assert 0 < load.accepted_tokens < load.guessed_tokens
 
 
 def test_a_draft_that_is_the_model_itself_is_never_wrong(tiny, monkeypatch):
     """So its cache is right, after a cached prefix and a preemption too."""
-    monkeypatch.setattr("tercet_worker.engine.speculation.speculator._CAUTION", 0.01)
+    monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
     options = {"num_gpu_blocks_override": 12, "block_size": 16, "max_num_batched_tokens": 30}
     with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "model", **options) as engine:
         run(engine, *crowd())
-        load = engine.scheduler.load
+        load = engine.scheduler.stats
     assert load.accepted_tokens == load.guessed_tokens > 200
     assert load.preemptions > 0
 
@@ -94,13 +94,13 @@ def test_a_draft_that_is_the_model_itself_is_never_wrong(tiny, monkeypatch):
 def test_it_backs_off_from_bad_guesses_and_from_a_busy_step(tiny):
     with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "stranger") as engine:
         run(engine, Request(0, [5, 6], SamplingParams(400, temperature=1)))
-        assert 0 < engine.scheduler.load.guessed_tokens < 50
+        assert 0 < engine.scheduler.stats.guessed_tokens < 50
     repeating = SamplingParams(50, logit_bias={9: 100.0})
     with open_engine(tiny / "model") as engine:
         run(engine, *(Request(number, [9] * 4, repeating) for number in range(20)))
-        assert engine.scheduler.load.guessed_tokens == 0
+        assert engine.scheduler.stats.guessed_tokens == 0
         run(engine, Request(0, [9] * 4, repeating))
-        assert engine.scheduler.load.accepted_tokens > 30
+        assert engine.scheduler.stats.accepted_tokens > 30
 
 
 @pytest.mark.parametrize("options", [{}, {"speculation": DRAFT}], ids=["lookup", "draft"])
@@ -111,9 +111,9 @@ def test_it_backs_off_where_attention_makes_a_guess_cost_a_whole_step(tiny, opti
     repeating = SamplingParams(40, logit_bias={9: 100.0})
     with open_engine(tiny / "model", **options) as engine:
         run(engine, Request(0, [9] * 4000, repeating))
-        assert engine.scheduler.load.guessed_tokens == 0
+        assert engine.scheduler.stats.guessed_tokens == 0
         run(engine, Request(0, [9] * 4, repeating))
-        assert engine.scheduler.load.accepted_tokens > 15
+        assert engine.scheduler.stats.accepted_tokens > 15
 
 
 def test_a_window_bounds_what_attention_costs():

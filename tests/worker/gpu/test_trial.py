@@ -82,7 +82,7 @@ class Allocations(TorchDispatchMode):
 
 def test_no_step_takes_more_than_the_trial(folder):
     with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as trial:
-        engine.run_largest_steps()
+        engine.profile_run()
     with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as real:
         run_all(engine)
     assert 0.8 * trial.peak < real.peak <= 1.05 * trial.peak
@@ -121,7 +121,7 @@ def test_warm_up_launches_every_triton_kernel_that_requests_do(folder, monkeypat
         arguments[0].zero_()
 
     monkeypatch.setattr(TritonKernels, "launch", note)
-    monkeypatch.setattr("tercet_worker.engine.speculation.speculator._CAUTION", 0.01)
+    monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
     monkeypatch.setattr("tercet_worker.kernels.self_check.mismatch", lambda *_, **__: None)
     draft = {"speculation": Speculation("draft_model", 4), "draft_folder": folder / "draft"}
     with open_engine(folder, kernels="triton", dtype="float16", like_a_gpu=True, **LIMITS, **draft) as engine:
@@ -129,7 +129,7 @@ def test_warm_up_launches_every_triton_kernel_that_requests_do(folder, monkeypat
         warmed = launched.copy()
         launched.clear()
         run_all(engine)
-        assert engine.scheduler.load.guessed_tokens > 0
+        assert engine.scheduler.stats.guessed_tokens > 0
     assert launched - warmed == set()
 
 

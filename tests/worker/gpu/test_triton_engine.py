@@ -84,7 +84,7 @@ def test_deterministic_answers_have_the_same_bits(tmp_path, dtype, quantization)
         together, cached = run(engine, *crowd), run(engine, *crowd)
     with open_engine(tmp_path, **options, max_num_batched_tokens=37, num_gpu_blocks_override=24) as engine:
         squeezed = run(engine, *crowd)
-        assert engine.scheduler.load.preemptions > 0
+        assert engine.scheduler.stats.preemptions > 0
     assert any(answer.cached_tokens for answer in cached)
     assert together[:3] == alone
     assert together == cached == squeezed
@@ -139,10 +139,10 @@ def test_offsets_beyond_32_bits_and_a_cache_sized_by_profiling(tiny):
     with open_engine(
         tiny, kernels="triton", max_num_seqs=4, num_gpu_blocks_override=None, gpu_memory_utilization=share
     ) as engine:
-        pool = engine.scheduler.pool
+        pool = engine.scheduler.kv_cache_manager.block_pool
         held = pool.acquire(pool.num_blocks - 64)  # so that the requests get the last blocks
         assert len(held) * 32 * 2 * 64 > 2**31 or total < 22e9
-        engine.scheduler.pool.num_blocks = 64
+        engine.scheduler.kv_cache_manager.block_pool.num_blocks = 64
         assert run(engine, *requests(3, 8)) == expected
         assert 0.85 * share * total < torch.cuda.memory_reserved() <= share * total
 

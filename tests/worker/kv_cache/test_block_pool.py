@@ -24,7 +24,7 @@ class Pool(RuleBasedStateMachine):
     @rule()
     def tell(self):
         """Whoever follows the changes knows what is cached."""
-        added, removed = self.pool.take_changes()
+        added, removed = self.pool.take_events()
         assert self.told.isdisjoint(added)
         assert self.told.issuperset(removed)
         self.told = self.told - {*removed} | {*added}
@@ -57,7 +57,7 @@ class Pool(RuleBasedStateMachine):
 
     @rule()
     def forget(self):
-        self.pool.forget()
+        self.pool.reset_prefix_cache()
         assert self.pool.find(chain("a")) == self.pool.find(chain("b")) == []
 
     @invariant()

@@ -137,7 +137,7 @@ def test_a_language_models_last_token_may_come_in_a_later_step(tmp_path):
     with open_pooler(tmp_path, convert="embed", max_num_batched_tokens=24) as loaded:
         assert_match(pool(loaded, INPUTS), expected)
         assert_match(pool(loaded, INPUTS), expected)
-        assert loaded.engine.scheduler.load.cached_tokens > 0
+        assert loaded.engine.scheduler.stats.cached_tokens > 0
 
 
 def test_a_decoder_that_looks_ahead(tmp_path):

@@ -121,7 +121,10 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
         loaded = load(engine_config(tmp_path, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
         block_bytes = loaded.engine.model.cache_shape(32).block_bytes(torch.float16)
-        return loaded.weights_fingerprint, memory - 2 * loaded.engine.scheduler.pool.num_blocks * block_bytes
+        return (
+            loaded.weights_fingerprint,
+            memory - 2 * loaded.engine.scheduler.kv_cache_manager.block_pool.num_blocks * block_bytes,
+        )
 
     threads = torch.get_num_threads()
     (stored, stored_bytes), (small, small_bytes) = start(3 * values), start(3 * values, quantization="int8")

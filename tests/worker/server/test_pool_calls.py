@@ -36,7 +36,7 @@ class SteppedEngine:
         chunks = self.scheduler.plan()
         firsts = [chunk.sequence.token_ids[0] for chunk in chunks]
         results = [Result(error="bad" * (token == FAULTY_TOKEN), pooled=bytes([token])) for token in firsts]
-        self.on_step(ipc.Step(self.scheduler.settle(chunks, results), self.scheduler.load, [], []))
+        self.on_step(ipc.Step(self.scheduler.settle(chunks, results), self.scheduler.stats, [], []))
 
     async def steps_until(self, *calls):
         count = 0

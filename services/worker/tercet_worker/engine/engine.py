@@ -5,13 +5,13 @@ import logging
 
 import torch
 
-from tercet_worker.engine import trial
+from tercet_worker.engine import profiling
 from tercet_worker.engine.messages import FinishReason, Request, RequestOutput, SamplingParams
+from tercet_worker.engine.model_runner import Launched, ModelRunner
 from tercet_worker.engine.pooling_runner import PoolingRunner
-from tercet_worker.engine.runner import Launched, Runner
 from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
-from tercet_worker.engine.speculation.speculator import Speculator
+from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.models.base import CausalModel, PoolingModel
 
 _log = logging.getLogger(__name__)
@@ -25,21 +25,21 @@ class Engine:
         model: CausalModel | PoolingModel,
         config: SchedulerConfig,
         *,
-        eager: bool = False,
-        queued: bool = False,
+        enforce_eager: bool = False,
+        async_scheduling: bool = False,
         isolate_failures: bool = True,
-        speculator: Speculator | None = None,
+        speculation: SpeculationPlanner | None = None,
     ) -> None:
-        """`queued`: the device runs behind the host, so steps are overlapped, and decode steps replayed as graphs."""
+        """`async_scheduling` is for a device that runs behind the host: steps overlap, and decodes replay as graphs."""
         self.model = model
         self.scheduler = Scheduler(config)
         self._isolate_failures = isolate_failures
         self._runner = (
-            PoolingRunner(model, config, record=not eager)
+            PoolingRunner(model, config, record=not enforce_eager)
             if isinstance(model, PoolingModel)
-            else Runner(model, config, record=not eager, graphs=queued and not eager)
+            else ModelRunner(model, config, record=not enforce_eager, graphs=async_scheduling and not enforce_eager)
         )
-        self._overlap, self._speculator = queued, speculator
+        self._overlap, self._speculation = async_scheduling, speculation
         self._in_flight = Launched()
         self._updates: list[RequestOutput] = []
 
@@ -51,10 +51,10 @@ class Engine:
         """Call it while nothing is cached, so that no request pays for lazy set-up. Only a GPU has much of that."""
         self._run_smallest_steps()
         if self._overlap or self.model.kernels.device.type == "cuda":
-            self.run_largest_steps()
+            self.profile_run()
 
-    def run_largest_steps(self) -> None:
-        trial.run(self._runner, self.model, self.scheduler.config)
+    def profile_run(self) -> None:
+        profiling.profile_run(self._runner, self.model, self.scheduler.config)
 
     def _run_smallest_steps(self) -> None:
         config = self.scheduler.config
@@ -74,20 +74,20 @@ class Engine:
         elif (request.pooling is not None) != isinstance(self.model, PoolingModel):
             self.refuse(request.id, "the model is served for another task")
         elif not (request.sampling.max_tokens or request.pooling or request.sampling.prompt_logprobs is not None):
-            self._updates.append(RequestOutput(request.id, finish=FinishReason.LENGTH))
+            self._updates.append(RequestOutput(request.id, finish_reason=FinishReason.LENGTH))
         else:
             self.scheduler.add(request)
 
     def refuse(self, request_id: int, reason: str) -> None:
         """End a request that is not, or no longer, scheduled."""
-        self._updates.append(RequestOutput(request_id, finish=FinishReason.ERROR, error=reason))
+        self._updates.append(RequestOutput(request_id, finish_reason=FinishReason.ERROR, error=reason))
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
 
     def step(self) -> list[RequestOutput]:
         """With overlap, the updates are those of the step before."""
-        if self._speculator and self._in_flight.chunks and self._speculator.is_promising(self.scheduler.running):
+        if self._speculation and self._in_flight.chunks and self._speculation.is_promising(self.scheduler.running):
             self._settle()
         planned = self.scheduler.plan()
         planned += (guesses := self._guess(planned))
@@ -99,15 +99,15 @@ class Engine:
         return updates
 
     def _guess(self, planned: list[Chunk]) -> list[Chunk]:
-        if self._speculator is None or self._in_flight.chunks:
+        if self._speculation is None or self._in_flight.chunks:
             return []
         try:
-            return self._speculator.guess(self.scheduler, planned)
+            return self._speculation.guess(self.scheduler, planned)
         except Exception:
             if not self._isolate_failures:
                 raise
             _log.exception("Speculation failed, and is off from now on")
-            self._speculator = None
+            self._speculation = None
             return []
 
     def _launch(self, planned: list[Chunk]) -> bool:

@@ -148,7 +148,7 @@ class RequestOutput(NamedTuple):
     logprobs: Sequence[TokenLogprobs] = ()
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     cached_tokens: int = 0
-    finish: FinishReason | None = None
+    finish_reason: FinishReason | None = None
     error: str = ""
     pooled: bytes = b""
     queued_s: float = 0.0

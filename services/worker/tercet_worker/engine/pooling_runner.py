@@ -8,11 +8,12 @@ from torch import Tensor
 
 from tercet_worker.config import PoolingParams
 from tercet_worker.engine.inputs import Inputs
-from tercet_worker.engine.runner import Launched
+from tercet_worker.engine.model_runner import Launched
 from tercet_worker.engine.sampler import Sampled
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import Forward
+from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.models.base import PoolingModel
 
 
@@ -20,7 +21,7 @@ class PoolingRunner:
     @torch.inference_mode()
     def __init__(self, model: PoolingModel, config: SchedulerConfig, *, record: bool) -> None:
         self._model, self._block_size = model, config.block_size
-        cache = model.kernels.new_cache(model.cache_shape(config.block_size), config.num_blocks)
+        cache = allocate_kv_cache(model.kernels, model.cache_specs(), config.block_size, config.num_blocks)
         self._forward: Forward = partial(model, cache=cache)
         if record and model.recordable:
             self._forward = model.kernels.capture(self._forward, config.max_num_batched_tokens)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tercet.runtime import fairness
 from tercet_worker.engine.messages import EngineStats, FinishReason, Request, RequestOutput, TokenLogprobs
 from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
-from tercet_worker.kv_cache.block_pool import BlockPool
+from tercet_worker.kv_cache.manager import KVCacheManager
 
 _rank = attrgetter("rank")
 _new = tuple.__new__  # makes a named tuple in a third of the time that calling its class takes
@@ -28,8 +28,10 @@ class SchedulerConfig:
     prefix_caching: bool = True
     by_priority: bool = False
     max_tiles: int = 1  # of images, in a step. Each costs as much as hundreds of tokens
-    max_adapters: int = 0  # among the running sequences
-    tokens_beside_streams: int = 0  # if set, the most of prompts in a step that some stream's next token waits for
+    max_loras: int = 0  # among the running sequences
+    max_prefill_tokens_with_decodes: int = (
+        0  # if set, the most of prompts in a step that some stream's next token waits for
+    )
     short_rotary_len: int = 0  # a sequence of up to this many tokens gets the model's short rotary factors
 
     def __post_init__(self) -> None:
@@ -64,7 +66,10 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.pool = BlockPool(config.num_blocks)
+        self.kv_cache_manager = KVCacheManager(
+            config.num_blocks, config.block_size, prefix_caching=config.prefix_caching
+        )
+        self.pool = self.kv_cache_manager.block_pool
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self._by_id: dict[int, Sequence] = {}
@@ -78,13 +83,13 @@ class Scheduler:
         return not self._by_id
 
     @property
-    def load(self) -> EngineStats:
+    def stats(self) -> EngineStats:
         usage = 1 - self.pool.num_free / self.pool.num_blocks
         totals = self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._preemptions
         load = EngineStats(
             len(self.running), len(self.waiting), usage, *totals, self._guessed_tokens, self._accepted_tokens
         )
-        if not self.config.max_adapters:
+        if not self.config.max_loras:
             return load
         return load._replace(running_adapters=[*_adapters(self.running)], waiting_adapters=[*_adapters(self.waiting)])
 
@@ -118,8 +123,8 @@ class Scheduler:
             elif self._has_work(sequence) and self._grow(sequence):
                 others.append(sequence)
         budget = self.config.max_num_batched_tokens - len(chunks) - len(others)
-        if self.config.tokens_beside_streams and (chunks or any(other.plain_until for other in others)):
-            budget = min(budget, self.config.tokens_beside_streams)
+        if self.config.max_prefill_tokens_with_decodes and (chunks or any(other.plain_until for other in others)):
+            budget = min(budget, self.config.max_prefill_tokens_with_decodes)
         self._tiles_left = self.config.max_tiles
         for sequence in others:
             size, budget = self._spend(sequence, budget + 1)
@@ -182,7 +187,7 @@ class Scheduler:
         while self.running:
             self.running[-1].num_awaited = 0
             self._preempt(self.running[-1])
-        self.pool.forget()
+        self.pool.reset_prefix_cache()
 
     def _finish(self, sequence: Sequence, token_id: int | None, end: int) -> FinishReason | None:
         sampling = sequence.request.sampling
@@ -225,7 +230,7 @@ class Scheduler:
         if (adapter := sequence.request.adapter) is None:
             return True
         in_use = _adapters(self.running)
-        return adapter.digest in in_use or len(in_use) < self.config.max_adapters
+        return adapter.digest in in_use or len(in_use) < self.config.max_loras
 
     def _requeue_outgrown(self) -> None:
         """A sequence that has grown too long for the short rotary factors needs all its keys computed again."""

@@ -28,8 +28,8 @@ def lead(engine: Engine, intake: Intake, front: Channel, followers: list[Channel
             roll_call = wait_s == _IDLE_REPORT_S and not orders
             _share(ipc.Turn(orders, verdicts, _checksum(updates), roll_call), followers)
         updates = engine.step()
-        added, removed = engine.scheduler.pool.take_changes()
-        front.send(ipc.Step(updates, engine.scheduler.load, [*map(short, added)], [*map(short, removed)]))
+        added, removed = engine.scheduler.kv_cache_manager.block_pool.take_events()
+        front.send(ipc.Step(updates, engine.scheduler.stats, [*map(short, added)], [*map(short, removed)]))
 
 
 def follow(engine: Engine, intake: Intake, leader: Channel) -> NoReturn:
@@ -55,4 +55,4 @@ def _share(turn: ipc.Turn, followers: list[Channel]) -> None:
 
 def _checksum(updates: list[RequestOutput]) -> int:
     # Only integers hash alike in every process.
-    return hash(tuple((update.id, update.finish is None, *update.token_ids) for update in updates))
+    return hash(tuple((update.id, update.finish_reason is None, *update.token_ids) for update in updates))

@@ -9,16 +9,16 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._holders = [0] * num_blocks
-        self._blank = list(reversed(range(num_blocks)))  # a stack, so that memory already touched is used first
+        self._ref_counts = [0] * num_blocks
+        self._empty = list(reversed(range(num_blocks)))  # a stack, so that memory already touched is used first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._changes: dict[bytes, bool] = {}  # True if added. It is bounded even if nobody takes it
+        self._events: dict[bytes, bool] = {}  # True if added. It is bounded even if nobody takes it
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable)
+        return len(self._empty) + len(self._evictable)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest prefix that is cached. They are not held until `acquire`."""
@@ -39,46 +39,45 @@ class BlockPool:
             return None
         for block in cached:
             self._evictable.pop(block, None)
-        blocks = [*cached, *(self._blank.pop() if self._blank else self._evict() for _ in range(num_new))]
+        blocks = [*cached, *(self._empty.pop() if self._empty else self._evict() for _ in range(num_new))]
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
         del self._by_hash[digest := self._hash_of.pop(block)]
-        self._note(digest, added=False)
+        self._record_event(digest, added=False)
         return block
 
-    def _note(self, digest: bytes, *, added: bool) -> None:
-        if self._changes.pop(digest, None) is None:  # else the two cancel
-            self._changes[digest] = added
+    def _record_event(self, digest: bytes, *, added: bool) -> None:
+        if self._events.pop(digest, None) is None:  # else the two cancel
+            self._events[digest] = added
 
-    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
+    def take_events(self) -> tuple[list[bytes], list[bytes]]:
         """The hashes that have been added and removed since the last call."""
-        changes, self._changes = self._changes.items(), {}
-        return [digest for digest, added in changes if added], [digest for digest, added in changes if not added]
+        events, self._events = self._events.items(), {}
+        return [digest for digest, added in events if added], [digest for digest, added in events if not added]
 
     def publish(self, block: int, digest: bytes) -> None:
         """Let others find a held block, whose holder must not write to it after the current step."""
         if digest not in self._by_hash:
             self._by_hash[digest], self._hash_of[block] = block, digest
-            self._note(digest, added=True)
+            self._record_event(digest, added=True)
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix outlives its continuations, which are useless without it
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
                 if block in self._hash_of:
                     self._evictable[block] = None
                 else:
-                    self._blank.append(block)
+                    self._empty.append(block)
 
-    def forget(self) -> None:
-        """Empty the prefix cache."""
-        self._blank += self._evictable
+    def reset_prefix_cache(self) -> None:
+        self._empty += self._evictable
         self._evictable.clear()
         for digest in self._by_hash:
-            self._note(digest, added=False)
+            self._record_event(digest, added=False)
         self._by_hash.clear()
         self._hash_of.clear()

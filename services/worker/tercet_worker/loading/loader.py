@@ -66,16 +66,18 @@ def load(options: EngineConfig, shard: ParallelGroup = SINGLE_RANK) -> Loaded:
         )
         # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
         on_a_gpu = options.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
-        queued = on_a_gpu and not options.model.pooling
-        speculator = speculation.speculator(options, model, limits, draft, source.num_values, queued=queued)
+        async_scheduling = on_a_gpu and not options.model.pooling
+        planner = speculation.make_planner(
+            options, model, limits, draft, source.num_values, async_scheduling=async_scheduling
+        )
         # Ranks that each looked for the sequence at fault could come to disagree.
         engine = Engine(
             model,
             limits,
-            eager=options.enforce_eager,
-            queued=queued,
+            enforce_eager=options.enforce_eager,
+            async_scheduling=async_scheduling,
             isolate_failures=shard.size == 1,
-            speculator=speculator,
+            speculation=planner,
         )
     except torch.OutOfMemoryError:
         raise sizing.too_big(weight_bytes) from None

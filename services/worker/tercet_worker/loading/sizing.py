@@ -16,7 +16,7 @@ from tercet_worker.models.base import CausalModel, PoolingModel
 
 _log = logging.getLogger(__name__)
 _CPU_CACHE_BYTES = 4 << 30
-_CPU_TOKENS_BESIDE_STREAMS = 96
+_CPU_PREFILL_TOKENS_WITH_DECODES = 96
 """Enough rows to keep a CPU's arithmetic busy, and few enough that a stream hardly stalls."""
 _GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
 _TOO_BIG = "raise --gpu-memory-utilization or --tensor-parallel-size, or choose a smaller model"
@@ -60,8 +60,10 @@ def scheduler_config(
         prefix_caching=options.enable_prefix_caching and not whole,
         by_priority=options.scheduling_policy == "priority",
         max_tiles=1 if device.type == "cpu" else 16,
-        max_adapters=options.max_loras if options.enable_lora else 0,
-        tokens_beside_streams=_CPU_TOKENS_BESIDE_STREAMS if device.type == "cpu" and chunked and by_default else 0,
+        max_loras=options.max_loras if options.enable_lora else 0,
+        max_prefill_tokens_with_decodes=_CPU_PREFILL_TOKENS_WITH_DECODES
+        if device.type == "cpu" and chunked and by_default
+        else 0,
         short_rotary_len=len(model.short_rotary),
     )
 
@@ -103,21 +105,21 @@ def _spare_after_a_step(
     """Run the largest steps on a cache just large enough for them, and see how much memory they took."""
     device, length = model.kernels.device, min(config.context_len, config.max_num_batched_tokens)
     small = replace(config, context_len=length, num_blocks=-(-length // config.block_size))
-    step_bytes = _trial_bytes(model, small) + (_trial_bytes(draft, replace(small, max_adapters=0)) if draft else 0)
+    step_bytes = _profiled_bytes(model, small) + (_profiled_bytes(draft, replace(small, max_loras=0)) if draft else 0)
     if model.kernels.name == "reference":  # a long context takes more than these prompts did
         step_bytes += _REFERENCE_ATTENTION_BYTES
     if not options.enforce_eager:  # adapters and a draft model each have graphs of their own
-        step_bytes += _GRAPH_BYTES * (1 + bool(config.max_adapters) + bool(draft))
+        step_bytes += _GRAPH_BYTES * (1 + bool(config.max_loras) + bool(draft))
     gc.collect()
     torch.cuda.empty_cache()
     left = allowed_bytes(options, device, shard) - torch.cuda.memory_reserved(device)
     return min(left, torch.cuda.mem_get_info(device)[0]) - step_bytes
 
 
-def _trial_bytes(model: CausalModel | PoolingModel, config: SchedulerConfig) -> int:
+def _profiled_bytes(model: CausalModel | PoolingModel, config: SchedulerConfig) -> int:
     """The most that a step takes, and a quarter more for what the allocator loses between blocks."""
-    engine, device = Engine(model, config, eager=True), model.kernels.device
+    engine, device = Engine(model, config, enforce_eager=True), model.kernels.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    engine.run_largest_steps()
+    engine.profile_run()
     return (torch.cuda.max_memory_allocated(device) - before) * 5 // 4

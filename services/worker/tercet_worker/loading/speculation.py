@@ -8,14 +8,14 @@ from tercet.runtime.errors import StartupError
 from tercet.runtime.speculative_config import Speculation
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK
-from tercet_worker.engine import trial
-from tercet_worker.engine.runner import Runner
+from tercet_worker.engine import profiling
+from tercet_worker.engine.model_runner import ModelRunner
 from tercet_worker.engine.scheduler import SchedulerConfig
-from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, AttentionCost, Costs
+from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, AttentionCost, CostModel
 from tercet_worker.engine.speculation.draft_model import DraftModelProposer
 from tercet_worker.engine.speculation.ngram import NgramProposer
+from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.engine.speculation.proposer import Proposer
-from tercet_worker.engine.speculation.speculator import Speculator
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.loading import backends
 from tercet_worker.models import registry
@@ -54,36 +54,36 @@ def load_draft(options: EngineConfig, kernels: Kernels, context_len: int) -> Dra
     return DraftModel(model, source.num_values, config)
 
 
-def speculator(
+def make_planner(
     options: EngineConfig,
     model: Model,
     config: SchedulerConfig,
     draft: DraftModel | None,
     num_values: int,
     *,
-    queued: bool,
-) -> Speculator | None:
+    async_scheduling: bool,
+) -> SpeculationPlanner | None:
     """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
     by_default = model.kernels.name == "cpu" and not options.model.pooling and backends.is_native(options)
     asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
-    guesser: Proposer
+    proposer: Proposer
     if asked.method == "none":
         return None
-    costs = GPU_COSTS if queued else CPU_INT8_COSTS if options.quantization else CPU_COSTS
+    costs = GPU_COSTS if async_scheduling else CPU_INT8_COSTS if options.quantization else CPU_COSTS
     if draft:
-        config, record = replace(config, max_adapters=0), not options.enforce_eager
-        runner = Runner(draft.model, config, record=record, graphs=queued and record)
-        if queued:
-            trial.run(runner, draft.model, config)
+        config, record = replace(config, max_loras=0), not options.enforce_eager
+        runner = ModelRunner(draft.model, config, record=record, graphs=async_scheduling and record)
+        if async_scheduling:
+            profiling.profile_run(runner, draft.model, config)
         attention = _attention_cost(draft.model, draft.config, costs, num_values)
-        guesser = DraftModelProposer(runner, config, draft.num_values / num_values, attention)
+        proposer = DraftModelProposer(runner, config, draft.num_values / num_values, attention)
     else:
-        guesser = NgramProposer(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
+        proposer = NgramProposer(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
     attention = _attention_cost(model, options.model.hf_config, costs, num_values)
-    return Speculator(guesser, asked.num_speculative_tokens, costs, attention)
+    return SpeculationPlanner(proposer, asked.num_speculative_tokens, costs, attention)
 
 
-def _attention_cost(model: Model, config: Config, costs: Costs, num_values: int) -> AttentionCost:
+def _attention_cost(model: Model, config: Config, costs: CostModel, num_values: int) -> AttentionCost:
     """`num_values` are the served model's, whose steps are the unit."""
     heads, kv_heads, head_size = registry.head_shape(config)
     per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / num_values

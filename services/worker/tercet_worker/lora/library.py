@@ -16,7 +16,7 @@ from tercet_worker.lora import peft_format, sources
 from tercet_worker.lora.base_weights import BaseWeights
 from tercet_worker.lora.errors import BadAdapter
 from tercet_worker.lora.manifest import Entry, Manifest, UnreadableManifest
-from tercet_worker.lora.peft_format import Room
+from tercet_worker.lora.peft_format import BaseModelInfo
 
 _log = logging.getLogger(__name__)
 _POLL_S, _RETRY_S = 1, 30
@@ -47,7 +47,7 @@ class Library:
     async def start(
         self, send: Callable[[ipc.Orders], None], shapes: Mapping[str, tuple[int, int]], base_files: Sequence[Path]
     ) -> None:
-        self._send, self._room = send, Room(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
+        self._send, self._room = send, BaseModelInfo(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
         for name, path, folder in self._modules:
             try:
                 adapter = peft_format.read(sources.from_folder(folder, self._room.max_bytes), self._room)

@@ -37,7 +37,7 @@ class Files(NamedTuple):
         return hashlib.sha256(hashlib.sha256(self.config).digest() + hashlib.sha256(self.weights).digest()).hexdigest()
 
 
-class Room(NamedTuple):
+class BaseModelInfo(NamedTuple):
     """What the model has for an adapter."""
 
     shapes: Mapping[str, tuple[int, int]]
@@ -50,7 +50,7 @@ class Room(NamedTuple):
         return MAX_CONFIG_BYTES + 4 * (own + self.base.extra_values(self.max_rank))
 
 
-def read(files: Files, room: Room) -> LoraWeights:
+def read(files: Files, room: BaseModelInfo) -> LoraWeights:
     config = peft_config.read(files.config)
     pairs, copies = _read_tensors(files.weights, room.base)
     _check_saved_modules(config, copies, room.base)
@@ -108,7 +108,7 @@ def _check_saved_modules(config: LoraConfig, copies: set[str], base: BaseWeights
             raise BadAdapter(f"its modules_to_save covers {name}, which {WEIGHTS} lacks")
 
 
-def _check_none_is_left_random(config: LoraConfig, paths: Mapping[str, str], room: Room) -> None:
+def _check_none_is_left_random(config: LoraConfig, paths: Mapping[str, str], room: BaseModelInfo) -> None:
     name, path = next(iter(paths.items()))
     for absent in room.shapes.keys() - paths.keys():
         if config.targets(path.removesuffix(name) + absent):
@@ -116,7 +116,7 @@ def _check_none_is_left_random(config: LoraConfig, paths: Mapping[str, str], roo
 
 
 def _scaled(
-    name: str, path: str, pair: _Pair, config: LoraConfig, room: Room
+    name: str, path: str, pair: _Pair, config: LoraConfig, room: BaseModelInfo
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     (height, width), down, up, rank = room.shapes[name], pair["A"], pair["B"], len(pair["A"])
     if not rank or down.shape != (rank, width) or up.shape != (height, rank):

@@ -36,6 +36,6 @@ class Dispatch:
             self.cached_blocks.update(step.blocks_added)
             self.on_cache_change(step)
         for update in step.updates:
-            find = self._listeners.pop if update.finish else self._listeners.get
+            find = self._listeners.pop if update.finish_reason else self._listeners.get
             if listener := find(update.id, None):
                 listener(update)

@@ -69,7 +69,7 @@ class GatewayStream:
         self._logprobs += count
         if span := self._spans.get(sequence_id):
             _note(span, update)
-        if update.finish:
+        if update.finish_reason:
             self.end(sequence_id)
 
     def end(self, sequence_id: int) -> int | None:
@@ -86,7 +86,7 @@ def _note(span: Span, update: RequestOutput) -> None:
         span.set_attribute("tercet.cached_tokens", update.cached_tokens)
     if update.preemptions:
         span.add_event("preempted")
-    if update.finish:
-        span.set_attribute("tercet.finish_reason", update.finish.value)
-    if update.finish in (FinishReason.ERROR, FinishReason.IMPASSE):
-        tracing.mark_failed(span, update.finish.value)
+    if update.finish_reason:
+        span.set_attribute("tercet.finish_reason", update.finish_reason.value)
+    if update.finish_reason in (FinishReason.ERROR, FinishReason.IMPASSE):
+        tracing.mark_failed(span, update.finish_reason.value)

@@ -179,7 +179,8 @@ class WorkerService(WorkerServicer):
                     return
                 if sequence.adapter and sequence.adapter not in self._adapters:
                     stream.post(
-                        sequence.id, RequestOutput(0, finish=FinishReason.ERROR, error="its adapter was unloaded")
+                        sequence.id,
+                        RequestOutput(0, finish_reason=FinishReason.ERROR, error="its adapter was unloaded"),
                     )
                     continue
                 stream.begin(sequence, request_id := self._dispatch.register(partial(stream.post, sequence.id)))

@@ -90,10 +90,10 @@ def to_guide(sequence: pb.Sequence) -> GuideSpec | None:
 def add_update(response: pb.GenerateResponse, update: RequestOutput, sequence_id: int) -> int:
     """Returns the number of logprobs added, which is what makes a message large."""
     added = response.updates.add(id=sequence_id, token_ids=update.token_ids)
-    if update.cached_tokens or update.finish or update.queued_s or update.preemptions:
+    if update.cached_tokens or update.finish_reason or update.queued_s or update.preemptions:
         added.queued_s, added.preemptions = update.queued_s, update.preemptions
         added.cached_tokens, added.error = update.cached_tokens, update.error
-        added.finish_reason = _FINISH_REASONS[update.finish]
+        added.finish_reason = _FINISH_REASONS[update.finish_reason]
     count = 0
     if update.logprobs or update.prompt_logprobs:
         for target, positions in ((added.logprobs, update.logprobs), (added.prompt_logprobs, update.prompt_logprobs)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Costs:
+class CostModel:
     """A step takes a fixed time, to read the weights, and some more for each row."""
 
     rows_per_step: float  # so many rows cost as much again as the fixed time
@@ -16,9 +16,9 @@ class Costs:
     key_weight: float = 0.0
 
 
-CPU_COSTS, CPU_INT8_COSTS = Costs(6, 0.1, 0.5, 0.5), Costs(3, 0.1, 1, 1)
+CPU_COSTS, CPU_INT8_COSTS = CostModel(6, 0.1, 0.5, 0.5), CostModel(3, 0.1, 1, 1)
 # A step with guesses cannot overlap its neighbours. Attention there costs only the reading of keys and values.
-GPU_COSTS = Costs(100, 0.3, 0, 2)
+GPU_COSTS = CostModel(100, 0.3, 0, 2)
 
 
 class AttentionCost:

@@ -8,7 +8,7 @@ from collections import abc
 from dataclasses import replace
 
 from tercet_worker.engine.messages import Request
-from tercet_worker.engine.runner import Runner
+from tercet_worker.engine.model_runner import ModelRunner
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
@@ -27,7 +27,7 @@ class _DraftTrack(Track):
 
 
 class DraftModelProposer(Proposer):
-    def __init__(self, runner: Runner, config: SchedulerConfig, cost: float, attention: AttentionCost) -> None:
+    def __init__(self, runner: ModelRunner, config: SchedulerConfig, cost: float, attention: AttentionCost) -> None:
         self._runner, self._config, self.cost, self.attention = runner, config, cost, attention
         self._content: dict[int, bytes] = {}  # the hashes of the full blocks that this model has computed too
 

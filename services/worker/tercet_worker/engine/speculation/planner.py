@@ -8,15 +8,15 @@ import math
 
 from tercet_worker.engine.scheduler import Scheduler
 from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
-from tercet_worker.engine.speculation.costs import AttentionCost, Costs
+from tercet_worker.engine.speculation.costs import AttentionCost, CostModel
 from tercet_worker.engine.speculation.proposer import Proposer
 
 _CAUTION = 1.25
 
 
-class Speculator:
-    def __init__(self, guesser: Proposer, most: int, costs: Costs, attention: AttentionCost) -> None:
-        self._guesser, self._most, self._costs, self._attention = guesser, most, costs, attention
+class SpeculationPlanner:
+    def __init__(self, proposer: Proposer, most: int, costs: CostModel, attention: AttentionCost) -> None:
+        self._guesser, self._most, self._costs, self._attention = proposer, most, costs, attention
 
     def is_promising(self, running: list[Sequence]) -> bool:
         """Whether to wait for the tokens that are on their way, so as to guess what follows them."""

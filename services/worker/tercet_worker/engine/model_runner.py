@@ -17,6 +17,7 @@ from tercet_worker.engine.sampler import Sampled
 from tercet_worker.engine.scheduler import Result, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import Forward
+from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.lora.slots import AdapterSlots
 from tercet_worker.models.base import CausalModel
 
@@ -51,23 +52,23 @@ class Launched:
         return results
 
 
-class Runner:
+class ModelRunner:
     """Writes to the cache and changes nothing else, so a step can be run again."""
 
     @torch.inference_mode()
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
         self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
         self._spare_block = config.num_blocks
-        cache = self._kernels.new_cache(model.cache_shape(config.block_size), config.num_blocks + 1)
+        cache = allocate_kv_cache(model.kernels, model.cache_specs(), config.block_size, config.num_blocks + 1)
         self._forward: Forward = partial(model, cache=cache)
         self._sizes = graph_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether adapters apply
-        self._given_rows, self._adapter_slots = EncoderCache(model), AdapterSlots(model, config.max_adapters)
+        self._given_rows, self._adapter_slots = EncoderCache(model), AdapterSlots(model, config.max_loras)
         most = max(self._sizes, default=0)
         room = 2 + most * (8 + config.context_len // config.block_size)
         self._buffer = torch.zeros(room, dtype=torch.int64, device=self._kernels.device)
         for size in reversed(self._sizes):  # the largest first, so that the others fit in the memory that it took
-            for adapted in (True, False) if config.max_adapters else (False,):
+            for adapted in (True, False) if config.max_loras else (False,):
                 inputs = Inputs([], self._block_size, model.short_rotary, [] if adapted else None)
                 inputs.pad(size, self._spare_block)
                 self._graphs[size, adapted] = self._kernels.graph(

@@ -12,8 +12,8 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights, PoolingParams
 from tercet_worker.engine.encoder_cache import TILES_KEPT
 from tercet_worker.engine.messages import Embeds, Images, Request, SamplingParams, Tile
+from tercet_worker.engine.model_runner import ModelRunner
 from tercet_worker.engine.pooling_runner import PoolingRunner
-from tercet_worker.engine.runner import Runner
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.models.base import CausalModel, Model
@@ -32,7 +32,7 @@ _SAMPLING = SamplingParams(
 )
 
 
-def run(runner: Runner | PoolingRunner, model: Model, config: SchedulerConfig) -> None:
+def profile_run(runner: ModelRunner | PoolingRunner, model: Model, config: SchedulerConfig) -> None:
     """Nothing may be cached yet: every sequence writes all its keys to block 0."""
     try:
         for requests in _steps(model, config):
@@ -51,7 +51,7 @@ def _steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
         yield [Request(0, [0] * length, SamplingParams(0), pooling=PoolingParams()) for length in lengths]
         return
     # Every slot is computed for every row, so one adapter costs as much as all.
-    request = Request(0, [0], _SAMPLING, adapter=LoraWeights("trial", {}) if config.max_adapters else None)
+    request = Request(0, [0], _SAMPLING, adapter=LoraWeights("trial", {}) if config.max_loras else None)
     if vision := model.vision:  # first, since encoded tiles stay on the device
         pixels = bytes(3 * vision.tile_size**2)
         for number in range(TILES_KEPT + 1):
