@@ -28,8 +28,8 @@ import scrape
 from harness import spare_port
 from tercet.cli.bench.client import Server
 from tercet.cli.bench.events import EventReader
-from tercet.cli.bench.table import figure
-from tercet.cli.bench.workloads import Workload, draw
+from tercet.cli.bench.table import format_number
+from tercet.cli.bench.workloads import Workload, sample_requests
 from tercet.cli.main import allow_many_files
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerStub
@@ -108,7 +108,7 @@ class Fleet:
 async def _run(gateway: Service, workload: Workload) -> int:
     """Returns the number of tokens, each of which came in a chunk of its own."""
     server = await Server(gateway.url, chat=True).with_model()
-    done = await server.run(draw(workload, random.Random(), words=True), workload.concurrency)
+    done = await server.run(sample_requests(workload, random.Random(), words=True), workload.concurrency)
     if done.failures:
         raise done.failures[0]
     return sum(len(answer.gaps_s) + 1 for answer in done.answers)
@@ -223,7 +223,7 @@ async def one_round(fleet: Fleet) -> dict[str, Figures]:
 
 
 def _shown(value: float) -> str:
-    return f"{value:.2f}" if value < 10 else figure(value)
+    return f"{value:.2f}" if value < 10 else format_number(value)
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
+from tercet.model.fetch import fetch_folder
 from tercet_worker.config import EngineConfig
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.loading.loader import load
@@ -57,7 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.tokens < 1:
         parser.error("--tokens must be positive")
-    folder = checkpoint.fetch(arguments.model, weights=True)
+    folder = fetch_folder(arguments.model, weights=True)
     prompts = passages(folder, arguments.tokens)
     model = ModelConfig.from_folder(folder, max_model_len=2 * _PASSAGE, runner="generate")
     small = EngineConfig(model, num_threads=arguments.num_threads, num_gpu_blocks_override=64)

@@ -8,7 +8,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 
-from tercet.model import checkpoint
+from tercet.model.fetch import fetch_folder
 from tests.support.models import CHAT_MODEL
 
 if not torch.cuda.is_available():
@@ -24,7 +24,7 @@ with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
 
 @pytest.fixture(scope="session")
 def chat_folder():
-    return checkpoint.fetch(CHAT_MODEL, weights=True)
+    return fetch_folder(CHAT_MODEL, weights=True)
 
 
 @pytest.fixture(scope="session")

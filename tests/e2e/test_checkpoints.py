@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tercet.model import checkpoint
+from tercet.model.fetch import fetch_folder
 from tests.support.folders import edit_config, tiny_model
 from tests.support.hub import SILENCE, hub
 from tests.support.processes import serve
@@ -36,7 +36,7 @@ def test_a_wrapper_from_a_mirror_with_no_listing_and_then_from_the_cache(tmp_pat
 
 def test_a_small_cache_cuts_a_pooling_models_default_length(tmp_path):
     flags = "--num-gpu-blocks-override", 2, "--kernels", "reference"
-    with serve(tmp_path, *flags, model=checkpoint.fetch(EMBEDDER, weights=True)) as server:
+    with serve(tmp_path, *flags, model=fetch_folder(EMBEDDER, weights=True)) as server:
         assert server.ready().http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
         assert "the context is cut" in server.log
         long = {"input": "tide " * 100}

@@ -10,7 +10,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GrpcServerSettings
-from tercet.runtime.transport import Dialer, server_credentials
+from tercet.runtime.transport.channels import ChannelFactory
+from tercet.runtime.transport.servers import server_credentials
 from tercet.v1 import pooling_pb2, render_pb2, worker_pb2
 from tests.support.processes import QUICK, Tercet, eventually, free_port
 
@@ -136,9 +137,9 @@ def test_a_bad_certificate_is_explained(files, certificate, key, reason):
 def test_a_bad_authority_is_explained(files):
     for name in ("missing", "junk", "key"):
         with pytest.raises(StartupError, match="Cannot load --grpc-ca-file"):
-            Dialer(ca_file=files / name)
+            ChannelFactory(ca_file=files / name)
     with pytest.raises(StartupError, match="needs --grpc-ca-file"):
-        Dialer(server_name=NAME)
+        ChannelFactory(server_name=NAME)
 
 
 def test_each_service_stops_on_a_bad_certificate_before_it_looks_for_its_model(start, files):

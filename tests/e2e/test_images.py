@@ -2,7 +2,7 @@ import openai
 import pytest
 import torch
 
-from tercet.model import checkpoint
+from tercet.model.fetch import fetch_folder
 from tests.support.clients import anthropic_client, openai_client
 from tests.support.pictures import ONE_TILE, VISION_MODEL, data_url, disc, encoded, load_processor, processed
 from tests.support.processes import serve
@@ -12,7 +12,7 @@ QUESTION = "What colour is the circle?"
 
 @pytest.fixture(scope="module")
 def folder():
-    return checkpoint.fetch(VISION_MODEL, weights=True)
+    return fetch_folder(VISION_MODEL, weights=True)
 
 
 @pytest.fixture(scope="module")

@@ -72,7 +72,7 @@ def test_a_service_that_hangs_while_it_stops_is_ended_and_says_where(tmp_path, n
 def test_a_child_that_hangs_ends_when_its_supervisor_has_gone():
     program = "import signal, time; from tercet import lifecycle as l; l._EXIT_S = 1; "
     program += "signal.signal(signal.SIGINT, signal.SIG_IGN); l.follow_supervisor(); time.sleep(1000)"
-    command = ["env", f"{lifecycle.LIFELINE}=1", sys.executable, "-c", program]
+    command = ["env", f"{lifecycle.SUPERVISED}=1", sys.executable, "-c", program]
     assert subprocess.run(command, input=b"", capture_output=True, timeout=60).returncode == 1
 
 

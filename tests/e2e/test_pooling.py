@@ -18,7 +18,7 @@ from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import pipeline
 
-from tercet.model import checkpoint
+from tercet.model.fetch import fetch_folder
 from tests.support.models import prose
 from tests.support.pooling_texts import save_with_tokenizer
 from tests.support.processes import Tercet, eventually
@@ -38,7 +38,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}{{ 
 
 
 def downloaded(model):
-    return str(checkpoint.fetch(model, weights=True))
+    return str(fetch_folder(model, weights=True))
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,7 @@ import tokenizers
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers import PreTrainedTokenizerFast
 
-from tercet.model import checkpoint
-from tercet.model.fetch import fetch_model
+from tercet.model.fetch import fetch_folder, fetch_model
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
@@ -194,7 +193,7 @@ def test_the_flag_names_the_plugin_before_the_model_does(chat_folder):
         settings = RenderSettings(model=str(model), hf_overrides={"io_processor_plugin": "own"}, **flags)
         return plugin.chosen(fetch_model(settings, weights=False), settings)
 
-    folder = checkpoint.fetch(RERANKER)
+    folder = fetch_folder(RERANKER)
     assert (chosen(folder), chosen(folder, io_processor_plugin="flag")) == ("own", "flag")
     with pytest.raises(StartupError, match="needs a model that pools"):
         chosen(chat_folder)

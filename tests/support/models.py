@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
+from tercet.model.fetch import fetch_folder
 from tercet_worker.config import EngineConfig
 from tercet_worker.loading.loader import load
 
@@ -53,7 +53,7 @@ def save_quick_chat_model(folder, seed=0):
         folder, torch.float16, seed, vocab_size=49152, max_position_embeddings=8192, tie_word_embeddings=True
     )
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-        shutil.copy(checkpoint.fetch(CHAT_MODEL, weights=False) / name, folder)
+        shutil.copy(fetch_folder(CHAT_MODEL, weights=False) / name, folder)
     return folder
 
 

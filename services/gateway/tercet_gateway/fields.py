@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from tercet.runtime.errors import InvalidRequest
-from tercet.runtime.settings import MOST_STOP_STRINGS
+from tercet.runtime.settings import MAX_STOP_STRINGS
 from tercet_gateway.constraints import ConstraintFields
 from tercet_gateway.schema import INT32, INT64, ONE_OR_MANY, Fields, at_most, entries_at_most, within
 
@@ -59,7 +59,7 @@ class ChoiceFields(RequestFields, ConstraintFields):
     frequency_penalty: Annotated[float, within(-2, 2)] | None = None
     repetition_penalty: Annotated[float, within(0, open_low=True)] | None = None
     seed: Annotated[int, within(*INT64)] = -1
-    stop: Annotated[Texts, at_most(MOST_STOP_STRINGS), NONE_EMPTY, ONE_OR_MANY] = []
+    stop: Annotated[Texts, at_most(MAX_STOP_STRINGS), NONE_EMPTY, ONE_OR_MANY] = []
     stop_token_ids: Annotated[list[int], at_most(128)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from tercet.model.prompts import naming_the_index
+from tercet.model.prompts import prefix_errors_with_index
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1 import render_pb2 as pb
 from tercet_gateway import sampling
@@ -36,7 +36,9 @@ class Inputs:
 
     def _inputs(self, sources: Sequence[Source]) -> Iterator[pb.Input]:
         for index, source in enumerate(sources):
-            with naming_the_index("messages" if isinstance(source, Conversation) else "prompt", index, len(sources)):
+            with prefix_errors_with_index(
+                "messages" if isinstance(source, Conversation) else "prompt", index, len(sources)
+            ):
                 given = self._input(source)
             yield given
 

@@ -15,9 +15,10 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from tercet.runtime import lifecycle, rpc, tracing
+from tercet.runtime import lifecycle, tracing
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GatewaySettings
+from tercet.runtime.transport import rpc
 from tercet_gateway.app import create_app
 from tercet_gateway.gateway import Gateway
 from tercet_gateway.web.connection import Connection

@@ -147,7 +147,7 @@ def _fit_ids(call: render_pb2.EncodeRequest, model: Model) -> render_pb2.EncodeR
     """Prompts that are ids already need nothing of render."""
     fitted, parser = [], model.description.reasoning_parser
     for index, given in enumerate(call.inputs):
-        with prompts.naming_the_index("prompt", index, len(call.inputs)):
+        with prompts.prefix_errors_with_index("prompt", index, len(call.inputs)):
             fitted.append(prompt := prompts.fit(given.tokens.token_ids[:], call.limits, "prompt"))
         prompt.reasoning = call.reasoning or reasoning.state_after(prompt.token_ids[:], parser, model.vocabulary)
     return render_pb2.EncodeResponse(prompts=fitted)

@@ -7,9 +7,10 @@ import sys
 import uvloop
 
 from tercet.model.fetch import fetch_model
-from tercet.runtime import lifecycle, rpc, tracing, transport
-from tercet.runtime.health import Health
+from tercet.runtime import lifecycle, tracing
 from tercet.runtime.settings import RenderServerSettings
+from tercet.runtime.transport import rpc, servers
+from tercet.runtime.transport.health import Health
 from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer, add_PoolingRenderServicer_to_server
 from tercet.v1.render_pb2_grpc import RenderServicer, add_RenderServicer_to_server
 
@@ -20,7 +21,7 @@ def run(settings: RenderServerSettings) -> None:
     health = Health()
     if settings.http_port:
         health.serve_http(settings.host, settings.http_port)
-    transport.check(settings)
+    servers.check(settings)
     tracing.configure("render", settings.otlp_traces_endpoint)
     # transformers imports torch wherever it finds it, at a cost of seconds and hundreds of megabytes.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -47,7 +48,7 @@ async def _serve(
     service: RenderServicer, pooling: PoolingRenderServicer | None, settings: RenderServerSettings, health: Health
 ) -> None:
     shutdown = lifecycle.Shutdown(settings)
-    server = transport.new_server(settings)
+    server = servers.new_server(settings)
     add_RenderServicer_to_server(service, server)
     if pooling:
         add_PoolingRenderServicer_to_server(pooling, server)

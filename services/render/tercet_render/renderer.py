@@ -70,7 +70,7 @@ class Renderer:
             if cancelled.is_set():
                 raise CancelledError
             field = "prompt" if given.WhichOneof("input") in ("text", "tokens") else "messages"
-            with prompts.naming_the_index(
+            with prompts.prefix_errors_with_index(
                 "questions" if given.HasField("ending") else field, index, len(request.inputs)
             ):
                 response.prompts.append(self._prompt(given, field, request, album))

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from tercet.model.grammar_tokenizer import compiler_threads
-from tercet.runtime import rpc
+from tercet.runtime.transport import rpc
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderServicer
 from tercet_render.renderer import Renderer
@@ -48,6 +48,6 @@ class RenderService(RenderServicer):
         cancelled = threading.Event()
         work = asyncio.get_running_loop().run_in_executor(threads, self._renderer.encode, request, cancelled)
         try:
-            return await rpc.answer("Render/Encode", context, work, log_refusals=self._log_refusals)
+            return await rpc.handle("Render/Encode", context, work, log_refusals=self._log_refusals)
         finally:
             cancelled.set()  # a thread that has begun would outlive a caller who hung up

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model.config import ModelConfig
-from tercet.runtime.engine_args import EngineArgs
-from tercet.runtime.speculative_config import Speculation
+from tercet.runtime.engine_args import EngineArgs, SpeculativeConfig
 
 
 @dataclass(frozen=True)
 class EngineConfig(EngineArgs):
     model: ModelConfig
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
     draft_folder: Path | None = None
     like_a_gpu: bool = False
     """Overlap steps and pad them to graph sizes even on a CPU, where neither is faster, so that both can be tested."""

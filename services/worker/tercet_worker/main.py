@@ -12,10 +12,11 @@ from tercet.model import checkpoint
 from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
 from tercet.model.fetch import fetch_draft, fetch_model
-from tercet.runtime import lifecycle, rpc, tracing, transport
-from tercet.runtime.health import Health
-from tercet.runtime.redis_store import Store
+from tercet.runtime import lifecycle, tracing
+from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import WorkerServerSettings
+from tercet.runtime.transport import rpc, servers
+from tercet.runtime.transport.health import Health
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker.config import EngineConfig
@@ -29,17 +30,19 @@ _log = logging.getLogger(__name__)
 
 
 def run(settings: WorkerServerSettings) -> None:
-    store, health = Store(settings) if settings.redis_url else None, Health()
+    store, health = RedisStore(settings) if settings.redis_url else None, Health()
     if settings.http_port:
         health.serve_http(settings.host, settings.http_port)
-    transport.check(settings)
+    servers.check(settings)
     model = fetch_model(settings, weights=settings.load_format != "dummy")
     if failure := uvloop.run(_serve(settings, model, health, store)):
         _log.error(failure)
         sys.exit(1)
 
 
-async def _serve(settings: WorkerServerSettings, model: ModelConfig, health: Health, store: Store | None) -> str | None:
+async def _serve(
+    settings: WorkerServerSettings, model: ModelConfig, health: Health, store: RedisStore | None
+) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
     shutdown = lifecycle.Shutdown(settings)
     setup = ipc.Setup(engine_config(settings, model), settings.log_level, settings.log_format)
@@ -61,7 +64,7 @@ async def _serve(settings: WorkerServerSettings, model: ModelConfig, health: Hea
         )
         prometheus_client.REGISTRY.register(reports.Metrics(service))
         health.progressing = lambda: not (service.stuck or engine.gone.is_set())
-        server = transport.new_server(settings)
+        server = servers.new_server(settings)
         add_WorkerServicer_to_server(service, server)
         await health.start(server)
         _log.info("Worker for %s is on %s", info.model.names[0], rpc.host_port(settings.host, settings.port))

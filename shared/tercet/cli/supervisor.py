@@ -17,13 +17,13 @@ from urllib.parse import quote
 
 from tercet.cli import flags, lineup
 from tercet.cli.greeting import greeting
-from tercet.model import adapter_files, checkpoint
+from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
-from tercet.model.fetch import fetch_draft, fetch_model
+from tercet.model.fetch import fetch_draft, fetch_lora_modules, fetch_model
 from tercet.runtime import lifecycle
 from tercet.runtime.errors import StartupError
-from tercet.runtime.rpc import host_port
 from tercet.runtime.settings import HttpSettings, RenderSettings, ServeSettings, ServiceSettings, WorkerSettings
+from tercet.runtime.transport.rpc import host_port
 
 _log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
@@ -37,7 +37,7 @@ class _Child:
     def __init__(self, command: str, values: dict[str, Any], environment: dict[str, str]) -> None:
         self._command, self.port = command, values["port"]
         self._name = f"{command} of {values['model']}" if "model" in values else command
-        lifeline = {lifecycle.LIFELINE: "1" if command == "gateway" else lifecycle.HOLD}
+        lifeline = {lifecycle.SUPERVISED: "1" if command == "gateway" else lifecycle.HOLD}
         self._environment = flags.to_environment(values) | lifeline | environment
         self._process: asyncio.subprocess.Process | None = None
 
@@ -100,7 +100,7 @@ def run(settings: ServeSettings) -> None:
 
 def _fetch(settings: ServeSettings) -> ModelConfig:
     _log.info("Fetching %s", settings.model)
-    adapter_files.fetch_modules(settings)
+    fetch_lora_modules(settings)
     fetch_draft(settings)
     return fetch_model(settings, weights=settings.load_format != "dummy")
 

@@ -24,12 +24,12 @@ def locate_row(token_id: int, rows_per_tile: int) -> tuple[int, int]:
     return divmod(-1 - token_id, rows_per_tile)
 
 
-def short(digest: bytes) -> int:
+def short_hash(digest: bytes) -> int:
     """Enough to route by, where a collision costs only a cache miss."""
     return int.from_bytes(digest[:8], "little")
 
 
-class Chain:
+class BlockHasher:
     """The hashes of one sequence's blocks. Negative ids only number rows, so their content enters another way."""
 
     __slots__ = ("_hashes", "_rows_per_tile", "_tiles")

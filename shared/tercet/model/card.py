@@ -1,7 +1,7 @@
 """The card by which render and worker tell a gateway what they serve."""
 
 from tercet.model.config import ModelConfig
-from tercet.model.pooling import PoolingSpec
+from tercet.model.pooling.spec import PoolingSpec
 from tercet.v1 import PROTOCOL_REVISION
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, PoolingCard, Task
 

@@ -1,10 +1,10 @@
-"""A model's files: fetching them, reading its configuration, and telling two models apart."""
+"""Reads a model's folder: its configuration, which files hold its weights, and a fingerprint of its tokenizer."""
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,36 +22,18 @@ TOKENIZER_FILES = (
     "tekken.json",
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_NAME_RULE = "1 to 256 printable characters, with no comma or space"
 _WEIGHTS, _INDEX, _CHOSEN_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "transformers_weights"
 _SPECIAL_FLOATS = ("Infinity", "-Infinity", "NaN")
 
 
-def fetch(
-    model: str,
-    *,
-    revision: str | None = None,
-    download_dir: Path | None = None,
-    weights: bool = False,
-    overrides: Mapping[str, Any] | None = None,
-    parts: tuple[Part, ...] = ("model",),
-) -> Path:
-    """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
-    if model and (folder := Path(model).expanduser()).is_dir():
-        return folder
-    if model.startswith(("/", ".", "~")):
-        raise StartupError(f"There is no folder {model}; give a model's folder or its Hugging Face name.")
-
-    from tercet.model import (
-        hub,  # the engine reads folders where the hub's client is not installed
-        hub_files,  # the engine reads folders where the hub's client is not installed
-    )
-
-    gather = partial(hub_files.gather, weights=weights, overrides=overrides or {}, parts=parts)
-    return hub.fetch(model, revision, download_dir, gather)
+def is_adapter_name(name: str) -> bool:
+    """Metrics list names with commas between them."""
+    return name.isprintable() and bool(re.fullmatch(r"[^,\s]{1,256}", name))
 
 
 @contextmanager
-def naming_the_line(name: str | Path, failure: type[Exception] = StartupError, end: str = ".") -> Iterator[None]:
+def locate_errors(name: str | Path, failure: type[Exception] = StartupError, end: str = ".") -> Iterator[None]:
     """For files that people edit: what goes wrong in reading, decoding or parsing one says where it is."""
     try:
         yield
@@ -68,7 +50,7 @@ def naming_the_line(name: str | Path, failure: type[Exception] = StartupError, e
 
 
 def read_text(path: Path) -> str:
-    with naming_the_line(path):
+    with locate_errors(path):
         return path.read_text(encoding="utf-8-sig")
 
 
@@ -78,7 +60,7 @@ def _special_float(content: dict[str, Any]) -> dict[str, Any] | float:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with naming_the_line(path):
+    with locate_errors(path):
         content = json.loads(path.read_bytes(), object_hook=_special_float)
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")

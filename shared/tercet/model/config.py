@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tercet.model import checkpoint, pooling, sentence_modules, vision
-from tercet.model.pooling import PoolingSpec
+from tercet.model import checkpoint, vision
+from tercet.model.pooling import sentence_modules
+from tercet.model.pooling.spec import PoolingSpec, max_input_len, resolve_pooling
 from tercet.model.vision import VisionSpec
 
 
@@ -49,8 +50,8 @@ class ModelConfig:
         if runner != "generate":
             sentence_modules.read(folder)  # with some modules there is no config.json, and they are the cause to give
         hf_config = checkpoint.read_config(folder, hf_overrides or {})
-        if spec := pooling.describe(folder, hf_config, runner, convert, pooler_config or {}):
-            context_len = pooling.context_len(spec, hf_config, max_model_len)
+        if pooling := resolve_pooling(folder, hf_config, runner, convert, pooler_config or {}):
+            context_len = max_input_len(pooling, hf_config, max_model_len)
         else:
             context_len = checkpoint.context_len(hf_config, max_model_len)
         name, tokenizer_folder = name or str(folder), tokenizer_folder or folder
@@ -63,7 +64,7 @@ class ModelConfig:
             hf_config=hf_config,
             max_model_len=context_len,
             max_model_len_given=max_model_len is not None,
-            pooling=spec,
+            pooling=pooling,
             vision=vision.describe(folder, hf_config),
             trust_remote_code=trust_remote_code,
         )

@@ -1,17 +1,50 @@
-"""Fetches the models that the settings name."""
+"""Finds what the settings name, on disk or on the hub: a model, its draft model and its adapters."""
 
+import json
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
-from tercet.runtime import speculative_config
-from tercet.runtime.settings import ModelSettings, WorkerSettings
-from tercet.runtime.speculative_config import Speculation
+from tercet.runtime.engine_args import SpeculativeConfig, parse_speculative_config
+from tercet.runtime.errors import StartupError
+
+if TYPE_CHECKING:  # `fetch_folder` is also used where pydantic is not installed
+    from tercet.runtime.settings import ModelSettings, WorkerSettings
 
 
-def fetch_model(settings: ModelSettings, *, weights: bool) -> ModelConfig:
+class LoraModule(NamedTuple):
+    name: str
+    path: str
+    folder: Path
+
+
+def fetch_folder(
+    model: str,
+    *,
+    revision: str | None = None,
+    download_dir: Path | None = None,
+    weights: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    parts: tuple[checkpoint.Part, ...] = ("model",),
+) -> Path:
+    """The folder of a Hugging Face name or of a local path, downloading what it lacks."""
+    if model and (folder := Path(model).expanduser()).is_dir():
+        return folder
+    if model.startswith(("/", ".", "~")):
+        raise StartupError(f"There is no folder {model}; give a model's folder or its Hugging Face name.")
+
+    from tercet.model.hub import files, snapshot
+
+    gather = partial(files.gather, weights=weights, overrides=overrides or {}, parts=parts)
+    return snapshot.fetch(model, revision, download_dir, gather)
+
+
+def fetch_model(settings: "ModelSettings", *, weights: bool) -> ModelConfig:
     other = settings.tokenizer if settings.tokenizer != settings.model else None
-    folder = checkpoint.fetch(
+    folder = fetch_folder(
         settings.model,
         revision=settings.revision,
         download_dir=(cache := settings.download_dir),
@@ -23,7 +56,7 @@ def fetch_model(settings: ModelSettings, *, weights: bool) -> ModelConfig:
         folder,
         name=settings.model,
         served_names=settings.names,
-        tokenizer_folder=checkpoint.fetch(other, download_dir=cache, parts=("tokenizer",)) if other else folder,
+        tokenizer_folder=fetch_folder(other, download_dir=cache, parts=("tokenizer",)) if other else folder,
         hf_overrides=settings.hf_overrides,
         max_model_len=settings.max_model_len,
         runner=settings.runner,
@@ -33,9 +66,28 @@ def fetch_model(settings: ModelSettings, *, weights: bool) -> ModelConfig:
     )
 
 
-def fetch_draft(settings: WorkerSettings) -> tuple[Speculation | None, Path | None]:
+def fetch_draft(settings: "WorkerSettings") -> tuple[SpeculativeConfig | None, Path | None]:
     """What --speculative-config asks for, and the folder of the draft model if it names one."""
-    if not ((asked := speculative_config.parse(settings.speculative_config)) and asked.model):
+    if not ((asked := parse_speculative_config(settings.speculative_config)) and asked.model):
         return asked, None
     cache, weights = settings.download_dir, settings.load_format != "dummy"
-    return asked, checkpoint.fetch(asked.model, revision=asked.revision, download_dir=cache, weights=weights)
+    return asked, fetch_folder(asked.model, revision=asked.revision, download_dir=cache, weights=weights)
+
+
+def fetch_lora_modules(settings: "WorkerSettings") -> list[LoraModule]:
+    """Those of `--lora-modules`, which takes vLLM's two spellings."""
+    modules: dict[str, LoraModule] = {}
+    for text in settings.lora_modules:
+        try:
+            if text.startswith("{"):
+                name, path = (str(json.loads(text)[key]) for key in ("name", "path"))
+            else:
+                name, path = text.split("=", 1)
+        except (ValueError, KeyError):
+            raise StartupError(f"--lora-modules holds {text!r}; give each adapter as name=path.") from None
+        if not checkpoint.is_adapter_name(name) or name in modules or name in settings.names:
+            rule = checkpoint.ADAPTER_NAME_RULE
+            raise StartupError(f"--lora-modules cannot use the name {name!r}; give each its own, of {rule}.")
+        folder = fetch_folder(path, download_dir=settings.download_dir, parts=("adapter",))
+        modules[name] = LoraModule(name, path, folder)
+    return list(modules.values())

@@ -8,7 +8,7 @@ from tercet.v1.render_pb2 import Prompt, PromptLimits
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+def prefix_errors(name: str) -> Iterator[None]:
     """A refusal of one input among several says which it is."""
     try:
         yield
@@ -17,8 +17,8 @@ def naming(name: str) -> Iterator[None]:
         raise
 
 
-def naming_the_index(field: str, index: int, count: int) -> contextlib.AbstractContextManager[None]:
-    return naming(f"{field}[{index}]" if count > 1 else "")
+def prefix_errors_with_index(field: str, index: int, count: int) -> contextlib.AbstractContextManager[None]:
+    return prefix_errors(f"{field}[{index}]" if count > 1 else "")
 
 
 def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:

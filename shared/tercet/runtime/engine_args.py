@@ -1,6 +1,15 @@
 """The engine's flags as plain data, so that an engine can be built where pydantic is not installed."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+LOOKUP_TOKENS, DRAFT_TOKENS, MAX_TOKENS = 11, 5, 64
+_METHODS = ("ngram", "draft_model", "none")
+_KEYS: dict[str, set[str]] = {
+    "ngram": {"num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"},
+    "draft_model": {"num_speculative_tokens", "model", "revision"},
+    "none": set(),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,3 +36,42 @@ class EngineArgs:
     enable_lora: bool = False
     max_loras: int = 4
     max_lora_rank: int = 16
+
+
+class SpeculativeConfig(NamedTuple):
+    """--speculative-config, with vLLM's keys."""
+
+    method: str
+    num_speculative_tokens: int = LOOKUP_TOKENS
+    prompt_lookup_min: int = 3
+    prompt_lookup_max: int = 5
+    model: str = ""
+    revision: str | None = None
+
+
+def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig | None:
+    """None leaves it to the back end. A mistake is a ValueError."""
+    if not given:
+        return None
+    given = {key: value for key, value in given.items() if value is not None}
+    if given.get("model") in ("ngram", "[ngram]"):
+        given = {"method": "ngram"} | {key: value for key, value in given.items() if key != "model"}
+    if (method := given.pop("method", "draft_model" if "model" in given else None)) not in _METHODS:
+        raise ValueError(f"its method must be one of {', '.join(_METHODS)}")
+    if unknown := given.keys() - _KEYS[method]:
+        raise ValueError(f"the method {method} takes no {min(unknown)}")
+    for key, value in given.items():
+        if key in ("model", "revision"):
+            if not (isinstance(value, str) and value):
+                raise ValueError(f"its {key} must be text")
+        elif type(value) is not int or not 1 <= value <= MAX_TOKENS:
+            raise ValueError(f"its {key} must be a whole number from 1 to {MAX_TOKENS}")
+    if method == "draft_model":
+        if "model" not in given:
+            raise ValueError("the method draft_model needs a model")
+        return SpeculativeConfig(method, DRAFT_TOKENS)._replace(**given)
+    asked = SpeculativeConfig(method, **given)
+    shortest = given.get("prompt_lookup_min", min(asked.prompt_lookup_min, asked.prompt_lookup_max))
+    if (longest := given.get("prompt_lookup_max", max(shortest, asked.prompt_lookup_max))) < shortest:
+        raise ValueError("its prompt_lookup_min is more than its prompt_lookup_max")
+    return asked._replace(prompt_lookup_min=shortest, prompt_lookup_max=longest)

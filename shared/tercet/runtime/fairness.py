@@ -7,20 +7,20 @@ def cost(prompt_tokens: int, max_tokens: int, choices: int, weight: float) -> fl
     return (prompt_tokens + choices * (_OVERHEAD_TOKENS + min(max_tokens, _USUAL_REPLY_TOKENS))) / weight
 
 
-class FairClock:
-    """Work is served in order of its turn. A tenant that has been idle is next, but has saved nothing up."""
+class VirtualClock:
+    """Work is served in order of its start tag. A tenant that has been idle is next, but has saved nothing up."""
 
     def __init__(self) -> None:
         self._now = 0.0
-        self._ends: dict[str, float] = {}
+        self._finish_tags: dict[str, float] = {}
 
-    def next_turn(self, tenant: str) -> float:
-        return max(self._now, self._ends.get(tenant, 0.0))
+    def next_start_tag(self, tenant: str) -> float:
+        return max(self._now, self._finish_tags.get(tenant, 0.0))
 
-    def take_turn(self, tenant: str, cost: float) -> float:
-        turn = self.next_turn(tenant)
-        self._ends[tenant] = turn + cost
-        return turn
+    def assign_start_tag(self, tenant: str, cost: float) -> float:
+        start_tag = self.next_start_tag(tenant)
+        self._finish_tags[tenant] = start_tag + cost
+        return start_tag
 
-    def serve(self, turn: float) -> None:
-        self._now = max(self._now, turn)
+    def advance(self, start_tag: float) -> None:
+        self._now = max(self._now, start_tag)

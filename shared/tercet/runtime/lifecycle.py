@@ -19,7 +19,7 @@ from tercet.runtime.errors import StartupError
 if TYPE_CHECKING:
     from tercet.runtime.settings import ServiceSettings
 
-LIFELINE = "_TERCET_LIFELINE"
+SUPERVISED = "_TERCET_SUPERVISED"
 """Set for the children of `tercet serve`, whose standard input is a pipe that closes when it dies. Its value is `HOLD`
 for those that the gateway needs while it drains. A byte on their pipe says that it has begun to."""
 HOLD = "hold"
@@ -75,7 +75,7 @@ class Shutdown:
         self.urgent = asyncio.Event()
         self._drain_s = settings.shutdown_timeout + getattr(settings, "shutdown_delay", 0)
         loop = asyncio.get_running_loop()
-        if os.environ.get(LIFELINE) == HOLD:
+        if os.environ.get(SUPERVISED) == HOLD:
             # systemd signals every process at once. Then `tercet serve` has had it too, and is about to say so.
             loop.add_signal_handler(signal.SIGTERM, loop.call_later, _HOLD_NOTICE_S, self._begin)
         else:
@@ -124,5 +124,5 @@ def follow_supervisor() -> None:
         exit_within(0)
         os.kill(os.getpid(), signal.SIGINT)
 
-    if os.environ.get(LIFELINE):
+    if os.environ.get(SUPERVISED):
         threading.Thread(target=watch, daemon=True).start()

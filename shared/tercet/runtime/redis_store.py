@@ -23,11 +23,11 @@ _SLICES = 5
 """The timeout runs in slices, so that a stall of this process uses up only one, and does not pass for an outage."""
 
 
-class StoreDown(Exception):
+class RedisUnavailable(Exception):
     """Redis failed or was slow. Callers carry on without it."""
 
 
-class Store:
+class RedisStore:
     """Make every call on `redis` through `call`, and none that is unsafe to repeat."""
 
     def __init__(self, settings: RedisSettings) -> None:
@@ -67,10 +67,10 @@ class Store:
             if isinstance(error, ResponseError):
                 with contextlib.suppress(RedisError, OSError):
                     await self.redis.connection_pool.disconnect(inuse_connections=False)
-            raise StoreDown(str(error) or type(error).__name__) from error
+            raise RedisUnavailable(str(error) or type(error).__name__) from error
         finally:
             attempt.cancel()
-        raise StoreDown(f"no answer in {self._timeout_s} s")
+        raise RedisUnavailable(f"no answer in {self._timeout_s} s")
 
     async def aclose(self) -> None:
         for client in (self.redis, *self._sentinels):

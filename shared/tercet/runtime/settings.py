@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tercet.runtime import keys, speculative_config
+from tercet.runtime import keys
 from tercet.runtime.argument_types import size, word_list
-from tercet.runtime.engine_args import EngineArgs
+from tercet.runtime.engine_args import EngineArgs, parse_speculative_config
 
 
 def _parse_addresses(texts: list[str]) -> list[str]:
@@ -45,7 +45,7 @@ def _check_otlp_url(url: str) -> str:
 
 
 def _check_speculation(given: dict[str, Any]) -> dict[str, Any]:
-    speculative_config.parse(given)
+    parse_speculative_config(given)
     return given
 
 
@@ -59,7 +59,7 @@ _Size = Annotated[PositiveInt, BeforeValidator(size)]
 _Key = Annotated[str, AfterValidator(keys.clean_key)]
 _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-MOST_STOP_STRINGS = 64
+MAX_STOP_STRINGS = 64
 """The ceiling of --max-stop-strings, since each is looked for after every token."""
 GUARDS = frozenset(
     {"api_key", "tenants_file", "grpc_token", "ssl_certfile", "ssl_keyfile"}
@@ -246,8 +246,8 @@ class HttpSettings(RedisSettings):
     max_logprobs: int = _flag(20, "Most alternatives for each token; -1 allows the whole vocabulary", ge=-1)
     max_stop_strings: PositiveInt = Field(
         default_factory=lambda: cast(int, os.environ.get("VLLM_MAX_STOP_STRINGS") or 4),  # defaults are validated too
-        description=f"Most strings in `stop`, up to {MOST_STOP_STRINGS}; by default VLLM_MAX_STOP_STRINGS, or 4",
-        le=MOST_STOP_STRINGS,
+        description=f"Most strings in `stop`, up to {MAX_STOP_STRINGS}; by default VLLM_MAX_STOP_STRINGS, or 4",
+        le=MAX_STOP_STRINGS,
     )
     max_num_queued_reqs: _Size = _flag(32768, "Most unfinished sequences for each model")
     max_num_queued_tokens: _Size = _flag(16 << 20, "Refuse requests while a model has this many tokens to prefill")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from tercet.runtime.errors import TryLater
-from tercet.runtime.redis_store import Store
+from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.gate import Gate
 from tercet_gateway.admission.ledger import Ledger
@@ -22,7 +22,7 @@ class Desk:
         self.admission = Admission(settings)
         self.admission.tenants.several = several
         if url:
-            ledger = Ledger(Store(settings), life_s)
+            ledger = Ledger(RedisStore(settings), life_s)
             self.admission.gate = Gate(ledger, fail_closed=settings.redis_fail_closed, renew_s=renew_s)
         self.gate = self.admission.gate
         self.task = asyncio.create_task(self.gate.run())

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from tercet.runtime.errors import StartupError
-from tercet.runtime.redis_store import Store, StoreDown
+from tercet.runtime.redis_store import RedisStore, RedisUnavailable
 from tercet.runtime.settings import RedisSettings
 from tests.gateway.admission.gateways import until
 from tests.gateway.admission.servers import Certificates, GuardedRedis
@@ -112,20 +112,20 @@ async def test_a_demoted_server_is_left_for_the_one_that_its_name_now_leads_to(o
 async def test_a_refusal_that_a_script_passes_on_with_no_code_ends_the_connection_too(redis):
     """The words are those of a demoted Redis 6.2."""
     words = "ERR Error running script: @user_script:66: -READONLY You can't write against a read only replica."
-    async with contextlib.aclosing(Store(RedisSettings(redis_url=redis.url, redis_timeout=20))) as store:
+    async with contextlib.aclosing(RedisStore(RedisSettings(redis_url=redis.url, redis_timeout=20))) as store:
         first = await store.call(store.redis.client_id())
         assert await store.call(store.redis.client_id()) == first
-        with pytest.raises(StoreDown, match="READONLY"):
+        with pytest.raises(RedisUnavailable, match="READONLY"):
             await store.call(store.redis.eval("return redis.error_reply(ARGV[1])", 0, words))
         assert await store.call(store.redis.client_id()) != first
 
 
 async def test_a_stall_of_this_process_is_no_outage_but_silence_is(redis):
-    async with contextlib.aclosing(Store(RedisSettings(redis_url=redis.url, redis_timeout=0.5))) as store:
+    async with contextlib.aclosing(RedisStore(RedisSettings(redis_url=redis.url, redis_timeout=0.5))) as store:
         asyncio.get_running_loop().call_soon(time.sleep, 0.6)
         assert await store.call(store.redis.ping())
         redis.popen.send_signal(signal.SIGSTOP)
-        with pytest.raises(StoreDown, match=r"no answer in 0\.5 s"):
+        with pytest.raises(RedisUnavailable, match=r"no answer in 0\.5 s"):
             await store.call(store.redis.echo("late"))
         redis.popen.send_signal(signal.SIGCONT)
         assert await store.call(store.redis.echo("next")) == b"next"
@@ -152,5 +152,5 @@ async def test_a_stall_of_this_process_is_no_outage_but_silence_is(redis):
 )
 def test_a_bad_url_stops_start_up_and_is_not_quoted(url, complaint):
     with pytest.raises(StartupError, match=complaint) as refusal:
-        Store(RedisSettings(redis_url=url))
+        RedisStore(RedisSettings(redis_url=url))
     assert "s3cret" not in str(refusal.value)

@@ -8,12 +8,12 @@ import pytest
 
 from tercet.cli.bench import arguments, table
 from tercet.cli.bench.client import Round, Server
-from tercet.cli.bench.events import Answer, EventReader, Failure
+from tercet.cli.bench.events import EventReader, RequestFailure, RequestMetrics
 from tercet.cli.bench.results import Percentiles, summarize
-from tercet.cli.bench.workloads import NAMED, Job, Workload, draw
+from tercet.cli.bench.workloads import WORKLOADS, SampleRequest, Workload, sample_requests
 from tercet.runtime.errors import StartupError
 
-JOB = Job([1, 2], 2, 3, 0, None)
+JOB = SampleRequest([1, 2], 2, 3, 0, None)
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 END = b'data: {"choices": [{"text": "", "finish_reason": "length"}]}\n\n'
 USAGE = b'data: {"choices": [], "usage": {"prompt_tokens": 2, "completion_tokens": 3}}\n\ndata: [DONE]\n\n'
@@ -31,7 +31,7 @@ def test_only_chunks_with_output_are_timed():
     role = b'data:{"choices": [{"delta": {"role": "assistant", "content": ""}}]}\r\n\r\n'
     thought = b'data: {"choices": [{"delta": {"reasoning": "a"}}]}\n\n'
     answer = read(role, thought, b": keep-alive\n\n", TOKEN[:9], TOKEN[9:] + TOKEN, END, USAGE)
-    assert answer == Answer(first_token_s=2, gaps_s=[3, 0], prompt_tokens=2, cached_tokens=0, output_tokens=3)
+    assert answer == RequestMetrics(first_token_s=2, gaps_s=[3, 0], prompt_tokens=2, cached_tokens=0, output_tokens=3)
     assert read(role, END, USAGE)[:2] == (2, [])
 
 
@@ -49,15 +49,15 @@ def test_only_chunks_with_output_are_timed():
     ],
 )
 def test_bad_streams(stream, said):
-    with pytest.raises(Failure, match=said):
+    with pytest.raises(RequestFailure, match=said):
         read(stream)
 
 
 def test_figures():
     def rounds(*seconds):
-        return [Round(each, 0.9 * each, [Answer(each, [0.01, 0.03], 2, 0, 3)] * 2, []) for each in seconds]
+        return [Round(each, 0.9 * each, [RequestMetrics(each, [0.01, 0.03], 2, 0, 3)] * 2, []) for each in seconds]
 
-    result = summarize(NAMED["batch"], [Server("a"), Server("b")], [rounds(1, 2, 3), rounds(5, 3, 6)])
+    result = summarize(WORKLOADS["batch"], [Server("a"), Server("b")], [rounds(1, 2, 3), rounds(5, 3, 6)])
     assert (result.server.tokens_per_s, result.peer.tokens_per_s, result.ratio) == (3, 1.2, 2)
     assert result.server.first_token_ms == Percentiles(2000, 3000, 3000, 3000)
     assert result.server.per_output_token_ms.p50 == pytest.approx(20)
@@ -67,7 +67,7 @@ def test_figures():
 
 
 def test_arrivals_are_poisson():
-    jobs = draw(Workload("", 4000, None, 0, 1, 1, rate=50), random.Random(0), words=False)
+    jobs = sample_requests(Workload("", 4000, None, 0, 1, 1, rate=50), random.Random(0), words=False)
     gaps = [later.due_s - earlier.due_s for earlier, later in itertools.pairwise(jobs)]
     assert [statistics.mean(gaps), statistics.stdev(gaps)] == pytest.approx([0.02, 0.02], rel=0.06)
 

@@ -9,9 +9,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
-from tercet.model import adapter_files, checkpoint
-from tercet.model import hub as client
-from tercet.model.fetch import fetch_draft, fetch_model
+from tercet.model import checkpoint
+from tercet.model.fetch import fetch_draft, fetch_folder, fetch_lora_modules, fetch_model
+from tercet.model.hub import snapshot
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import WorkerSettings
 from tests.support.adapters import save_adapter
@@ -73,13 +73,13 @@ def mirror(published, monkeypatch, tmp_path):
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", tmp_path / "cache")
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
-        monkeypatch.setattr(client, "_RETRY_WAITS_S", (0, 0))
+        monkeypatch.setattr(snapshot, "_RETRY_WAITS_S", (0, 0))
         yield served
 
 
 def impatient(monkeypatch):
-    monkeypatch.setattr(client, "_WAIT_WITH_A_COPY_S", 0.2)
-    monkeypatch.setattr(client, "_FIRST_WAIT_S", 0.2)
+    monkeypatch.setattr(snapshot, "_WAIT_WITH_A_COPY_S", 0.2)
+    monkeypatch.setattr(snapshot, "_FIRST_WAIT_S", 0.2)
 
 
 @pytest.mark.parametrize(("listing", "absent"), [(None, 403), *((listing, 404) for listing in LISTINGS)])
@@ -87,21 +87,21 @@ def test_all_that_a_model_needs_is_fetched_and_no_more(mirror, listing, absent):
     mirror.listing, mirror.absent = listing, absent
     needed = {name: data for name, data in files_of(mirror.folders[NAME]).items() if name not in NEEDLESS}
     assert sum(name.startswith("model-") for name in needed) > 2
-    assert not [name for name in files_of(checkpoint.fetch(NAME)) if "safetensors" in name and "index" not in name]
-    assert files_of(checkpoint.fetch(NAME, weights=True)) == needed
+    assert not [name for name in files_of(fetch_folder(NAME)) if "safetensors" in name and "index" not in name]
+    assert files_of(fetch_folder(NAME, weights=True)) == needed
 
 
 @pytest.mark.parametrize("listing", LISTINGS[1:])
 def test_a_listing_finds_a_template_of_any_name(mirror, listing, tmp_path):
     mirror.listing, mirror.folders[NAME] = listing, shutil.copytree(mirror.folders[NAME], tmp_path / "more")
     write(tmp_path / "more", {"additional_chat_templates/harbour.jinja": "x"})
-    assert (checkpoint.fetch(NAME) / "additional_chat_templates/harbour.jinja").exists()
+    assert (fetch_folder(NAME) / "additional_chat_templates/harbour.jinja").exists()
 
 
 def test_a_file_that_is_listed_and_not_given_stops_start_up(mirror):
     mirror.listing, mirror.fault, mirror.fault_on = "siblings", 404, "generation_config.json"
     with pytest.raises(StartupError, match=r"does not give its generation_config\.json"):
-        checkpoint.fetch(NAME)
+        fetch_folder(NAME)
 
 
 def test_weights_in_another_format_are_not_blamed_on_the_name(mirror, tmp_path):
@@ -109,7 +109,7 @@ def test_weights_in_another_format_are_not_blamed_on_the_name(mirror, tmp_path):
     mirror.folders[NAME] = shutil.copytree(mirror.folders["acme/plain"], tmp_path / "old", ignore=without_weights)
     write(tmp_path / "old", {"pytorch_model.bin": "weights"})
     with pytest.raises(StartupError, match=r"its model\.safetensors; give a checkpoint in that format"):
-        checkpoint.fetch(NAME, weights=True)
+        fetch_folder(NAME, weights=True)
 
 
 def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):
@@ -124,8 +124,8 @@ def test_a_tokenizer_a_draft_and_an_adapter_come_from_a_mirror_too(mirror):
     assert f"HEAD /acme/plain/resolve/{urllib.parse.quote('refs/pr/1', safe='')}/config.json" in mirror.requests
     assert files_of(files.tokenizer_folder) == files_of(mirror.folders["acme/tokenizer"])
     assert files_of(fetch_draft(settings)[1]) == files_of(mirror.folders["acme/plain"])
-    [adapter] = adapter_files.fetch_modules(settings)
-    assert set(files_of(adapter.folder)) == {adapter_files.CONFIG, adapter_files.WEIGHTS}
+    [adapter] = fetch_lora_modules(settings)
+    assert set(files_of(adapter.folder)) == {checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS}
 
 
 def test_a_tokenizer_of_the_models_own_name_has_its_revision(mirror):
@@ -137,11 +137,11 @@ def test_a_tokenizer_of_the_models_own_name_has_its_revision(mirror):
 @pytest.mark.parametrize("listing", [None, "siblings"])
 def test_a_whole_copy_serves_when_the_hub_is_unwell(mirror, monkeypatch, caplog, listing, fault):
     mirror.listing = listing
-    folder = checkpoint.fetch(NAME, weights=True)
+    folder = fetch_folder(NAME, weights=True)
     mirror.fault = fault
     if fault == SILENCE:
         impatient(monkeypatch)
-    assert checkpoint.fetch(NAME, weights=True) == folder
+    assert fetch_folder(NAME, weights=True) == folder
     assert f"of {NAME}, as the hub {'does not answer' if fault == SILENCE else f'answers {fault}'}" in caplog.text
 
 
@@ -151,7 +151,7 @@ def test_with_no_copy_the_hub_is_named(mirror, monkeypatch, fault, said):
     if fault == SILENCE:
         impatient(monkeypatch)
     with pytest.raises(StartupError, match=f"^Cannot fetch {NAME}: the hub {said}.*the cache has no copy; try later"):
-        checkpoint.fetch(NAME)
+        fetch_folder(NAME)
 
 
 @pytest.mark.parametrize("filled_by", [None, "siblings", "snapshot_download"])
@@ -161,23 +161,23 @@ def test_a_partial_copy_does_not_pass_for_whole(mirror, filled_by):
         folder = Path(huggingface_hub.snapshot_download(NAME))
     else:
         mirror.listing = filled_by
-        folder = checkpoint.fetch(NAME, weights=True)
+        folder = fetch_folder(NAME, weights=True)
     mirror.fault = 429
-    assert checkpoint.fetch(NAME, weights=True) == folder
+    assert fetch_folder(NAME, weights=True) == folder
     shard = max(folder.glob("model-*")).name
     for name in (shard, "generation_config.json", "tokenizer_config.json", "modules.json", "2_Dense/model.safetensors"):
         (folder / name).rename(folder / "aside")
         with pytest.raises(StartupError, match=f"the hub answers 429 .* cached copy lacks {name};"):
-            checkpoint.fetch(NAME, weights=True)
+            fetch_folder(NAME, weights=True)
         (folder / "aside").rename(folder / name)
 
 
 def test_a_copy_without_weights_is_whole_only_for_render(mirror, monkeypatch):
-    folder = checkpoint.fetch(NAME)
+    folder = fetch_folder(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert checkpoint.fetch(NAME) == folder
+    assert fetch_folder(NAME) == folder
     with pytest.raises(StartupError, match=r"HF_HUB_OFFLINE.* lacks model\.safetensors"):
-        checkpoint.fetch(NAME, weights=True)
+        fetch_folder(NAME, weights=True)
 
 
 def test_what_another_program_cached_serves_if_it_has_a_tokenizer(mirror):
@@ -200,36 +200,36 @@ def test_a_listed_vocabulary_is_needed_only_without_a_tokenizer_json(mirror, mon
     (mirror.folders["acme/slow"] / "tokenizer.json").unlink()
     fast, _ = (huggingface_hub.snapshot_download(f"acme/{n}", ignore_patterns="*.model") for n in ("fast", "slow"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert checkpoint.fetch("acme/fast", weights=True) == Path(fast)
+    assert fetch_folder("acme/fast", weights=True) == Path(fast)
     with pytest.raises(StartupError, match=r"lacks sentencepiece\.bpe\.model"):
-        checkpoint.fetch("acme/slow", weights=True)
+        fetch_folder("acme/slow", weights=True)
 
 
 def test_a_new_commit_takes_over_only_once_it_is_whole(mirror, monkeypatch):
-    old = checkpoint.fetch(NAME, weights=True)
+    old = fetch_folder(NAME, weights=True)
     mirror.commit, mirror.fault, mirror.fault_on = "2" * 40, 403, "model-00002"
-    assert checkpoint.fetch(NAME, weights=True) == old
+    assert fetch_folder(NAME, weights=True) == old
     with monkeypatch.context() as briefly:
         impatient(briefly)
         mirror.fault = SILENCE
-        assert checkpoint.fetch(NAME, weights=True) == old
+        assert fetch_folder(NAME, weights=True) == old
     mirror.fault, mirror.fault_on = 500, ""
-    assert checkpoint.fetch(NAME, weights=True) == old
+    assert fetch_folder(NAME, weights=True) == old
     mirror.fault = None
-    assert checkpoint.fetch(NAME, weights=True).name == "2" * 40
+    assert fetch_folder(NAME, weights=True).name == "2" * 40
 
 
 def test_a_cached_commit_needs_no_hub(mirror):
-    folder = checkpoint.fetch(NAME, weights=True)
+    folder = fetch_folder(NAME, weights=True)
     mirror.requests.clear()
-    assert (checkpoint.fetch(NAME, revision=folder.name, weights=True), mirror.requests) == (folder, [])
+    assert (fetch_folder(NAME, revision=folder.name, weights=True), mirror.requests) == (folder, [])
 
 
 def test_an_unknown_name_and_a_cache_that_cannot_be_written_are_told_apart(mirror, tmp_path):
     with pytest.raises(StartupError, match="neither a folder"):
-        checkpoint.fetch("")
+        fetch_folder("")
     with pytest.raises(StartupError, match="check the name"):
-        checkpoint.fetch("acme/absent")
+        fetch_folder("acme/absent")
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match="cannot be written"):
-        checkpoint.fetch(NAME, download_dir=tmp_path / "file")
+        fetch_folder(NAME, download_dir=tmp_path / "file")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tercet.runtime.speculative_config import Speculation
+from tercet.runtime.engine_args import SpeculativeConfig
 from tercet_worker.engine.messages import Request, SamplingParams
 from tests.support.families import FAMILIES, VOCAB_SIZE
 from tests.support.models import open_engine, run
@@ -27,7 +27,7 @@ def phi3(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(phi3):
-    with open_engine(phi3[0], enable_prefix_caching=False, speculation=Speculation("none")) as engine:
+    with open_engine(phi3[0], enable_prefix_caching=False, speculation=SpeculativeConfig("none")) as engine:
         return [run(engine, request)[0] for request in REQUESTS]
 
 
@@ -49,7 +49,7 @@ def test_short_and_long_requests_match_transformers(phi3, alone):
 def test_the_cache_preemption_and_speculation_change_no_bit(phi3, alone, monkeypatch, options):
     if "draft" in options:
         monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
-        options = {"speculation": Speculation("draft_model", 4), "draft_folder": phi3[0]}
+        options = {"speculation": SpeculativeConfig("draft_model", 4), "draft_folder": phi3[0]}
     unscored = [replace(request, sampling=replace(SAMPLING, prompt_logprobs=None)) for request in REQUESTS]
     with open_engine(phi3[0], block_size=16, **options) as engine:
         assert run(engine, *REQUESTS) == alone

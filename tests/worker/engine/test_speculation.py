@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from tercet.runtime.engine_args import SpeculativeConfig, parse_speculative_config
 from tercet.runtime.errors import StartupError
-from tercet.runtime.speculative_config import Speculation, parse
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tests.support.models import open_engine, prose, run, save_tiny_llama
 
-OFF, DRAFT = Speculation("none"), Speculation("draft_model", 4)
+OFF, DRAFT = SpeculativeConfig("none"), SpeculativeConfig("draft_model", 4)
 SAMPLINGS = [
     SamplingParams(60, logprobs=2),
     SamplingParams(60, temperature=0.7, top_k=20, top_p=0.9, logprobs=0, prompt_logprobs=0),
@@ -71,7 +71,7 @@ def test_no_answer_changes(tiny, plain, method, options):
     asked = (
         {"speculation": DRAFT, "draft_folder": tiny / "near"}
         if method == "draft_model"
-        else {"speculation": parse({"method": "ngram", "prompt_lookup_min": 1})}
+        else {"speculation": parse_speculative_config({"method": "ngram", "prompt_lookup_min": 1})}
     )
     with open_engine(tiny / "model", **asked, **options) as engine:
         assert [answer for start in range(0, 9, 3) for answer in run(engine, *crowd()[start : start + 3])] == plain
@@ -149,9 +149,9 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("given", "outcome"),
     [
-        ({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}, Speculation("ngram", 4, 2, 2)),
-        ({"model": "ngram", "prompt_lookup_min": 8}, Speculation("ngram", 11, 8, 8)),
-        ({"model": "org/small"}, Speculation("draft_model", 5, model="org/small")),
+        ({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}, SpeculativeConfig("ngram", 4, 2, 2)),
+        ({"model": "ngram", "prompt_lookup_min": 8}, SpeculativeConfig("ngram", 11, 8, 8)),
+        ({"model": "org/small"}, SpeculativeConfig("draft_model", 5, model="org/small")),
         ({"method": "eagle", "model": "org/head"}, "method must be"),
         ({"method": "ngram", "disable_by_batch_size": 4}, "disable_by_batch_size"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 64"),
@@ -162,6 +162,6 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
 def test_the_flag(given, outcome):
     if isinstance(outcome, str):
         with pytest.raises(ValueError, match=outcome):
-            parse(given)
+            parse_speculative_config(given)
     else:
-        assert parse(given) == outcome
+        assert parse_speculative_config(given) == outcome

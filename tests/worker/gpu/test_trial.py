@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
-from tercet.runtime.speculative_config import Speculation
 from tercet_worker.config import LoraSlots
 from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.kernels.triton.backend import TritonKernels
@@ -123,7 +123,7 @@ def test_warm_up_launches_every_triton_kernel_that_requests_do(folder, monkeypat
     monkeypatch.setattr(TritonKernels, "launch", note)
     monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
     monkeypatch.setattr("tercet_worker.kernels.self_check.mismatch", lambda *_, **__: None)
-    draft = {"speculation": Speculation("draft_model", 4), "draft_folder": folder / "draft"}
+    draft = {"speculation": SpeculativeConfig("draft_model", 4), "draft_folder": folder / "draft"}
     with open_engine(folder, kernels="triton", dtype="float16", like_a_gpu=True, **LIMITS, **draft) as engine:
         engine.warm_up()
         warmed = launched.copy()
@@ -154,7 +154,7 @@ def test_warm_up_changes_no_answer_and_explains_a_lack_of_memory(folder):
 def test_a_triton_engine_stays_within_its_share_of_the_card(folder):
     total = torch.cuda.mem_get_info()[1]
     share = min(0.9, 6e9 / total)
-    draft = {"speculation": Speculation("draft_model", 4), "draft_folder": folder / "draft"}
+    draft = {"speculation": SpeculativeConfig("draft_model", 4), "draft_folder": folder / "draft"}
     sized = {"num_gpu_blocks_override": None, "gpu_memory_utilization": share}
     with open_engine(folder, kernels="triton", dtype="float16", **LIMITS, **draft, **sized) as engine:
         assert engine.model.kernels.name == "triton"

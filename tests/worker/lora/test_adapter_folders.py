@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tercet.model.adapter_files import CONFIG, WEIGHTS
+from tercet.model.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tercet.runtime.settings import WorkerSettings
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.lora.errors import BadAdapter
@@ -55,7 +55,7 @@ def test_a_task_type_that_only_an_older_peft_would_save_changes_nothing(base_of,
     base_folder, model, room = base_of("llama")
     save_adapter(model, tmp_path, 0)
     reference = PeftModel.from_pretrained(deepcopy(model), tmp_path).eval()
-    (path := tmp_path / CONFIG).write_text(json.dumps(json.loads(path.read_text()) | {"task_type": task_type}))
+    (path := tmp_path / ADAPTER_CONFIG).write_text(json.dumps(json.loads(path.read_text()) | {"task_type": task_type}))
     assert error_against(reference, base_folder, read(tmp_path, room)) < 1e-3
 
 
@@ -111,7 +111,7 @@ def test_any_plain_adapter(
     model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     if targets_on_loading:
         unset = dict.fromkeys(["layers_to_transform", "layers_pattern", "exclude_modules"])
-        edit_config(folder, CONFIG, **unset | targets_on_loading)
+        edit_config(folder, ADAPTER_CONFIG, **unset | targets_on_loading)
     try:
         assert_as_peft(base, folder)
     except BadAdapter as refusal:
@@ -144,7 +144,7 @@ def test_a_trained_variant_is_refused_by_name(base_of, tmp_path, config, said):
 
 def test_target_modules_that_lists_less_than_the_weights_leaves_the_rest_out(base_of, tmp_path, caplog):
     whole = save_adapter((base := base_of("llama"))[1], tmp_path, 0, strength=0.2)
-    edit_config(tmp_path, CONFIG, target_modules=["q_proj"], next_years_variant=None)
+    edit_config(tmp_path, ADAPTER_CONFIG, target_modules=["q_proj"], next_years_variant=None)
     assert_as_peft(base, tmp_path)
     assert error_against(whole, base[0], read(tmp_path, base[2])) > 0.1
     assert "target_modules leaves out" in caplog.text
@@ -164,10 +164,10 @@ def test_a_copy_in_any_format_is_unchanged_until_one_value_is(base_of, tmp_path,
     _, base, room = base_of("llama", dtype=stored)
     save_adapter(base, tmp_path, 0)
     table, name = base.lm_head.weight.to(copied, copy=True), "base_model.model.model.embed_tokens.weight"
-    edit_weights(tmp_path, lambda old: old | {name: table}, WEIGHTS)
+    edit_weights(tmp_path, lambda old: old | {name: table}, ADAPTER_WEIGHTS)
     assert len(read(tmp_path, room).modules) == 14
     table[-1, -1] *= 1.02
-    edit_weights(tmp_path, lambda old: old | {name: table}, WEIGHTS)
+    edit_weights(tmp_path, lambda old: old | {name: table}, ADAPTER_WEIGHTS)
     with pytest.raises(BadAdapter, match="changes the model's own"):
         read(tmp_path, room)
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tercet.model import checkpoint
+from tercet.model.fetch import fetch_folder
 from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.base import Batch
@@ -36,7 +37,7 @@ def logits_of(model, token_ids, embeds=None):
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])
 def test_real_gpt2(kernels):
-    folder = checkpoint.fetch("openai-community/gpt2", weights=True)
+    folder = fetch_folder("openai-community/gpt2", weights=True)
     prompt = AutoTokenizer.from_pretrained(folder).encode(prose(5))
     with open_engine(folder, kernels=kernels, max_num_batched_tokens=40, num_gpu_blocks_override=32) as engine:
         [answer] = run(engine, Request(0, prompt, SCORED))

@@ -132,7 +132,7 @@ class Gate:
         meters, self._changed = [self._presence.meter, *(self._changed | claimed) - {self._presence.meter}], set()
         try:
             remembered, refusals = await ledger.apply(meters, [ask.claims for ask in asks])
-        except redis_store.StoreDown as error:
+        except redis_store.RedisUnavailable as error:
             self._carry_on_alone(asks, error)
             return
         if not self.shared or (self._registered and not remembered):

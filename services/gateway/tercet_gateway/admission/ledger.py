@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import orjson
 
-from tercet.runtime.redis_store import Store
+from tercet.runtime.redis_store import RedisStore
 from tercet_gateway.admission.meters import WINDOW_S, Meter
 
 _SCRIPT = files(__package__).joinpath("ledger.lua").read_text()
@@ -36,7 +36,7 @@ class Claim(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, store: Store, life_s: float = LEASE_LIFE_S) -> None:
+    def __init__(self, store: RedisStore, life_s: float = LEASE_LIFE_S) -> None:
         self._store, self._life_s = store, life_s
         self._id, self._script = secrets.token_hex(8), store.redis.register_script(_SCRIPT)
 

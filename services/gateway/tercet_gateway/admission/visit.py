@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tercet.runtime.errors import InvalidRequest, RateLimited, StartupError, TryLater, Unavailable
 from tercet.runtime.lifecycle import first_of
-from tercet.runtime.redis_store import Store
+from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.gate import Gate
 from tercet_gateway.admission.ledger import Claim, Ledger
@@ -40,7 +40,7 @@ class Admission:
         if settings.redis_fail_closed and not settings.redis_url:
             raise StartupError("--redis-fail-closed needs --redis-url.")
         self.settings, self.tenants = settings, Tenants(settings)
-        ledger = Ledger(Store(settings)) if settings.redis_url else None
+        ledger = Ledger(RedisStore(settings)) if settings.redis_url else None
         self.gate = Gate(ledger, fail_closed=settings.redis_fail_closed)
         self.fleet_refusals: Counter[tuple[str, str]] = Counter()  # by model and reason
         self.tenant_refusals: Counter[tuple[str, str]] = Counter()  # by tenant and reason

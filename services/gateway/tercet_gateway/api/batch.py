@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
-from tercet.model.prompts import naming_the_index
+from tercet.model.prompts import prefix_errors_with_index
 from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api import chunks
 from tercet_gateway.api.chat import ChatDialect, ChatFields
@@ -25,7 +25,7 @@ def _naming_the_conversation(given: Any, validate: ValidatorFunctionWrapHandler)
         return validate(given)
     except InvalidRequest:
         for index, conversation in enumerate(given):
-            with naming_the_index("messages", index, len(given)):
+            with prefix_errors_with_index("messages", index, len(given)):
                 validate([conversation])
         raise
 

@@ -7,7 +7,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
-from tercet.model.prompts import naming_the_index
+from tercet.model.prompts import prefix_errors_with_index
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import REASONING_UNSPECIFIED, ChatOptions, ToolChoice
 from tercet_gateway.api import chunks
@@ -45,7 +45,7 @@ class TemplateFields(FunctionFields):
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest("continue_final_message needs add_generation_prompt to be false.")
         for index, messages in enumerate(conversations if self.continue_final_message else ()):
-            with naming_the_index("messages", index, len(conversations)):
+            with prefix_errors_with_index("messages", index, len(conversations)):
                 if messages[-1].get("tool_calls") and not text_of(messages[-1]):
                     message = "The final message has only tool calls, so it has no text to continue."
                     raise InvalidRequest(message, param="continue_final_message")
@@ -95,7 +95,7 @@ class ChatFields(SamplingFields, TemplateFields):
             )
         forcing, prompts = tools.forcing(), []
         for index, messages in enumerate(conversations):
-            with naming_the_index("messages", index, len(conversations)):
+            with prefix_errors_with_index("messages", index, len(conversations)):
                 prompts.append(to_conversation(messages))
         return GenerationRequest(
             id=headers.reply_id("chatcmpl-", http, self),

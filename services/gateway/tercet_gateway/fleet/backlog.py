@@ -33,7 +33,7 @@ class Backlog(Generic[Worker]):
         self.sequences = self.prompt_tokens = 0
         self._able, self._router, self._patience_s = able, router, patience_s
         self._lanes: dict[tuple[str, Fit, int], _Lane[Worker]] = {}
-        self._clock, self._arrivals = fairness.FairClock(), itertools.count()
+        self._clock, self._arrivals = fairness.VirtualClock(), itertools.count()
         self._due = False
 
     async def place(self, need: Need) -> Seat[Worker]:
@@ -82,7 +82,7 @@ class Backlog(Generic[Worker]):
             ranks = {}
             for key, lane in list(moving.items()):
                 if first := lane.first():
-                    ranks[key] = first[0], first[1], self._clock.next_turn(key[0]), first[2]
+                    ranks[key] = first[0], first[1], self._clock.next_start_tag(key[0]), first[2]
                 else:
                     del moving[key], self._lanes[key]
             for key in sorted(ranks, key=ranks.__getitem__):
@@ -90,7 +90,7 @@ class Backlog(Generic[Worker]):
                     break
                 del moving[key]
         if not self._lanes:
-            self._clock = fairness.FairClock()
+            self._clock = fairness.VirtualClock()
 
     def _seat_first(self, lane: _Lane[Worker], arrival: int) -> bool:
         need, seated = lane.waiting[arrival]
@@ -100,7 +100,7 @@ class Backlog(Generic[Worker]):
         lane.stranded_since = None
         if seat := self._router.seat(need, able):
             cost = fairness.cost(need.prompt_tokens, need.max_tokens, need.sequences, need.weight)
-            self._clock.serve(self._clock.take_turn(need.tenant, cost))
+            self._clock.advance(self._clock.assign_start_tag(need.tenant, cost))
             seated.set_result(seat)
         return seat is not None
 

@@ -4,7 +4,7 @@ import logging
 
 import grpc
 
-from tercet.runtime import rpc
+from tercet.runtime.transport import rpc
 from tercet.v1 import PROTOCOL_REVISION
 from tercet.v1.model_pb2 import ModelCard
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from tercet.runtime.rpc import host_port
+from tercet.runtime.transport.rpc import host_port
 
 _log = logging.getLogger(__name__)
 _RESOLVE_S = 2

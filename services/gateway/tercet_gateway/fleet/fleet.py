@@ -12,7 +12,7 @@ from tercet.model.vocabulary import Vocabulary
 from tercet.runtime.errors import NotFound, Unavailable, Unsupported, quoted
 from tercet.runtime.lifecycle import first_of
 from tercet.runtime.settings import GatewaySettings
-from tercet.runtime.transport import Dialer
+from tercet.runtime.transport.channels import ChannelFactory
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, Task
 from tercet.v1.render_pb2 import EncodeRequest, EncodeResponse
 from tercet.v1.worker_pb2 import ActiveVersion, Adapter
@@ -37,7 +37,7 @@ _CHOICE_S = 1
 class Fleet:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings, self._has_workers = settings, bool(settings.workers)
-        dial = Dialer(settings.grpc_token, settings.grpc_ca_file, settings.grpc_server_name).dial
+        dial = ChannelFactory(settings.grpc_token, settings.grpc_ca_file, settings.grpc_server_name).open
         vocabularies = weakref.WeakValueDictionary[tuple[str, int], Vocabulary]()
         self._renders = Discovery(settings.render, lambda at, host: RenderLink(at, dial(at, host), vocabularies))
         self._workers = Discovery(

@@ -19,10 +19,10 @@ class PromptBlocks:
             return ()
         size, short = key = worker.block_size, len(self._token_ids) <= worker.short_rotary_len
         if key not in self._by_layout:
-            chain = block_hashes.Chain(*self._start, worker.rows_per_tile, short_rotary=short)
+            chain = block_hashes.BlockHasher(*self._start, worker.rows_per_tile, short_rotary=short)
             tokens = array("q", self._token_ids[:])
             count = (len(tokens) - 1) // size  # the last token is always computed
             self._by_layout[key] = [
-                block_hashes.short(chain.hash_of_block(tokens, index, size)) for index in range(count)
+                block_hashes.short_hash(chain.hash_of_block(tokens, index, size)) for index in range(count)
             ]
         return self._by_layout[key]

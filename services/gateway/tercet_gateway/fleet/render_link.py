@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import grpc
 
 from tercet.model.vocabulary import Vocabulary
-from tercet.runtime import rpc
 from tercet.runtime.errors import Unavailable
+from tercet.runtime.transport import rpc
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.render_pb2_grpc import RenderStub
 from tercet_gateway.fleet.complaints import Complaints

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import grpc
 
-from tercet.runtime import rpc
 from tercet.runtime.errors import RequestError, Unavailable
 from tercet.runtime.lifecycle import first_of
+from tercet.runtime.transport import rpc
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerStub
 from tercet_gateway.fleet.occupancy import Occupancy

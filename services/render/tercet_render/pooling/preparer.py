@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 import orjson
 
 from tercet.model.config import ModelConfig
-from tercet.model.prompts import naming
+from tercet.model.prompts import prefix_errors
 from tercet.runtime.errors import InvalidRequest, StartupError, Unavailable
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
@@ -85,7 +85,7 @@ class Preparer:
             ):
                 options = self._saved.options(prompt, task, asked, fitting)
                 for name, source in named.items():
-                    with naming(name):
+                    with prefix_errors(name):
                         read = self._saved.encode(orjson.loads(source.messages_json), options)
                     yield self._fitter.fit([read], fitting, name, special=fitting.add_special_tokens)
             elif prompt and is_chosen:
@@ -97,7 +97,7 @@ class Preparer:
                     yield self._fitter.fit_ids(source.tokens.token_ids[:], fitting, name, check=given.check_ids)
             else:
                 for name, source in named.items():
-                    with naming(name):
+                    with prefix_errors(name):
                         read = self._render(given.chat, longest(fitting), fitting.keep_start, source.messages_json)
                     yield self._fitter.fit([read], fitting, name, special=fitting.add_special_tokens)
 
@@ -116,7 +116,7 @@ class Preparer:
         options = saved.options(prompt, task, asked, fitting) if saved else None
         num_unpooled = 0 if saved or self._spec.pools_prompt else self._prompt_len(prompt, fitting)
         for name in names:
-            with naming(name):
+            with prefix_errors(name):
                 read = next(reads)
                 if saved and options:
                     read = saved.encode([saved.message("user", read.text)], options, whole=read.whole)
@@ -149,7 +149,7 @@ class Preparer:
             passages = list(run)
             pending = self._read(passages, prompt if input_type == "query" and not self._saved else "", fitting)
             for passage in passages:
-                with naming(passage.name):
+                with prefix_errors(passage.name):
                     reads.append(next(pending))
         pairs = {f"Pair {index}": (reads[pair.query], reads[pair.document]) for index, pair in enumerate(scoring.pairs)}
 
@@ -162,7 +162,7 @@ class Preparer:
             options = saved.options(prompt, "", _asked(chat), fitting)
             for name, pair in pairs.items():
                 messages = [saved.message(role, read.text) for role, read in zip(_PAIR_ROLES, pair, strict=True)]
-                with naming(name):
+                with prefix_errors(name):
                     read = saved.encode(messages, options, whole=all(read.whole for read in pair))
                 yield self._fitter.fit([read], fitting, name, special=False)
         elif self._has_template or self._spec.joins_pairs:

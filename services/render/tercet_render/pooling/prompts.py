@@ -1,6 +1,6 @@
 """Chooses among the prompts that sentence-transformers saved with a model."""
 
-from tercet.model.pooling import PoolingSpec
+from tercet.model.pooling.spec import PoolingSpec
 from tercet.runtime.errors import InvalidRequest, quoted
 
 _INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}

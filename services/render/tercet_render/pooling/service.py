@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tercet.runtime import rpc
 from tercet.runtime.errors import InvalidRequest
+from tercet.runtime.transport import rpc
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer
 from tercet_render.pooling.plugin import Begun, Plugin
@@ -63,4 +63,4 @@ class PoolingService(PoolingRenderServicer):
         self, method: str, context: _Context, threads: ThreadPoolExecutor, job: Callable[[], _Reply]
     ) -> _Reply:
         work = asyncio.get_running_loop().run_in_executor(threads, job)
-        return await rpc.answer(f"PoolingRender/{method}", context, work, log_refusals=self._log_refusals)
+        return await rpc.handle(f"PoolingRender/{method}", context, work, log_refusals=self._log_refusals)

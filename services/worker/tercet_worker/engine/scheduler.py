@@ -73,7 +73,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self._by_id: dict[int, Sequence] = {}
-        self._arrivals, self._clock = count(), fairness.FairClock()
+        self._arrivals, self._clock = count(), fairness.VirtualClock()
         self._tiles_left = 0  # in the step that is being planned
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._preemptions = 0
         self._guessed_tokens = self._accepted_tokens = 0
@@ -95,9 +95,9 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         if self.idle:
-            self._clock = fairness.FairClock()
+            self._clock = fairness.VirtualClock()
         cost = fairness.cost(len(request.prompt_token_ids), request.sampling.max_tokens, 1, request.weight)
-        turn = self._clock.take_turn(request.tenant, cost)
+        turn = self._clock.assign_start_tag(request.tenant, cost)
         sequence = Sequence(request, (request.priority if self.config.by_priority else 0, turn, next(self._arrivals)))
         self._by_id[request.id] = sequence
         insort(self.waiting, sequence, key=_rank)
@@ -303,7 +303,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.num_computed, sequence.num_prompt)
             sequence.queued_s = time.monotonic() - sequence.arrived
-            self._clock.serve(sequence.rank[1])
+            self._clock.advance(sequence.rank[1])
             self._prompt_tokens += sequence.num_prompt
             self._cached_tokens += sequence.cached_tokens
         return True

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tercet.model.block_hashes import Chain
+from tercet.model.block_hashes import BlockHasher
 from tercet_worker.engine.messages import Request
 
 
@@ -56,7 +56,7 @@ class Sequence:
         """Only while it holds no blocks, since the factors decide what is in them."""
         request, self.short_rotary = self.request, short
         images, embeds, adapter = request.images, request.embeds, request.adapter
-        self._chain = Chain(
+        self._chain = BlockHasher(
             request.cache_scope,
             adapter.digest if adapter else "",
             embeds.digest if embeds else b"",

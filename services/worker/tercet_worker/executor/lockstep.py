@@ -5,7 +5,7 @@ That input goes over sockets rather than a collective, so an idle rank sleeps in
 
 from typing import NoReturn
 
-from tercet.model.block_hashes import short
+from tercet.model.block_hashes import short_hash
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import RequestOutput
 from tercet_worker.executor import ipc
@@ -29,7 +29,7 @@ def lead(engine: Engine, intake: Intake, front: Channel, followers: list[Channel
             _share(ipc.Turn(orders, verdicts, _checksum(updates), roll_call), followers)
         updates = engine.step()
         added, removed = engine.scheduler.kv_cache_manager.block_pool.take_events()
-        front.send(ipc.Step(updates, engine.scheduler.stats, [*map(short, added)], [*map(short, removed)]))
+        front.send(ipc.Step(updates, engine.scheduler.stats, [*map(short_hash, added)], [*map(short_hash, removed)]))
 
 
 def follow(engine: Engine, intake: Intake, leader: Channel) -> NoReturn:

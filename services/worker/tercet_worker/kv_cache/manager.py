@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tercet.model.block_hashes import Chain
+from tercet.model.block_hashes import BlockHasher
 from tercet_worker.kv_cache.block_pool import BlockPool
 
 
@@ -14,7 +14,7 @@ class BlockTable:
 
     __slots__ = ("_hasher", "block_ids", "num_published", "token_ids")
 
-    def __init__(self, token_ids: "array[int]", hasher: Chain) -> None:
+    def __init__(self, token_ids: "array[int]", hasher: BlockHasher) -> None:
         self.token_ids, self._hasher = token_ids, hasher  # the sequence's own array, which grows
         self.block_ids = array("q")
         self.num_published = 0  # leading blocks that came from the prefix cache, or were offered to it

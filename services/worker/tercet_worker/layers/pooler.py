@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet.model.pooling import PoolingSpec
+from tercet.model.pooling.spec import PoolingSpec
 from tercet_worker.config import PoolingParams
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.models.base import PoolingModel

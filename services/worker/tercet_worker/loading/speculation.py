@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from tercet.model import checkpoint, vision
+from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
-from tercet.runtime.speculative_config import Speculation
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.engine import profiling
@@ -65,7 +65,9 @@ def make_planner(
 ) -> SpeculationPlanner | None:
     """Unasked, only where the shape of a step can change no bit of an answer, and where the costs were measured."""
     by_default = model.kernels.name == "cpu" and not options.model.pooling and backends.is_native(options)
-    asked = options.speculation or Speculation("ngram" if by_default and options.tensor_parallel_size <= 2 else "none")
+    asked = options.speculation or SpeculativeConfig(
+        "ngram" if by_default and options.tensor_parallel_size <= 2 else "none"
+    )
     proposer: Proposer
     if asked.method == "none":
         return None

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tercet.model import adapter_files
+from tercet.model import checkpoint
+from tercet.model.fetch import fetch_lora_modules
 from tercet.runtime.errors import AdapterRefused, NotFound, RequestError, StartupError, Unsupported, quoted
 from tercet.runtime.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
@@ -34,7 +35,7 @@ class Library:
             raise StartupError("Adapters that are loaded at run time need a place to be kept; set --lora-dir.")
         self.listing = pb.Adapters()
         self.on_change: Callable[[], None] = lambda: None
-        self._settings, self._modules = settings, adapter_files.fetch_modules(settings)
+        self._settings, self._modules = settings, fetch_lora_modules(settings)
         self._manifest = Manifest(self._root, settings.names[0]) if self._root else None
         self._fixed: dict[str, Entry] = {}  # those of --lora-modules, by name
         self._held: dict[str, float] = {}  # the digests that the engine has, and when each was last wanted
@@ -94,8 +95,8 @@ class Library:
     def _record(self, load: pb.LoadAdapter) -> None:
         assert self._manifest is not None
         assert self._root is not None
-        if not adapter_files.is_name(load.name):
-            raise AdapterRefused(f"lora_name must be {adapter_files.NAME_RULE}.")
+        if not checkpoint.is_adapter_name(load.name):
+            raise AdapterRefused(f"lora_name must be {checkpoint.ADAPTER_NAME_RULE}.")
         self._check_name(load, self._manifest.entries())  # before a download, and again under the lock
         files = sources.from_client(load.path, self._root, self._room.max_bytes)
         entry = Entry(path=load.path, digest=peft_format.read(files, self._room).digest)

@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tercet.model.adapter_files import CONFIG, WEIGHTS
+from tercet.model.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tercet_worker.lora.peft_format import Files
 
 
@@ -62,8 +62,8 @@ class Manifest:
     def keep(self, entry: Entry, files: Files) -> None:
         """Only while `changing`."""
         self.folder_of(entry).mkdir(exist_ok=True)
-        _write(self.folder_of(entry) / CONFIG, files.config)
-        _write(self.folder_of(entry) / WEIGHTS, files.weights)
+        _write(self.folder_of(entry) / ADAPTER_CONFIG, files.config)
+        _write(self.folder_of(entry) / ADAPTER_WEIGHTS, files.weights)
 
     def _read(self) -> _Content:
         try:

@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import regex
 from pydantic import BaseModel, BeforeValidator, PositiveInt, StrictBool, ValidationError
 
-from tercet.model.adapter_files import CONFIG
-from tercet.model.checkpoint import naming_the_line
+from tercet.model.checkpoint import ADAPTER_CONFIG, locate_errors
 from tercet.runtime.errors import quoted
 from tercet_worker.lora.errors import BadAdapter
 
@@ -107,10 +106,10 @@ def _is_off(value: Any) -> bool:
 
 
 def read(content: bytes) -> LoraConfig:
-    with naming_the_line(CONFIG, BadAdapter, end=""):
+    with locate_errors(ADAPTER_CONFIG, BadAdapter, end=""):
         settings = json.loads(content)
     if not isinstance(settings, dict):
-        raise BadAdapter(f"{CONFIG} must hold a JSON object")
+        raise BadAdapter(f"{ADAPTER_CONFIG} must hold a JSON object")
     try:
         config = LoraConfig.model_validate(settings)
     except ValidationError as error:
@@ -125,5 +124,5 @@ def read(content: bytes) -> LoraConfig:
         )
     for key, value in (config.model_extra or {}).items():
         if key not in _WITHOUT_EFFECT and not _is_off(value):
-            raise BadAdapter(f"{quoted(key)} is set in {CONFIG}, and is not known to leave it plain LoRA")
+            raise BadAdapter(f"{quoted(key)} is set in {ADAPTER_CONFIG}, and is not known to leave it plain LoRA")
     return config

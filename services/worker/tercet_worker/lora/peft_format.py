@@ -10,7 +10,7 @@ import regex
 import safetensors
 from numpy.typing import NDArray
 
-from tercet.model.adapter_files import WEIGHTS
+from tercet.model.checkpoint import ADAPTER_WEIGHTS
 from tercet.runtime.errors import quoted
 from tercet_worker.config import LoraWeights
 from tercet_worker.lora import peft_config
@@ -81,7 +81,7 @@ def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], 
     try:
         tensors: list[tuple[str, Any]] = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError:
-        raise BadAdapter(f"{WEIGHTS} is damaged") from None
+        raise BadAdapter(f"{ADAPTER_WEIGHTS} is damaged") from None
     pairs, copies = dict[str, _Pair](), set[str]()
     for saved, stored in sorted(tensors, key=lambda tensor: tensor[0]):
         name = saved.removeprefix("base_model.model.")
@@ -105,7 +105,7 @@ def _check_saved_modules(config: LoraConfig, copies: set[str], base: BaseWeights
     for name in base.names:
         saved = any(f".{module}." in f".{name}" for module in config.modules_to_save or ())
         if saved and name not in copies and not is_skipped(name):
-            raise BadAdapter(f"its modules_to_save covers {name}, which {WEIGHTS} lacks")
+            raise BadAdapter(f"its modules_to_save covers {name}, which {ADAPTER_WEIGHTS} lacks")
 
 
 def _check_none_is_left_random(config: LoraConfig, paths: Mapping[str, str], room: BaseModelInfo) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tercet.model.pooling import PoolingSpec, first_position
+from tercet.model.pooling.spec import PoolingSpec, first_position
 from tercet_worker.config import PoolingParams
 from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache, LayerNorm, Matrix

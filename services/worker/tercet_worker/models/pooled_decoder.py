@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tercet.model.pooling import PoolingSpec
+from tercet.model.pooling.spec import PoolingSpec
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache

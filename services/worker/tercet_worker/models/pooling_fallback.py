@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tercet.model.pooling import PoolingSpec
+from tercet.model.pooling.spec import PoolingSpec
 from tercet_worker.config import EngineConfig, PoolingParams
 from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
 from tercet_worker.layers import rotary

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from tercet.model.sentence_modules import Dense
+from tercet.model.pooling.sentence_modules import Dense
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import ParallelGroup

@@ -17,7 +17,7 @@ _REPORT_S, _REPORT_LIFE_S = 0.5, 5
 _LOG_S = 10
 
 
-async def report_to_redis(service: WorkerService, shared: redis_store.Store) -> None:
+async def report_to_redis(service: WorkerService, shared: redis_store.RedisStore) -> None:
     """The report of a worker that is dead or stuck expires."""
     key, reachable = redis_store.key("load", service.info.model.names[0], service.info.id), True
     async with contextlib.aclosing(shared):
@@ -30,7 +30,7 @@ async def report_to_redis(service: WorkerService, shared: redis_store.Store) -> 
                 if not service.stuck:
                     await shared.call(shared.redis.set(key, report, ex=_REPORT_LIFE_S))
                 reachable = True
-            except redis_store.StoreDown as error:
+            except redis_store.RedisUnavailable as error:
                 if reachable:
                     _log.warning("Cannot report load to Redis, and will keep trying: %s", error)
                 reachable = False

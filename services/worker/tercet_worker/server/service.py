@@ -12,10 +12,10 @@ from typing import Any
 
 import grpc
 
-from tercet.runtime import rpc
 from tercet.runtime.errors import Unavailable
 from tercet.runtime.lifecycle import first_of
 from tercet.runtime.settings import WorkerSettings
+from tercet.runtime.transport import rpc
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerServicer
 from tercet_worker.engine.messages import FinishReason, RequestOutput
@@ -47,7 +47,7 @@ class WorkerService(WorkerServicer):
     ) -> None:
         self.info = info
         self._model, self._step_timeout_s = engine.ready.result(), settings.step_timeout
-        self._answer = partial(rpc.answer, log_refusals=settings.log_error_stack)
+        self._answer = partial(rpc.handle, log_refusals=settings.log_error_stack)
         self._dispatch, self._adapters = Dispatch(engine), adapters
         self._pool_calls = PoolCalls(self._dispatch, self._model.config.max_num_batched_tokens)
         self._read_embeds, self._reader_thread = read_embeds, ThreadPoolExecutor(1)

@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from tercet.cli.bench.client import Server
-from tercet.cli.bench.workloads import NAMED, Workload
+from tercet.cli.bench.workloads import WORKLOADS, Workload
 from tercet.runtime.argument_types import base_url, count, json_object, positive, whole
 from tercet.runtime.errors import StartupError
 
@@ -40,7 +40,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument_group(
         "load", "Name workloads or give sizes. The default is every named one."
     ).add_argument
-    add("--workload", nargs="+", choices=NAMED, metavar="NAME", help=", ".join(NAMED))
+    add("--workload", nargs="+", choices=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
     add("--prompt-tokens", type=count, metavar="N", help=f"Each prompt's own tokens ({_DEFAULT_TOKENS})")
     add("--output-tokens", type=count, metavar="N", help=f"Tokens in each reply ({_DEFAULT_TOKENS})")
     add("--shared-tokens", type=whole, metavar="N", help="More tokens, which start every prompt in a round (0)")
@@ -80,7 +80,7 @@ def workloads(given: argparse.Namespace) -> list[Workload]:
     if sizes and given.workload:
         raise StartupError(f"--{sizes[0].replace('_', '-')} cannot go with --workload, whose sizes are fixed.")
     if not sizes:
-        return [NAMED[name] for name in dict.fromkeys(given.workload or NAMED)]
+        return [WORKLOADS[name] for name in dict.fromkeys(given.workload or WORKLOADS)]
     loads = itertools.product(given.concurrency or [None if given.rate else 1], given.rate or [None])
     return [_sized(given, concurrency, rate) for concurrency, rate in dict.fromkeys(loads)]
 

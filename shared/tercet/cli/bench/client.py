@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import aiohttp
 import orjson
 
-from tercet.cli.bench.events import Answer, EventReader, Failure, error_message
-from tercet.cli.bench.workloads import Job
+from tercet.cli.bench.events import EventReader, RequestFailure, RequestMetrics, error_message
+from tercet.cli.bench.workloads import SampleRequest
 from tercet.runtime.errors import StartupError
 
 _FIELDS = {
@@ -34,8 +34,8 @@ _IDLE_S = 1  # sooner than servers close an idle connection, so that no request 
 class Round(NamedTuple):
     seconds: float
     client_cpu_s: float
-    answers: list[Answer]
-    failures: list[Failure]
+    answers: list[RequestMetrics]
+    failures: list[RequestFailure]
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,25 @@ class Server:
                 ):
                     await _check_status(response)
                     return replace(self, model=str(orjson.loads(await response.read())["data"][0]["id"]))
-        except Failure as failure:
+        except RequestFailure as failure:
             raise StartupError(f"Cannot list the models at {self.url}/v1/models ({failure}).") from None
         except (ValueError, LookupError, TypeError):
             raise StartupError(f"{self.url}/v1/models lists no model; check the URL, or name the model.") from None
 
-    async def run(self, jobs: list[Job], concurrency: int | None, on_end: Callable[[], object] = lambda: None) -> Round:
+    async def run(
+        self, jobs: list[SampleRequest], concurrency: int | None, on_end: Callable[[], object] = lambda: None
+    ) -> Round:
         bodies = [self._body(job) for job in jobs]  # before the clock starts
-        answers, failures, room = list[Answer](), list[Failure](), asyncio.Semaphore(concurrency or len(jobs))
+        answers, failures, room = (
+            list[RequestMetrics](),
+            list[RequestFailure](),
+            asyncio.Semaphore(concurrency or len(jobs)),
+        )
 
-        async def ask(job: Job, body: bytes, since: float) -> None:
+        async def ask(job: SampleRequest, body: bytes, since: float) -> None:
             try:
                 answers.append((await self._stream(session, body, since)).answer(job))
-            except Failure as failure:
+            except RequestFailure as failure:
                 failures.append(failure)
             room.release()
             on_end()
@@ -96,7 +102,7 @@ class Server:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    def _body(self, job: Job) -> bytes:
+    def _body(self, job: SampleRequest) -> bytes:
         prompt = {"messages": [{"role": "user", "content": job.prompt}]} if self.chat else {"prompt": job.prompt}
         body = {"model": self.model, **prompt, "max_tokens": job.output_tokens, "seed": job.seed, **_FIELDS}
         return orjson.dumps({name: value for name, value in (body | self.extra_body).items() if value is not None})
@@ -114,7 +120,7 @@ class Server:
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         advice = "; check the API key" if response.status == 401 else ""
-        raise Failure(f"HTTP {response.status}", error_message(await response.read()) + advice)
+        raise RequestFailure(f"HTTP {response.status}", error_message(await response.read()) + advice)
 
 
 @contextlib.contextmanager
@@ -122,8 +128,8 @@ def _as_failure() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise Failure("timeout", "the reply did not come, or did not end, in time") from None
+        raise RequestFailure("timeout", "the reply did not come, or did not end, in time") from None
     except aiohttp.ClientConnectorError as error:
-        raise Failure("cannot connect", str(error.os_error)) from None
+        raise RequestFailure("cannot connect", str(error.os_error)) from None
     except aiohttp.ClientError as error:
-        raise Failure("connection lost", " ".join(str(error).split()) or type(error).__name__) from None
+        raise RequestFailure("connection lost", " ".join(str(error).split()) or type(error).__name__) from None

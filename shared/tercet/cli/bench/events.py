@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tercet.cli.bench.workloads import Job
+from tercet.cli.bench.workloads import SampleRequest
 from tercet.runtime.errors import quoted
 
 _OUTPUT_KEYS = "content", "reasoning", "reasoning_content", "tool_calls"
 
 
-class Failure(Exception):
+class RequestFailure(Exception):
     """A request failed. Failures are counted by `kind`, and `detail` says more about this one."""
 
     def __init__(self, kind: str, detail: str) -> None:
@@ -19,7 +19,7 @@ class Failure(Exception):
         self.kind, self.detail = kind, detail
 
 
-class Answer(NamedTuple):
+class RequestMetrics(NamedTuple):
     first_token_s: float
     gaps_s: list[float]  # between the chunks that had output
     prompt_tokens: int
@@ -52,12 +52,12 @@ class EventReader:
                 try:
                     self._read(payload, now)
                 except (ValueError, AttributeError, TypeError):
-                    raise Failure("malformed event", quoted(payload.decode(errors="replace"))) from None
+                    raise RequestFailure("malformed event", quoted(payload.decode(errors="replace"))) from None
 
     def _read(self, payload: bytes, now: float) -> None:
         event = orjson.loads(payload)
         if event.get("error"):
-            raise Failure("error event", error_message(payload))
+            raise RequestFailure("error event", error_message(payload))
         self._usage = event.get("usage") or self._usage
         for choice in event.get("choices") or ():
             self._finished = self._finished or bool(choice.get("finish_reason"))
@@ -66,19 +66,23 @@ class EventReader:
             if has_output or (self._finished and not self.arrivals):
                 self.arrivals.append(now)
 
-    def answer(self, job: Job) -> Answer:
+    def answer(self, job: SampleRequest) -> RequestMetrics:
         """Call when the stream has ended."""
         if not self._finished:
-            raise Failure("cut off", f"the reply ended after {len(self.arrivals)} chunks, with no finish_reason")
+            raise RequestFailure("cut off", f"the reply ended after {len(self.arrivals)} chunks, with no finish_reason")
         try:
             prompt, output = int(self._usage["prompt_tokens"]), int(self._usage["completion_tokens"])
             cached = int((self._usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
         except (LookupError, ValueError, AttributeError, TypeError):
-            raise Failure("no usage", "the server must honour stream_options.include_usage") from None
+            raise RequestFailure("no usage", "the server must honour stream_options.include_usage") from None
         if output != job.output_tokens:
             advice = "; the server must honour ignore_eos and have room for them" if output < job.output_tokens else ""
-            raise Failure("wrong output length", f"asked for {job.output_tokens} tokens and got {output}{advice}")
+            raise RequestFailure(
+                "wrong output length", f"asked for {job.output_tokens} tokens and got {output}{advice}"
+            )
         if prompt < job.prompt_tokens or (prompt > job.prompt_tokens and not isinstance(job.prompt, str)):
-            raise Failure("wrong prompt length", f"sent {job.prompt_tokens} tokens, and the server read {prompt}")
+            raise RequestFailure(
+                "wrong prompt length", f"sent {job.prompt_tokens} tokens, and the server read {prompt}"
+            )
         gaps_s = [later - earlier for earlier, later in pairwise(self.arrivals)]
-        return Answer(self.arrivals[0] - self._started, gaps_s, prompt, cached, output)
+        return RequestMetrics(self.arrivals[0] - self._started, gaps_s, prompt, cached, output)

@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from tercet.cli.bench.results import Percentiles, Result
-from tercet.cli.bench.table import figure
+from tercet.cli.bench.table import format_number
 
 _COLOURS = {"server": "#0b6fb8", "peer": "#e08a1e"}
 _BAR = 0.36  # of a row
@@ -26,7 +26,10 @@ def save(results: list[Result], path: Path) -> None:
         most = max(rate for one in alike for rate in one.tokens_per_s_by_round) or 1
         for place, (side, figures) in enumerate(result.sides.items()):
             y, colour = row + _BAR * (place - (len(sides) - 1) / 2), _COLOURS[side]
-            label, by_round = figure(figures.tokens_per_s), [rate / most for rate in figures.tokens_per_s_by_round]
+            label, by_round = (
+                format_number(figures.tokens_per_s),
+                [rate / most for rate in figures.tokens_per_s_by_round],
+            )
             label += f" ({result.ratio:.2f}x)" if result.ratio and side == "server" else ""
             label += f", {figures.failed} failed" if figures.failed else ""
             rates.barh(y, figures.tokens_per_s / most, 0.9 * _BAR, color=colour)
@@ -59,7 +62,7 @@ def _spread(axes: Axes, times: Percentiles | None, y: float, colour: str) -> Non
         axes.plot([times.p50, times.p99], [y, y], color=colour, linewidth=1)
         axes.plot([times.p50, times.p90], [y, y], color=colour, linewidth=4, solid_capstyle="butt")
         axes.plot(times.p50, y, "o", color=colour)
-        axes.annotate(figure(times.p50), (times.p50, y), (0, 5), ha="center", **_LABEL)
+        axes.annotate(format_number(times.p50), (times.p50, y), (0, 5), ha="center", **_LABEL)
 
 
 def _scale(axes: Axes) -> None:

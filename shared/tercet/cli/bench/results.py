@@ -26,7 +26,7 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Figures:
+class ServerMetrics:
     """One server's, on one workload. Rates are the median round's, and the rest is over the answers of all rounds."""
 
     url: str
@@ -51,12 +51,12 @@ class Figures:
 class Result:
     workload: Workload
     counts: str
-    server: Figures
-    peer: Figures | None
+    server: ServerMetrics
+    peer: ServerMetrics | None
     ratio: float | None
 
     @property
-    def sides(self) -> dict[str, Figures]:
+    def sides(self) -> dict[str, ServerMetrics]:
         return {"server": self.server} | ({"peer": self.peer} if self.peer else {})
 
 
@@ -74,13 +74,13 @@ def _rate(workload: Workload, one: Round) -> float:
     return sum(counts) / one.seconds
 
 
-def _figures(workload: Workload, server: Server, rounds: list[Round]) -> Figures:
+def _figures(workload: Workload, server: Server, rounds: list[Round]) -> ServerMetrics:
     answers = [answer for one in rounds for answer in one.answers]
     failures = [failure for one in rounds for failure in one.failures]
     examples = {failure.kind: failure.detail for failure in reversed(failures)}
     kinds = Counter(failure.kind for failure in failures)
     rates = [_rate(workload, one) for one in rounds]
-    return Figures(
+    return ServerMetrics(
         url=server.url,
         model=server.model,
         requests=len(answers) + len(failures),

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from tercet.cli.bench.client import Round, Server
 from tercet.cli.bench.results import Result, summarize
-from tercet.cli.bench.workloads import WARM_UP, Workload, draw
+from tercet.cli.bench.workloads import WARM_UP, Workload, sample_requests
 from tercet.runtime.errors import StartupError
 
 
@@ -17,7 +17,7 @@ async def measure(
     """With `progress` None, there is a bar on a terminal alone."""
     servers = [await server.with_model() for server in servers]
     for server in servers:
-        jobs = draw(WARM_UP, random.Random(seed), words=words)
+        jobs = sample_requests(WARM_UP, random.Random(seed), words=words)
         if not (warm_up := await server.run(jobs, WARM_UP.concurrency)).answers:
             raise StartupError(f"{server.url} failed the warm-up ({warm_up.failures[0]}).")
 
@@ -27,7 +27,7 @@ async def measure(
         for workload in workloads:
             done: list[list[Round]] = [[] for _ in servers]
             for number in range(rounds):
-                jobs = draw(workload, random.Random(f"{seed} {workload} {number}"), words=words)
+                jobs = sample_requests(workload, random.Random(f"{seed} {workload} {number}"), words=words)
                 turns = list(zip(("server", "peer"), servers, done, strict=False))
                 for side, server, own in reversed(turns) if number % 2 else turns:  # so that drift favours neither
                     bar.set_description(f"{workload.name}, round {number + 1} of {rounds}, {side}")

@@ -7,7 +7,7 @@ from tercet.cli.bench.results import Percentiles, Result
 _BUSY_CLIENT = 0.8  # of a core
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}"
 
 
@@ -19,7 +19,7 @@ def table(results: list[Result]) -> str:
             result.workload.name,
             side,
             f"{figures.failed}/{figures.requests}",
-            figure(figures.tokens_per_s),
+            format_number(figures.tokens_per_s),
             "" if side == "peer" else "-" if result.ratio is None else f"{result.ratio:.2f}x",
             _spread(figures.first_token_ms),
             _spread(figures.inter_token_ms),
@@ -36,7 +36,7 @@ def table(results: list[Result]) -> str:
 
 
 def _spread(times: Percentiles | None) -> str:
-    return " / ".join(map(figure, (times.p50, times.p90, times.p99))) if times else "-"
+    return " / ".join(map(format_number, (times.p50, times.p90, times.p99))) if times else "-"
 
 
 def _pad(column: tuple[str, ...]) -> list[str]:

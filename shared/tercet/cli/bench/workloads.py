@@ -32,7 +32,7 @@ class Workload:
         return "output" if self.output_tokens > 1 else "prompt"
 
 
-NAMED = {
+WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("single", 2, 1, 0, 32, 128),
@@ -44,7 +44,7 @@ NAMED = {
 WARM_UP = Workload("warm-up", 2, 2, 0, 16, 8)
 
 
-class Job(NamedTuple):
+class SampleRequest(NamedTuple):
     """One request."""
 
     prompt: list[int] | str
@@ -54,7 +54,7 @@ class Job(NamedTuple):
     due_s: float | None  # from the start of the round
 
 
-def draw(workload: Workload, rng: random.Random, *, words: bool) -> list[Job]:
+def sample_requests(workload: Workload, rng: random.Random, *, words: bool) -> list[SampleRequest]:
     """Random prompts, so that a cache helps only within the round, and only with what the prompts share."""
     pool = range(len(_WORDS)) if words else _IDS
     shared, jobs, due_s = rng.choices(pool, k=workload.shared_tokens), [], 0.0
@@ -62,7 +62,9 @@ def draw(workload: Workload, rng: random.Random, *, words: bool) -> list[Job]:
         picks = shared + rng.choices(pool, k=workload.prompt_tokens)
         prompt = " ".join(_WORDS[pick] for pick in picks) if words else picks
         jobs.append(
-            Job(prompt, len(picks), workload.output_tokens, rng.randrange(2**31), due_s if workload.rate else None)
+            SampleRequest(
+                prompt, len(picks), workload.output_tokens, rng.randrange(2**31), due_s if workload.rate else None
+            )
         )
         due_s += rng.expovariate(workload.rate) if workload.rate else 0
     return jobs

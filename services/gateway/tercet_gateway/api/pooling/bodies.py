@@ -14,7 +14,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from tercet.model.prompts import naming
+from tercet.model.prompts import prefix_errors
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.chat_messages import Message, Messages
 from tercet_gateway.fields import RequestFields
@@ -33,7 +33,7 @@ def _check_each(items: Any, validate: ValidatorFunctionWrapHandler, info: Valida
         return validate(items)
     except InvalidRequest:
         for index, item in enumerate(items):
-            with naming(f"{info.field_name} {index}"):
+            with prefix_errors(f"{info.field_name} {index}"):
                 validate([item])
         raise
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tercet.model import checkpoint, sentence_modules
-from tercet.model.pooler_config import MODES, checked
-from tercet.model.sentence_inputs import MessageFormat
-from tercet.model.sentence_modules import Dense, Modules, Normalize
+from tercet.model import checkpoint
+from tercet.model.pooling import sentence_modules
+from tercet.model.pooling.pooler_config import MODES, checked
+from tercet.model.pooling.sentence_inputs import MessageFormat
+from tercet.model.pooling.sentence_modules import Dense, Modules, Normalize
 from tercet.runtime.errors import StartupError
 
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
@@ -77,7 +78,9 @@ class PoolingSpec:
         return hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
 
 
-def describe(folder: Path, config: _Config, runner: str, convert: str, pooler_config: _Config) -> PoolingSpec | None:
+def resolve_pooling(
+    folder: Path, config: _Config, runner: str, convert: str, pooler_config: _Config
+) -> PoolingSpec | None:
     """None for a model that generates."""
     architecture = next(iter(config.get("architectures") or ()), "")
     converted = convert in ("embed", "classify")
@@ -122,7 +125,7 @@ def describe(folder: Path, config: _Config, runner: str, convert: str, pooler_co
     return replace(spec, use_activation=settings.get("use_activation", spec.use_activation))
 
 
-def context_len(spec: PoolingSpec, config: _Config, requested: int | None) -> int:
+def max_input_len(spec: PoolingSpec, config: _Config, requested: int | None) -> int:
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     if positions:
         positions -= first_position(config)

@@ -23,6 +23,7 @@ from tercet.runtime.errors import (
 )
 
 MAX_MESSAGE_BYTES = 256 << 20
+LIMITS = [("grpc.max_send_message_length", MAX_MESSAGE_BYTES), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 REQUEST_ID = "x-request-id"
 
 _log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-async def answer(
+async def handle(
     method: str, context: grpc.aio.ServicerContext[Any, Any], work: Awaitable[_Reply], *, log_refusals: bool
 ) -> _Reply:
     """The result of `work`; or the call fails in a way that `to_request_error` reads."""
@@ -98,7 +99,7 @@ def misconfiguration(error: grpc.aio.AioRpcError) -> str | None:
 
 
 def to_request_error(error: grpc.aio.AioRpcError, service: str) -> RequestError:
-    """What `answer` caught. gRPC's own messages name addresses, so they are not passed on."""
+    """What `handle` caught. gRPC's own messages name addresses, so they are not passed on."""
     for kind, code in _CODES.items():
         if error.code() == code:
             metadata = {name: str(value) for name, value in error.trailing_metadata()}

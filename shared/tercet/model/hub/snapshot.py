@@ -21,12 +21,10 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from tercet.model.hub.client import FAILURES, describe_failure, is_absence, is_name, is_refusal
 from tercet.runtime.errors import StartupError
-
-FAILURES = (httpx2.HTTPError, OSError)
-"""What the hub's client raises."""
 
 _log = logging.getLogger(__name__)
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -39,72 +37,8 @@ _CHECK_THE_NAME = "check the name, --revision and HF_TOKEN"
 _ONLY_SAFETENSORS = "give a checkpoint in that format, as .bin and GGUF weights are not supported"
 
 
-class Missing(Exception):
+class MissingFile(Exception):
     """A copy lacks the file of this name."""
-
-
-def _cause(error: BaseException) -> BaseException:
-    """The client reports most failures as a file that is not in the cache."""
-    return error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
-
-
-def _response(error: BaseException) -> httpx2.Response | None:
-    return getattr(_cause(error), "response", None)
-
-
-def _status(error: BaseException) -> int | None:
-    return None if (response := _response(error)) is None else response.status_code
-
-
-def _is_absence(error: BaseException) -> bool:
-    """A mirror on an object store answers 403 for a file that it lacks."""
-    return _status(error) in (403, 404) and not isinstance(error, errors.GatedRepoError)
-
-
-def is_refusal(error: BaseException) -> bool:
-    """The hub works, and has no such file for this caller. Offline, it has none for anyone."""
-    return _status(error) in (400, 401, 403, 404, 410) or isinstance(error, errors.OfflineModeIsEnabled)
-
-
-def retry_after_s(error: BaseException) -> int | None:
-    """How long the hub asks to be left alone."""
-    if (response := _response(error)) is None:
-        return None
-    if (seconds := response.headers.get("Retry-After", "")).isdecimal():
-        return int(seconds)
-    return limit.reset_in_seconds if (limit := parse_ratelimit_headers(response.headers)) else None
-
-
-def trouble(error: BaseException) -> str:
-    """Ends a sentence that starts with "the hub"."""
-    cause, status = _cause(error), _status(error)
-    if status:
-        return f"answers {status} {httpx2.codes.get_reason_phrase(status)}".strip()
-    if isinstance(cause, httpx2.TimeoutException):
-        return "does not answer"
-    if isinstance(cause, errors.FileMetadataError):
-        return "does not answer as a hub does"
-    return f"cannot be reached ({type(cause).__name__})"
-
-
-def is_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
-        return False
-    return True
-
-
-def read(name: str, file: str, revision: str | None, limit: int, timeout_s: float) -> tuple[bytes, str | None]:
-    """A file's first `limit` bytes and its commit, without the cache, and without the client's long retries."""
-    url, content = hf.hf_hub_url(name, file, revision=revision), bytearray()
-    with hf.get_session().stream("GET", url, headers=build_hf_headers(), timeout=timeout_s) as response:
-        for piece in response.raise_for_status().iter_bytes():
-            content += piece
-            if len(content) >= limit:
-                break
-    del content[limit:]
-    return bytes(content), [*response.history, response][0].headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
 
 
 class _Repository(NamedTuple):
@@ -116,7 +50,7 @@ class _Repository(NamedTuple):
         return self.cache / repo_folder_name(repo_id=self.name, repo_type="model")
 
 
-class Copy:
+class Snapshot:
     """What the cache has of one commit."""
 
     def __init__(self, repository: _Repository, commit: str) -> None:
@@ -137,25 +71,25 @@ class Copy:
     def get(self, name: str) -> bool:
         """False if the commit has no such file."""
         if name in self.known and not self.has(name):
-            raise Missing(name)
+            raise MissingFile(name)
         return self.has(name)
 
     def require(self, names: Iterable[str]) -> None:
         names = list(names)
-        for name, found in zip(names, _each(self.get, names), strict=True):
+        for name, found in zip(names, _in_parallel(self.get, names), strict=True):
             if not found:
-                raise Missing(name)
+                raise MissingFile(name)
 
-    def want(self, names: Collection[str]) -> None:
+    def fetch_if_present(self, names: Collection[str]) -> None:
         """Small files that the commit may or may not have, and that count if it does."""
         for name in names:
             self.get(name)
 
-    def prefer(self, names: Collection[str]) -> None:
-        """As `want`, for files that a copy is whole without."""
+    def fetch_optional(self, names: Collection[str]) -> None:
+        """As `fetch_if_present`, for files that a copy is whole without."""
 
 
-class _Download(Copy):
+class _RemoteSnapshot(Snapshot):
     """A copy that asks the hub for what it lacks."""
 
     def __init__(self, repository: _Repository, commit: str, listing: set[str], *, has_fallback: bool) -> None:
@@ -190,23 +124,23 @@ class _Download(Copy):
             try:
                 hf.hf_hub_download(self._repository.name, name, revision=self.commit, cache_dir=self._repository.cache)
             except FAILURES as error:
-                if not _is_absence(error):
+                if not is_absence(error):
                     raise
         return super().get(name)
 
-    def want(self, names: Collection[str]) -> None:
-        self.prefer(names)
+    def fetch_if_present(self, names: Collection[str]) -> None:
+        self.fetch_optional(names)
         self.require(self.known.intersection(names))
 
-    def prefer(self, names: Collection[str]) -> None:
+    def fetch_optional(self, names: Collection[str]) -> None:
         asked = [name for name in names if self._may_exist(name) and not self.has(name)]
-        found = [name for name, there in zip(asked, _each(self._exists, asked), strict=True) if there]
+        found = [name for name, there in zip(asked, _in_parallel(self._exists, asked), strict=True) if there]
         self.known.update(found, filter(self.has, names))
         self._save_record()
         self.require(found)
 
 
-def _each(ask: Callable[[str], bool], names: Iterable[str]) -> list[bool]:
+def _in_parallel(ask: Callable[[str], bool], names: Iterable[str]) -> list[bool]:
     with ThreadPoolExecutor(_THREADS) as threads:
         return list(threads.map(ask, names))
 
@@ -215,8 +149,8 @@ def _write(path: Path, text: str) -> None:
     """A cache may be read-only, and several services may share it."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := path.with_name(f".{secrets.token_hex(8)}")).write_text(text)
-        draft.replace(path)
+        (temporary := path.with_name(f".{secrets.token_hex(8)}")).write_text(text)
+        temporary.replace(path)
 
 
 def _commit_of(name: str, file: str, revision: str, timeout_s: float, retry: bool) -> str | None:
@@ -228,7 +162,7 @@ def _commit_of(name: str, file: str, revision: str, timeout_s: float, retry: boo
                 hf.hf_hub_url(name, file, revision=revision), timeout=timeout_s
             ).commit_hash
         except FAILURES as error:
-            if _is_absence(error):
+            if is_absence(error):
                 return None
             if not waits or is_refusal(error) or isinstance(error, httpx2.TimeoutException):
                 raise
@@ -252,10 +186,10 @@ def _resolve(name: str, revision: str, timeout_s: float, retry: bool) -> tuple[s
     for file in _MAIN_FILES:
         if commit := _commit_of(name, file, revision, timeout_s, retry):
             return commit, set()
-    raise Missing(_MAIN_FILES[0])
+    raise MissingFile(_MAIN_FILES[0])
 
 
-def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[[Copy], None]) -> Path:
+def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[[Snapshot], None]) -> Path:
     """The folder of a copy that has what `gather` asks of it: the hub's, or else a whole one from the cache."""
     if not is_name(name):
         raise StartupError(f"{name!r} is neither a folder nor a Hugging Face name such as owner/model.")
@@ -265,9 +199,9 @@ def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[
 
     cached, lack = None, "the cache has no copy"
     try:
-        gather(copy := Copy(repository, revision if pinned else ref.read_text().strip()))
-        cached = copy
-    except Missing as missing:
+        gather(snapshot := Snapshot(repository, revision if pinned else ref.read_text().strip()))
+        cached = snapshot
+    except MissingFile as missing:
         lack = f"the cached copy lacks {missing}"
     except (OSError, StartupError) as error:  # a newer commit may have mended a file
         _log.debug("No usable copy of %s is cached: %r", name, error)
@@ -278,11 +212,11 @@ def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[
 
     try:
         commit, listing = _resolve(name, revision, _WAIT_WITH_A_COPY_S if cached else _FIRST_WAIT_S, not cached)
-        gather(download := _Download(repository, commit, listing, has_fallback=bool(cached)))
-    except (*FAILURES, Missing) as error:
+        gather(download := _RemoteSnapshot(repository, commit, listing, has_fallback=bool(cached)))
+    except (*FAILURES, MissingFile) as error:
         cause, advice = _explain(error, repository)
         if not cached:
-            also = "" if isinstance(error, Missing) or is_refusal(error) else f", and {lack}"
+            also = "" if isinstance(error, MissingFile) or is_refusal(error) else f", and {lack}"
             raise StartupError(f"Cannot fetch {name}: {cause}{also}; {advice}.") from None
         _log.warning("Using the cached commit %s of %s, as %s", cached.commit[:8], name, cause)
         return cached.folder
@@ -293,7 +227,7 @@ def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[
 
 def _explain(error: Exception, repository: _Repository) -> tuple[str, str]:
     """The cause, and what to do."""
-    if isinstance(error, Missing):
+    if isinstance(error, MissingFile):
         advice = _ONLY_SAFETENSORS if str(error).endswith("model.safetensors") else _CHECK_THE_NAME
         return f"the hub does not give its {error}", advice
     if isinstance(error, errors.GatedRepoError):
@@ -301,4 +235,4 @@ def _explain(error: Exception, repository: _Repository) -> tuple[str, str]:
     if isinstance(error, OSError) and error.errno:
         return f"{repository.cache} cannot be written ({error.strerror})", "mend that, or set --download-dir"
     advice = _CHECK_THE_NAME if is_refusal(error) else "try later, or check the network"
-    return f"the hub {trouble(error)}", advice
+    return f"the hub {describe_failure(error)}", advice

@@ -1,22 +1,19 @@
-"""gRPC servers and channels: the same limits on both ends, a shared token, and TLS if asked for."""
+"""The gRPC server of render or a worker, which demands the shared token and uses TLS if asked to."""
 
 import hashlib
 import hmac
 import ssl
 from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import Any, cast
-from urllib.parse import quote
+from typing import Any
 
 import grpc
 
-from tercet.runtime import lifecycle, logs, tracing
+from tercet.runtime import lifecycle
 from tercet.runtime.errors import StartupError
-from tercet.runtime.rpc import MAX_MESSAGE_BYTES, REQUEST_ID, host_port
 from tercet.runtime.settings import GrpcServerSettings
+from tercet.runtime.transport.rpc import LIMITS, host_port
 
 _UNLIMITED = 2**31 - 1
-_LIMITS = [("grpc.max_send_message_length", MAX_MESSAGE_BYTES), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second service on a taken port would quietly share its traffic
     # A gateway that freezes, or whose host vanishes, closes nothing. Its sequences are aborted when it misses a ping.
@@ -31,12 +28,6 @@ _SERVER_OPTIONS = [
     ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
     ("grpc.http.overload_protection", 0),
 ]
-_CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),  # a proxy set for model downloads is not for traffic between services
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-]
 _OPEN_SERVICE = "/grpc.health.v1.Health/"
 
 
@@ -47,8 +38,8 @@ def check(settings: GrpcServerSettings) -> None:
 
 
 def new_server(settings: GrpcServerSettings) -> grpc.aio.Server:
-    guards = [_TokenGuard(settings.grpc_token)] if settings.grpc_token else []
-    server = grpc.aio.server(options=[*_LIMITS, *_SERVER_OPTIONS], interceptors=guards)
+    interceptors = [_AuthInterceptor(settings.grpc_token)] if settings.grpc_token else []
+    server = grpc.aio.server(options=[*LIMITS, *_SERVER_OPTIONS], interceptors=interceptors)
     address, credentials = host_port(settings.host, settings.port), server_credentials(settings)
     try:
         server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
@@ -70,7 +61,7 @@ def server_credentials(settings: GrpcServerSettings) -> grpc.ServerCredentials |
         raise StartupError(f"Cannot load --grpc-certfile and --grpc-keyfile ({error}); check both files.") from None
 
 
-class _TokenGuard(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._digest = hashlib.sha256(f"Bearer {token}".encode()).digest()  # equal lengths, for a constant time
 
@@ -85,49 +76,3 @@ class _TokenGuard(grpc.aio.ServerInterceptor):
 
 async def _refuse(_: object, context: Any) -> Any:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the call lacks this service's --grpc-token")
-
-
-class Dialer:
-    def __init__(self, token: str | None = None, ca_file: Path | None = None, server_name: str | None = None) -> None:
-        self._token, self._server_name, self._ca_file = token, server_name, ca_file
-        if server_name and not ca_file:
-            raise StartupError("--grpc-server-name needs --grpc-ca-file, which turns TLS on.")
-        if ca_file:
-            try:
-                ssl.create_default_context(cafile=ca_file)
-            except OSError as error:
-                raise StartupError(f"Cannot load --grpc-ca-file ({error}); check the file.") from None
-            self._credentials = grpc.ssl_channel_credentials(ca_file.read_bytes())
-
-    def dial(self, address: str, host: str = "") -> grpc.aio.Channel:
-        """`host` is the name that resolved to the address."""
-        options: list[tuple[str, Any]] = [*_LIMITS, *_CHANNEL_OPTIONS]
-        if not self._ca_file:
-            channel = grpc.aio.insecure_channel(address, options)
-        else:
-            if name := self._server_name or host:
-                options.append(("grpc.ssl_target_name_override", name))
-            channel = grpc.aio.secure_channel(address, self._credentials, options)
-        return cast(grpc.aio.Channel, _Stamping(channel, self._token))
-
-
-class _Stamping:
-    """A channel whose calls carry the token, the trace and the request's id. gRPC's own interceptors could do this, but
-    they put a Python generator in the way of every message of a stream."""
-
-    def __init__(self, channel: grpc.aio.Channel, token: str | None) -> None:
-        self._channel, self._fixed = channel, {"authorization": f"Bearer {token}"} if token else {}
-        self.close = channel.close
-
-    def unary_unary(self, *method: Any, **options: Any) -> Callable[..., Any]:
-        return self._stamped(self._channel.unary_unary(*method, **options))
-
-    def stream_stream(self, *method: Any, **options: Any) -> Callable[..., Any]:
-        return self._stamped(self._channel.stream_stream(*method, **options))
-
-    def _stamped(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*request: Any, **options: Any) -> Any:
-            metadata = self._fixed | tracing.headers() | {REQUEST_ID: quote(logs.request_id.get())}
-            return start(*request, metadata=tuple(metadata.items()), **options)
-
-        return call

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tercet.model import checkpoint
-from tercet.model.hub import Copy, Missing
+from tercet.model.hub.snapshot import MissingFile, Snapshot
 
 _VOCABULARIES = (
     *checkpoint.TOKENIZER_FILES,
@@ -31,60 +31,66 @@ _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken")
 _NAMED_IN_CODE = re.compile(r"""^\s*from\s+\.(\w+)\s+import|["'](\w[\w.-]*\.(?:json|txt|model|tiktoken))["']""", re.M)
 
 
-def gather(copy: Copy, *, weights: bool, overrides: Mapping[str, Any], parts: Collection[checkpoint.Part]) -> None:
+def gather(
+    snapshot: Snapshot, *, weights: bool, overrides: Mapping[str, Any], parts: Collection[checkpoint.Part]
+) -> None:
     if "adapter" in parts:
-        copy.want([checkpoint.ADAPTER_CONFIG])
-        copy.require([checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS])
+        snapshot.fetch_if_present([checkpoint.ADAPTER_CONFIG])
+        snapshot.require([checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS])
         return
-    copy.prefer(_SOURCE_VOCABULARIES)  # first, so that a download that is cut short among them is not whole
-    templates = (name for name in copy.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))
-    copy.want({*_USUAL_FILES, *templates} - _SOURCE_VOCABULARIES)
-    if not copy.has("tokenizer.json"):
-        copy.want(_SOURCE_VOCABULARIES)
+    snapshot.fetch_optional(_SOURCE_VOCABULARIES)  # first, so that a download that is cut short among them is not whole
+    templates = (name for name in snapshot.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))
+    snapshot.fetch_if_present({*_USUAL_FILES, *templates} - _SOURCE_VOCABULARIES)
+    if not snapshot.has("tokenizer.json"):
+        snapshot.fetch_if_present(_SOURCE_VOCABULARIES)
     # Subfolders hold the same model again, for other engines.
-    copy.prefer([name for name in copy.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)])
-    config, tokenizer = (_optional(copy, name) for name in ("config.json", "tokenizer_config.json"))
-    _gather_code(copy, [*_modules_of(config), *_modules_of(tokenizer)])
-    if "model" in parts and checkpoint.implies_an_adapter(copy.folder, overrides):
+    snapshot.fetch_optional(
+        [name for name in snapshot.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)]
+    )
+    config, tokenizer = (_optional(snapshot, name) for name in ("config.json", "tokenizer_config.json"))
+    _gather_code(snapshot, [*_modules_of(config), *_modules_of(tokenizer)])
+    if "model" in parts and checkpoint.implies_an_adapter(snapshot.folder, overrides):
         return  # for `read_config` to refuse, before any weights are downloaded
     if "model" in parts:
-        _gather_model(copy, config | dict(overrides), weights)
-    if "tokenizer" in parts and not (tokenizer or any(map(copy.has, _VOCABULARIES))):
-        raise Missing("tokenizer.json")
+        _gather_model(snapshot, config | dict(overrides), weights)
+    if "tokenizer" in parts and not (tokenizer or any(map(snapshot.has, _VOCABULARIES))):
+        raise MissingFile("tokenizer.json")
 
 
-def _gather_model(copy: Copy, config: Mapping[str, Any], weights: bool) -> None:
-    copy.require(["config.json"])
+def _gather_model(snapshot: Snapshot, config: Mapping[str, Any], weights: bool) -> None:
+    snapshot.require(["config.json"])
     if weights:
-        _gather_weights(copy, config)
-    if copy.has("modules.json"):
-        _gather_sentence_modules(copy, weights)
+        _gather_weights(snapshot, config)
+    if snapshot.has("modules.json"):
+        _gather_sentence_modules(snapshot, weights)
 
 
-def _optional(copy: Copy, name: str) -> dict[str, Any]:
-    return checkpoint.read_json(copy.folder / name) if copy.has(name) else {}
+def _optional(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    return checkpoint.read_json(snapshot.folder / name) if snapshot.has(name) else {}
 
 
-def _gather_weights(copy: Copy, config: Mapping[str, Any]) -> None:
+def _gather_weights(snapshot: Snapshot, config: Mapping[str, Any]) -> None:
     candidates = checkpoint.weight_candidates(config)
-    if not any(map(copy.get, candidates)):
-        raise Missing(candidates[0])
-    copy.require(path.relative_to(copy.folder).as_posix() for path in checkpoint.weight_files(copy.folder, config))
+    if not any(map(snapshot.get, candidates)):
+        raise MissingFile(candidates[0])
+    snapshot.require(
+        path.relative_to(snapshot.folder).as_posix() for path in checkpoint.weight_files(snapshot.folder, config)
+    )
 
 
-def _gather_sentence_modules(copy: Copy, weights: bool) -> None:
+def _gather_sentence_modules(snapshot: Snapshot, weights: bool) -> None:
     """What is wrong with the list is reported by `sentence_modules`."""
-    with checkpoint.naming_the_line(path := copy.folder / "modules.json"):
+    with checkpoint.locate_errors(path := snapshot.folder / "modules.json"):
         listed = json.loads(path.read_bytes())
     for module in listed if isinstance(listed, list) else ():
         match module:
             case {"type": str(kind), "path": str(folder)} if folder and checkpoint.stays_inside(folder):
                 config, tensors = (str(PurePosixPath(folder, name)) for name in ("config.json", "model.safetensors"))
-                copy.want([config])
+                snapshot.fetch_if_present([config])
                 if kind.endswith((".Pooling", ".Dense", ".LogitScore")):
-                    copy.require([config])
+                    snapshot.require([config])
                 if weights and kind.endswith(".Dense"):
-                    copy.require([tensors])
+                    snapshot.require([tensors])
 
 
 def _modules_of(config: Mapping[str, Any]) -> list[str]:
@@ -93,11 +99,13 @@ def _modules_of(config: Mapping[str, Any]) -> list[str]:
     return [f"{module}.py" for module in classes]
 
 
-def _gather_code(copy: Copy, names: list[str]) -> None:
+def _gather_code(snapshot: Snapshot, names: list[str]) -> None:
     """A model's own code, what that imports, and the vocabularies that it names. None of it is run here."""
     seen: set[str] = set()
     while new := set(names) - seen:
         seen |= new
-        copy.prefer(new)
-        sources = [(copy.folder / name).read_text("latin-1") for name in new if name.endswith(".py") and copy.has(name)]
+        snapshot.fetch_optional(new)
+        sources = [
+            (snapshot.folder / name).read_text("latin-1") for name in new if name.endswith(".py") and snapshot.has(name)
+        ]
         names = [file or f"{module}.py" for source in sources for module, file in _NAMED_IN_CODE.findall(source)]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tercet.model import sentence_inputs
-from tercet.model.checkpoint import naming_the_line, read_json
+from tercet.model.checkpoint import locate_errors, read_json
+from tercet.model.pooling import sentence_inputs
 from tercet.runtime.errors import StartupError
 
 # The modes, each with its flag in older files, which concatenate them in this order.
@@ -74,7 +74,7 @@ def read(folder: Path) -> Modules | None:
 
 
 def _read_list(path: Path) -> list[Any]:
-    with naming_the_line(path):
+    with locate_errors(path):
         return list(json.loads(path.read_bytes()))
 
 
