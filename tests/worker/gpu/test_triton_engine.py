@@ -194,7 +194,7 @@ def test_the_check_covers_what_only_some_requests_use(faulty, operation):
 def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    monkeypatch.setattr(ParallelGroup, "least", lambda self, value, device: value)  # it would put a tensor on the card
+    monkeypatch.setattr(ParallelGroup, "all_reduce_min", lambda self, value, device: value)  # it would use the card
     options, card = weightless_config(tmp_path, {"model_type": "llama", **SHAPE}), torch.device("cuda", 0)
     assert backends._for_gpu(options, card, torch.float16, SINGLE_RANK).name == "reference"
     assert "need compute capability 8.0 or more" in caplog.text

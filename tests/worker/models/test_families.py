@@ -73,10 +73,10 @@ class ThreadShard(ParallelGroup):
         self.barrier.wait()
         return parts
 
-    def sum(self, x):
+    def all_reduce(self, x):
         return sum(self.gather(x))
 
-    def join(self, x):
+    def all_gather(self, x):
         return torch.cat(self.gather(x), dim=-1)
 
 

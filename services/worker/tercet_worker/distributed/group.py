@@ -11,13 +11,13 @@ class ParallelGroup:
     rank: int
     size: int
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Of every rank's `x`. It may be overwritten."""
         if self.size > 1:
             distributed.all_reduce(x := x.contiguous())
         return x
 
-    def join(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's columns, side by side."""
         if self.size == 1:
             return x
@@ -25,7 +25,7 @@ class ParallelGroup:
         distributed.all_gather(parts, x.contiguous())
         return torch.cat(parts, dim=-1)
 
-    def least(self, value: int, device: torch.device) -> int:
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
         tensor = torch.tensor(value, device=device)
         if self.size > 1:
             distributed.all_reduce(tensor, distributed.ReduceOp.MIN)

@@ -89,7 +89,7 @@ class Parameters:
         return self.matrix(weight, bias if self.shard.rank == 0 else None, columns=slice(share.start, share.stop))
 
     def vocabulary_rows(self, table: Tensor) -> Matrix:
-        """`ParallelGroup.join` needs equal parts, so zeros follow the end of the vocabulary."""
+        """`ParallelGroup.all_gather` needs equal parts, so zeros follow the end of the vocabulary."""
         height = -(-len(table) // self.shard.size)
         own = table[self.shard.rank * height :][:height]
         return self.matrix(own if len(own) == height else functional.pad(own, (0, 0, 0, height - len(own))))

@@ -65,7 +65,7 @@ def _for_gpu(options: EngineConfig, device: torch.device, dtype: torch.dtype, sh
         kernels = None
     else:
         kernels, problem = _checked_triton(options, device, dtype, shard)
-    if shard.least(not problem, device) and kernels:
+    if shard.all_reduce_min(not problem, device) and kernels:
         return kernels
     problem = problem or "failed on another rank"
     if options.deterministic:

@@ -82,7 +82,7 @@ def scheduler_config(
         raise StartupError(
             f"A cache of {num_blocks * block_bytes / 1e9:.1f} GB does not fit beside the weights; lower it."
         )
-    num_blocks = max(0, shard.least(num_blocks, device))
+    num_blocks = max(0, shard.all_reduce_min(num_blocks, device))
 
     if (capacity := num_blocks * block_size) < context_len:
         if options.model.max_model_len_given or capacity < 2:

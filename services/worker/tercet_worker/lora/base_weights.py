@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet_worker.lora.errors import BadAdapter
-from tercet_worker.models.tensor_names import EMBEDDINGS, HEAD, usual_name
+from tercet_worker.models.tensor_names import EMBEDDINGS, LM_HEAD, canonical_name
 
 FORMATS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 _ROUNDING = {"F32": (0.0, 0.0), "F16": (2.0**-11, 2.0**-25), "BF16": (2.0**-8, 0.0)}  # relative, and absolute
@@ -41,9 +41,9 @@ class BaseWeights:
                 header.pop("__metadata__", None)
                 for name, entry in header.items():
                     offset = file.tell() + entry["data_offsets"][0]
-                    self._tensors[usual_name(name)] = _Stored(path, offset, entry["dtype"], entry["shape"])
-        if tied := self._tensors.get(HEAD) or self._tensors.get(EMBEDDINGS):
-            self._tensors.setdefault(HEAD, tied)
+                    self._tensors[canonical_name(name)] = _Stored(path, offset, entry["dtype"], entry["shape"])
+        if tied := self._tensors.get(LM_HEAD) or self._tensors.get(EMBEDDINGS):
+            self._tensors.setdefault(LM_HEAD, tied)
             self._tensors.setdefault(EMBEDDINGS, tied)
 
     @property
@@ -53,7 +53,7 @@ class BaseWeights:
     def extra_values(self, rank: int) -> int:
         """The most that PEFT saves beside the projections' LoRA: tables, norms and biases, and LoRA for other parts."""
         return sum(
-            (math.prod(shape) if len(shape) < 2 or name.endswith((HEAD, "embed_tokens.weight")) else 0)
+            (math.prod(shape) if len(shape) < 2 or name.endswith((LM_HEAD, "embed_tokens.weight")) else 0)
             + (rank * sum(shape) if not name.startswith("model.layers.") else 0)
             for name, (_, _, _, shape) in self._tensors.items()
         )

@@ -17,7 +17,7 @@ from tercet_worker.lora import peft_config
 from tercet_worker.lora.base_weights import FORMATS, BaseWeights, widened
 from tercet_worker.lora.errors import BadAdapter
 from tercet_worker.lora.peft_config import LoraConfig
-from tercet_worker.models.tensor_names import is_skipped, usual_name
+from tercet_worker.models.tensor_names import canonical_name, is_vision_tensor
 
 MAX_CONFIG_BYTES = 1 << 20
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def read(files: Files, room: BaseModelInfo) -> LoraWeights:
     for path, pair in pairs.items():
         if len(pair) < 2:
             raise BadAdapter(f"{quoted(path)} lacks lora_A or lora_B")
-        projection = _PROJECTION.fullmatch(usual_name(path))
+        projection = _PROJECTION.fullmatch(canonical_name(path))
         if not config.targets(path):
             untargeted.append(path)
         elif projection and projection[1] in room.shapes and projection[1] not in paths:
@@ -85,14 +85,14 @@ def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], 
     pairs, copies = dict[str, _Pair](), set[str]()
     for saved, stored in sorted(tensors, key=lambda tensor: tensor[0]):
         name = saved.removeprefix("base_model.model.")
-        if is_skipped(name):
+        if is_vision_tensor(name):
             continue
         if len(name) < _MAX_NAME_LEN and (lora := _LORA.fullmatch(name)):
             if stored["dtype"] not in FORMATS or len(stored["shape"]) != 2:
                 raise BadAdapter(f"{quoted(name)} is not a matrix of 16- or 32-bit floats")
             values = np.frombuffer(stored["data"], FORMATS[stored["dtype"]]).reshape(stored["shape"])
             pairs.setdefault(lora["path"], {})[lora["side"]] = widened(values)
-        elif (name := usual_name(_PEFT_WRAPPERS.sub("", name))) not in base.names:
+        elif (name := canonical_name(_PEFT_WRAPPERS.sub("", name))) not in base.names:
             raise BadAdapter(f"{quoted(saved)} is neither a LoRA matrix nor a copy of one of the model's tensors")
         elif base.holds(name, stored["dtype"], stored["shape"], stored["data"]):
             copies.add(name)
@@ -104,7 +104,7 @@ def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], 
 def _check_saved_modules(config: LoraConfig, copies: set[str], base: BaseWeights) -> None:
     for name in base.names:
         saved = any(f".{module}." in f".{name}" for module in config.modules_to_save or ())
-        if saved and name not in copies and not is_skipped(name):
+        if saved and name not in copies and not is_vision_tensor(name):
             raise BadAdapter(f"its modules_to_save covers {name}, which {ADAPTER_WEIGHTS} lacks")
 
 

@@ -76,7 +76,7 @@ class _Layer(nn.Module):
         return self._whole(self.mlp(x, batch), self.after_mlp), residual
 
     def _whole(self, part: Tensor, norm: Tensor | None) -> Tensor:
-        x = self.shard.sum(part)
+        x = self.shard.all_reduce(part)
         return x if norm is None else self.kernels.rms_norm(x, norm, self.eps)
 
 
@@ -153,4 +153,4 @@ class Decoder(CausalModel):
         return self.kernels.add_rms_norm(x, residual, self.norm, self.arch.eps / self.embedding_scale**2)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.shard.join(self.kernels.linear(hidden, self.head))[:, : self.vocab_size].float().contiguous()
+        return self.shard.all_gather(self.kernels.linear(hidden, self.head))[:, : self.vocab_size].float().contiguous()

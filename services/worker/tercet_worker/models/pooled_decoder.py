@@ -14,7 +14,7 @@ from tercet_worker.models import layout
 from tercet_worker.models.base import WeightSource
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.families import Architecture
-from tercet_worker.models.tensor_names import HEAD
+from tercet_worker.models.tensor_names import LM_HEAD
 from tercet_worker.models.weights import names_in
 
 
@@ -62,7 +62,7 @@ class PooledDecoder(Pooled):
         tokens = [_token_id(token, folder, self.vocab_size) for token in spec.score_tokens]
         rows = None
         if tokens and not arch.tied_head:
-            rows = weights.take(HEAD, self.vocab_size, self.hidden_size)[tokens]
+            rows = weights.take(LM_HEAD, self.vocab_size, self.hidden_size)[tokens]
         if spec.head in ("sequence", "token"):
             self.steps.append(score_head(weights, kernels, spec.output_size, self.hidden_size))
         for suffix in ("score.weight", "score.bias"):
