@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tercet.cli import variables, vllm_flags
 from tercet.runtime.argument_types import is_json_list
 from tercet.runtime.errors import StartupError
-from tercet.runtime.settings import GUARDS, ServiceSettings
+from tercet.runtime.settings import SECURITY_FIELDS, ServiceSettings
 
 _Settings = TypeVar("_Settings", bound=ServiceSettings)
 
@@ -63,53 +63,55 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[ServiceSettings]) 
 
 def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[_Settings]) -> _Settings:
     """`arguments` start with the command, whose flags are those of `settings`."""
-    arguments, objects = vllm_flags.take_keys(arguments)
+    arguments, objects = vllm_flags.take_dotted_keys(arguments)
     parsed, unknown = parser.parse_known_args(arguments)
-    given = vars(parsed)
+    values = vars(parsed)
     unknown += ["--" + name.replace("_", "-") for name in objects if name not in settings.model_fields]
-    command = given.pop("command")
+    command = values.pop("command")
     if unknown:
         switches = [f"no_{name}" for name, field in settings.model_fields.items() if field.annotation is bool]
-        raise vllm_flags.unknown(unknown[0], command, [flag_name(name) for name in (*settings.model_fields, *switches)])
-    if _MODEL_FLAG in given:
-        objects["model"] = given.pop(_MODEL_FLAG)
-    if twice := given.keys() & objects.keys():
+        raise vllm_flags.unknown_flag_error(
+            unknown[0], command, [flag_name(name) for name in (*settings.model_fields, *switches)]
+        )
+    if _MODEL_FLAG in values:
+        objects["model"] = values.pop(_MODEL_FLAG)
+    if twice := values.keys() & objects.keys():
         raise StartupError(f"{flag_name(min(twice))} is given in two ways; choose one.")
-    if any("," in key and not is_json_list(key) for key in given.get("api_key", ())):
+    if any("," in key and not is_json_list(key) for key in values.get("api_key", ())):
         advice = """put spaces between keys, or give a JSON list, as in '["KEY", "KEY"]'"""
         raise StartupError(f"--api-key is refused: a comma could part two keys or belong to one; {advice}.")
-    given = _without_blanks(given, settings) | objects
-    variables.check(settings.model_fields.keys() - given.keys())
-    return build(settings, given)
+    values = _without_blanks(values, settings) | objects
+    variables.check(settings.model_fields.keys() - values.keys())
+    return build(settings, values)
 
 
-def _without_blanks(given: Mapping[str, Any], settings: type[ServiceSettings]) -> dict[str, Any]:
+def _without_blanks(values: Mapping[str, Any], settings: type[ServiceSettings]) -> dict[str, Any]:
     """An empty value asks for the default, as an empty variable does; and so, as in vLLM, does `None`."""
-    kept = dict(given)
-    for name, value in given.items():
+    kept = dict(values)
+    for name, value in values.items():
         field = settings.model_fields[name]
         if value in ("", [""]) or (value == "None" and field.default in (None, {})):
-            if name in GUARDS or field.is_required():
+            if name in SECURITY_FIELDS or field.is_required():
                 raise StartupError(f"{flag_name(name)} is empty, as an unset variable leaves it; give it a value.")
             kept[name] = field.get_default(call_default_factory=True)
     return kept
 
 
-def build(settings: type[_Settings], given: Mapping[str, Any]) -> _Settings:
+def build(settings: type[_Settings], values: Mapping[str, Any]) -> _Settings:
     """Flags first, then `TERCET_*` variables, then defaults."""
     try:
-        return settings(**given)
+        return settings(**values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        name = str(fault["loc"][0])
-        reason = "it is required" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        reason = "it is required" if first["type"] == "missing" else first["msg"].removeprefix("Value error, ")
         reason = _ADVICE.get(name, reason[0].lower() + reason[1:])
-        raise StartupError(f"{_source(name, given)} is refused: {reason}.") from None
+        raise StartupError(f"{_source(name, values)} is refused: {reason}.") from None
 
 
-def _source(name: str, given: Mapping[str, Any]) -> str:
-    if name not in given:
-        if (variable := variables.variable_name(name)) in variables.own():
+def _source(name: str, values: Mapping[str, Any]) -> str:
+    if name not in values:
+        if (variable := variables.variable_name(name)) in variables.from_environment():
             return f"{variable} ({flag_name(name)})"
         if name in _VLLM_VARIABLES:
             return f"{_VLLM_VARIABLES[name]} ({flag_name(name)})"

@@ -35,15 +35,15 @@ class _Client(NamedTuple):
 
 _SERVICES = {
     "serve": _Service(
-        "tercet.cli.supervisor", "ServeSettings", "Serve models: start and supervise all three services", " MODEL..."
+        "tercet.cli.serve", "ServeSettings", "Serve models: start and supervise all three services", " MODEL..."
     ),
     "gateway": _Service("tercet_gateway.main", "GatewaySettings", "Run the HTTP gateway alone", ""),
     "render": _Service("tercet_render.main", "RenderServerSettings", "Run a model's chat template and tokenizer alone"),
     "worker": _Service("tercet_worker.main", "WorkerServerSettings", "Run a model's engine alone"),
 }
 _CLIENTS = {
-    "chat": _Client("tercet.cli.terminal.chat", "Chat with a model that is being served"),
-    "status": _Client("tercet.cli.terminal.status", "Show a gateway's models and workers"),
+    "chat": _Client("tercet.cli.chat", "Chat with a model that is being served"),
+    "status": _Client("tercet.cli.status", "Show a gateway's models and workers"),
     "bench": _Client("tercet.cli.bench.main", "Measure any OpenAI server"),
 }
 
@@ -64,8 +64,8 @@ def main() -> None:
 def allow_many_files() -> None:
     """Every stream is an open file, and the usual soft limit is 1,024."""
     with contextlib.suppress(ValueError, OSError):  # macOS refuses "unlimited"
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def parse(arguments: list[str]) -> tuple[str, "ServiceSettings"]:
@@ -102,7 +102,7 @@ def _run_service(arguments: list[str]) -> None:
     from tercet.runtime import lifecycle, logs
 
     name, settings = parse(arguments)
-    _require_guard(name, settings)
+    _require_auth(name, settings)
     logs.configure(name, settings.log_level, settings.log_format)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
     lifecycle.follow_supervisor()
@@ -118,15 +118,15 @@ def _run_service(arguments: list[str]) -> None:
         lifecycle.exit_within(0)
 
 
-def _require_guard(name: str, settings: "ServiceSettings") -> None:
+def _require_auth(name: str, settings: "ServiceSettings") -> None:
     from tercet.runtime import lifecycle
 
     if name in ("render", "worker"):
-        guards, advice = ["grpc_token"], "set --grpc-token or TERCET_GRPC_TOKEN, here and on the gateway"
+        credentials, advice = ["grpc_token"], "set --grpc-token or TERCET_GRPC_TOKEN, here and on the gateway"
     else:
-        guards, advice = ["api_key", "tenants_file"], "set --api-key, TERCET_API_KEY or --tenants-file"
-    guarded = settings.allow_unauthenticated or any(getattr(settings, guard) for guard in guards)
-    if not guarded and not lifecycle.is_loopback(settings.host):
+        credentials, advice = ["api_key", "tenants_file"], "set --api-key, TERCET_API_KEY or --tenants-file"
+    protected = settings.allow_unauthenticated or any(getattr(settings, field) for field in credentials)
+    if not protected and not lifecycle.is_loopback(settings.host):
         raise StartupError(
             f"On --host {settings.host}, anyone on the network could use it; {advice}. "
             "If that is meant, set --allow-unauthenticated."

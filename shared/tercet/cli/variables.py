@@ -15,9 +15,11 @@ _SERVICES = (
     settings.RenderServerSettings,
     settings.WorkerServerSettings,
 )
-_OF_CLIENTS = "url", "bench_api_key", "bench_peer_api_key"
+_CLIENT_FIELDS = "url", "bench_api_key", "bench_peer_api_key"
 # Services may share one environment, so each lets the others' variables pass.
-_KNOWN = [f"{PREFIX}{name.upper()}" for name in {*_OF_CLIENTS, *(name for s in _SERVICES for name in s.model_fields)}]
+_KNOWN = [
+    f"{PREFIX}{name.upper()}" for name in {*_CLIENT_FIELDS, *(name for s in _SERVICES for name in s.model_fields)}
+]
 _SERVICE_LINK_NAME = re.compile(r"_SERVICE_(HOST|PORT)(_|$)|_PORT_\d+_(TCP|UDP|SCTP)(_|$)")
 _SERVICE_LINK_URL = re.compile(r"(tcp|udp|sctp)://")
 _UNSUPPORTED_VLLM = {"VLLM_USE_MODELSCOPE": "Tercet fetches from Hugging Face; download the model, and give its folder"}
@@ -27,7 +29,7 @@ def variable_name(field: str) -> str:
     return PREFIX + field.upper()
 
 
-def own() -> dict[str, str]:
+def from_environment() -> dict[str, str]:
     """In upper case, as they are read."""
     return {name.upper(): value for name, value in os.environ.items() if name.upper().startswith(PREFIX)}
 
@@ -35,11 +37,11 @@ def own() -> dict[str, str]:
 def check(fields: Collection[str]) -> None:
     """`fields` are those that the variables will set, since no flag does."""
     _drop_service_links()
-    found = own()
+    found = from_environment()
     for name in sorted(found.keys() - _KNOWN):
         near = difflib.get_close_matches(name, _KNOWN, n=1, cutoff=0.85)
         raise StartupError(f"There is no variable {name}; {f'try {near[0]}' if near else 'unset it'}.")
-    for field in sorted(settings.GUARDS.intersection(fields)):
+    for field in sorted(settings.SECURITY_FIELDS.intersection(fields)):
         if not found.get(name := variable_name(field), "unset").strip():
             raise StartupError(f"{name} is empty, as a missing secret leaves it; give it a value, or unset it.")
     keyless = "api_key" in fields and "TERCET_API_KEY" not in found and "VLLM_API_KEY" not in os.environ

@@ -27,7 +27,7 @@ _ADVICE = {
 }
 
 
-def take_keys(arguments: list[str]) -> tuple[list[str], dict[str, dict[str, Any]]]:
+def take_dotted_keys(arguments: list[str]) -> tuple[list[str], dict[str, dict[str, Any]]]:
     """Takes out each `--flag.key value`, which sets one key of a JSON flag. Returns the rest, and the objects."""
     rest: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
@@ -44,24 +44,24 @@ def take_keys(arguments: list[str]) -> tuple[list[str], dict[str, dict[str, Any]
         except (ValueError, RecursionError):  # what is neither JSON nor a size is text
             value = size(value)
         *parents, key = f"{match[1].replace('-', '_')}.{match[2]}".split(".")
-        place: Any = objects
+        target: Any = objects
         for parent in parents:
-            if not isinstance(place := place.setdefault(parent, {}), dict):
+            if not isinstance(target := target.setdefault(parent, {}), dict):
                 raise StartupError(f"--{match[1]}.{match[2]} is refused: {parent} has a value already.")
-        if key in place or key.endswith("+"):
+        if key in target or key.endswith("+"):
             raise StartupError(f"--{match[1]}.{match[2]} is refused: give each key once, and a list whole, as JSON.")
-        place[key] = value
+        target[key] = value
     return rest, objects
 
 
-def unknown(argument: str, command: str, known: Collection[str]) -> StartupError:
+def unknown_flag_error(argument: str, command: str, known: Collection[str]) -> StartupError:
     if not argument.startswith("-"):
         return StartupError(f"{quoted(argument)} belongs to no flag of `tercet {command}`.")
     flag = argument.partition("=")[0]
     alike = [name for name in known if _is_negative(name) == _is_negative(flag)]
     near = difflib.get_close_matches(flag, alike, n=1, cutoff=0.85)
-    guess = f"try {near[0]}" if near else "--help lists those that it has"
-    advice = _ADVICE.get(flag.removeprefix("--").removeprefix("no-"), guess)
+    suggestion = f"try {near[0]}" if near else "--help lists those that it has"
+    advice = _ADVICE.get(flag.removeprefix("--").removeprefix("no-"), suggestion)
     return StartupError(f"`tercet {command}` has no flag {flag}: {advice}.")
 
 

@@ -67,6 +67,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def implies_an_adapter(folder: Path, overrides: Mapping[str, Any]) -> bool:
     return (folder / ADAPTER_CONFIG).exists() and _CHOSEN_WEIGHTS not in overrides
 

@@ -43,20 +43,22 @@ def fetch_folder(
 
 
 def fetch_model(settings: "ModelSettings", *, weights: bool) -> ModelConfig:
-    other = settings.tokenizer if settings.tokenizer != settings.model else None
+    tokenizer = settings.tokenizer if settings.tokenizer != settings.model else None
     folder = fetch_folder(
         settings.model,
         revision=settings.revision,
-        download_dir=(cache := settings.download_dir),
+        download_dir=(download_dir := settings.download_dir),
         weights=weights,
         overrides=settings.hf_overrides,
-        parts=("model",) if other else ("model", "tokenizer"),
+        parts=("model",) if tokenizer else ("model", "tokenizer"),
     )
     return ModelConfig.from_folder(
         folder,
         name=settings.model,
         served_names=settings.names,
-        tokenizer_folder=fetch_folder(other, download_dir=cache, parts=("tokenizer",)) if other else folder,
+        tokenizer_folder=fetch_folder(tokenizer, download_dir=download_dir, parts=("tokenizer",))
+        if tokenizer
+        else folder,
         hf_overrides=settings.hf_overrides,
         max_model_len=settings.max_model_len,
         runner=settings.runner,
@@ -68,10 +70,10 @@ def fetch_model(settings: "ModelSettings", *, weights: bool) -> ModelConfig:
 
 def fetch_draft(settings: "WorkerSettings") -> tuple[SpeculativeConfig | None, Path | None]:
     """What --speculative-config asks for, and the folder of the draft model if it names one."""
-    if not ((asked := parse_speculative_config(settings.speculative_config)) and asked.model):
-        return asked, None
-    cache, weights = settings.download_dir, settings.load_format != "dummy"
-    return asked, fetch_folder(asked.model, revision=asked.revision, download_dir=cache, weights=weights)
+    if not ((config := parse_speculative_config(settings.speculative_config)) and config.model):
+        return config, None
+    download_dir, weights = settings.download_dir, settings.load_format != "dummy"
+    return config, fetch_folder(config.model, revision=config.revision, download_dir=download_dir, weights=weights)
 
 
 def fetch_lora_modules(settings: "WorkerSettings") -> list[LoraModule]:

@@ -33,13 +33,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": {"vocab_size": 262208, "max_position_embeddings": 131072},
 }
 """By the language model's type: what published files leave out."""
-_OF_THE_WRAPPER = {
+_WRAPPER_KEYS = {
     *("model_type", "architectures", "auto_map", "text_config", "vision_config", "tie_word_embeddings"),
     *("dtype", "torch_dtype", "transformers_weights", "quantization_config", "compression_config"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "num_labels", "problem_type"),
     *("image_token_id", "scale_factor"),
 }
-_OF_THE_TEXT = {
+_TEXT_KEYS = {
     *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "sliding_window", "layer_types"),
     *("rope_parameters", "rope_scaling", "rope_theta", "attention_bias", "mlp_bias", "query_pre_attn_scalar"),
 }
@@ -58,11 +58,11 @@ def resolve(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
         return _override(config, overrides)
     if not isinstance(inner := overrides.get("text_config", {}), dict):
         raise StartupError("text_config in --hf-overrides must be a JSON object.")
-    flat = {key: value for key, value in overrides.items() if key not in _OF_THE_WRAPPER}
+    flat = {key: value for key, value in overrides.items() if key not in _WRAPPER_KEYS}
     text = _override(config["text_config"], inner | flat)
     nested = {**config, **overrides, "text_config": text}
-    stated = {key: value for key, value in nested.items() if value is not None and key not in _OF_THE_TEXT}
-    own = {key: value for key, value in stated.items() if key in _OF_THE_WRAPPER}
+    stated = {key: value for key, value in nested.items() if value is not None and key not in _TEXT_KEYS}
+    own = {key: value for key, value in stated.items() if key in _WRAPPER_KEYS}
     kind = nested.get("model_type")
     if kind == "llava" and text.get("tie_word_embeddings"):
         own["tie_word_embeddings"] = True
@@ -78,10 +78,10 @@ def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             merged.pop("rope_scaling", None)
         else:
             _check_spellings(config)
-    if isinstance(stated, dict) and isinstance(given := overrides.get("rope_parameters"), dict):
+    if isinstance(stated, dict) and isinstance(override := overrides.get("rope_parameters"), dict):
         # The basics outlast it, as they do in a file of the older spelling.
         merged["rope_parameters"] = {key: overrides.get(key, stated[key]) for key in _ROTARY_BASICS if key in stated}
-        merged["rope_parameters"] |= given
+        merged["rope_parameters"] |= override
     if isinstance(stated, dict) and "rope_parameters" not in overrides:
         if isinstance(stated.get("full_attention"), dict):
             merged["rope_parameters"] = stated | {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.model.checkpoint import read_json
+from tercet.model.checkpoint import read_optional_json
 
 _MODEL_TYPES = ("idefics3", "smolvlm")
 _TOWER_DEFAULTS = {
@@ -54,6 +54,5 @@ def describe(folder: Path, config: Mapping[str, Any]) -> VisionSpec | None:
 
 def _processor_config(folder: Path) -> Mapping[str, Any]:
     """transformers 5 nests it in the file of the whole processor."""
-    whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-    nested: dict[str, Any] | None = read_json(whole).get("image_processor") if whole.exists() else None
-    return nested or (read_json(own) if own.exists() else {})
+    nested: dict[str, Any] | None = read_optional_json(folder / "processor_config.json").get("image_processor")
+    return nested or read_optional_json(folder / "preprocessor_config.json")

@@ -49,29 +49,29 @@ class SpeculativeConfig(NamedTuple):
     revision: str | None = None
 
 
-def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig | None:
+def parse_speculative_config(config: dict[str, Any]) -> SpeculativeConfig | None:
     """None leaves it to the back end. A mistake is a ValueError."""
-    if not given:
+    if not config:
         return None
-    given = {key: value for key, value in given.items() if value is not None}
-    if given.get("model") in ("ngram", "[ngram]"):
-        given = {"method": "ngram"} | {key: value for key, value in given.items() if key != "model"}
-    if (method := given.pop("method", "draft_model" if "model" in given else None)) not in _METHODS:
+    config = {key: value for key, value in config.items() if value is not None}
+    if config.get("model") in ("ngram", "[ngram]"):
+        config = {"method": "ngram"} | {key: value for key, value in config.items() if key != "model"}
+    if (method := config.pop("method", "draft_model" if "model" in config else None)) not in _METHODS:
         raise ValueError(f"its method must be one of {', '.join(_METHODS)}")
-    if unknown := given.keys() - _KEYS[method]:
+    if unknown := config.keys() - _KEYS[method]:
         raise ValueError(f"the method {method} takes no {min(unknown)}")
-    for key, value in given.items():
+    for key, value in config.items():
         if key in ("model", "revision"):
             if not (isinstance(value, str) and value):
                 raise ValueError(f"its {key} must be text")
         elif type(value) is not int or not 1 <= value <= MAX_TOKENS:
             raise ValueError(f"its {key} must be a whole number from 1 to {MAX_TOKENS}")
     if method == "draft_model":
-        if "model" not in given:
+        if "model" not in config:
             raise ValueError("the method draft_model needs a model")
-        return SpeculativeConfig(method, DRAFT_TOKENS)._replace(**given)
-    asked = SpeculativeConfig(method, **given)
-    shortest = given.get("prompt_lookup_min", min(asked.prompt_lookup_min, asked.prompt_lookup_max))
-    if (longest := given.get("prompt_lookup_max", max(shortest, asked.prompt_lookup_max))) < shortest:
+        return SpeculativeConfig(method, DRAFT_TOKENS)._replace(**config)
+    parsed = SpeculativeConfig(method, **config)
+    shortest = config.get("prompt_lookup_min", min(parsed.prompt_lookup_min, parsed.prompt_lookup_max))
+    if (longest := config.get("prompt_lookup_max", max(shortest, parsed.prompt_lookup_max))) < shortest:
         raise ValueError("its prompt_lookup_min is more than its prompt_lookup_max")
-    return asked._replace(prompt_lookup_min=shortest, prompt_lookup_max=longest)
+    return parsed._replace(prompt_lookup_min=shortest, prompt_lookup_max=longest)

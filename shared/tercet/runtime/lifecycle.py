@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from tercet.runtime.settings import ServiceSettings
 
 SUPERVISED = "_TERCET_SUPERVISED"
-"""Set for the children of `tercet serve`, whose standard input is a pipe that closes when it dies. Its value is `HOLD`
-for those that the gateway needs while it drains. A byte on their pipe says that it has begun to."""
+"""Set for the children of `tercet serve`. Their standard input is a pipe that closes when the supervisor dies.
+The value is `HOLD` for those that must outlast the gateway's drain; a byte on the pipe says that it has begun."""
 HOLD = "hold"
 _HOLD_NOTICE_S = 2
 _EXIT_S = 15
@@ -40,16 +40,15 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, port_flag: str = "--port") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:  # the second, on a machine without IPv6
         number = getattr(error, "errno", errno.EAFNOSUPPORT)
         reason = os.strerror(number) if number and number > 0 else "unknown host"
-        raise StartupError(
-            f"Cannot listen on {host} port {port} ({reason}); choose another --host or --port."
-        ) from None
+        advice = f"choose another --host or {port_flag}"
+        raise StartupError(f"Cannot listen on {host} port {port} ({reason}); {advice}.") from None
 
 
 def is_loopback(host: str) -> bool:

@@ -84,20 +84,20 @@ class RedisStore:
         addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
         if not all(address.hostname for address in addresses):
             raise ValueError
-        given: dict[str, Any] = dict(parse_url(f"redis://{login}{at}unused/{database}?{parts.query}"))
-        del given["host"]
-        login_there = {name: given.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-        tls = {name: value for name, value in given.items() if name.startswith("ssl_")}
+        url_options: dict[str, Any] = dict(parse_url(f"redis://{login}{at}unused/{database}?{parts.query}"))
+        del url_options["host"]
+        sentinel_login = {name: url_options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+        tls = {name: value for name, value in url_options.items() if name.startswith("ssl_")}
         if parts.scheme.startswith("rediss"):
             tls["ssl"] = True
         # A sentinel that hangs must leave time to ask the next.
-        patience = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._timeout_s / 3)
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._timeout_s / 3)
         sentinel = Sentinel(
             [(str(address.hostname), address.port or _SENTINEL_PORT) for address in addresses],
-            sentinel_kwargs=login_there | tls | patience,
+            sentinel_kwargs=sentinel_login | tls | timeouts,
         )
         self._sentinels = sentinel.sentinels
-        client: Redis = sentinel.master_for(unquote(master), **options | given | tls)
+        client: Redis = sentinel.master_for(unquote(master), **options | url_options | tls)
         return client
 
 
@@ -105,12 +105,12 @@ def _check_url(url: str) -> None:
     """The client would take a URL with no host for localhost, and ignore a database that is not a number."""
     parts = urlsplit(url)
     if parts.scheme == "unix":
-        is_whole = bool(parts.path)
+        is_complete = bool(parts.path)
     else:
         master = "/[^/@]+" if "+sentinel" in parts.scheme else ""
         host = parts.netloc.rpartition("@")[2].partition(":")[0]
-        is_whole = bool(host and re.fullmatch(rf"{master}(/\d*)?", parts.path))
-    if parts.fragment or not is_whole:
+        is_complete = bool(host and re.fullmatch(rf"{master}(/\d*)?", parts.path))
+    if parts.fragment or not is_complete:
         raise ValueError
 
 

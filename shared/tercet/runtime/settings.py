@@ -44,9 +44,9 @@ def _check_otlp_url(url: str) -> str:
     return url
 
 
-def _check_speculation(given: dict[str, Any]) -> dict[str, Any]:
-    parse_speculative_config(given)
-    return given
+def _check_speculation(config: dict[str, Any]) -> dict[str, Any]:
+    parse_speculative_config(config)
+    return config
 
 
 ToolParser = Literal["hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_coder", "qwen3_xml"]
@@ -61,11 +61,11 @@ _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, st
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 MAX_STOP_STRINGS = 64
 """The ceiling of --max-stop-strings, since each is looked for after every token."""
-GUARDS = frozenset(
+SECURITY_FIELDS = frozenset(
     {"api_key", "tenants_file", "grpc_token", "ssl_certfile", "ssl_keyfile"}
     | {"grpc_certfile", "grpc_keyfile", "grpc_ca_file"}
 )
-"""Without one of these a service is less guarded, so an empty value stops start-up. Any other counts as unset."""
+"""Without one of these a service is less secure, so an empty value stops start-up. Any other counts as unset."""
 _ALWAYS_ON = "Accepted for vLLM's sake; this is always on"
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from tercet.cli import flags, lineup, main
+from tercet.cli import flags, main, serve
 from tercet.runtime import resources
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GatewaySettings, ServeSettings
@@ -233,15 +233,17 @@ def test_a_container_limits_cores_and_memory(tmp_path):
 )
 def test_workers_divide_the_gpus(monkeypatch, visible, line, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    shares = lineup.divide_machine([parse(f"{line} --gpu-memory-utilization 0.8")], [10**9])
-    assert [(own.get("CUDA_VISIBLE_DEVICES"), share["gpu_memory_utilization"]) for share, own in shares] == expected
+    allocations = serve.divide_machine([parse(f"{line} --gpu-memory-utilization 0.8")], [10**9])
+    assert [
+        (own.get("CUDA_VISIBLE_DEVICES"), share["gpu_memory_utilization"]) for share, own in allocations
+    ] == expected
 
 
 def test_a_models_own_flags_go_to_the_first_and_the_rest_to_all(monkeypatch):
     monkeypatch.setenv("TERCET_REVISION", "v2")
     line = """b c --max-model-len 99 --max-num-seqs 5 --per-model '{"c": {"max-model-len": "1K", "max_num_seqs": 7}}'"""
     found = [
-        (one.model, one.revision, one.max_model_len, one.max_num_seqs) for one in lineup.for_each_model(parse(line))
+        (one.model, one.revision, one.max_model_len, one.max_num_seqs) for one in serve.settings_per_model(parse(line))
     ]
     assert found == [("org/model", "v2", 99, 5), ("b", None, None, 5), ("c", None, 1024, 7)]
 
@@ -258,13 +260,13 @@ def test_a_models_own_flags_go_to_the_first_and_the_rest_to_all(monkeypatch):
 )
 def test_mistakes_with_several_models(line, said):
     with pytest.raises(StartupError, match=said):
-        lineup.for_each_model(parse(line))
+        serve.settings_per_model(parse(line))
 
 
 def test_models_share_a_gpu_by_size(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    shares = lineup.divide_machine(
-        lineup.for_each_model(parse("b c --gpu-memory-utilization 0.88")), [10**10, 10**9, 5]
+    allocations = serve.divide_machine(
+        serve.settings_per_model(parse("b c --gpu-memory-utilization 0.88")), [10**10, 10**9, 5]
     )
-    found = [(own["CUDA_VISIBLE_DEVICES"], round(share["gpu_memory_utilization"], 6)) for share, own in shares]
+    found = [(own["CUDA_VISIBLE_DEVICES"], round(share["gpu_memory_utilization"], 6)) for share, own in allocations]
     assert found == [("0", 0.8), ("1", 0.88), ("0", 0.08)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from tercet.model.pooling.sentence_inputs import MessageFormat
+from tercet.model.pooling.sentence_modules import MessageFormat
 from tercet.runtime.errors import InvalidRequest, RequestError, StartupError
 from tercet.v1.pooling_pb2 import Fitting
 from tercet.v1.render_pb2 import PromptLimits

@@ -18,7 +18,7 @@ from tercet.runtime.errors import StartupError
 
 _SIZES = "prompt_tokens", "output_tokens", "shared_tokens", "requests", "concurrency", "rate"
 _DEFAULT_TOKENS = 128
-_MOST_TOKENS = 10**8  # in a round, since its prompts and timings are all held in memory
+_MAX_TOKENS = 10**8  # in a round, since its prompts and timings are all held in memory
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -63,36 +63,36 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def servers(given: argparse.Namespace) -> list[Server]:
-    if not given.peer and (given.peer_model or given.peer_api_key):
+def servers(args: argparse.Namespace) -> list[Server]:
+    if not args.peer and (args.peer_model or args.peer_api_key):
         raise StartupError("--peer-model and --peer-api-key need --peer.")
     sides = [
-        (given.url, given.model, given.api_key or os.environ.get("TERCET_BENCH_API_KEY")),
-        (given.peer, given.peer_model, given.peer_api_key or os.environ.get("TERCET_BENCH_PEER_API_KEY")),
+        (args.url, args.model, args.api_key or os.environ.get("TERCET_BENCH_API_KEY")),
+        (args.peer, args.peer_model, args.peer_api_key or os.environ.get("TERCET_BENCH_PEER_API_KEY")),
     ]
     if any(key and not re.fullmatch(r"[ -~]+", key) for _, _, key in sides):
         raise StartupError("An API key may hold only printable ASCII characters.")
-    return [Server(url, model, key, given.chat, given.extra_body, given.timeout) for url, model, key in sides if url]
+    return [Server(url, model, key, args.chat, args.extra_body, args.timeout) for url, model, key in sides if url]
 
 
-def workloads(given: argparse.Namespace) -> list[Workload]:
-    sizes = [name for name in _SIZES if getattr(given, name) is not None]
-    if sizes and given.workload:
+def workloads(args: argparse.Namespace) -> list[Workload]:
+    sizes = [name for name in _SIZES if getattr(args, name) is not None]
+    if sizes and args.workload:
         raise StartupError(f"--{sizes[0].replace('_', '-')} cannot go with --workload, whose sizes are fixed.")
     if not sizes:
-        return [WORKLOADS[name] for name in dict.fromkeys(given.workload or WORKLOADS)]
-    loads = itertools.product(given.concurrency or [None if given.rate else 1], given.rate or [None])
-    return [_sized(given, concurrency, rate) for concurrency, rate in dict.fromkeys(loads)]
+        return [WORKLOADS[name] for name in dict.fromkeys(args.workload or WORKLOADS)]
+    loads = itertools.product(args.concurrency or [None if args.rate else 1], args.rate or [None])
+    return [_sized(args, concurrency, rate) for concurrency, rate in dict.fromkeys(loads)]
 
 
-def _sized(given: argparse.Namespace, concurrency: int | None, rate: float | None) -> Workload:
+def _sized(args: argparse.Namespace, concurrency: int | None, rate: float | None) -> Workload:
     name = ", ".join(filter(None, [f"{rate:g}/s" if rate else "", f"{concurrency} at once" if concurrency else ""]))
-    requests = given.requests or (math.ceil(10 * rate) if rate else 4 * (concurrency or 1))
-    tokens = given.shared_tokens or 0, given.prompt_tokens or _DEFAULT_TOKENS, given.output_tokens or _DEFAULT_TOKENS
+    requests = args.requests or (math.ceil(10 * rate) if rate else 4 * (concurrency or 1))
+    tokens = args.shared_tokens or 0, args.prompt_tokens or _DEFAULT_TOKENS, args.output_tokens or _DEFAULT_TOKENS
     if concurrency and not rate and requests < concurrency:
         raise StartupError(f"--requests {requests} is too few to reach --concurrency {concurrency}.")
-    if requests * sum(tokens) > _MOST_TOKENS:
-        raise StartupError(f"A round may hold {_MOST_TOKENS:,} tokens; lower --requests, and raise --rounds.")
+    if requests * sum(tokens) > _MAX_TOKENS:
+        raise StartupError(f"A round may hold {_MAX_TOKENS:,} tokens; lower --requests, and raise --rounds.")
     return Workload(name, requests, concurrency, *tokens, rate)
 
 

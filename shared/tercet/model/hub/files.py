@@ -9,6 +9,7 @@ from typing import Any
 
 from tercet.model import checkpoint
 from tercet.model.hub.snapshot import MissingFile, Snapshot
+from tercet.model.pooling.sentence_modules import TRANSFORMER_CONFIGS
 
 _VOCABULARIES = (
     *checkpoint.TOKENIZER_FILES,
@@ -18,14 +19,13 @@ _VOCABULARIES = (
 _SOURCE_VOCABULARIES = set(_VOCABULARIES) - {"tokenizer.json", "added_tokens.json", "tekken.json"}
 """What a tokenizer.json was made from. Other programs may leave them out of the cache where there is one."""
 _TEMPLATES = "additional_chat_templates"
-_SENTENCE_MODELS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _USUAL_FILES = (
     *("config.json", "generation_config.json", checkpoint.ADAPTER_CONFIG),
     *("tokenizer_config.json", "special_tokens_map.json", *_VOCABULARIES),
     *("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/tool_use.jinja", f"{_TEMPLATES}/rag.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
     *("modules.json", "config_sentence_transformers.json"),
-    *(f"sentence_{kind}_config.json" for kind in _SENTENCE_MODELS),
+    *TRANSFORMER_CONFIGS,
 )
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken")
 _NAMED_IN_CODE = re.compile(r"""^\s*from\s+\.(\w+)\s+import|["'](\w[\w.-]*\.(?:json|txt|model|tiktoken))["']""", re.M)
@@ -47,26 +47,20 @@ def gather(
     snapshot.fetch_optional(
         [name for name in snapshot.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)]
     )
-    config, tokenizer = (_optional(snapshot, name) for name in ("config.json", "tokenizer_config.json"))
+    config, tokenizer = (
+        checkpoint.read_optional_json(snapshot.folder / name) for name in ("config.json", "tokenizer_config.json")
+    )
     _gather_code(snapshot, [*_modules_of(config), *_modules_of(tokenizer)])
-    if "model" in parts and checkpoint.implies_an_adapter(snapshot.folder, overrides):
-        return  # for `read_config` to refuse, before any weights are downloaded
     if "model" in parts:
-        _gather_model(snapshot, config | dict(overrides), weights)
+        if checkpoint.implies_an_adapter(snapshot.folder, overrides):
+            return  # for `read_config` to refuse, before any weights are downloaded
+        snapshot.require(["config.json"])
+        if weights:
+            _gather_weights(snapshot, config | dict(overrides))
+        if snapshot.has("modules.json"):
+            _gather_sentence_modules(snapshot, weights)
     if "tokenizer" in parts and not (tokenizer or any(map(snapshot.has, _VOCABULARIES))):
         raise MissingFile("tokenizer.json")
-
-
-def _gather_model(snapshot: Snapshot, config: Mapping[str, Any], weights: bool) -> None:
-    snapshot.require(["config.json"])
-    if weights:
-        _gather_weights(snapshot, config)
-    if snapshot.has("modules.json"):
-        _gather_sentence_modules(snapshot, weights)
-
-
-def _optional(snapshot: Snapshot, name: str) -> dict[str, Any]:
-    return checkpoint.read_json(snapshot.folder / name) if snapshot.has(name) else {}
 
 
 def _gather_weights(snapshot: Snapshot, config: Mapping[str, Any]) -> None:

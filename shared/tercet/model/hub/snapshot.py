@@ -38,7 +38,7 @@ _ONLY_SAFETENSORS = "give a checkpoint in that format, as .bin and GGUF weights 
 
 
 class MissingFile(Exception):
-    """A copy lacks the file of this name."""
+    """A snapshot lacks the file of this name."""
 
 
 class _Repository(NamedTuple):
@@ -86,11 +86,11 @@ class Snapshot:
             self.get(name)
 
     def fetch_optional(self, names: Collection[str]) -> None:
-        """As `fetch_if_present`, for files that a copy is whole without."""
+        """As `fetch_if_present`, for files that a snapshot is whole without."""
 
 
 class _RemoteSnapshot(Snapshot):
-    """A copy that asks the hub for what it lacks."""
+    """A snapshot that asks the hub for what it lacks."""
 
     def __init__(self, repository: _Repository, commit: str, listing: set[str], *, has_fallback: bool) -> None:
         super().__init__(repository, commit)
@@ -190,7 +190,7 @@ def _resolve(name: str, revision: str, timeout_s: float, retry: bool) -> tuple[s
 
 
 def fetch(name: str, revision: str | None, cache: Path | None, gather: Callable[[Snapshot], None]) -> Path:
-    """The folder of a copy that has what `gather` asks of it: the hub's, or else a whole one from the cache."""
+    """The folder of a snapshot that has what `gather` asks of it: the hub's, or else a whole one from the cache."""
     if not is_name(name):
         raise StartupError(f"{name!r} is neither a folder nor a Hugging Face name such as owner/model.")
     repository = _Repository(name, Path(cache or constants.HF_HUB_CACHE).expanduser().resolve())

@@ -37,10 +37,10 @@ _SYNONYMS = {"logit_bias": "logit_mean"}
 _NO_EFFECT = {"enable_flash_late_interaction"}  # it chooses one of vLLM's kernels
 
 
-def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+def parse_pooler_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Without nulls, and with each setting under one name: no `pooling_type` or `logit_bias` is left."""
     settings: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in config.items():
         if value is None or key in _NO_EFFECT or (key == "enable_chunked_processing" and value is False):
             continue
         if key not in _RULES:

@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 from tercet.model import checkpoint
 from tercet.model.pooling import sentence_modules
-from tercet.model.pooling.pooler_config import MODES, checked
-from tercet.model.pooling.sentence_inputs import MessageFormat
-from tercet.model.pooling.sentence_modules import Dense, Modules, Normalize
+from tercet.model.pooling.pooler_config import MODES, parse_pooler_config
+from tercet.model.pooling.sentence_modules import Dense, MessageFormat, Modules, Normalize
 from tercet.runtime.errors import StartupError
 
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
@@ -90,7 +89,7 @@ def resolve_pooling(
             raise StartupError(f"{flag} is for pooling, but the model would generate; pass --runner pooling.")
         return None
 
-    settings, found = checked(pooler_config), sentence_modules.read(folder)
+    settings, found = parse_pooler_config(pooler_config), sentence_modules.read(folder)
     modules = found or Modules()
     head = _head(config, architecture, modules, convert)
     task = settings.get("task") or _task(head, modules, convert)

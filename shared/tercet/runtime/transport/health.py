@@ -13,7 +13,6 @@ import prometheus_client
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.runtime import lifecycle
-from tercet.runtime.errors import StartupError
 
 _BEAT_S, _LOOP_TIMEOUT_S = 0.1, 30
 _NAMES = "", "readiness", "liveness"
@@ -74,10 +73,7 @@ class Health:
             def log_message(self, *_: Any) -> None:
                 pass
 
-        try:
-            listener = lifecycle.listen(host, port)
-        except StartupError as error:
-            raise StartupError(str(error).replace("--port", "--http-port")) from None
+        listener = lifecycle.listen(host, port, "--http-port")
         threading.Thread(target=_Server(listener, Handler).serve_forever, daemon=True).start()
 
 

@@ -40,7 +40,7 @@ _CODES: dict[type[RequestError], grpc.StatusCode] = {
     Unsupported: grpc.StatusCode.UNIMPLEMENTED,
     Unavailable: grpc.StatusCode.FAILED_PRECONDITION,
 }
-_CONNECT_FAULTS = {  # gRPC has one code for them all, so they go by its words
+_CONNECT_ERRORS = {  # gRPC has one code for them all, so they go by its words
     "WRONG_VERSION_NUMBER": "it does not speak TLS; give it --grpc-certfile, or drop this gateway's --grpc-ca-file",
     "has expired": "its TLS certificate has expired",
     "CERTIFICATE_VERIFY_FAILED": "its TLS certificate is not signed by --grpc-ca-file, or is not valid yet",
@@ -58,11 +58,11 @@ async def handle(
     method: str, context: grpc.aio.ServicerContext[Any, Any], work: Awaitable[_Reply], *, log_refusals: bool
 ) -> _Reply:
     """The result of `work`; or the call fails in a way that `to_request_error` reads."""
-    given = {name: str(value) for name, value in context.invocation_metadata() or ()}
-    logs.request_id.set(unquote(given.get(REQUEST_ID, "")))
+    headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
+    logs.request_id.set(unquote(headers.get(REQUEST_ID, "")))
     started, code = time.monotonic(), grpc.StatusCode.CANCELLED
     try:
-        with tracing.span(f"tercet.v1.{method}", SpanKind.SERVER, tracing.parent(given)) as span:
+        with tracing.span(f"tercet.v1.{method}", SpanKind.SERVER, tracing.parent(headers)) as span:
             span.set_attributes({"rpc.system.name": "grpc", "rpc.method": f"tercet.v1.{method}"})
             tracing.name_in_logs()
             reply = await work
@@ -94,7 +94,7 @@ def misconfiguration(error: grpc.aio.AioRpcError) -> str | None:
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return "its --grpc-token is not this gateway's"
     if (details := error.details() or "").startswith("failed to connect"):
-        return next((reason for sign, reason in _CONNECT_FAULTS.items() if sign in details), None)
+        return next((reason for sign, reason in _CONNECT_ERRORS.items() if sign in details), None)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Writing to a terminal. Whatever a server sends goes through `harmless` or `one_line` first."""
+"""Writing to a terminal. Whatever a server sends goes through `escape_controls` or `one_line` first."""
 
 import os
 import re
@@ -10,26 +10,26 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 _MAX_LINE = 500
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells controls out, but for tabs and newlines. It goes by characters, so a stream may be cut anywhere."""
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text.replace("\r", ""))
 
 
 def one_line(value: object) -> str:
-    text = harmless(" ".join(str(value).split()))
+    text = escape_controls(" ".join(str(value).split()))
     return text if len(text) <= _MAX_LINE else text[:_MAX_LINE] + "..."
 
 
-def takes_escapes(stream: TextIO) -> bool:
+def supports_ansi(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def aside(text: str, end: str = "\n") -> None:
+def print_note(text: str, end: str = "\n") -> None:
     """For all that is not the command's result: on standard error, and dim where that is welcome."""
-    dim = text and takes_escapes(sys.stderr) and not os.environ.get("NO_COLOR")
+    dim = text and supports_ansi(sys.stderr) and not os.environ.get("NO_COLOR")
     sys.stderr.write(f"\x1b[2m{text}\x1b[0m{end}" if dim else text + end)
     sys.stderr.flush()
 
 
-def complain(problem: object) -> None:
+def print_error(problem: object) -> None:
     print(f"tercet: {problem}", file=sys.stderr, flush=True)

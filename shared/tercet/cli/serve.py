@@ -1,0 +1,220 @@
+"""The `tercet serve` command: which services to run for its models, and how they divide the machine."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import shlex
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+
+from tercet.cli import flags
+from tercet.cli.client import DEFAULT_URL
+from tercet.cli.supervisor import ChildProcess, supervise
+from tercet.model import checkpoint
+from tercet.model.config import ModelConfig
+from tercet.model.fetch import fetch_draft, fetch_lora_modules, fetch_model
+from tercet.runtime import lifecycle, resources
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import HttpSettings, RenderSettings, ServeSettings, ServiceSettings, WorkerSettings
+from tercet.runtime.transport.rpc import host_port
+
+_log = logging.getLogger(__name__)
+_LOOPBACK = "127.0.0.1"
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+"""The files are on disk before a child starts, and staying offline keeps a restarted one on the others' revision."""
+_FIRST_MODEL_ONLY = (
+    *("served_model_name", "revision", "tokenizer", "tokenizer_mode", "hf_overrides", "max_model_len", "dtype"),
+    *("runner", "convert", "pooler_config", "io_processor_plugin", "mm_processor_kwargs", "enable_prompt_embeds"),
+    *("chat_template", "chat_template_content_format", "default_chat_template_kwargs", "generation_config"),
+    *("override_generation_config", "tool_call_parser", "enable_auto_tool_choice", "reasoning_parser"),
+    *("enable_lora", "lora_modules", "lora_dir", "num_workers", "tensor_parallel_size", "max_num_batched_tokens"),
+    *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization"),
+)
+"""These flags go to the first model alone. The rest go to all."""
+_MIN_WEIGHT = 0.1
+"""A small model still needs room for a step, so it counts as at least this fraction of the largest on its device."""
+_QUESTION = "Why is the sky blue?"
+
+
+class _WorkerResources(NamedTuple):
+    settings: dict[str, Any]
+    environment: dict[str, str]
+
+
+def run(settings: ServeSettings) -> None:
+    per_model = settings_per_model(settings)
+    with contextlib.ExitStack() as taken:
+        # All held at once so that they differ. The gateway's is tried now, before a long download rather than after.
+        addresses = [(settings.host, settings.port)] + [(_LOOPBACK, 0)] * sum(1 + one.num_workers for one in per_model)
+        _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in addresses)
+        models = [_fetch(one, len(per_model)) for one in per_model]
+    gateway, renders, workers = _plan(per_model, models, iter(ports))
+    asyncio.run(
+        supervise(gateway, [*workers, *renders], per_model[0], lambda: _announce(per_model[0], models, workers))
+    )
+
+
+def settings_per_model(settings: ServeSettings) -> list[ServeSettings]:
+    models = [settings.model, *settings.other_models]
+    if unknown := settings.per_model.keys() - set(models):
+        raise StartupError(f"--per-model names {min(unknown)!r}, which is not among the models; spell it as MODEL is.")
+    defaults = {name: ServeSettings.model_fields[name].default for name in _FIRST_MODEL_ONLY}
+    allowed = ServeSettings.model_fields.keys() - {*HttpSettings.model_fields, "model", "other_models", "per_model"}
+    per_model: list[ServeSettings] = []
+    for model in models:
+        own = _per_model_flags(settings, model)
+        if refused := own.keys() - allowed:
+            raise StartupError(f"--per-model cannot set {min(refused)!r}; it takes the flags of render and worker.")
+        values = dict(settings) | (defaults if per_model else {}) | own | {"model": model}
+        with _prefix_errors(model, len(models)):
+            per_model.append(flags.build(ServeSettings, values))
+    names = [name for one in per_model for name in one.names]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise StartupError(f"Two models have the name {min(repeated)}; give each its own.")
+    return per_model
+
+
+def _per_model_flags(settings: ServeSettings, model: str) -> dict[str, Any]:
+    if not isinstance(values := settings.per_model.get(model, {}), dict):
+        raise StartupError(f"--per-model needs an object of flags for {model}.")
+    return {name.removeprefix("--").replace("-", "_"): value for name, value in values.items()}
+
+
+def _fetch(settings: ServeSettings, num_models: int) -> ModelConfig:
+    with _prefix_errors(settings.model, num_models):
+        _log.info("Fetching %s", settings.model)
+        fetch_lora_modules(settings)
+        fetch_draft(settings)
+        return fetch_model(settings, weights=settings.load_format != "dummy")
+
+
+@contextlib.contextmanager
+def _prefix_errors(model: str, num_models: int) -> Iterator[None]:
+    """Where there are several models, a start-up error says whose it is."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{model}: {error}" if num_models > 1 else str(error)) from None
+
+
+def _plan(
+    per_model: list[ServeSettings], models: list[ModelConfig], ports: Iterator[int]
+) -> tuple[ChildProcess, list[ChildProcess], list[ChildProcess]]:
+    """The gateway, the render services and the workers."""
+    # Only the children know the token, and nothing in the environment gives them side ports or TLS.
+    private = dict.fromkeys(["http_port", "grpc_certfile", "grpc_keyfile", "grpc_ca_file", "grpc_server_name"])
+    private["grpc_token"] = per_model[0].grpc_token or secrets.token_urlsafe()
+
+    def values(one: ServeSettings, kind: type[ServiceSettings], **own: Any) -> dict[str, Any]:
+        return one.model_dump(mode="json", include=set(kind.model_fields)) | private | own
+
+    sizes = list(map(_weight_bytes, per_model, models))
+    allocations, renders, workers = iter(divide_machine(per_model, sizes)), [], []
+    for one, model in zip(per_model, models, strict=True):
+        renders.append(ChildProcess("render", values(one, RenderSettings, host=_LOOPBACK, port=next(ports)), _OFFLINE))
+        for _ in range(one.num_workers):
+            overrides, environment = next(allocations)
+            if not (one.allow_runtime_lora_updating and one.lora_dir):
+                environment |= _OFFLINE
+            elif model.folder.parent.name == "snapshots":  # it needs the hub for adapters, so it is told the commit
+                overrides["revision"] = model.folder.name
+            worker = values(one, WorkerSettings, host=_LOOPBACK, port=next(ports), **overrides)
+            workers.append(ChildProcess("worker", worker, environment))
+    addresses = {
+        flag: [host_port(_LOOPBACK, child.port) for child in group]
+        for flag, group in (("render", renders), ("workers", workers))
+    }
+    names = [name for one in per_model for name in one.names]
+    gateway = ChildProcess("gateway", values(per_model[0], HttpSettings, **addresses, expected_models=names), {})
+    return gateway, renders, workers
+
+
+def _weight_bytes(settings: ServeSettings, model: ModelConfig) -> int:
+    paths = [] if settings.load_format == "dummy" else checkpoint.weight_files(model.folder, model.hf_config)
+    return sum(path.stat().st_size for path in paths)
+
+
+def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> list[_WorkerResources]:
+    """For every worker of every model, given the sizes of their checkpoints.
+
+    Workers get GPUs of their own, and share one by size where they must. A model's workers divide the cores, but
+    models do not: idle threads sleep, so each may use what the others leave.
+    """
+    workers = [(one, size) for one, size in zip(per_model, sizes, strict=True) for _ in range(one.num_workers)]
+    gpus = resources.gpus() if len(workers) > 1 else []
+    devices, first = [], 0
+    for one, _ in workers:
+        ranks = one.tensor_parallel_size if one.kernels != "cpu" and one.tensor_parallel_size <= len(gpus) else 0
+        first = first if first + ranks <= len(gpus) else 0
+        devices.append(gpus[first : first + ranks])
+        first += ranks
+
+    def memory_fraction(size: int, own: list[str]) -> float:
+        beside = [other for (_, other), its in zip(workers, devices, strict=True) if its == own or set(its) & set(own)]
+        least = max(1, _MIN_WEIGHT * max(beside))
+        return max(size, least) / sum(max(other, least) for other in beside)
+
+    allocations = []
+    for (one, size), own in zip(workers, devices, strict=True):
+        stated = "gpu_memory_utilization" in _per_model_flags(one, one.model)
+        overrides = {
+            "num_threads": one.num_threads or max(1, resources.cores() // one.num_workers),
+            "gpu_memory_utilization": one.gpu_memory_utilization * (1 if stated else memory_fraction(size, own)),
+        }
+        allocations.append(_WorkerResources(overrides, {"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {}))
+    return allocations
+
+
+async def _announce(settings: ServeSettings, models: list[ModelConfig], workers: list[ChildProcess]) -> None:
+    """Wait until the server is ready. Then print where it is, and commands to try."""
+    started = time.monotonic()
+    host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(host, settings.port)}"
+    while not await asyncio.to_thread(_is_ready, url, models, workers):  # noqa: ASYNC110 (it is another process)
+        await asyncio.sleep(0.1)
+    print(_banner(url, settings, models, time.monotonic() - started), flush=True)
+
+
+def _is_ready(url: str, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
+    try:
+        # The certificate is for the server's public name, so it cannot be verified from here.
+        with httpx.Client(base_url=url, verify=False, timeout=2, trust_env=False) as http:
+            for model in models:
+                http.get("/health", params={"model": model.served_names[0]}).raise_for_status()
+        for worker in workers:  # one of them makes a model healthy; each listens once it is warm
+            socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
+    except (OSError, httpx.HTTPError):
+        return False
+    return True
+
+
+def _banner(url: str, settings: ServeSettings, models: list[ModelConfig], elapsed_s: float) -> str:
+    names = ", ".join(model.served_names[0] for model in models)
+    needs_key = bool(settings.api_key or settings.tenants_file)
+    chat = {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 100}
+    route, body = ("/pooling", {"input": _QUESTION}) if models[0].pooling else ("/v1/chat/completions", chat)
+    headers = "-H 'Content-Type: application/json'" + (' -H "Authorization: Bearer $API_KEY"' if needs_key else "")
+    commands = [f"curl {url}{route} {headers} -d {shlex.quote(json.dumps(body))}"]
+    if not all(model.pooling for model in models):
+        words = [*_program(), "chat", *(() if url == DEFAULT_URL else ("--url", url))]
+        commands.append(shlex.join(words) + (' --api-key "$API_KEY"' if needs_key else ""))
+    playground = "" if settings.disable_playground else f"The playground is at {url}/\n"
+    return (
+        f"\nTercet is serving {names} at {url}/v1 (ready in {elapsed_s:.1f} s). Try:\n\n"
+        + "".join(f"  {command}\n\n" for command in commands)
+        + f"{playground}Ctrl-C stops it.\n"
+    )
+
+
+def _program() -> list[str]:
+    """By its whole path, since another terminal is unlikely to have this environment on its PATH."""
+    script = Path(sys.argv[0])
+    return [str(script.absolute())] if script.name == "tercet" else [sys.executable, "-m", "tercet"]

@@ -1,1 +1,0 @@
-"""`tercet chat` and `tercet status`: clients of a running gateway."""
