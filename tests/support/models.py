@@ -11,7 +11,11 @@ import torch
 from tercet.model.config import ModelConfig
 from tercet.model.fetch import fetch_folder
 from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import SINGLE_RANK
+from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.loading.loader import load
+from tercet_worker.loading.model import load_model, open_checkpoint
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -66,6 +70,18 @@ def engine_config(folder, overrides=None, runner="generate", **flags):
 def weightless_config(folder, hf_config, **flags):
     (folder / "config.json").write_text(json.dumps({"vocab_size": 301, "max_position_embeddings": 512} | hf_config))
     return engine_config(folder, **flags)
+
+
+def build_model(folder, overrides=None, *, kernels=None, group=SINGLE_RANK, **flags):
+    """With no engine around it, and by default on the reference kernels in float32."""
+    config = engine_config(folder, overrides, **flags)
+    kernels = kernels or ReferenceKernels(torch.device("cpu"), torch.float32)
+    return load_model(config, open_checkpoint(config), kernels, group).model
+
+
+def forward_logits(model, batch, block_size=16, num_blocks=16):
+    """Of every row, from an empty cache."""
+    return model.logits(model(batch, allocate_kv_cache(model.kernels, model.cache_specs(), block_size, num_blocks)))
 
 
 @contextlib.contextmanager

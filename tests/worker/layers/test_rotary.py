@@ -9,7 +9,7 @@ from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.layers.rotary import rotary_table
-from tercet_worker.models.families import FAMILIES
+from tercet_worker.models.registry import DECODERS
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "max_position_embeddings": 1024}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -22,7 +22,7 @@ def assert_matches(module, model_type, settings, positions=1024, *layer_type):
     waves = module(config)(torch.zeros(1), torch.arange(positions)[None], *layer_type)
     expected = torch.cat([wave[0].chunk(2, dim=1)[0] for wave in waves], dim=1)
     for spelling in (SIZES | settings, config.to_dict()):
-        table = rotary_table(FAMILIES[model_type].complete(spelling), 64, positions, *layer_type)
+        table = rotary_table(DECODERS[model_type].with_defaults(spelling), 64, positions, *layer_type)
         torch.testing.assert_close(table, expected, atol=2e-4, rtol=0)
 
 

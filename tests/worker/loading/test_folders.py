@@ -17,12 +17,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
 from tercet_worker.loading.loader import load
+from tercet_worker.loading.weights import SafetensorsWeights
 from tercet_worker.models import registry
-from tercet_worker.models.weights import Weights
 from tests.support.adapters import save_adapter
 from tests.support.batches import make_batch
 from tests.support.folders import WRAPPERS, edit_config, edit_weights, tiny_model
-from tests.support.models import engine_config
+from tests.support.models import engine_config, forward_logits
 
 PROMPT = list(range(5, 45))
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
@@ -37,7 +37,7 @@ def loaded(folder, overrides=None, **options):
 def logits_of(folder, overrides=None, **options):
     model = loaded(folder, overrides, **options).engine.model
     batch = make_batch([(list(range(4)), 0, len(PROMPT))], token_ids=PROMPT)
-    return model.logits(model(batch, model.kernels.new_cache(model.cache_shape(16), 4)))
+    return forward_logits(model, batch)
 
 
 @torch.inference_mode()
@@ -93,7 +93,7 @@ def test_any_way_of_saving(tmp_path_factory, kind, tied, own_head, dtype, earlie
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_wrapper_serves_its_language_model(tmp_path, kind, original):
     model_of(kind, False).save_pretrained(tmp_path, save_original_format=original)
-    assert registry.is_native(checkpoint.read_config(tmp_path, {})) == (kind in ("gemma3", "mistral3", "llava"))
+    assert registry.is_native(engine_config(tmp_path).model) == (kind in ("gemma3", "mistral3", "llava"))
     assert_as_transformers(tmp_path)
 
 
@@ -142,7 +142,7 @@ def test_a_variant_serves_once_it_is_chosen_as_the_refusal_says(tmp_path, shard_
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
 def test_the_stated_format_wins_over_the_stored_one(folder, key):
     edit_config(folder, **{"dtype": None} | {key: "bfloat16"})
-    weights = Weights(folder, checkpoint.read_config(folder, {}))
+    weights = SafetensorsWeights(folder, checkpoint.read_config(folder, {}))
     assert weights.dtype == AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
 
 

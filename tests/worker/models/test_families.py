@@ -3,7 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from threading import Barrier
 
@@ -12,15 +12,16 @@ import torch
 from transformers import AutoConfig
 
 from tercet.model import checkpoint
+from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
-from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.reference import ReferenceKernels
-from tercet_worker.models import families, registry
-from tercet_worker.models.weights import Weights
+from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.models import registry
 from tests.support.batches import make_batch
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
-from tests.support.models import engine_config, open_engine, run, worst_error
+from tests.support.models import build_model, forward_logits, open_engine, run, worst_error
 
 PROMPT = torch.randint(VOCAB_SIZE, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -35,17 +36,9 @@ def saved(tmp_path_factory):
     return save
 
 
-def build(folder, shard=SINGLE_RANK, **overrides):
-    config = checkpoint.read_config(folder, overrides)
-    options, weights = engine_config(folder, overrides), Weights(folder, config)
-    model = registry.build(options, weights, ReferenceKernels(torch.device("cpu"), torch.float32), 512, shard)
-    weights.finish()
-    return model
-
-
 def logits_of(model, token_ids=PROMPT, embeds=None):
     batch = make_batch([(list(range(8)), 0, len(token_ids))], token_ids=token_ids)._replace(embeds=embeds)
-    return model.logits(model(batch, model.kernels.new_cache(model.cache_shape(16), 8)))
+    return forward_logits(model, batch)
 
 
 @pytest.mark.parametrize(("kernels", "tolerance"), [("reference", 1e-4), ("cpu", 0.01)])
@@ -62,7 +55,7 @@ def test_a_family_matches_transformers_past_its_window(saved, name, kernels, tol
 
 
 @dataclass(frozen=True)
-class ThreadShard(ParallelGroup):
+class ThreadGroup(ParallelGroup):
     parts: list
     barrier: Barrier
 
@@ -85,8 +78,8 @@ class ThreadShard(ParallelGroup):
 def test_the_ranks_together_match_transformers(saved, name, size):
     folder, reference = saved(name)
     parts, barrier = [None] * size, Barrier(size, timeout=30)
-    models = [build(folder, ThreadShard(rank, size, parts, barrier)) for rank in range(size)]
-    assert {(model.cache_shape(16).num_kv_heads, model.recordable) for model in models} == {
+    models = [build_model(folder, group=ThreadGroup(rank, size, parts, barrier)) for rank in range(size)]
+    assert {(spec.num_kv_heads, model.recordable) for model in models for spec in model.cache_specs()} == {
         (2, True) if size == 1 else (1, False)
     }
     expected = reference(torch.tensor([PROMPT])).logits[0]
@@ -98,17 +91,31 @@ def test_the_ranks_together_match_transformers(saved, name, size):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 def test_embeddings_divided_by_the_scale_are_inputs_embeds(saved, name):
     folder, reference = saved(name)
-    model = build(folder)
+    model = build_model(folder)
     embeds = torch.randn(9, model.hidden_size)
     logits = logits_of(model, list(range(-1, -10, -1)), embeds / model.embedding_scale)
     torch.testing.assert_close(logits, reference(inputs_embeds=embeds[None]).logits[0], atol=1e-4, rtol=0)
-    assert model.head is model.embedding
+    assert model.lm_head.matrix is model.embedding.matrix
 
 
-def describe(config):
-    family = families.FAMILIES[config["model_type"]]
-    arch = family.describe(family.complete(config))
-    return replace(arch, config={}, window=arch.window * (families.SLIDING in arch.layer_types))
+class MetaWeights(dict):
+    """Notes the shape of each tensor that is taken, and holds no values."""
+
+    def take(self, name, *shape):
+        self[name] = shape
+        return torch.empty(shape, device="meta")
+
+    def discard(self, *suffixes):
+        pass
+
+
+def describe(folder, config):
+    """What the model that is built from this config.json reads, and the numbers that it computes with."""
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes, kernels = MetaWeights(), ReferenceKernels(torch.device("meta"), torch.float32)
+    model = registry.build_causal(ModelConfig.from_folder(folder, max_model_len=8), WeightLoader(shapes, kernels))
+    layers = [(layer.mixer.scale, layer.mixer.window, layer.mixer_norm.eps) for layer in model.layers]
+    return shapes, model.heads, model.embedding_scale, layers
 
 
 @pytest.mark.parametrize(
@@ -122,17 +129,17 @@ def describe(config):
         ("gemma3_text", {"sliding_window": 9, "sliding_window_pattern": 4}),
     ],
 )
-def test_an_old_sparse_config_means_what_transformers_makes_of_it(model_type, settings):
+def test_an_old_sparse_config_means_what_transformers_makes_of_it(tmp_path, model_type, settings):
     sizes = {"vocab_size": 40000, "hidden_size": 512, "intermediate_size": 8, "num_attention_heads": 64}
     old = {"model_type": model_type, "num_hidden_layers": 30} | sizes | settings
-    assert describe(old) == describe(AutoConfig.for_model(**deepcopy(old)).to_dict())
+    assert describe(tmp_path, old) == describe(tmp_path, AutoConfig.for_model(**deepcopy(old)).to_dict())
 
 
 def test_a_published_gemma_config_gets_its_defaults(tmp_path):
     text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    published = describe(tmp_path, {"model_type": "gemma3", "text_config": text})
     config, expected = checkpoint.read_config(tmp_path, {}), AutoConfig.from_pretrained(tmp_path).text_config
-    assert describe(config) == describe(expected.to_dict() | {"model_type": "gemma3"})
+    assert published == describe(tmp_path, expected.to_dict())
     assert checkpoint.context_len(config, None) == expected.max_position_embeddings
 
 
@@ -149,7 +156,7 @@ def test_a_published_gemma_config_gets_its_defaults(tmp_path):
     ],
 )
 def test_what_the_shared_layers_lack_is_not_native(config):
-    assert not registry.is_native(config)
+    assert registry.native_decoder(config) is None
 
 
 @pytest.mark.parametrize(
@@ -157,7 +164,7 @@ def test_what_the_shared_layers_lack_is_not_native(config):
 )
 def test_an_impossible_split_stops_start_up(saved, size, overrides, message):
     with pytest.raises(StartupError, match=message):
-        build(saved("llama")[0], ParallelGroup(0, size), **overrides)
+        build_model(saved("llama")[0], overrides, group=ParallelGroup(0, size))
 
 
 @pytest.mark.parametrize(
@@ -169,8 +176,8 @@ def test_an_impossible_split_stops_start_up(saved, size, overrides, message):
         ({}, (8, 8, 64)),
     ],
 )
-def test_head_shape(config, shape):
-    assert registry.head_shape(config) == shape
+def test_estimate_heads(config, shape):
+    assert registry.estimate_heads(config) == shape
 
 
 def test_the_registry_does_not_import_transformers():

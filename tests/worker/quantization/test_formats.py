@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, SamplingParams
-from tercet_worker.models.weights import Weights
+from tercet_worker.loading.weights import SafetensorsWeights
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
 from tests.support.other_decoders import save_tiny
 
@@ -45,7 +45,7 @@ def write(folder, tensors, config):
 
 
 def open_weights(folder):
-    return Weights(folder, checkpoint.read_config(folder, {}))
+    return SafetensorsWeights(folder, checkpoint.read_config(folder, {}))
 
 
 def to_fp8(folder, scheme):
@@ -114,7 +114,7 @@ def test_fp8_is_widened_exactly(tmp_path, scheme, dtype):
 def test_a_stack_of_fp8_experts_is_widened(tmp_path):
     values, scales = torch.randn(3, 20, 40).to(torch.float8_e4m3fn), torch.rand(3, 2, 2)
     write(tmp_path, {"experts.down_proj": values, "experts.down_proj_scale_inv": scales}, {})
-    weights = Weights(tmp_path, {"quantization_config": FP8["block"][0]})
+    weights = SafetensorsWeights(tmp_path, {"quantization_config": FP8["block"][0]})
     expected = values.float() * torch.kron(scales, torch.ones(1, *BLOCK))[:, :20, :40]
     assert torch.equal(weights.take("experts.down_proj", 3, 20, 40), expected.bfloat16())
 
@@ -148,7 +148,7 @@ def test_mxfp4_is_widened_as_transformers_does_and_served(tmp_path):
 )
 def test_other_quantizations_are_refused(tmp_path, settings, message):
     with pytest.raises(StartupError, match=message):
-        Weights(tmp_path, {"quantization_config": settings})
+        SafetensorsWeights(tmp_path, {"quantization_config": settings})
 
 
 EIGHT_BITS = torch.zeros(4, 4).to(torch.float8_e4m3fn)
@@ -177,12 +177,12 @@ def test_tensors_that_do_not_fit_the_format_are_refused(tmp_path, method, tensor
 def test_gguf_is_refused_by_name(tmp_path):
     (tmp_path / "model-q4.gguf").touch()
     with pytest.raises(StartupError, match="GGUF"):
-        Weights(tmp_path, {})
+        SafetensorsWeights(tmp_path, {})
 
 
 def test_old_buffers_are_neither_quantization_nor_left_over(tmp_path):
     buffers = {"attn.bias": torch.ones(9, 9, dtype=torch.uint8), "mask": torch.ones(9).bool(), "ids": torch.arange(9)}
-    weights = Weights(write(tmp_path, buffers | {"a.weight": torch.ones(2).half()}, {}), {})
+    weights = SafetensorsWeights(write(tmp_path, buffers | {"a.weight": torch.ones(2).half()}, {}), {})
     assert (weights.dtype, weights.num_values) == (torch.float16, 2)
     weights.take("a.weight", 2)
     weights.finish()

@@ -12,15 +12,21 @@ from tercet.cli import main
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import Request, SamplingParams
-from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.kv_cache.tensors import bytes_per_block
 from tercet_worker.loading.loader import load
-from tercet_worker.models import registry
-from tercet_worker.models.weights import Weights
 from tercet_worker.quantization import int8
 from tests.support import other_decoders, pooling_models
 from tests.support.families import FAMILIES
-from tests.support.models import engine_config, open_engine, prose, run, save_tiny_llama, worst_error
-from tests.worker.models.test_families import PROMPT, ThreadShard, logits_of
+from tests.support.models import (
+    build_model,
+    engine_config,
+    open_engine,
+    prose,
+    run,
+    save_tiny_llama,
+    worst_error,
+)
+from tests.worker.models.test_families import PROMPT, ThreadGroup, logits_of
 
 CPU = torch.device("cpu")
 SCORED = SamplingParams(6, logprobs=3, prompt_logprobs=3)
@@ -92,10 +98,7 @@ def test_an_adapter_adds_to_the_rounded_weights(tiny, kernels):
 
 def test_ranks_hold_the_weights_of_one(tiny):
     folder, parts, barrier = tiny[0], [None] * 2, Barrier(2, timeout=30)
-    options = engine_config(folder, quantization="int8")
-    config = options.model.hf_config
-    kernels, shards = ReferenceKernels(CPU, torch.float32), [ThreadShard(rank, 2, parts, barrier) for rank in range(2)]
-    models = [registry.build(options, Weights(folder, config), kernels, 512, shard) for shard in shards]
+    models = [build_model(folder, group=ThreadGroup(rank, 2, parts, barrier), quantization="int8") for rank in range(2)]
     expected = rounded(tiny[1])(torch.tensor([PROMPT])).logits[0]
     with ThreadPoolExecutor(2) as threads:
         for logits in threads.map(logits_of, models):
@@ -120,7 +123,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
         monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: memory)
         loaded = load(engine_config(tmp_path, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
-        block_bytes = loaded.engine.model.cache_shape(32).block_bytes(torch.float16)
+        block_bytes = bytes_per_block(loaded.engine.model.kernels, loaded.engine.model.cache_specs(), 32)
         return (
             loaded.weights_fingerprint,
             memory - 2 * loaded.engine.scheduler.kv_cache_manager.block_pool.num_blocks * block_bytes,

@@ -1,9 +1,18 @@
-"""One rank's place among those that share a model. The default process group must exist if there are several."""
+"""The ranks that split a model, as one of them sees it. The default process group must exist if there are several."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
+
+
+class Partition(NamedTuple):
+    """This rank holds `start` to `stop` of `total` features."""
+
+    start: int
+    stop: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -11,8 +20,14 @@ class ParallelGroup:
     rank: int
     size: int
 
+    def partition(self, count: int, unit: int = 1) -> Partition:
+        """Of `count` units of `unit` features each. With fewer units than ranks, neighbours hold the same one."""
+        first = count * self.rank // self.size
+        last = max(count * (self.rank + 1) // self.size, first + 1)
+        return Partition(first * unit, last * unit, count * unit)
+
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Of every rank's `x`. It may be overwritten."""
+        """The sum of every rank's `x`, which may be overwritten."""
         if self.size > 1:
             distributed.all_reduce(x := x.contiguous())
         return x

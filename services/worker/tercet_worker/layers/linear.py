@@ -1,78 +1,116 @@
-"""A decoder's linear layer, to which adapters may add."""
+"""Linear layers, split among the ranks as in Megatron. A rank keeps only its own part of each tensor that it reads."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from tercet_worker.config import LoraWeights
-from tercet_worker.kernels.base import Batch, GateActivation, LoraSlots, Matrix
-from tercet_worker.layers.parameters import Parameters, Share
+from tercet_worker.distributed.group import Partition
+from tercet_worker.kernels.base import Activation, Batch, GateActivation, LoraSlots, Matrix
+from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.quantization import int8
+
+Outputs = Mapping[str, Sequence[Partition]]
+"""The checkpoint's modules that a layer stacks. One with several partitions stores that many projections end to end."""
 
 
-class Projection(nn.Module):
-    """One or more of the checkpoint's modules, stacked as `Parameters.rows` stacks them.
+def pack_matrix(
+    loader: WeightLoader, weight: Tensor, bias: Tensor | None = None, gated: bool = False, inputs: slice = slice(None)
+) -> Matrix:
+    """These input features of `weight`, as the back end holds them, and quantized if --quantization asks."""
+    pack = loader.kernels.gated_matrix if gated else loader.kernels.matrix
+    if loader.quantization == "int8":
+        values, scales = int8.quantize(weight, loader.kernels.device, inputs)
+        return pack(values, bias, scales)
+    return pack(weight[:, inputs].contiguous(), bias)
 
-    An adapter is cut among the ranks as the weights are, so its addition needs no collective of its own.
-    """
+
+def _own_outputs(tensor: Tensor, parts: Sequence[Partition]) -> list[Tensor]:
+    projections = tensor.split([part.total for part in parts])
+    return [projection[part.start : part.stop] for projection, part in zip(projections, parts, strict=True)]
+
+
+class ReplicatedLinear(nn.Module):
+    """Modules of one shape, with biases, stacked. Every rank holds all of it."""
+
+    def __init__(self, loader: WeightLoader, modules: Sequence[str], in_features: int, out_features: int) -> None:
+        super().__init__()
+        weight = torch.cat([loader.take(f"{module}.weight", out_features, in_features) for module in modules])
+        bias = torch.cat([loader.take(f"{module}.bias", out_features) for module in modules])
+        self.kernels, self.matrix = loader.kernels, pack_matrix(loader, weight, bias)
+
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        return self.kernels.linear(x, self.matrix, activation)
+
+
+class ParallelLinear(nn.Module):
+    """LoRA adapters may add to it. They are split as the weights are, so they need no collective of their own."""
 
     def __init__(
-        self,
-        source: Parameters,
-        matrix: Matrix,
-        modules: dict[str, list[Share]],
-        columns: Share,
-        gate: GateActivation | None,
+        self, loader: WeightLoader, matrix: Matrix, inputs: Partition, outputs: Outputs, gate: GateActivation | None
     ) -> None:
         super().__init__()
-        self._kernels, self._matrix, self._columns, self._gate = source.kernels, matrix, columns, gate
-        layer = source.prefix[source.prefix.rindex("layers.") :]
-        self._parts = {layer + name: shares for name, shares in modules.items()}
-        self._low_rank: LoraSlots | None = None
-        self._rank = 0
-
-    @classmethod
-    def rows(
-        cls,
-        source: Parameters,
-        modules: dict[str, list[Share]],
-        width: int,
-        has_bias: bool,
-        gate: GateActivation | None = None,
-    ) -> "Projection":
-        matrix = source.matrix(*source.rows(modules, width, has_bias), gated=gate is not None)
-        return cls(source, matrix, modules, Share(0, width, width), gate)
-
-    @classmethod
-    def columns(cls, source: Parameters, module: str, height: int, share: Share, has_bias: bool) -> "Projection":
-        matrix = source.columns(module, height, share, has_bias)
-        return cls(source, matrix, {module: [Share(0, height, height)]}, share, None)
+        self.kernels, self.group, self.matrix = loader.kernels, loader.group, matrix
+        layer = loader.prefix[loader.prefix.rindex("layers.") :]
+        self._inputs, self._outputs = inputs, {layer + module: parts for module, parts in outputs.items()}
+        self._gate = gate
+        self._lora: LoraSlots | None = None
+        self._lora_rank = 0
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if self._low_rank:
-            return self._kernels.lora_linear(x, self._matrix, self._low_rank, batch)
+        if self._lora:
+            return self.kernels.lora_linear(x, self.matrix, self._lora, batch)
         if self._gate:
-            return self._kernels.gated_linear(x, self._matrix, self._gate)
-        return self._kernels.linear(x, self._matrix)
+            return self.kernels.gated_linear(x, self.matrix, self._gate)
+        return self.kernels.linear(x, self.matrix)
 
-    def make_slots(self, count: int, rank: int) -> Iterator[tuple[str, tuple[int, int]]]:
-        """Yields each module's name and whole shape."""
-        self._rank = -(-rank * len(self._parts) // 16) * 16
-        self._low_rank = self._kernels.new_lora(self._matrix, self._rank, count, self._gate)
-        for name, shares in self._parts.items():
-            yield name, (sum(share.total for share in shares), self._columns.total)
+    def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
+        """Returns each module's shape before it is split."""
+        self._lora_rank = -(-rank * len(self._outputs) // 16) * 16
+        self._lora = self.kernels.new_lora(self.matrix, self._lora_rank, count, self._gate)
+        return {name: (sum(part.total for part in parts), self._inputs.total) for name, parts in self._outputs.items()}
 
-    def load(self, slot: int, adapter: LoraWeights) -> None:
-        """Each module takes ranks of its own, so `up` is zero off a diagonal of blocks."""
-        assert self._low_rank is not None
-        heights = [sum(share.stop - share.start for share in shares) for shares in self._parts.values()]
-        start, stop, _ = self._columns
-        down, up, first = torch.zeros(self._rank, stop - start), torch.zeros(sum(heights), self._rank), 0
-        for (name, shares), block in zip(self._parts.items(), up.split(heights), strict=True):
+    def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
+        """Each stacked module takes its own range of the LoRA rank, so `up` is block-diagonal."""
+        assert self._lora is not None
+        heights = [sum(part.stop - part.start for part in parts) for parts in self._outputs.values()]
+        start, stop, _ = self._inputs
+        down, up, first = torch.zeros(self._lora_rank, stop - start), torch.zeros(sum(heights), self._lora_rank), 0
+        for (name, parts), block in zip(self._outputs.items(), up.split(heights), strict=True):
             if name in adapter.modules:
-                its_down, its_up = map(torch.tensor, adapter.modules[name])
-                ranks = slice(first, first := first + len(its_down))
-                wholes = its_up.split([share.total for share in shares])
-                down[ranks] = its_down[:, start:stop]
-                block[:, ranks] = torch.cat([whole[a:b] for whole, (a, b, _) in zip(wholes, shares, strict=True)])
-        self._kernels.load_lora(self._low_rank, slot, down, up)
+                module_down, module_up = map(torch.tensor, adapter.modules[name])
+                ranks = slice(first, first := first + len(module_down))
+                down[ranks] = module_down[:, start:stop]
+                block[:, ranks] = torch.cat(_own_outputs(module_up, parts))
+        self.kernels.load_lora(self._lora, slot, down, up)
+
+
+class ColumnParallelLinear(ParallelLinear):
+    """Each rank computes some of the outputs. With a `gate`, they are `gate(first half) * second half`."""
+
+    def __init__(
+        self, loader: WeightLoader, outputs: Outputs, in_features: int, bias: bool, gate: GateActivation | None = None
+    ) -> None:
+        def stack(name: str, *shape: int) -> Tensor:
+            own = []
+            for module, parts in outputs.items():
+                own += _own_outputs(loader.take(f"{module}.{name}", sum(part.total for part in parts), *shape), parts)
+            return torch.cat(own)
+
+        matrix = pack_matrix(loader, stack("weight", in_features), stack("bias") if bias else None, gate is not None)
+        super().__init__(loader, matrix, Partition(0, in_features, in_features), outputs, gate)
+
+
+class RowParallelLinear(ParallelLinear):
+    """Each rank reads some of the inputs, and the results are summed. Only the first rank adds the bias."""
+
+    def __init__(self, loader: WeightLoader, module: str, inputs: Partition, out_features: int, bias: bool) -> None:
+        weight = loader.take(f"{module}.weight", out_features, inputs.total)
+        biases = loader.take(f"{module}.bias", out_features) if bias else None
+        own_inputs = slice(inputs.start, inputs.stop)
+        matrix = pack_matrix(loader, weight, biases if loader.group.rank == 0 else None, inputs=own_inputs)
+        super().__init__(loader, matrix, inputs, {module: [Partition(0, out_features, out_features)]}, None)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.group.all_reduce(super().forward(x, batch))

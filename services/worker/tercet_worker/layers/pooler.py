@@ -15,9 +15,9 @@ from torch.nn import functional
 from tercet.model.pooling.spec import PoolingSpec
 from tercet_worker.config import PoolingParams
 from tercet_worker.kernels.base import Kernels
-from tercet_worker.models.base import PoolingModel
+from tercet_worker.layers.weights import WeightLoader
 
-Step = Callable[[Tensor], Tensor]
+HeadLayer = Callable[[Tensor], Tensor]
 """From float32 rows to float32 rows."""
 
 
@@ -25,7 +25,7 @@ def _sigmoid(x: Tensor) -> Tensor:
     return (1 + (-x).exp()).reciprocal()
 
 
-ACTIVATIONS: dict[str, Step] = {
+ACTIVATIONS: dict[str, HeadLayer] = {
     "identity": lambda x: x,
     "normalize": lambda x: functional.normalize(x, dim=-1),
     "softmax": lambda x: x.softmax(-1),
@@ -37,32 +37,41 @@ ACTIVATIONS: dict[str, Step] = {
 }
 
 
-def projection(kernels: Kernels, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Step:
+def head_linear(
+    kernels: Kernels, weight: Tensor, bias: Tensor | None = None, activation: str = "identity"
+) -> HeadLayer:
     matrix, finish = kernels.matrix(weight, bias), ACTIVATIONS[activation]
     return lambda x: finish(kernels.linear(x.to(kernels.activation_dtype).contiguous(), matrix).float())
 
 
-class Pooled(PoolingModel):
-    """A subclass computes the hidden states, and puts its head's layers in `steps`."""
-
+class Pooler:
     def __init__(self, spec: PoolingSpec, kernels: Kernels) -> None:
-        super().__init__()
-        self.spec, self.kernels, self.whole_prompts = spec, kernels, True
-        self.steps: list[Step] = []
-        self.digest = ""
-        """Of the weights in `steps` that are not the checkpoint's own."""
+        self.spec, self.kernels = spec, kernels
+        self.head: list[HeadLayer] = []
 
-    def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
-        if not inputs:
-            return []
+    def add_linear(
+        self,
+        loader: WeightLoader,
+        in_features: int,
+        out_features: int = 0,
+        activation: str = "identity",
+        bias: bool = True,
+    ) -> None:
+        """Without `out_features`, it is the head's last layer and gives the model's outputs."""
+        weight = loader.take("weight", out_features or self.spec.output_size, in_features)
+        self.head.append(
+            head_linear(self.kernels, weight, loader.take("bias", len(weight)) if bias else None, activation)
+        )
+
+    def forward(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
         spec, spans = self.spec, [span for span, _ in inputs]
-        skipped = np.array([own.num_unpooled for _, own in inputs])
+        skipped = np.array([params.num_unpooled for _, params in inputs])
         if spec.modes:
             x = torch.cat([self._reduce(hidden, spans, skipped, mode) for mode in spec.modes], dim=1)
         else:
             x = torch.cat([hidden[span.start : span.stop] for span in spans]).float()
-        for step in self.steps:
-            x = step(x)
+        for layer in self.head:
+            x = layer(x)
         if spec.logit_mean or spec.logit_sigma != 1:
             x = (x - spec.logit_mean) / spec.logit_sigma
 
@@ -107,7 +116,7 @@ class Pooled(PoolingModel):
 def type_ids(inputs: Sequence[PoolingParams], row_starts: Sequence[int], num_types: int) -> Tensor:
     """For each row of a step of whole prompts. A type that the model lacks counts as its last."""
     types = np.zeros(row_starts[-1], np.int64)
-    for given, start, stop in zip(inputs, row_starts, row_starts[1:], strict=False):
-        own = np.frombuffer(given.type_ids, np.uint8)[: stop - start]
+    for params, start, stop in zip(inputs, row_starts, row_starts[1:], strict=False):
+        own = np.frombuffer(params.type_ids, np.uint8)[: stop - start]
         types[start : start + len(own)] = own
     return torch.from_numpy(types.clip(max=num_types - 1))

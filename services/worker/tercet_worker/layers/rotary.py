@@ -1,4 +1,4 @@
-"""The table of rotary angles."""
+"""Rotary position embeddings: the tables of angles that attention turns queries and keys by."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,17 +9,19 @@ from torch import Tensor
 
 from tercet.runtime.errors import StartupError
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+"""Types of layer, by transformers' names."""
 Rope = Mapping[str, Any]
 """One kind of layer's rotary settings, under transformers 5's names."""
 
 
-def read_rope(config: Mapping[str, Any], layer_type: str = "full_attention") -> Rope:
+def read_rope(config: Mapping[str, Any], layer_type: str = FULL) -> Rope:
     """From either spelling, or from a mix: `--hf-overrides` can put `rope_scaling` beside `rope_parameters`."""
     stated, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
-    if stated.keys() & {"full_attention", "sliding_attention"}:
+    if stated.keys() & {FULL, SLIDING}:
         stated = stated.get(layer_type) or {}
     theta = config.get("rope_theta", 10000.0)
-    if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
+    if layer_type == SLIDING and "rope_local_base_freq" in config:
         theta, scaling = config["rope_local_base_freq"], {}
     trained = config.get("max_position_embeddings")
     rope = {
@@ -28,9 +30,9 @@ def read_rope(config: Mapping[str, Any], layer_type: str = "full_attention") -> 
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
         "original_max_position_embeddings": trained,
     }
-    for given in (stated, scaling):
-        given = {"rope_type": given.get("type")} | given
-        rope |= {key: value for key, value in given.items() if value is not None}
+    for settings in (stated, scaling):
+        settings = {"rope_type": settings.get("type")} | settings
+        rope |= {key: value for key, value in settings.items() if value is not None}
     if original := config.get("original_max_position_embeddings"):
         rope["original_max_position_embeddings"] = original
     if rope["rope_type"] in ("su", "yarn") and "long_factor" in rope:  # the names in Phi-3's first releases
@@ -96,16 +98,14 @@ SCALINGS: dict[str, Callable[[Rope, Tensor, int], tuple[Tensor, float]]] = {
 
 def short_length(config: Mapping[str, Any]) -> int:
     """The longest sequence that gets the short factors; 0 if the angles do not depend on a sequence's length."""
-    ropes = [read_rope(config, layer_type) for layer_type in ("full_attention", "sliding_attention")]
+    ropes = [read_rope(config, layer_type) for layer_type in (FULL, SLIDING)]
     lengths = {rope["original_max_position_embeddings"] for rope in ropes if rope["rope_type"] == "longrope"}
     if len(lengths) > 1:
         raise StartupError("The model's layers differ in original_max_position_embeddings; choose another model.")
     return max(lengths, default=0)
 
 
-def rotary_table(
-    config: Mapping[str, Any], head_size: int, positions: int, layer_type: str = "full_attention"
-) -> Tensor:
+def rotary_table(config: Mapping[str, Any], head_size: int, positions: int, layer_type: str = FULL) -> Tensor:
     """float32 `[positions, width]`: the cosines, then the sines, for the part of a head that turns.
 
     They are those of a sequence that is `positions` long.
@@ -119,3 +119,17 @@ def rotary_table(
     frequencies, amplitude = scaling(rope, frequencies, positions)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
     return (amplitude * torch.cat([angles.cos(), angles.sin()], dim=1)).float()
+
+
+class RotaryTables(dict[str, Tensor]):
+    """One table for each type of layer, made on first use: the whole context's rows, and then any `short_rows`."""
+
+    def __init__(self, config: Mapping[str, Any], head_size: int, max_model_len: int, device: torch.device) -> None:
+        short = short_length(config)
+        self.short_rows = range(max_model_len, max_model_len + short) if short < max_model_len else range(0)
+        self._config, self._head_size, self._device = config, head_size, device
+        self._lengths = max_model_len, len(self.short_rows)
+
+    def __missing__(self, layer_type: str) -> Tensor:
+        tables = [rotary_table(self._config, self._head_size, length, layer_type) for length in self._lengths]
+        return self.setdefault(layer_type, torch.cat(tables).to(self._device))

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 import torch
 
 from tercet import __version__
-from tercet_worker.config import EngineConfig
 from tercet_worker.kernels.base import Kernels
-from tercet_worker.models.base import Model
+from tercet_worker.loading.model import LoadedModel
 
 _IRRELEVANT = {
     # Where the files came from, and how they are stored. The tensors that were read show what became of these.
@@ -22,19 +21,18 @@ _IRRELEVANT = {
 }
 
 
-def of_weights(options: EngineConfig, tensors: str | None, model: Model, *, native: bool) -> str:
+def of_weights(loaded: LoadedModel, quantization: str | None, *, native: bool) -> str:
     """The configuration counts too: the same tensors under another rotary base are another model."""
-    runs_own_code = options.model.trust_remote_code and not native
-    code = [path.read_bytes().hex() for path in sorted(options.model.folder.glob("*.py"))] if runs_own_code else []
-    images = options.model.vision
+    model = loaded.config
+    runs_own_code = model.trust_remote_code and not native
     return _digest(
-        tensors,
-        _relevant(options.model.hf_config),
-        code,
-        images and _relevant(images.processor),
-        repr(options.model.pooling),
-        getattr(model, "digest", None),
-        options.quantization,
+        loaded.checkpoint_digest,
+        _relevant(model.hf_config),
+        [path.read_bytes().hex() for path in sorted(model.folder.glob("*.py"))] if runs_own_code else [],
+        model.vision and _relevant(model.vision.processor),
+        repr(model.pooling),
+        loaded.modules_digest,
+        quantization,
     )
 
 

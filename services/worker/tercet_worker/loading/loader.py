@@ -2,22 +2,18 @@
 
 import logging
 import time
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
-from tercet_worker.kernels.base import Kernels
 from tercet_worker.loading import backends, fingerprints, sizing, speculation
-from tercet_worker.models import pooling_registry, registry
-from tercet_worker.models.base import CausalModel, Model, PoolingModel
-from tercet_worker.models.dummy import DummyWeights
-from tercet_worker.models.weights import Weights
-from tercet_worker.quantization import int8
+from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
+from tercet_worker.models import registry
+from tercet_worker.models.base import CausalModel, Model
 
 _log = logging.getLogger(__name__)
 
@@ -29,89 +25,73 @@ class Loaded(NamedTuple):
     adaptable: dict[str, tuple[int, int]]  # the shapes of the modules that adapters may add to
 
 
-def load(options: EngineConfig, shard: ParallelGroup = SINGLE_RANK) -> Loaded:
-    config, started, native = options.model.hf_config, time.monotonic(), backends.is_native(options)
-    for flag, given in (
-        ("--deterministic", options.deterministic),
-        ("--load-format dummy", options.load_format == "dummy"),
-        ("--quantization", options.quantization),
-    ):
-        if given and not native:
-            raise StartupError(f"{flag} needs one of the native architectures; drop it.")
-    context_len = options.model.max_model_len
-    weights = None if options.load_format == "dummy" else Weights(options.model.folder, config)
-    kernels = backends.choose(options, weights.dtype if weights else torch.bfloat16, shard)
-    if options.block_size % kernels.block_multiple:
-        raise StartupError(f"--block-size must be a multiple of {kernels.block_multiple} with {kernels.name} kernels.")
-
+def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
+    started, native = time.monotonic(), registry.is_native(config.model)
+    if not native:
+        _refuse_native_flags(config)
+    checkpoint = open_checkpoint(config)
+    kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group, native=native)
     dtype = kernels.dtype if native else kernels.activation_dtype
-    source = weights or DummyWeights(kernels.device, dtype)
-    weight_bytes = source.num_values * (1 if options.quantization else dtype.itemsize) // shard.size
-    if weight_bytes >= sizing.allowed_bytes(options, kernels.device, shard):
-        raise sizing.too_big(weight_bytes)
+    weight_bytes = sizing.check_fit(config, checkpoint.num_values if checkpoint else 0, dtype, kernels.device, group)
     try:
-        model = _build(options, source, kernels, context_len, shard)
-        adaptable = _make_adapter_slots(options, model)
-        weights_fingerprint = fingerprints.of_weights(
-            options, weights.finish() if weights else None, model, native=native
-        )
-        # Counted again: random weights are not known until they are taken, and int8 leaves some as they were.
-        weight_bytes = source.num_values * dtype.itemsize // shard.size
-        if options.quantization:
-            weight_bytes = int8.held_bytes(model)
-        if draft := speculation.load_draft(options, kernels, context_len):
-            weight_bytes += weight_bytes * draft.num_values // source.num_values
-        limits = sizing.scheduler_config(
-            options, model, context_len, weight_bytes, shard, draft.model if draft else None
-        )
-        # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
-        on_a_gpu = options.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
-        async_scheduling = on_a_gpu and not options.model.pooling
-        planner = speculation.make_planner(
-            options, model, limits, draft, source.num_values, async_scheduling=async_scheduling
-        )
-        # Ranks that each looked for the sequence at fault could come to disagree.
-        engine = Engine(
-            model,
-            limits,
-            enforce_eager=options.enforce_eager,
-            async_scheduling=async_scheduling,
-            isolate_failures=shard.size == 1,
-            speculation=planner,
-        )
+        target = load_model(config, checkpoint, kernels, group)
+        adaptable = _make_adapter_slots(config, target.model)
+        weight_bytes = sizing.loaded_bytes(config, target, dtype, group)
+        if draft := speculation.load_draft(config, kernels):
+            weight_bytes += weight_bytes * draft.num_values // target.num_values
+        engine = _build_engine(config, target, draft, weight_bytes, group, native=native)
     except torch.OutOfMemoryError:
         raise sizing.too_big(weight_bytes) from None
 
+    limits = engine.scheduler.config
     _log.info(
         "Loaded %.0f MB of %s weights in %.1f s: %s kernels (%s), a context of %d tokens and a cache of %d",
-        *(weight_bytes / 1e6, options.quantization or str(dtype).removeprefix("torch."), time.monotonic() - started),
+        *(weight_bytes / 1e6, config.quantization or str(dtype).removeprefix("torch."), time.monotonic() - started),
         *(kernels.name, kernels.hardware, limits.context_len, limits.num_blocks * limits.block_size),
     )
-    numerics_fingerprint = fingerprints.of_numerics(kernels, dtype, shard.size, native=native)
-    return Loaded(engine, weights_fingerprint, numerics_fingerprint, adaptable)
+    weights_fingerprint = fingerprints.of_weights(target, config.quantization, native=native)
+    return Loaded(
+        engine, weights_fingerprint, fingerprints.of_numerics(kernels, dtype, group.size, native=native), adaptable
+    )
 
 
-def _make_adapter_slots(options: EngineConfig, model: Model) -> dict[str, tuple[int, int]]:
-    if not options.enable_lora:
-        return {}
-    if isinstance(model, CausalModel) and (
-        shapes := model.make_adapter_slots(options.max_loras, options.max_lora_rank)
+def _refuse_native_flags(config: EngineConfig) -> None:
+    for flag, is_set in (
+        ("--deterministic", config.deterministic),
+        ("--load-format dummy", config.load_format == "dummy"),
+        ("--quantization", config.quantization),
     ):
+        if is_set:
+            raise StartupError(f"{flag} needs one of the native architectures; drop it.")
+
+
+def _make_adapter_slots(config: EngineConfig, model: Model) -> dict[str, tuple[int, int]]:
+    if not config.enable_lora:
+        return {}
+    if isinstance(model, CausalModel) and (shapes := model.make_adapter_slots(config.max_loras, config.max_lora_rank)):
         return shapes
     raise StartupError("LoRA needs one of the native architectures, served for generation; drop its flags.")
 
 
-def _build(
-    options: EngineConfig, source: Weights | DummyWeights, kernels: Kernels, context_len: int, shard: ParallelGroup
-) -> CausalModel | PoolingModel:
-    hidden = True if shard.rank or isinstance(source, DummyWeights) else None  # None shows it on a terminal
-    with tqdm(
-        desc="Loading weights", total=source.num_values, unit="", unit_scale=True, leave=False, disable=hidden
-    ) as bar:
-        if isinstance(source, Weights):
-            source.on_read = bar.update
-        build = pooling_registry.build if options.model.pooling else registry.build
-        try:
-            return build(options, cast(Weights, source), kernels, context_len, shard)
-        except KeyError as error:
-            raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
+def _build_engine(
+    config: EngineConfig,
+    target: LoadedModel,
+    draft: LoadedModel | None,
+    weight_bytes: int,
+    group: ParallelGroup,
+    *,
+    native: bool,
+) -> Engine:
+    kernels = target.model.kernels
+    limits = sizing.scheduler_config(config, target.model, draft.model if draft else None, weight_bytes, group)
+    # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
+    on_a_gpu = config.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
+    overlap = on_a_gpu and not config.model.pooling
+    return Engine(
+        target.model,
+        limits,
+        enforce_eager=config.enforce_eager,
+        async_scheduling=overlap,
+        isolate_failures=group.size == 1,  # ranks that each looked for the failing sequence could come to disagree
+        speculation=speculation.make_planner(config, target, draft, limits, native=native, async_scheduling=overlap),
+    )

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -12,8 +13,12 @@ from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.kernels.base import Matrix
+from tercet_worker.kv_cache.tensors import bytes_per_block
+from tercet_worker.loading.model import LoadedModel
 from tercet_worker.models.base import CausalModel, PoolingModel
 
+_Model = CausalModel | PoolingModel
 _log = logging.getLogger(__name__)
 _CPU_CACHE_BYTES = 4 << 30
 _CPU_PREFILL_TOKENS_WITH_DECODES = 96
@@ -22,103 +27,118 @@ _GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
 _TOO_BIG = "raise --gpu-memory-utilization or --tensor-parallel-size, or choose a smaller model"
 
 
-def allowed_bytes(options: EngineConfig, device: torch.device, shard: ParallelGroup) -> int:
+def allowed_bytes(config: EngineConfig, device: torch.device, group: ParallelGroup) -> int:
     """Of this rank's device."""
-    total = resources.memory_bytes() // shard.size if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
-    return int(options.gpu_memory_utilization * total)
+    total = resources.memory_bytes() // group.size if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    return int(config.gpu_memory_utilization * total)
 
 
 def too_big(weight_bytes: int) -> StartupError:
     return StartupError(f"The weights need {weight_bytes / 1e9:.1f} GB, more than a device has free; {_TOO_BIG}.")
 
 
+def check_fit(
+    config: EngineConfig, num_values: int, dtype: torch.dtype, device: torch.device, group: ParallelGroup
+) -> int:
+    """Before any weight is read. Returns an estimate of this rank's bytes."""
+    estimate = num_values * (1 if config.quantization else dtype.itemsize) // group.size
+    if estimate >= allowed_bytes(config, device, group):
+        raise too_big(estimate)
+    return estimate
+
+
+def loaded_bytes(config: EngineConfig, loaded: LoadedModel, dtype: torch.dtype, group: ParallelGroup) -> int:
+    """Of this rank. Quantization leaves some weights as they were, so then the tensors themselves are counted."""
+    if not config.quantization:
+        return loaded.num_values * dtype.itemsize // group.size
+    tensors = (tensor for module in loaded.model.modules() for tensor in _tensors_in(list(vars(module).values())))
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Matrix | list | tuple):
+        for part in vars(value).values() if isinstance(value, Matrix) else value:
+            yield from _tensors_in(part)
+
+
 def scheduler_config(
-    options: EngineConfig,
-    model: CausalModel | PoolingModel,
-    context_len: int,
-    weight_bytes: int,
-    shard: ParallelGroup,
-    draft: CausalModel | None = None,
+    config: EngineConfig, model: _Model, draft: _Model | None, weight_bytes: int, group: ParallelGroup
 ) -> SchedulerConfig:
-    device, block_size = model.kernels.device, options.block_size
+    device, block_size, context_len = model.kernels.device, config.block_size, config.model.max_model_len
     whole = isinstance(model, PoolingModel) and model.whole_prompts
-    chunked = options.enable_chunked_prefill and not whole
-    by_default = options.max_num_batched_tokens is None
-    least = 1 if chunked else context_len
-    budget = options.max_num_batched_tokens or max(512 if device.type == "cpu" else 8192, least)
-    if budget < least:
+    chunked = config.enable_chunked_prefill and not whole
+    caps_prefill = device.type == "cpu" and chunked and config.max_num_batched_tokens is None
+    min_budget = 1 if chunked else context_len
+    budget = config.max_num_batched_tokens or max(512 if device.type == "cpu" else 8192, min_budget)
+    if budget < min_budget:
         raise StartupError(
             f"A step must hold a whole prompt, so --max-num-batched-tokens must be at least {context_len}; raise it."
         )
-    config = SchedulerConfig(
+    limits = SchedulerConfig(
         context_len=context_len,
         num_blocks=-(-context_len // block_size),
         block_size=block_size,
-        max_num_seqs=options.max_num_seqs,
+        max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=budget,
         chunked_prefill=chunked,
-        prefix_caching=options.enable_prefix_caching and not whole,
-        by_priority=options.scheduling_policy == "priority",
+        prefix_caching=config.enable_prefix_caching and not whole,
+        by_priority=config.scheduling_policy == "priority",
         max_tiles=1 if device.type == "cpu" else 16,
-        max_loras=options.max_loras if options.enable_lora else 0,
-        max_prefill_tokens_with_decodes=_CPU_PREFILL_TOKENS_WITH_DECODES
-        if device.type == "cpu" and chunked and by_default
-        else 0,
+        max_loras=config.max_loras if config.enable_lora else 0,
+        max_prefill_tokens_with_decodes=_CPU_PREFILL_TOKENS_WITH_DECODES if caps_prefill else 0,
         short_rotary_len=len(model.short_rotary),
     )
 
-    block_bytes = sum(one.cache_shape(block_size).block_bytes(one.kernels.cache_dtype) for one in (model, draft) if one)
-    size_given = bool(options.num_gpu_blocks_override or options.kv_cache_memory_bytes)
-    spare = allowed_bytes(options, device, shard) - weight_bytes
+    block_bytes = sum(bytes_per_block(one.kernels, one.cache_specs(), block_size) for one in (model, draft) if one)
+    size_given = bool(config.num_gpu_blocks_override or config.kv_cache_memory_bytes)
+    spare = allowed_bytes(config, device, group) - weight_bytes
     if size_given:
-        num_blocks = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // block_bytes
+        num_blocks = config.num_gpu_blocks_override or (config.kv_cache_memory_bytes or 0) // block_bytes
     elif whole:  # nothing outlives its step
-        num_blocks = min(budget // block_size + min(options.max_num_seqs, budget), spare // 2 // block_bytes)
+        num_blocks = min(budget // block_size + min(config.max_num_seqs, budget), spare // 2 // block_bytes)
     elif device.type == "cpu":  # a CPU's memory is shared with everything else on the machine
-        num_blocks = min(spare // 2, _CPU_CACHE_BYTES // shard.size) // block_bytes
+        num_blocks = min(spare // 2, _CPU_CACHE_BYTES // group.size) // block_bytes
     else:
-        num_blocks = _spare_after_a_step(options, model, draft, config, shard) // block_bytes - 1  # one is for padding
+        num_blocks = _spare_after_a_step(config, model, draft, limits, group) // block_bytes - 1  # one is for padding
     if num_blocks * block_bytes > spare:
         raise StartupError(
             f"A cache of {num_blocks * block_bytes / 1e9:.1f} GB does not fit beside the weights; lower it."
         )
-    num_blocks = max(0, shard.all_reduce_min(num_blocks, device))
+    num_blocks = max(0, group.all_reduce_min(num_blocks, device))
 
     if (capacity := num_blocks * block_size) < context_len:
-        if options.model.max_model_len_given or capacity < 2:
+        if config.model.max_model_len_given or capacity < 2:
             advice = "raise it" if size_given else _TOO_BIG
             raise StartupError(
                 f"The cache holds {capacity} tokens, less than one context of {context_len}; "
                 f"lower --max-model-len, or {advice}."
             )
         _log.warning("The cache holds only %d tokens, so the context is cut to that", capacity)
-    return replace(config, num_blocks=num_blocks, context_len=min(context_len, capacity))
+    return replace(limits, num_blocks=num_blocks, context_len=min(context_len, capacity))
 
 
 def _spare_after_a_step(
-    options: EngineConfig,
-    model: CausalModel | PoolingModel,
-    draft: CausalModel | None,
-    config: SchedulerConfig,
-    shard: ParallelGroup,
+    config: EngineConfig, model: _Model, draft: _Model | None, limits: SchedulerConfig, group: ParallelGroup
 ) -> int:
     """Run the largest steps on a cache just large enough for them, and see how much memory they took."""
-    device, length = model.kernels.device, min(config.context_len, config.max_num_batched_tokens)
-    small = replace(config, context_len=length, num_blocks=-(-length // config.block_size))
+    device, length = model.kernels.device, min(limits.context_len, limits.max_num_batched_tokens)
+    small = replace(limits, context_len=length, num_blocks=-(-length // limits.block_size))
     step_bytes = _profiled_bytes(model, small) + (_profiled_bytes(draft, replace(small, max_loras=0)) if draft else 0)
     if model.kernels.name == "reference":  # a long context takes more than these prompts did
         step_bytes += _REFERENCE_ATTENTION_BYTES
-    if not options.enforce_eager:  # adapters and a draft model each have graphs of their own
-        step_bytes += _GRAPH_BYTES * (1 + bool(config.max_loras) + bool(draft))
+    if not config.enforce_eager:  # adapters and a draft model each have graphs of their own
+        step_bytes += _GRAPH_BYTES * (1 + bool(limits.max_loras) + bool(draft))
     gc.collect()
     torch.cuda.empty_cache()
-    left = allowed_bytes(options, device, shard) - torch.cuda.memory_reserved(device)
+    left = allowed_bytes(config, device, group) - torch.cuda.memory_reserved(device)
     return min(left, torch.cuda.mem_get_info(device)[0]) - step_bytes
 
 
-def _profiled_bytes(model: CausalModel | PoolingModel, config: SchedulerConfig) -> int:
+def _profiled_bytes(model: _Model, limits: SchedulerConfig) -> int:
     """The most that a step takes, and a quarter more for what the allocator loses between blocks."""
-    engine, device = Engine(model, config, enforce_eager=True), model.kernels.device
+    engine, device = Engine(model, limits, enforce_eager=True), model.kernels.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     engine.profile_run()

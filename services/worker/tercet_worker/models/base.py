@@ -2,21 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from torch import Tensor, nn
 
 from tercet_worker.config import LoraWeights, PoolingParams
-from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
-from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec
-
-
-class WeightSource(Protocol):
-    def take(self, name: str, *shape: int) -> Tensor:
-        """The whole tensor, on any device. It may be a view of a file, to be sliced, copied and dropped."""
-
-    def discard(self, suffix: str) -> None:
-        """Tensors whose names end so are not needed."""
+from tercet_worker.kernels.base import Batch, Kernels, LayerCache
+from tercet_worker.kv_cache.spec import KVCacheSpec
+from tercet_worker.layers.pooler import Pooler
 
 
 class Model(nn.Module, ABC):
@@ -33,19 +25,15 @@ class Model(nn.Module, ABC):
     """How many tokens each layer's attention sees, or 0 for all. Empty if that is not known."""
 
     @abstractmethod
-    def cache_shape(self, block_size: int) -> CacheShape: ...
-
     def cache_specs(self) -> list[KVCacheSpec]:
-        """One for each layer."""
-        shape = self.cache_shape(1)
-        return [FullAttentionSpec(shape.num_kv_heads, shape.head_size)] * shape.num_layers
+        """One for each layer's cache, in the order in which `forward` gets them."""
 
     @abstractmethod
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         """Hidden states, `[rows, hidden_size]`."""
 
 
-class Vision(nn.Module, ABC):
+class VisionEncoder(nn.Module, ABC):
     """Turns square tiles of pixels into rows that stand in a prompt as tokens do."""
 
     tile_size: int
@@ -59,11 +47,10 @@ class Vision(nn.Module, ABC):
 class CausalModel(Model):
     graphable: bool = True
     """`forward` never reads a tensor's values on the host, so `Kernels.graph` can take it."""
-    vision: Vision | None
 
     def __init__(self) -> None:
         super().__init__()
-        self.vision = None
+        self.vision: VisionEncoder | None = None
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
@@ -78,14 +65,18 @@ class CausalModel(Model):
 
 
 class PoolingModel(Model):
-    whole_prompts: bool
+    whole_prompts: bool = True
     """A prompt must be computed in one step, with none of it from the prefix cache: attention looks ahead, or the
     pooler reads more than the last token."""
+
+    def __init__(self, pooler: Pooler) -> None:
+        super().__init__()
+        self.pooler, self.kernels = pooler, pooler.kernels
 
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         """What `forward` is given. Unlike `forward`, this is never recorded. `inputs` has one for each sequence."""
         return batch
 
-    @abstractmethod
     def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
         """float32 `[size]` or `[tokens, size]` for each input that ends in this step, given its rows of `hidden`."""
+        return self.pooler.forward(hidden, inputs) if inputs else []

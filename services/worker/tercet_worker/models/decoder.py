@@ -1,156 +1,143 @@
-"""The decoder that every native family is a case of.
+"""What all decoders have: an embedding, a stack of layers, a norm and a head. A family builds the layers."""
 
-Where a family scales its embeddings, the residual stream is kept divided by that scale instead, so the table can serve
-as the head too. A norm of the stream gives the same result once its eps is divided by the scale's square, and all that
-is added to the stream comes out of a norm, whose weights take the division.
-"""
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
+from tercet.model.config import ModelConfig
+from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights
-from tercet_worker.distributed.group import ParallelGroup
-from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache, QKNorm
-from tercet_worker.layers.linear import Projection
-from tercet_worker.layers.parameters import Parameters, Share, check_heads
-from tercet_worker.layers.rotary import rotary_table, short_length
-from tercet_worker.models.base import CausalModel, WeightSource
-from tercet_worker.models.families import SLIDING, Architecture
+from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kv_cache.spec import KVCacheSpec
+from tercet_worker.layers.attention import Heads
+from tercet_worker.layers.decoder_layer import DecoderLayer
+from tercet_worker.layers.embedding import Embedding, ParallelLMHead
+from tercet_worker.layers.linear import ParallelLinear
+from tercet_worker.layers.norm import RMSNorm
+from tercet_worker.layers.rotary import FULL, SCALINGS, SLIDING, RotaryTables, read_rope
+from tercet_worker.layers.weights import Checkpoint, WeightLoader, WeightSource
+from tercet_worker.models.base import CausalModel
+from tercet_worker.models.tensor_names import LM_HEAD
 
-
-class _Attention(nn.Module):
-    def __init__(self, arch: Architecture, source: Parameters, rotary: Tensor, window: int) -> None:
-        super().__init__()
-        self.kernels, self.rotary, self.window, self.scale = source.kernels, rotary, window, arch.attention_scale
-        q, kv = (Share.of(source.shard, heads, arch.head_size) for heads in (arch.num_heads, arch.num_kv_heads))
-        modules = {"qkv_proj": [q, kv, kv]} if arch.fused else {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
-        self.qkv = Projection.rows(source, modules, arch.hidden_size, arch.qkv_bias)
-        self.output = Projection.columns(source, "o_proj", arch.hidden_size, q, arch.output_bias)
-        self.norms = None
-        if arch.head_norms:
-            query, key = (source.norm(name, arch.head_size, arch.norm_offset) for name in ("q_norm", "k_norm"))
-            self.norms = QKNorm(query, key, arch.eps)
-
-    def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        kernels = self.kernels
-        queries = kernels.rope_and_cache(self.qkv.forward(x, batch), self.rotary, cache, batch, self.norms)
-        return self.output.forward(kernels.attention(queries, cache, batch, self.scale, self.window), batch)
-
-
-class _Mlp(nn.Module):
-    def __init__(self, arch: Architecture, source: Parameters) -> None:
-        super().__init__()
-        inner = Share.of(source.shard, arch.intermediate_size)
-        modules = {"gate_up_proj": [inner, inner]} if arch.fused else {"gate_proj": [inner], "up_proj": [inner]}
-        self.gate_up = Projection.rows(source, modules, arch.hidden_size, arch.mlp_bias, arch.activation)
-        self.down = Projection.columns(source, "down_proj", arch.hidden_size, inner, arch.mlp_bias)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down.forward(self.gate_up.forward(x, batch), batch)
-
-
-class _Layer(nn.Module):
-    def __init__(self, arch: Architecture, source: Parameters, rotary: Tensor, window: int) -> None:
-        super().__init__()
-
-        def norm(name: str) -> Tensor:
-            return source.norm(f"{name}_layernorm", arch.hidden_size, arch.norm_offset)
-
-        self.kernels, self.shard = source.kernels, source.shard
-        self.eps, self.stream_eps = arch.eps, arch.eps / arch.embedding_scale**2
-        self.attention = _Attention(arch, source.under("self_attn"), rotary, window)
-        self.mlp = _Mlp(arch, source.under("mlp"))
-        self.before_attention = norm("input")
-        self.before_mlp = norm("pre_feedforward" if arch.output_norms else "post_attention")
-        self.after_attention = norm("post_attention") / arch.embedding_scale if arch.output_norms else None
-        self.after_mlp = norm("post_feedforward") / arch.embedding_scale if arch.output_norms else None
-
-    def forward(self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The stream, coming and going, is `x + residual`: the next norm does the addition."""
-        if residual is None:
-            x, residual = self.kernels.rms_norm(x, self.before_attention, self.stream_eps), x
-        else:
-            x, residual = self.kernels.add_rms_norm(x, residual, self.before_attention, self.stream_eps)
-        x = self._whole(self.attention(x, cache, batch), self.after_attention)
-        x, residual = self.kernels.add_rms_norm(x, residual, self.before_mlp, self.stream_eps)
-        return self._whole(self.mlp(x, batch), self.after_mlp), residual
-
-    def _whole(self, part: Tensor, norm: Tensor | None) -> Tensor:
-        x = self.shard.all_reduce(part)
-        return x if norm is None else self.kernels.rms_norm(x, norm, self.eps)
+_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_VALUE_TYPES: list[tuple[set[type], str, tuple[str, ...]]] = [
+    ({int}, "a whole number", (*_SIZES, "head_dim", "max_position_embeddings", "sliding_window", "max_window_layers")),
+    ({int, float}, "a number", ("rms_norm_eps", "rope_theta", "query_pre_attn_scalar", "partial_rotary_factor")),
+    ({bool}, "true or false", ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")),
+    ({dict}, "a JSON object", ("rope_parameters", "rope_scaling")),
+]
 
 
 class Decoder(CausalModel):
-    def __init__(
-        self,
-        arch: Architecture,
-        weights: WeightSource,
-        kernels: Kernels,
-        context_len: int,
-        shard: ParallelGroup,
-        *,
-        head: bool = True,
-        int8: bool = False,
-    ) -> None:
-        """Without its `head` it has no logits, and is only of use to a pooler."""
-        super().__init__()
-        check_heads(shard, arch.num_heads, arch.num_kv_heads)
-        self.arch, self.kernels, self.shard = arch, kernels, shard
-        self.vocab_size, self.hidden_size = arch.vocab_size, arch.hidden_size
-        self.embedding_scale = arch.embedding_scale
-        self.recordable = shard.size == 1
-        source = Parameters(weights, kernels, shard, "", int8)
-        self._load_vocabulary(source, head)
-        if (short := short_length(arch.config)) < context_len:
-            self.short_rotary = range(context_len, context_len + short)
-        rotary = {kind: self._rotary_table(kind, context_len) for kind in set(arch.layer_types)}
-        self.windows = tuple(arch.window if kind == SLIDING else 0 for kind in arch.layer_types)
-        self.layers = nn.ModuleList(
-            _Layer(arch, source.under(f"{arch.body}layers.{index}"), rotary[kind], self.windows[index])
-            for index, kind in enumerate(arch.layer_types)
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers assumes for a key that config.json lacks."""
+    requires: ClassVar[Mapping[str, Any]] = {"hidden_act": "silu"}
+    """A checkpoint that gives one of these keys another value is left to the fallback."""
+    partial_rotary: ClassVar[bool] = False
+    """The family can turn only a part of each head."""
+    body: ClassVar[str] = "model"
+    """The module that holds all the tensors but the head's."""
+
+    @classmethod
+    def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        for types, wanted, keys in _VALUE_TYPES:
+            for key in keys:
+                if (value := hf_config.get(key)) is not None and type(value) not in types:
+                    raise StartupError(f"{key} is {value!r} in the model's configuration; make it {wanted}.")
+        return {**cls.defaults, **hf_config}
+
+    @classmethod
+    def supports(cls, hf_config: Mapping[str, Any]) -> bool:
+        config = cls.with_defaults(hf_config)
+        ropes = [read_rope(config, layer_type) for layer_type in (FULL, SLIDING)]
+        return (
+            all(config.get(key, value) == value for key, value in cls.requires.items())
+            and config.get("is_causal") is not False
+            and not any(config.get(feature) for feature in _UNSUPPORTED)
+            and set(config.get("layer_types") or ()) <= {FULL, SLIDING}
+            and all(rope["rope_type"] in SCALINGS for rope in ropes)
+            and (cls.partial_rotary or all(rope["partial_rotary_factor"] == 1 for rope in ropes))
         )
-        self.norm = source.norm(f"{arch.body}norm", arch.hidden_size, arch.norm_offset)
-        for suffix in arch.unused:
-            weights.discard(suffix)
 
-    def _rotary_table(self, layer_type: str, context_len: int) -> Tensor:
-        """The whole context's rows, and then any for short sequences."""
-        lengths = context_len, len(self.short_rotary)
-        tables = [rotary_table(self.arch.config, self.arch.head_size, length, layer_type) for length in lengths]
-        return torch.cat(tables).to(self.kernels.device)
+    def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
+        super().__init__()
+        self.config = config = self.with_defaults(model.hf_config)
+        self.kernels, self.recordable = loader.kernels, loader.group.size == 1
+        num_heads, self.vocab_size = config["num_attention_heads"], model.vocab_size
+        self.hidden_size, self.eps = config["hidden_size"], config.get("rms_norm_eps", 1e-6)
+        head_size = config.get("head_dim") or self.hidden_size // num_heads
+        self.heads = Heads(num_heads, config.get("num_key_value_heads") or num_heads, head_size)
+        self.rotary = RotaryTables(config, head_size, model.max_model_len, loader.kernels.device)
+        self.short_rotary = self.rotary.short_rows
 
-    def _load_vocabulary(self, source: Parameters, head: bool) -> None:
-        table = source.take(f"{self.arch.body}embed_tokens.weight", self.vocab_size, self.hidden_size)
-        self.embedding = source.matrix(table)
-        if not head:
-            source.weights.discard("lm_head.weight")
-        elif self.arch.tied_head:
-            self.head = self.embedding if self.shard.size == 1 else source.vocabulary_rows(table)
-            source.weights.discard("lm_head.weight")
-        else:
+        self._load_vocabulary(loader, with_head=not model.pooling)
+        body, indices = loader.under(self.body), range(config["num_hidden_layers"])
+        layers = [self.build_layer(body.under(f"layers.{index}"), index) for index in indices]
+        self.layers, self.final_norm = nn.ModuleList(layers), self.build_norm(body.under("norm"))
+        self.windows = tuple(layer.mixer.window for layer in layers)
+        self._cache_specs = [layer.mixer.cache_spec for layer in layers]
+        loader.weights.discard("rotary_emb.inv_freq")
+
+    @abstractmethod
+    def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer: ...
+
+    def build_norm(self, loader: WeightLoader) -> RMSNorm:
+        """A norm of the residual stream."""
+        return RMSNorm(loader, self.hidden_size, self.eps)
+
+    def layer_type(self, index: int, slides: bool) -> str:
+        """As config.json lists it. Older files have no list, and `slides` is the family's rule for them."""
+        listed: list[str] = self.config.get("layer_types") or []
+        if index < len(listed):
+            return listed[index]
+        return SLIDING if slides and self.config.get("sliding_window") else FULL
+
+    def window(self, layer_type: str) -> int:
+        return (self.config.get("sliding_window") or 0) if layer_type == SLIDING else 0
+
+    def _load_vocabulary(self, loader: WeightLoader, with_head: bool) -> None:
+        name, shape = f"{self.body}.embed_tokens.weight", (self.vocab_size, self.hidden_size)
+        self.tied = bool(self.config.get("tie_word_embeddings")) and _tie(loader.weights, name)
+        table = loader.take(name, *shape)
+        self.embedding = Embedding(loader, table)
+        if with_head and self.tied:
+            self.lm_head = ParallelLMHead(loader, table, tied_to=self.embedding)
+            loader.weights.discard(LM_HEAD)
+        elif with_head:
             del table
-            self.head = source.vocabulary_rows(source.take("lm_head.weight", self.vocab_size, self.hidden_size))
+            self.lm_head = ParallelLMHead(loader, loader.take(LM_HEAD, *shape))
 
-    def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
-        return dict(shape for projection in self._projections() for shape in projection.make_slots(count, rank))
-
-    def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
-        for projection in self._projections():
-            projection.load(slot, adapter)
-
-    def _projections(self) -> list[Projection]:
-        return [module for module in self.layers.modules() if isinstance(module, Projection)]
-
-    def cache_shape(self, block_size: int) -> CacheShape:
-        kv_heads = max(self.arch.num_kv_heads // self.shard.size, 1)
-        return CacheShape(len(self.layers), kv_heads, self.arch.head_size, block_size)
+    def cache_specs(self) -> list[KVCacheSpec]:
+        return self._cache_specs
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        x, residual = self.kernels.embed(self.embedding, batch), None
+        x, residual = self.embedding.forward(batch), None
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, residual = layer(x, residual, layer_cache, batch)
-        assert residual is not None
-        return self.kernels.add_rms_norm(x, residual, self.norm, self.arch.eps / self.embedding_scale**2)[0]
+            x, residual = layer.forward(x, residual, layer_cache, batch)
+        return self.final_norm.add_and_norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.shard.all_gather(self.kernels.linear(hidden, self.head))[:, : self.vocab_size].float().contiguous()
+        return self.lm_head.forward(hidden)
+
+    def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
+        return dict(item for linear in self._linears() for item in linear.make_adapter_slots(count, rank).items())
+
+    def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
+        for linear in self._linears():
+            linear.load_adapter(slot, adapter)
+
+    def _linears(self) -> list[ParallelLinear]:
+        return [module for module in self.modules() if isinstance(module, ParallelLinear)]
+
+
+def _tie(weights: WeightSource, embeddings: str) -> bool:
+    """As in transformers: a checkpoint may hold either of two tied tensors, and two that differ are not tied."""
+    if not isinstance(weights, Checkpoint) or LM_HEAD not in weights.names:
+        return True
+    if embeddings in weights.names:
+        return weights.are_equal(embeddings, LM_HEAD)
+    weights.rename(lambda name: embeddings if name == LM_HEAD else name)
+    return True

@@ -1,69 +1,124 @@
-"""Picks a checkpoint's implementation: the native decoder where it can run the model, and transformers' otherwise."""
+"""Picks a checkpoint's implementation: its native family where that can run it, and transformers' otherwise."""
 
-from tercet.model import hf_config
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tercet.model.config import ModelConfig
+from tercet.model.hf_config import text_type
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
-from tercet_worker.distributed.group import ParallelGroup
-from tercet_worker.kernels.base import Kernels
-from tercet_worker.layers.rotary import SCALINGS, read_rope
-from tercet_worker.models import layout
-from tercet_worker.models.base import CausalModel
+from tercet_worker.layers.attention import Heads
+from tercet_worker.layers.pooler import Pooler
+from tercet_worker.layers.weights import Checkpoint, WeightLoader
+from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.decoder import Decoder
-from tercet_worker.models.families import FAMILIES, FULL, SLIDING, Config
-from tercet_worker.models.siglip import SiglipTower
-from tercet_worker.models.weights import Weights
+from tercet_worker.models.dense import gemma3, llama, mistral, phi3, qwen2, qwen3
+from tercet_worker.models.encoders import bert, distilbert, roberta
+from tercet_worker.models.multimodal import idefics3
+from tercet_worker.models.pooling import DecoderForPooling
+from tercet_worker.models.tensor_names import canonical_name, is_vision_tensor
 
-_LACKING = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
+_log = logging.getLogger(__name__)
+
+# All three are by config.json's `model_type`.
+DECODERS: dict[str, type[Decoder]] = {
+    "gemma3_text": gemma3.Gemma3,
+    "idefics3": idefics3.Idefics3,
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "phi3": phi3.Phi3,
+    "qwen2": qwen2.Qwen2,
+    "qwen3": qwen3.Qwen3,
+    "smolvlm": idefics3.Idefics3,
+}
+ENCODERS: dict[str, type[bert.Bert]] = {
+    "bert": bert.Bert,
+    "camembert": roberta.Roberta,
+    "distilbert": distilbert.DistilBert,
+    "roberta": roberta.Roberta,
+    "xlm-roberta": roberta.Roberta,
+}
+TEXT_ONLY_WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
+"""Multimodal models that are served for text alone, and the decoder that each must hold."""
 
 
-def _runs_own_code(config: Config, trust_remote_code: bool) -> bool:
+def _decoder_family(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
+    model_type = hf_config.get("model_type", "")
+    return DECODERS.get(TEXT_ONLY_WRAPPERS.get(model_type, model_type))
+
+
+def native_decoder(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
+    family, wrapped = _decoder_family(hf_config), TEXT_ONLY_WRAPPERS.get(hf_config.get("model_type", ""))
+    return family if family and family.supports(hf_config) and wrapped in (None, text_type(hf_config)) else None
+
+
+def _runs_own_code(model: ModelConfig) -> bool:
     """Such a model often keeps the type of the one that it changes. Phi-3's is an old copy of transformers' own."""
-    has_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
-    return trust_remote_code and has_code and config.get("model_type") != "phi3"
+    classes = (model.hf_config.get("auto_map") or {}) if model.trust_remote_code else {}
+    if model.pooling:
+        return "AutoModel" in classes
+    return "AutoModelForCausalLM" in classes and model.hf_config.get("model_type") != "phi3"
 
 
-def is_native(config: Config, trust_remote_code: bool = False) -> bool:
-    if (family := FAMILIES.get(config.get("model_type", ""))) is None or _runs_own_code(config, trust_remote_code):
+def is_native(model: ModelConfig) -> bool:
+    if _runs_own_code(model):
         return False
-    config = family.complete(config)
-    ropes = [read_rope(config, kind) for kind in (FULL, SLIDING)]
-    return (
-        family.text_type in (None, hf_config.text_type(config))
-        and config.get(family.activation_key, family.activation) == family.activation
-        and config.get("is_causal") is not False
-        and not any(config.get(feature) for feature in _LACKING)
-        and set(config.get("layer_types") or ()) <= {FULL, SLIDING}
-        and all(rope["rope_type"] in SCALINGS for rope in ropes)
-        and (family.partial_rotary or all(rope["partial_rotary_factor"] == 1 for rope in ropes))
-    )
+    if model.pooling and not model.pooling.causal:
+        family = ENCODERS.get(model.hf_config.get("model_type", ""))
+        return family is not None and family.supports(model.hf_config) and model.pooling.head != "vocabulary"
+    return native_decoder(model.hf_config) is not None
 
 
-def build(
-    options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int, shard: ParallelGroup
-) -> CausalModel:
-    """For a native model, any `WeightSource` will do. A size that config.json lacks is a KeyError."""
-    config = options.model.hf_config
-    if is_native(config, options.model.trust_remote_code):
-        family = FAMILIES[config["model_type"]]
-        arch = layout.fit(family.describe(family.complete(config)), weights)
-        decoder = Decoder(arch, weights, kernels, context_len, shard, int8=options.quantization == "int8")
-        if spec := options.model.vision:
-            decoder.vision = SiglipTower(spec, weights, kernels, decoder.hidden_size)
-        return decoder
-    if shard.size > 1:
+def _unwrapped_decoder(model: ModelConfig, loader: WeightLoader) -> type[Decoder] | None:
+    """The native family, if any. The checkpoint's tensors then get a plain language model's names."""
+    if _runs_own_code(model):
+        if _decoder_family(model.hf_config):
+            name = model.hf_config["model_type"]
+            _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", name)
+        return None
+    if (family := native_decoder(model.hf_config)) and isinstance(loader.weights, Checkpoint):
+        loader.weights.rename(lambda name: None if is_vision_tensor(name) else canonical_name(name))
+    return family
+
+
+def build_causal(model: ModelConfig, loader: WeightLoader) -> CausalModel:
+    """A size that config.json lacks is a KeyError."""
+    if family := _unwrapped_decoder(model, loader):
+        return family(model, loader)
+    if loader.group.size > 1:
         raise StartupError(
-            f"This {config.get('model_type')} model runs through transformers, which Tercet cannot split; "
+            f"This {model.hf_config.get('model_type')} model runs through transformers, which Tercet cannot split; "
             "set --tensor-parallel-size to 1."
         )
-    from tercet_worker.models.fallback import TransformersModel  # importing transformers takes seconds
+    from tercet_worker.models.fallback.causal import TransformersForCausalLM  # importing transformers takes seconds
 
-    return TransformersModel(options, weights, kernels, context_len)
+    return TransformersForCausalLM(model, loader)
 
 
-def head_shape(config: Config) -> tuple[int, int, int]:
-    """Heads, key-value heads and head size. A guess, where a configuration names them in a way of its own."""
-    if family := FAMILIES.get(config.get("model_type", "")):
-        config = family.complete(config)
+def build_pooling(model: ModelConfig, loader: WeightLoader) -> PoolingModel:
+    assert model.pooling
+    model_type, pooler = model.hf_config.get("model_type", ""), Pooler(model.pooling, loader.kernels)
+    if model.pooling.causal and (family := _unwrapped_decoder(model, loader)):
+        return DecoderForPooling(family, model, loader, pooler)
+    if loader.group.size > 1:
+        raise StartupError(f"Tercet cannot split this {model_type} model for pooling; set --tensor-parallel-size to 1.")
+    # transformers ignores this key, and would run such a model with the wrong positions.
+    positions = model.hf_config.get("position_embedding_type") or "absolute"
+    if model_type in ENCODERS and positions != "absolute" and not _runs_own_code(model):
+        raise StartupError(
+            f"The position_embedding_type {positions!r} is not supported; if the checkpoint has code of its own, "
+            "read it, then pass --trust-remote-code."
+        )
+    if is_native(model):
+        return ENCODERS[model_type](model, loader, pooler)
+    from tercet_worker.models.fallback.pooling import TransformersForPooling  # importing transformers takes seconds
+
+    return TransformersForPooling(model, loader, pooler)
+
+
+def estimate_heads(hf_config: Mapping[str, Any]) -> Heads:
+    """Without building the model. It may be wrong for one that names them in a way of its own."""
+    config = family.with_defaults(hf_config) if (family := _decoder_family(hf_config)) else hf_config
 
     def first(*keys: str) -> int | None:
         return next((value for key in keys if isinstance(value := config.get(key), int) and value > 0), None)
@@ -71,4 +126,4 @@ def head_shape(config: Config) -> tuple[int, int, int]:
     heads = first("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads") or 8
     kv_heads = first("num_key_value_heads", "num_kv_heads", "n_head_kv") or (1 if config.get("multi_query") else heads)
     hidden_size = first("hidden_size", "n_embd", "d_model") or 64 * heads
-    return heads, kv_heads, first("head_dim") or hidden_size // heads
+    return Heads(heads, kv_heads, first("head_dim") or hidden_size // heads)

@@ -1,1 +1,1 @@
-"""Quantized weights, and the formats that they have on disk."""
+"""Quantized weights. A format on disk is a module here and a case in `registry`; `int8` is made while loading."""

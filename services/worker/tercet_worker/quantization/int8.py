@@ -1,11 +1,7 @@
 """`--quantization int8`: each row of a matrix becomes whole numbers from -127 to 127, and one scale."""
 
-from collections.abc import Iterator
-
 import torch
-from torch import Tensor, nn
-
-from tercet_worker.kernels.base import Matrix
+from torch import Tensor
 
 _CPU_VALUES, _GPU_VALUES = 1 << 16, 1 << 25
 """So many are rounded at a time: on a CPU they stay in its cache, and a GPU holds no float32 copy of a whole matrix."""
@@ -25,17 +21,3 @@ def quantize(weight: Tensor, device: torch.device, columns: slice = slice(None))
         torch.mul(wide.abs().amax(1), 1 / 127, out=scale).clamp_(min=torch.finfo(torch.float32).tiny)
         out.copy_(wide[:, columns].div_(scale[:, None]).round_())
     return values, scales
-
-
-def held_bytes(model: nn.Module) -> int:
-    """Of this rank's weights. Some stay as they were, so the checkpoint's size does not tell."""
-    tensors = (tensor for module in model.modules() for tensor in _tensors_in(list(vars(module).values())))
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Matrix | list | tuple):
-        for part in vars(value).values() if isinstance(value, Matrix) else value:
-            yield from _tensors_in(part)

@@ -5,15 +5,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.kernels.cpu.backend import CpuKernels
-from tercet_worker.kernels.reference import ReferenceKernels
-from tercet_worker.models import registry
-from tercet_worker.models.weights import Weights
 from tests.support.batches import make_batch
-from tests.support.models import engine_config, open_engine
+from tests.support.models import build_model, forward_logits, open_engine
 
 IMAGE_TOKEN = 300
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
@@ -44,14 +40,6 @@ def saved(tmp_path_factory):
     return save
 
 
-def build(folder, kernels=None, shard=SINGLE_RANK, **overrides):
-    config = checkpoint.read_config(folder, overrides)
-    kernels, weights = kernels or ReferenceKernels(torch.device("cpu"), torch.float32), Weights(folder, config)
-    model = registry.build(engine_config(folder, overrides), weights, kernels, 512, shard)
-    weights.finish()
-    return model
-
-
 def tiles_for(vision, count=2):
     shape = (count, vision.tile_size, vision.tile_size, 3)
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -67,7 +55,7 @@ def test_logprobs_match_transformers(saved, name, kernels, tolerance):
         prompt = [5, *range(-1, -1 - rows, -1), 6, *range(-1 - rows, -1 - 2 * rows, -1), 7, 8]
         batch = make_batch([(list(range(16)), 0, len(prompt))], token_ids=prompt)
         batch = batch._replace(embeds=torch.cat([model.vision(tile) for tile in tiles]))
-        logits = model.logits(model(batch, model.kernels.new_cache(model.cache_shape(16), 16)))
+        logits = forward_logits(model, batch)
     pixel_values = ((tiles / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)[None]
     input_ids = torch.tensor([[IMAGE_TOKEN if token < 0 else token for token in prompt]])
     expected = reference(input_ids=input_ids, pixel_values=pixel_values).logits[0]
@@ -76,9 +64,9 @@ def test_logprobs_match_transformers(saved, name, kernels, tolerance):
 
 def test_rows_have_the_same_bits_whatever_the_threads_the_rank_or_the_tile_before(saved):
     results = []
-    for threads, shard, before in [(1, SINGLE_RANK, 0), (2, ParallelGroup(1, 2), 1)]:
+    for threads, group, before in [(1, SINGLE_RANK, 0), (2, ParallelGroup(1, 2), 1)]:
         kernels = CpuKernels(torch.float32, threads)
-        vision = build(saved("smolvlm")[0], kernels, shard).vision
+        vision = build_model(saved("smolvlm")[0], kernels=kernels, group=group).vision
         tiles = tiles_for(vision, 3)
         vision(tiles[before])
         results.append(vision(tiles[2]))
@@ -96,4 +84,4 @@ def test_random_weights_have_a_tower(saved):
 
 def test_another_text_model_is_refused_by_name(saved):
     with pytest.raises(StartupError, match="not a mixtral"):
-        build(saved("idefics3")[0], text_config={"model_type": "mixtral"})
+        build_model(saved("idefics3")[0], {"text_config": {"model_type": "mixtral"}})

@@ -1,30 +1,31 @@
 """Decoders that run on transformers' modules, against transformers itself."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tercet.model import checkpoint
 from tercet.model.fetch import fetch_folder
 from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.base import Batch
 from tercet_worker.kernels.reference import ReferenceKernels
-from tercet_worker.models.fallback import TransformersModel
-from tercet_worker.models.weights import Weights
-from tests.support.models import engine_config, open_engine, prose, run, worst_error
+from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.loading.weights import SafetensorsWeights
+from tercet_worker.models.fallback.causal import TransformersForCausalLM
+from tests.support.models import engine_config, forward_logits, open_engine, prose, run, worst_error
 from tests.support.other_decoders import FAMILIES, save_tiny
 
 SCORED = SamplingParams(6, logprobs=3, prompt_logprobs=3)
 
 
 def load_model(folder, overrides=None, dtype=torch.float32, context_len=512, **options):
-    config = checkpoint.read_config(folder, overrides or {})
-    weights, kernels = Weights(folder, config), ReferenceKernels(torch.device("cpu"), dtype)
-    model = TransformersModel(engine_config(folder, overrides, **options), weights, kernels, context_len)
+    config = replace(engine_config(folder, overrides, **options).model, max_model_len=context_len)
+    weights = SafetensorsWeights(folder, config.hf_config)
+    model = TransformersForCausalLM(config, WeightLoader(weights, ReferenceKernels(torch.device("cpu"), dtype)))
     weights.finish()
     return model
 
@@ -32,7 +33,7 @@ def load_model(folder, overrides=None, dtype=torch.float32, context_len=512, **o
 def logits_of(model, token_ids, embeds=None):
     places, bounds = torch.arange(len(token_ids)), torch.tensor([0, len(token_ids)])
     batch = Batch(torch.tensor(token_ids), places, places, bounds, torch.tensor([0, 1]), torch.tensor([0]), embeds)
-    return model.logits(model(batch, model.kernels.new_cache(model.cache_shape(64), 1)))
+    return forward_logits(model, batch, block_size=64, num_blocks=1)
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])

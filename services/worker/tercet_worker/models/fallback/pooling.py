@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from tercet.model.config import ModelConfig
 from tercet.model.pooling.spec import PoolingSpec
-from tercet_worker.config import EngineConfig, PoolingParams
-from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet_worker.config import PoolingParams
+from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec
 from tercet_worker.layers import rotary
-from tercet_worker.layers.pooler import Pooled, type_ids
-from tercet_worker.models.fallback_loading import cannot_serve, explained, find_architecture, load_modules
-from tercet_worker.models.pooled_decoder import score_head
-from tercet_worker.models.weights import Weights
+from tercet_worker.layers.pooler import Pooler, type_ids
+from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.models.base import PoolingModel
+from tercet_worker.models.fallback.modules import as_startup_error, find_architecture, load_modules, unsupported_model
+from tercet_worker.models.pooling import add_score_head
 
-_SHORTEST_SHARE = 0.8  # of the longest input in a group
+_MIN_LENGTH_RATIO = 0.8  # of a group's shortest input to its longest
 _ENCODER_HALVES = ("t5", "mt5", "umt5")
 
 
@@ -27,7 +30,7 @@ def _groups(spans: list[range], short_len: int) -> Iterator[list[range]]:
     """transformers chooses rotary factors by a group's longest input, so none reaches across `short_len`."""
     group: list[range] = []
     for span in sorted(spans, key=len, reverse=True):
-        if group and (len(span) < _SHORTEST_SHARE * len(group[0]) or len(span) <= short_len < len(group[0])):
+        if group and (len(span) < _MIN_LENGTH_RATIO * len(group[0]) or len(span) <= short_len < len(group[0])):
             yield group
             group = []
         group.append(span)
@@ -43,46 +46,45 @@ def _auto_class(spec: PoolingSpec, model_type: str | None) -> str:
     return "AutoModelForTextEncoding" if model_type in _ENCODER_HALVES else "AutoModel"
 
 
-class TransformersPooled(Pooled):
+class TransformersForPooling(PoolingModel):
     """Where the modules include the head, its logits stand in for hidden states: a sequence's, in each of its rows."""
 
     recordable = False
 
-    def __init__(self, options: EngineConfig, spec: PoolingSpec, weights: Weights, kernels: Kernels) -> None:
-        super().__init__(spec, kernels)
-        auto_class = _auto_class(spec, options.model.hf_config.get("model_type"))
+    def __init__(self, model: ModelConfig, loader: WeightLoader, pooler: Pooler) -> None:
+        super().__init__(pooler)
+        spec = pooler.spec
+        auto_class = _auto_class(spec, model.hf_config.get("model_type"))
         self._has_head = auto_class.endswith("Classification")
-        with explained("read the model's configuration"):
-            model_class, config = find_architecture(options, auto_class)
+        with as_startup_error("read the model's configuration"):
+            model_class, config = find_architecture(model, auto_class)
         if spec.head == "vocabulary":
-            raise cannot_serve(config, "only the native decoders score by tokens' logits")
+            raise unsupported_model(config, "only the native decoders score by tokens' logits")
         if self._has_head and spec.head == "sequence" and spec.modes != ("cls",):
-            raise cannot_serve(config, "its head does its own pooling", "drop --pooler-config's task and pooling type")
+            remedy = "drop --pooler-config's task and pooling type"
+            raise unsupported_model(config, "its head does its own pooling", remedy)
         text = config.get_text_config()
         if spec.head == "sequence" and not self._has_head:
-            width = getattr(text, "word_embed_proj_dim", text.hidden_size)
-            self.steps.append(score_head(weights, kernels, spec.output_size, width))
+            add_score_head(pooler, loader, getattr(text, "word_embed_proj_dim", text.hidden_size))
         text.use_cache = False
-        with explained("load the model"):
-            self.model = load_modules(
-                model_class, config, weights, kernels.device, kernels.activation_dtype, None, other_heads=True
-            )
-        self.vocab_size, self._padding = options.model.vocab_size, getattr(text, "pad_token_id", None) or 0
-        self._short_len = rotary.short_length(options.model.hf_config)
+        with as_startup_error("load the model"):
+            self.model = load_modules(model_class, config, loader, None, other_heads=True)
+        self.vocab_size, self._padding = model.vocab_size, getattr(text, "pad_token_id", None) or 0
+        self._short_len = rotary.short_length(model.hf_config)
         self._num_types = getattr(text, "type_vocab_size", 0)
         self._types: Tensor | None = None  # of the step that was prepared last
-        with explained("run the model"), torch.inference_mode():
+        with as_startup_error("run the model"), torch.inference_mode():
             end = getattr(text, "eos_token_id", None)  # BART's head reads this token's row
             probe = torch.tensor([0, end if isinstance(end, int) and end < self.vocab_size else 0])
-            self.hidden_size = self._run(probe.to(kernels.device), [range(2)]).shape[-1]
+            self.hidden_size = self._run(probe.to(self.kernels.device), [range(2)]).shape[-1]
 
-    def cache_shape(self, block_size: int) -> CacheShape:
+    def cache_specs(self) -> list[KVCacheSpec]:
         """Never used, but the scheduler counts in blocks."""
-        return CacheShape(1, 1, 16, block_size)
+        return [FullAttentionSpec(1, 16)]
 
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         self._types = None
-        if self._num_types > 1 and any(given.type_ids for given in inputs):
+        if self._num_types > 1 and any(params.type_ids for params in inputs):
             self._types = self.kernels.upload(type_ids(inputs, batch.row_starts.tolist(), self._num_types))
         return batch
 
@@ -99,9 +101,9 @@ class TransformersPooled(Pooled):
         def padded(values: Tensor, padding: int = 0) -> Tensor:
             return pad_sequence([values[span.start : span.stop] for span in group], True, padding)
 
-        given = {"input_ids": padded(token_ids, self._padding), "attention_mask": padded(torch.ones_like(token_ids))}
+        inputs = {"input_ids": padded(token_ids, self._padding), "attention_mask": padded(torch.ones_like(token_ids))}
         if self._types is not None:
-            given["token_type_ids"] = padded(self._types)
-        output = self.model(**given, return_dict=True)
+            inputs["token_type_ids"] = padded(self._types)
+        output = self.model(**inputs, return_dict=True)
         rows: Tensor = output.logits if self._has_head else output.last_hidden_state
         return rows[:, None] if rows.dim() == 2 else rows

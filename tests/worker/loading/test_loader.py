@@ -134,9 +134,9 @@ import sys
 sys.modules.update(dict.fromkeys(["grpc", "google.protobuf", "numba", "llvmlite", "llguidance", "pydantic", "redis"]))
 from pathlib import Path
 from tests.support.models import open_engine, run
-from tercet_worker.engine.messages import Request, Sampling
+from tercet_worker.engine.messages import Request, SamplingParams
 with open_engine(Path({str(tiny)!r}), kernels="auto") as engine:
-    print(engine.model.kernels.name, len(run(engine, Request(0, [1], Sampling(3)))[0].token_ids))
+    print(engine.model.kernels.name, len(run(engine, Request(0, [1], SamplingParams(3)))[0].token_ids))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.split() == ["reference", "3"], result.stderr

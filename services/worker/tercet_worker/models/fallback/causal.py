@@ -11,23 +11,20 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from tercet_worker.config import EngineConfig
-from tercet_worker.kernels.base import Batch, CacheShape, Kernels, LayerCache
+from tercet.model.config import ModelConfig
+from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec
+from tercet_worker.layers.rotary import SLIDING
+from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import CausalModel
-from tercet_worker.models.fallback_loading import (
-    cannot_serve,
-    check_architecture,
-    explained,
-    find_architecture,
-    load_modules,
-)
-from tercet_worker.models.weights import Weights
+from tercet_worker.models.fallback import modules
+from tercet_worker.models.fallback.modules import as_startup_error, unsupported_model
 
 _ATTENTION = "tercet"  # no mask function has this name, so transformers builds no mask
 _PROBE_ROWS = 8
 
 
-class _Call(NamedTuple):
+class _AttentionCall(NamedTuple):
     """One layer's request for attention."""
 
     module: Any
@@ -37,7 +34,7 @@ class _Call(NamedTuple):
     settings: Mapping[str, Any]
 
 
-_Attend = Callable[[_Call], Tensor]
+_Attend = Callable[[_AttentionCall], Tensor]
 
 
 def _attention(
@@ -51,27 +48,27 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """From `[1, heads, rows, head_size]` to `[1, rows, heads, head_size]`."""
     if tercet_attend is None:
-        raise cannot_serve(module.config, "its layers do not pass keyword arguments on to attention")
+        raise unsupported_model(module.config, "its layers do not pass keyword arguments on to attention")
     queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
-    out = tercet_attend(_Call(module, queries, keys, values, settings | {"attention_mask": attention_mask}))
+    out = tercet_attend(_AttentionCall(module, queries, keys, values, settings | {"attention_mask": attention_mask}))
     return out.reshape(1, *queries.shape), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)
 
 
-def _window(call: _Call, config: Any) -> int:
+def _window(call: _AttentionCall, config: Any) -> int:
     if "sliding_window" in call.settings:
         return call.settings["sliding_window"] or 0
     # Some families state the window only in the mask, which is not built.
     if layer_types := getattr(config, "layer_types", None):
-        slides = "sliding_attention" in layer_types and layer_types[call.module.layer_idx] == "sliding_attention"
+        slides = SLIDING in layer_types and layer_types[call.module.layer_idx] == SLIDING
     else:
         slides = hasattr(type(config), "sliding_window")  # a stray key in config.json does not count
     return (config.sliding_window or 0) if slides else 0
 
 
-def _objection(call: _Call) -> str | None:
+def _why_unsupported(call: _AttentionCall) -> str | None:
     """Why our attention cannot do what this call asks."""
     causal = call.settings.get("is_causal")
     if not (getattr(call.module, "is_causal", True) if causal is None else causal):
@@ -92,38 +89,35 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 
 class _Layer(NamedTuple):
-    kv_heads: int
-    head_size: int
+    cache_spec: KVCacheSpec
     scale: float
     window: int
     sinks: Tensor | None
 
 
-class TransformersModel(CausalModel):
+class TransformersForCausalLM(CausalModel):
     recordable = graphable = False
 
-    def __init__(self, options: EngineConfig, weights: Weights, kernels: Kernels, context_len: int) -> None:
+    def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
         super().__init__()
-        self.kernels = kernels
-        with explained("read the model's configuration"):
-            model_class, config = find_architecture(options)
-            check_architecture(model_class, config, context_len)
-        with explained("load the model"):
-            self.model = load_modules(
-                model_class, config, weights, kernels.device, kernels.activation_dtype, _ATTENTION
-            )
-        self._no_rotary = torch.empty(context_len, 0, device=kernels.device)  # the modules have rotated already
+        self.kernels, max_len = loader.kernels, model.max_model_len
+        with as_startup_error("read the model's configuration"):
+            model_class, config = modules.find_architecture(model)
+            modules.check_architecture(model_class, config, max_len)
+        with as_startup_error("load the model"):
+            self.model = modules.load_modules(model_class, config, loader, _ATTENTION)
+        self._no_rotary = torch.empty(max_len, 0, device=self.kernels.device)  # the modules have rotated already
         self._decoder_forward = self.model.get_decoder().forward
-        with explained("run the model"), torch.inference_mode():
-            self._probe(config, min(_PROBE_ROWS, context_len))
+        with as_startup_error("run the model"), torch.inference_mode():
+            self._probe(config, min(_PROBE_ROWS, max_len))
 
     def _probe(self, config: Any, rows: int) -> None:
         """Learn the layers and the sizes, split the model into decoder and head, and check that all this is sound."""
-        calls: list[_Call] = []
+        calls: list[_AttentionCall] = []
 
-        def attend_to_self(call: _Call) -> Tensor:
-            if reason := _objection(call):
-                raise cannot_serve(config, reason)
+        def attend_to_self(call: _AttentionCall) -> Tensor:
+            if reason := _why_unsupported(call):
+                raise unsupported_model(config, reason)
             calls.append(call)
             group = call.queries.shape[1] // call.keys.shape[1]
             keys, values = (part.repeat_interleave(group, dim=1) for part in (call.keys, call.values))
@@ -138,41 +132,42 @@ class TransformersModel(CausalModel):
         # In order of call, as a model may run one module several times.
         self._layers = [self._layer(call, config.get_text_config()) for call in calls]
         if not self._layers:
-            raise cannot_serve(config, "it does not use transformers' attention interface")
-        if len({(layer.kv_heads, layer.head_size) for layer in self._layers}) > 1:
-            raise cannot_serve(config, "its layers' keys differ in shape")
+            raise unsupported_model(config, "it does not use transformers' attention interface")
+        if len(set(self.cache_specs())) > 1:
+            raise unsupported_model(config, "its layers' keys differ in shape")
 
         x = embedding(token_ids)
         output = self._decode(x.clone(), positions, attend_to_self)
         backwards = self._decode(x.flip(0), positions.flip(0), attend_to_self)
         if _differ(backwards.last_hidden_state.flip(1), output.last_hidden_state):
-            raise cannot_serve(config, "it has recurrent layers or ignores position_ids")
+            raise unsupported_model(config, "it has recurrent layers or ignores position_ids")
 
         # With a decoder that hands back its input, the model is its own head, however that scales or caps logits.
         output_class = type(output)
         self.model.get_decoder().forward = lambda *_, inputs_embeds, **__: output_class(last_hidden_state=inputs_embeds)
         if _differ(self.logits(output.last_hidden_state[0]).to(expected.dtype), expected):
-            raise cannot_serve(config, "it does not divide into an embedding, a decoder and a head")
+            raise unsupported_model(config, "it does not divide into an embedding, a decoder and a head")
         self.hidden_size, self.vocab_size = x.shape[1], expected.shape[1]
 
     @staticmethod
-    def _layer(call: _Call, config: Any) -> _Layer:
+    def _layer(call: _AttentionCall, config: Any) -> _Layer:
         _, kv_heads, head_size = call.keys.shape
         scale, sinks = call.settings.get("scaling") or head_size**-0.5, call.settings.get("s_aux")
-        return _Layer(kv_heads, head_size, scale, _window(call, config), None if sinks is None else sinks.float())
+        spec = FullAttentionSpec(kv_heads, head_size)
+        return _Layer(spec, scale, _window(call, config), None if sinks is None else sinks.float())
 
     def _decode(self, x: Tensor, positions: Tensor, attend: _Attend) -> Any:
         return self._decoder_forward(
             inputs_embeds=x[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
         )
 
-    def cache_shape(self, block_size: int) -> CacheShape:
-        return CacheShape(len(self._layers), self._layers[0].kv_heads, self._layers[0].head_size, block_size)
+    def cache_specs(self) -> list[KVCacheSpec]:
+        return [layer.cache_spec for layer in self._layers]
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         layers = zip(self._layers, cache, strict=True)
 
-        def attend(call: _Call) -> Tensor:
+        def attend(call: _AttentionCall) -> Tensor:
             layer, layer_cache = next(layers)
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1).flatten(1)
             qkv = qkv.to(self.kernels.activation_dtype).contiguous()
@@ -181,8 +176,8 @@ class TransformersModel(CausalModel):
 
         x = self.model.get_input_embeddings()(batch.token_ids.clamp(min=0))
         if batch.embeds is not None:
-            given = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
-            x = torch.where(batch.token_ids[:, None] < 0, given, x)
+            embeds = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
+            x = torch.where(batch.token_ids[:, None] < 0, embeds, x)
         hidden: Tensor = self._decode(x, batch.positions, attend).last_hidden_state[0]
         return hidden
 

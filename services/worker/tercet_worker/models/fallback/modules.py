@@ -1,7 +1,6 @@
-"""Builds transformers' own modules for a checkpoint, and fills them from `Weights`."""
+"""Builds transformers' own modules for a checkpoint, and fills them from it."""
 
 import copy
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,12 +13,11 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tercet.model import hf_config
+from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
-from tercet_worker.models.families import FAMILIES
-from tercet_worker.models.weights import Weights, lacking, left_over, misshapen
+from tercet_worker.layers.rotary import FULL, SLIDING
+from tercet_worker.layers.weights import Checkpoint, WeightLoader, missing_tensor, unused_tensor, wrong_shape
 
-_log = logging.getLogger(__name__)
 _OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")
 _CAUSAL = "AutoModelForCausalLM"
 _KINDS = {
@@ -31,12 +29,12 @@ _KINDS = {
 }
 
 
-def cannot_serve(config: Any, reason: str, remedy: str = "choose another model") -> StartupError:
+def unsupported_model(config: Any, reason: str, remedy: str = "choose another model") -> StartupError:
     return StartupError(f"The model type {config.model_type!r} is not supported, as {reason}; {remedy}.")
 
 
 @contextmanager
-def explained(attempt: str) -> Iterator[None]:
+def as_startup_error(attempt: str) -> Iterator[None]:
     """A model's code may raise anything. The cause stays attached, for the debug log."""
     try:
         yield
@@ -61,16 +59,16 @@ def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def find_architecture(options: EngineConfig, auto_class: str = _CAUSAL) -> tuple[Any, Any]:
+def find_architecture(model: ModelConfig, auto_class: str = _CAUSAL) -> tuple[Any, Any]:
     """transformers' model class and configuration."""
-    settings = _without_quantization(options.model.hf_config.get(hf_config.AS_SAVED) or options.model.hf_config)
+    settings = _without_quantization(model.hf_config.get(hf_config.AS_SAVED) or model.hf_config)
     name, remote = settings.get("model_type"), settings.get("auto_map") or {}
     remote = remote if auto_class in remote else {}
     if name == "mistral" and "layer_types" in settings:  # as AutoConfig has it
         name = settings["model_type"] = "ministral"
-    trusted = remote if options.model.trust_remote_code else {}
+    trusted = remote if model.trust_remote_code else {}
     if "AutoConfig" in trusted:
-        config_class = get_class_from_dynamic_module(trusted["AutoConfig"], options.model.folder)
+        config_class = get_class_from_dynamic_module(trusted["AutoConfig"], model.folder)
     elif name in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[name]
     elif remote and not trusted:
@@ -84,27 +82,25 @@ def find_architecture(options: EngineConfig, auto_class: str = _CAUSAL) -> tuple
         )
     config = config_class.from_dict(copy.deepcopy(settings))
     if trusted:
-        if name in FAMILIES:
-            _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", name)
-        return get_class_from_dynamic_module(trusted[auto_class], options.model.folder), config
+        return get_class_from_dynamic_module(trusted[auto_class], model.folder), config
     mapping, kind = _KINDS[auto_class]
     classes = getattr(transformers, mapping)
     if auto_class == _CAUSAL and config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # the class that saved it, to be given text alone
     if (config.is_encoder_decoder and auto_class in (_CAUSAL, "AutoModel")) or config_class not in classes:
-        raise cannot_serve(config, f"it is not {kind}")
+        raise unsupported_model(config, f"it is not {kind}")
     return classes[config_class], config
 
 
 def check_architecture(model_class: Any, config: Any, context_len: int) -> None:
     """Refuse what the configuration alone gives away, before any weight is read."""
     text = config.get_text_config()
-    if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise cannot_serve(config, f"it has {' and '.join(sorted(others))} layers")
+    if others := set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}:
+        raise unsupported_model(config, f"it has {' and '.join(sorted(others))} layers")
     if getattr(text, "alibi", False):
-        raise cannot_serve(config, "it uses ALiBi")
+        raise unsupported_model(config, "it uses ALiBi")
     if not model_class.is_backend_compatible():
-        raise cannot_serve(config, "it does not use transformers' attention interface")
+        raise unsupported_model(config, "it does not use transformers' attention interface")
     rotary = getattr(text, "rope_parameters", None) or {}
     for table in [part for part in rotary.values() if isinstance(part, Mapping)] or [rotary]:  # by layer type, or one
         # Past a threshold these change every position's angles, which would outdate the cached keys.
@@ -114,18 +110,18 @@ def check_architecture(model_class: Any, config: Any, context_len: int) -> None:
             fixed = table["original_max_position_embeddings"] if by_length else text.max_position_embeddings
             if context_len > fixed:
                 reason = f"its {kind} rotary depends on a sequence's length past {fixed} tokens"
-                raise cannot_serve(config, reason, f"set --max-model-len to {fixed}")
+                raise unsupported_model(config, reason, f"set --max-model-len to {fixed}")
 
 
 @dataclass(frozen=True)
-class _Unread:
+class _LazyTensor:
     """Stands in for a safetensors slice, which transformers reads with `slice[...].to(device, dtype)`.
 
     The device that it asks for is ignored: it is always the CPU unless `accelerate` is installed, and the whole
     model would pass through the host's memory.
     """
 
-    weights: Weights
+    weights: Checkpoint
     name: str
     device: torch.device
 
@@ -152,26 +148,21 @@ def _quietly() -> Iterator[None]:
 
 
 def load_modules(
-    model_class: Any,
-    config: Any,
-    weights: Weights,
-    device: torch.device,
-    dtype: torch.dtype,
-    attention: str | None,
-    *,
-    other_heads: bool = False,
+    model_class: Any, config: Any, loader: WeightLoader, attention: str | None, *, other_heads: bool = False
 ) -> Any:
     """transformers does the renaming, the fusing of experts and the tying, which differ by family and by release.
 
     With `other_heads`, the checkpoint may have been saved for another task than `model_class`'s.
     """
+    weights, device = loader.weights, loader.kernels.device
+    assert isinstance(weights, Checkpoint)
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would read ahead of the fusing, and race in `weights`
     with _quietly():
         model, report = model_class.from_pretrained(
             None,
             config=config,
-            state_dict={name: _Unread(weights, name, device) for name in weights.names},
-            dtype=dtype,
+            state_dict={name: _LazyTensor(weights, name, device) for name in weights.names},
+            dtype=loader.kernels.activation_dtype,
             attn_implementation=attention,
             generation_config=transformers.GenerationConfig(),
             use_kernels=False,  # they would be fetched from the hub
@@ -179,7 +170,7 @@ def load_modules(
             output_loading_info=True,
         )
     if report["mismatched_keys"]:
-        raise misshapen(*min(report["mismatched_keys"]))
+        raise wrong_shape(*min(report["mismatched_keys"]))
     missing, unused = report["missing_keys"], [n for n in report["unexpected_keys"] if not n.endswith(_OLD_BUFFERS)]
     if other_heads:
         # A bare model's own pooler is never read. A classifier's is under the body's prefix, or is part of its head.
@@ -187,8 +178,8 @@ def load_modules(
         body = tuple(f"{name}." for name, _ in model.base_model.named_children())
         unused = [name for name in unused if name.removeprefix(f"{model.base_model_prefix}.").startswith(body)]
     if missing:
-        raise lacking(min(missing))
+        raise missing_tensor(min(missing))
     if unused:
-        raise left_over(min(unused))
+        raise unused_tensor(min(unused))
     weights.discard("")  # the rest are ones that the model's class declares needless
     return model.requires_grad_(False).to(device)

@@ -1,0 +1,29 @@
+"""Normalization. The kernels can add the residual stream to a norm's input in the same pass."""
+
+from torch import Tensor, nn
+
+from tercet_worker.kernels.base import LayerNorm
+from tercet_worker.layers.weights import WeightLoader
+
+
+class RMSNorm(nn.Module):
+    """It multiplies by `(weight + offset) / divisor`."""
+
+    def __init__(self, loader: WeightLoader, size: int, eps: float, offset: float = 0.0, divisor: float = 1.0) -> None:
+        super().__init__()
+        self.kernels, self.eps = loader.kernels, float(eps)
+        self.weight = (loader.copy("weight", size) + offset) / divisor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+    def add_and_norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum. Before the first layer there is no residual."""
+        if residual is None:
+            return self.forward(x), x
+        return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+def load_layer_norm(loader: WeightLoader, size: int, eps: float) -> LayerNorm:
+    weight, bias = ("gamma", "beta") if loader.has("gamma") else ("weight", "bias")  # the first are TensorFlow's names
+    return LayerNorm(loader.copy(weight, size), loader.copy(bias, size), eps)

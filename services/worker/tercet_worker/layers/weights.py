@@ -1,0 +1,74 @@
+"""Where layers get their tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from tercet.runtime.errors import StartupError
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.kernels.base import Kernels
+
+
+class WeightSource(Protocol):
+    @property
+    def names(self) -> list[str]:
+        """Of the tensors that are neither taken nor discarded yet. Random weights list none, and have any."""
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The whole tensor, on any device. It may be a view of a file, to be sliced, copied and dropped."""
+
+    def discard(self, *suffixes: str) -> None:
+        """Tensors whose names end in one of these are not needed. Any other that is never taken is an error."""
+
+
+@runtime_checkable
+class Checkpoint(WeightSource, Protocol):
+    """Weights that come from files."""
+
+    def read(self, name: str) -> Tensor:
+        """As `take`, for a caller that checks the shape itself."""
+
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """None discards a tensor."""
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Takes neither."""
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    """One module's tensors, and where they go. Every rank takes every tensor, so that all get one fingerprint."""
+
+    weights: WeightSource
+    kernels: Kernels
+    group: ParallelGroup = SINGLE_RANK
+    quantization: str | None = None  # for `linear.pack_matrix` alone
+    prefix: str = ""
+
+    def under(self, module: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights.names
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.weights.take(self.prefix + name, *shape)
+
+    def copy(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A tensor to keep, on the device."""
+        return self.take(name, *shape).to(self.kernels.device, dtype, copy=True)
+
+
+def missing_tensor(name: str) -> StartupError:
+    return StartupError(f"The checkpoint lacks {name}; check that its config.json belongs to its weights.")
+
+
+def unused_tensor(name: str) -> StartupError:
+    return StartupError(f"The model has no use for {name}; check that config.json belongs to it.")
+
+
+def wrong_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> StartupError:
+    return StartupError(f"{name} is {list(found)}, but config.json makes it {list(expected)}; mend one of them.")

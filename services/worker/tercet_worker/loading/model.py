@@ -1,0 +1,79 @@
+"""Builds a model from its weights."""
+
+import hashlib
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from tercet.model.config import ModelConfig
+from tercet.model.pooling.sentence_modules import Dense
+from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineConfig
+from tercet_worker.distributed.group import ParallelGroup
+from tercet_worker.kernels.base import Kernels
+from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, head_linear
+from tercet_worker.layers.weights import WeightLoader, WeightSource
+from tercet_worker.loading.weights import DummyWeights, SafetensorsWeights
+from tercet_worker.models import registry
+from tercet_worker.models.base import CausalModel, PoolingModel
+
+
+class LoadedModel(NamedTuple):
+    model: CausalModel | PoolingModel
+    config: ModelConfig
+    num_values: int
+    checkpoint_digest: str | None  # None for random weights
+    modules_digest: str | None  # of the weights that sentence-transformers saved apart; None unless it pools
+
+
+def open_checkpoint(config: EngineConfig) -> SafetensorsWeights | None:
+    """None if the weights are to be random."""
+    return None if config.load_format == "dummy" else SafetensorsWeights(config.model.folder, config.model.hf_config)
+
+
+def load_model(
+    config: EngineConfig, checkpoint: SafetensorsWeights | None, kernels: Kernels, group: ParallelGroup
+) -> LoadedModel:
+    weights = checkpoint or DummyWeights(kernels.device, kernels.dtype)
+    build = registry.build_pooling if config.model.pooling else registry.build_causal
+    hidden = True if group.rank or not checkpoint else None  # None shows it on a terminal
+    with tqdm(
+        desc="Loading weights", total=weights.num_values, unit="", unit_scale=True, leave=False, disable=hidden
+    ) as bar:
+        if checkpoint:
+            checkpoint.on_read = bar.update
+        try:
+            model = build(config.model, WeightLoader(weights, kernels, group, config.quantization))
+        except KeyError as error:
+            raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
+    modules_digest = _add_sentence_modules(model.pooler, config, weights) if isinstance(model, PoolingModel) else None
+    return LoadedModel(
+        model, config.model, weights.num_values, checkpoint.finish() if checkpoint else None, modules_digest
+    )
+
+
+def _add_sentence_modules(pooler: Pooler, config: EngineConfig, weights: WeightSource) -> str:
+    """Those that sentence-transformers saved after the model. Returns a digest of their weights."""
+    digest = hashlib.sha256()
+    for module in pooler.spec.steps:
+        if not isinstance(module, Dense):
+            pooler.head.append(ACTIVATIONS["normalize"])
+        elif config.load_format == "dummy":
+            pooler.head.append(_dense(module, weights, pooler.kernels))
+        else:
+            own = SafetensorsWeights(config.model.folder / module.path, {})
+            pooler.head.append(_dense(module, own, pooler.kernels))
+            digest.update(own.finish().encode())
+    return digest.hexdigest()
+
+
+def _dense(module: Dense, weights: WeightSource, kernels: Kernels) -> HeadLayer:
+    shape = module.out_features, module.in_features
+    bias = weights.take("linear.bias", module.out_features) if module.bias else None
+    linear = head_linear(kernels, weights.take("linear.weight", *shape), bias, module.activation)
+    if not module.residual:
+        return linear
+    bypass = ACTIVATIONS["identity"]
+    if module.in_features != module.out_features:
+        bypass = head_linear(kernels, weights.take("residual.weight", *shape))
+    return lambda x: linear(x) + bypass(x)

@@ -1,0 +1,1 @@
+"""Decoders whose every layer is attention and an MLP."""

@@ -1,0 +1,1 @@
+"""Encoders, which read a whole input at once and end in a pooler."""

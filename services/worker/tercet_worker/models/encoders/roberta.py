@@ -1,0 +1,25 @@
+"""RoBERTa, XLM-RoBERTa and CamemBERT: positions start after the padding token's id."""
+
+import torch
+from torch import Tensor
+
+from tercet.model.pooling.spec import first_position
+from tercet_worker.kernels.base import Batch
+from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.models.encoders.bert import Bert
+
+
+class Roberta(Bert):
+    body = "roberta"
+
+    def build_sequence_head(self, loader: WeightLoader, body: WeightLoader) -> None:
+        self.pooler.add_linear(loader.under("classifier.dense"), self.hidden_size, self.hidden_size, "tanh")
+        self.pooler.add_linear(loader.under("classifier.out_proj"), self.hidden_size)
+
+    def position_ids(self, batch: Batch) -> Tensor:
+        """A padding token within the text has the position of its own id, and is not counted."""
+        padding = first_position(self.config) - 1
+        real = (batch.token_ids != padding).long()
+        counts = real.cumsum(0)
+        first_rows = torch.arange(len(real), device=real.device) - batch.positions
+        return (counts - (counts - real)[first_rows]) * real + padding

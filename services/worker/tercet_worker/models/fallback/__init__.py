@@ -1,0 +1,1 @@
+"""Models with no native family, run by the modules of transformers."""

@@ -1,0 +1,1 @@
+"""Decoders that take images too, and their vision encoders."""
