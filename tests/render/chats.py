@@ -4,8 +4,8 @@ from tercet.model.fetch import fetch_model
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats import factory
-from tercet_render.formats.base import Chat
 from tercet_render.formats.jinja import JinjaFormat
+from tercet_render.messages import Chat
 
 LIMITS = PromptLimits(context_len=100_000)
 EMBEDS = {"type": "prompt_embeds", "first_row": 2, "num_rows": 3}

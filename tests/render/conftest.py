@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from tercet_render.hf_tokenizer import HfTokenizer
+from tercet_render.tokenizers.hf import HfTokenizer
 from tests.render.chats import TOOL_TEMPLATE
 from tests.support.tokenizers import save_sentencepiece_style
 

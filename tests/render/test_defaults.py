@@ -85,5 +85,9 @@ def test_every_key_of_transformers_is_applied_refused_or_known_to_change_no_answ
         "|renormalize_logits|remove_invalid_values|num_return_sequences"
         "|early_stopping|^length_penalty|diversity_penalty|num_beam_groups"  # only with num_beams
     )
-    left = GenerationConfig().to_dict().keys() - defaults._Defaults.model_fields.keys() - defaults._UNSUPPORTED.keys()
+    left = (
+        GenerationConfig().to_dict().keys()
+        - defaults._GenerationConfig.model_fields.keys()
+        - defaults._UNSUPPORTED.keys()
+    )
     assert [key for key in left if not harmless.search(key)] == []

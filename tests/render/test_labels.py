@@ -5,8 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tercet.model.vocabulary import Vocabulary
-from tercet_render.hf_tokenizer import HfTokenizer
 from tercet_render.labels import find_labels
+from tercet_render.tokenizers.hf import HfTokenizer
 from tests.render.chats import jinja, load
 from tests.support.tokenizers import save_harmony, save_mistral_sentencepiece, save_sentencepiece_style, save_tekken
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tercet.model.fetch import fetch_model
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
-from tercet_render.pooling.preparer import Preparer
+from tercet_render.pooling.preprocessor import PoolingPreprocessor
 from tercet_render.renderer import Renderer
 from tests.support.models import prose
 from tests.support.pooling_models import save_tiny
@@ -51,7 +51,7 @@ class Prepared:
         files = fetch_model(self.settings, weights=False)
         self.files = dataclasses.replace(files, pooling=dataclasses.replace(files.pooling, **spec or {}))
         self.renderer = Renderer(self.files, self.settings)
-        self.preparer = Preparer(self.renderer, self.files, self.settings)
+        self.preprocessor = PoolingPreprocessor(self.renderer, self.files, self.settings)
 
     @functools.cached_property
     def hf(self):
@@ -60,7 +60,7 @@ class Prepared:
     def prepare(self, batch, **fitting):
         usual = {"context_len": 512, "keep_start": True, "add_special_tokens": True}
         fitting = pb.Fitting(tokenizer_fingerprint=self.files.tokenizer_fingerprint, **usual | fitting)
-        return self.preparer.prepare(pb.PrepareRequest(fitting=fitting, **batch)).inputs
+        return self.preprocessor.prepare(pb.PrepareRequest(fitting=fitting, **batch)).inputs
 
     def text(self, text, **fitting):
         return self.prepare({"sources": pb.Sources(sources=[pb.Source(text=text)])}, **fitting)[0].token_ids[:]

@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tercet_render.hf_tokenizer import byte_level_alphabet
+from tercet_render.tokenizers.hf import byte_level_alphabet
 from tests.support.models import prose
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tercet-tests"

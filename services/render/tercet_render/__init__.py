@@ -1,8 +1,7 @@
 """The render service: messages and text in, token ids out. Private: nothing here is a stable Python API.
 
-`main` starts `service`, the gRPC shell around `renderer`. That has a `tokenizer` (`hf_tokenizer` or
-`mistral_tokenizer`), one of `formats/`, `media/` for images, `grammars`, a decision's `labels` and the model's sampling
-`defaults`. `pooling/` is a second service on the same renderer.
+Imports run down this list: `main`; `service`, the gRPC shell; `pooling/`; `renderer`; its parts `defaults`, `grammars`,
+`labels` and `media/`; `formats/`; `tokenizers/`; `templates/`; `messages`.
 """
 
 __all__: list[str] = []

@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 _FILE = "generation_config.json"
 _ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _UNSET_MAX_LENGTH = 20  # transformers' own default, which older versions wrote into every file
-_MOST_BANNED_TOKENS = 64
+_MAX_BANNED_TOKENS = 64
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
 _UNSUPPORTED: dict[str, Any] = {
@@ -31,11 +31,11 @@ _UNSUPPORTED: dict[str, Any] = {
 """Keys that change transformers' answer and that Tercet cannot apply, each with the value that changes nothing."""
 
 
-class _Ending(BaseModel):
+class _EosConfig(BaseModel):
     eos_token_id: Annotated[list[int], _ONE_OR_MANY] = []
 
 
-class _Defaults(_Ending):
+class _GenerationConfig(_EosConfig):
     do_sample: bool = True
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
@@ -50,60 +50,60 @@ class _Defaults(_Ending):
     skip_special_tokens: bool | None = None
     stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], _ONE_OR_MANY] = []
     suppress_tokens: list[int] = []
-    bad_words_ids: list[Annotated[list[NonNegativeInt], Field(min_length=1, max_length=_MOST_BANNED_TOKENS)]] = []
+    bad_words_ids: list[Annotated[list[NonNegativeInt], Field(min_length=1, max_length=_MAX_BANNED_TOKENS)]] = []
 
 
 def sampling_defaults(model: ModelConfig, settings: RenderSettings) -> GenerationDefaults:
     overrides = settings.override_generation_config
-    if unknown := overrides.keys() - _Defaults.model_fields.keys() - _UNSUPPORTED.keys():
-        known = ", ".join(_Defaults.model_fields)
+    if unknown := overrides.keys() - _GenerationConfig.model_fields.keys() - _UNSUPPORTED.keys():
+        known = ", ".join(_GenerationConfig.model_fields)
         raise StartupError(f"--override-generation-config cannot set {min(unknown)!r}; it takes {known}.")
     if model.pooling:
         return GenerationDefaults()
-    values = _chosen(model, settings) | overrides
+    values = _selected_config(model, settings) | overrides
     for key, neutral in _UNSUPPORTED.items():
         if values.get(key) not in (None, neutral, []):
             raise StartupError(
                 f"The generation config sets {key}, which Tercet cannot apply; to serve without it, set "
                 f"--override-generation-config '{{\"{key}\": null}}'."
             )
-    read = _validated(_Defaults, values)
-    if not read.do_sample and ("do_sample" in overrides or "temperature" not in overrides):
-        read.temperature = 0
-    if read.max_new_tokens or read.max_length == _UNSET_MAX_LENGTH or read.max_length >= model.max_model_len:
-        read.max_length = 0
+    config = _validated(_GenerationConfig, values)
+    if not config.do_sample and ("do_sample" in overrides or "temperature" not in overrides):
+        config.temperature = 0
+    if config.max_new_tokens or config.max_length == _UNSET_MAX_LENGTH or config.max_length >= model.max_model_len:
+        config.max_length = 0
     else:
         _log.warning(
             "Replies without max_tokens end where they and their prompt have %d tokens, the generation config's "
             "max_length; --override-generation-config '{\"max_length\": null}' lifts that.",
-            read.max_length,
+            config.max_length,
         )
     operators_limit = "max_new_tokens" in overrides or settings.generation_config != "auto"
     return GenerationDefaults(
-        max_tokens_cap=(read.max_new_tokens or 0) if operators_limit else 0,
-        **read.model_dump(include=set(GenerationDefaults.DESCRIPTOR.fields_by_name)),
-        banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(read, model.vocab_size)],
+        max_tokens_cap=(config.max_new_tokens or 0) if operators_limit else 0,
+        **config.model_dump(include=set(GenerationDefaults.DESCRIPTOR.fields_by_name)),
+        banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(config, model.vocab_size)],
     )
 
 
-def eos_token_ids(model: ModelConfig, settings: RenderSettings, tokenizers_own: int | None) -> list[int]:
+def eos_token_ids(model: ModelConfig, settings: RenderSettings, tokenizer_eos: int | None) -> list[int]:
     """These come from the model whatever `--generation-config` says, since replies would not end without them."""
-    values = model.hf_config | _without_nulls(_models_own(model, settings)) | settings.override_generation_config
-    candidates = [tokenizers_own, *_validated(_Ending, values).eos_token_id]
+    values = model.hf_config | _without_nulls(_model_config(model, settings)) | settings.override_generation_config
+    candidates = [tokenizer_eos, *_validated(_EosConfig, values).eos_token_id]
     return sorted({token for token in candidates if token is not None and 0 <= token < model.vocab_size})
 
 
-def _models_own(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
+def _model_config(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
     """As in transformers, a model without the file has these keys at the top of its `config.json`."""
     if (path := model.folder / _FILE).exists():
         return read_json(path)
     return read_json(model.folder / "config.json") | settings.hf_overrides
 
 
-def _chosen(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
+def _selected_config(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
     match settings.generation_config:
         case "auto":
-            return _models_own(model, settings)
+            return _model_config(model, settings)
         case "vllm":
             return {}
         case folder:
@@ -120,17 +120,17 @@ def _validated(schema: type[_Schema], values: dict[str, Any]) -> _Schema:
     try:
         return schema.model_validate(_without_nulls(values))
     except ValidationError as error:
-        fault = error.errors()[0]
+        first = error.errors()[0]
         raise StartupError(
-            f"The default for {fault['loc'][0]} is refused ({fault['msg']}); mend it with --override-generation-config."
+            f"The default for {first['loc'][0]} is refused ({first['msg']}); mend it with --override-generation-config."
         ) from None
 
 
-def _banned(read: _Defaults, vocab_size: int) -> list[list[int]]:
+def _banned(config: _GenerationConfig, vocab_size: int) -> list[list[int]]:
     """transformers lets `suppress_tokens` ban the end of a reply, but not `bad_words_ids`."""
-    if (highest := max(map(max, read.bad_words_ids), default=0)) >= vocab_size:
+    if (highest := max(map(max, config.bad_words_ids), default=0)) >= vocab_size:
         raise StartupError(
             f"bad_words_ids holds token {highest}, which the model lacks; mend it with --override-generation-config."
         )
-    words = [word for word in read.bad_words_ids if len(word) > 1 or word[0] not in read.eos_token_id]
-    return words + [[token] for token in read.suppress_tokens if 0 <= token < vocab_size]
+    words = [word for word in config.bad_words_ids if len(word) > 1 or word[0] not in config.eos_token_id]
+    return words + [[token] for token in config.suppress_tokens if 0 <= token < vocab_size]

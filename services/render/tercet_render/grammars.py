@@ -35,8 +35,8 @@ _CALL_MARKUPS = {
 """By tool parser. The calls of the others begin as JSON may, so a grammar could not tell them from the answer."""
 
 
-class Guides:
-    def __init__(self, tokenizer: LLTokenizer | None, vocabulary: Vocabulary, model: DescribeResponse) -> None:
+class GuideBuilder:
+    def __init__(self, tokenizer: LLTokenizer, vocabulary: Vocabulary, model: DescribeResponse) -> None:
         self._tokenizer, self._vocabulary, self._eos_token_ids = tokenizer, vocabulary, model.eos_token_ids
         self._markers, self._calls = MARKERS.get(model.reasoning_parser), _CALL_MARKUPS.get(model.tool_parser)
         self._checked = functools.lru_cache(256)(self._check)
@@ -44,22 +44,19 @@ class Guides:
         self._byte_tokens = [token for token, text in enumerate(vocabulary.token_bytes) if len(text) == 1]
         self._quotes = [token for token in self._byte_tokens if vocabulary.token_bytes[token] == b'"']
 
-    def make(self, constraint: Constraint, budget: int | None, reasoning: Reasoning.ValueType) -> Guide:
+    def build(self, constraint: Constraint, budget: int | None, reasoning: Reasoning.ValueType) -> Guide:
         kind = constraint.WhichOneof("rule")
-        if self._tokenizer is None:
-            field = constraint.field if kind else "thinking_token_budget"
-            raise InvalidRequest(f"{field} needs a model with a tokenizer.json or tekken.json that llguidance reads.")
         guide = Guide(eos_token_ids=self._eos_token_ids)
         markers = None if reasoning == REASONING_ENDED else self._markers
         if kind:
-            most = _MAX_FORCED_CALL_BYTES if constraint.field == "tools" else MAX_CONSTRAINT_BYTES
-            if constraint.ByteSize() > most:
-                raise _refusal(constraint, f"it is larger than {most} bytes")
+            limit = _MAX_FORCED_CALL_BYTES if constraint.field == "tools" else MAX_CONSTRAINT_BYTES
+            if constraint.ByteSize() > limit:
+                raise _invalid(constraint, f"it is larger than {limit} bytes")
             check = self._checked if constraint.ByteSize() <= MAX_CONSTRAINT_BYTES else self._checked_large
             try:
                 grammars = [check(kind, getattr(constraint, kind))]
             except (ValueError, RecursionError) as error:
-                raise _refusal(constraint, str(error)) from error
+                raise _invalid(constraint, str(error)) from error
             if markers or constraint.or_calls:
                 grammars.insert(0, json.dumps({"lark_grammar": self._around_answer(constraint, markers, reasoning)}))
             guide.grammar = _joined(grammars)
@@ -77,7 +74,6 @@ class Guides:
 
     def _check(self, kind: str, source: str) -> str:
         """The grammar of the answer alone, as JSON."""
-        assert self._tokenizer is not None
         if kind == "json_schema":
             rule = {"json_schema": json.loads(source)}
         elif kind == "regex":
@@ -94,12 +90,12 @@ class Guides:
         possible = any(matcher.compute_bitmask()[: len(self._vocabulary) // 8]) or matcher.is_accepting()
         if not possible and not met_a_limit(matcher):
             raise ValueError("no text satisfies it")
-        self._try_out(matcher)
+        self._trial_run(matcher)
         if met_a_limit(matcher):
             raise ValueError(TOO_COMPLEX)
         return grammar
 
-    def _try_out(self, matcher: LLMatcher) -> None:
+    def _trial_run(self, matcher: LLMatcher) -> None:
         """Write the start of an answer, since a grammar's cost shows only in use. It is the same answer each time."""
         choices = random.Random(0)
         for _ in range(_TRIAL_STEPS):
@@ -117,7 +113,7 @@ class Guides:
         reply = f"{self._symbols(markers.before_answer if markers else ())} @answer"
         if constraint.or_calls:
             if self._calls is None:
-                raise _refusal(constraint, "this model's tool calls cannot go with a schema; set tool_choice to none")
+                raise _invalid(constraint, "this model's tool calls cannot go with a schema; set tool_choice to none")
             # Markers that are no tokens of their own are among the text already.
             inside = [symbol for piece in self._calls.inside if (symbol := self._symbols([piece])).startswith("<[")]
             rest = f"(({' | '.join(inside)}) TEXT)*" if inside else ""
@@ -136,7 +132,6 @@ class Guides:
         return f"{f'{opening}?' if markers.always and opening.startswith('<[') else ''} {rest}", thought
 
     def _symbols(self, pieces: Sequence[str]) -> str:
-        assert self._tokenizer is not None
         tokens = [self._vocabulary.markers.get(piece) for piece in pieces]
         return " ".join(
             f"<[{token}]>" if token is not None and self._tokenizer.is_special_token(token) else json.dumps(piece)
@@ -144,7 +139,6 @@ class Guides:
         )
 
     def _token_ids(self, piece: str) -> list[int]:
-        assert self._tokenizer is not None
         token = self._vocabulary.markers.get(piece)
         return self._tokenizer.tokenize_str(piece) if token is None else [token]
 
@@ -153,6 +147,6 @@ def _joined(grammars: list[str]) -> str:
     return f'{{"grammars": [{", ".join(grammars)}]}}'
 
 
-def _refusal(constraint: Constraint, reason: str) -> InvalidRequest:
+def _invalid(constraint: Constraint, reason: str) -> InvalidRequest:
     message = f"{constraint.field} cannot be used: {' '.join(reason.split())[:400]}"
     return InvalidRequest(message, param="response_format" if constraint.field == "response_format" else None)

@@ -8,8 +8,9 @@ from tercet.model import reasoning
 from tercet.model.vocabulary import Vocabulary
 from tercet.runtime.errors import RequestError, Unsupported
 from tercet.v1 import render_pb2 as pb
-from tercet_render.formats.base import Chat, ChatFormat
-from tercet_render.tokenizer import Tokenizer
+from tercet_render.formats.base import ChatFormat
+from tercet_render.messages import Chat
+from tercet_render.tokenizers.base import Tokenizer
 
 _log = logging.getLogger(__name__)
 _LABELS = (*string.ascii_uppercase, "yes", "no", *string.digits)

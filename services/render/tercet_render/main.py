@@ -29,18 +29,17 @@ def run(settings: RenderServerSettings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with lifecycle.importing():
         from tercet_render.pooling import plugin
-        from tercet_render.pooling.preparer import Preparer
-        from tercet_render.pooling.service import PoolingService
+        from tercet_render.pooling.preprocessor import PoolingPreprocessor
         from tercet_render.renderer import Renderer
-        from tercet_render.service import RenderService
+        from tercet_render.service import PoolingService, RenderService
 
         model = fetch_model(settings, weights=False)
         renderer, pooling = Renderer(model, settings), None
-        renderer.description.plugin = name = plugin.chosen(model, settings)
+        renderer.description.plugin = name = plugin.plugin_name(model, settings)
     if model.pooling:
-        preparer = Preparer(renderer, model, settings)
-        processor = plugin.Plugin(name, model, preparer) if name else None
-        pooling = PoolingService(preparer, processor, log_refusals=settings.log_error_stack)
+        preprocessor = PoolingPreprocessor(renderer, model, settings)
+        processor = plugin.PluginRunner(name, model, preprocessor) if name else None
+        pooling = PoolingService(preprocessor, processor, log_refusals=settings.log_error_stack)
     uvloop.run(_serve(RenderService(renderer, log_refusals=settings.log_error_stack), pooling, settings, health))
 
 

@@ -1,26 +1,47 @@
-"""The `Render` gRPC service."""
+"""The `Render` and `PoolingRender` gRPC services. They pass each call to a thread."""
 
 import asyncio
 import json
 import threading
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
 from tercet.model.grammar_tokenizer import compiler_threads
+from tercet.runtime.errors import InvalidRequest
 from tercet.runtime.transport import rpc
+from tercet.v1 import pooling_pb2
 from tercet.v1 import render_pb2 as pb
+from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer
 from tercet.v1.render_pb2_grpc import RenderServicer
+from tercet_render.pooling.plugin import PendingRequest, PluginRunner
+from tercet_render.pooling.preprocessor import PoolingPreprocessor
 from tercet_render.renderer import Renderer
 
-_SMALL_REQUEST_BYTES = 64 << 10
+_SMALL_REQUEST_BYTES, _FEW_PAIRS = 64 << 10, 128
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Reply = TypeVar("_Reply")
+
+
+async def _run(
+    method: str, context: _Context, threads: Executor, job: Callable[[threading.Event], _Reply], *, log_refusals: bool
+) -> _Reply:
+    """The job's event is set when the call ends, since a thread that has begun would outlive a caller who hung up."""
+    cancelled = threading.Event()
+    work = asyncio.get_running_loop().run_in_executor(threads, job, cancelled)
+    try:
+        return await rpc.handle(method, context, work, log_refusals=log_refusals)
+    finally:
+        cancelled.set()
 
 
 class RenderService(RenderServicer):
     def __init__(self, renderer: Renderer, *, log_refusals: bool) -> None:
-        self._renderer, self._log_refusals = renderer, log_refusals
+        self._renderer, self._run = renderer, partial(_run, log_refusals=log_refusals)
         # Whatever may be slow queues among its own kind, so that it neither delays plain requests nor fills the memory.
         self._plain, self._large, self._grammars, self._templates = (compiler_threads(count) for count in (8, 2, 4, 2))
         self._images = compiler_threads(16)  # most of them wait for other hosts; only a few decode at once
@@ -45,9 +66,37 @@ class RenderService(RenderServicer):
             threads = self._large
         else:
             threads = self._grammars if request.HasField("constraint") else self._plain
-        cancelled = threading.Event()
-        work = asyncio.get_running_loop().run_in_executor(threads, self._renderer.encode, request, cancelled)
-        try:
-            return await rpc.handle("Render/Encode", context, work, log_refusals=self._log_refusals)
-        finally:
-            cancelled.set()  # a thread that has begun would outlive a caller who hung up
+        return await self._run("Render/Encode", context, threads, partial(self._renderer.encode, request))
+
+
+class PoolingService(PoolingRenderServicer):
+    def __init__(self, preprocessor: PoolingPreprocessor, plugin: PluginRunner | None, *, log_refusals: bool) -> None:
+        self._preprocessor, self._plugin, self._run = preprocessor, plugin, partial(_run, log_refusals=log_refusals)
+        # As in `RenderService`, what may be slow queues among its own kind.
+        self._plain, self._slow, self._plugins = (ThreadPoolExecutor(count) for count in (4, 2, 4))
+
+    async def Prepare(self, request: pooling_pb2.PrepareRequest, context: _Context) -> pooling_pb2.PrepareResponse:
+        slow = (
+            request.ByteSize() > _SMALL_REQUEST_BYTES
+            or len(request.scoring.pairs) > _FEW_PAIRS
+            or request.sources.chat.HasField("template")
+        )
+        job = partial(self._preprocessor.prepare, request)
+        return await self._run("PoolingRender/Prepare", context, self._slow if slow else self._plain, job)
+
+    async def Process(
+        self, steps: AsyncIterator[pooling_pb2.ProcessRequest], context: _Context
+    ) -> AsyncIterator[pooling_pb2.ProcessResponse]:
+        def plugin() -> PluginRunner:
+            if self._plugin is None:
+                raise InvalidRequest("This model has no IO processor plugin.", param="task")
+            return self._plugin
+
+        steps, call = aiter(steps), ("PoolingRender/Process", context, self._plugins)
+        if (first := await anext(steps, None)) is None:
+            return
+        pending: PendingRequest = await self._run(*call, lambda _: plugin().begin(first.start))
+        yield pooling_pb2.ProcessResponse(work=pending.work)
+        if (second := await anext(steps, None)) is not None:
+            result = await self._run(*call, lambda _: plugin().finish(pending, second.outputs))
+            yield pooling_pb2.ProcessResponse(result_json=result)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tercet.cli import terminal
 from tercet.cli.client import Client, ClientError, connect, new_parser
+from tercet.cli.terminal import print_note
 from tercet.runtime.argument_types import count, json_object, number, positive
 
 _MODELS, _CHAT = "/v1/models", "/v1/chat/completions"
@@ -59,7 +60,7 @@ class _StreamedReply:
         if self._shown and not self._shown.endswith("\n"):
             self._write("\n")
         if self._reasoning:
-            terminal.print_note("")
+            print_note("")
         self._shown, self._reasoning = "", False
 
     def format_stats(self) -> str:
@@ -77,14 +78,14 @@ class _StreamedReply:
             self.end_part()
             self._reasoning = reasoning
             if reasoning:
-                terminal.print_note("Reasoning:")
+                print_note("Reasoning:")
         if piece := terminal.escape_controls(piece):
             self._shown = piece
             self._write(piece)
 
     def _write(self, piece: str) -> None:
         if self._reasoning:
-            terminal.print_note(piece, end="")
+            print_note(piece, end="")
         else:
             sys.stdout.write(piece)
             sys.stdout.flush()
@@ -136,7 +137,7 @@ class _Conversation:
             raise ClientError(f"{self.client.url} hung up before the end of its reply.")
         self._remember(question, reply)
         if self.show_stats:
-            terminal.print_note(reply.format_stats())
+            print_note(reply.format_stats())
 
     def _remember(self, question: str, reply: _StreamedReply) -> None:
         if reply.text:  # some templates refuse an empty turn
@@ -188,18 +189,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _repl(conversation: _Conversation) -> None:
     """A chat with someone at a keyboard."""
     _enable_line_editing()
-    terminal.print_note(f"Chatting with {terminal.one_line(conversation.fields['model'])}.\n{_KEYS}\n")
+    print_note(f"Chatting with {terminal.one_line(conversation.fields['model'])}.\n{_KEYS}\n")
     while True:
         try:
             if (line := _read()).strip() == "/exit":
                 return
             if line.strip():
                 _handle_line(conversation, line)
-                terminal.print_note("")
+                print_note("")
         except KeyboardInterrupt:
-            terminal.print_note("")
+            print_note("")
         except EOFError:
-            terminal.print_note("")
+            print_note("")
             return
 
 
@@ -215,7 +216,7 @@ def _enable_line_editing() -> None:
 def _read() -> str:
     if sys.stdout.isatty():
         return input(_PROMPT)
-    terminal.print_note(_PROMPT, end="")  # `input` would put it among the answers
+    print_note(_PROMPT, end="")  # `input` would put it among the answers
     return input()
 
 
@@ -224,20 +225,16 @@ def _handle_line(conversation: _Conversation, line: str) -> None:
     match line.strip():
         case "/new":
             conversation.exchanges.clear()
-            terminal.print_note("Starting afresh.")
+            print_note("Starting afresh.")
         case "/undo":
-            terminal.print_note(
-                "Forgot the last exchange." if conversation.exchanges else "There is nothing to forget."
-            )
+            print_note("Forgot the last exchange." if conversation.exchanges else "There is nothing to forget.")
             del conversation.exchanges[-1:]
         case "/help":
-            terminal.print_note(_KEYS)
+            print_note(_KEYS)
         case _:
             try:
                 conversation.ask(line)
             except ClientError as error:
                 terminal.print_error(error)
                 may_be_full = error.status in (400, 413) and conversation.exchanges
-                terminal.print_note(
-                    "That message is left out of the chat." + (" /undo or /new makes room." * bool(may_be_full))
-                )
+                print_note("That message is left out of the chat." + " /undo or /new makes room." * bool(may_be_full))

@@ -70,9 +70,7 @@ def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[_
     command = values.pop("command")
     if unknown:
         switches = [f"no_{name}" for name, field in settings.model_fields.items() if field.annotation is bool]
-        raise vllm_flags.unknown_flag_error(
-            unknown[0], command, [flag_name(name) for name in (*settings.model_fields, *switches)]
-        )
+        raise vllm_flags.unknown(unknown[0], command, [flag_name(name) for name in (*settings.model_fields, *switches)])
     if _MODEL_FLAG in values:
         objects["model"] = values.pop(_MODEL_FLAG)
     if twice := values.keys() & objects.keys():

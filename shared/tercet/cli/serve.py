@@ -56,10 +56,8 @@ def run(settings: ServeSettings) -> None:
         addresses = [(settings.host, settings.port)] + [(_LOOPBACK, 0)] * sum(1 + one.num_workers for one in per_model)
         _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in addresses)
         models = [_fetch(one, len(per_model)) for one in per_model]
-    gateway, renders, workers = _plan(per_model, models, iter(ports))
-    asyncio.run(
-        supervise(gateway, [*workers, *renders], per_model[0], lambda: _announce(per_model[0], models, workers))
-    )
+    settings, (gateway, renders, workers) = per_model[0], _plan(per_model, models, iter(ports))
+    asyncio.run(supervise(gateway, [*workers, *renders], settings, lambda: _announce(settings, models, workers)))
 
 
 def settings_per_model(settings: ServeSettings) -> list[ServeSettings]:

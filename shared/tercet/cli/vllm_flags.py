@@ -54,7 +54,7 @@ def take_dotted_keys(arguments: list[str]) -> tuple[list[str], dict[str, dict[st
     return rest, objects
 
 
-def unknown_flag_error(argument: str, command: str, known: Collection[str]) -> StartupError:
+def unknown(argument: str, command: str, known: Collection[str]) -> StartupError:
     if not argument.startswith("-"):
         return StartupError(f"{quoted(argument)} belongs to no flag of `tercet {command}`.")
     flag = argument.partition("=")[0]

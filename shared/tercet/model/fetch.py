@@ -43,22 +43,22 @@ def fetch_folder(
 
 
 def fetch_model(settings: "ModelSettings", *, weights: bool) -> ModelConfig:
+    download_dir = settings.download_dir
     tokenizer = settings.tokenizer if settings.tokenizer != settings.model else None
     folder = fetch_folder(
         settings.model,
         revision=settings.revision,
-        download_dir=(download_dir := settings.download_dir),
+        download_dir=download_dir,
         weights=weights,
         overrides=settings.hf_overrides,
         parts=("model",) if tokenizer else ("model", "tokenizer"),
     )
+    tokenizer_folder = fetch_folder(tokenizer, download_dir=download_dir, parts=("tokenizer",)) if tokenizer else None
     return ModelConfig.from_folder(
         folder,
         name=settings.model,
         served_names=settings.names,
-        tokenizer_folder=fetch_folder(tokenizer, download_dir=download_dir, parts=("tokenizer",))
-        if tokenizer
-        else folder,
+        tokenizer_folder=tokenizer_folder,
         hf_overrides=settings.hf_overrides,
         max_model_len=settings.max_model_len,
         runner=settings.runner,

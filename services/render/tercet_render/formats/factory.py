@@ -5,9 +5,11 @@ from pathlib import Path
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
-from tercet_render.formats import template_files
 from tercet_render.formats.base import ChatFormat
-from tercet_render.tokenizer import Tokenizer
+from tercet_render.templates.sources import (
+    templates_from_folder,
+)
+from tercet_render.tokenizers.base import Tokenizer
 
 
 def load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
@@ -23,13 +25,13 @@ def _load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, Chat
     folder = model.tokenizer_folder
     if (path := _mistral_file(folder, settings)) is not None:
         from tercet_render.formats.mistral import MistralFormat
-        from tercet_render.mistral_tokenizer import MistralTokenizer
+        from tercet_render.tokenizers.mistral import MistralTokenizer
 
         _refuse_template(settings, "Mistral's tokenizer", "remove it, or set --tokenizer-mode hf")
         mistral = MistralTokenizer(path)
         return mistral, MistralFormat(mistral, settings)
 
-    from tercet_render.hf_tokenizer import HfTokenizer
+    from tercet_render.tokenizers.hf import HfTokenizer
 
     lowercase = bool(model.pooling and model.pooling.lowercase)
     tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code, lowercase=lowercase)
@@ -58,4 +60,4 @@ def _mistral_file(folder: Path, settings: RenderSettings) -> Path | None:
     if settings.tokenizer_mode == "hf" or not paths:
         return None
     has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
-    return None if has_tokenizer and (settings.chat_template or template_files.of_model(folder)) else paths[0]
+    return None if has_tokenizer and (settings.chat_template or templates_from_folder(folder)) else paths[0]

@@ -1,23 +1,28 @@
 """Prompts for gpt-oss. openai-harmony writes the control tokens itself, and encodes all that it is given as text."""
 
+import base64
 import datetime
+import hashlib
 import itertools
 import json
+import os
 import re
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import openai_harmony as harmony
 from openai_harmony import Role
 
-from tercet.runtime.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest, StartupError, quoted
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
-from tercet_render.formats import messages, template_variables
-from tercet_render.formats.base import Chat, Encoded
-from tercet_render.formats.harmony_vocabulary import load_encoding
-from tercet_render.formats.messages import Message
-from tercet_render.hf_tokenizer import HfTokenizer
+from tercet_render import messages
+from tercet_render.formats.base import check_variables, clip_messages, shown_tools
+from tercet_render.messages import Chat, Message
+from tercet_render.tokenizers.base import Encoded
+from tercet_render.tokenizers.hf import HfTokenizer, byte_level_alphabet
 
 _EFFORTS = {effort.value.lower(): effort for effort in harmony.ReasoningEffort}
 _INSTRUCTING = ("system", "developer")
@@ -25,6 +30,10 @@ _INSTRUCTING = ("system", "developer")
 _LONGEST_RUN = 4096
 _LETTER = r"[^\s\d!-/:-@\[-`{-~\u3000-\u303f\uff00-\uff20]"
 _LONG_RUN = re.compile("|".join(f"(?<!{kind}){kind}{{{_LONGEST_RUN + 1},}}" for kind in (_LETTER, r"[\W_]")))
+_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
+_FILE = "o200k_base.tiktoken"
+_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"  # openai-harmony takes no other file
+_NUM_RANKS = 199_998
 
 
 class HarmonyFormat:
@@ -38,8 +47,8 @@ class HarmonyFormat:
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         turns = [messages.normalize(message, parse_arguments=False) for message in chat.messages]
-        template_variables.check(chat.variables | {"documents": chat.documents}, ["reasoning_effort", "chat_template"])
-        turns = messages.bound(turns, messages.shown_tools(chat, self._settings), self._tokenizer, limits)
+        check_variables(chat.variables | {"documents": chat.documents}, ["reasoning_effort", "chat_template"])
+        turns = clip_messages(turns, shown_tools(chat, self._settings), self._tokenizer, limits)
         # The library's own rule drops reasoning only up to the first answer, and only if the last turn is one.
         config = harmony.RenderConversationConfig(auto_drop_analysis=False)
         try:
@@ -68,7 +77,7 @@ class HarmonyFormat:
         instructions = ""
         if turns[0]["role"] in _INSTRUCTING:
             instructions, turns = _text(turns[0]), turns[1:]
-        if (tools := messages.shown_tools(chat, self._settings)) or instructions:
+        if (tools := shown_tools(chat, self._settings)) or instructions:
             yield _developer(instructions, tools)
 
         continued = len(turns) - 1 if chat.continue_final_message else None
@@ -142,3 +151,66 @@ def _developer(instructions: str, tools: list[dict[str, Any]]) -> harmony.Messag
             ]
         )
     return harmony.Message.from_role_and_content(Role.DEVELOPER, content)
+
+
+def load_encoding(tokenizer: HfTokenizer) -> harmony.HarmonyEncoding:
+    """With no download, where the model's own tokenizer has the same vocabulary."""
+    if os.environ.get(_VARIABLE):
+        return _load(f"check that {_VARIABLE} names a folder that holds {_FILE}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tercet" / "harmony"
+    if _is_cached(cache / _FILE):
+        return _load_from(cache)
+    if (ranks := _ranks(tokenizer)) is None:
+        return _load(f"on a closed network, set {_VARIABLE} to a folder that holds {_FILE}")
+    try:
+        _write(cache, ranks)
+    except OSError:  # containers often have no home that can be written to
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                _write(Path(folder), ranks)
+                return _load_from(Path(folder))
+        except OSError:
+            raise StartupError(
+                f"Cannot save Harmony's vocabulary; make {cache} writable, or set {_VARIABLE}."
+            ) from None
+    return _load_from(cache)
+
+
+def _is_cached(path: Path) -> bool:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest() == _SHA256
+    except OSError:
+        return False
+
+
+def _ranks(tokenizer: HfTokenizer) -> bytes | None:
+    """The vocabulary in tiktoken's format, if it is Harmony's."""
+    alphabet = byte_level_alphabet()
+    ranks = b"".join(
+        b"%s %d\n" % (base64.b64encode(bytes(alphabet.get(letter, 0) for letter in piece)), rank)
+        for rank, piece in enumerate(tokenizer.pieces(range(_NUM_RANKS)))
+    )
+    return ranks if hashlib.sha256(ranks).hexdigest() == _SHA256 else None
+
+
+def _write(folder: Path, ranks: bytes) -> None:
+    """By renaming, since other replicas may be starting too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        (temporary := Path(scratch) / _FILE).write_bytes(ranks)
+        temporary.replace(folder / _FILE)
+
+
+def _load_from(folder: Path) -> harmony.HarmonyEncoding:
+    os.environ[_VARIABLE] = str(folder)  # the library's only way of being told
+    try:
+        return _load(f"set {_VARIABLE} to a folder that holds {_FILE}")
+    finally:
+        del os.environ[_VARIABLE]
+
+
+def _load(advice: str) -> harmony.HarmonyEncoding:
+    try:
+        return harmony.load_harmony_encoding(harmony.HarmonyEncodingName.HARMONY_GPT_OSS)
+    except Exception:
+        raise StartupError(f"Cannot load Harmony's vocabulary; {advice}.") from None

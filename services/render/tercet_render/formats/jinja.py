@@ -8,35 +8,35 @@ from typing import Any
 from tercet.runtime.errors import InvalidRequest, StartupError, Unsupported
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
-from tercet_render.formats import (
-    detection,
-    messages,
-    probes,
-    raw_arguments,
-    template_files,
-    template_variables,
-    tools_as_text,
+from tercet_render import messages
+from tercet_render.formats import raw_arguments, tools_as_text
+from tercet_render.formats.base import check_variables, misspelling, shown_tools
+from tercet_render.messages import Chat, Message
+from tercet_render.templates import probes
+from tercet_render.templates.sandbox import Sandbox, TemplateError
+from tercet_render.templates.sources import (
+    TemplateSource,
+    detect_wrapping,
+    template_from_text,
+    templates_from_flag,
 )
-from tercet_render.formats.base import Chat, Encoded
-from tercet_render.formats.masking import Markers, Mask, Strength
-from tercet_render.formats.messages import Message
-from tercet_render.formats.sandbox import Sandbox, TemplateFailed
-from tercet_render.formats.strict_encoder import StrictEncoder
-from tercet_render.formats.template_files import Source
-from tercet_render.hf_tokenizer import HfTokenizer
+from tercet_render.tokenizers.base import Encoded
+from tercet_render.tokenizers.hf import HfTokenizer
+from tercet_render.tokenizers.masking import Mask, MaskLevel
+from tercet_render.tokenizers.strict_encoder import StrictEncoder
 
 # The request's own fields set these, or they are options of transformers that would silently do nothing here.
 _RESERVED = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "conversation", "self"),
     *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
 }
-# Characters that `Mask.stand_in` is asked for, to mark places in the text. No marker or word starts with them.
+# Characters that `Mask.placeholder` is asked for, to mark places in the text. No marker or word starts with them.
 _EMBEDS, _CUT, _ARGUMENTS = "\0", "\1", "\2"
 
 
 @dataclass(frozen=True)
 class _Template:
-    source: Source
+    source: TemplateSource
     takes_parts: bool
     names: frozenset[str]  # the variables that it reads
 
@@ -44,8 +44,8 @@ class _Template:
 class JinjaFormat:
     def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings, *, pooling: bool = False) -> None:
         self._tokenizer, self._settings, self._sandbox = tokenizer, settings, Sandbox()
-        self._markers = Markers(tokenizer.markers, tokenizer.special_markers)
-        self._encoder = StrictEncoder(tokenizer, self._markers, trusting=settings.trust_control_tokens)
+        self._markers = tokenizer.marker_patterns
+        self._encoder = StrictEncoder(tokenizer, tokenizer.hf, self._markers, trusted=settings.trust_control_tokens)
         self._shows_system = functools.lru_cache(maxsize=8)(self._probe_system)
         self._shows_tools = functools.lru_cache(maxsize=8)(self._probe_tools)
         if taken := {*_RESERVED, "chat_template"} & settings.default_chat_template_kwargs.keys():
@@ -54,22 +54,22 @@ class JinjaFormat:
 
         sources = tokenizer.templates
         if chosen := settings.chat_template:
-            sources = {"default": sources[chosen]} if chosen in sources else template_files.of_flag(chosen)
+            sources = {"default": sources[chosen]} if chosen in sources else templates_from_flag(chosen)
         # A pooling model may have inherited a template that it never uses.
         probed = ("default", "tool_use") if chosen or not pooling else ()
         self._templates = {name: self._check(source, probe=name in probed) for name, source in sources.items()}
         self.template_texts = {name: source.text for name, source in sources.items()}
         read = {name for template in self._templates.values() for name in template.names}
         for name in settings.default_chat_template_kwargs:
-            if meant := template_variables.misspelling(name, read):
+            if meant := misspelling(name, read):
                 raise StartupError(f"--default-chat-template-kwargs sets {name!r}, but the template reads {meant!r}.")
         text = "\n".join(sources[name].text for name in ("default", "tool_use") if name in sources)
-        self.tool_parser: str = settings.tool_call_parser or detection.tool_parser(text)
-        self.reasoning_parser: str = settings.reasoning_parser or detection.reasoning_parser(text)
+        self.tool_parser: str = settings.tool_call_parser or probes.detect_tool_parser(text)
+        self.reasoning_parser: str = settings.reasoning_parser or probes.detect_reasoning_parser(text)
         self.short_call_ids = self.tool_parser == "mistral"
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
-        tools = messages.shown_tools(chat, self._settings)
+        tools = shown_tools(chat, self._settings)
         variables = {name: value for name, value in chat.variables.items() if name != "chat_template"}
         if taken := _RESERVED & variables.keys():
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)!r}.", param="chat_template_kwargs")
@@ -77,20 +77,20 @@ class JinjaFormat:
             variables["documents"] = chat.documents
         template = self._choose(chat, has_tools=bool(tools))
         if not chat.verbatim:
-            template_variables.check(variables, template.names)
+            check_variables(variables, template.names)
         if "thinking" not in template.names and isinstance(thinking := variables.get("thinking"), bool):
             variables.setdefault("enable_thinking", thinking)
         try:
             turns = [messages.normalize(message, short_call_ids=self.short_call_ids) for message in chat.messages]
             mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source.text])
-            text = self._guarded_text(template, chat, mask, turns, [tools, variables, chat.tool_name], limits)
+            text = self._masked_text(template, chat, mask, turns, [tools, variables, chat.tool_name], limits)
             if chat.documents:
                 _check_documents(
                     lambda marked: self._text(template, chat, mask, turns, tools, variables | marked, chat.tool_name),
                     chat.documents,
                 )
-        except TemplateFailed as error:
-            place = template.source.place(error.line, for_caller=True)
+        except TemplateError as error:
+            place = template.source.location(error.line, for_caller=True)
             outcome = f"failed on these messages: {place}" if error.line else "refused these messages"
             raise InvalidRequest(f"The chat template {outcome}: {error}", param="messages") from error
         except RecursionError:
@@ -98,24 +98,24 @@ class JinjaFormat:
 
         clipped = text
         if limits.HasField("keep_tokens"):
-            length = len(self._tokenizer.clip(mask.reveal(text), limits, "messages"))
+            length = len(self._tokenizer.clip(mask.unmask(text), limits, "messages"))
             clipped = text[:length] if limits.keep_start else text[len(text) - length :]
-        encoded = self._encoder.encode(clipped, mask, mask.stand_in(_EMBEDS), chat)
+        encoded = self._encoder.encode(clipped, mask, mask.placeholder(_EMBEDS), chat)
         if encoded.offsets and not limits.keep_start and (dropped := len(text) - len(clipped)):
             return Encoded(encoded.token_ids, [(start + dropped, end + dropped) for start, end in encoded.offsets])
         return encoded
 
-    def _check(self, source: Source, *, probe: bool) -> _Template:
+    def _check(self, source: TemplateSource, *, probe: bool) -> _Template:
         """One of the server's own templates, at start-up."""
         advice = "mend it" if self._settings.chat_template else "mend it, or set --chat-template"
-        if probe and (fault := template_files.wrapping(source)):
-            raise StartupError(f"{source.place(None)}: {fault}; {advice}.")
+        if probe and (problem := detect_wrapping(source)):
+            raise StartupError(f"{source.location(None)}: {problem}; {advice}.")
         if not source.text.strip():
-            raise StartupError(f"{source.place(None)}: the chat template is empty; {advice}.")
+            raise StartupError(f"{source.location(None)}: the chat template is empty; {advice}.")
         try:
             template = self._inspect(source)
-        except TemplateFailed as error:
-            raise StartupError(f"{source.place(error.line)}: {str(error).rstrip('.')}; {advice}.") from None
+        except TemplateError as error:
+            raise StartupError(f"{source.location(error.line)}: {str(error).rstrip('.')}; {advice}.") from None
         render = self._renderer(template)
         if not probe or probes.shows_user(render, takes_parts=template.takes_parts) is not False:
             return template
@@ -126,10 +126,10 @@ class JinjaFormat:
                 return other
             advice = "set --chat-template-content-format to auto"
         raise StartupError(
-            f"{source.place(None)}: the chat template leaves the user's text out of the prompt; {advice}."
+            f"{source.location(None)}: the chat template leaves the user's text out of the prompt; {advice}."
         )
 
-    def _inspect(self, source: Source) -> _Template:
+    def _inspect(self, source: TemplateSource) -> _Template:
         found, wanted = self._sandbox.inspect(source.text), self._settings.chat_template_content_format
         takes_parts = found["takes_parts"] if wanted == "auto" else wanted == "openai"
         return _Template(source, takes_parts, frozenset(found["names"]))
@@ -150,34 +150,34 @@ class JinjaFormat:
             )
         if not isinstance(own, str):
             raise InvalidRequest("chat_template must be a string.", param="chat_template")
-        source = self._tokenizer.templates.get(own) or template_files.given(own, "chat_template")
+        source = self._tokenizer.templates.get(own) or template_from_text(own, "chat_template")
         try:
             return self._inspect(source)
-        except TemplateFailed as error:
-            place = source.place(error.line, for_caller=True)
+        except TemplateError as error:
+            place = source.location(error.line, for_caller=True)
             raise InvalidRequest(f"{place}: {str(error).rstrip('.')}.", param="chat_template") from error
 
-    def _guarded_text(
+    def _masked_text(
         self, template: _Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any], limits: PromptLimits
     ) -> str:
         """The prompt, in which only the template's markers are left unmasked."""
 
-        def masked(strength: Strength) -> list[Any]:
-            return [[mask.message(turn, strength) for turn in turns], *mask.value(rest, strength)]
+        def masked(level: MaskLevel) -> list[Any]:
+            return [[mask.message(turn, level) for turn in turns], *mask.value(rest, level)]
 
-        trusting = self._settings.trust_control_tokens
-        inputs = [turns, *rest] if trusting else masked(Strength.MARKERS)
+        trusted = self._settings.trust_control_tokens
+        inputs = [turns, *rest] if trusted else masked(MaskLevel.MARKERS)
         text = self._text(template, chat, mask, *inputs)
         if not limits.HasField("keep_tokens"):
-            self._tokenizer.refuse_hopeless(mask.reveal(text), limits, "messages")
+            self._tokenizer.reject_too_long(mask.unmask(text), limits, "messages")
         # A template may join, trim or wrap a caller's text into a marker. Stronger masks show whether it has, but
         # may also change what it does, so their text is taken only where it is the same or the markers are not.
-        if trusting or (strongest := masked(Strength.NAMES)) == inputs:
+        if trusted or (strongest := masked(MaskLevel.NAMES)) == inputs:
             return text
-        stronger = masked(Strength.BRACKETS)
+        stronger = masked(MaskLevel.BRACKETS)
         if strongest != stronger:
-            with contextlib.suppress(TemplateFailed):
-                if mask.reveal(other := self._text(template, chat, mask, *strongest)) == mask.reveal(text):
+            with contextlib.suppress(TemplateError):
+                if mask.unmask(other := self._text(template, chat, mask, *strongest)) == mask.unmask(text):
                     return other
         if stronger == inputs:
             return text
@@ -194,25 +194,25 @@ class JinjaFormat:
         variables: dict[str, Any],
         tool_name: str,
     ) -> str:
-        style = tools_as_text.Style(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
-        turns, raw = raw_arguments.hide(turns, fence := mask.stand_in(_ARGUMENTS))
+        style = tools_as_text.ToolStyle(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
+        turns, raw = raw_arguments.hide(turns, delimiter := mask.placeholder(_ARGUMENTS))
         if not chat.verbatim and not self._shows_tools(template):
             if "tool_calls" not in template.source.text:
                 turns = tools_as_text.rewrite_history(turns, style)
             if tools:
                 turns = tools_as_text.describe(turns, tools, style, has_system=self._shows_system(template))
 
-        cut = mask.stand_in(_CUT)
-        laid_out = [_lay_out(turn, template, mask.stand_in(_EMBEDS), chat.image_token) for turn in turns]
+        cut = mask.placeholder(_CUT)
+        laid_out = [_lay_out(turn, template, mask.placeholder(_EMBEDS), chat.image_token) for turn in turns]
         if chat.verbatim:
-            laid_out = [_as_given(*pair) for pair in zip(turns, chat.messages, strict=True)]
+            laid_out = [_verbatim(*pair) for pair in zip(turns, chat.messages, strict=True)]
         if chat.continue_final_message and laid_out:
             # The space shows whether the template trims the message's end.
             laid_out[-1]["content"] = _append(laid_out[-1]["content"], f"{cut} ")
         if effort := chat.reasoning_effort:
             variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
         own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
-        text = raw_arguments.restore(mask.unescape(self._renderer(template)(variables | own)), raw, fence)
+        text = raw_arguments.restore(mask.unescape(self._renderer(template)(variables | own)), raw, delimiter)
         if not chat.continue_final_message:
             return text
         before, found, after = text.rpartition(cut)
@@ -240,17 +240,17 @@ def _check_documents(render: probes.Render, documents: list[dict[str, Any]]) -> 
         raise InvalidRequest(message, param="documents")
 
 
-def _as_given(message: Message, given: Message) -> Message:
+def _verbatim(message: Message, original: Message) -> Message:
     """A normalized message, whose content is a string again if it came as one."""
-    return message | {"content": message["content"][0]["text"]} if isinstance(given.get("content"), str) else message
+    return message | {"content": message["content"][0]["text"]} if isinstance(original.get("content"), str) else message
 
 
-def _lay_out(message: Message, template: _Template, fence: str, image_token: str) -> Message:
-    """Prompt embeddings pass through the template as their rows' numbers between two fences."""
+def _lay_out(message: Message, template: _Template, delimiter: str, image_token: str) -> Message:
+    """Prompt embeddings pass through the template as their rows' numbers between two delimiters."""
 
     def spell(part: Message) -> str:
         if part["type"] == "prompt_embeds":
-            return f"{fence}{part['first_row']},{part['num_rows']}{fence}"
+            return f"{delimiter}{part['first_row']},{part['num_rows']}{delimiter}"
         return str(part.get("text", image_token))
 
     parts = message["content"]

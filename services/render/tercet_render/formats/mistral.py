@@ -9,10 +9,11 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest, Reas
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
-from tercet_render.formats import messages, template_variables
-from tercet_render.formats.base import Chat, Encoded
-from tercet_render.formats.messages import Message
-from tercet_render.mistral_tokenizer import MistralTokenizer
+from tercet_render import messages
+from tercet_render.formats.base import check_variables, clip_messages, shown_tools
+from tercet_render.messages import Chat, Message
+from tercet_render.tokenizers.base import Encoded
+from tercet_render.tokenizers.mistral import MistralTokenizer
 
 _REFUSALS = (MistralCommonException, ValueError, TypeError, AssertionError, RecursionError)
 
@@ -35,8 +36,8 @@ class MistralFormat:
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         self._check(chat)
         turns = [messages.normalize(turn, short_call_ids=True, parse_arguments=False) for turn in chat.messages]
-        tools = messages.shown_tools(chat, self._settings)
-        turns = messages.bound(turns, tools, self._tokenizer, limits)
+        tools = shown_tools(chat, self._settings)
+        turns = clip_messages(turns, tools, self._tokenizer, limits)
         try:
             token_ids = self._token_ids(
                 [self._convert(turn) for turn in turns],
@@ -50,7 +51,7 @@ class MistralFormat:
         return Encoded(token_ids if self._settings.trust_control_tokens else self._tokenizer.spell_out(token_ids))
 
     def _check(self, chat: Chat) -> None:
-        template_variables.check({"documents": chat.documents}, [])
+        check_variables({"documents": chat.documents}, [])
         # This format starts a reply with no thinking, and a model that can think is free to.
         harmless = [{"enable_thinking": thinks} for thinks in (False, bool(self.reasoning_parser))]
         if chat.template is not None or (chat.variables and chat.variables not in harmless):

@@ -6,12 +6,12 @@ placeholder, which is replaced in their output.
 
 import re
 
-from tercet_render.formats.messages import Message
+from tercet_render.messages import Message
 
 _KEY = "arguments"
 
 
-def hide(turns: list[Message], fence: str) -> tuple[list[Message], list[str]]:
+def hide(turns: list[Message], delimiter: str) -> tuple[list[Message], list[str]]:
     """Normalized messages with placeholders, and the texts that those stand for."""
     texts: list[str] = []
 
@@ -19,7 +19,7 @@ def hide(turns: list[Message], fence: str) -> tuple[list[Message], list[str]]:
         if not isinstance(arguments := call["function"]["arguments"], str):
             return call
         texts.append(arguments)
-        return call | {"function": call["function"] | {"arguments": {_KEY: f"{fence}{len(texts) - 1}{fence}"}}}
+        return call | {"function": call["function"] | {"arguments": {_KEY: f"{delimiter}{len(texts) - 1}{delimiter}"}}}
 
     calling = (
         turn | {"tool_calls": list(map(hidden, turn["tool_calls"]))} if "tool_calls" in turn else turn for turn in turns
@@ -27,10 +27,10 @@ def hide(turns: list[Message], fence: str) -> tuple[list[Message], list[str]]:
     return list(calling), texts
 
 
-def restore(prompt: str, texts: list[str], fence: str) -> str:
+def restore(prompt: str, texts: list[str], delimiter: str) -> str:
     """The text takes the place of the whole object where that was written as JSON, and otherwise of its value."""
     if not texts:
         return prompt
-    by_number, placeholder = {str(number): text for number, text in enumerate(texts)}, f"{fence}([0-9]+){fence}"
+    by_number, placeholder = {str(number): text for number, text in enumerate(texts)}, f"{delimiter}([0-9]+){delimiter}"
     pattern = rf"""\{{\s*["']{_KEY}["']\s*:\s*["']{placeholder}["']\s*\}}|{placeholder}"""
     return re.sub(pattern, lambda match: by_number.get(match[1] or match[2], ""), prompt)

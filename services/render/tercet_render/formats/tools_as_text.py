@@ -4,12 +4,12 @@ import json
 from typing import Any, NamedTuple
 
 from tercet.v1.render_pb2 import TOOL_CHOICE_NAMED, TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, ToolChoice
-from tercet_render.formats.messages import Message, text_part
+from tercet_render.messages import Message, text_part
 
 _Call = tuple[str, dict[str, Any]]
 
 
-class Style(NamedTuple):
+class ToolStyle(NamedTuple):
     choice: ToolChoice.ValueType
     parser: str
     tool_name: str
@@ -27,7 +27,7 @@ def _qwen3_coder(name: str, arguments: dict[str, Any]) -> str:
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def _write(calls: list[_Call], style: Style) -> str:
+def _write(calls: list[_Call], style: ToolStyle) -> str:
     """In the syntax that the reply is to have, since a model imitates its earlier turns."""
     match "" if style.choice in (TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED) else style.parser:
         case "hermes":
@@ -45,7 +45,7 @@ def _write(calls: list[_Call], style: Style) -> str:
     return _json([{"name": name, "parameters": arguments} for name, arguments in calls])
 
 
-def _description(tools: list[dict[str, Any]], style: Style) -> str:
+def _description(tools: list[dict[str, Any]], style: ToolStyle) -> str:
     functions = [tool.get("function", tool) for tool in tools]
     if style.choice == TOOL_CHOICE_NONE:  # a small model would repeat an instruction rather than follow it
         return "\n".join(["For reference, these functions exist:", *map(_json, functions)])
@@ -60,7 +60,7 @@ def _description(tools: list[dict[str, Any]], style: Style) -> str:
     return "\n".join(["You can call these functions:", *map(_json, functions), "", rule])
 
 
-def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *, has_system: bool) -> list[Message]:
+def describe(turns: list[Message], tools: list[dict[str, Any]], style: ToolStyle, *, has_system: bool) -> list[Message]:
     """Add the tools to the system text, or to the first message if the template shows none."""
     text = _description(tools, style)
     first, *rest = turns
@@ -75,7 +75,7 @@ def describe(turns: list[Message], tools: list[dict[str, Any]], style: Style, *,
     return [*turns[:place], told, *turns[place + 1 :]]
 
 
-def rewrite_history(turns: list[Message], style: Style) -> list[Message]:
+def rewrite_history(turns: list[Message], style: ToolStyle) -> list[Message]:
     """Calls join the assistant's text. Results, and what the user says next, become one turn, so roles alternate.
 
     Where the reply cannot be a call, none is shown for the model to imitate: each result names its call instead, and

@@ -39,13 +39,13 @@ class MemoryBudget:
 
     def _take(self, num_bytes: int, cancelled: threading.Event) -> None:
         with self._changed:
-            self._waiting.append(turn := object())
+            self._waiting.append(waiter := object())
             try:
-                while self._waiting[0] is not turn or self._free < num_bytes:
+                while self._waiting[0] is not waiter or self._free < num_bytes:
                     if cancelled.is_set():
                         raise CancelledError
                     self._changed.wait(_CANCEL_POLL_S)
                 self._free -= num_bytes
             finally:
-                self._waiting.remove(turn)
+                self._waiting.remove(waiter)
                 self._changed.notify_all()

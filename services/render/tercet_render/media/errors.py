@@ -7,5 +7,5 @@ class BadImage(Exception):
     """The message goes on from "The image ...", for the caller to read, so it holds no address or path."""
 
 
-def refusal(message: str) -> InvalidRequest:
+def image_error(message: str) -> InvalidRequest:
     return InvalidRequest(message, param="messages")

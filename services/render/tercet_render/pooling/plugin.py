@@ -20,12 +20,12 @@ from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TokenIds
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse
-from tercet_render.pooling.preparer import Preparer
+from tercet_render.pooling.preprocessor import PoolingPreprocessor
 
 _MAX_PROMPTS = 2048
 
 
-def chosen(model: ModelConfig, settings: RenderSettings) -> str:
+def plugin_name(model: ModelConfig, settings: RenderSettings) -> str:
     """The plugin's name. Empty without one."""
     name = str(settings.io_processor_plugin or model.hf_config.get("io_processor_plugin") or "")
     if name and model.pooling is None:
@@ -51,7 +51,7 @@ def _construct(name: str, model: plugins.ModelInfo, renderer: plugins.TextRender
 
 
 @dataclass(frozen=True)
-class Begun:
+class PendingRequest:
     """A request between its two halves."""
 
     id: str
@@ -59,17 +59,15 @@ class Begun:
     work: PoolRequest
 
 
-class Plugin:
-    def __init__(self, name: str, model: ModelConfig, preparer: Preparer) -> None:
+class PluginRunner:
+    def __init__(self, name: str, model: ModelConfig, preprocessor: PoolingPreprocessor) -> None:
         assert model.pooling is not None
-        self._preparer, self._task, self._output_size = preparer, model.pooling.task, model.pooling.output_size
-        labels = tuple(model.pooling.labels)
-        info = plugins.ModelInfo(
-            model.served_names[0], model.folder, model.hf_config, self._task, labels, model.max_model_len
-        )
-        self._processor = _construct(name, info, preparer.texts)
+        self._preprocessor, self._task, self._output_size = preprocessor, model.pooling.task, model.pooling.output_size
+        served_name, labels = model.served_names[0], model.pooling.labels
+        info = plugins.ModelInfo(served_name, model.folder, model.hf_config, self._task, labels, model.max_model_len)
+        self._processor = _construct(name, info, preprocessor.texts)
 
-    def begin(self, start: pb.ProcessStart) -> Begun:
+    def begin(self, start: pb.ProcessStart) -> PendingRequest:
         request_id = secrets.token_hex(16)
         with _refusing(ValueError, TypeError):
             parsed = self._processor.parse_data(orjson.loads(start.data_json))
@@ -78,31 +76,31 @@ class Plugin:
         prompts = [made] if isinstance(made, plugins.Prompt) else list(made)
         if not 1 <= len(prompts) <= _MAX_PROMPTS:
             raise InvalidRequest(f"data gives {len(prompts)} prompts; it must give 1 to {_MAX_PROMPTS}.", param="data")
-        asked = {name: getattr(start, name) for name in ("dimensions", "use_activation") if start.HasField(name)}
-        params = self._processor.merge_pooling_params(plugins.PoolingParams(**asked))
+        fields = {name: getattr(start, name) for name in ("dimensions", "use_activation") if start.HasField(name)}
+        params = self._processor.merge_pooling_params(plugins.PoolingParams(**fields))
         if params.task not in ("plugin", self._task):
             raise InvalidRequest(f"The plugin asks for {params.task}; the model's task is {self._task}.", param="task")
-        inputs = self._preparer.for_plugin(pb.Sources(sources=map(_source, prompts)), start.fitting)
+        inputs = self._preprocessor.for_plugin(pb.Sources(sources=map(_source, prompts)), start.fitting)
         work = PoolRequest(inputs=inputs, dimensions=params.dimensions or 0, use_activation=params.use_activation)
-        return Begun(request_id, prompts, work)
+        return PendingRequest(request_id, prompts, work)
 
-    def finish(self, begun: Begun, pooled: PoolResponse) -> bytes:
-        size = begun.work.dimensions or self._output_size
+    def finish(self, pending: PendingRequest, pooled: PoolResponse) -> bytes:
+        size = pending.work.dimensions or self._output_size
         shape = (-1, size) if self._task.startswith("token_") else (size,)
         outputs = [
-            plugins.PoolingOutput(prompt, given.token_ids[:], np.frombuffer(data, "<f4").reshape(shape))
-            for prompt, given, data in zip(begun.prompts, begun.work.inputs, pooled.outputs, strict=True)
+            plugins.PoolingOutput(prompt, pooled_input.token_ids[:], np.frombuffer(data, "<f4").reshape(shape))
+            for prompt, pooled_input, data in zip(pending.prompts, pending.work.inputs, pooled.outputs, strict=True)
         ]
         with _refusing(ValueError):
-            result = self._processor.post_process(outputs, begun.id)
+            result = self._processor.post_process(outputs, pending.id)
         return orjson.dumps(result, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
 
 
 @contextlib.contextmanager
-def _refusing(*faults: type[Exception]) -> Iterator[None]:
+def _refusing(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except faults as error:
+    except errors as error:
         raise InvalidRequest(f"The plugin refused data: {error}", param="data") from error
 
 

@@ -65,32 +65,29 @@ class Server:
             raise StartupError(f"{self.url}/v1/models lists no model; check the URL, or name the model.") from None
 
     async def run(
-        self, jobs: list[SampleRequest], concurrency: int | None, on_end: Callable[[], object] = lambda: None
+        self, samples: list[SampleRequest], concurrency: int | None, on_end: Callable[[], object] = lambda: None
     ) -> Round:
-        bodies = [self._body(job) for job in jobs]  # before the clock starts
-        answers, failures, room = (
-            list[RequestMetrics](),
-            list[RequestFailure](),
-            asyncio.Semaphore(concurrency or len(jobs)),
-        )
+        bodies = [self._body(sample) for sample in samples]  # before the clock starts
+        answers, failures = list[RequestMetrics](), list[RequestFailure]()
+        slots = asyncio.Semaphore(concurrency or len(samples))
 
-        async def ask(job: SampleRequest, body: bytes, since: float) -> None:
+        async def ask(sample: SampleRequest, body: bytes, since: float) -> None:
             try:
-                answers.append((await self._stream(session, body, since)).answer(job))
+                answers.append((await self._stream(session, body, since)).answer(sample))
             except RequestFailure as failure:
                 failures.append(failure)
-            room.release()
+            slots.release()
             on_end()
 
         started, cpu_s = time.perf_counter(), time.process_time()
         async with self._session(self.timeout_s) as session, asyncio.TaskGroup() as requests:
-            for job, body in zip(jobs, bodies, strict=True):
-                due = float("inf") if job.due_s is None else started + job.due_s
-                if job.due_s:
+            for sample, body in zip(samples, bodies, strict=True):
+                due = float("inf") if sample.due_s is None else started + sample.due_s
+                if sample.due_s:
                     await asyncio.sleep(due - time.perf_counter())
-                await room.acquire()
+                await slots.acquire()
                 # A request that had to wait here is timed from when it was due, or a slow server would look quick.
-                requests.create_task(ask(job, body, min(due, time.perf_counter())))
+                requests.create_task(ask(sample, body, min(due, time.perf_counter())))
         return Round(time.perf_counter() - started, time.process_time() - cpu_s, answers, failures)
 
     def _session(self, timeout_s: float) -> aiohttp.ClientSession:
@@ -102,9 +99,9 @@ class Server:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    def _body(self, job: SampleRequest) -> bytes:
-        prompt = {"messages": [{"role": "user", "content": job.prompt}]} if self.chat else {"prompt": job.prompt}
-        body = {"model": self.model, **prompt, "max_tokens": job.output_tokens, "seed": job.seed, **_FIELDS}
+    def _body(self, sample: SampleRequest) -> bytes:
+        prompt = {"messages": [{"role": "user", "content": sample.prompt}]} if self.chat else {"prompt": sample.prompt}
+        body = {"model": self.model, **prompt, "max_tokens": sample.output_tokens, "seed": sample.seed, **_FIELDS}
         return orjson.dumps({name: value for name, value in (body | self.extra_body).items() if value is not None})
 
     async def _stream(self, session: aiohttp.ClientSession, body: bytes, since: float) -> EventReader:

@@ -66,7 +66,7 @@ class EventReader:
             if has_output or (self._finished and not self.arrivals):
                 self.arrivals.append(now)
 
-    def answer(self, job: SampleRequest) -> RequestMetrics:
+    def answer(self, sample: SampleRequest) -> RequestMetrics:
         """Call when the stream has ended."""
         if not self._finished:
             raise RequestFailure("cut off", f"the reply ended after {len(self.arrivals)} chunks, with no finish_reason")
@@ -75,14 +75,10 @@ class EventReader:
             cached = int((self._usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
         except (LookupError, ValueError, AttributeError, TypeError):
             raise RequestFailure("no usage", "the server must honour stream_options.include_usage") from None
-        if output != job.output_tokens:
-            advice = "; the server must honour ignore_eos and have room for them" if output < job.output_tokens else ""
-            raise RequestFailure(
-                "wrong output length", f"asked for {job.output_tokens} tokens and got {output}{advice}"
-            )
-        if prompt < job.prompt_tokens or (prompt > job.prompt_tokens and not isinstance(job.prompt, str)):
-            raise RequestFailure(
-                "wrong prompt length", f"sent {job.prompt_tokens} tokens, and the server read {prompt}"
-            )
+        if output != (expected := sample.output_tokens):
+            advice = "; the server must honour ignore_eos and have room for them" if output < expected else ""
+            raise RequestFailure("wrong output length", f"asked for {expected} tokens and got {output}{advice}")
+        if prompt < (sent := sample.prompt_tokens) or (prompt > sent and not isinstance(sample.prompt, str)):
+            raise RequestFailure("wrong prompt length", f"sent {sent} tokens, and the server read {prompt}")
         gaps_s = [later - earlier for earlier, later in pairwise(self.arrivals)]
         return RequestMetrics(self.arrivals[0] - self._started, gaps_s, prompt, cached, output)

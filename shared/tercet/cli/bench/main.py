@@ -4,7 +4,6 @@ import argparse
 import gc
 import random
 import sys
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 import orjson
@@ -23,19 +22,13 @@ def run(argv: list[str]) -> int:
     """Returns the exit status."""
     args = arguments.parse(argv)
     servers, workloads, results = arguments.servers(args), arguments.workloads(args), list[Result]()
-
-    async def measure() -> None:
-        options = {"rounds": args.rounds, "seed": args.seed, "progress": args.progress}
-        async for result in _run_rounds(servers, workloads, words=args.chat or args.words, **options):
-            results.append(result)
-
     gc.freeze()  # a collection that went through every module's objects would show as a gap between tokens
     try:
-        uvloop.run(measure())
+        uvloop.run(_measure(servers, workloads, args, results))
     finally:
         if results:  # after Ctrl-C, those of the workloads that had ended
             _report(args, results)
-    return int(any(figures.failed for result in results for figures in result.sides.values()))
+    return int(any(metrics.failed for result in results for metrics in result.sides.values()))
 
 
 def _report(args: argparse.Namespace, results: list[Result]) -> None:
@@ -56,25 +49,26 @@ def _report(args: argparse.Namespace, results: list[Result]) -> None:
         raise StartupError(f"Cannot write the results ({error}).") from None
 
 
-async def _run_rounds(
-    servers: list[Server], workloads: list[Workload], *, rounds: int, seed: int, words: bool, progress: bool | None
-) -> AsyncIterator[Result]:
-    """With `progress` None, there is a bar on a terminal alone."""
+async def _measure(
+    servers: list[Server], workloads: list[Workload], args: argparse.Namespace, results: list[Result]
+) -> None:
+    """Adds to `results` as each workload ends."""
+    rounds, seed, words = args.rounds, args.seed, args.chat or args.words
     servers = [await server.with_model() for server in servers]
     for server in servers:
-        jobs = sample_requests(WARM_UP, random.Random(seed), words=words)
-        if not (warm_up := await server.run(jobs, WARM_UP.concurrency)).answers:
+        samples = sample_requests(WARM_UP, random.Random(seed), words=words)
+        if not (warm_up := await server.run(samples, WARM_UP.concurrency)).answers:
             raise StartupError(f"{server.url} failed the warm-up ({warm_up.failures[0]}).")
 
     total = rounds * len(servers) * sum(workload.requests for workload in workloads)
-    hidden = None if progress is None else not progress
+    hidden = None if args.progress is None else not args.progress  # None shows the bar on a terminal alone
     with tqdm(total=total, unit=" requests", leave=False, mininterval=0.5, smoothing=0, disable=hidden) as bar:
         for workload in workloads:
             done: list[list[Round]] = [[] for _ in servers]
             for number in range(rounds):
-                jobs = sample_requests(workload, random.Random(f"{seed} {workload} {number}"), words=words)
+                samples = sample_requests(workload, random.Random(f"{seed} {workload} {number}"), words=words)
                 turns = list(zip(("server", "peer"), servers, done, strict=False))
                 for side, server, own in reversed(turns) if number % 2 else turns:  # so that drift favours neither
                     bar.set_description(f"{workload.name}, round {number + 1} of {rounds}, {side}")
-                    own.append(await server.run(jobs, workload.concurrency, bar.update))
-            yield summarize(workload, servers, done)
+                    own.append(await server.run(samples, workload.concurrency, bar.update))
+            results.append(summarize(workload, servers, done))

@@ -18,25 +18,23 @@ _LABEL: dict[str, Any] = {"textcoords": "offset points", "fontsize": 9}
 
 def save(results: list[Result], path: Path) -> None:
     sides = results[0].sides
-    picture = Figure(figsize=(12, 1.5 + len(results) * (0.3 + 0.27 * len(sides))), layout="constrained")
-    rates, firsts, gaps = picture.subplots(1, 3, sharey=True)
+    figure = Figure(figsize=(12, 1.5 + len(results) * (0.3 + 0.27 * len(sides))), layout="constrained")
+    rates, firsts, gaps = figure.subplots(1, 3, sharey=True)
     for row, result in enumerate(results):
         # Prompt tokens go many times faster, and on one scale would flatten the other bars.
         alike = [one for other in results if other.counts == result.counts for one in other.sides.values()]
         most = max(rate for one in alike for rate in one.tokens_per_s_by_round) or 1
-        for place, (side, figures) in enumerate(result.sides.items()):
+        for place, (side, metrics) in enumerate(result.sides.items()):
             y, colour = row + _BAR * (place - (len(sides) - 1) / 2), _COLOURS[side]
-            label, by_round = (
-                format_number(figures.tokens_per_s),
-                [rate / most for rate in figures.tokens_per_s_by_round],
-            )
+            label = format_number(metrics.tokens_per_s)
+            by_round = [rate / most for rate in metrics.tokens_per_s_by_round]
             label += f" ({result.ratio:.2f}x)" if result.ratio and side == "server" else ""
-            label += f", {figures.failed} failed" if figures.failed else ""
-            rates.barh(y, figures.tokens_per_s / most, 0.9 * _BAR, color=colour)
+            label += f", {metrics.failed} failed" if metrics.failed else ""
+            rates.barh(y, metrics.tokens_per_s / most, 0.9 * _BAR, color=colour)
             rates.plot(by_round, [y] * len(by_round), "|", color="#222222", markersize=5)
             rates.annotate(label, (max(by_round), y), (6, 0), va="center", **_LABEL)
-            _spread(firsts, figures.first_token_ms, y, colour)
-            _spread(gaps, figures.inter_token_ms, y, colour)
+            _spread(firsts, metrics.first_token_ms, y, colour)
+            _spread(gaps, metrics.inter_token_ms, y, colour)
 
     names = [result.workload.name + ("\n(prompt tokens)" if result.counts == "prompt" else "") for result in results]
     rates.set_yticks(range(len(results)), names)
@@ -52,9 +50,9 @@ def save(results: list[Result], path: Path) -> None:
         axes.grid(axis="x", color="#e6e6e6")
         axes.set_axisbelow(True)
     keys = [Patch(color=_COLOURS[side], label=f"{one.model} at {one.url}") for side, one in sides.items()]
-    for text in picture.legend(handles=keys, loc="outside upper center", ncols=2, frameon=False).get_texts():
+    for text in figure.legend(handles=keys, loc="outside upper center", ncols=2, frameon=False).get_texts():
         text.set_parse_math(False)  # a model's name may hold a dollar sign
-    picture.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130)
 
 
 def _spread(axes: Axes, times: Percentiles | None, y: float, colour: str) -> None:

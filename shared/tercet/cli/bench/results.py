@@ -62,7 +62,7 @@ class Result:
 
 def summarize(workload: Workload, servers: list[Server], rounds: list[list[Round]]) -> Result:
     """`rounds` has a list for each server."""
-    ours, *peers = (_figures(workload, server, own) for server, own in zip(servers, rounds, strict=True))
+    ours, *peers = (_server_metrics(workload, server, own) for server, own in zip(servers, rounds, strict=True))
     peer, ratio = peers[0] if peers else None, None
     if peer and not ours.failed and not peer.failed:  # or the two did not do the same work
         ratio = statistics.median(_rate(workload, a) / _rate(workload, b) for a, b in zip(*rounds, strict=True))
@@ -74,7 +74,7 @@ def _rate(workload: Workload, one: Round) -> float:
     return sum(counts) / one.seconds
 
 
-def _figures(workload: Workload, server: Server, rounds: list[Round]) -> ServerMetrics:
+def _server_metrics(workload: Workload, server: Server, rounds: list[Round]) -> ServerMetrics:
     answers = [answer for one in rounds for answer in one.answers]
     failures = [failure for one in rounds for failure in one.failures]
     examples = {failure.kind: failure.detail for failure in reversed(failures)}

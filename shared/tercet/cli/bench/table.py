@@ -18,14 +18,14 @@ def table(results: list[Result]) -> str:
         [
             result.workload.name,
             side,
-            f"{figures.failed}/{figures.requests}",
-            format_number(figures.tokens_per_s),
+            f"{metrics.failed}/{metrics.requests}",
+            format_number(metrics.tokens_per_s),
             "" if side == "peer" else "-" if result.ratio is None else f"{result.ratio:.2f}x",
-            _spread(figures.first_token_ms),
-            _spread(figures.inter_token_ms),
+            _spread(metrics.first_token_ms),
+            _spread(metrics.inter_token_ms),
         ]
         for result in results
-        for side, figures in result.sides.items()
+        for side, metrics in result.sides.items()
     ]
     unused = () if results[0].peer else ("side", "ratio")
     columns = [_pad(column) for column in zip(titles, *rows, strict=True) if column[0] not in unused]
@@ -47,9 +47,9 @@ def _pad(column: tuple[str, ...]) -> list[str]:
 
 def warnings(results: list[Result]) -> Iterator[str]:
     for result in results:
-        for figures in result.sides.values():
-            where = f"{result.workload.name} at {figures.url}"
-            for failed in figures.failures:
-                yield f"{where}: {failed.count} of {figures.requests} failed ({failed.kind}: {failed.example})."
-            if figures.client_cpu_share > _BUSY_CLIENT:
-                yield f"{where}: the client used {figures.client_cpu_share:.0%} of a core, and may have set the pace."
+        for metrics in result.sides.values():
+            where = f"{result.workload.name} at {metrics.url}"
+            for failed in metrics.failures:
+                yield f"{where}: {failed.count} of {metrics.requests} failed ({failed.kind}: {failed.example})."
+            if metrics.client_cpu_share > _BUSY_CLIENT:
+                yield f"{where}: the client used {metrics.client_cpu_share:.0%} of a core, and may have set the pace."

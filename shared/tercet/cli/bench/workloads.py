@@ -57,14 +57,11 @@ class SampleRequest(NamedTuple):
 def sample_requests(workload: Workload, rng: random.Random, *, words: bool) -> list[SampleRequest]:
     """Random prompts, so that a cache helps only within the round, and only with what the prompts share."""
     pool = range(len(_WORDS)) if words else _IDS
-    shared, jobs, due_s = rng.choices(pool, k=workload.shared_tokens), [], 0.0
+    shared, samples, due_s = rng.choices(pool, k=workload.shared_tokens), [], 0.0
     for _ in range(workload.requests):
         picks = shared + rng.choices(pool, k=workload.prompt_tokens)
         prompt = " ".join(_WORDS[pick] for pick in picks) if words else picks
-        jobs.append(
-            SampleRequest(
-                prompt, len(picks), workload.output_tokens, rng.randrange(2**31), due_s if workload.rate else None
-            )
-        )
+        seed, due = rng.randrange(2**31), due_s if workload.rate else None
+        samples.append(SampleRequest(prompt, len(picks), workload.output_tokens, seed, due))
         due_s += rng.expovariate(workload.rate) if workload.rate else 0
-    return jobs
+    return samples

@@ -44,12 +44,10 @@ def gather(
     if not snapshot.has("tokenizer.json"):
         snapshot.fetch_if_present(_SOURCE_VOCABULARIES)
     # Subfolders hold the same model again, for other engines.
-    snapshot.fetch_optional(
-        [name for name in snapshot.known if "/" not in name and any(fnmatch(name, kind) for kind in _SMALL_FILES)]
-    )
-    config, tokenizer = (
-        checkpoint.read_optional_json(snapshot.folder / name) for name in ("config.json", "tokenizer_config.json")
-    )
+    top_level = (name for name in snapshot.known if "/" not in name)
+    snapshot.fetch_optional([name for name in top_level if any(fnmatch(name, kind) for kind in _SMALL_FILES)])
+    config = checkpoint.read_optional_json(snapshot.folder / "config.json")
+    tokenizer = checkpoint.read_optional_json(snapshot.folder / "tokenizer_config.json")
     _gather_code(snapshot, [*_modules_of(config), *_modules_of(tokenizer)])
     if "model" in parts:
         if checkpoint.implies_an_adapter(snapshot.folder, overrides):
@@ -67,9 +65,8 @@ def _gather_weights(snapshot: Snapshot, config: Mapping[str, Any]) -> None:
     candidates = checkpoint.weight_candidates(config)
     if not any(map(snapshot.get, candidates)):
         raise MissingFile(candidates[0])
-    snapshot.require(
-        path.relative_to(snapshot.folder).as_posix() for path in checkpoint.weight_files(snapshot.folder, config)
-    )
+    paths = checkpoint.weight_files(snapshot.folder, config)
+    snapshot.require(path.relative_to(snapshot.folder).as_posix() for path in paths)
 
 
 def _gather_sentence_modules(snapshot: Snapshot, weights: bool) -> None:
@@ -99,7 +96,6 @@ def _gather_code(snapshot: Snapshot, names: list[str]) -> None:
     while new := set(names) - seen:
         seen |= new
         snapshot.fetch_optional(new)
-        sources = [
-            (snapshot.folder / name).read_text("latin-1") for name in new if name.endswith(".py") and snapshot.has(name)
-        ]
+        paths = [snapshot.folder / name for name in new if name.endswith(".py")]
+        sources = [path.read_text("latin-1") for path in paths if path.is_file()]
         names = [file or f"{module}.py" for source in sources for module, file in _NAMED_IN_CODE.findall(source)]

@@ -198,10 +198,8 @@ def read(folder: Path) -> Modules | None:
 def _read(folder: Path, listed: list[Any]) -> Modules:
     kinds = [_kind(index, module) for index, module in enumerate(listed)]
     model_config = read_optional_json(folder / "config_sentence_transformers.json")
-    if (model_type := model_config.get("model_type", "SentenceTransformer")) not in (
-        "SentenceTransformer",
-        "CrossEncoder",
-    ):
+    model_type = model_config.get("model_type", "SentenceTransformer")
+    if model_type not in ("SentenceTransformer", "CrossEncoder"):
         raise StartupError(f"sentence-transformers' {model_type} models are not supported; choose another model.")
     if (size := model_config.get("truncate_dim")) is not None and not (type(size) is int and size > 0):
         raise StartupError(f"The model's truncate_dim is {size!r}; make it a positive integer, or remove it.")

@@ -10,17 +10,8 @@ import grpc
 from opentelemetry.trace import SpanKind
 from prometheus_client import Histogram
 
-from tercet.runtime import logs, tracing
-from tercet.runtime.errors import (
-    AdapterRefused,
-    InvalidRequest,
-    NotFound,
-    PromptTooLong,
-    RequestError,
-    TryLater,
-    Unavailable,
-    Unsupported,
-)
+from tercet.runtime import errors, logs, tracing
+from tercet.runtime.errors import RequestError
 
 MAX_MESSAGE_BYTES = 256 << 20
 LIMITS = [("grpc.max_send_message_length", MAX_MESSAGE_BYTES), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
@@ -32,13 +23,13 @@ _DURATIONS = Histogram("tercet:rpc_duration_seconds", "Calls that this service h
 _PARAM, _RETRY_AFTER = "tercet-param", "tercet-retry-after"
 _MAX_DETAILS = 600  # they travel as metadata, which has a small limit of its own
 _CODES: dict[type[RequestError], grpc.StatusCode] = {
-    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    PromptTooLong: grpc.StatusCode.OUT_OF_RANGE,
-    AdapterRefused: grpc.StatusCode.ALREADY_EXISTS,
-    NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.PromptTooLong: grpc.StatusCode.OUT_OF_RANGE,
+    errors.AdapterRefused: grpc.StatusCode.ALREADY_EXISTS,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
     RequestError: grpc.StatusCode.ABORTED,
-    Unsupported: grpc.StatusCode.UNIMPLEMENTED,
-    Unavailable: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Unsupported: grpc.StatusCode.UNIMPLEMENTED,
+    errors.Unavailable: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _CONNECT_ERRORS = {  # gRPC has one code for them all, so they go by its words
     "WRONG_VERSION_NUMBER": "it does not speak TLS; give it --grpc-certfile, or drop this gateway's --grpc-ca-file",
@@ -78,7 +69,7 @@ async def handle(
     finally:
         _DURATIONS.labels(method, code.name).observe(time.monotonic() - started)
     metadata = [(_PARAM, error.param)] if error.param else []
-    if isinstance(error, TryLater):
+    if isinstance(error, errors.TryLater):
         metadata.append((_RETRY_AFTER, str(error.retry_after_s)))
     await context.abort(code, error.message[:_MAX_DETAILS], tuple(metadata))
     raise error  # not reached, since `abort` raises
@@ -104,11 +95,11 @@ def to_request_error(error: grpc.aio.AioRpcError, service: str) -> RequestError:
         if error.code() == code:
             metadata = {name: str(value) for name, value in error.trailing_metadata()}
             refusal = kind(error.details() or "", param=metadata.get(_PARAM))
-            if isinstance(refusal, TryLater):
+            if isinstance(refusal, errors.TryLater):
                 refusal.retry_after_s = float(metadata.get(_RETRY_AFTER, refusal.retry_after_s))
             return refusal
     if is_unreachable(error):
-        return Unavailable(f"The {service} service is not answering.")
+        return errors.Unavailable(f"The {service} service is not answering.")
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-        return InvalidRequest(f"The request makes more than {MAX_MESSAGE_BYTES >> 20} MiB of data; split it.")
+        return errors.InvalidRequest(f"The request makes more than {MAX_MESSAGE_BYTES >> 20} MiB of data; split it.")
     return RequestError(f"The {service} service failed.")

@@ -1,0 +1,109 @@
+"""A conversation, and the one shape of message that every format starts from."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from tercet.runtime.errors import InvalidRequest
+from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, ChatOptions, ToolChoice
+
+Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+_SHORT_ID_LEN = 9
+
+
+@dataclass(frozen=True)
+class Chat:
+    """One conversation and its options, as `render.proto` describes them. A format must not change it."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: ToolChoice.ValueType = TOOL_CHOICE_NONE
+    tool_name: str = ""
+    documents: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str = ""
+    template: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    return_offsets: bool = False
+    image_token: str = ""  # marks an image's place where the template is given strings
+    verbatim: bool = False  # a template gets the roles and the kinds of content as they are, and any variables
+
+    @classmethod
+    def from_options(cls, options: ChatOptions) -> Self:
+        """With no messages yet."""
+        return cls(
+            messages=[],
+            tools=json.loads(options.tools_json or "[]"),
+            tool_choice=options.tool_choice or TOOL_CHOICE_NONE,
+            tool_name=options.tool_name,
+            documents=json.loads(options.documents_json or "null"),
+            variables=json.loads(options.variables_json or "{}"),
+            reasoning_effort=options.reasoning_effort,
+            template=options.template if options.HasField("template") else None,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+        )
+
+
+def text_part(text: str) -> Message:
+    return {"type": "text", "text": text}
+
+
+def _part(part: Message) -> Message:
+    if part["type"] == "prompt_embeds":
+        return {key: part[key] for key in ("type", "first_row", "num_rows")}
+    return {"type": "image"} if part["type"] == "image" else text_part(part["text"])
+
+
+def image_indices(turns: list[Message]) -> list[int]:
+    """The `index` of each image in messages that are not yet normalized."""
+    contents = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
+    return [part["index"] for content in contents for part in content if part["type"] == "image"]
+
+
+def parsed_arguments(call: Message) -> dict[str, Any] | str:
+    """An object, or else the text as it was."""
+    text = arguments_text(call)
+    try:
+        parsed = json.loads(text)
+        json.dumps(parsed, ensure_ascii=False).encode()  # an escape may stand for half of a surrogate pair
+    except (ValueError, RecursionError):
+        return text
+    return parsed if isinstance(parsed, dict) else text
+
+
+def normalize(message: Message, *, short_call_ids: bool = False, parse_arguments: bool = True) -> Message:
+    """A copy with no null values, whose content is a list of parts, and whose reasoning is under every name."""
+    result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    content = result.get("content", [])
+    result["content"] = [text_part(content)] if isinstance(content, str) else [_part(part) for part in content]
+    if (reasoning := result.get("reasoning", result.get("reasoning_content"))) is not None:
+        result |= dict.fromkeys(REASONING_KEYS, reasoning)
+    for original in message.get("tool_calls") or ():
+        call = original | {"function": dict(original["function"])}
+        if parse_arguments:
+            call["function"]["arguments"] = parsed_arguments(call)
+        if short_call_ids and isinstance(call.get("id"), str):
+            call["id"] = call["id"][-_SHORT_ID_LEN:]
+        result.setdefault("tool_calls", []).append(call)
+    if short_call_ids and isinstance(result.get("tool_call_id"), str):
+        result["tool_call_id"] = result["tool_call_id"][-_SHORT_ID_LEN:]
+    return result
+
+
+def texts(message: Message) -> list[str]:
+    """The parts of a normalized message, for the formats that take nothing but text."""
+    if any("text" not in part for part in message["content"]):
+        raise InvalidRequest("This model's prompt format cannot hold prompt_embeds.", param="prompt_embeds")
+    return [part["text"] for part in message["content"]]
+
+
+def arguments_text(call: Message) -> str:
+    """Clients write a call without arguments as null or as an empty string."""
+    if isinstance(original := call["function"].get("arguments"), str):
+        return original if original.strip() else "{}"
+    return json.dumps({} if original is None else original, ensure_ascii=False)

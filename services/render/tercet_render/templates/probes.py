@@ -1,0 +1,90 @@
+"""Learns about a template, from its source and by rendering sample conversations with it."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tercet_render.messages import text_part
+from tercet_render.templates.sandbox import TemplateError
+
+Render = Callable[[dict[str, Any]], str]
+"""One template, from its variables to its text."""
+
+_WORD = "tercetprobe"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
+_OPENINGS = (("user",), ("system", "user"))
+
+
+def detect_tool_parser(source: str) -> str:
+    """Empty if the template shows no sign of one."""
+    if "[TOOL_CALLS]" in source:
+        return "mistral"
+    if "<tool_call>" in source:
+        if "<function=" in source:
+            return "qwen3_coder"
+        return "" if "<arg_key>" in source else "hermes"  # GLM has the same tags around another syntax
+    if "<|python_start|>" in source or re.search(r"\[func_name1?\(|python list of function calls", source, re.I):
+        return "pythonic"
+    if "<|start_header_id|>" in source and re.search(r'"parameters\\?"', source):
+        return "llama3_json"
+    return ""
+
+
+def detect_reasoning_parser(source: str) -> str:
+    if "[THINK]" in source:
+        return "mistral"
+    if "</think>" not in source and "<think>" not in source:
+        return ""
+    # R1's replies may begin inside the reasoning with no marker. Its successors have a switch, and can answer at once.
+    is_r1 = "<\uff5cAssistant\uff5c>" in source and not re.search(r"\b(enable_)?thinking\b", source)
+    return "deepseek_r1" if is_r1 else "qwen3"
+
+
+def shows_user(render: Render, *, takes_parts: bool) -> bool | None:
+    """None if the template takes none of the samples. The last roles are those of a scoring template."""
+    extras: list[dict[str, Any]] = [{}, {"tools": [_tool("f")], "documents": [{"title": "A", "text": "A."}]}]
+    roles = (*_OPENINGS, ("query", "document"))
+    return _shown(render, [_chat(each, each[-1], takes_parts) | extra for extra in extras for each in roles])
+
+
+def shows_system(render: Render, *, takes_parts: bool) -> bool:
+    return bool(_shown(render, [_chat(("system", "user"), "system", takes_parts)]))
+
+
+def shows_tools(render: Render, *, takes_parts: bool) -> bool | None:
+    return _shown(render, [_chat(roles, "", takes_parts) | {"tools": [_tool(_WORD)]} for roles in _OPENINGS])
+
+
+def first_lost_document(render: Render, documents: list[dict[str, Any]]) -> int | None:
+    """A document is shown if its `text` is, or else its longest string."""
+    keys = {index: key for index, document in enumerate(documents) if (key := _text_key(document)) is not None}
+    marked = list(documents)
+    for index, key in keys.items():
+        marked[index] = documents[index] | {key: f"{_WORD}{index}x"}
+    shown = {rest.partition("x")[0] for rest in render({"documents": marked}).lower().split(_WORD)[1:]}
+    return next((index for index in keys if str(index) not in shown), None)
+
+
+def _text_key(document: dict[str, Any]) -> str | None:
+    lengths = {key: len(value) for key, value in document.items() if isinstance(value, str)}
+    return "text" if "text" in lengths else max(lengths, key=lengths.__getitem__, default=None)
+
+
+def _tool(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "description": "A.", "parameters": _PARAMETERS}}
+
+
+def _chat(roles: Sequence[str], probed: str, takes_parts: bool) -> dict[str, Any]:
+    texts = {role: _WORD if role == probed else "A." for role in roles}
+    turns = [{"role": role, "content": [text_part(text)] if takes_parts else text} for role, text in texts.items()]
+    return {"messages": turns, "tools": None, "add_generation_prompt": True}
+
+
+def _shown(render: Render, samples: list[dict[str, Any]]) -> bool | None:
+    shown = None
+    for variables in samples:
+        with contextlib.suppress(TemplateError):
+            if shown := _WORD in render(variables).lower():
+                break
+    return shown
