@@ -44,24 +44,17 @@ def head_linear(
     return lambda x: finish(kernels.linear(x.to(kernels.activation_dtype).contiguous(), matrix).float())
 
 
+def load_head_linear(
+    loader: WeightLoader, in_features: int, out_features: int, activation: str = "identity", bias: bool = True
+) -> HeadLayer:
+    weight = loader.take("weight", out_features, in_features)
+    return head_linear(loader.kernels, weight, loader.take("bias", out_features) if bias else None, activation)
+
+
 class Pooler:
     def __init__(self, spec: PoolingSpec, kernels: Kernels) -> None:
         self.spec, self.kernels = spec, kernels
         self.head: list[HeadLayer] = []
-
-    def add_linear(
-        self,
-        loader: WeightLoader,
-        in_features: int,
-        out_features: int = 0,
-        activation: str = "identity",
-        bias: bool = True,
-    ) -> None:
-        """Without `out_features`, it is the head's last layer and gives the model's outputs."""
-        weight = loader.take("weight", out_features or self.spec.output_size, in_features)
-        self.head.append(
-            head_linear(self.kernels, weight, loader.take("bias", len(weight)) if bias else None, activation)
-        )
 
     def forward(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
         spec, spans = self.spec, [span for span, _ in inputs]

@@ -11,7 +11,7 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels
-from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, head_linear
+from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, load_head_linear
 from tercet_worker.layers.weights import WeightLoader, WeightSource
 from tercet_worker.loading.weights import DummyWeights, SafetensorsWeights
 from tercet_worker.models import registry
@@ -47,9 +47,8 @@ def load_model(
         except KeyError as error:
             raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
     modules_digest = _add_sentence_modules(model.pooler, config, weights) if isinstance(model, PoolingModel) else None
-    return LoadedModel(
-        model, config.model, weights.num_values, checkpoint.finish() if checkpoint else None, modules_digest
-    )
+    checkpoint_digest = checkpoint.finish() if checkpoint else None
+    return LoadedModel(model, config.model, weights.num_values, checkpoint_digest, modules_digest)
 
 
 def _add_sentence_modules(pooler: Pooler, config: EngineConfig, weights: WeightSource) -> str:
@@ -59,21 +58,20 @@ def _add_sentence_modules(pooler: Pooler, config: EngineConfig, weights: WeightS
         if not isinstance(module, Dense):
             pooler.head.append(ACTIVATIONS["normalize"])
         elif config.load_format == "dummy":
-            pooler.head.append(_dense(module, weights, pooler.kernels))
+            pooler.head.append(_dense(module, WeightLoader(weights, pooler.kernels)))
         else:
             own = SafetensorsWeights(config.model.folder / module.path, {})
-            pooler.head.append(_dense(module, own, pooler.kernels))
+            pooler.head.append(_dense(module, WeightLoader(own, pooler.kernels)))
             digest.update(own.finish().encode())
     return digest.hexdigest()
 
 
-def _dense(module: Dense, weights: WeightSource, kernels: Kernels) -> HeadLayer:
-    shape = module.out_features, module.in_features
-    bias = weights.take("linear.bias", module.out_features) if module.bias else None
-    linear = head_linear(kernels, weights.take("linear.weight", *shape), bias, module.activation)
+def _dense(module: Dense, loader: WeightLoader) -> HeadLayer:
+    sizes = module.in_features, module.out_features
+    linear = load_head_linear(loader.under("linear"), *sizes, module.activation, module.bias)
     if not module.residual:
         return linear
     bypass = ACTIVATIONS["identity"]
     if module.in_features != module.out_features:
-        bypass = head_linear(kernels, weights.take("residual.weight", *shape))
+        bypass = load_head_linear(loader.under("residual"), *sizes, bias=False)
     return lambda x: linear(x) + bypass(x)

@@ -1,4 +1,4 @@
-"""How large a step and the cache may be."""
+"""How much memory the weights take, and how large a step and the cache may be."""
 
 import gc
 import logging

@@ -9,7 +9,7 @@ from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Batch, LayerCache
 from tercet_worker.kv_cache.spec import KVCacheSpec
-from tercet_worker.layers.pooler import Pooler, head_linear
+from tercet_worker.layers.pooler import Pooler, head_linear, load_head_linear
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import PoolingModel
 from tercet_worker.models.decoder import Decoder
@@ -23,7 +23,8 @@ def add_score_head(pooler: Pooler, loader: WeightLoader, hidden_size: int) -> No
             "The checkpoint has no score.weight to classify with; to score by tokens' logits, "
             "set classifier_from_token and method with --hf-overrides."
         )
-    pooler.add_linear(loader.under("score"), hidden_size, bias=loader.has("score.bias"))
+    score = loader.under("score")
+    pooler.head.append(load_head_linear(score, hidden_size, pooler.spec.output_size, bias=score.has("bias")))
 
 
 def _token_id(token: int | str, folder: Path, vocab_size: int) -> int:

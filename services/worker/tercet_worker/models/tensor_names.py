@@ -17,5 +17,5 @@ def canonical_name(name: str) -> str:
 
 
 def is_vision_tensor(name: str) -> bool:
-    """For images, in a wrapper that is served for text alone."""
+    """In a multimodal wrapper that is served for text alone."""
     return bool(_IMAGE_PARTS.match(name))

@@ -1,7 +1,7 @@
 """BERT. The other encoders are BERTs with other names for their tensors and settings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,7 +12,7 @@ from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.attention import EncoderAttention
 from tercet_worker.layers.mlp import EncoderMLP
 from tercet_worker.layers.norm import load_layer_norm
-from tercet_worker.layers.pooler import Pooler, type_ids
+from tercet_worker.layers.pooler import Pooler, load_head_linear, type_ids
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import PoolingModel
 
@@ -48,9 +48,11 @@ class BertLayer(nn.Module):
 
 
 class Bert(PoolingModel):
-    body: ClassVar[str] = "bert"  # the module that holds the encoder, in a checkpoint that has a head
-    stack: ClassVar[str] = "encoder.layer"
-    layer_class: ClassVar[type[BertLayer]] = BertLayer
+    body = "bert"  # the module that holds the encoder, in a checkpoint that has a head
+    stack, layer_class = "encoder.layer", BertLayer
+    # The two layers of a sequence classifier.
+    dense_name, dense_activation = "{body}pooler.dense", "tanh"
+    classifier_name = "classifier"
 
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,15 +78,13 @@ class Bert(PoolingModel):
         layers = [self.layer_class(stack.under(str(index)), config) for index in range(config["num_hidden_layers"])]
         self.layers, self._cache_spec = nn.ModuleList(layers), layers[0].attention.cache_spec
         if pooler.spec.head == "sequence":
-            self.build_sequence_head(loader, body)
-        elif pooler.spec.head != "none":
-            pooler.add_linear(loader.under("classifier"), size)
+            dense = loader.under(self.dense_name.format(body=body.prefix))
+            pooler.head.append(load_head_linear(dense, size, size, self.dense_activation))
+        if pooler.spec.head != "none":
+            classifier = loader.under(self.classifier_name if pooler.spec.head == "sequence" else "classifier")
+            pooler.head.append(load_head_linear(classifier, size, pooler.spec.output_size))
         # The checkpoint may have heads for other tasks. A tensor left over in the layers is still a mistake.
         loader.weights.discard(*(name for name in loader.weights.names if not name.startswith(stack.prefix)))
-
-    def build_sequence_head(self, loader: WeightLoader, body: WeightLoader) -> None:
-        self.pooler.add_linear(body.under("pooler.dense"), self.hidden_size, self.hidden_size, "tanh")
-        self.pooler.add_linear(loader.under("classifier"), self.hidden_size)
 
     def position_ids(self, batch: Batch) -> Tensor:
         return batch.positions

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.encoders.bert import Bert, BertLayer
 
 _BERT_KEYS = {
@@ -23,13 +22,11 @@ class DistilBertLayer(BertLayer):
 
 
 class DistilBert(Bert):
-    body, stack, layer_class = "distilbert", "transformer.layer", DistilBertLayer
+    body = "distilbert"
+    stack, layer_class = "transformer.layer", DistilBertLayer
+    dense_name, dense_activation = "pre_classifier", "relu"
 
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         renamed = {key: hf_config[own] for own, key in _BERT_KEYS.items() if own in hf_config}
         return super().with_defaults(hf_config) | renamed | {"type_vocab_size": 0, "layer_norm_eps": 1e-12}
-
-    def build_sequence_head(self, loader: WeightLoader, body: WeightLoader) -> None:
-        self.pooler.add_linear(loader.under("pre_classifier"), self.hidden_size, self.hidden_size, "relu")
-        self.pooler.add_linear(loader.under("classifier"), self.hidden_size)

@@ -5,16 +5,12 @@ from torch import Tensor
 
 from tercet.model.pooling.spec import first_position
 from tercet_worker.kernels.base import Batch
-from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.encoders.bert import Bert
 
 
 class Roberta(Bert):
     body = "roberta"
-
-    def build_sequence_head(self, loader: WeightLoader, body: WeightLoader) -> None:
-        self.pooler.add_linear(loader.under("classifier.dense"), self.hidden_size, self.hidden_size, "tanh")
-        self.pooler.add_linear(loader.under("classifier.out_proj"), self.hidden_size)
+    dense_name, classifier_name = "classifier.dense", "classifier.out_proj"
 
     def position_ids(self, batch: Batch) -> Tensor:
         """A padding token within the text has the position of its own id, and is not counted."""
