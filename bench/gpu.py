@@ -79,10 +79,10 @@ def measure_ours(
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         model = ModelConfig.from_folder(Path(folder), runner="generate")
-    options = EngineConfig(
+    engine_config = EngineConfig(
         model, kernels="triton", load_format="dummy", deterministic=deterministic, quantization=quantization
     )
-    engine = load(options).engine
+    engine = load(engine_config).engine
     if engine.model.kernels.name != "triton":
         raise SystemExit("The triton kernels failed their check.")
     engine.warm_up()
@@ -97,15 +97,17 @@ def measure_ours(
         step_s, rates[streams] = statistics.median(steps), streams * REPLY / statistics.median(elapsed)
         read = (1 if quantization else 2) * (layer_weights + hidden * config["vocab_size"])
         read += 2 * streams * (PROMPT + REPLY // 2) * 2 * layers * kv_width
-        share = read / step_s / limits[0]
+        utilization = read / step_s / limits[0]
         print(
             f"  decode, {streams:3} streams: {1000 * step_s:6.2f} ms a step, "
-            f"{streams / step_s:7.0f} tokens/s, {share:4.0%} of bandwidth"
+            f"{streams / step_s:7.0f} tokens/s, {utilization:4.0%} of bandwidth"
         )
     elapsed = [seconds(partial(serve, engine, prompts(LONG_PROMPTS, LONG_PROMPT), 1, [])) for _ in range(3)]
     rate = LONG_PROMPTS * LONG_PROMPT / statistics.median(elapsed)
-    share = rate * 2 * (layer_weights + layers * hidden * LONG_PROMPT) / limits[1]
-    print(f"  prefill, {LONG_PROMPTS} x {LONG_PROMPT} tokens: {rate:.0f} tokens/s, {share:.0%} of the matmul rate")
+    utilization = rate * 2 * (layer_weights + layers * hidden * LONG_PROMPT) / limits[1]
+    print(
+        f"  prefill, {LONG_PROMPTS} x {LONG_PROMPT} tokens: {rate:.0f} tokens/s, {utilization:.0%} of the matmul rate"
+    )
     gc.unfreeze()
     return rates
 

@@ -32,10 +32,10 @@ def passages(folder: Path, tokens: int) -> list[list[int]]:
     return [ids[number * whole // count * _PASSAGE :][:_PASSAGE] for number in range(count)]
 
 
-def losses(options: EngineConfig, prompts: list[list[int]]) -> list[float]:
+def losses(config: EngineConfig, prompts: list[list[int]]) -> list[float]:
     """Of every token but each prompt's first."""
     started = time.process_time()
-    engine, found = load(options).engine, []
+    engine, found = load(config).engine, []
     loaded = time.process_time()
     for number, prompt in enumerate(prompts):
         engine.add(Request(number, prompt, SamplingParams(1, prompt_logprobs=0)))
@@ -43,7 +43,7 @@ def losses(options: EngineConfig, prompts: list[list[int]]) -> list[float]:
             found += [-place.logprobs[0] for update in engine.step() for place in update.prompt_logprobs]
     engine.model.kernels.close()
     print(
-        f"{options.quantization or 'as stored':9}  perplexity {math.exp(statistics.fmean(found)):.3f}, "
+        f"{config.quantization or 'as stored':9}  perplexity {math.exp(statistics.fmean(found)):.3f}, "
         f"{loaded - started:.1f} CPU-seconds to load and {time.process_time() - loaded:.1f} to score"
     )
     return found

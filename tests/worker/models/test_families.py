@@ -24,6 +24,7 @@ from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
 from tests.support.models import build_model, forward_logits, open_engine, run, worst_error
 
 PROMPT = torch.randint(VOCAB_SIZE, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
+TEXT_TYPES = [name for name, family in registry.DECODERS.items() if ".multimodal." not in family.__module__]
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,10 @@ def saved(tmp_path_factory):
 def logits_of(model, token_ids=PROMPT, embeds=None):
     batch = make_batch([(list(range(8)), 0, len(token_ids))], token_ids=token_ids)._replace(embeds=embeds)
     return forward_logits(model, batch)
+
+
+def test_every_family_has_a_checkpoint_to_compare_with_transformers():
+    assert set(TEXT_TYPES) <= FAMILIES.keys()
 
 
 @pytest.mark.parametrize(("kernels", "tolerance"), [("reference", 1e-4), ("cpu", 0.01)])
@@ -121,7 +126,7 @@ def describe(folder, config):
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        *((model_type, {}) for model_type in ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text")),
+        *((model_type, {}) for model_type in TEXT_TYPES),
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"sliding_window": 9, "max_window_layers": 2}),
         ("qwen2", {"sliding_window": 9, "max_window_layers": 2, "use_sliding_window": True}),

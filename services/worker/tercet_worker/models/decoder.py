@@ -32,9 +32,9 @@ _VALUE_TYPES: list[tuple[set[type], str, tuple[str, ...]]] = [
 
 
 class Decoder(CausalModel):
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[dict[str, Any]] = {}
     """What transformers assumes for a key that config.json lacks."""
-    requires: ClassVar[Mapping[str, Any]] = {"hidden_act": "silu"}
+    requires: ClassVar[dict[str, Any]] = {"hidden_act": "silu"}
     """A checkpoint that gives one of these keys another value is left to the fallback."""
     partial_rotary: ClassVar[bool] = False
     """The family can turn only a part of each head."""
@@ -82,7 +82,8 @@ class Decoder(CausalModel):
         loader.weights.discard("rotary_emb.inv_freq")
 
     @abstractmethod
-    def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer: ...
+    def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
+        """`loader` holds that layer's tensors. `config`, `hidden_size`, `heads`, `eps` and `rotary` are set by now."""
 
     def build_norm(self, loader: WeightLoader) -> RMSNorm:
         """A norm of the residual stream."""
