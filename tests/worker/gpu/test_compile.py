@@ -9,15 +9,8 @@ import pytest
 # The most for one block. An A100 runs the same tiles as an A10 or an L4, which have the least.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 KERNELS = {
-    "norm",
-    "gate",
-    "rope_and_cache",
-    "attend",
-    "merge",
-    "linear",
-    "log_softmax",
-    "apply_token_bitmask",
-    "sample",
+    *("rms_norm", "act_and_mul", "rope_and_cache", "paged_attention", "merge_splits", "linear"),
+    *("log_softmax", "apply_token_bitmask", "sample"),
 }
 
 

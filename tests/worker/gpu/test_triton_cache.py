@@ -16,7 +16,7 @@ triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit
 signature = {"out": "*fp16", "x": "*fp16", "WIDTH": "constexpr", "BLOCK": "constexpr", "GELU": "constexpr"}
 for line in open(0):
     triton.knobs.cache.dir, cache.CheckedCache.warned = line.strip(), False
-    source = triton.compiler.ASTSource(rowwise.gate, signature, {"WIDTH": 64, "BLOCK": 64, "GELU": False})
+    source = triton.compiler.ASTSource(rowwise.act_and_mul, signature, {"WIDTH": 64, "BLOCK": 64, "GELU": False})
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     print(hashlib.sha256(kernel.kernel).hexdigest(), hits.pop(), cache.CheckedCache.warned, flush=True)
 """
@@ -31,13 +31,13 @@ def test_triton_compiles_again_what_is_damaged_or_cannot_be_stored(tmp_path):
             """Whether the kernel was found in the cache, and whether there was a warning."""
             print(folder, file=process.stdin)
             code, *outcome = process.stdout.readline().split()
-            assert code == hashlib.sha256(expected or next(folder.glob("*/gate.cubin")).read_bytes()).hexdigest()
+            assert code == hashlib.sha256(expected or next(folder.glob("*/act_and_mul.cubin")).read_bytes()).hexdigest()
             return [word == "True" for word in outcome]
 
         expected, cache = b"", tmp_path / "cache"
         assert start(cache) == [False, False]
         cache = cache.rename(tmp_path / "mounted elsewhere")
-        [cubin] = cache.glob("*/gate.cubin")
+        [cubin] = cache.glob("*/act_and_mul.cubin")
         expected = cubin.read_bytes()
         assert start(cache) == [True, False]
         for path in (cubin, cubin.with_suffix(".json"), cubin.with_suffix(".json.group")):

@@ -76,14 +76,14 @@ def test_deterministic_answers_have_the_same_bits(tmp_path, dtype, quantization)
     save_tiny_llama(
         tmp_path, **SHAPE | {"hidden_size": 1024, "head_dim": 128, "num_attention_heads": 8, "initializer_range": 0.03}
     )
-    crowd, options = requests(40, 150), {"kernels": "triton", "deterministic": True, "dtype": dtype, "max_num_seqs": 48}
+    many, options = requests(40, 150), {"kernels": "triton", "deterministic": True, "dtype": dtype, "max_num_seqs": 48}
     options["quantization"] = quantization
     with open_engine(tmp_path, **options, enforce_eager=True, enable_prefix_caching=False) as engine:
-        alone = [run(engine, request)[0] for request in crowd[:3]]
+        alone = [run(engine, request)[0] for request in many[:3]]
     with open_engine(tmp_path, **options, num_gpu_blocks_override=400) as engine:
-        together, cached = run(engine, *crowd), run(engine, *crowd)
+        together, cached = run(engine, *many), run(engine, *many)
     with open_engine(tmp_path, **options, max_num_batched_tokens=37, num_gpu_blocks_override=24) as engine:
-        squeezed = run(engine, *crowd)
+        squeezed = run(engine, *many)
         assert engine.scheduler.stats.preemptions > 0
     assert any(answer.cached_tokens for answer in cached)
     assert together[:3] == alone
@@ -135,16 +135,18 @@ def test_offsets_beyond_32_bits_and_a_cache_sized_by_profiling(tiny):
     with open_engine(tiny, kernels="triton", max_num_seqs=4) as engine:
         expected = run(engine, *requests(3, 8))
     total = torch.cuda.mem_get_info()[1]
-    share = min(0.9, 20e9 / total)
+    utilization = min(0.9, 20e9 / total)
     with open_engine(
-        tiny, kernels="triton", max_num_seqs=4, num_gpu_blocks_override=None, gpu_memory_utilization=share
+        tiny, kernels="triton", max_num_seqs=4, num_gpu_blocks_override=None, gpu_memory_utilization=utilization
     ) as engine:
         pool = engine.scheduler.kv_cache_manager.block_pool
         held = pool.acquire(pool.num_blocks - 64)  # so that the requests get the last blocks
-        assert len(held) * 32 * 2 * 64 > 2**31 or total < 22e9
         engine.scheduler.kv_cache_manager.block_pool.num_blocks = 64
         assert run(engine, *requests(3, 8)) == expected
-        assert 0.85 * share * total < torch.cuda.memory_reserved() <= share * total
+        assert 0.85 * utilization * total < torch.cuda.memory_reserved() <= utilization * total
+    if total < 22e9:
+        pytest.skip("sized rightly, but a card under 22 GB has no room for offsets beyond 32 bits")
+    assert len(held) * 32 * 2 * 64 > 2**31
 
 
 class Wrong(TritonKernels):
@@ -168,8 +170,8 @@ class AlwaysCausal(ReferenceKernels):
 
 
 class OneSlot(ReferenceKernels):
-    def load_lora(self, low_rank, slot, down, up):
-        super().load_lora(low_rank, 0, down, up)
+    def load_lora(self, lora, slot, lora_a, lora_b):
+        super().load_lora(lora, 0, lora_a, lora_b)
 
 
 class Broken(TritonKernels):

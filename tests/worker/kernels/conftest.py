@@ -30,27 +30,31 @@ def kernels(request):
 
 # Of these tests, the only cases that run under the interpreter, by the ends of their names.
 INTERPRETED = {
+    "test_linear_in_tiles_of_every_height": ("-16-and-17]",),
     "test_paged_attention_on_ragged_batches": ("bfloat16-9-3-64-32]", "bfloat16-4-2-256-128]", "-7-1-12-16]"),
     "test_partial_rotation": ("-96-38]",),
-    "test_head_norms": ("-96-24]",),
+    "test_qk_norm": ("-96-24]",),
     "test_sliding_window": ("-37-16]",),
     "test_sinks": ("-64-0]",),
-    "test_sampling_follows_the_distribution_of_transformers": ("-1-0-0-1]", "-1.3-0.01-25-0.9]", "-1-0-1-1]"),
+    "test_sampling_follows_the_distribution_of_transformers": (
+        *("-1-0-0-1-20]", "-1.3-0.01-25-0.9-20]", "-1-0-1-1-20]"),
+    ),
+    "test_sampling_from_awkward_rows": ("-some]",),
 }
+CHANGED_BY_DETERMINISTIC = ("test_linear", "test_int8_linear", "test_paged_attention_on_ragged_batches")
 
 
 def pytest_collection_modifyitems(items):
     """The interpreter is slow, so there Triton gets the hardest case of each long test, and its deterministic variant
-    only the tests of what it changes. `make gpu-check` runs them all."""
-
-    def is_kept(item):
-        changed = ("test_linear", "test_int8_linear", "test_paged_attention_on_ragged_batches")
-        if "triton_deterministic" in item.name and item.originalname not in changed:
-            return False
-        return "[triton" not in item.name or item.name.endswith(INTERPRETED.get(item.originalname, ""))
-
-    if DEVICE.type == "cpu":
-        items[:] = filter(is_kept, items)
+    only the tests of what it changes. The others are reported as skipped, and `make gpu-check` runs them."""
+    for item in items if DEVICE.type == "cpu" else ():
+        back_end = item.callspec.params.get("kernels") if hasattr(item, "callspec") else None
+        if back_end not in ("triton-bfloat16", "triton_deterministic-float16"):
+            continue
+        if "deterministic" in back_end and item.originalname not in CHANGED_BY_DETERMINISTIC:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: the interpreter runs this without --deterministic"))
+        elif not item.name.endswith(INTERPRETED.get(item.originalname, "")):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: too slow under Triton's interpreter"))
 
 
 @pytest.fixture(autouse=True)

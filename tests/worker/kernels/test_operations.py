@@ -63,11 +63,12 @@ def test_int8_linear(kernels, rows, inputs, outputs):
     check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(values, bias, scales)), product + bias)
 
 
+@pytest.mark.parametrize("heights", [(16, 17), (*range(1, 16), *range(18, 26))], ids=["16-and-17", "the-rest"])
 @pytest.mark.parametrize("int8", [False, True])
-def test_linear_in_tiles_of_every_height(kernels, int8):
+def test_linear_in_tiles_of_every_height(kernels, int8, heights):
     values, x = torch.randint(-127, 128, (70, 3), dtype=torch.int8), activations(kernels, 25, 3)
     matrix = kernels.matrix(values, None, torch.full((70,), 2.0**-7)) if int8 else kernels.matrix(values * 2.0**-7)
-    for rows in range(1, 26) if kernels.name == "cpu" else (16, 17):
+    for rows in heights:
         check(kernels, kernels.linear(x[:rows].to(kernels.device), matrix), x[:rows].double() @ values.double().T / 128)
 
 
@@ -92,11 +93,11 @@ def test_gated_linear(kernels, rows, inputs, outputs, activation):
     x = activations(kernels, rows, inputs)
     gate, up = (x.double() @ weight.double().T + bias).chunk(2, dim=1)
     if activation == "silu":
-        share = gate.sigmoid()
+        factor = gate.sigmoid()
     else:
-        share = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
+        factor = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
     out = kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(weight, bias), activation)
-    check(kernels, out, gate * share * up, roundings=4)
+    check(kernels, out, gate * factor * up, roundings=4)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"])
@@ -104,18 +105,18 @@ def test_linear_with_an_activation(kernels, activation):
     weight, x = weights(kernels, 101, 40), activations(kernels, 9, 40)
     bias = torch.cat([torch.tensor([200, -200]), torch.linspace(-7, 7, 99)]).to(kernels.dtype)
     y = x.double() @ weight.double().T + bias
-    share = {
+    factor = {
         "gelu": (1 + (y / math.sqrt(2)).erf()) / 2,
         "gelu_tanh": (1 + (math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)).tanh()) / 2,
         "quick_gelu": (1.702 * y).sigmoid(),
         "relu": y > 0,
         "silu": y.sigmoid(),
     }[activation]
-    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(weight, bias), activation), y * share, 4)
+    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(weight, bias), activation), y * factor, 4)
 
 
 @pytest.mark.parametrize(("gate", "int8"), [(None, False), ("silu", False), (None, True), ("silu", True)])
-def test_adapted_linear(kernels, gate, int8):
+def test_lora_linear(kernels, gate, int8):
     slots = [2, NO_ADAPTER, 0, *[1] * 27, NO_ADAPTER, NO_ADAPTER, 0]
     weight, x = weights(kernels, 1098, 37), activations(kernels, len(slots), 37)
     stored = (weight,)
@@ -123,19 +124,19 @@ def test_adapted_linear(kernels, gate, int8):
         values, scales, weight = int8_weights(1098, 37)
         stored = values, None, scales
     matrix = (kernels.gated_matrix if gate else kernels.matrix)(*stored)
-    low_rank = kernels.new_lora(matrix, 48, 3, gate)
+    lora = kernels.new_lora(matrix, 48, 3, gate)
     pairs = [(weights(kernels, 48, 37).float(), weights(kernels, 1098, 48).float()) for _ in range(3)]
-    for slot, (down, up) in enumerate(pairs):
-        kernels.load_lora(low_rank, slot, down, up)
-    merged = [weight.double() + up.double() @ down.double() for down, up in pairs] + [weight.double()]
+    for slot, (lora_a, lora_b) in enumerate(pairs):
+        kernels.load_lora(lora, slot, lora_a, lora_b)
+    merged = [weight.double() + lora_b.double() @ lora_a.double() for lora_a, lora_b in pairs] + [weight.double()]
     y = torch.stack([merged[slot] @ row for slot, row in zip(slots, x.double(), strict=True)])
     x, batch = x.to(kernels.device), make_batch([([0, 1, 2], 0, len(slots))], device=kernels.device)
     mixed = batch._replace(adapter_slots=torch.tensor(slots, device=kernels.device))
-    out = kernels.lora_linear(x, matrix, low_rank, mixed)
+    out = kernels.lora_linear(x, matrix, lora, mixed)
     check(kernels, out, y[:, :549] * y[:, :549].sigmoid() * y[:, 549:] if gate else y, roundings=8)
     plain = kernels.gated_linear(x, matrix, gate) if gate else kernels.linear(x, matrix)
     assert torch.equal(out[[1, 30, 31]], plain[[1, 30, 31]])
-    assert torch.equal(kernels.lora_linear(x, matrix, low_rank, batch), plain)
+    assert torch.equal(kernels.lora_linear(x, matrix, lora, batch), plain)
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
@@ -165,8 +166,8 @@ def test_attention_that_looks_ahead(kernels, heads, kv_heads, size):
     for own in qkv.split(lengths):
         q, k, v = own.view(len(own), -1, size).split([heads, kv_heads, kv_heads], dim=1)
         k, v = (part.to(kernels.cache_dtype).double().repeat_interleave(heads // kv_heads, dim=1) for part in (k, v))
-        shares = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).softmax(2)
-        expected.append(torch.einsum("hqk,khd->qhd", shares, v).flatten(1))
+        probs = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).softmax(2)
+        expected.append(torch.einsum("hqk,khd->qhd", probs, v).flatten(1))
     queries = kernels.rope_and_cache(qkv.to(kernels.device), torch.empty(150, 0, device=kernels.device), cache, batch)
     out = kernels.attention(queries, cache, batch, 0.2, causal=False)
     check(kernels, out, torch.cat(expected), 4, max(1e-3, torch.finfo(kernels.cache_dtype).eps))
@@ -177,20 +178,26 @@ def test_embed(kernels):
     matrix, dtype = kernels.matrix(table), kernels.activation_dtype
     batch = make_batch([(list(range(7)), 0, 101)], device=kernels.device, token_ids=token_ids)
     assert torch.equal(kernels.embed(matrix, batch).cpu(), table[token_ids].to(dtype))
-    given = activations(kernels, 2, 37).float()
+    embeds = activations(kernels, 2, 37).float()
     batch = make_batch([([0], 0, 3)], device=kernels.device, token_ids=[-2, 5, -1])
-    out = kernels.embed(matrix, batch._replace(embeds=given.to(kernels.device)))
-    assert torch.equal(out.cpu(), torch.stack([given[1], table[5].float(), given[0]]).to(dtype))
+    out = kernels.embed(matrix, batch._replace(embeds=embeds.to(kernels.device)))
+    assert torch.equal(out.cpu(), torch.stack([embeds[1], table[5].float(), embeds[0]]).to(dtype))
+
+
+def test_input_embeds(kernels):
+    embeds = activations(kernels, 9, 37)
+    batch = make_batch([([0], 0, 9)], device=kernels.device)._replace(embeds=embeds.float().to(kernels.device))
+    assert torch.equal(kernels.input_embeds(batch, 37).cpu(), embeds)
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
-def test_norm(kernels, width):
+def test_rms_norm(kernels, width):
     x, weight = activations(kernels, 19, width, torch.logspace(-4, 4, 19)[:, None]), torch.randn(width)
     check(kernels, kernels.rms_norm(x.to(kernels.device), weight.to(kernels.device), 1e-5), normalized(x, weight, 1e-5))
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
-def test_add_norm(kernels, width):
+def test_add_rms_norm(kernels, width):
     x, residual = (activations(kernels, 19, width, torch.logspace(-4, 3, 19)[:, None]) for _ in range(2))
     weight, expected = torch.randn(width), x.double() + residual.double()
     out, total = kernels.add_rms_norm(*(part.to(kernels.device, copy=True) for part in (x, residual, weight)), 1e-5)
@@ -225,9 +232,9 @@ def attend(qkv, heads, kv_heads, size, cache_dtype, width, norms, window, sinks)
     k, v = (part.to(cache_dtype).double().repeat_interleave(heads // kv_heads, dim=1) for part in (k, v))
     hidden = torch.full((len(qkv),) * 2, -math.inf)
     mask = hidden.triu(1) + hidden.tril(-(window or len(qkv)))
-    shares = (torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(size) + mask).exp()
-    totals = shares.sum(2, keepdim=True) + (0 if sinks is None else sinks.cpu().double().exp()[:, None, None])
-    return q.flatten(1), torch.einsum("hqk,khd->qhd", shares / totals, v).flatten(1)
+    probs = (torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(size) + mask).exp()
+    totals = probs.sum(2, keepdim=True) + (0 if sinks is None else sinks.cpu().double().exp()[:, None, None])
+    return q.flatten(1), torch.einsum("hqk,khd->qhd", probs / totals, v).flatten(1)
 
 
 def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norms=None, window=0, sinks=None):
@@ -253,7 +260,7 @@ def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norm
         check(kernels, out, torch.cat([expected[n][1][start:end] for n, start, end in spans]), 4, least)
 
 
-def head_norms(kernels, size):
+def qk_norm(kernels, size):
     return QKNorm(*((0.5 + torch.rand(size)).to(kernels.device) for _ in range(2)), eps=0.1)
 
 
@@ -271,8 +278,8 @@ def test_partial_rotation(kernels, size, width):
 
 
 @pytest.mark.parametrize(("size", "width"), [(64, 0), (96, 24), (128, 128)])
-def test_head_norms(kernels, size, width):
-    check_attention(kernels, 4, 2, size, 16, width=width, norms=head_norms(kernels, size))
+def test_qk_norm(kernels, size, width):
+    check_attention(kernels, 4, 2, size, 16, width=width, norms=qk_norm(kernels, size))
 
 
 @pytest.mark.parametrize(("window", "block_size"), [(1, 16), (5, 32), (16, 16), (37, 16), (70, 48), (1000, 16)])
@@ -286,6 +293,7 @@ def test_sinks(kernels, size, window):
     check_attention(kernels, 6, 2, size, 16, window=window, sinks=sinks)
 
 
+@pytest.mark.parametrize("count", [20, 2000])
 @pytest.mark.parametrize(
     ("temperature", "min_p", "top_k", "top_p"),
     [
@@ -299,7 +307,7 @@ def test_sinks(kernels, size, window):
         (0.01, 0, 5000, 1),
     ],
 )
-def test_sampling_follows_the_distribution_of_transformers(kernels, temperature, min_p, top_k, top_p):
+def test_sampling_follows_the_distribution_of_transformers(kernels, temperature, min_p, top_k, top_p, count):
     logits = 2 * torch.randn(1, 1003)
     logits[0, ::7] = -math.inf
     scores = logits.double()
@@ -312,19 +320,19 @@ def test_sampling_follows_the_distribution_of_transformers(kernels, temperature,
         scores = warper(None, scores)
     expected = scores.softmax(1)[0]
 
-    count = 20 if kernels.name == "triton" and kernels.device.type == "cpu" else 2000  # its interpreter is slow
-    # Evenly spaced numbers give each token its share to within one draw.
-    draws = [SamplingMetadata(temperature, min_p, top_k, top_p, n / count) for n in range(count)] + [
+    # Evenly spaced numbers give each token its due to within one sample.
+    metadata = [SamplingMetadata(temperature, min_p, top_k, top_p, n / count) for n in range(count)] + [
         SamplingMetadata(temperature, min_p, top_k, top_p, 1 - 2**-53)
     ]
-    tokens = kernels.sample(logits.repeat(count + 1, 1).to(kernels.device), draws).cpu()
+    tokens = kernels.sample(logits.repeat(count + 1, 1).to(kernels.device), metadata).cpu()
     assert tokens.dtype == torch.int64
     assert expected[tokens].min() > 0
     assert (tokens[:-1].bincount(minlength=1003) - count * expected).abs().max() <= 1.01
 
 
+@pytest.mark.parametrize("part", ["some", "the-rest"])
 @pytest.mark.parametrize("width", [1, 7, 300, 5003])
-def test_sampling_from_awkward_rows(kernels, width):
+def test_sampling_from_awkward_rows(kernels, width, part):
     """Rows that defeat a shortcut: flat, tied, sorted either way, and nearly all forbidden."""
     rising, few = torch.linspace(-40, 3, width), torch.full((width,), -math.inf)
     few[-3:] = torch.randn(min(3, width))
@@ -339,11 +347,21 @@ def test_sampling_from_awkward_rows(kernels, width):
         (1, 0.3, 9, 1),
     ]
     cases = [(row, SamplingMetadata(*chosen, torch.rand(()).item())) for row in rows for chosen in filters]
-    if kernels.name == "triton" and kernels.device.type == "cpu":
-        cases = cases[width % 11 :: 11]
-    logits, draws = torch.stack([row for row, _ in cases]), [draw for _, draw in cases]
-    expected = ReferenceKernels(torch.device("cpu"), torch.float32).sample(logits, draws)
-    assert kernels.sample(logits.to(kernels.device), draws).tolist() == expected.tolist()
+    cases = [case for index, case in enumerate(cases) if (index % 11 == width % 11) == (part == "some")]
+    logits, metadata = torch.stack([row for row, _ in cases]), [params for _, params in cases]
+    expected = ReferenceKernels(torch.device("cpu"), torch.float32).sample(logits, metadata)
+    assert kernels.sample(logits.to(kernels.device), metadata).tolist() == expected.tolist()
+    # The reference is thereby compared with itself, so its tokens must also pass each filter.
+    for (row, params), token in zip(cases, expected, strict=True):
+        likelier = row > row[token]
+        if params.temperature == 0:
+            assert not likelier.any()
+            continue
+        probs = (row.double() / params.temperature).softmax(0)
+        assert probs[token] > 0
+        assert probs[token] >= params.min_p * probs.max()
+        assert likelier.sum() < (params.top_k or width)
+        assert probs[likelier].sum() <= params.top_p
 
 
 def test_greedy_takes_the_first_of_equals_and_broken_rows_give_no_token(kernels):
@@ -357,16 +375,16 @@ def test_greedy_takes_the_first_of_equals_and_broken_rows_give_no_token(kernels)
         49,
         *[NO_TOKEN] * 3,
     ]
-    for draw in (
+    for params in (
         SamplingMetadata(1, 0, 0, 1, 0.9),
         SamplingMetadata(1, 0.5, 0, 1, 0.9),
         SamplingMetadata(1, 0, 0, 0.5, 0.9),
     ):
-        assert kernels.sample(logits[1:].to(kernels.device), [draw] * 3).tolist() == [NO_TOKEN] * 3
+        assert kernels.sample(logits[1:].to(kernels.device), [params] * 3).tolist() == [NO_TOKEN] * 3
 
 
 @pytest.mark.parametrize("width", [5, 16, 1003])
-def test_restrict(kernels, width):
+def test_apply_token_bitmask(kernels, width):
     logits, allowed = torch.randn(4, width), torch.rand(2, width) < 0.5
     expected = logits.clone()
     expected[[3, 1]] = expected[[3, 1]].masked_fill(~allowed, -math.inf)

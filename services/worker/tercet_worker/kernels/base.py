@@ -39,7 +39,7 @@ class SamplingMetadata(NamedTuple):
     min_p: float
     top_k: int  # 0 keeps every token
     top_p: float
-    uniform: float  # in [0, 1): the place in the cumulative distribution, taken in order of token id
+    uniform: float  # in [0, 1): the point in the cumulative distribution, taken in order of token id
 
 
 NO_TOKEN = -1
@@ -76,16 +76,18 @@ class Matrix:
 
 @dataclass(frozen=True)
 class LoraSlots:
-    """Slots for additions to one `Matrix`, each `x @ down.T @ up.T`. The layout is the back end's."""
+    """One `Matrix`'s adapters, each of which adds `x @ lora_a.T @ lora_b.T`. The layout is the back end's."""
 
-    down: Matrix
-    up: Matrix
+    lora_a: Matrix
+    lora_b: Matrix
     num_slots: int
     gate: GateActivation | None  # if that is a gated matrix
 
 
 @dataclass(frozen=True)
 class CacheShape:
+    """Of a group of equal layers, which are allocated together."""
+
     num_layers: int
     num_kv_heads: int
     head_size: int
@@ -173,12 +175,12 @@ class Kernels(ABC):
         """`rank` is a multiple of 16."""
 
     @abstractmethod
-    def load_lora(self, low_rank: LoraSlots, slot: int, down: Tensor, up: Tensor) -> None:
+    def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
         """float32 `[rank, in_features]` and `[the matrix's rows, rank]`, whose values float16 can hold."""
 
     @abstractmethod
-    def lora_linear(self, x: Tensor, matrix: Matrix, low_rank: LoraSlots, batch: Batch) -> Tensor:
-        """`linear` or `gated_linear`, with the addition in each row's slot. A row with none gets their very result."""
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: LoraSlots, batch: Batch) -> Tensor:
+        """`linear` or `gated_linear`, plus each row's adapter. A row with none gets exactly their result."""
 
     @abstractmethod
     def rope_and_cache(
@@ -186,7 +188,7 @@ class Kernels(ABC):
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
-        `rotary` is float32 `[any, width]`: the cosines, then the sines. It turns the first `width` values of each
+        `rotary` is float32 `[any, width]`: the cosines, then the sines. It rotates the first `width` values of each
         head, pairing value `i` with `i + width / 2`, and leaves the rest. The width may be zero.
         """
 
@@ -206,7 +208,7 @@ class Kernels(ABC):
 
         Unless it is `causal`, a token sees as far as its sequence's last row in this step, and there is no window.
         With a `window`, a token sees only that many, itself among them. `sinks` is float32 `[heads]`: one more score
-        for each head, which is not scaled, takes its share of the softmax and has no value.
+        for each head, which is not scaled, takes part in the softmax and has no value.
         """
 
     @abstractmethod
@@ -214,11 +216,11 @@ class Kernels(ABC):
         """Of float32 rows."""
 
     @abstractmethod
-    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bitmask: bytearray) -> None:
         """In each of these rows, set to -inf the tokens whose bit is clear. Each row's bits start at a whole byte."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
+    def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
         """One int64 token, or `NO_TOKEN`, for each float32 row. Tokens that tie at a filter's edge are all kept."""
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:

@@ -24,7 +24,7 @@ from tercet_worker.kernels.base import (
     SamplingMetadata,
 )
 
-MOST_SCORES = 1 << 24
+_MAX_SCORES = 1 << 24
 """Attention takes a prompt's rows a few at a time, so that its memory does not grow with the square of the length."""
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -75,15 +75,15 @@ class ReferenceKernels(Kernels):
         x = self._rows(table, batch.token_ids.clamp(min=0))
         if batch.embeds is None:
             return x
-        given = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
-        return torch.where(batch.token_ids[:, None] < 0, given, x)
+        embeds = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
+        return torch.where(batch.token_ids[:, None] < 0, embeds, x)
 
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
         assert batch.embeds is not None
         return batch.embeds.to(self.activation_dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _normalized(x.float(), weight, eps).to(x.dtype)
+        return _rms_norm(x.float(), weight, eps).to(x.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         total = x + residual
@@ -97,52 +97,54 @@ class ReferenceKernels(Kernels):
         return self.layer_norm(total, norm), total
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        out = self._product(x, matrix)
+        out = self._matmul(x, matrix)
         return ACTIVATIONS[activation](out) if activation else out
 
-    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, self._rows(matrix, slice(None)), matrix.bias)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
-        return self._gate(self._product(x, matrix), activation)
+        return self._act_and_mul(self._matmul(x, matrix), activation)
 
-    def _gate(self, both: Tensor, activation: GateActivation) -> Tensor:
-        gate, up = both.chunk(2, dim=-1)
+    def _act_and_mul(self, gate_up: Tensor, activation: GateActivation) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
         (height, width), ranks = matrix.weight.shape, num_slots * rank
-        down, up = (matrix.weight.new_zeros(shape, dtype=self.dtype) for shape in ((ranks, width), (height, ranks)))
-        return LoraSlots(Matrix(down, None, ranks), Matrix(up, None, height), num_slots, gate)
+        lora_a, lora_b = (
+            matrix.weight.new_zeros(shape, dtype=self.dtype) for shape in ((ranks, width), (height, ranks))
+        )
+        return LoraSlots(Matrix(lora_a, None, ranks), Matrix(lora_b, None, height), num_slots, gate)
 
-    def load_lora(self, low_rank: LoraSlots, slot: int, down: Tensor, up: Tensor) -> None:
-        low_rank.down.weight.chunk(low_rank.num_slots)[slot].copy_(down)
-        low_rank.up.weight.chunk(low_rank.num_slots, dim=1)[slot].copy_(up)
+    def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
+        lora.lora_a.weight.chunk(lora.num_slots)[slot].copy_(lora_a)
+        lora.lora_b.weight.chunk(lora.num_slots, dim=1)[slot].copy_(lora_b)
 
-    def lora_linear(self, x: Tensor, matrix: Matrix, low_rank: LoraSlots, batch: Batch) -> Tensor:
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: LoraSlots, batch: Batch) -> Tensor:
         """Two dense products over all the slots, with the others' terms zeroed between them, so that no shape depends
         on the batch and a graph can hold it."""
-        out = self._product(x, matrix)
+        out = self._matmul(x, matrix)
         if batch.adapter_slots is not None:
-            own = batch.adapter_slots[:, None] == torch.arange(low_rank.num_slots, device=self.device)
-            inner = self._product(x, low_rank.down).unflatten(1, (low_rank.num_slots, -1))
-            out += self._product(torch.where(own[:, :, None], inner, 0).flatten(1), low_rank.up)
-        return self._gate(out, low_rank.gate) if low_rank.gate else out
+            own = batch.adapter_slots[:, None] == torch.arange(lora.num_slots, device=self.device)
+            inner = self._matmul(x, lora.lora_a).unflatten(1, (lora.num_slots, -1))
+            out += self._matmul(torch.where(own[:, :, None], inner, 0).flatten(1), lora.lora_b)
+        return self._act_and_mul(out, lora.gate) if lora.gate else out
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
     ) -> Tensor:
         kv_heads, half = cache.shape.num_kv_heads, rotary.shape[1] // 2
         heads = qkv.unflatten(1, (-1, cache.shape.head_size))  # [rows, query + key + value heads, head_size]
-        turning = heads[:, :-kv_heads].float()
+        qk = heads[:, :-kv_heads].float()
         if norms:
-            queries = _normalized(turning[:, :-kv_heads], norms.query_weight, norms.eps)
-            turning = torch.cat([queries, _normalized(turning[:, -kv_heads:], norms.key_weight, norms.eps)], dim=1)
+            queries = _rms_norm(qk[:, :-kv_heads], norms.query_weight, norms.eps)
+            qk = torch.cat([queries, _rms_norm(qk[:, -kv_heads:], norms.key_weight, norms.eps)], dim=1)
         if half:
             cos, sin = rotary[rotary_rows(batch), None].chunk(2, dim=-1)
-            low, high, rest = turning.tensor_split([half, 2 * half], dim=-1)
-            turning = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-        rotated = turning.to(qkv.dtype)
+            low, high, rest = qk.tensor_split([half, 2 * half], dim=-1)
+            qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+        rotated = qk.to(qkv.dtype)
         cache.keys.flatten(0, 1)[batch.slots] = rotated[:, -kv_heads:]
         cache.values.flatten(0, 1)[batch.slots] = heads[:, -kv_heads:]
         return torch.flatten(rotated[:, :-kv_heads], 1)
@@ -167,52 +169,56 @@ class ReferenceKernels(Kernels):
             keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
             if sinks is not None:  # a key and a value of zeros, whose score comes from the mask
                 keys, values = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (keys, values))
-            at_once = max(1, MOST_SCORES // (length * heads.shape[1]))
-            for first in range(start, end, at_once):
-                rows = slice(first, min(first + at_once, end))
-                behind = batch.positions[rows, None] - torch.arange(length, device=self.device)
-                mask = (behind >= 0) & (behind < (window or length)) if causal else behind < length
+            chunk_rows = max(1, _MAX_SCORES // (length * heads.shape[1]))
+            for first in range(start, end, chunk_rows):
+                rows = slice(first, min(first + chunk_rows, end))
+                distance = batch.positions[rows, None] - torch.arange(length, device=self.device)
+                mask = (distance >= 0) & (distance < (window or length)) if causal else distance < length
                 if sinks is not None:
                     added = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-                    mask = torch.cat([added, sinks[:, None, None].expand(-1, len(behind), 1)], dim=2).to(queries.dtype)
+                    mask = torch.cat([added, sinks[:, None, None].expand(-1, len(distance), 1)], dim=2).to(
+                        queries.dtype
+                    )
                 q, k, v = (part.transpose(0, 1)[None] for part in (heads[rows], keys, values))
-                mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-                out[rows] = mixed[0].transpose(0, 1)
+                attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+                out[rows] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
-    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
-        packed = torch.frombuffer(bits, dtype=torch.uint8).view(len(rows), -1, 1).to(self.device)
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bitmask: bytearray) -> None:
+        packed = torch.frombuffer(bitmask, dtype=torch.uint8).view(len(rows), -1, 1).to(self.device)
         allowed = (packed >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
-        return self.upload(torch.tensor([_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]))
+    def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
+        return self.upload(
+            torch.tensor([_sample_row(row, params) for row, params in zip(logits, metadata, strict=True)])
+        )
 
 
 def rotary_rows(batch: Batch) -> Tensor:
     return batch.positions if batch.rotary_rows is None else batch.rotary_rows
 
 
-def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps))
 
 
-def _sample_row(logits: Tensor, draw: SamplingMetadata) -> int:
+def _sample_row(logits: Tensor, params: SamplingMetadata) -> int:
     highest = logits.max()
     if not highest.isfinite():
         return NO_TOKEN
-    if draw.temperature == 0:
+    if params.temperature == 0:
         return int(logits.argmax())
-    weights = ((logits - highest).double() / draw.temperature).exp()  # the likeliest token weighs 1
-    weights[weights < draw.min_p] = 0
-    if 0 < draw.top_k < len(weights):
-        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
-    if draw.top_p < 1:
+    weights = ((logits - highest).double() / params.temperature).exp()  # the likeliest token weighs 1
+    weights[weights < params.min_p] = 0
+    if 0 < params.top_k < len(weights):
+        weights[weights < weights.topk(params.top_k).values[-1]] = 0
+    if params.top_p < 1:
         ranked = weights.sort(descending=True).values
         mass = ranked.cumsum(0)
-        weights[weights < ranked[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
+        weights[weights < ranked[torch.searchsorted(mass, params.top_p * mass[-1])]] = 0
     mass = weights.cumsum(0)
-    return int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))
+    return int(torch.searchsorted(mass, params.uniform * mass[-1], right=True))

@@ -7,9 +7,10 @@ from tercet_worker.kernels.base import Batch, CacheShape, Kernels, QKNorm, Sampl
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
+_SAMPLING = (0, 0, 0, 1, 0), (1, 0, 20, 0.9, 0.6), (0.5, 0.01, 0, 0.8, 0.3)
 
 
-def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dict[str, Tensor]:
+def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dict[str, Tensor]:
     """Every operation's result on fixed random inputs."""
     generator, size, width = torch.Generator().manual_seed(0), shape.head_size, 256
 
@@ -18,18 +19,11 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
 
     x, weight, logits = random(5, width), random(width, dtype=torch.float32), 3 * random(3, 5000, dtype=torch.float32)
     results = {
-        "norm": kernels.rms_norm(x, weight, 1e-5),
+        "rms_norm": kernels.rms_norm(x, weight, 1e-5),
         "add_rms_norm": torch.cat(kernels.add_rms_norm(x, random(5, width), weight, 1e-5)),
         "gated_linear": kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16)),
         "log_softmax": kernels.log_softmax(logits),
-        "sample": kernels.sample(
-            logits,
-            [
-                SamplingMetadata(0, 0, 0, 1, 0),
-                SamplingMetadata(1, 0, 20, 0.9, 0.6),
-                SamplingMetadata(0.5, 0.01, 0, 0.8, 0.3),
-            ],
-        ),
+        "sample": kernels.sample(logits, [SamplingMetadata(*values) for values in _SAMPLING]),
     }
     kernels.apply_token_bitmask(logits, [1], bytearray(range(125)) * 5)
     results["apply_token_bitmask"] = logits.isfinite()
@@ -40,14 +34,14 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
         for rows in (5, 70, 600):  # a back end may take another way for each
             results[f"int8 linear of {rows} rows"] = kernels.linear(random(rows, width + 64), matrix)
 
-    crowd = 16 if kernels.device.type == "cpu" else 320  # so many that attention does not split their keys
+    num_sequences = 16 if kernels.device.type == "cpu" else 320  # so many that attention does not split their keys
     steps = {
         "prefill": [(0, 0, _LENGTH - 1)],
         "decode": [(0, _LENGTH - 1, _LENGTH), (1, 0, 1), (2, 0, 70)],
-        "crowded decode": [(0, _LENGTH - 1, _LENGTH), *((number, 0, 1) for number in range(1, crowd))],
+        "crowded decode": [(0, _LENGTH - 1, _LENGTH), *((number, 0, 1) for number in range(1, num_sequences))],
     }
     per_sequence = -(-_LENGTH // shape.block_size)
-    [cache] = kernels.new_cache(shape, per_sequence * crowd)
+    [cache] = kernels.new_cache(shape, per_sequence * num_sequences)
     rotary, sinks = random(_LENGTH, size, dtype=torch.float32).tanh(), random(heads, dtype=torch.float32)
     norms = QKNorm(random(size, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
     for extras in (False, True):
@@ -55,8 +49,8 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
             batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
             qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
             queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms if extras else None)
-            mixed = kernels.attention(queries, cache, batch, size**-0.5, 100 * extras, sinks if extras else None)
-            results[name + " with head norms, a window and sinks" * extras] = mixed
+            attended = kernels.attention(queries, cache, batch, size**-0.5, 100 * extras, sinks if extras else None)
+            results[name + " with head norms, a window and sinks" * extras] = attended
 
     batch = _batch([(0, 0, 20)], per_sequence, shape.block_size, kernels.device)
     batch = batch._replace(rotary_rows=batch.positions + 100, adapter_slots=batch.positions % 3 - 1)
@@ -64,18 +58,18 @@ def exercise(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dic
     results["rotation by given rows"] = queries
     results["attention that looks ahead"] = kernels.attention(queries, cache, batch, size**-0.5, causal=False)
     matrix = kernels.matrix(random(width, width) / 16)
-    low_rank = kernels.new_lora(matrix, 16, 2)
+    lora = kernels.new_lora(matrix, 16, 2)
     for slot in range(2):
-        down, up = (random(*sizes, dtype=torch.float32) / 8 for sizes in ((16, width), (width, 16)))
-        kernels.load_lora(low_rank, slot, down, up)
-    results["lora_linear"] = kernels.lora_linear(random(20, width), matrix, low_rank, batch)
+        lora_a, lora_b = (random(*sizes, dtype=torch.float32) / 8 for sizes in ((16, width), (width, 16)))
+        kernels.load_lora(lora, slot, lora_a, lora_b)
+    results["lora_linear"] = kernels.lora_linear(random(20, width), matrix, lora, batch)
     return results
 
 
 def mismatch(kernels: Kernels, heads: int, shape: CacheShape, *, int8: bool = False) -> str | None:
     """The first operation that gives wrong results, if any does."""
-    expected = exercise(ReferenceKernels(kernels.device, torch.float32), heads, shape, int8)
-    for name, actual in exercise(kernels, heads, shape, int8).items():
+    expected = run_operations(ReferenceKernels(kernels.device, torch.float32), heads, shape, int8)
+    for name, actual in run_operations(kernels, heads, shape, int8).items():
         error = (actual.float() - expected[name].float()).norm() / expected[name].float().norm()
         if not error <= (0.03 if actual.is_floating_point() else 0):
             return name

@@ -1,7 +1,7 @@
-"""Turns operations on torch tensors into instructions, which run at once or are recorded to be replayed as one call."""
+"""Makes operations from torch tensors. They run at once, or are recorded to be replayed in one native call."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,46 +21,24 @@ from tercet_worker.kernels.base import (
     QKNorm,
     SamplingMetadata,
 )
-from tercet_worker.kernels.cpu import attention, instruction, linear, sampling, target
-from tercet_worker.kernels.cpu.instruction import Instruction
-from tercet_worker.kernels.cpu.memory import Activations, Arena, huge_pages
-from tercet_worker.kernels.cpu.team import Program, Team
-
-_FORMATS = {
-    torch.bfloat16: instruction.BFLOAT16,
-    torch.float16: instruction.FLOAT16,
-    torch.float32: instruction.FLOAT32,
-    torch.int8: instruction.INT8,
-}
-_ACTIVATIONS = {
-    None: instruction.NO_ACTIVATION,
-    "silu": instruction.SILU,
-    "gelu_tanh": instruction.GELU_TANH,
-    "gelu": instruction.GELU,
-    "quick_gelu": instruction.QUICK_GELU,
-    "relu": instruction.RELU,
-}
+from tercet_worker.kernels.cpu.memory import ActivationPool, Arena, huge_pages
+from tercet_worker.kernels.cpu.operation import Rows, checked
+from tercet_worker.kernels.cpu.ops import attention, linear, sampling
+from tercet_worker.kernels.cpu.ops.attention import Attention, PagedCache
+from tercet_worker.kernels.cpu.ops.embedding import Embed, InputEmbeds
+from tercet_worker.kernels.cpu.ops.linear import Linear, LoraMatmul, PackedMatrix
+from tercet_worker.kernels.cpu.ops.logits import ApplyTokenBitmask, LogSoftmax
+from tercet_worker.kernels.cpu.ops.norm import Norm
+from tercet_worker.kernels.cpu.ops.rope import RopeAndCache
+from tercet_worker.kernels.cpu.program import Program
+from tercet_worker.kernels.cpu.simd import target
+from tercet_worker.kernels.cpu.simd.activations import ACTIVATIONS
+from tercet_worker.kernels.cpu.thread_pool import ThreadPool
 
 
-@dataclass
-class _Recording:
-    activations: Activations = field(default_factory=Activations)
-    instructions: list[Instruction] = field(default_factory=list)
-    # What the instructions point to. Not the tensors themselves: holding an activation would stop its buffer's reuse.
-    storages: list[torch.UntypedStorage] = field(default_factory=list)
-
-
-class _Replay:
-    def __init__(self, team: Team, recording: _Recording, result: Tensor) -> None:
-        self._team, self._program, self._result = team, Program(recording.instructions), result
-        self._recording = recording  # owns the memory that the program points to
-
-    def __call__(self, batch: Batch) -> Tensor:
-        rows = batch.token_ids.shape[0]
-        if rows > self._result.shape[0]:
-            raise ValueError(f"a step of {rows} rows was recorded for at most {self._result.shape[0]}")
-        self._team.run(self._program, rows, batch)
-        return self._result[:rows]
+class _Recording(NamedTuple):
+    program: Program
+    activations: ActivationPool
 
 
 class CpuKernels(Kernels):
@@ -73,8 +51,8 @@ class CpuKernels(Kernels):
         self.device = torch.device("cpu")
         self.dtype, self.activation_dtype, self.cache_dtype = dtype, torch.float32, torch.float16
         self._weights = Arena()
-        self._team = Team(threads)
-        self._team.reserve(linear.scratch_floats())
+        self._pool = ThreadPool(threads)
+        self._pool.reserve(linear.scratch_floats())
         self._recording: _Recording | None = None
 
     @property
@@ -82,15 +60,15 @@ class CpuKernels(Kernels):
         return target.NAME
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
         width, dtype, depth = target.PANEL, self.dtype, weight.shape[1]
         if scales is not None:
             width, dtype = target.INT8_PANEL, torch.int8
-            self._team.reserve(linear.scratch_floats(depth))
+            self._pool.reserve(linear.scratch_floats(depth))
         padded = linear.pad_rows(weight.detach(), width)
-        packed = self._weights.take((len(padded) // width, depth, width), dtype)
+        packed = self._weights.allocate((len(padded) // width, depth, width), dtype)
         linear.pack(padded, packed)
         bias, scales = (
             None if part is None else linear.pad_rows(part.detach().to(torch.float32, copy=True), width)
@@ -111,88 +89,98 @@ class CpuKernels(Kernels):
         blocks = huge_pages(2 * num_blocks * stride).view(torch.float16).view(num_blocks, stride)
         layers = blocks[:, : shape.num_layers * layer].unflatten(1, (shape.num_layers, 2, -1))
         capacity = num_blocks * shape.block_size
-        self._team.reserve(attention.scratch_floats(shape.head_size, capacity), attention.scratch_ints(capacity))
+        self._pool.reserve(attention.scratch_floats(shape.head_size, capacity), attention.scratch_ints(capacity))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:
-        recording = self._recording = _Recording()
+        program = Program()
+        self._recording = _Recording(program, ActivationPool())
         try:
             blank = torch.empty(max_rows, dtype=torch.int64)
             result = forward(Batch(blank, blank, blank, blank, blank, blank))
         finally:
             self._recording = None
-        return _Replay(self._team, recording, result)
+
+        def replay(batch: Batch) -> Tensor:
+            rows = batch.token_ids.shape[0]
+            if rows > result.shape[0]:
+                raise ValueError(f"a step of {rows} rows was recorded for at most {result.shape[0]}")
+            self._pool.run(program, rows, batch)
+            return result[:rows]
+
+        return replay
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        return self._emit(instruction.EMBED, len(batch.token_ids), table.weight.shape[1], batch, **_weights(table))
+        out = self._output(len(batch.token_ids), table.weight.shape[1])
+        return self._submit(Embed(out, PackedMatrix.of(table)), batch)
 
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
-        return self._emit(instruction.EMBED, len(batch.token_ids), width, batch)
+        return self._submit(InputEmbeds(self._output(len(batch.token_ids), width)), batch)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._emit(instruction.NORM, len(x), x.shape[1], **_norm(x, weight, None, eps))
+        return self._submit(self._norm(x, weight, None, eps))
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        return self._add_norm(residual, _norm(x, weight, None, eps))
+        return self._with_residual(self._norm(x, weight, None, eps), residual)
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
-        return self._emit(instruction.NORM, len(x), x.shape[1], **_norm(x, *norm))
+        return self._submit(self._norm(x, *norm))
 
     def add_layer_norm(self, x: Tensor, residual: Tensor, norm: LayerNorm) -> tuple[Tensor, Tensor]:
-        return self._add_norm(residual, _norm(x, *norm))
+        return self._with_residual(self._norm(x, *norm), residual)
 
-    def _add_norm(self, residual: Tensor, operands: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        rows, width = operands["x"].shape
-        total = self._output(rows, width)
-        operands |= {"residual": _checked(residual, rows, width), "residual_stride": residual.stride(0), "total": total}
-        return self._emit(instruction.NORM, rows, width, **operands), total
+    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
+        width = x.shape[1]
+        return Norm(self._output(len(x), width), Rows.of(x), checked(weight, width), checked(bias, width), eps)
+
+    def _with_residual(self, norm: Norm, residual: Tensor) -> tuple[Tensor, Tensor]:
+        shape = norm.x.data.shape
+        total = self._output(*shape)
+        return self._submit(norm._replace(residual=Rows.of(checked(residual, *shape)), total=total)), total.data
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        operands = _input(x, matrix.weight.shape[1]) | _weights(matrix) | {"activation": _ACTIVATIONS[activation]}
-        return self._emit(instruction.LINEAR, x.shape[0], matrix.out_features, **operands)
+        return self._submit(self._linear(x, matrix, activation, gated=False))
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
-        operands = _input(x, matrix.weight.shape[1]) | _weights(matrix) | {"activation": _ACTIVATIONS[activation]}
-        return self._emit(instruction.GATED_LINEAR, x.shape[0], matrix.out_features, **operands)
+        return self._submit(self._linear(x, matrix, activation, gated=True))
+
+    def _linear(self, x: Tensor, matrix: Matrix, activation: Activation | None, *, gated: bool) -> Linear:
+        out, inputs = self._output(x.shape[0], matrix.out_features), Rows.of(x, matrix.weight.shape[1])
+        return Linear(out, inputs, PackedMatrix.of(matrix), ACTIVATIONS.index(activation), gated)
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
-        """`up` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
+        """`lora_b` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
         width, panels = matrix.weight.shape[1], len(matrix.weight) * matrix.weight.shape[2] // target.PANEL
-        down = self._weights.take((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
-        up = self._weights.take((num_slots, panels, rank, target.PANEL), torch.float32)
-        return LoraSlots(Matrix(down, None, rank), Matrix(up, None, panels * target.PANEL), num_slots, gate)
+        lora_a = self._weights.allocate((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
+        lora_b = self._weights.allocate((num_slots, panels, rank, target.PANEL), torch.float32)
+        return LoraSlots(Matrix(lora_a, None, rank), Matrix(lora_b, None, panels * target.PANEL), num_slots, gate)
 
-    def load_lora(self, low_rank: LoraSlots, slot: int, down: Tensor, up: Tensor) -> None:
-        for weight, slots in (
-            (down, low_rank.down),
-            (linear.pair_gate_and_up(up) if low_rank.gate else up, low_rank.up),
-        ):
+    def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
+        lora_b = linear.pair_gate_and_up(lora_b) if lora.gate else lora_b
+        for weight, slots in ((lora_a, lora.lora_a), (lora_b, lora.lora_b)):
             linear.pack(linear.pad_rows(weight, slots.weight.shape[1] * target.PANEL), slots.weight[slot])
 
-    def lora_linear(self, x: Tensor, matrix: Matrix, low_rank: LoraSlots, batch: Batch) -> Tensor:
-        added = x
-        for slots in (low_rank.down, low_rank.up):
-            operands = _input(added, slots.weight.shape[2]) | _weights(slots) | {"slot_stride": slots.weight.stride(0)}
-            added = self._emit(instruction.SLOT_LINEAR, len(x), slots.out_features, batch, **operands)
-        operands = _input(x, matrix.weight.shape[1]) | _weights(matrix) | {"activation": _ACTIVATIONS[low_rank.gate]}
-        operands |= {"residual": added, "residual_stride": added.stride(0)}
-        operation = instruction.GATED_LINEAR if low_rank.gate else instruction.LINEAR
-        return self._emit(operation, len(x), matrix.out_features, batch, **operands)
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: LoraSlots, batch: Batch) -> Tensor:
+        added = Rows.of(x, lora.lora_a.weight.shape[2])
+        for slots in (lora.lora_a, lora.lora_b):
+            product = LoraMatmul(self._output(len(x), slots.out_features), added, slots.weight, slots.weight.stride(0))
+            self._submit(product, batch)
+            added = product.out
+        base = self._linear(x, matrix, lora.gate, gated=lora.gate is not None)
+        return self._submit(base._replace(lora_output=added), batch)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
     ) -> Tensor:
-        operands, size = _input(qkv) | _cache(cache), cache.shape.head_size
-        width = qkv.shape[1] - 2 * cache.shape.num_kv_heads * size
+        inputs, size, rotary_width = Rows.of(qkv), cache.shape.head_size, rotary.shape[1]
+        width = inputs.width - 2 * cache.shape.num_kv_heads * size
         _count_query_heads(width, cache.shape)
-        if turned := rotary.shape[1]:
-            if turned % 2 or turned > size:
-                raise ValueError(f"a rotary table of width {turned} does not fit heads of size {size}")
-            operands |= {"rotary": _checked(rotary), "rotary_stride": rotary.stride(0), "rotary_width": turned}
-        if norms:
-            operands |= {"weight": _checked(norms.query_weight, size), "key_weight": _checked(norms.key_weight, size)}
-            operands["scalar"] = norms.eps
-        return self._emit(instruction.ROTATE, qkv.shape[0], width, batch, **operands)
+        if rotary_width % 2 or rotary_width > size:
+            raise ValueError(f"a rotary table of width {rotary_width} does not fit heads of size {size}")
+        table = Rows.of(rotary) if rotary_width else Rows()
+        qk_norm = (checked(norms.query_weight, size), checked(norms.key_weight, size), norms.eps) if norms else ()
+        out = self._output(len(qkv), width)
+        return self._submit(RopeAndCache(out, inputs, table, PagedCache.of(cache), *qk_norm), batch)
 
     def attention(
         self,
@@ -207,94 +195,50 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if window < 0:
             raise ValueError(f"a window of {window} tokens")
-        operands = _input(queries) | _cache(cache) | {"scalar": scale, "window": window, "looks_ahead": not causal}
-        rows, width = queries.shape
-        heads = _count_query_heads(width, cache.shape)
-        if sinks is not None:
-            operands["weight"] = _checked(sinks, heads)
-        return self._emit(instruction.ATTEND, rows, width, batch, **operands)
+        inputs = Rows.of(queries)
+        sinks, out = checked(sinks, _count_query_heads(inputs.width, cache.shape)), self._output(*queries.shape)
+        return self._submit(Attention(out, inputs, PagedCache.of(cache), scale, window, sinks, causal), batch)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
-        self._team.reserve(width + target.LANES)
-        return self._emit(instruction.LOG_SOFTMAX, rows, width, **_input(logits))
+        self._pool.reserve(width + target.LANES)
+        return self._submit(LogSoftmax(self._output(rows, width), Rows.of(logits)))
 
-    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
-        numbers, masks = np.array(rows), np.frombuffer(bits, np.uint8).reshape(len(rows), -(-logits.shape[1] // 8))
-        operands = (_checked(logits).data_ptr(), logits.stride(0), logits.shape[1], masks.ctypes.data, masks.shape[1])
-        self._team.run(Program([Instruction(instruction.RESTRICT, *operands, weight=numbers.ctypes.data)]), len(rows))
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bitmask: bytearray) -> None:
+        indices = np.array(rows, np.int64)
+        masks = np.frombuffer(bitmask, np.uint8).reshape(len(rows), -(-logits.shape[1] // 8))
+        self._pool.run(Program(ApplyTokenBitmask(Rows.of(logits), indices.ctypes.data, masks.ctypes.data)), len(rows))
 
-    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
+    def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
         rows, width = logits.shape
-        if len(draws) != rows:
-            raise ValueError(f"{len(draws)} draws for {rows} rows")
-        self._team.reserve(width + sampling.PADDING, width)
-        records, tokens = np.array(draws, instruction.DRAW), torch.empty(rows, dtype=torch.int64)
-        operands = _addresses(_input(logits)) | {"weight": records.ctypes.data}
-        self._team.run(Program([Instruction(instruction.SAMPLE, tokens.data_ptr(), **operands)]), rows)
-        return tokens
+        if len(metadata) != rows:
+            raise ValueError(f"sampling metadata for {len(metadata)} of {rows} rows")
+        self._pool.reserve(width + sampling.PADDING, width)
+        records, token_ids = np.array(metadata, sampling.METADATA), torch.empty(rows, dtype=torch.int64)
+        self._pool.run(Program(sampling.Sample(token_ids, Rows.of(logits), records.ctypes.data)), rows)
+        return token_ids
 
-    def _output(self, rows: int, width: int) -> Tensor:
+    def _output(self, rows: int, width: int) -> Rows:
         if self._recording:
-            return self._recording.activations.take(rows, width)
-        return torch.empty((rows, width), dtype=torch.float32)
+            out = self._recording.activations.allocate(rows, width)
+        else:
+            out = torch.empty((rows, width), dtype=torch.float32)
+        return Rows(out, out.stride(0), width)
 
-    def _emit(self, operation: int, rows: int, width: int, batch: Batch | None = None, /, **operands: Any) -> Tensor:
-        """The operands are an instruction's fields, with tensors in place of addresses."""
+    def _submit(self, operation: Any, batch: Batch | None = None) -> Tensor:
+        """Run or record an operation, and return its `out`."""
+        out: Tensor = operation.out.data
+        rows, width = out.shape
         if batch and batch.positions.shape[0] != rows:
             raise ValueError(f"{rows} rows for a batch of {batch.positions.shape[0]}")
-        out = self._output(rows, width)
-        made = Instruction(operation, out.data_ptr(), out.stride(0), width, **_addresses(operands))
-        if recording := self._recording:
-            recording.instructions.append(made)
-            recording.storages += [part.untyped_storage() for part in operands.values() if isinstance(part, Tensor)]
+        if self._recording:
+            self._recording.program.append(operation)
         elif rows and width:
-            self._team.run(Program([made]), rows, batch)
+            self._pool.run(Program(operation), rows, batch)
         return out
-
-
-def _addresses(operands: dict[str, Any]) -> dict[str, Any]:
-    return {name: part.data_ptr() if isinstance(part, Tensor) else part for name, part in operands.items()}
-
-
-def _checked(tensor: Tensor, *shape: int) -> Tensor:
-    """The kernels trust their addresses, so a tensor of the wrong kind would be read out of bounds."""
-    if tensor.dtype != torch.float32 or not tensor.is_cpu or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
-        raise TypeError("the cpu kernels take float32 tensors in main memory, with unbroken rows")
-    if shape and tensor.shape != shape:
-        raise ValueError(f"expected a tensor of shape {shape}, not {tuple(tensor.shape)}")
-    return tensor
 
 
 def _count_query_heads(width: int, shape: CacheShape) -> int:
     if width <= 0 or width % (shape.num_kv_heads * shape.head_size):
         raise ValueError(f"queries of width {width} do not fit {shape.num_kv_heads} heads of size {shape.head_size}")
     return width // shape.head_size
-
-
-def _input(x: Tensor, width: int | None = None) -> dict[str, Any]:
-    shape = x.shape
-    if len(shape) != 2 or width not in (None, shape[1]):
-        raise ValueError(f"expected a tensor of shape (rows, {width or 'features'}), not {tuple(shape)}")
-    return {"x": _checked(x), "x_stride": x.stride(0), "x_width": shape[1]}
-
-
-def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> dict[str, Any]:
-    operands = _input(x) | {"weight": _checked(weight, x.shape[1]), "scalar": eps}
-    return operands if bias is None else operands | {"bias": _checked(bias, x.shape[1])}
-
-
-def _weights(matrix: Matrix) -> dict[str, Any]:
-    bias, scales = (0 if part is None else _checked(part) for part in (matrix.bias, matrix.scales))
-    return {"weight": matrix.weight, "weight_format": _FORMATS[matrix.weight.dtype], "bias": bias, "scales": scales}
-
-
-def _cache(cache: LayerCache) -> dict[str, Any]:
-    return {
-        "keys": cache.keys,
-        "values": cache.values,
-        "block_stride": cache.keys.stride(0),
-        "block_size": cache.shape.block_size,
-        "num_kv_heads": cache.shape.num_kv_heads,
-        "head_size": cache.shape.head_size,
-    }

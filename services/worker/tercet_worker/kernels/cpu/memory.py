@@ -14,7 +14,7 @@ _LINE_BYTES = 64
 
 
 def huge_pages(size: int) -> Tensor:
-    """Zeroed bytes that take up memory only once touched. Huge pages spare a stream of weights its TLB misses."""
+    """Zeroed bytes that allocate up memory only once touched. Huge pages spare a stream of weights its TLB misses."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # the system has none
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -27,26 +27,27 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = huge_pages(max(size, _SLAB_BYTES))
-        taken, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
-        return taken.view(dtype).view(shape)
+        block, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
+        return block.view(dtype).view(shape)
 
 
-class Activations:
+class ActivationPool:
     """Buffers for a step that is being recorded. One is used again once the model has dropped its last reference."""
 
     def __init__(self) -> None:
         self._arena = Arena()
         self._idle: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def take(self, rows: int, width: int) -> Tensor:
+    def allocate(self, rows: int, width: int) -> Tensor:
         idle = self._idle[rows, width]
         # Rows an odd number of cache lines apart never compete for the same sets of the cache.
         line = _LINE_BYTES // 4
-        buffer = idle.pop() if idle else self._arena.take((rows, (math.ceil(width / line) | 1) * line), torch.float32)
+        stride = (math.ceil(width / line) | 1) * line
+        buffer = idle.pop() if idle else self._arena.allocate((rows, stride), torch.float32)
         view = buffer[:, :width]
         weakref.finalize(view, idle.append, buffer)
         return view

@@ -13,9 +13,9 @@ from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
 
 _NO_WINDOW = 2**30
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _VOCABULARY_BLOCK = 4096
-_MOST_INT8_ROWS = 512
+_MAX_INT8_ROWS = 512
 """With more, arithmetic is the limit, so it pays to widen a matrix in memory and hand it to cuBLAS. No graph
 has so many rows, so none holds that copy."""
 
@@ -40,9 +40,7 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype)
         install_cache()
         self._deterministic = deterministic
-        self._processors = (
-            torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
-        )
+        self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
         self._graph_pool: Any = None
 
     @property
@@ -68,29 +66,25 @@ class TritonKernels(ReferenceKernels):
         return replay
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._norm(x, None, weight, eps)[0]
+        return self._rms_norm(x, None, weight, eps)[0]
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        return self._norm(x, residual.contiguous(), weight, eps)
+        return self._rms_norm(x, residual.contiguous(), weight, eps)
 
-    def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def _rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         x, (rows, width) = x.contiguous(), x.shape
         out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
         block = _power_of_two(width)
-        shape = {
-            "WIDTH": width,
-            "BLOCK": block,
-            "ADD": residual is not None,
-            "num_warps": min(max(block // 512, 1), 16),
-        }
-        self.launch(rowwise.norm, (rows,), out, total, x, x if residual is None else residual, weight, eps, **shape)
+        warps = min(max(block // 512, 1), 16)
+        shape = {"WIDTH": width, "BLOCK": block, "ADD": residual is not None, "num_warps": warps}
+        self.launch(rowwise.rms_norm, (rows,), out, total, x, x if residual is None else residual, weight, eps, **shape)
         return out, total
 
-    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
         rows, (outputs, inputs), int8 = len(x), matrix.weight.shape, matrix.scales is not None
-        if not self._deterministic and (not int8 or rows > _MOST_INT8_ROWS):
-            return super()._product(x, matrix)
-        # A few rows are bound by memory, and narrow tiles give every processor a share of the reading.
+        if not self._deterministic and (not int8 or rows > _MAX_INT8_ROWS):
+            return super()._matmul(x, matrix)
+        # A few rows are bound by memory, and narrow tiles give every SM a part of the reading.
         height, width, depth = (16, 32, 256) if rows <= 16 and not self._deterministic else (64, 64, 128)
         out = x.new_empty(rows, outputs)
         scales, bias = (out if part is None else part for part in (matrix.scales, matrix.bias))
@@ -109,10 +103,10 @@ class TritonKernels(ReferenceKernels):
         )
         return out
 
-    def _gate(self, both: Tensor, activation: GateActivation) -> Tensor:
-        rows, width = len(both), both.shape[1] // 2
-        out, grid = both.new_empty(rows, width), (rows, triton.cdiv(width, 1024))
-        self.launch(rowwise.gate, grid, out, both, WIDTH=width, BLOCK=1024, GELU=activation == "gelu_tanh")
+    def _act_and_mul(self, gate_up: Tensor, activation: GateActivation) -> Tensor:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        out, grid = gate_up.new_empty(rows, width), (rows, triton.cdiv(width, 1024))
+        self.launch(rowwise.act_and_mul, grid, out, gate_up, WIDTH=width, BLOCK=1024, GELU=activation == "gelu_tanh")
         return out
 
     def rope_and_cache(
@@ -150,16 +144,11 @@ class TritonKernels(ReferenceKernels):
         out, heads, block = torch.empty_like(queries), queries.shape[1] // size, _power_of_two(size)
         decodes, prefills = batch.num_decodes, batch.row_starts.shape[0] - 1 - batch.num_decodes
 
-        def attend(tile: Tile, first: int, grid: tuple[int, int], parts: Tensor = out, logs: Tensor = out) -> None:
+        def attend(tile: Tile, first: int, grid: tuple[int, int], parts: Tensor = out, lse: Tensor = out) -> None:
             self.launch(
-                *(attention.attend, grid, out, parts, logs, queries, cache.keys, cache.values),
-                *(
-                    out if sinks is None else sinks,
-                    batch.positions,
-                    batch.row_starts,
-                    batch.block_starts,
-                    batch.block_ids,
-                ),
+                *(attention.paged_attention, grid, out, parts, lse, queries, cache.keys, cache.values),
+                out if sinks is None else sinks,
+                *(batch.positions, batch.row_starts, batch.block_starts, batch.block_ids),
                 *(scale, first, min(window or _NO_WINDOW, _NO_WINDOW), grid[1]),
                 HEADS=heads,
                 KV_HEADS=kv_heads,
@@ -181,17 +170,15 @@ class TritonKernels(ReferenceKernels):
             attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)))
         if decodes:
             # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
-            splits = (
-                1 if self._deterministic else min(triton.cdiv(2 * self._processors, decodes * kv_heads), _MOST_SPLITS)
-            )
+            splits = 1 if self._deterministic else min(triton.cdiv(2 * self._num_sms, decodes * kv_heads), _MAX_SPLITS)
             if splits == 1:
                 attend(decode_tile, 0, (decodes * kv_heads, 1))
             else:
-                logs = queries.new_empty(decodes * heads * splits, dtype=torch.float32)
-                parts = logs.new_empty(len(logs), size)
-                attend(decode_tile, 0, (decodes * kv_heads, splits), parts, logs)
-                shape = {"SIZE": size, "BLOCK_SPLITS": _MOST_SPLITS, "BLOCK_SIZE": block}
-                self.launch(attention.merge, (decodes * heads,), out, parts, logs, splits, **shape)
+                lse = queries.new_empty(decodes * heads * splits, dtype=torch.float32)
+                parts = lse.new_empty(len(lse), size)
+                attend(decode_tile, 0, (decodes * kv_heads, splits), parts, lse)
+                shape = {"SIZE": size, "BLOCK_SPLITS": _MAX_SPLITS, "BLOCK_SIZE": block}
+                self.launch(attention.merge_splits, (decodes * heads,), out, parts, lse, splits, **shape)
         return out
 
     def tiles(self, group: int, head_block: int, *, causal: bool = True) -> tuple[Tile, Tile]:
@@ -210,17 +197,20 @@ class TritonKernels(ReferenceKernels):
         self.launch(rowwise.log_softmax, (rows,), out, logits, WIDTH=width, BLOCK=block, num_warps=16)
         return out
 
-    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bits: bytearray) -> None:
-        numbers, masks = self.upload(torch.tensor(rows)), self.upload(torch.frombuffer(bits, dtype=torch.uint8))
+    def apply_token_bitmask(self, logits: Tensor, rows: list[int], bitmask: bytearray) -> None:
+        indices, masks = self.upload(torch.tensor(rows)), self.upload(torch.frombuffer(bitmask, dtype=torch.uint8))
         grid = (len(rows), triton.cdiv(logits.shape[1], 2048))
-        self.launch(rowwise.apply_token_bitmask, grid, logits, numbers, masks, WIDTH=logits.shape[1], BLOCK=2048)
+        self.launch(rowwise.apply_token_bitmask, grid, logits, indices, masks, WIDTH=logits.shape[1], BLOCK=2048)
 
-    def sample(self, logits: Tensor, draws: list[SamplingMetadata]) -> Tensor:
+    def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
         rows, width = logits.shape
         block = min(_power_of_two(width), _VOCABULARY_BLOCK)
-        room = triton.cdiv(width, block) * block
-        out, settings = logits.new_empty(rows, dtype=torch.int64), self.upload(torch.tensor(draws, dtype=torch.float32))
-        scratch = logits.new_empty(rows, room), logits.new_empty(rows, room, dtype=torch.int32)
-        shape = {"WIDTH": width, "ROOM": room, "BLOCK": block, "num_warps": 16}
+        padded_width = triton.cdiv(width, block) * block
+        out, settings = (
+            logits.new_empty(rows, dtype=torch.int64),
+            self.upload(torch.tensor(metadata, dtype=torch.float32)),
+        )
+        scratch = logits.new_empty(rows, padded_width), logits.new_empty(rows, padded_width, dtype=torch.int32)
+        shape = {"WIDTH": width, "PADDED_WIDTH": padded_width, "BLOCK": block, "num_warps": 16}
         self.launch(sampling.sample, (rows,), out, logits.contiguous(), settings, *scratch, **shape)
         return out

@@ -25,12 +25,12 @@ def linear(
 
     int8 weights are widened in registers, which is exact, and their scales multiply the float32 sums.
     """
-    lines = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    row_ids = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
     total = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
     for start in range(0, INPUTS, BLOCK_INPUTS):
         terms = start + tl.arange(0, BLOCK_INPUTS)
-        a = tl.load(x + lines * INPUTS + terms[None, :], (lines < rows) & (terms[None, :] < INPUTS), 0.0)
+        a = tl.load(x + row_ids * INPUTS + terms[None, :], (row_ids < rows) & (terms[None, :] < INPUTS), 0.0)
         b = tl.load(weight + columns * INPUTS + terms[:, None], (columns < OUTPUTS) & (terms[:, None] < INPUTS), 0)
         if INT8 and not _INTERPRETED:  # there `dot` widens it
             b = b.to(a.dtype)
@@ -39,4 +39,4 @@ def linear(
         total *= tl.load(scales + columns, columns < OUTPUTS, 0.0)
     if BIAS:
         total += tl.load(bias + columns, columns < OUTPUTS, 0.0).to(tl.float32)
-    tl.store(out + lines * OUTPUTS + columns, total, (lines < rows) & (columns < OUTPUTS))
+    tl.store(out + row_ids * OUTPUTS + columns, total, (row_ids < rows) & (columns < OUTPUTS))

@@ -5,31 +5,31 @@ import triton.language as tl
 
 
 @triton.jit
-def norm(
+def rms_norm(
     out: tl.tensor, total: tl.tensor, x: tl.tensor, residual: tl.tensor, weight: tl.tensor, eps: float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     if ADD:
-        summed = (values + tl.load(residual + places, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
-        tl.store(total + places, summed, inside)
+        summed = (values + tl.load(residual + offsets, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + offsets, summed, inside)
         values = summed.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + places, values * scale * tl.load(weight + columns, inside, 0.0), inside)
+    tl.store(out + offsets, values * scale * tl.load(weight + columns, inside, 0.0), inside)
 
 
 @triton.jit
-def gate(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr) -> None:
+def act_and_mul(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    opening = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    logit = opening
+    logit = gate
     if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2y), and this factor is 2 * sqrt(2 / pi)
-        logit = 1.5957691216057308 * (opening + 0.044715 * opening * opening * opening)
-    tl.store(out + row * WIDTH + columns, opening * tl.sigmoid(logit) * up, inside)
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(logit) * up, inside)
 
 
 @triton.jit(do_not_specialize=["rotary_rows", "slots"])
@@ -41,10 +41,8 @@ def rope_and_cache(
 ) -> None:  # fmt: skip
     """A few of one row's query and key heads. Whoever has a key head copies its value too."""
     row = tl.program_id(0).to(tl.int64)
-    heads, dims = (
-        (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None],
-        tl.arange(0, BLOCK_SIZE)[None, :],
-    )
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    dims = tl.arange(0, BLOCK_SIZE)[None, :]
     in_head = dims < SIZE
     is_query, is_key = (heads < HEADS) & in_head, (heads >= HEADS) & (heads < HEADS + KV_HEADS) & in_head
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * SIZE
@@ -54,18 +52,18 @@ def rope_and_cache(
         weight = tl.where(heads < HEADS, query_weight, key_weight)
         x = x * scale * tl.load(weight + dims, in_head, 0.0)
     if HALF > 0:
-        low, turns = dims < HALF, dims < 2 * HALF
+        low, rotates = dims < HALF, dims < 2 * HALF
         partners = tl.where(low, dims + HALF, dims - HALF)
-        y = tl.load(source + partners, (is_query | is_key) & turns, 0.0).to(tl.float32)
+        y = tl.load(source + partners, (is_query | is_key) & rotates, 0.0).to(tl.float32)
         if NORM:
-            y = y * scale * tl.load(weight + partners, turns, 0.0)
+            y = y * scale * tl.load(weight + partners, rotates, 0.0)
         angles = rotary + tl.load(rotary_rows + row) * 2 * HALF + tl.where(low, dims, partners)
-        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
+        cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + HALF, rotates, 0.0)
         x = x * cos + y * tl.where(low, -sin, sin)
     tl.store(queries + (row * HEADS + heads) * SIZE + dims, x, is_query)
-    places = (tl.load(slots + row) * KV_HEADS + heads - HEADS) * SIZE + dims
-    tl.store(keys + places, x, is_key)
-    tl.store(values + places, tl.load(source + KV_HEADS * SIZE + dims, is_key, 0.0), is_key)
+    offsets = (tl.load(slots + row) * KV_HEADS + heads - HEADS) * SIZE + dims
+    tl.store(keys + offsets, x, is_key)
+    tl.store(values + offsets, tl.load(source + KV_HEADS * SIZE + dims, is_key, 0.0), is_key)
 
 
 @triton.jit
@@ -79,14 +77,14 @@ def log_softmax(out: tl.tensor, logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: t
         sums += tl.exp(tl.load(logits + first + start + lanes, start + lanes < WIDTH, -float("inf")) - top)
     log_total = tl.log(tl.sum(sums))
     for start in range(0, WIDTH, BLOCK):
-        places, inside = first + start + lanes, start + lanes < WIDTH
-        tl.store(out + places, tl.load(logits + places, inside, 0.0) - top - log_total, inside)
+        offsets, inside = first + start + lanes, start + lanes < WIDTH
+        tl.store(out + offsets, tl.load(logits + offsets, inside, 0.0) - top - log_total, inside)
 
 
-@triton.jit(do_not_specialize=["rows", "bits"])
+@triton.jit(do_not_specialize=["rows", "bitmask"])
 def apply_token_bitmask(
-    logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, rows: tl.tensor, bitmask: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     mask, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    byte = tl.load(bits + mask * ((WIDTH + 7) // 8) + tokens // 8, tokens < WIDTH, 255).to(tl.int32)
+    byte = tl.load(bitmask + mask * ((WIDTH + 7) // 8) + tokens // 8, tokens < WIDTH, 255).to(tl.int32)
     tl.store(logits + tl.load(rows + mask) * WIDTH + tokens, -float("inf"), ((byte >> tokens % 8) & 1) == 0)

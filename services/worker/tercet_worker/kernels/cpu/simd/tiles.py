@@ -4,14 +4,13 @@ Each output is one chain of fused multiply-adds from the first term to the last,
 why a row's result does not depend on the rows beside it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from tercet_worker.kernels.cpu.instruction import BFLOAT16, FLOAT16, FLOAT32, INT8
-from tercet_worker.kernels.cpu.native import (
+from tercet_worker.kernels.cpu.simd.intrinsics import (
     FLOATS,
     HALVES,
     I8,
@@ -22,10 +21,11 @@ from tercet_worker.kernels.cpu.native import (
     VOID,
     Builder,
     Value,
+    emit_cases,
     emit_prefetch,
-    primitive,
+    intrinsic,
 )
-from tercet_worker.kernels.cpu.target import (
+from tercet_worker.kernels.cpu.simd.target import (
     ATTENTION_ROWS,
     ATTENTION_VECTORS,
     ATTENTION_WIDTH,
@@ -37,7 +37,7 @@ from tercet_worker.kernels.cpu.target import (
     PANEL_VECTORS,
     STREAMING,
 )
-from tercet_worker.kernels.cpu.vectors import (
+from tercet_worker.kernels.cpu.simd.vectors import (
     FLOAT_LANES,
     WORD_LANES,
     emit_fma,
@@ -48,6 +48,7 @@ from tercet_worker.kernels.cpu.vectors import (
     emit_store,
 )
 
+BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
 _CACHE_LINE = 64
 
 
@@ -88,19 +89,6 @@ def _step(builder: Builder, pointer: Value, count: Value, stride: Value) -> Valu
     return builder.gep(pointer, [builder.mul(count, stride)])
 
 
-def _cases(builder: Builder, value: Value, options: Iterable[int]) -> Iterator[int]:
-    """Emit the loop's body once for each option, behind a switch on `value`."""
-    end = builder.append_basic_block("end")
-    switch = builder.switch(value, end)
-    for option in options:
-        block = builder.append_basic_block(f"case{option}")
-        switch.add_case(I64(option), block)
-        builder.position_at_end(block)
-        yield option
-        builder.branch(end)
-    builder.position_at_end(end)
-
-
 def _bfloat16_row(builder: Builder, row: Value) -> list[Value]:
     """A word holds a lane of two vectors, so that widening them costs one shift and one mask."""
     vectors = []
@@ -132,22 +120,20 @@ _WEIGHT_FORMATS = {
 }
 
 
-@primitive(VOID, INT, INT, INT)
+@intrinsic(VOID, INT, INT, INT)
 def widen_half_panel(builder: Builder, out_address: Value, int8_address: Value, depth: Value) -> None:
     """Write `PANEL` columns of an int8 panel as a bfloat16 panel, which holds every one of their values exactly."""
     out, source = builder.inttoptr(out_address, I16.as_pointer()), builder.inttoptr(int8_address, I8.as_pointer())
     with cgutils.for_range(builder, depth) as loop:
         row = _plain_row(emit_load_int8, PANEL_VECTORS)(builder, _step(builder, source, loop.index, I64(INT8_PANEL)))
-        words, start = (
-            [builder.bitcast(vector, WORD_LANES) for vector in row],
-            _step(builder, out, loop.index, I64(PANEL)),
-        )
+        words = [builder.bitcast(vector, WORD_LANES) for vector in row]
+        start = _step(builder, out, loop.index, I64(PANEL))
         for index in range(0, PANEL_VECTORS, 2):
             pair = builder.or_(builder.lshr(words[index], WORD_LANES([16] * LANES)), words[index + 1])
             emit_store(builder, builder.gep(start, [I64(index * LANES)]), pair)
 
 
-@primitive(VOID, FLOATS, FLOATS, INT, INT, INT, INT, INT, INT, INT)
+@intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, INT, INT, INT)
 def weight_tile(
     builder: Builder,
     out: Value,
@@ -165,10 +151,10 @@ def weight_tile(
     The format gives the width. The rows of `out` are `INT8_PANEL` apart in any case.
     """
     ahead = builder.inttoptr(prefetch_address, I8.as_pointer())
-    for code in _cases(builder, weight_format, _WEIGHT_FORMATS):
+    for code in emit_cases(builder, weight_format, _WEIGHT_FORMATS):
         element, load_row, width, height = _WEIGHT_FORMATS[code]
         panel = builder.inttoptr(panel_address, element.as_pointer())
-        for count in _cases(builder, rows, range(1, height + 1)):
+        for count in emit_cases(builder, rows, range(1, height + 1)):
             tile = _Tile(builder, count, width // LANES)
             alone = count < (height + 1) // 2  # rows are dealt evenly, so tiles that share a panel are higher
             with cgutils.for_range(builder, depth) as loop:
@@ -178,7 +164,7 @@ def weight_tile(
             tile.store(out, I64(INT8_PANEL))
 
 
-@primitive(VOID, FLOATS, INT, FLOATS, INT, INT, HALVES, INTS, INT)
+@intrinsic(VOID, FLOATS, INT, FLOATS, INT, INT, HALVES, INTS, INT)
 def key_tile(
     builder: Builder,
     scores: Value,
@@ -198,7 +184,7 @@ def key_tile(
     starts = [
         builder.gep(keys, [builder.load(builder.gep(offsets, [I64(index)]))]) for index in range(2 * ATTENTION_VECTORS)
     ]
-    for count in _cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
+    for count in emit_cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
         tile = _Tile(builder, count, ATTENTION_VECTORS)
         with cgutils.for_range(builder, head_size) as loop:
             places = [_step(builder, start, loop.index, block_size) for start in starts]
@@ -209,7 +195,7 @@ def key_tile(
         tile.store(scores, scores_stride)
 
 
-@primitive(VOID, FLOATS, FLOATS, INT, INT, INT, INT, HALVES, INT, INTS, INT, INT)
+@intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, HALVES, INT, INTS, INT, INT)
 def value_tile(
     builder: Builder,
     out: Value,
@@ -237,7 +223,7 @@ def value_tile(
     def block_at(index: Value) -> Value:
         return _step(builder, values, builder.load(builder.gep(block_ids, [index])), block_stride)
 
-    for count in _cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
+    for count in emit_cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
         tile = _Tile(builder, count, ATTENTION_VECTORS)
         with cgutils.for_range(builder, builder.add(last, I64(1))) as blocks:
             block, following = block_at(blocks.index), block_at(smaller(builder.add(blocks.index, I64(1)), last))

@@ -1,31 +1,34 @@
-"""Raw pointers, atomics and C calls for Numba kernels, and the decorators that define kernels and primitives."""
+"""Raw pointers, atomics and C calls for Numba kernels, and the decorators that define kernels and intrinsics."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
+from numba.core import cgutils, datamodel
 from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import lower_builtin
 
-# These name what a value is inside a kernel, where Numba does the type checking.
-Floats: TypeAlias = Any
-Ints: TypeAlias = Any
-Record: TypeAlias = Any
-# And these, what it is while a primitive emits its code.
+INT, FLOAT, VOID = types.int64, types.float32, types.void
+FLOATS, HALVES, INTS, BYTES = (types.CPointer(kind) for kind in (FLOAT, types.uint16, INT, types.uint8))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+# What a value is inside a kernel, where Numba does the type checking. A pointer is false if it is null.
+Floats: TypeAlias = Annotated[Any, FLOATS]
+Halves: TypeAlias = Annotated[Any, HALVES]
+Ints: TypeAlias = Annotated[Any, INTS]
+Bytes: TypeAlias = Annotated[Any, BYTES]
+Address: TypeAlias = Annotated[Any, INT]  # of elements whose type is known only at run time
+# And what it is while an intrinsic emits its code.
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
-
-INT, FLOAT, VOID = types.int64, types.float32, types.void
-FLOATS, HALVES, INTS = types.CPointer(FLOAT), types.CPointer(types.uint16), types.CPointer(INT)
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 # No reference counting and no division checks. Never fastmath: it would let LLVM reorder sums.
 OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Tuple = TypeVar("_Tuple")
 
 
 def kernel(function: _Function) -> _Function:
@@ -37,7 +40,7 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, dispatcher)
 
 
-def primitive(
+def intrinsic(
     result: Any, *parameters: Any, implements: Callable[..., Any] | None = None
 ) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
     """Make a function that emits LLVM code callable from kernels, which leave out its first argument, the builder."""
@@ -70,47 +73,89 @@ def emit_prefetch(builder: Builder, pointer: Value, *, keep: bool = True) -> Non
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), read, locality, data)
 
 
+def emit_cases(builder: Builder, value: Value, options: Iterable[int]) -> Iterator[int]:
+    """Emit the loop's body once for each option, behind a switch on `value`."""
+    end = builder.append_basic_block("end")
+    switch = builder.switch(value, end)
+    for option in options:
+        block = builder.append_basic_block(f"case{option}")
+        switch.add_case(I64(option), block)
+        builder.position_at_end(block)
+        yield option
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
 def _pointer_to(kind: Any, element: Any) -> Callable[[int], Any]:
-    """Define `pointer + count` for one kind of pointer, and return the function that makes one from an address."""
-    primitive(kind, kind, INT, implements=operator.add)(lambda builder, pointer, count: builder.gep(pointer, [count]))
-    return primitive(kind, INT)(lambda builder, address: builder.inttoptr(address, element.as_pointer()))
+    """Define `pointer + count` and `bool(pointer)` for one kind, and return the cast from an address to it."""
+    intrinsic(kind, kind, INT, implements=operator.add)(lambda builder, pointer, count: builder.gep(pointer, [count]))
+    intrinsic(types.boolean, kind, implements=bool)(cgutils.is_not_null)
+    return intrinsic(kind, INT)(lambda builder, address: builder.inttoptr(address, element.as_pointer()))
 
 
 floats_at = _pointer_to(FLOATS, ir.FloatType())
 halves_at = _pointer_to(HALVES, I16)
 ints_at = _pointer_to(INTS, I64)
-bytes_at = _pointer_to(types.CPointer(types.uint8), I8)
 signed_bytes_at = _pointer_to(types.CPointer(types.int8), I8)
+_pointer_to(BYTES, I8)
 
 
-@primitive(INT, FLOATS)
+@intrinsic(INT, FLOATS)
 def address_of(builder: Builder, pointer: Value) -> Value:
     return builder.ptrtoint(pointer, I64)
 
 
-def record_reader(kind: Any) -> Callable[[int], Record]:
-    """Return the primitive that views an address as a record of this kind."""
-    memory = ir.ArrayType(I8, kind.size).as_pointer()
-    return primitive(kind, INT)(lambda builder, address: builder.inttoptr(address, memory))
+def numba_type(annotation: Any) -> Any:
+    """Of an int, a float, a bool, one of the pointers above, or a `NamedTuple` of such fields."""
+    if hasattr(annotation, "__metadata__"):
+        return annotation.__metadata__[0]
+    if issubclass(annotation, tuple):
+        return types.NamedTuple([numba_type(field) for field in annotation.__annotations__.values()], annotation)
+    return {int: INT, float: types.float64, bool: types.boolean}[annotation]
 
 
-@primitive(INT, INTS)
+def word_format(kind: Any) -> str:
+    """How `struct` lays out a value for `emit_load_words`: a letter for each 64-bit word."""
+    if isinstance(kind, types.NamedTuple):
+        return "".join(map(word_format, kind))
+    return "d" if kind == types.float64 else "q"
+
+
+def emit_load_words(builder: Builder, words: Value, kind: Any) -> Value:
+    if isinstance(kind, types.NamedTuple):
+        fields = []
+        for field in kind:
+            fields.append(emit_load_words(builder, words, field))
+            words = builder.gep(words, [I64(len(word_format(field)))])
+        return cgutils.make_anonymous_struct(builder, fields)
+    if kind == types.boolean:
+        return cgutils.is_not_null(builder, builder.load(words))
+    return builder.load(builder.bitcast(words, datamodel.default_manager[kind].get_value_type().as_pointer()))
+
+
+def tuple_reader(cls: type[_Tuple]) -> Callable[[Ints], _Tuple]:
+    """Return the intrinsic that loads this `NamedTuple` from words."""
+    kind = numba_type(cls)
+    return intrinsic(kind, INTS)(lambda builder, words: emit_load_words(builder, words, kind))
+
+
+@intrinsic(INT, INTS)
 def atomic_load(builder: Builder, pointer: Value) -> Value:
     return builder.load_atomic(pointer, "seq_cst", 8)
 
 
-@primitive(INT, INTS, INT)
+@intrinsic(INT, INTS, INT)
 def atomic_add(builder: Builder, pointer: Value, amount: Value) -> Value:
     """Return the value from before."""
     return builder.atomic_rmw("add", pointer, amount, "seq_cst")
 
 
-@primitive(INT, INTS, INT)
+@intrinsic(INT, INTS, INT)
 def atomic_swap(builder: Builder, pointer: Value, value: Value) -> Value:
     return builder.atomic_rmw("xchg", pointer, value, "seq_cst")
 
 
-@primitive(INT, INT)
+@intrinsic(INT, INT)
 def clock_ns(builder: Builder, clock: Value) -> Value:
     time = cgutils.alloca_once(builder, I64, 2)
     call(builder, "clock_gettime", I32, builder.trunc(clock, I32), time)
@@ -118,7 +163,7 @@ def clock_ns(builder: Builder, clock: Value) -> Value:
     return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
-@primitive(VOID, INT)
+@intrinsic(VOID, INT)
 def sleep_us(builder: Builder, duration: Value) -> None:
     call(builder, "usleep", I32, builder.trunc(duration, I32))
 
@@ -128,7 +173,7 @@ def _one_byte(name: str) -> Callable[[int], int]:
         byte = cgutils.alloca_once_value(builder, I8(0))
         return call(builder, name, I64, builder.trunc(descriptor, I32), byte, I64(1))
 
-    return primitive(INT, INT)(emit)
+    return intrinsic(INT, INT)(emit)
 
 
 read_byte, write_byte = _one_byte("read"), _one_byte("write")

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from tercet_worker.kernels.cpu.native import (
+from tercet_worker.kernels.cpu.simd.intrinsics import (
     FLOAT,
     FLOATS,
     I8,
@@ -25,9 +25,9 @@ from tercet_worker.kernels.cpu.native import (
     Builder,
     Value,
     call,
-    primitive,
+    intrinsic,
 )
-from tercet_worker.kernels.cpu.target import LANES
+from tercet_worker.kernels.cpu.simd.target import LANES
 
 Vector: TypeAlias = Any
 
@@ -92,7 +92,7 @@ def _fold(builder: Builder, vector: Value, combine: Callable[[Value, Value], Val
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
-    primitive(VECTOR, VECTOR, VECTOR, implements=symbol)(lambda builder, a, b: getattr(builder, instruction)(a, b))
+    intrinsic(VECTOR, VECTOR, VECTOR, implements=symbol)(lambda builder, a, b: getattr(builder, instruction)(a, b))
 
 
 _define_operator(operator.add, "fadd")
@@ -100,14 +100,14 @@ _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
-splat = primitive(VECTOR, FLOAT)(emit_splat)
-fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
-maximum = primitive(VECTOR, VECTOR, VECTOR)(_larger)
-load = primitive(VECTOR, FLOATS)(emit_load)
-store = primitive(VOID, FLOATS, VECTOR)(emit_store)
+splat = intrinsic(VECTOR, FLOAT)(emit_splat)
+fma = intrinsic(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
+maximum = intrinsic(VECTOR, VECTOR, VECTOR)(_larger)
+load = intrinsic(VECTOR, FLOATS)(emit_load)
+store = intrinsic(VOID, FLOATS, VECTOR)(emit_store)
 
 
-@primitive(VECTOR, FLOATS, INT, FLOAT)
+@intrinsic(VECTOR, FLOATS, INT, FLOAT)
 def load_first(builder: Builder, pointer: Value, count: Value, fill: Value) -> Value:
     """Read up to `count` values, and put `fill` in the lanes that are left."""
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
@@ -122,7 +122,7 @@ def load_first(builder: Builder, pointer: Value, count: Value, fill: Value) -> V
     return vector
 
 
-@primitive(VOID, FLOATS, INT, VECTOR)
+@intrinsic(VOID, FLOATS, INT, VECTOR)
 def store_first(builder: Builder, pointer: Value, count: Value, vector: Value) -> None:
     """Write up to `count` lanes."""
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
@@ -133,37 +133,37 @@ def store_first(builder: Builder, pointer: Value, count: Value, vector: Value) -
             call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), live)
 
 
-@primitive(FLOAT, VECTOR)
+@intrinsic(FLOAT, VECTOR)
 def lane_sum(builder: Builder, vector: Value) -> Value:
     return _fold(builder, vector, builder.fadd)
 
 
-@primitive(FLOAT, VECTOR)
+@intrinsic(FLOAT, VECTOR)
 def lane_max(builder: Builder, vector: Value) -> Value:
     return _fold(builder, vector, lambda a, b: _larger(builder, a, b))
 
 
-@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+@intrinsic(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(builder: Builder, vector: Value, floor: Value, value: Value) -> Value:
     """`value` in the lanes where `vector >= floor`, and zero in the others."""
     return builder.select(builder.fcmp_ordered(">=", vector, floor), value, _constant(0.0))
 
 
-@primitive(VECTOR, INT, VECTOR, VECTOR)
+@intrinsic(VECTOR, INT, VECTOR, VECTOR)
 def where_bits(builder: Builder, bits: Value, chosen: Value, other: Value) -> Value:
     """Lane `i` from `chosen` if bit `i` is set, else from `other`."""
     lanes = builder.bitcast(builder.trunc(bits, ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
     return builder.select(lanes, chosen, other)
 
 
-@primitive(types.boolean, VECTOR, VECTOR)
+@intrinsic(types.boolean, VECTOR, VECTOR)
 def any_not_below(builder: Builder, vector: Value, floor: Value) -> Value:
     """A NaN is not below anything."""
     bits = builder.bitcast(builder.fcmp_unordered(">=", vector, floor), ir.IntType(LANES))
     return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
-@primitive(VECTOR, VECTOR)
+@intrinsic(VECTOR, VECTOR)
 def exp(builder: Builder, x: Value) -> Value:
     """e^x, as 2^n * e^r with |r| <= ln(2) / 2. A NaN stays one.
 
@@ -185,13 +185,13 @@ def exp(builder: Builder, x: Value) -> Value:
     return builder.select(vanishes, _constant(0.0), builder.fmul(series, two_to_n))
 
 
-@primitive(FLOAT, FLOAT)
+@intrinsic(FLOAT, FLOAT)
 def to_single(builder: Builder, value: Value) -> Value:
     """Round to float32, so that a scalar comparison agrees with a vector's."""
     return value
 
 
-@primitive(types.uint16, FLOAT)
+@intrinsic(types.uint16, FLOAT)
 def to_half(builder: Builder, value: Value) -> Value:
     """Round to float16, saturating: attention multiplies masked values by zero, so they have to be finite."""
     high, low = ir.FloatType()(_HALF_MAX), ir.FloatType()(-_HALF_MAX)
@@ -200,11 +200,11 @@ def to_half(builder: Builder, value: Value) -> Value:
     return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
 
 
-@primitive(FLOAT, types.uint16)
+@intrinsic(FLOAT, types.uint16)
 def from_half(builder: Builder, bits: Value) -> Value:
     return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
 
 
-@primitive(FLOAT, INT)
+@intrinsic(FLOAT, INT)
 def float_from_bits(builder: Builder, bits: Value) -> Value:
     return builder.bitcast(builder.trunc(bits, I32), ir.FloatType())

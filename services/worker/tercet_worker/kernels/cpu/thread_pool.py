@@ -1,54 +1,51 @@
-"""The Python side of a team of threads: compiles the interpreter, owns its working memory, and runs programs."""
+"""The Python side of the thread pool: compiles the task loop, owns its working memory, and runs programs."""
 
 import functools
 import operator
 import os
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 from numba import njit
 
 from tercet_worker.kernels.base import Batch
-from tercet_worker.kernels.cpu import interpreter, target
-from tercet_worker.kernels.cpu.instruction import BATCH_ARRAYS, INSTRUCTION, Instruction
-from tercet_worker.kernels.cpu.native import INT, OPTIONS, VOID
+from tercet_worker.kernels.cpu import task_loop
 from tercet_worker.kernels.cpu.numba_cache import load_or_compile
+from tercet_worker.kernels.cpu.operation import Step
+from tercet_worker.kernels.cpu.program import Program
+from tercet_worker.kernels.cpu.simd import target
+from tercet_worker.kernels.cpu.simd.intrinsics import INT, OPTIONS, VOID
 
-_NO_BATCH = (0,) * (1 + len(BATCH_ARRAYS))
-_arrays_of = operator.attrgetter(*BATCH_ARRAYS)
+_BATCH_ARRAYS = [name for name in Step._fields if name in Batch._fields]
+_NO_BATCH = (0,) * (1 + len(_BATCH_ARRAYS))
+_arrays_of = operator.attrgetter(*_BATCH_ARRAYS)
+
+
+def source_files() -> list[Path]:
+    """All that the machine code is made from."""
+    package = Path(__file__).parent
+    return [*package.rglob("*.py"), package.parent / "base.py"]
 
 
 @functools.cache
 def _compile() -> Callable[[int, int, int], None]:
-    package = Path(__file__).parent
-    sources = [*package.glob("*.py"), package.parent / "base.py"]
-    return load_or_compile(njit(**OPTIONS)(interpreter.take_part), VOID(INT, INT, INT), sources, target.NAME)
+    return load_or_compile(njit(**OPTIONS)(task_loop.thread_main), VOID(INT, INT, INT), source_files(), target.NAME)
 
 
-class Program:
-    """Instructions to run in order. Whoever made it keeps the memory that they point to alive."""
-
-    def __init__(self, instructions: Sequence[Instruction]) -> None:
-        self._records = np.array(instructions, INSTRUCTION)
-        self.address: int = self._records.ctypes.data
-        self.length = len(instructions)
-
-
-class Team:
+class ThreadPool:
     """The calling thread and `threads - 1` helpers, which stay in native code and never take the GIL."""
 
     def __init__(self, threads: int) -> None:
-        self._take_part = _compile()
+        self._thread_main = _compile()
         self._threads = threads
         self._wake_reader, self._wake_writer = os.pipe()
-        self._state = torch.zeros(interpreter.STATE_INTS, dtype=torch.int64)
-        self._state[interpreter.THREADS] = threads
-        self._state[interpreter.WAKE_READER] = self._wake_reader
-        self._state[interpreter.WAKE_WRITER] = self._wake_writer
+        self._state = torch.zeros(task_loop.STATE_WORDS, dtype=torch.int64)
+        self._state[task_loop.THREADS] = threads
+        self._state[task_loop.WAKE_READER] = self._wake_reader
+        self._state[task_loop.WAKE_WRITER] = self._wake_writer
         self._counters = torch.empty(0, dtype=torch.int64)
         self._scratch = torch.empty((threads, 0), dtype=torch.uint8)
         self._float_bytes = self._int_bytes = 0
@@ -58,7 +55,7 @@ class Team:
             helper.start()
 
     def _help(self, thread: int) -> None:
-        self._take_part(self._state.data_ptr(), thread, 0)
+        self._thread_main(self._state.data_ptr(), thread, 0)
 
     def reserve(self, floats: int, ints: int = 0) -> None:
         """Give each thread at least this much scratch memory, from now on."""
@@ -68,7 +65,7 @@ class Team:
             self._scratch = torch.empty((self._threads, self._float_bytes + self._int_bytes), dtype=torch.uint8)
 
     def run(self, program: Program, rows: int, batch: Batch | None = None) -> None:
-        if (needed := program.length * (self._threads + 1) * interpreter.LINE) > self._counters.numel():
+        if (needed := program.length * (self._threads + 1) * task_loop.LINE) > self._counters.numel():
             self._counters = torch.empty(needed, dtype=torch.int64)
         memory = (self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0), self._float_bytes)
         arrays = (
@@ -76,10 +73,10 @@ class Team:
             if batch
             else _NO_BATCH
         )
-        job = array("q", (program.address, program.length, *memory, rows, *arrays))
-        self._take_part(self._state.data_ptr(), 0, job.buffer_info()[0])
+        job = array("q", (program.words.buffer_info()[0], program.length, *memory, rows, *arrays))  # a `task_loop.Job`
+        self._thread_main(self._state.data_ptr(), 0, job.buffer_info()[0])
         # A helper that found no task may read these until the next launch has waited for it.
-        self._last_job = (program, self._counters)
+        self._last_job = (program.words, self._counters)
 
     def close(self) -> None:
         os.close(self._wake_writer)

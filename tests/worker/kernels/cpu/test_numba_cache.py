@@ -1,5 +1,6 @@
 """Whatever state the cpu kernels' cache is in, they run, with one warning at most."""
 
+import inspect
 import logging
 import os
 import resource
@@ -11,7 +12,10 @@ from pathlib import Path
 import pytest
 from numba import njit, types
 
-from tercet_worker.kernels.cpu import numba_cache
+from tercet_worker.kernels import base
+from tercet_worker.kernels.cpu import numba_cache, thread_pool
+from tercet_worker.kernels.cpu.operation import REGISTRY
+from tercet_worker.kernels.cpu.simd import tiles
 
 
 def triple(number):
@@ -74,6 +78,12 @@ def test_other_sources_do_not_share_a_file_and_another_install_does(start, tmp_p
     assert [start()[0], start(copy)[0]] == [True, False]
     copy.write_text("changed")
     assert [start(copy)[0], start()[0]] == [True, False]
+
+
+def test_the_key_covers_the_source_of_every_operation_and_of_what_they_share():
+    used = {Path(inspect.getfile(part)) for part in (*REGISTRY, tiles, base, thread_pool)}
+    assert REGISTRY
+    assert used <= set(thread_pool.source_files())
 
 
 def test_unlike_processors_that_start_at_once_each_get_their_own_code(tmp_path):

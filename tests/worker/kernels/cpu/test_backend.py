@@ -1,20 +1,14 @@
 """What the cpu back end promises beyond the others: equal bits, whatever surrounds a row."""
 
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from tercet_worker.kernels.base import CacheShape, QKNorm
-from tercet_worker.kernels.cpu import target
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.quantization.int8 import quantize
 from tests.support.batches import make_batch, shuffled_tables
-from tests.worker.kernels.as_target import TARGETS
 
 LENGTH = 131
 VARIANTS = {
@@ -161,26 +155,3 @@ def test_the_cache_saturates_rather_than_overflow():
     kernels.close()
     assert torch.equal(out[0], torch.ones(16))
     assert out[1].isfinite().all()
-
-
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != target.NAME])
-def test_another_instruction_set_passes_these_tests_too(name):
-    # Unoptimized code is several times quicker to compile.
-    environment = os.environ | {"NUMBA_OPT": "0"}
-    if name == "avx2" and target.NAME == "avx512":  # this host can run the very instructions
-        environment |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": TARGETS[name][1]}
-    # Only matrices depend on the weights' format, and the threads' protocol does not depend on the width.
-    chosen = "cpu-bfloat16 or (cpu- and (linear or embed)) or (test_cpu.py and not (another or more_threads))"
-    command = [
-        sys.executable,
-        "-m",
-        "tests.worker.kernels.as_target",
-        name,
-        "-q",
-        "-n0",
-        Path(__file__).parent,
-        "-k",
-        chosen,
-    ]
-    result = subprocess.run([*command, "-p", "no:cacheprovider"], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

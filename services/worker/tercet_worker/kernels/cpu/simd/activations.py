@@ -2,10 +2,12 @@
 
 import math
 
-from tercet_worker.kernels.cpu.instruction import GELU, GELU_TANH, QUICK_GELU, RELU
-from tercet_worker.kernels.cpu.native import kernel
-from tercet_worker.kernels.cpu.vectors import Vector, exp, fma, maximum, splat
+from tercet_worker.kernels.cpu.simd.intrinsics import kernel
+from tercet_worker.kernels.cpu.simd.vectors import Vector, exp, fma, maximum, splat
 
+ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "quick_gelu", "relu")
+"""A kernel knows an activation by its index here."""
+_GELU_TANH, _GELU, _QUICK_GELU, _RELU = map(ACTIVATIONS.index, ("gelu_tanh", "gelu", "quick_gelu", "relu"))
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 # Abramowitz and Stegun's formula 26.2.17 for the normal distribution's tail, which is within 7.5e-8.
@@ -15,15 +17,15 @@ _TAIL = tuple(b / math.sqrt(2 * math.pi) for b in (1.330274429, -1.821255978, 1.
 
 @kernel
 def activate(x: Vector, activation: int) -> Vector:
-    if activation == GELU:
+    if activation == _GELU:
         return _gelu(x)
-    if activation == RELU:
+    if activation == _RELU:
         return maximum(splat(0.0), x)
     # The others are `x * sigmoid(something)`, since `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`.
     inner = x
-    if activation == GELU_TANH:
+    if activation == _GELU_TANH:
         inner = x * fma(x * x, splat(_GELU_CUBIC), splat(_GELU_LINEAR))
-    elif activation == QUICK_GELU:
+    elif activation == _QUICK_GELU:
         inner = x * splat(1.702)
     return x / (splat(1.0) + exp(splat(0.0) - inner))
 

@@ -1,0 +1,1 @@
+"""The operations, each a class under `@operation`. Every module in this folder is found and compiled."""

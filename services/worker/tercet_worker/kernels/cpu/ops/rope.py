@@ -1,0 +1,58 @@
+"""Rotary position embedding, and the writes to the cache that follow it."""
+
+from typing import NamedTuple
+
+from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
+from tercet_worker.kernels.cpu.ops.attention import PagedCache
+from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
+from tercet_worker.kernels.cpu.simd.reductions import rms_normalize
+from tercet_worker.kernels.cpu.simd.target import LANES
+from tercet_worker.kernels.cpu.simd.vectors import load_first, store_first, to_half
+
+
+@operation
+class RopeAndCache(NamedTuple):
+    out: Rows  # the queries
+    qkv: Rows
+    rotary: Rows
+    cache: PagedCache
+    query_norm_weight: Floats = None
+    key_norm_weight: Floats = None
+    norm_eps: float = 0.0
+
+    def num_tasks(self, step: Step) -> int:
+        return num_row_tasks(step)
+
+    def run(self, step: Step, task: int, scratch: Scratch) -> None:
+        cache, size, key = self.cache, self.cache.head_size, scratch.floats
+        for row in task_rows(step, task):
+            x, angles = row_at(self.qkv, row), row_at(self.rotary, (step.rotary_rows or step.positions)[row])
+            for start in range(0, self.out.width, size):
+                _rotate(self, row_at(self.out, row) + start, x + start, angles, self.query_norm_weight)
+            block_id, offset = step.slots[row] // cache.block_size, step.slots[row] % cache.block_size
+            for head in range(cache.num_kv_heads):
+                block = block_id * cache.block_stride + head * size * cache.block_size
+                keys, values = cache.keys + block + offset, cache.values + block + offset * size
+                _rotate(self, key, x + self.out.width + head * size, angles, self.key_norm_weight)
+                value = x + self.out.width + (cache.num_kv_heads + head) * size
+                for i in range(size):
+                    keys[i * cache.block_size] = to_half(key[i])
+                for i in range(size):
+                    values[i] = to_half(value[i])
+
+
+@kernel
+def _rotate(op: RopeAndCache, out: Floats, x: Floats, angles: Floats, norm_weight: Floats) -> None:
+    size, half = op.cache.head_size, op.rotary.width // 2
+    if norm_weight:
+        rms_normalize(out, x, norm_weight, size, op.norm_eps)
+        x = out
+    else:
+        for i in range(op.rotary.width, size, LANES):
+            store_first(out + i, size - i, load_first(x + i, size - i, 0.0))
+    for i in range(0, half, LANES):
+        count = half - i
+        low, high = load_first(x + i, count, 0.0), load_first(x + half + i, count, 0.0)
+        cos, sin = load_first(angles + i, count, 0.0), load_first(angles + half + i, count, 0.0)
+        store_first(out + i, count, low * cos - high * sin)
+        store_first(out + half + i, count, high * cos + low * sin)

@@ -1,0 +1,1 @@
+"""What kernels are written with: pointers, vectors and the inner loops that operations share."""

@@ -1,0 +1,97 @@
+"""Every operation of the cpu back end on fixed inputs. Run as a module with a path, it saves the results there."""
+
+import math
+import sys
+
+import torch
+
+from tercet_worker.kernels.base import NO_ADAPTER, CacheShape, LayerNorm, QKNorm, SamplingMetadata
+from tercet_worker.kernels.cpu.backend import CpuKernels
+from tests.support.batches import make_batch, shuffled_tables
+
+ROWS, WIDTH = 29, 203  # no multiple of any vector or tile
+
+
+def linear_layers(kernels, int8):
+    def weights(rows):
+        if int8:
+            return torch.randint(-127, 128, (rows, WIDTH), dtype=torch.int8), torch.randn(rows), torch.rand(rows) / 999
+        return torch.randn(rows, WIDTH) / 14, torch.randn(rows)
+
+    x, matrix, gated = torch.randn(ROWS, WIDTH), kernels.matrix(*weights(101)), kernels.gated_matrix(*weights(1098))
+    batch = make_batch([([0, 1], 0, ROWS)], token_ids=[-2, -1, *range(100, 19, -3)])
+    batch = batch._replace(embeds=torch.randn(ROWS, WIDTH), adapter_slots=torch.arange(ROWS) // 5 % 3 + NO_ADAPTER)
+    yield "embed", kernels.embed(matrix, batch)
+    yield "input_embeds", kernels.input_embeds(batch, WIDTH)
+    for rows in (1, 4, ROWS):
+        for activation in (None, "silu", "gelu_tanh", "gelu", "quick_gelu", "relu"):
+            yield "linear", kernels.linear(x[:rows], matrix, activation)
+        yield "gated_linear", kernels.gated_linear(x[:rows], gated)
+    for base, height, gate in ((matrix, 101, None), (gated, 1098, "gelu_tanh")):
+        lora = kernels.new_lora(base, 48, 2, gate)
+        for slot in range(2):
+            kernels.load_lora(lora, slot, torch.randn(48, WIDTH) / 14, torch.randn(height, 48) / 7)
+        yield "lora_linear", kernels.lora_linear(x, base, lora, batch)
+
+
+def norms(kernels):
+    for width in (3, 24, WIDTH, 576):
+        (x, residual), (weight, bias) = torch.randn(2, ROWS, width) + 1, torch.randn(2, width)
+        yield "rms_norm", kernels.rms_norm(x, weight, 1e-5)
+        yield "add_rms_norm", torch.cat(kernels.add_rms_norm(x, residual, weight, 1e-5))
+        yield "layer_norm", kernels.layer_norm(x, LayerNorm(weight, bias, 1e-5))
+        yield "add_layer_norm", torch.cat(kernels.add_layer_norm(x, residual, LayerNorm(weight, bias, 1e-5)))
+
+
+def attention(kernels):
+    lengths, size = [1, 150, 37], 72
+    tables, num_blocks = shuffled_tables(lengths, 32)
+    [cache] = kernels.new_cache(CacheShape(1, 2, size, 32), num_blocks)
+    batch = make_batch([(table, 0, length) for table, length in zip(tables, lengths, strict=True)], 32)
+    qkv, rotary = torch.randn(sum(lengths), 10 * size), torch.rand(150, 44)
+    qk_norm = QKNorm(torch.randn(size), torch.randn(size), 1e-6)
+    yield "rope_and_cache with a norm", kernels.rope_and_cache(qkv, rotary, cache, batch, qk_norm)
+    yield "rope_and_cache", (queries := kernels.rope_and_cache(qkv, rotary, cache, batch))
+    yield "rope_and_cache", cache.keys.clone()
+    yield "attention", kernels.attention(queries, cache, batch, 0.1)
+    yield "attention", kernels.attention(queries, cache, batch, 0.1, 45, torch.randn(6))
+    yield "attention", kernels.attention(queries, cache, batch, 0.1, causal=False)
+
+
+def logits(kernels):
+    x = 2 * torch.randn(40, 5003)
+    yield "log_softmax", kernels.log_softmax(x)
+    kernels.apply_token_bitmask(x, [3, 1], bytearray(torch.randint(256, (2 * math.ceil(5003 / 8),)).tolist()))
+    yield "apply_token_bitmask", x
+    # A sum's last bit shows in a token only at the edge between two, so each row bisects its way to such an edge.
+    filters = [(1, 0, 0, 1), (0.8, 0, 300, 1), (1.3, 0, 0, 0.9), (1, 0.001, 1000, 0.95)] * 10
+    low, step = torch.zeros(40, dtype=torch.float64), 0.5
+
+    def sample(uniforms):
+        return kernels.sample(x, [SamplingMetadata(*f, u) for f, u in zip(filters, uniforms.tolist(), strict=True)])
+
+    middle = sample(low + 0.5)
+    for _ in range(40):
+        yield "sample", (tokens := sample(low + step))
+        low, step = low + step * (tokens < middle), step / 2
+
+
+def compute():
+    """Each operation's results, as bytes end to end."""
+    torch.manual_seed(0)
+    results = []
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        kernels = CpuKernels(dtype, threads=2)
+        results += linear_layers(kernels, int8=False)
+        if dtype == torch.float32:
+            results += [*linear_layers(kernels, int8=True), *norms(kernels), *attention(kernels), *logits(kernels)]
+        kernels.close()
+    outputs = {}
+    for name, result in results:
+        assert not result.isnan().any(), name
+        outputs.setdefault(name, []).append(result.flatten().view(torch.uint8))
+    return {name: torch.cat(parts) for name, parts in outputs.items()}
+
+
+if __name__ == "__main__":
+    torch.save(compute(), sys.argv[1])
