@@ -51,7 +51,15 @@ def redis(tmp_path):
 
 
 _SLOWEST = (
-    *("test_operations", "test_failover", "test_serve", "test_fleet", "test_accuracy", "test_bad_input", "test_cpu"),
+    *(
+        "test_operations",
+        "test_failover",
+        "test_serve",
+        "test_fleet",
+        "test_accuracy",
+        "test_bad_input",
+        "test_instruction_sets",
+    ),
     *("test_same_answer", "test_structured", "test_openapi", "test_compile", "test_adapters", "test_triton_engine"),
     *("test_quick_start", "test_pooling", "test_prompt_embeds", "test_images"),
 )

@@ -117,7 +117,7 @@ def test_the_pins_satisfy_the_package():
 @pytest.mark.parametrize("image", IMAGES)
 def test_an_image_lists_what_its_service_imports(image):
     package = f"tercet_{image.partition('-')[0]}"
-    modules = ["tercet.cli.main", "tercet.cli.terminal.chat", "tercet.cli.terminal.status"]
+    modules = ["tercet.cli.main", "tercet.cli.chat", "tercet.cli.status"]
     modules += [module for module in sources() if package in with_parents(module)]
     imported, listed = libraries_imported(modules, OTHER_BACKEND.get(image)), by_name(read_list(f"{image}.txt"))
     assert {name: module for name, module in imported.items() if name not in listed} == {}
