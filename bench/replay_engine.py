@@ -31,16 +31,16 @@ class Replay:
         self._blocks: deque[int] = deque()
         self._generated = 0
 
-    def take(self, orders: ipc.Orders) -> None:
-        for request in (start.request for start in orders.starts):
+    def handle(self, message: ipc.EngineInput) -> None:
+        for request in (new.request for new in message.new_requests):
             self.running[request.id] = self._new[request.id] = request
             self._made[request.id] = len(request.output_token_ids)
-        for request_id in orders.aborts:
+        for request_id in message.aborts:
             self._end(request_id)
 
-    def step(self) -> ipc.Step:
+    def step(self) -> ipc.EngineOutput:
         """As in a real engine, sequences fill cache blocks, which push old ones out."""
-        batch, updates, added = list((self._new or self.running).values()), [], []
+        batch, outputs, added = list((self._new or self.running).values()), [], []
         self._new.clear()
         for request in batch:
             made = self._made[request.id] = self._made[request.id] + 1
@@ -49,13 +49,15 @@ class Replay:
                 added.append(random.getrandbits(64))
             if finish := FinishReason.LENGTH if made >= request.sampling.max_tokens else None:
                 self._end(request.id)
-            updates.append(
+            outputs.append(
                 RequestOutput(request.id, token_ids, finish_reason=finish, queued_s=1e-6 if made == 1 else 0.0)
             )
         self._blocks += added
         removed = [self._blocks.popleft() for _ in range(len(self._blocks) - self._config.num_blocks)]
-        self._generated += len(updates)
-        return ipc.Step(updates, EngineStats(len(self.running), generated_tokens=self._generated), added, removed)
+        self._generated += len(outputs)
+        return ipc.EngineOutput(
+            outputs, EngineStats(len(self.running), generated_tokens=self._generated), added, removed
+        )
 
     def _end(self, request_id: int) -> None:
         self.running.pop(request_id, None)
@@ -63,17 +65,16 @@ class Replay:
         self._made.pop(request_id, None)
 
 
-def serve(front: Channel, step_s: float) -> None:
-    [(setup, _)] = front.receive(FOREVER)
-    options = setup.options
-    config = SchedulerConfig(max_num_seqs=options.max_num_seqs, block_size=options.block_size, **_CONFIG)
-    front.send(ipc.Ready(config, 1, "replay", "replay", {}, 0, 0))
+def serve(client: Channel, step_s: float) -> None:
+    [(init, _)] = client.receive(FOREVER)
+    config = SchedulerConfig(max_num_seqs=init.config.max_num_seqs, block_size=init.config.block_size, **_CONFIG)
+    client.send(ipc.EngineReady(config, 1, "replay", "replay", {}, 0, 0))
     replay = Replay(config)
     while True:
-        for orders in front.receive(0 if replay.running else _IDLE_STEP_S):
-            replay.take(orders)
+        for message in client.receive(0 if replay.running else _IDLE_STEP_S):
+            replay.handle(message)
         due = time.monotonic() + step_s
-        front.send(replay.step())
+        client.send(replay.step())
         if replay.running:
             time.sleep(max(0, due - time.monotonic()))
 

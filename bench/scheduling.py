@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import torch
 
 from harness import row
-from tercet_worker.engine.inputs import Inputs
+from tercet_worker.engine.input_batch import InputBatch
 from tercet_worker.engine.messages import Request, SamplingParams
-from tercet_worker.engine.sampler import Sampled
+from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import SamplingMetadata
@@ -20,8 +20,8 @@ _SEQUENCES, _STEPS, _BLOCK_SIZE = 256, 1000, 32
 
 
 class _NoSampling(ReferenceKernels):
-    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
-        return torch.ones(len(draws), dtype=torch.int64)
+    def sample(self, logits: torch.Tensor, metadata: list[SamplingMetadata]) -> torch.Tensor:
+        return torch.ones(len(metadata), dtype=torch.int64)
 
 
 def steps() -> Iterator[tuple[float, float, float]]:
@@ -33,17 +33,17 @@ def steps() -> Iterator[tuple[float, float, float]]:
     sampled, last = None, list[Chunk]()
     for _ in range(_STEPS):
         started = time.perf_counter()
-        Inputs(chunks := scheduler.plan(), _BLOCK_SIZE).upload(kernels, sampled)
+        InputBatch(chunks := scheduler.schedule(), _BLOCK_SIZE).upload(kernels, sampled)
         prepared = time.perf_counter()
-        scheduler.settle(last, sampled.results() if sampled else [])
-        settled = time.perf_counter()
-        sampled, last = Sampled(kernels, logits, [chunk.sequence for chunk in chunks]), chunks
-        yield prepared - started, settled - prepared, time.perf_counter() - settled
+        scheduler.update_from_output(last, sampled.results() if sampled else [])
+        updated = time.perf_counter()
+        sampled, last = SamplerOutput(kernels, logits, [chunk.sequence for chunk in chunks]), chunks
+        yield prepared - started, updated - prepared, time.perf_counter() - updated
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(row(["plan, inputs ms", "settle ms", "draws ms"]))
+    print(row(["schedule, inputs ms", "update ms", "sampling ms"]))
     print(row([f"{1000 * statistics.median(column):.2f}" for column in zip(*steps(), strict=True)]))
 
 

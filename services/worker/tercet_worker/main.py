@@ -22,8 +22,8 @@ from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker.config import EngineConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
-from tercet_worker.lora.library import Library
-from tercet_worker.server import reports
+from tercet_worker.server import metrics
+from tercet_worker.server.lora_registry import LoraRegistry
 from tercet_worker.server.service import WorkerService
 
 _log = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ async def _serve(
 ) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
     shutdown = lifecycle.Shutdown(settings)
-    setup = ipc.Setup(engine_config(settings, model), settings.log_level, settings.log_format)
-    adapters = Library(settings)
-    async with EngineClient.spawn(setup) as engine:
+    init = ipc.EngineInit(engine_config(settings, model), settings.log_level, settings.log_format)
+    adapters = LoraRegistry(settings)
+    async with EngineClient.spawn(init) as engine:
         tracing.configure("worker", settings.otlp_traces_endpoint)  # its threads and channel must not meet a fork
         if settings.enable_prompt_embeds:
             from tercet_worker.server import embeds  # the one reason for this process to load torch
@@ -55,15 +55,15 @@ async def _serve(
         if shutdown.requested.is_set():
             return None
         info = _describe(model, ready := engine.ready.result(), adapters)
-        has_base = ready.adaptable and settings.load_format != "dummy"
+        has_base = ready.lora_shapes and settings.load_format != "dummy"
         await adapters.start(
-            engine.send, ready.adaptable, checkpoint.weight_files(model.folder, model.hf_config) if has_base else ()
+            engine, ready.lora_shapes, checkpoint.weight_files(model.folder, model.hf_config) if has_base else ()
         )
         service = WorkerService(
             engine, info, settings, adapters, embeds.read if settings.enable_prompt_embeds else None
         )
-        prometheus_client.REGISTRY.register(reports.Metrics(service))
-        health.progressing = lambda: not (service.stuck or engine.gone.is_set())
+        prometheus_client.REGISTRY.register(metrics.WorkerCollector(service))
+        health.progressing = lambda: not (service.stuck or engine.dead.is_set())
         server = servers.new_server(settings)
         add_WorkerServicer_to_server(service, server)
         await health.start(server)
@@ -74,16 +74,16 @@ async def _serve(
             health.draining = True
             await shutdown.drain(service.drain(), settings.shutdown_timeout)
 
-        chores = [health.run(), service.watch(), adapters.follow()]
+        tasks = [service.handle_outputs(), service.watchdog(), adapters.watch_manifest(), health.run()]
         if store:
-            chores.append(reports.report_to_redis(service, store))
+            tasks.append(metrics.report_to_redis(service, store))
         if not settings.disable_log_stats:
-            chores.append(reports.log_stats(service))
+            tasks.append(metrics.log_stats(service))
         try:
-            await lifecycle.first_of(until_drained(), engine.gone.wait(), *chores)
+            await lifecycle.first_of(until_drained(), engine.dead.wait(), *tasks)
         finally:
             await server.stop(None)
-        if engine.gone.is_set():
+        if engine.dead.is_set():
             return "The engine process died."
         return None if shutdown.requested.is_set() else "The engine is stuck."
 
@@ -117,7 +117,7 @@ def engine_config(settings: WorkerServerSettings, model: ModelConfig) -> EngineC
     )
 
 
-def _describe(model: ModelConfig, ready: ipc.Ready, adapters: Library) -> WorkerInfo:
+def _describe(model: ModelConfig, ready: ipc.EngineReady, adapters: LoraRegistry) -> WorkerInfo:
     config = ready.config
     return WorkerInfo(
         id=secrets.token_hex(8),

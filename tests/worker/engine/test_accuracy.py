@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tercet_worker.engine import logprobs
 from tercet_worker.engine.messages import Request, SamplingParams
+from tercet_worker.engine.sampling import logprobs
 from tercet_worker.kernels.reference import ReferenceKernels
 from tests.support.models import needs_gpu, open_engine, prose, run, save_tiny_llama, worst_error
 
@@ -115,5 +115,5 @@ def test_presence_and_frequency_follow_openais_formula(tmp_path, presence, frequ
 
 def test_the_ranks_of_named_tokens():
     kernels, row = ReferenceKernels(torch.device("cpu"), torch.float32), torch.tensor([[-3.0, -1.0, -2.0, -2.0, -9.0]])
-    [report] = logprobs.report(kernels, row, torch.tensor([0]), 0, [4, 3, 1, 2])()
+    [report] = logprobs.gather_logprobs(kernels, row, torch.tensor([0]), 0, [4, 3, 1, 2])()
     assert report == ([0, 4, 3, 1, 2], [-3, -9, -2, -1, -2], [4, 5, 2, 1, 2])

@@ -48,7 +48,7 @@ def test_short_and_long_requests_match_transformers(phi3, alone):
 )
 def test_the_cache_preemption_and_speculation_change_no_bit(phi3, alone, monkeypatch, options):
     if "draft" in options:
-        monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
+        monkeypatch.setattr("tercet_worker.engine.speculation.planner._SAFETY_FACTOR", 0.01)
         options = {"speculation": SpeculativeConfig("draft_model", 4), "draft_folder": phi3[0]}
     unscored = [replace(request, sampling=replace(SAMPLING, prompt_logprobs=None)) for request in REQUESTS]
     with open_engine(phi3[0], block_size=16, **options) as engine:

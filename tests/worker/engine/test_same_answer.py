@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tercet_worker.engine.messages import Request, SamplingParams
-from tercet_worker.engine.sampler import uniform
+from tercet_worker.engine.sampling.sampler import uniform
 from tests.support.models import open_engine, prose, run
 
 SAMPLING = SamplingParams(

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import FinishReason, Images, Request, SamplingParams, Tile
-from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
+from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
+from tercet_worker.engine.sequence import ChunkResult
 from tercet_worker.engine.speculation.costs import AttentionCost, CostModel
 from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.engine.speculation.proposer import Proposer
@@ -22,10 +23,10 @@ def next_token(tokens):
 class Oracle(Proposer):
     """Right but for every fifth position, and hopeful at two steps in three."""
 
-    def chance(self, sequence):
+    def acceptance_rate(self, sequence):
         return 0.9 if len(sequence.token_ids) % 3 else 0
 
-    def guess(self, wanted):
+    def propose(self, wanted):
         for sequence, count in wanted.items():
             tokens = list(sequence.token_ids)
             for _ in range(count):
@@ -34,9 +35,9 @@ class Oracle(Proposer):
 
 
 class Simulation:
-    def __init__(self, overlap=False, speculate=False, **config):
-        self.speculator = SpeculationPlanner(Oracle(), 3, CostModel(1000, 0), AttentionCost()) if speculate else None
-        self.overlap, self.in_flight, self.latest = overlap, ([], []), {}
+    def __init__(self, async_scheduling=False, speculate=False, **config):
+        self.planner = SpeculationPlanner(Oracle(), 3, CostModel(1000, 0), AttentionCost()) if speculate else None
+        self.async_scheduling, self.in_flight, self.latest = async_scheduling, ([], []), {}
         defaults = {
             "context_len": 24,
             "num_blocks": 64,
@@ -53,18 +54,18 @@ class Simulation:
         assert sequence.short_rotary == (max(end, len(sequence.token_ids)) <= self.config.short_rotary_len)
         for position in range(start, end):
             yield (
-                (sequence.blocks[position // size], position % size),
+                (sequence.block_table.block_ids[position // size], position % size),
                 (sequence.request.cache_scope, sequence.short_rotary, *tokens[: position + 1]),
             )
 
     def step(self):
-        """In the engine's order: compute this step, settle the last, then sample."""
-        if self.speculator and self.speculator.is_promising(self.scheduler.running):
-            self.settle()
-        chunks = self.scheduler.plan()
+        """In the engine's order: compute this step, finish the last, then sample."""
+        if self.planner and self.planner.is_promising(self.scheduler.running):
+            self.finish_in_flight()
+        chunks = self.scheduler.schedule()
         chunks += (
-            guesses := self.speculator.guess(self.scheduler, chunks)
-            if self.speculator and not self.in_flight[0]
+            drafts := self.planner.schedule_drafts(self.scheduler, chunks)
+            if self.planner and not self.in_flight[0]
             else []
         )
         assert chunks or self.in_flight[0] or self.scheduler.idle
@@ -77,24 +78,24 @@ class Simulation:
             self.computed += end - start
         for sequence, _, end, _ in chunks:
             assert all(self.memory[slot] == content for slot, content in self.slots(sequence, 0, end))
-        self.settle()
+        self.finish_in_flight()
         results = []
         for sequence, start, end, samples in chunks:
             scored = tuple(position for position in sequence.unscored if start <= position < end)
             self.latest[sequence] = next_token(sequence.token_ids) if samples else None
-            results.append(Result(self.latest[sequence], None, scored))
+            results.append(ChunkResult(self.latest[sequence], None, scored))
         self.in_flight = chunks, results
-        if guesses or not self.overlap:
-            self.settle()
+        if drafts or not self.async_scheduling:
+            self.finish_in_flight()
         return chunks
 
-    def settle(self):
-        for update in self.scheduler.settle(*self.in_flight):
-            assert update.id not in self.finish
-            self.tokens[update.id] += update.token_ids
-            self.scores[update.id] += update.prompt_logprobs
-            if update.finish_reason:
-                self.finish[update.id] = update.finish_reason
+    def finish_in_flight(self):
+        for output in self.scheduler.update_from_output(*self.in_flight):
+            assert output.id not in self.finish
+            self.tokens[output.id] += output.token_ids
+            self.scores[output.id] += output.prompt_logprobs
+            if output.finish_reason:
+                self.finish[output.id] = output.finish_reason
         self.in_flight = [], []
 
     def drain(self, *requests):
@@ -118,7 +119,7 @@ def configs(draw):
         "chunked_prefill": chunked,
         "prefix_caching": draw(st.booleans()),
         "by_priority": draw(st.booleans()),
-        "overlap": draw(st.booleans()),
+        "async_scheduling": draw(st.booleans()),
         "speculate": draw(st.booleans()),
         "max_prefill_tokens_with_decodes": draw(st.integers(0, 5)) if chunked else 0,
         "short_rotary_len": draw(st.sampled_from([0, 0, 8, 13])),
@@ -140,7 +141,7 @@ requests = st.builds(
     cache_scope=st.sampled_from([b"", b"", b"salt"]),
 )
 actions = st.lists(
-    requests | st.sampled_from(["step", "step", "step", "restart"]) | st.integers(0, 20), min_size=8, max_size=40
+    requests | st.sampled_from(["step", "step", "step", "reset"]) | st.integers(0, 20), min_size=8, max_size=40
 )
 
 
@@ -156,9 +157,9 @@ def test_every_request_gets_the_answer_it_would_get_alone(config, script):
             simulation.scheduler.abort(action)
             if action not in simulation.finish:
                 live.pop(action, None)
-        elif action == "restart":
-            simulation.settle()
-            simulation.scheduler.restart()
+        elif action == "reset":
+            simulation.finish_in_flight()
+            simulation.scheduler.reset_cache()
             simulation.memory.clear()
         else:
             simulation.step()
@@ -265,15 +266,15 @@ def test_a_step_takes_one_tile_and_prompts_with_one_image_share_it():
     for number, first in enumerate((0, 5)):  # the same pixels, under other numbers
         prompt = [7, 7, *range(-1 - 8 * first, -25 - 8 * first, -1), 9, 9, number]
         scheduler.add(Request(number, prompt, SamplingParams(1), images=Images(dict(enumerate(tiles, first)), 8)))
-    planned = []
+    scheduled = []
     while not scheduler.idle:
-        chunks = scheduler.plan()
-        planned.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in chunks])
-        scheduler.settle(chunks, [Result(1 if chunk.samples else None) for chunk in chunks])
-    assert planned == [[(0, 0, 10)], [(0, 10, 18)], [(0, 18, 29), (1, 28, 29)]]
+        chunks = scheduler.schedule()
+        scheduled.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in chunks])
+        scheduler.update_from_output(chunks, [ChunkResult(1 if chunk.samples else None) for chunk in chunks])
+    assert scheduled == [[(0, 0, 10)], [(0, 10, 18)], [(0, 18, 29), (1, 28, 29)]]
 
 
-def test_tenants_take_turns_by_weight_and_a_newcomer_is_next():
+def test_tenants_are_served_by_weight_and_a_newcomer_is_next():
     scheduler, served = Scheduler(SchedulerConfig(200, 100, 4, 1, 100)), []
 
     def add(tenant, count, weight=1):
@@ -284,7 +285,9 @@ def test_tenants_take_turns_by_weight_and_a_newcomer_is_next():
     def serve(count):
         served.clear()
         for _ in range(count):
-            served.extend(names[update.id] for update in scheduler.settle(scheduler.plan(), [Result(1)]))
+            served.extend(
+                names[output.id] for output in scheduler.update_from_output(scheduler.schedule(), [ChunkResult(1)])
+            )
         return "".join(served)
 
     names = []
@@ -295,7 +298,7 @@ def test_tenants_take_turns_by_weight_and_a_newcomer_is_next():
     assert serve(5) == "cabbc"
 
 
-def test_a_prompt_takes_small_steps_only_while_a_stream_waits_for_them():
+def test_a_prompt_takes_small_steps_only_while_a_decode_waits_for_them():
     simulation = Simulation(context_len=200, max_prefill_tokens_with_decodes=10)
     simulation.scheduler.add(Request(0, [0] * 30, SamplingParams(4)))
     assert [chunk.end for chunk in simulation.step()] == [30]

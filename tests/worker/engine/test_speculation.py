@@ -1,4 +1,4 @@
-"""Speculation changes no bit of an answer, saves steps where guesses are good, and stops where they are not."""
+"""Speculation changes no bit of an answer, saves steps where drafts are good, and stops where they are not."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ SAMPLINGS = [
 ]
 
 
-def test_lookup_on_the_real_model(chat_folder, hf_tokenizer):
+def test_ngram_on_the_real_model(chat_folder, hf_tokenizer):
     prompt = hf_tokenizer.encode(f"{prose(2)}\n" * 3)
     requests = [Request(0, prompt, replace(sampling, max_tokens=30), seed=3) for sampling in SAMPLINGS]
     with open_engine(chat_folder, speculation=OFF) as engine:
@@ -46,11 +46,11 @@ def tiny(tmp_path_factory):
     near.save_pretrained(folder / "model")
     near.model.layers, near.config.num_hidden_layers = near.model.layers[:2], 2
     near.save_pretrained(folder / "near")
-    save_tiny_llama(folder / "stranger", seed=1, num_hidden_layers=1)
+    save_tiny_llama(folder / "unrelated", seed=1, num_hidden_layers=1)
     return folder
 
 
-def crowd():
+def batch():
     prompts = [[*range(5, 45)] * 2, [7, 8, 9] * 5, [*range(5, 45), 200]]
     return [Request(n, prompts[n % 3], replace(SAMPLINGS[n // 3], bad_words=()), seed=n) for n in range(9)]
 
@@ -58,7 +58,7 @@ def crowd():
 @pytest.fixture(scope="module")
 def plain(tiny):
     with open_engine(tiny / "model", speculation=OFF) as engine:
-        return run(engine, *crowd())
+        return run(engine, *batch())
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
@@ -74,25 +74,25 @@ def test_no_answer_changes(tiny, plain, method, options):
         else {"speculation": parse_speculative_config({"method": "ngram", "prompt_lookup_min": 1})}
     )
     with open_engine(tiny / "model", **asked, **options) as engine:
-        assert [answer for start in range(0, 9, 3) for answer in run(engine, *crowd()[start : start + 3])] == plain
-        assert [run(engine, request)[0] for request in crowd()] == plain
+        assert [answer for start in range(0, 9, 3) for answer in run(engine, *batch()[start : start + 3])] == plain
+        assert [run(engine, request)[0] for request in batch()] == plain
         load = engine.scheduler.stats
     assert 0 < load.accepted_tokens < load.guessed_tokens
 
 
 def test_a_draft_that_is_the_model_itself_is_never_wrong(tiny, monkeypatch):
     """So its cache is right, after a cached prefix and a preemption too."""
-    monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
+    monkeypatch.setattr("tercet_worker.engine.speculation.planner._SAFETY_FACTOR", 0.01)
     options = {"num_gpu_blocks_override": 12, "block_size": 16, "max_num_batched_tokens": 30}
     with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "model", **options) as engine:
-        run(engine, *crowd())
+        run(engine, *batch())
         load = engine.scheduler.stats
     assert load.accepted_tokens == load.guessed_tokens > 200
     assert load.preemptions > 0
 
 
-def test_it_backs_off_from_bad_guesses_and_from_a_busy_step(tiny):
-    with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "stranger") as engine:
+def test_it_backs_off_from_bad_drafts_and_from_a_busy_step(tiny):
+    with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "unrelated") as engine:
         run(engine, Request(0, [5, 6], SamplingParams(400, temperature=1)))
         assert 0 < engine.scheduler.stats.guessed_tokens < 50
     repeating = SamplingParams(50, logit_bias={9: 100.0})
@@ -103,9 +103,9 @@ def test_it_backs_off_from_bad_guesses_and_from_a_busy_step(tiny):
         assert engine.scheduler.stats.accepted_tokens > 30
 
 
-@pytest.mark.parametrize("options", [{}, {"speculation": DRAFT}], ids=["lookup", "draft"])
-def test_it_backs_off_where_attention_makes_a_guess_cost_a_whole_step(tiny, options):
-    """Perfect guesses, on a context so long that a row costs several times as much as reading the weights."""
+@pytest.mark.parametrize("options", [{}, {"speculation": DRAFT}], ids=["ngram", "draft"])
+def test_it_backs_off_where_attention_makes_a_draft_token_cost_a_whole_step(tiny, options):
+    """Perfect drafts, on a context so long that a row costs several times as much as reading the weights."""
     if options:
         options = options | {"draft_folder": tiny / "near"}
     repeating = SamplingParams(40, logit_bias={9: 100.0})
@@ -122,7 +122,7 @@ def test_a_window_bounds_what_attention_costs():
 
 
 @pytest.mark.parametrize(
-    ("token_ids", "guesses"),
+    ("token_ids", "draft"),
     [
         ([1, 2, 3, 4, 5, 6, 7, 2, 3], [4, 5, 6]),
         ([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], [4, 9, 2]),  # the longer match wins over the later
@@ -132,9 +132,9 @@ def test_a_window_bounds_what_attention_costs():
         ([1, 2, 3, 4, 3], []),
     ],
 )
-def test_what_lookup_guesses(token_ids, guesses):
-    lookup, sequence = NgramProposer(2, 4, 3), Sequence(Request(0, token_ids, SamplingParams(9)), (0, 0, 0))
-    assert (lookup.chance(sequence) > 0, list(lookup.guess({sequence: 3})[0])) == (bool(guesses), guesses)
+def test_what_the_ngram_proposer_proposes(token_ids, draft):
+    proposer, sequence = NgramProposer(2, 4, 3), Sequence(Request(0, token_ids, SamplingParams(9)))
+    assert (proposer.acceptance_rate(sequence) > 0, list(proposer.propose({sequence: 3})[0])) == (bool(draft), draft)
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):

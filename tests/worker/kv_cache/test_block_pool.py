@@ -19,16 +19,16 @@ class Pool(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.pool, self.tables, self.content = BlockPool(SIZE), [], {}
-        self.told = set()
+        self.reported = set()
 
     @rule()
-    def tell(self):
-        """Whoever follows the changes knows what is cached."""
+    def take_events(self):
+        """Whoever follows the events knows what is cached."""
         added, removed = self.pool.take_events()
-        assert self.told.isdisjoint(added)
-        assert self.told.issuperset(removed)
-        self.told = self.told - {*removed} | {*added}
-        assert self.told == {digest for digest in self.content.values() if self.pool.find([digest])}
+        assert self.reported.isdisjoint(added)
+        assert self.reported.issuperset(removed)
+        self.reported = self.reported - {*removed} | {*added}
+        assert self.reported == {digest for digest in self.content.values() if self.pool.find([digest])}
 
     def held(self):
         return Counter(block for table in self.tables for block in table)
@@ -56,7 +56,7 @@ class Pool(RuleBasedStateMachine):
         self.pool.release(self.tables.pop(data.draw(st.integers(0, len(self.tables) - 1))))
 
     @rule()
-    def forget(self):
+    def reset_prefix_cache(self):
         self.pool.reset_prefix_cache()
         assert self.pool.find(chain("a")) == self.pool.find(chain("b")) == []
 

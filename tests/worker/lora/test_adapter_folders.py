@@ -6,6 +6,7 @@ import shutil
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tercet.model.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tercet.runtime.settings import WorkerSettings
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.lora.errors import BadAdapter
-from tercet_worker.lora.library import Library
+from tercet_worker.server.lora_registry import LoraRegistry
 from tests.support.adapters import read, room_of, save_adapter
 from tests.support.folders import edit_config, edit_weights, tiny_model
 from tests.support.models import open_engine, run, save_tiny_llama, worst_error
@@ -175,14 +176,15 @@ def test_a_copy_in_any_format_is_unchanged_until_one_value_is(base_of, tmp_path,
 @pytest.mark.parametrize("model", ["tiny", "other"])
 def test_a_manifest_of_version_1_opens_whole(tmp_path, model):
     """The fixture is `.tercet` as the worker of release 0.1.0 wrote it."""
-    record = shutil.copytree(Path(__file__).with_name("manifest_v1"), tmp_path / "shelf/.tercet")
-    base, orders = save_tiny_llama(tmp_path / "tiny"), []
-    library = Library(WorkerSettings(model=model, lora_dir=tmp_path / "shelf"))
-    asyncio.run(library.start(orders.append, room_of(tmp_path / "tiny").shapes, [tmp_path / "tiny/model.safetensors"]))
+    record = shutil.copytree(Path(__file__).with_name("manifest_v1"), tmp_path / "loras/.tercet")
+    base, sent = save_tiny_llama(tmp_path / "tiny"), []
+    engine = SimpleNamespace(send=sent.append)
+    registry = LoraRegistry(WorkerSettings(model=model, lora_dir=tmp_path / "loras"))
+    asyncio.run(registry.start(engine, room_of(tmp_path / "tiny").shapes, [tmp_path / "tiny/model.safetensors"]))
 
     recorded = json.loads((record / "manifest.json").read_bytes())["models"][model]
-    assert {one.name: {"path": one.path, "digest": one.digest} for one in library.listing.adapters} == recorded
-    held = dict(pair for order in orders for pair in order.adapters)
+    assert {one.name: {"path": one.path, "digest": one.digest} for one in registry.listing.adapters} == recorded
+    loaded = dict(pair for message in sent for pair in message.adapters)
     for entry in recorded.values():
         reference = PeftModel.from_pretrained(deepcopy(base), record / entry["digest"]).eval()
-        assert error_against(reference, tmp_path / "tiny", held[entry["digest"]]) < 1e-3
+        assert error_against(reference, tmp_path / "tiny", loaded[entry["digest"]]) < 1e-3

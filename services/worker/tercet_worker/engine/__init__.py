@@ -1,6 +1,5 @@
 """Continuous batching over a paged cache. It knows no transport, no text and no particular device.
 
-`engine` takes and gives `messages`. In each step `scheduler` plans chunks of each `sequence` over `blocks`, `runner` or
-`pooling_runner` computes them (with `inputs`, `given_rows`, `adapter_slots`), and `sampler` draws tokens (with
-`adjustments`, `logprobs`). `speculation/` adds rows of guesses.
+Start at `Engine.step`: the scheduler picks a chunk of each sequence, a model runner computes the chunks and samples,
+and the scheduler turns the results into outputs.
 """

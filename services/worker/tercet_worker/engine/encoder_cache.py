@@ -1,4 +1,4 @@
-"""The rows that a prompt's negative ids stand for: the caller's own embeddings, or what the model sees in images."""
+"""The input embeddings that a prompt's negative ids stand for: the caller's own, or the vision encoder's output."""
 
 from collections import OrderedDict
 from itertools import groupby
@@ -9,7 +9,7 @@ from torch import Tensor
 from tercet_worker.engine.messages import Request, Tile
 from tercet_worker.models.base import CausalModel
 
-TILES_KEPT = 32
+MAX_CACHED_TILES = 32
 """Enough that a tile which a chunk's edge has cut is not encoded twice. Beyond that, the prefix cache does the work."""
 
 
@@ -18,7 +18,7 @@ class EncoderCache:
         self._model = model
         self._encoded: OrderedDict[tuple[bytes, bytes], Tensor] = OrderedDict()  # least recently used first
 
-    def __call__(self, request: Request, token_ids: list[int]) -> Tensor:
+    def get_embeds(self, request: Request, token_ids: list[int]) -> Tensor:
         """float32 `[len(token_ids), hidden_size]`, on the device."""
         upload = self._model.kernels.upload
         if request.embeds:
@@ -38,7 +38,7 @@ class EncoderCache:
             assert vision is not None
             pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8)
             self._encoded[key] = vision(self._model.kernels.upload(pixels.view(vision.tile_size, vision.tile_size, 3)))
-            if len(self._encoded) > TILES_KEPT:
+            if len(self._encoded) > MAX_CACHED_TILES:
                 self._encoded.popitem(last=False)
         self._encoded.move_to_end(key)
         return self._encoded[key]

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tercet.model.block_hashes import locate_row
 from tercet_worker.config import LoraWeights, PoolingParams
+from tercet_worker.structured_output.base import Guide
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,32 +31,12 @@ class SamplingParams:
     logprob_token_ids: Sequence[int] = ()
     prompt_logprobs: int | None = None
     banned_sequences: Sequence[Sequence[int]] = ()
-    adjusted: bool = field(init=False, compare=False)  # some bias, penalty or ban applies
+    needs_logits_processor: bool = field(init=False, compare=False)  # some bias, penalty or ban applies
 
     def __post_init__(self) -> None:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         bans = self.allowed_token_ids or self.bad_words or self.banned_sequences or self.min_tokens
-        object.__setattr__(self, "adjusted", bool(penalties or bans or self.logit_bias))
-
-
-class Mask(NamedTuple):
-    bits: bytearray  # token t is allowed if bit t % 8 of byte t // 8 is set
-    must_end: bool  # only end-of-sequence tokens are
-
-
-class GuideError(Exception):
-    """Ends the sequence that the guide belongs to."""
-
-
-class Guide(Protocol):
-    """Limits one sequence's next token, by its output so far."""
-
-    num_followed: int
-
-    def follow(self, token_ids: Sequence[int]) -> None: ...
-
-    def mask(self) -> Mask | None:
-        """None allows every token."""
+        object.__setattr__(self, "needs_logits_processor", bool(penalties or bans or self.logit_bias))
 
 
 class Embeds(NamedTuple):
@@ -94,7 +75,7 @@ class Request:
     tenant: str = ""
     weight: float = 1.0
 
-    def fault(self, vocab_size: int, hidden_size: int, context_len: int) -> str | None:
+    def validation_error(self, vocab_size: int, hidden_size: int, context_len: int) -> str | None:
         """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""
         s = self.sampling
         tokens = (self.output_token_ids, s.stop_token_ids, s.logit_bias, s.allowed_token_ids)
@@ -141,7 +122,7 @@ class TokenLogprobs(NamedTuple):
 
 
 class RequestOutput(NamedTuple):
-    """News of one request. Its last has `finish` set; an aborted request gets no more."""
+    """What a step added to one request. Its last has a `finish_reason`; an aborted request gets no more."""
 
     id: int
     token_ids: Sequence[int] = ()
@@ -156,6 +137,8 @@ class RequestOutput(NamedTuple):
 
 
 class EngineStats(NamedTuple):
+    """The fields have the names of those of `Load`."""
+
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0.0

@@ -1,5 +1,6 @@
-"""Computes a step in two halves, forward and finish. Both only queue work on the device."""
+"""Computes a step in two halves, `forward` and `postprocess`. Both only queue work on the device."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,108 +10,127 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tercet_worker.engine import logprobs
 from tercet_worker.engine.encoder_cache import EncoderCache
-from tercet_worker.engine.inputs import Inputs
+from tercet_worker.engine.input_batch import InputBatch
 from tercet_worker.engine.messages import TokenLogprobs
-from tercet_worker.engine.sampler import Sampled
-from tercet_worker.engine.scheduler import Result, SchedulerConfig
-from tercet_worker.engine.sequence import Chunk
+from tercet_worker.engine.sampling import logprobs
+from tercet_worker.engine.sampling.sampler import SamplerOutput
+from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.engine.sequence import Chunk, ChunkResult
 from tercet_worker.kernels.base import Forward
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
-from tercet_worker.lora.slots import AdapterSlots
+from tercet_worker.lora.manager import LoraManager
 from tercet_worker.models.base import CausalModel
 
-_SCORED_ROWS = 64
+_PROMPT_LOGPROBS_ROWS = 64
 """Prompt rows whose logits exist at one time. A whole chunk's could be gigabytes."""
-_LARGEST_GRAPH = 512
+_MAX_GRAPH_SIZE = 512
 
 
-def graph_sizes(config: SchedulerConfig) -> list[int]:
+def _capture_sizes(config: SchedulerConfig) -> list[int]:
     """Close enough together that padding a step to the next costs little."""
-    most = min(config.max_running, _LARGEST_GRAPH)
+    most = min(config.max_running, _MAX_GRAPH_SIZE)
     return [*(size for size in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if size < most), most]
 
 
 @dataclass
-class Launched:
+class PendingStep:
     """A step that the device may still be working on."""
 
     chunks: list[Chunk] = field(default_factory=list)
-    sampled: Sampled | None = None
-    scores: dict[int, list[Callable[[], list[TokenLogprobs]]]] = field(default_factory=dict)  # by chunk
+    sampled: SamplerOutput | None = None
+    prompt_logprobs: dict[int, list[Callable[[], list[TokenLogprobs]]]] = field(default_factory=dict)  # by chunk
     pooled: dict[int, bytes] = field(default_factory=dict)  # likewise
 
-    def results(self) -> list[Result]:
-        """Waits for it."""
+    def results(self) -> list[ChunkResult]:
+        """One for each chunk. This waits for the device."""
         found = dict(zip(self.sampled.rows, self.sampled.results(), strict=True)) if self.sampled else {}
-        results = [found.get(chunk.sequence) or Result() for chunk in self.chunks]
-        for index, parts in self.scores.items():
+        results = [found.get(chunk.sequence) or ChunkResult() for chunk in self.chunks]
+        for index, parts in self.prompt_logprobs.items():
             results[index] = results[index]._replace(prompt_logprobs=tuple(score for wait in parts for score in wait()))
         for index, values in self.pooled.items():
-            results[index] = Result(pooled=values)
+            results[index] = ChunkResult(pooled=values)
         return results
 
 
-class ModelRunner:
-    """Writes to the cache and changes nothing else, so a step can be run again."""
+class ModelRunnerBase(ABC):
+    """A runner writes to the cache and changes nothing else, so a step can be run again."""
 
+    @abstractmethod
+    def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
+        """Hidden states, valid until the next call. Chunks of one row should come first.
+
+        `previous` has the tokens of the step that is in flight, which the sequences do not have yet.
+        """
+
+    @abstractmethod
+    def postprocess(self, chunks: list[Chunk], hidden: Tensor) -> PendingStep:
+        """Sample or pool. No earlier step may be in flight, since penalties and grammars go by a sequence's tokens."""
+
+    def execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
+        """Both halves, and the wait for their results."""
+        return self.postprocess(chunks, self.forward(chunks)).results()
+
+
+class ModelRunner(ModelRunnerBase):
     @torch.inference_mode()
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
         self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
-        self._spare_block = config.num_blocks
+        self._padding_block = config.num_blocks
         cache = allocate_kv_cache(model.kernels, model.cache_specs(), config.block_size, config.num_blocks + 1)
         self._forward: Forward = partial(model, cache=cache)
-        self._sizes = graph_sizes(config) if graphs and model.graphable else []
+        self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether adapters apply
-        self._given_rows, self._adapter_slots = EncoderCache(model), AdapterSlots(model, config.max_loras)
-        most = max(self._sizes, default=0)
-        room = 2 + most * (8 + config.context_len // config.block_size)
-        self._buffer = torch.zeros(room, dtype=torch.int64, device=self._kernels.device)
-        for size in reversed(self._sizes):  # the largest first, so that the others fit in the memory that it took
-            for adapted in (True, False) if config.max_loras else (False,):
-                inputs = Inputs([], self._block_size, model.short_rotary, [] if adapted else None)
-                inputs.pad(size, self._spare_block)
-                self._graphs[size, adapted] = self._kernels.graph(
+        self._encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
+        most = max(self._graph_sizes, default=0)
+        buffer_len = 2 + most * (8 + config.context_len // config.block_size)
+        self._buffer = torch.zeros(buffer_len, dtype=torch.int64, device=self._kernels.device)
+        for size in reversed(self._graph_sizes):  # the largest first, so that the others fit in the memory that it took
+            for has_lora in (True, False) if config.max_loras else (False,):
+                inputs = InputBatch([], self._block_size, model.short_rotary, [] if has_lora else None)
+                inputs.pad(size, self._padding_block)
+                self._graphs[size, has_lora] = self._kernels.graph(
                     partial(self._forward, inputs.upload(self._kernels, None, self._buffer))
                 )
         if record and model.recordable:
             self._forward = self._kernels.capture(self._forward, config.max_num_batched_tokens)
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk], previous: Sampled | None = None) -> Tensor:
-        """Hidden states, valid until the next call. Chunks of one row should come first."""
-        inputs = Inputs(chunks, self._block_size, self._model.short_rotary, self._adapter_slots.of(chunks))
-        if inputs.only_decodes and (place := bisect_left(self._sizes, inputs.rows)) < len(self._sizes):
-            inputs.pad(self._sizes[place], self._spare_block)
+    def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
+        adapters = [chunk.sequence.request.adapter for chunk in chunks] if self._loras.num_slots else []
+        inputs = InputBatch(chunks, self._block_size, self._model.short_rotary, self._loras.activate(adapters))
+        if inputs.only_decodes and (index := bisect_left(self._graph_sizes, inputs.num_rows)) < len(self._graph_sizes):
+            inputs.pad(self._graph_sizes[index], self._padding_block)
             inputs.upload(self._kernels, previous, self._buffer)
-            return self._graphs[self._sizes[place], inputs.adapted]()[: inputs.rows]
+            return self._graphs[self._graph_sizes[index], inputs.has_lora]()[: inputs.num_rows]
         batch = inputs.upload(self._kernels, previous)
-        if (given := inputs.given(self._given_rows)) is not None:
-            batch = batch._replace(embeds=given / self._model.embedding_scale)
+        if inputs.embed_ids:
+            embeds = torch.cat([self._encoder_cache.get_embeds(*ids) for ids in inputs.embed_ids])
+            batch = batch._replace(embeds=embeds / self._model.embedding_scale)
         return self._forward(batch)
 
     @torch.inference_mode()
-    def finish(self, chunks: list[Chunk], hidden: Tensor) -> Launched:
-        """Samples. Every earlier step must be settled, since penalties and grammars go by a sequence's tokens."""
-        launched, ends = Launched(chunks), list(accumulate(chunk.end - chunk.start for chunk in chunks))
-        if wanted := [index for index, chunk in enumerate(chunks) if chunk.samples and not chunk.sequence.done]:
+    def postprocess(self, chunks: list[Chunk], hidden: Tensor) -> PendingStep:
+        pending, ends = PendingStep(chunks), list(accumulate(chunk.end - chunk.start for chunk in chunks))
+        if wanted := [index for index, chunk in enumerate(chunks) if chunk.samples and not chunk.sequence.finished]:
             last = hidden
             if len(wanted) < ends[-1]:
                 last = hidden[self._kernels.upload(torch.tensor([ends[index] - 1 for index in wanted]))]
             logits = self._model.logits(last).contiguous()
-            launched.sampled = Sampled(self._kernels, logits, [chunks[index].sequence for index in wanted])
+            pending.sampled = SamplerOutput(self._kernels, logits, [chunks[index].sequence for index in wanted])
         for index, chunk in enumerate(chunks):
-            if chunk.start < chunk.sequence.num_prompt and chunk.sequence.unscored and not chunk.sequence.done:
-                launched.scores[index] = self._score_prompt(chunk, hidden[ends[index] - (chunk.end - chunk.start) :])
-        return launched
+            if chunk.start < chunk.sequence.num_prompt and chunk.sequence.unscored and not chunk.sequence.finished:
+                pending.prompt_logprobs[index] = self._prompt_logprobs(
+                    chunk, hidden[ends[index] - (chunk.end - chunk.start) :]
+                )
+        return pending
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[Callable[[], list[TokenLogprobs]]]:
+    def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[Callable[[], list[TokenLogprobs]]]:
         kernels, sequence, parts = self._kernels, chunk.sequence, []
         count, stop = sequence.request.sampling.prompt_logprobs or 0, min(sequence.unscored.stop, chunk.end)
-        for start in range(sequence.unscored.start, stop, _SCORED_ROWS):
-            end = min(start + _SCORED_ROWS, stop)
+        for start in range(sequence.unscored.start, stop, _PROMPT_LOGPROBS_ROWS):
+            end = min(start + _PROMPT_LOGPROBS_ROWS, stop)
             table = kernels.log_softmax(self._model.logits(hidden[start - chunk.start : end - chunk.start]))
             following = kernels.upload(torch.tensor(sequence.token_ids[start + 1 : end + 1]))
-            parts.append(logprobs.report(kernels, table, following, count))
+            parts.append(logprobs.gather_logprobs(kernels, table, following, count))
         return parts

@@ -1,7 +1,4 @@
-"""The largest steps that a configuration allows, with all that a request can bring.
-
-On a GPU they show how much memory to leave beside the cache, and they compile every kernel before a request needs it.
-"""
+"""Steps of dummy requests. Nothing may be cached while they run, since they write all their keys to block 0."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,10 +7,9 @@ import torch
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights, PoolingParams
-from tercet_worker.engine.encoder_cache import TILES_KEPT
+from tercet_worker.engine.encoder_cache import MAX_CACHED_TILES
 from tercet_worker.engine.messages import Embeds, Images, Request, SamplingParams, Tile
-from tercet_worker.engine.model_runner import ModelRunner
-from tercet_worker.engine.pooling_runner import PoolingRunner
+from tercet_worker.engine.model_runner import ModelRunnerBase
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.models.base import CausalModel, Model
@@ -32,12 +28,24 @@ _SAMPLING = SamplingParams(
 )
 
 
-def profile_run(runner: ModelRunner | PoolingRunner, model: Model, config: SchedulerConfig) -> None:
-    """Nothing may be cached yet: every sequence writes all its keys to block 0."""
+def dummy_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) -> None:
+    """One short prefill, one decode and one mask."""
+    length = max(1, min(config.block_size, config.max_num_batched_tokens, config.context_len) - 1)
+    request = Request(0, [0] * length, SamplingParams(max_tokens=1, temperature=1.0, logprobs=1))
+    prefill = _dummy_chunk(request, config.block_size)
+    runner.execute([prefill])
+    if isinstance(model, CausalModel):
+        runner.execute([prefill._replace(start=length - 1)])
+    kernels, width = model.kernels, model.vocab_size
+    kernels.apply_token_bitmask(torch.zeros(1, width, device=kernels.device), [0], bytearray(-(-width // 8)))
+
+
+def profile_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) -> None:
+    """The largest steps that the configuration allows, with all that a request can bring. On a GPU they show how much
+    memory to leave beside the cache, and they compile every kernel before a request needs it."""
     try:
-        for requests in _steps(model, config):
-            chunks = [_whole(request, config.block_size) for request in requests]
-            runner.finish(chunks, runner.forward(chunks)).results()
+        for requests in _largest_steps(model, config):
+            runner.execute([_dummy_chunk(request, config.block_size) for request in requests])
     except torch.OutOfMemoryError:
         raise StartupError(
             "The largest step does not fit in the device's free memory; "
@@ -45,19 +53,19 @@ def profile_run(runner: ModelRunner | PoolingRunner, model: Model, config: Sched
         ) from None
 
 
-def _steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
+def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
     lengths = _lengths(config)
     if not isinstance(model, CausalModel):
         yield [Request(0, [0] * length, SamplingParams(0), pooling=PoolingParams()) for length in lengths]
         return
     # Every slot is computed for every row, so one adapter costs as much as all.
-    request = Request(0, [0], _SAMPLING, adapter=LoraWeights("trial", {}) if config.max_loras else None)
+    request = Request(0, [0], _SAMPLING, adapter=LoraWeights("dummy", {}) if config.max_loras else None)
     if vision := model.vision:  # first, since encoded tiles stay on the device
         pixels = bytes(3 * vision.tile_size**2)
-        for number in range(TILES_KEPT + 1):
+        for number in range(MAX_CACHED_TILES + 1):
             images = Images({0: Tile(pixels, bytes([number]))}, vision.rows_per_tile)
             yield [replace(request, prompt_token_ids=[-1], images=images)]
-    yield [request] * config.max_running  # attention has another kernel for a crowd of single rows
+    yield [request] * config.max_running  # attention has another kernel for many decodes
     scoring = replace(_SAMPLING, prompt_logprobs=_TOP_LOGPROBS)
     yield [replace(request, prompt_token_ids=[0] * length, sampling=scoring) for length in lengths]
     naming, embeds = replace(_SAMPLING, logprob_token_ids=[0]), Embeds(bytearray(4 * model.hidden_size), b"")
@@ -73,7 +81,7 @@ def _lengths(config: SchedulerConfig) -> list[int]:
     return sorted(lengths)
 
 
-def _whole(request: Request, block_size: int) -> Chunk:
-    sequence = Sequence(request, (0, 0, 0))
-    sequence.blocks.extend([0] * -(-sequence.length // block_size))
+def _dummy_chunk(request: Request, block_size: int) -> Chunk:
+    sequence = Sequence(request)
+    sequence.block_table.block_ids.extend([0] * -(-sequence.length // block_size))
     return Chunk(sequence, 0, sequence.length, samples=request.pooling is None)

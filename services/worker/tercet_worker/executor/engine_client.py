@@ -8,11 +8,12 @@ import pickle
 import socket
 import struct
 import sys
-from collections.abc import AsyncIterator, Callable
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.executor import ipc, seats
+from tercet_worker.executor import ipc
 
 _log = logging.getLogger(__name__)
 # Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
@@ -49,56 +50,67 @@ def _framed(message: object) -> bytes:
     return (_LENGTH.pack(size) if size < 2**31 else _LONG_LENGTH.pack(-1, size)) + packed
 
 
-class EngineClient:
-    """Orders and steps pass through rank 0. The others say only that they are ready, or why they have failed."""
+@contextlib.contextmanager
+def _connect_ranks(size: int) -> Iterator[list[ipc.RankInfo]]:
+    """Their file descriptors close on leaving, by when the ranks must have inherited them."""
+    if size == 1:
+        yield [ipc.RankInfo()]
+        return
+    with contextlib.ExitStack() as stack:
+        rendezvous_fd = stack.enter_context(tempfile.TemporaryFile()).fileno()
+        pairs = [[stack.enter_context(end).fileno() for end in socket.socketpair()] for _ in range(1, size)]
+        driver = ipc.RankInfo(0, tuple(near for near, _ in pairs), rendezvous_fd)
+        yield [driver, *(ipc.RankInfo(rank, (far,), rendezvous_fd) for rank, (_, far) in enumerate(pairs, 1))]
 
-    program: tuple[str, ...] = (
-        "-m",
-        "tercet_worker.executor.engine_process",
-    )  # a benchmark puts its own in this one's place
+
+class EngineClient:
+    """Inputs and outputs pass through rank 0. The others say only that they are ready, or why they have failed."""
+
+    program: tuple[str, ...] = ("-m", "tercet_worker.executor.engine_process")  # a benchmark replaces it
 
     def __init__(self, size: int) -> None:
-        self.ready: asyncio.Future[ipc.Ready] = asyncio.get_running_loop().create_future()
-        self.gone = asyncio.Event()
-        self.on_step: Callable[[ipc.Step], None] = lambda _: None
+        self.ready: asyncio.Future[ipc.EngineReady] = asyncio.get_running_loop().create_future()
+        self.dead = asyncio.Event()
+        self.outputs = asyncio.Queue[ipc.EngineOutput]()
         self._size = size
-        self._loaded: dict[int, ipc.Ready] = {}
+        self._ready_ranks: dict[int, ipc.EngineReady] = {}
         self._processes: list[asyncio.subprocess.Process] = []
         self._transports: list[asyncio.WriteTransport] = []
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def spawn(cls, setup: ipc.Setup) -> AsyncIterator["EngineClient"]:
-        client = cls(size := setup.options.tensor_parallel_size)
+    async def spawn(cls, init: ipc.EngineInit) -> AsyncIterator["EngineClient"]:
+        client = cls(size := init.config.tensor_parallel_size)
         try:
-            with seats.wired(size) as wired:
-                for seat in wired:
-                    await client._start(setup, seat)
+            with _connect_ranks(size) as ranks:
+                for info in ranks:
+                    await client._start(init, info)
             yield client
         finally:
             await client._stop()
 
-    def send(self, orders: ipc.Orders) -> None:
-        if not (leader := self._transports[0]).is_closing():
-            leader.write(_framed(orders))
+    def send(self, message: ipc.EngineInput) -> None:
+        if not (driver := self._transports[0]).is_closing():
+            driver.write(_framed(message))
 
-    async def _start(self, setup: ipc.Setup, seat: ipc.RankInfo) -> None:
+    async def _start(self, init: ipc.EngineInit, info: ipc.RankInfo) -> None:
+        inherited = [] if info.rendezvous_fd is None else [info.rendezvous_fd, *info.peer_fds]
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", *self.program, str(theirs.fileno())),
-                stdin=asyncio.subprocess.PIPE,  # its lifeline
-                pass_fds=[theirs.fileno(), *seats.descriptors(seat)],
+                stdin=asyncio.subprocess.PIPE,  # it closes when this process dies, which ends that one
+                pass_fds=[theirs.fileno(), *inherited],
                 env=_ENVIRONMENT | dict(os.environ),
             )
         self._processes.append(process)
-        connection = _Connection(partial(self._receive, seat.rank))
+        connection = _Connection(partial(self._receive, info.rank))
         transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=ours)
         self._transports.append(transport)
-        transport.write(_framed((setup, seat)))
+        transport.write(_framed((init, info)))
 
     async def _stop(self) -> None:
-        self.gone.set()
+        self.dead.set()
         self.ready.cancel()
         for process in self._processes:
             with contextlib.suppress(ProcessLookupError):
@@ -109,21 +121,21 @@ class EngineClient:
             await process.wait()
 
     def _receive(self, rank: int, message: object) -> None:
-        if self.gone.is_set():  # the first failure is the cause of any others
+        if self.dead.is_set():  # the first failure is the cause of any others
             return
-        if isinstance(message, ipc.Step):
-            self.on_step(message)
-        elif isinstance(message, ipc.Ready):
-            self._loaded[rank] = message
-            if len(self._loaded) == self._size and not self.ready.done():
-                self.ready.set_result(self._loaded[0])
+        if isinstance(message, ipc.EngineOutput):
+            self.outputs.put_nowait(message)
+        elif isinstance(message, ipc.EngineReady):
+            self._ready_ranks[rank] = message
+            if len(self._ready_ranks) == self._size and not self.ready.done():
+                self.ready.set_result(self._ready_ranks[0])
         else:
             self._fail(rank, message)
 
     def _fail(self, rank: int, reason: object) -> None:
-        self.gone.set()
+        self.dead.set()
         who = f"Rank {rank} of the engine" if self._size > 1 else "The engine"
-        if isinstance(reason, ipc.Crash):
+        if isinstance(reason, ipc.EngineCrash):
             _log.error("%s failed\n%s", who, reason.traceback.rstrip())
         elif self.ready.done():
             _log.error("%s has stopped%s", who, f": {reason}" if reason else "")

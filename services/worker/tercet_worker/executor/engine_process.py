@@ -15,44 +15,43 @@ from tercet_worker.executor import ipc
 from tercet_worker.executor.channel import FOREVER, Channel
 
 
-def _serve(front: Channel) -> None:
-    [((options, log_level, log_format), seat)] = front.receive(FOREVER)
-    logs.configure(f"rank {seat.rank}" if seat.rank else "worker", log_level, log_format)
-    if seat.rank and log_level.lower() == "info":
+def _serve(client: Channel) -> None:
+    [((config, log_level, log_format), (rank, peer_fds, rendezvous_fd))] = client.receive(FOREVER)
+    logs.configure(f"rank {rank}" if rank else "worker", log_level, log_format)
+    if rank and log_level.lower() == "info":
         logging.disable(logging.INFO)  # rank 0 says the same
     # These import torch, which takes long enough for a signal to arrive.
     with lifecycle.importing():
         from tercet_worker.distributed import process_group
-        from tercet_worker.executor import lockstep
-        from tercet_worker.executor.guides import GuideMaker
-        from tercet_worker.executor.intake import Intake
+        from tercet_worker.executor.engine_core import EngineCore
         from tercet_worker.loading.loader import load
+        from tercet_worker.structured_output.guidance import GuideCompiler
 
-    engine, weights_fingerprint, numerics_fingerprint, adaptable = load(options, process_group.join(options, seat))
-    intake = Intake(
-        engine, GuideMaker(None if options.model.pooling else options.model.tokenizer_folder, engine.model.vocab_size)
-    )
+    group = process_group.init(config, rank, rendezvous_fd)
+    engine, weights_fingerprint, numerics_fingerprint, lora_shapes = load(config, group)
+    tokenizer_folder = None if config.model.pooling else config.model.tokenizer_folder
+    core = EngineCore(engine, GuideCompiler(tokenizer_folder, engine.model.vocab_size))
     engine.warm_up()
     gc.collect()
     gc.freeze()  # torch's and Numba's millions of objects would make each full collection stall a step
     vision = getattr(engine.model, "vision", None)
-    front.send(
-        ipc.Ready(
+    client.send(
+        ipc.EngineReady(
             config=engine.scheduler.config,
             hidden_size=engine.model.hidden_size,
             weights_fingerprint=weights_fingerprint,
             numerics_fingerprint=numerics_fingerprint,
-            adaptable=adaptable,
+            lora_shapes=lora_shapes,
             tile_size=vision.tile_size if vision else 0,
             rows_per_tile=vision.rows_per_tile if vision else 0,
         )
     )
 
-    links = [Channel(descriptor) for descriptor in seat.links]
-    if seat.rank:
-        lockstep.follow(engine, intake, *links)
+    peers = [Channel(fd) for fd in peer_fds]
+    if rank:
+        core.run_follower(*peers)
     else:
-        lockstep.lead(engine, intake, front, links)
+        core.run_driver(client, peers)
 
 
 def _die_with_parent() -> None:
@@ -62,18 +61,19 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _main(front: Channel) -> None:
+def _main(client: Channel) -> None:
     # A terminal and systemd signal every process, and when to stop is for the gRPC process to decide.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    lifeline = threading.Thread(target=_die_with_parent, daemon=True)
-    lifeline.start()
+    parent_monitor = threading.Thread(target=_die_with_parent, daemon=True)
+    parent_monitor.start()
     try:
-        _serve(front)
+        _serve(client)
     except BaseException as error:
         with contextlib.suppress(ConnectionError):
-            front.send(error if isinstance(error, StartupError) else ipc.Crash(traceback.format_exc()))
-        lifeline.join()  # leaving now would fail the other ranks too, and their reasons could arrive before this one
+            client.send(error if isinstance(error, StartupError) else ipc.EngineCrash(traceback.format_exc()))
+        # Leaving now would fail the other ranks too, and their reasons could arrive before this one.
+        parent_monitor.join()
 
 
 if __name__ == "__main__":

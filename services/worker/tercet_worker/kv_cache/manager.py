@@ -66,8 +66,9 @@ class KVCacheManager:
 
     def allocate_slots(self, table: BlockTable, num_tokens: int, prefix: CachedPrefix = _NO_PREFIX) -> bool:
         """Give the table slots for its first `num_tokens`, or change nothing. Only an empty table takes a `prefix`."""
-        if (num_new := self._num_new_blocks(num_tokens, prefix) - len(table.block_ids)) < 0:
+        if num_tokens <= self.num_slots(table):
             return True
+        num_new = self._num_new_blocks(num_tokens, prefix) - len(table.block_ids)
         if (block_ids := self.block_pool.acquire(num_new, prefix.block_ids)) is None:
             return False
         table.block_ids.extend(block_ids)

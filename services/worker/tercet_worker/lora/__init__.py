@@ -1,5 +1,1 @@
-"""LoRA adapters on the gRPC side of a worker: found, read and checked here, so that no step waits for a disk.
-
-`library` follows the `manifest`, gets files from `sources`, and has `peft_format` check them, with
-`peft_config` and against `base_weights`.
-"""
+"""LoRA adapters: their files, read and checked in the gRPC process so that no step waits, and their device slots."""

@@ -17,7 +17,7 @@ _ROUNDING = {"F32": (0.0, 0.0), "F16": (2.0**-11, 2.0**-25), "BF16": (2.0**-8, 0
 _CHUNK_VALUES = 1 << 20
 
 
-def widened(values: NDArray[Any]) -> NDArray[np.float32]:
+def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype == np.uint16:  # bfloat16 is the high half of a float32
         return (values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32)
@@ -58,7 +58,7 @@ class BaseWeights:
             for name, (_, _, _, shape) in self._tensors.items()
         )
 
-    def holds(self, name: str, format: str, shape: Sequence[int], data: bytes) -> bool:
+    def matches(self, name: str, format: str, shape: Sequence[int], data: bytes) -> bool:
         """Up to the rounding of a copy that was saved in a narrower format."""
         base = self._tensors.get(name)
         if not (base and base.format in FORMATS and format in FORMATS and base.shape == list(shape)):
@@ -69,9 +69,9 @@ class BaseWeights:
             with base.path.open("rb") as file:
                 file.seek(base.offset)
                 for start in range(0, len(copy), _CHUNK_VALUES):
-                    part = widened(copy[start : start + _CHUNK_VALUES])
+                    part = to_float32(copy[start : start + _CHUNK_VALUES])
                     if not np.allclose(
-                        part, widened(np.fromfile(file, FORMATS[base.format], len(part))), relative, absolute
+                        part, to_float32(np.fromfile(file, FORMATS[base.format], len(part))), relative, absolute
                     ):
                         return False
         except (OSError, ValueError):

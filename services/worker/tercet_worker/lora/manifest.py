@@ -46,7 +46,7 @@ class Manifest:
         return self._folder / entry.digest
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[dict[str, Entry]]:
+    def edit(self) -> Iterator[dict[str, Entry]]:
         """This model's entries, which are saved unless the block raises."""
         self._folder.mkdir(exist_ok=True)
         with (self._folder / "lock").open("a") as lock:
@@ -59,8 +59,8 @@ class Manifest:
                 if copy.name not in used:
                     shutil.rmtree(copy, ignore_errors=True)
 
-    def keep(self, entry: Entry, files: Files) -> None:
-        """Only while `changing`."""
+    def save_copy(self, entry: Entry, files: Files) -> None:
+        """Only within `edit`."""
         self.folder_of(entry).mkdir(exist_ok=True)
         _write(self.folder_of(entry) / ADAPTER_CONFIG, files.config)
         _write(self.folder_of(entry) / ADAPTER_WEIGHTS, files.weights)
@@ -73,17 +73,17 @@ class Manifest:
         except OSError as error:
             raise UnreadableManifest(f"{self._path} cannot be read ({error.strerror})") from None
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))
-            raise UnreadableManifest(f"{self._path} is not a manifest of version 1 ({place}: {fault['msg']})") from None
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise UnreadableManifest(f"{self._path} is not a manifest of version 1 ({field}: {first['msg']})") from None
 
 
 def _write(path: Path, content: bytes) -> None:
-    with (draft := path.with_suffix(".draft")).open("wb") as file:
+    with (temporary := path.with_suffix(".draft")).open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -113,8 +113,8 @@ def read(content: bytes) -> LoraConfig:
     try:
         config = LoraConfig.model_validate(settings)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise BadAdapter(f"its {fault['loc'][0]} cannot be {quoted(json.dumps(fault['input']))}") from None
+        first = error.errors()[0]
+        raise BadAdapter(f"its {first['loc'][0]} cannot be {quoted(json.dumps(first['input']))}") from None
     if config.task_type in _TASKS_WITH_A_HEAD:
         raise BadAdapter(f"its task_type is {config.task_type}, which needs a head that a language model lacks")
     if isinstance(method := config.init_lora_weights, str) and method.lower() not in _PLAIN_INITIALIZATIONS:

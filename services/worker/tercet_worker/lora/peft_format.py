@@ -14,7 +14,7 @@ from tercet.model.checkpoint import ADAPTER_WEIGHTS
 from tercet.runtime.errors import quoted
 from tercet_worker.config import LoraWeights
 from tercet_worker.lora import peft_config
-from tercet_worker.lora.base_weights import FORMATS, BaseWeights, widened
+from tercet_worker.lora.base_weights import FORMATS, BaseWeights, to_float32
 from tercet_worker.lora.errors import BadAdapter
 from tercet_worker.lora.peft_config import LoraConfig
 from tercet_worker.models.tensor_names import canonical_name, is_vision_tensor
@@ -38,22 +38,22 @@ class Files(NamedTuple):
 
 
 class BaseModelInfo(NamedTuple):
-    """What the model has for an adapter."""
+    """What an adapter is checked against."""
 
     shapes: Mapping[str, tuple[int, int]]
     max_rank: int
-    base: BaseWeights = BaseWeights()
+    weights: BaseWeights = BaseWeights()
 
     @property
     def max_bytes(self) -> int:
         own = self.max_rank * sum(map(sum, self.shapes.values()))
-        return MAX_CONFIG_BYTES + 4 * (own + self.base.extra_values(self.max_rank))
+        return MAX_CONFIG_BYTES + 4 * (own + self.weights.extra_values(self.max_rank))
 
 
-def read(files: Files, room: BaseModelInfo) -> LoraWeights:
+def read(files: Files, model: BaseModelInfo) -> LoraWeights:
     config = peft_config.read(files.config)
-    pairs, copies = _read_tensors(files.weights, room.base)
-    _check_saved_modules(config, copies, room.base)
+    pairs, copies = _read_tensors(files.weights, model.weights)
+    _check_saved_modules(config, copies, model.weights)
     paths, untargeted = dict[str, str](), list[str]()  # each projection's path in PEFT's model, and those left out
     for path, pair in pairs.items():
         if len(pair) < 2:
@@ -61,18 +61,18 @@ def read(files: Files, room: BaseModelInfo) -> LoraWeights:
         projection = _PROJECTION.fullmatch(canonical_name(path))
         if not config.targets(path):
             untargeted.append(path)
-        elif projection and projection[1] in room.shapes and projection[1] not in paths:
+        elif projection and projection[1] in model.shapes and projection[1] not in paths:
             paths[projection[1]] = path
         elif all(side.any() for side in pair.values()):  # a pair with a side of zeros adds nothing
             raise BadAdapter(f"{quoted(path)} is not one of this model's attention or MLP projections")
     if not paths:
         raise BadAdapter("its target_modules names none of its weights" if untargeted else "it has no weights")
     if not config.init_lora_weights:
-        _check_none_is_left_random(config, paths, room)
+        _check_none_is_left_random(config, paths, model)
     if untargeted:
         _log.warning("Ignoring, as PEFT does, LoRA weights that target_modules leaves out, such as %s", untargeted[0])
     return LoraWeights(
-        files.digest, {name: _scaled(name, path, pairs[path], config, room) for name, path in paths.items()}
+        files.digest, {name: _scaled(name, path, pairs[path], config, model) for name, path in paths.items()}
     )
 
 
@@ -91,10 +91,10 @@ def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], 
             if stored["dtype"] not in FORMATS or len(stored["shape"]) != 2:
                 raise BadAdapter(f"{quoted(name)} is not a matrix of 16- or 32-bit floats")
             values = np.frombuffer(stored["data"], FORMATS[stored["dtype"]]).reshape(stored["shape"])
-            pairs.setdefault(lora["path"], {})[lora["side"]] = widened(values)
+            pairs.setdefault(lora["path"], {})[lora["side"]] = to_float32(values)
         elif (name := canonical_name(_PEFT_WRAPPERS.sub("", name))) not in base.names:
             raise BadAdapter(f"{quoted(saved)} is neither a LoRA matrix nor a copy of one of the model's tensors")
-        elif base.holds(name, stored["dtype"], stored["shape"], stored["data"]):
+        elif base.matches(name, stored["dtype"], stored["shape"], stored["data"]):
             copies.add(name)
         else:
             raise BadAdapter(f"it changes the model's own {name}, as LoRA cannot; merge it into the model")
@@ -108,21 +108,21 @@ def _check_saved_modules(config: LoraConfig, copies: set[str], base: BaseWeights
             raise BadAdapter(f"its modules_to_save covers {name}, which {ADAPTER_WEIGHTS} lacks")
 
 
-def _check_none_is_left_random(config: LoraConfig, paths: Mapping[str, str], room: BaseModelInfo) -> None:
+def _check_none_is_left_random(config: LoraConfig, paths: Mapping[str, str], model: BaseModelInfo) -> None:
     name, path = next(iter(paths.items()))
-    for absent in room.shapes.keys() - paths.keys():
+    for absent in model.shapes.keys() - paths.keys():
         if config.targets(path.removesuffix(name) + absent):
             raise BadAdapter(f"its target_modules names {absent}, which has no weights, and PEFT would make them up")
 
 
 def _scaled(
-    name: str, path: str, pair: _Pair, config: LoraConfig, room: BaseModelInfo
+    name: str, path: str, pair: _Pair, config: LoraConfig, model: BaseModelInfo
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    (height, width), down, up, rank = room.shapes[name], pair["A"], pair["B"], len(pair["A"])
+    (height, width), down, up, rank = model.shapes[name], pair["A"], pair["B"], len(pair["A"])
     if not rank or down.shape != (rank, width) or up.shape != (height, rank):
         raise BadAdapter(f"{name} has shapes that are for another model")
-    if rank > room.max_rank:
-        raise BadAdapter(f"its rank is {rank}, and --max-lora-rank is {room.max_rank}")
+    if rank > model.max_rank:
+        raise BadAdapter(f"its rank is {rank}, and --max-lora-rank is {model.max_rank}")
     if rank != config.rank(path):
         raise BadAdapter(f"{name} has weights of rank {rank}, but r or rank_pattern makes it {config.rank(path)}")
     with np.errstate(all="ignore"):

@@ -11,19 +11,19 @@ _HUB_TIMEOUT_S, _RETRY_AFTER_S = 20, 10
 
 
 def from_folder(folder: Path, max_bytes: int) -> Files:
-    def content(name: str, most: int) -> bytes:
+    def content(name: str, limit: int) -> bytes:
         try:
             with (folder / name).open("rb") as file:
-                _check_size(name, file.seek(0, 2), most)
+                _check_size(name, file.seek(0, 2), limit)
                 file.seek(0)
-                return file.read(most)
+                return file.read(limit)
         except OSError as error:
             raise BadAdapter(f"{name} cannot be read ({error.strerror})") from None
 
     return Files(content(ADAPTER_CONFIG, MAX_CONFIG_BYTES), content(ADAPTER_WEIGHTS, max_bytes))
 
 
-def from_client(path: str, root: Path, max_bytes: int) -> Files:
+def from_request(path: str, root: Path, max_bytes: int) -> Files:
     """A folder under `root`, or else a name on the hub. What lies outside `root` looks the same as what is absent."""
     missing = NotFound(f"There is no adapter at {quoted(path)}, under --lora-dir or on the hub.")
     try:
@@ -54,6 +54,6 @@ def from_client(path: str, root: Path, max_bytes: int) -> Files:
     return Files(config, weights)
 
 
-def _check_size(name: str, size: int, most: int) -> None:
-    if size > most:
-        raise BadAdapter(f"{name} has over {most} bytes, more than --max-lora-rank could need")
+def _check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise BadAdapter(f"{name} has over {limit} bytes, more than --max-lora-rank could need")

@@ -22,7 +22,7 @@ _TENSOR_NAMES = re.compile(
 )
 
 
-def _refusal(reason: str) -> InvalidRequest:
+def _invalid(reason: str) -> InvalidRequest:
     return InvalidRequest(f"prompt_embeds {reason}.", param="prompt_embeds")
 
 
@@ -45,13 +45,13 @@ def _check_pickle(program: bytes) -> None:
             raise ValueError(f"the pickle names {argument}")
 
 
-def _read_one(payload: bytes, hidden_size: int, room: int) -> torch.Tensor:
-    too_large = _refusal(f"is larger than {MAX_BYTES} bytes when unpacked")
+def _read_one(payload: bytes, hidden_size: int, max_bytes: int) -> torch.Tensor:
+    too_large = _invalid(f"is larger than {MAX_BYTES} bytes when unpacked")
     try:
         with zipfile.ZipFile(io.BytesIO(payload)) as archive:
             if not payload.startswith(b"PK\x03\x04"):  # torch would read it in its older format, which has no bounds
                 raise zipfile.BadZipFile
-            if sum(entry.file_size for entry in archive.infolist()) > room:
+            if sum(entry.file_size for entry in archive.infolist()) > max_bytes:
                 raise too_large
             for name in archive.namelist():
                 if name.lower().endswith(".pkl"):
@@ -61,22 +61,22 @@ def _read_one(payload: bytes, hidden_size: int, room: int) -> torch.Tensor:
     except InvalidRequest:
         raise
     except Exception as error:  # a damaged archive or pickle may raise anything
-        raise _refusal("is not a tensor written by torch.save") from error
+        raise _invalid("is not a tensor written by torch.save") from error
 
     if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.is_nested or tensor.is_meta:
-        raise _refusal("must hold one tensor of floating-point numbers")
+        raise _invalid("must hold one tensor of floating-point numbers")
     if (
         not (tensor.ndim == 2 or (tensor.ndim == 3 and len(tensor) == 1))
         or tensor.shape[-1] != hidden_size
         or not tensor.numel()
     ):
-        raise _refusal(f"has the shape {list(tensor.shape)[:8]}, not [tokens, {hidden_size}]")
-    if 4 * tensor.numel() > room:  # a sparse or broadcast tensor can be far larger than its file
+        raise _invalid(f"has the shape {list(tensor.shape)[:8]}, not [tokens, {hidden_size}]")
+    if 4 * tensor.numel() > max_bytes:  # a sparse or broadcast tensor can be far larger than its file
         raise too_large
     try:
         dense = tensor.detach().float().to_dense().resolve_neg().reshape(-1, hidden_size)
     except RuntimeError as error:
-        raise _refusal("is of a kind that cannot be read") from error
+        raise _invalid("is of a kind that cannot be read") from error
     if not dense.isfinite().all():
-        raise _refusal("holds a value that is not finite")
+        raise _invalid("holds a value that is not finite")
     return dense

@@ -13,7 +13,7 @@ from tercet_worker.engine.messages import FinishReason, RequestOutput
 from tercet_worker.server import staging, translate
 
 _LOGPROBS_PER_MESSAGE = 1 << 20
-_DEMAND_LIFE_S = 3
+_DEMAND_TTL_S = 3
 
 
 class GatewayStream:
@@ -24,30 +24,30 @@ class GatewayStream:
         self.staged: dict[int, staging.Staged] = {}
         self.request_ids: dict[int, int] = {}  # by the gateway's sequence id
         self.outbox: deque[pb.GenerateResponse] = deque()
-        self.has_news = asyncio.Event()
-        self.dropped = asyncio.Event()
-        self.told: tuple[pb.Load, pb.Demand] | None = None
-        self._demand, self._demand_ends = pb.Demand(), 0.0
+        self.has_output = asyncio.Event()
+        self.closed = asyncio.Event()
+        self.last_sent: tuple[pb.Load, pb.Demand] | None = None
+        self._demand, self._demand_expiry = pb.Demand(), 0.0
         self._spans: dict[int, Span] = {}
-        self._logprobs = 0
+        self._num_logprobs = 0
 
     @property
     def demand(self) -> pb.Demand:
-        """A frozen gateway's lapses."""
-        return self._demand if time.monotonic() < self._demand_ends else pb.Demand()
+        """It expires, so that a frozen gateway's does not count for ever."""
+        return self._demand if time.monotonic() < self._demand_expiry else pb.Demand()
 
     @demand.setter
     def demand(self, demand: pb.Demand) -> None:
         self._demand.CopyFrom(demand)  # a reference would keep its whole message
-        self._demand_ends = time.monotonic() + _DEMAND_LIFE_S
+        self._demand_expiry = time.monotonic() + _DEMAND_TTL_S
 
     def next_message(self, *, urgent: bool = True) -> pb.GenerateResponse:
-        """It is sent with the load, even if nothing is added to it; but not for its own sake, unless it is urgent."""
-        if not self.outbox or self._logprobs > _LOGPROBS_PER_MESSAGE:
+        """The message to add to. It is sent with the load even if empty: at once if urgent, or else with the next."""
+        if not self.outbox or self._num_logprobs > _LOGPROBS_PER_MESSAGE:
             self.outbox.append(pb.GenerateResponse())
-            self._logprobs = 0
+            self._num_logprobs = 0
         if urgent:
-            self.has_news.set()
+            self.has_output.set()
         return self.outbox[-1]
 
     def begin(self, sequence: pb.Sequence, request_id: int) -> None:
@@ -64,12 +64,12 @@ class GatewayStream:
         if span.is_recording():
             self._spans[sequence.id] = span
 
-    def post(self, sequence_id: int, update: RequestOutput) -> None:
-        count = translate.add_update(self.next_message(), update, sequence_id)
-        self._logprobs += count
+    def post(self, sequence_id: int, output: RequestOutput) -> None:
+        count = translate.add_update(self.next_message(), output, sequence_id)
+        self._num_logprobs += count
         if span := self._spans.get(sequence_id):
-            _note(span, update)
-        if update.finish_reason:
+            _annotate(span, output)
+        if output.finish_reason:
             self.end(sequence_id)
 
     def end(self, sequence_id: int) -> int | None:
@@ -79,14 +79,14 @@ class GatewayStream:
         return self.request_ids.pop(sequence_id, None)
 
 
-def _note(span: Span, update: RequestOutput) -> None:
-    if update.queued_s:
+def _annotate(span: Span, output: RequestOutput) -> None:
+    if output.queued_s:
         span.add_event("prefilled")
-        span.set_attribute("gen_ai.latency.time_in_queue", update.queued_s)
-        span.set_attribute("tercet.cached_tokens", update.cached_tokens)
-    if update.preemptions:
+        span.set_attribute("gen_ai.latency.time_in_queue", output.queued_s)
+        span.set_attribute("tercet.cached_tokens", output.cached_tokens)
+    if output.preemptions:
         span.add_event("preempted")
-    if update.finish_reason:
-        span.set_attribute("tercet.finish_reason", update.finish_reason.value)
-    if update.finish_reason in (FinishReason.ERROR, FinishReason.IMPASSE):
-        tracing.mark_failed(span, update.finish_reason.value)
+    if output.finish_reason:
+        span.set_attribute("tercet.finish_reason", output.finish_reason.value)
+    if output.finish_reason in (FinishReason.ERROR, FinishReason.IMPASSE):
+        tracing.mark_failed(span, output.finish_reason.value)

@@ -12,7 +12,9 @@ Staged = Embeds | Images
 EmbedsReader = Callable[[Sequence[bytes], int], tuple[Embeds, list[int]]]
 
 
-def read(request: pb.StageRequest, model: ipc.Ready, read_embeds: EmbedsReader | None) -> tuple[Staged, list[int]]:
+def read(
+    request: pb.StageRequest, model: ipc.EngineReady, read_embeds: EmbedsReader | None
+) -> tuple[Staged, list[int]]:
     """Also returns each tensor's number of rows."""
     if not request.tiles:
         if read_embeds is None:

@@ -1,4 +1,4 @@
-"""Guessing a sequence's next tokens, so that one step can check several. No guess can change a token.
+"""Speculative decoding: one step verifies several draft tokens. No draft token can change an answer.
 
-By their `costs`, `speculator` decides how many to ask of a `proposer`, which is `lookup` or `draft`.
+The planner decides, by a cost model, how many draft tokens to ask of a proposer: `ngram` or `draft_model`.
 """

@@ -17,12 +17,12 @@ class CostModel:
 
 
 CPU_COSTS, CPU_INT8_COSTS = CostModel(6, 0.1, 0.5, 0.5), CostModel(3, 0.1, 1, 1)
-# A step with guesses cannot overlap its neighbours. Attention there costs only the reading of keys and values.
+# A step with draft tokens cannot overlap its neighbours. Attention there costs only the reading of keys and values.
 GPU_COSTS = CostModel(100, 0.3, 0, 2)
 
 
 class AttentionCost:
-    """Of one row. Each row reads the context for itself, so on a long one a guess costs nearly a whole step."""
+    """Of one row. Each row reads the context for itself, so on a long one a draft token costs nearly a whole step."""
 
     def __init__(self, per_token: float = 0.0, windows: Iterable[int] = ()) -> None:
         """`per_token` is for one layer. `windows` has how many tokens each layer sees, or 0 for all."""

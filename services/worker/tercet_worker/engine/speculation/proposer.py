@@ -1,4 +1,4 @@
-"""What makes guesses, and how well they have done."""
+"""What proposes draft tokens, and the record of how many were right."""
 
 from abc import ABC, abstractmethod
 from collections import abc
@@ -7,41 +7,41 @@ from tercet_worker.engine.sequence import Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
 
 
-class Track:
-    """One sequence's last guesses, and its record."""
+class DraftState:
+    """One sequence's last draft tokens, and its record."""
 
     def __init__(self, hits: float = 0) -> None:
-        self.place = 0  # of the first of `guesses`
-        self.guesses: abc.Sequence[int] = ()
+        self.start = 0  # the position of the first draft token
+        self.token_ids: abc.Sequence[int] = ()
         self.hits, self.misses = hits, 0.0
 
     @property
-    def chance(self) -> float:
-        """That a guess is right, given that those before it are."""
+    def acceptance_rate(self) -> float:
+        """The chance that a draft token is right, given that those before it are."""
         return (self.hits + 1) / (self.hits + self.misses + 3)
 
-    def review(self, sequence: Sequence) -> int:
-        """Count the guesses that the sequence has caught up with, whether a step checked them or not. Returns how many
-        were right. A miss halves the weight of all that came before."""
-        came = sequence.token_ids[self.place : self.place + len(self.guesses)]
-        right = next((n for n, token_id in enumerate(came) if token_id != self.guesses[n]), len(came))
-        self.hits += right
-        if right < len(came):
+    def score(self, sequence: Sequence) -> int:
+        """Compare the draft with the tokens sampled since, whether or not a step verified it, and return how many were
+        right. A miss halves the weight of all that came before."""
+        sampled = sequence.token_ids[self.start : self.start + len(self.token_ids)]
+        num_right = next((n for n, token_id in enumerate(sampled) if token_id != self.token_ids[n]), len(sampled))
+        self.hits += num_right
+        if num_right < len(sampled):
             self.hits, self.misses = self.hits / 2, self.misses / 2 + 1
-        self.guesses = ()
-        return right
+        self.token_ids = ()
+        return num_right
 
 
 class Proposer(ABC):
     cost: float = 0.0
-    """Of making one guess, in steps of the model."""
+    """Of proposing one token, in steps of the target model."""
     attention = AttentionCost()
     """What a long context adds to that."""
 
     @abstractmethod
-    def chance(self, sequence: Sequence) -> float:
-        """That the next guess would be right. This is cheap, and is asked at most steps."""
+    def acceptance_rate(self, sequence: Sequence) -> float:
+        """The chance that its next draft token would be right. This is cheap, and is asked at most steps."""
 
     @abstractmethod
-    def guess(self, wanted: dict[Sequence, int]) -> list[abc.Sequence[int]]:
-        """Up to that many tokens for each. `chance` has been asked since its last token, and its blocks have room."""
+    def propose(self, wanted: dict[Sequence, int]) -> list[abc.Sequence[int]]:
+        """Up to that many tokens for each. It has slots for them, and its acceptance rate was asked in this step."""

@@ -1,23 +1,21 @@
-"""Grammars and thinking budgets, as masks over the vocabulary. The only part of a worker that knows llguidance."""
+"""Guides made with llguidance. No other part of a worker imports it."""
 
 import functools
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from tercet.model import grammar_tokenizer
-from tercet_worker.engine.messages import GuideError, Mask, Request
-from tercet_worker.executor.ipc import Budget, GuideSpec
+from tercet_worker.structured_output.base import Guide, GuideError, GuideSpec, Mask, ThinkingBudget
 
 
-class _Thinking:
+class _ThinkingCounter:
     """Counts the tokens of reasoning, and says which token must come next once they are spent."""
 
-    def __init__(self, budget: Budget, tokenizer: LLTokenizer) -> None:
+    def __init__(self, budget: ThinkingBudget, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
         # Where the markers are tokens of their own, other tokens that spell them are only text.
         self._by_id = tokenizer.is_special_token(budget.closing_token_ids[0])
@@ -59,12 +57,12 @@ def _failure(matcher: LLMatcher, otherwise: str) -> GuideError:
 class _Guide:
     def __init__(self, spec: GuideSpec, tokenizer: LLTokenizer, matcher: LLMatcher | None, vocab_size: int) -> None:
         self._tokenizer, self._matcher, self._eos_token_ids = tokenizer, matcher, spec.eos_token_ids
-        self._thinking = _Thinking(spec.budget, tokenizer) if spec.budget else None
+        self._thinking = _ThinkingCounter(spec.budget, tokenizer) if spec.budget else None
         self._mask_bytes = -(-vocab_size // 8)
-        self.num_followed = 0
+        self.num_accepted = 0
 
-    def follow(self, token_ids: Sequence[int]) -> None:
-        self.num_followed += len(token_ids)
+    def accept_tokens(self, token_ids: Sequence[int]) -> None:
+        self.num_accepted += len(token_ids)
         for token_id in token_ids:
             if self._thinking:
                 self._thinking.advance(token_id)
@@ -94,7 +92,7 @@ class _Guide:
         return Mask(bits, must_end)
 
 
-class GuideMaker:
+class GuideCompiler:
     """Compiles in threads, where llguidance drops the GIL, so that a hard grammar delays only its own request."""
 
     def __init__(self, tokenizer_folder: Path | None, vocab_size: int) -> None:
@@ -104,22 +102,18 @@ class GuideMaker:
         self._threads = grammar_tokenizer.compiler_threads(2)
         self._compiled = functools.lru_cache(32)(self._compile)
 
-    def attach(self, request: Request, spec: GuideSpec) -> Future[Request]:
-        """The request with its guide, or a `GuideError`."""
-        return self._threads.submit(self._attach, request, spec)
+    def submit(self, spec: GuideSpec, output_token_ids: Sequence[int]) -> Future[Guide]:
+        """A guide that has accepted the output so far, or a `GuideError`."""
+        return self._threads.submit(self._build, spec, output_token_ids)
 
-    def _attach(self, request: Request, spec: GuideSpec) -> Request:
-        token_ids = [
-            *spec.eos_token_ids,
-            *request.output_token_ids,
-            *(spec.budget.closing_token_ids if spec.budget else ()),
-        ]
+    def _build(self, spec: GuideSpec, output_token_ids: Sequence[int]) -> Guide:
+        token_ids = [*spec.eos_token_ids, *output_token_ids, *(spec.budget.closing_token_ids if spec.budget else ())]
         if self._tokenizer is None or not all(0 <= token_id < self._vocab_size for token_id in token_ids):
             raise GuideError("the grammar is not for this worker's tokenizer")
         matcher = self._compiled(self._tokenizer, spec.grammar).deep_copy() if spec.grammar else None
         guide = _Guide(spec, self._tokenizer, matcher, self._vocab_size)
-        guide.follow(request.output_token_ids)
-        return replace(request, guide=guide)
+        guide.accept_tokens(output_token_ids)
+        return guide
 
     @staticmethod
     def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

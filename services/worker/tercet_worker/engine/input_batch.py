@@ -1,18 +1,17 @@
 """Lays a step's chunks out as the tensors that a model takes, in one transfer to the device."""
 
 from array import array
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tercet_worker.engine.messages import Request
-from tercet_worker.engine.sampler import Sampled
+from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import NO_ADAPTER, Batch, Kernels
 
 
-class Inputs:
+class InputBatch:
     def __init__(
         self,
         chunks: list[Chunk],
@@ -23,37 +22,38 @@ class Inputs:
         """`short_rotary` is the model's. `adapter_slots` has one for each chunk."""
         self._parts = [array("q") for _ in range(8)]
         token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = self._parts
-        self._block_size, self._short_rotary, self.adapted = block_size, short_rotary, adapter_slots is not None
-        self._given: list[tuple[Request, list[int]]] = []
-        self._num_given = 0
-        self._awaited: list[tuple[int, Chunk]] = []
+        self._block_size, self._short_rotary = block_size, short_rotary
+        self.has_lora = adapter_slots is not None
+        self.embed_ids: list[tuple[Request, list[int]]] = []  # the negative ids, in the order of `Batch.embeds`
+        self._num_embeds = 0
+        self._placeholders: list[tuple[int, Chunk]] = []
         row_starts.append(0)
         block_starts.append(0)
-        self._num_decodes, self._most_rows = 0, 1
+        num_decodes, max_query_len = 0, 1
         for chunk in chunks:
             sequence, start, end, _ = chunk
-            known, blocks = sequence.token_ids, sequence.blocks
+            known, blocks = sequence.token_ids, sequence.block_table.block_ids
             if end - start == 1:
                 token_ids.append(known[start] if end <= len(known) else 0)
                 positions.append(start)
                 slots.append(blocks[start // block_size] * block_size + start % block_size)
-                self._num_decodes += self._most_rows == 1
+                num_decodes += max_query_len == 1
             else:
                 token_ids += known[start:end]
                 positions.extend(range(start, end))
                 for first in range(start - start % block_size, end, block_size):
                     shift = blocks[first // block_size] * block_size - first
                     slots.extend(range(shift + max(start, first), shift + min(end, first + block_size)))
-                self._most_rows = max(self._most_rows, end - start)
+                max_query_len = max(max_query_len, end - start)
             if end > len(known):  # only a chunk of one row reaches past the known tokens
-                self._awaited.append((len(token_ids) - 1, chunk))
+                self._placeholders.append((len(token_ids) - 1, chunk))
             elif start < sequence.num_prompt and (sequence.request.embeds or sequence.request.images):
-                self._renumber(end - start, sequence.request)
+                self._collect_embed_ids(end - start, sequence.request)
             block_ids += blocks
             row_starts.append(len(token_ids))
             block_starts.append(len(block_ids))
-        self.rows = len(token_ids)
-        for slot, chunk in zip(adapter_slots or (), chunks, strict=self.adapted):
+        self.num_rows, self._num_decodes, self._max_query_len = len(token_ids), num_decodes, max_query_len
+        for slot, chunk in zip(adapter_slots or (), chunks, strict=self.has_lora):
             adapters.extend([slot] * (chunk.end - chunk.start))
         for sequence, start, end, _ in chunks if short_rotary else ():
             # A draft model's short factors may end before those of the model that it serves.
@@ -62,30 +62,26 @@ class Inputs:
 
     @property
     def only_decodes(self) -> bool:
-        return self._most_rows == 1 and not self._given
+        return self._max_query_len == 1 and not self.embed_ids
 
-    def given(self, rows_of: Callable[[Request, list[int]], Tensor]) -> Tensor | None:
-        """What `Batch.embeds` is to be."""
-        return torch.cat([rows_of(*given) for given in self._given]) if self._given else None
-
-    def pad(self, rows: int, spare_block: int) -> None:
+    def pad(self, rows: int, padding_block: int) -> None:
         """Add sequences of one token, which read and write a block that no real sequence is given."""
         token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = self._parts
-        for _ in range(rows - self.rows):
+        for _ in range(rows - self.num_rows):
             token_ids.append(0)
             positions.append(0)
-            slots.append(spare_block * self._block_size)
-            if self.adapted:
+            slots.append(padding_block * self._block_size)
+            if self.has_lora:
                 adapters.append(NO_ADAPTER)
             if self._short_rotary:
                 rotary_rows.append(0)
-            block_ids.append(spare_block)
+            block_ids.append(padding_block)
             row_starts.append(len(token_ids))
             block_starts.append(len(block_ids))
         self._num_decodes = rows
 
-    def upload(self, kernels: Kernels, previous: Sampled | None = None, buffer: Tensor | None = None) -> Batch:
-        """In a `buffer`, the number of rows and `adapted` fix each tensor's place, since only the last varies else."""
+    def upload(self, kernels: Kernels, previous: SamplerOutput | None = None, buffer: Tensor | None = None) -> Batch:
+        """In a `buffer`, the number of rows and `has_lora` fix each tensor's place, as only the last varies."""
         joined = kernels.upload(torch.frombuffer(bytearray().join(self._parts), dtype=torch.int64))
         sizes = [len(part) for part in self._parts]
         if buffer is not None:
@@ -93,10 +89,10 @@ class Inputs:
             joined, sizes[-1] = buffer, len(buffer) - sum(sizes[:-1])
         parts = joined.split_with_sizes(sizes)
         token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = parts
-        if self._awaited:  # the last step's tokens go straight into this one, without a visit to the host
+        if self._placeholders:  # the last step's tokens go straight into this one, without passing through the host
             assert previous is not None
             pairs = array(
-                "q", [number for row, chunk in self._awaited for number in (row, previous.rows[chunk.sequence])]
+                "q", [number for row, chunk in self._placeholders for number in (row, previous.rows[chunk.sequence])]
             )
             rows, sources = kernels.upload(torch.frombuffer(pairs, dtype=torch.int64)).view(-1, 2).unbind(1)
             token_ids[rows] = previous.token_ids[sources].clamp_(min=0)
@@ -108,18 +104,18 @@ class Inputs:
             block_starts,
             block_ids,
             num_decodes=self._num_decodes,
-            max_query_len=self._most_rows,
-            adapter_slots=adapters if self.adapted else None,
+            max_query_len=self._max_query_len,
+            adapter_slots=adapters if self.has_lora else None,
             rotary_rows=rotary_rows if self._short_rotary else None,
         )
 
-    def _renumber(self, count: int, request: Request) -> None:
-        """Note the rows that the last `count` ids stand for, and number those ids by their places among the step's."""
+    def _collect_embed_ids(self, count: int, request: Request) -> None:
+        """Move the negative ones of the last `count` ids to `embed_ids`, and renumber them by their rows there."""
         token_ids, own = self._parts[0], []
         for index in range(len(token_ids) - count, len(token_ids)):
             if token_ids[index] < 0:
                 own.append(token_ids[index])
-                self._num_given += 1
-                token_ids[index] = -self._num_given
+                self._num_embeds += 1
+                token_ids[index] = -self._num_embeds
         if own:
-            self._given.append((request, own))
+            self.embed_ids.append((request, own))

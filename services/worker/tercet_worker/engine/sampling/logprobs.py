@@ -9,7 +9,7 @@ from tercet_worker.engine.messages import TokenLogprobs
 from tercet_worker.kernels.base import Kernels
 
 
-def report(
+def gather_logprobs(
     kernels: Kernels, logprobs: Tensor, token_ids: Tensor, count: int, named: Sequence[int] = ()
 ) -> Callable[[], list[TokenLogprobs]]:
     """For each row: its own token, then the `named` tokens or else the `count` likeliest. Call the result to wait."""

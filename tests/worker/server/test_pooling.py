@@ -6,10 +6,10 @@ import pytest
 
 from tercet.runtime.errors import RequestError
 from tercet.v1 import worker_pb2 as pb
-from tercet_worker.engine.scheduler import Result, Scheduler, SchedulerConfig
-from tercet_worker.executor import ipc
-from tercet_worker.server.dispatch import Dispatch
-from tercet_worker.server.pool_calls import PoolCalls
+from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
+from tercet_worker.engine.sequence import ChunkResult
+from tercet_worker.server.pooling import PoolingHandler
+from tercet_worker.server.request_tracker import RequestTracker
 
 STEP_TOKENS, FAULTY_TOKEN = 512, 13
 
@@ -19,12 +19,13 @@ class SteppedEngine:
 
     def __init__(self):
         self.scheduler = Scheduler(SchedulerConfig(64, 256, 16, 64, STEP_TOKENS, False, False))
-        self.calls = PoolCalls(Dispatch(self), STEP_TOKENS)
+        self.tracker = RequestTracker(self)
+        self.calls = PoolingHandler(self.tracker, STEP_TOKENS)
 
-    def send(self, orders):
-        for start in orders.starts:
+    def send(self, message):
+        for start in message.new_requests:
             self.scheduler.add(start.request)
-        for request_id in orders.aborts:
+        for request_id in message.aborts:
             self.scheduler.abort(request_id)
 
     def call(self, first_tokens):
@@ -33,10 +34,10 @@ class SteppedEngine:
 
     async def step(self):
         await asyncio.sleep(0)
-        chunks = self.scheduler.plan()
+        chunks = self.scheduler.schedule()
         firsts = [chunk.sequence.token_ids[0] for chunk in chunks]
-        results = [Result(error="bad" * (token == FAULTY_TOKEN), pooled=bytes([token])) for token in firsts]
-        self.on_step(ipc.Step(self.scheduler.settle(chunks, results), self.scheduler.stats, [], []))
+        results = [ChunkResult(error="bad" * (token == FAULTY_TOKEN), pooled=bytes([token])) for token in firsts]
+        self.tracker.route(self.scheduler.update_from_output(chunks, results))
 
     async def steps_until(self, *calls):
         count = 0
@@ -46,21 +47,21 @@ class SteppedEngine:
         return count
 
 
-@pytest.mark.parametrize("num_bulk", [1, 4, 40])
-async def test_a_query_waits_a_few_steps_however_many_bulk_calls_its_tenant_has(num_bulk):
+@pytest.mark.parametrize("num_large", [1, 4, 40])
+async def test_a_query_waits_a_few_steps_however_many_large_calls_its_tenant_has(num_large):
     engine, tokens = SteppedEngine(), range(20, 256)
-    bulk = [engine.call([*tokens] * 2) for _ in range(num_bulk)]
-    before = 3 + num_bulk // 3
+    large = [engine.call([*tokens] * 2) for _ in range(num_large)]
+    before = 3 + num_large // 3
     for _ in range(before):
         await engine.step()
     waited = await engine.steps_until(query := engine.call([7]))
     assert waited <= 8
     assert (query.result().outputs, query.result().queued_s > 0) == ([b"\7"], True)
 
-    after = await engine.steps_until(*bulk)
-    assert all(b"".join(call.result().outputs) == bytes(tokens) * 2 for call in bulk)
-    assert before + waited + after <= num_bulk * 2 * len(tokens) * 16 / STEP_TOKENS + 3  # the steps were full
-    assert (engine.calls.num_held, engine.scheduler.idle) == (0, True)
+    after = await engine.steps_until(*large)
+    assert all(b"".join(call.result().outputs) == bytes(tokens) * 2 for call in large)
+    assert before + waited + after <= num_large * 2 * len(tokens) * 16 / STEP_TOKENS + 3  # the steps were full
+    assert (engine.calls.num_pending, engine.scheduler.idle) == (0, True)
 
 
 async def test_a_failure_names_its_input_and_ends_the_rest():
@@ -68,4 +69,4 @@ async def test_a_failure_names_its_input_and_ends_the_rest():
     await engine.steps_until(call := engine.call([1] * 300 + [FAULTY_TOKEN] + [1] * 300))
     with pytest.raises(RequestError, match="input 300: bad"):
         call.result()
-    assert (engine.calls.num_held, engine.scheduler.idle) == (0, True)
+    assert (engine.calls.num_pending, engine.scheduler.idle) == (0, True)

@@ -1,4 +1,4 @@
-"""No real step takes more memory than the trial that sizes a GPU's cache, or needs a kernel that warm-up left out."""
+"""No real step takes more memory than the profile run, or needs a kernel that warm-up left out."""
 
 import json
 import weakref
@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import LoraSlots
+from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.loading import sizing
-from tests.support.models import needs_gpu, open_engine, run, save_tiny_llama
+from tests.support.models import engine_config, needs_gpu, open_engine, run, save_tiny_llama
 
 VOCAB_SIZE, HIDDEN_SIZE, TILE_SIZE, ROWS_PER_TILE = 3000, 128, 64, 64
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "enable_lora": True, "max_lora_rank": 64}
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 
 def workloads():
-    def crowd(sampling=SAMPLED, prompt=None, **extras):
+    def batch(sampling=SAMPLED, prompt=None, **extras):
         prompts = [prompt or [10 + number] * (249 if number == 7 else 1) for number in range(8)]
         return [Request(number, tokens, sampling, **extras) for number, tokens in enumerate(prompts)]
 
@@ -49,10 +49,10 @@ def workloads():
     embeds = Embeds(bytearray(4 * 256 * HIDDEN_SIZE), b"digest")
     return [
         [Request(n, rows[n], SAMPLED, images=Images(tiles, ROWS_PER_TILE)) for n in range(8)],
-        crowd(replace(SAMPLED, logprobs=20, prompt_logprobs=20)),
-        crowd(replace(SAMPLED, logprobs=1, logprob_token_ids=[4, 5], allowed_token_ids=range(VOCAB_SIZE))),
-        crowd(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=LoraSlots("adapter", {})),
-        crowd(prompt=range(-1, -257, -1), embeds=embeds),
+        batch(replace(SAMPLED, logprobs=20, prompt_logprobs=20)),
+        batch(replace(SAMPLED, logprobs=1, logprob_token_ids=[4, 5], allowed_token_ids=range(VOCAB_SIZE))),
+        batch(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=LoraWeights("adapter", {})),
+        batch(prompt=range(-1, -257, -1), embeds=embeds),
         [Request(0, [5, 6], replace(SAMPLED, max_tokens=20))],
     ]
 
@@ -80,12 +80,12 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-def test_no_step_takes_more_than_the_trial(folder):
-    with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as trial:
+def test_no_step_takes_more_than_the_profile_run(folder):
+    with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as profiled:
         engine.profile_run()
     with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as real:
         run_all(engine)
-    assert 0.8 * trial.peak < real.peak <= 1.05 * trial.peak
+    assert 0.8 * profiled.peak < real.peak <= 1.05 * profiled.peak
 
 
 def test_the_cache_gets_what_the_model_and_its_draft_leave(folder, monkeypatch):
@@ -102,7 +102,7 @@ def test_the_cache_gets_what_the_model_and_its_draft_leave(folder, monkeypatch):
         open_engine(folder / "draft", kernels="reference") as small,
         counts,
     ):
-        options = sizing.EngineOptions(folder, {}, enforce_eager=True)
+        options = engine_config(folder, enforce_eager=True)
         alone, with_draft = (
             sizing._spare_after_a_step(options, engine.model, draft, engine.scheduler.config, None)
             for draft in (None, small.model)
@@ -121,7 +121,7 @@ def test_warm_up_launches_every_triton_kernel_that_requests_do(folder, monkeypat
         arguments[0].zero_()
 
     monkeypatch.setattr(TritonKernels, "launch", note)
-    monkeypatch.setattr("tercet_worker.engine.speculation.planner._CAUTION", 0.01)
+    monkeypatch.setattr("tercet_worker.engine.speculation.planner._SAFETY_FACTOR", 0.01)
     monkeypatch.setattr("tercet_worker.kernels.self_check.mismatch", lambda *_, **__: None)
     draft = {"speculation": SpeculativeConfig("draft_model", 4), "draft_folder": folder / "draft"}
     with open_engine(folder, kernels="triton", dtype="float16", like_a_gpu=True, **LIMITS, **draft) as engine:

@@ -13,6 +13,7 @@ from tercet.runtime.settings import WorkerSettings
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker.config import LoraWeights
 from tercet_worker.executor import ipc
+from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.lora import peft_format, sources
 from tercet_worker.lora.base_weights import BaseWeights
 from tercet_worker.lora.errors import BadAdapter
@@ -25,7 +26,7 @@ _GRACE_S, _MAX_RETIRED = 120, 8
 """An adapter that is unloaded stays a while, for the requests that chose it and have yet to start or to resume."""
 
 
-class Library:
+class LoraRegistry:
     def __init__(self, settings: WorkerSettings) -> None:
         self._root = settings.lora_dir
         if self._root is not None and not self._root.is_dir():
@@ -37,40 +38,40 @@ class Library:
         self.on_change: Callable[[], None] = lambda: None
         self._settings, self._modules = settings, fetch_lora_modules(settings)
         self._manifest = Manifest(self._root, settings.names[0]) if self._root else None
-        self._fixed: dict[str, Entry] = {}  # those of --lora-modules, by name
-        self._held: dict[str, float] = {}  # the digests that the engine has, and when each was last wanted
+        self._static: dict[str, Entry] = {}  # those of --lora-modules, by name
+        self._loaded: dict[str, float] = {}  # the digests that the engine has, and when each was last wanted
         self._failed: dict[str, float] = {}  # those that could not be read, and when
         self._lock = asyncio.Lock()
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._held
+        return digest in self._loaded
 
     async def start(
-        self, send: Callable[[ipc.Orders], None], shapes: Mapping[str, tuple[int, int]], base_files: Sequence[Path]
+        self, engine: EngineClient, shapes: Mapping[str, tuple[int, int]], base_files: Sequence[Path]
     ) -> None:
-        self._send, self._room = send, BaseModelInfo(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
+        self._engine, self._base = engine, BaseModelInfo(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
         for name, path, folder in self._modules:
             try:
-                adapter = peft_format.read(sources.from_folder(folder, self._room.max_bytes), self._room)
+                adapter = peft_format.read(sources.from_folder(folder, self._base.max_bytes), self._base)
             except BadAdapter as error:
                 raise StartupError(f"The adapter {name} cannot be used: {error}.") from None
-            self._fixed[name] = Entry(path=path, digest=adapter.digest)
-            self._hold(adapter)
+            self._static[name] = Entry(path=path, digest=adapter.digest)
+            self._load(adapter)
         try:
             await self._sync()
         except UnreadableManifest as error:
             raise StartupError(f"{error}; mend or remove it.") from None
 
-    async def follow(self) -> None:
-        complaint = ""
+    async def watch_manifest(self) -> None:
+        last_error = ""
         while self._manifest:
             await asyncio.sleep(_POLL_S)
             try:
                 await self._sync()
-                complaint = ""
+                last_error = ""
             except UnreadableManifest as error:
-                if complaint != (complaint := str(error)):
-                    _log.error("Keeping the adapters as they are, because %s", complaint)
+                if last_error != (last_error := str(error)):
+                    _log.error("Keeping the adapters as they are, because %s", last_error)
         await asyncio.Future()
 
     async def update(self, request: pb.UpdateAdaptersRequest) -> pb.Adapters:
@@ -78,10 +79,10 @@ class Library:
             raise Unsupported("This worker takes no adapters at run time.")
         try:
             if request.HasField("load"):
-                await asyncio.to_thread(self._record, request.load)
+                await asyncio.to_thread(self._add_entry, request.load)
             elif request.HasField("unload"):
-                await asyncio.to_thread(self._erase, request.unload)
-            self._failed.clear()  # the change may have mended a copy
+                await asyncio.to_thread(self._remove_entry, request.unload)
+            self._failed.clear()  # the change may have repaired a copy
             await self._sync()
         except BadAdapter as error:
             raise RequestError(f"The adapter cannot be used: {error}.") from None
@@ -92,34 +93,34 @@ class Library:
             ) from None
         return self.listing
 
-    def _record(self, load: pb.LoadAdapter) -> None:
+    def _add_entry(self, load: pb.LoadAdapter) -> None:
         assert self._manifest is not None
         assert self._root is not None
         if not checkpoint.is_adapter_name(load.name):
             raise AdapterRefused(f"lora_name must be {checkpoint.ADAPTER_NAME_RULE}.")
         self._check_name(load, self._manifest.entries())  # before a download, and again under the lock
-        files = sources.from_client(load.path, self._root, self._room.max_bytes)
-        entry = Entry(path=load.path, digest=peft_format.read(files, self._room).digest)
-        with self._manifest.changing() as entries:
+        files = sources.from_request(load.path, self._root, self._base.max_bytes)
+        entry = Entry(path=load.path, digest=peft_format.read(files, self._base).digest)
+        with self._manifest.edit() as entries:
             self._check_name(load, entries)
-            self._manifest.keep(entry, files)
+            self._manifest.save_copy(entry, files)
             entries[load.name] = entry
 
     def _check_name(self, load: pb.LoadAdapter, entries: Mapping[str, Entry]) -> None:
-        self._check_not_fixed(load.name)
+        self._check_not_static(load.name)
         if load.name in entries and not load.replace:
             raise AdapterRefused(f"{quoted(load.name)} is loaded already; set load_inplace to replace it.")
-        if len({*entries, *self._fixed, load.name}) > self._settings.max_cpu_loras:
+        if len({*entries, *self._static, load.name}) > self._settings.max_cpu_loras:
             raise AdapterRefused(f"At most {self._settings.max_cpu_loras} adapters are loaded (--max-cpu-loras).")
 
-    def _check_not_fixed(self, name: str) -> None:
-        if name in self._fixed or name in self._settings.names:
+    def _check_not_static(self, name: str) -> None:
+        if name in self._static or name in self._settings.names:
             raise AdapterRefused(f"{quoted(name)} is named by the server's flags, and cannot be changed at run time.")
 
-    def _erase(self, name: str) -> None:
+    def _remove_entry(self, name: str) -> None:
         assert self._manifest is not None
-        self._check_not_fixed(name)
-        with self._manifest.changing() as entries:
+        self._check_not_static(name)
+        with self._manifest.edit() as entries:
             if entries.pop(name, None) is None:
                 raise NotFound(f"No adapter named {quoted(name)} is loaded.")
 
@@ -127,40 +128,40 @@ class Library:
         async with self._lock:
             recorded = await asyncio.to_thread(self._manifest.entries) if self._manifest else {}
             # Those of the flags are listed first, and also win over a recorded one of the same name.
-            now, wanted = time.monotonic(), self._fixed | recorded | self._fixed
+            now, wanted = time.monotonic(), self._static | recorded | self._static
             self._failed = {digest: when for digest, when in self._failed.items() if now - when < _RETRY_S}
             for name, entry in wanted.items():
-                if entry.digest in self._held:
-                    self._held[entry.digest] = now
+                if entry.digest in self._loaded:
+                    self._loaded[entry.digest] = now
                 elif entry.digest not in self._failed:
                     try:
-                        self._hold(await asyncio.to_thread(self._read_copy, entry))
+                        self._load(await asyncio.to_thread(self._read_copy, entry))
                     except BadAdapter as error:
                         _log.error("The adapter %r cannot be used: %s", name, error)
                         self._failed[entry.digest] = now
-            self._publish({name: entry for name, entry in wanted.items() if entry.digest in self._held}, now)
+            self._publish({name: entry for name, entry in wanted.items() if entry.digest in self._loaded}, now)
 
     def _read_copy(self, entry: Entry) -> LoraWeights:
         assert self._manifest is not None
         adapter = peft_format.read(
-            sources.from_folder(self._manifest.folder_of(entry), self._room.max_bytes), self._room
+            sources.from_folder(self._manifest.folder_of(entry), self._base.max_bytes), self._base
         )
         if adapter.digest != entry.digest:
             raise BadAdapter("its copy has been altered")
         return adapter
 
-    def _hold(self, adapter: LoraWeights) -> None:
-        self._send(ipc.Orders(adapters=[(adapter.digest, adapter)]))
-        self._held[adapter.digest] = time.monotonic()
+    def _load(self, adapter: LoraWeights) -> None:
+        self._engine.send(ipc.EngineInput(adapters=[(adapter.digest, adapter)]))
+        self._loaded[adapter.digest] = time.monotonic()
 
     def _publish(self, served: Mapping[str, Entry], now: float) -> None:
-        unwanted = self._held.keys() - {entry.digest for entry in served.values()}
+        unwanted = self._loaded.keys() - {entry.digest for entry in served.values()}
         recent = sorted(
-            (digest for digest in unwanted if now - self._held[digest] < _GRACE_S), key=self._held.__getitem__
+            (digest for digest in unwanted if now - self._loaded[digest] < _GRACE_S), key=self._loaded.__getitem__
         )
         for digest in unwanted.difference(retired := recent[-_MAX_RETIRED:]):
-            self._send(ipc.Orders(adapters=[(digest, None)]))
-            del self._held[digest]
+            self._engine.send(ipc.EngineInput(adapters=[(digest, None)]))
+            del self._loaded[digest]
         adapters = [pb.Adapter(name=name, path=entry.path, digest=entry.digest) for name, entry in served.items()]
         listing = pb.Adapters(adapters=adapters, retired_digests=sorted(retired), version=self.listing.version)
         if listing != self.listing:

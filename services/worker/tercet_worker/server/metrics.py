@@ -1,4 +1,4 @@
-"""A worker's load, told to Redis, to Prometheus and to the log."""
+"""A worker's load, reported to Redis, to Prometheus and to the log."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,14 @@ from tercet.runtime import redis_store
 from tercet_worker.server.service import WorkerService
 
 _log = logging.getLogger(__name__)
-_REPORT_S, _REPORT_LIFE_S = 0.5, 5
+_REPORT_S, _REPORT_TTL_S = 0.5, 5
 _LOG_S = 10
 
 
-async def report_to_redis(service: WorkerService, shared: redis_store.RedisStore) -> None:
+async def report_to_redis(service: WorkerService, store: redis_store.RedisStore) -> None:
     """The report of a worker that is dead or stuck expires."""
     key, reachable = redis_store.key("load", service.info.model.names[0], service.info.id), True
-    async with contextlib.aclosing(shared):
+    async with contextlib.aclosing(store):
         while True:
             load = service.load
             report = json.dumps(
@@ -28,7 +28,7 @@ async def report_to_redis(service: WorkerService, shared: redis_store.RedisStore
             )
             try:
                 if not service.stuck:
-                    await shared.call(shared.redis.set(key, report, ex=_REPORT_LIFE_S))
+                    await store.call(store.redis.set(key, report, ex=_REPORT_TTL_S))
                 reachable = True
             except redis_store.RedisUnavailable as error:
                 if reachable:
@@ -37,7 +37,7 @@ async def report_to_redis(service: WorkerService, shared: redis_store.RedisStore
             await asyncio.sleep(_REPORT_S)
 
 
-class Metrics(Collector):
+class WorkerCollector(Collector):
     """None has one of vLLM's names. The gateways export those, and a query would count both."""
 
     def __init__(self, service: WorkerService) -> None:
@@ -50,7 +50,7 @@ class Metrics(Collector):
             ("waiting_sequences", "Sequences that wait on this worker", load.num_waiting),
             ("kv_cache_usage", "Share of the cache that running sequences hold", load.kv_cache_usage),
             ("gateways", "Gateways with a stream to this worker", service.num_gateways),
-            ("seconds_since_step", "Time since the engine last made progress", service.silence_s),
+            ("seconds_since_step", "Time since the engine last made progress", service.seconds_since_step),
             ("prompt_tokens_total", "Prompt tokens, cached or not", load.prompt_tokens),
             ("cached_tokens_total", "Prompt tokens that came from the cache", load.cached_tokens),
             ("generated_tokens_total", "Output tokens", load.generated_tokens),

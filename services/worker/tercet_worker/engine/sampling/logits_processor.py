@@ -20,19 +20,19 @@ _PENALTY_RANGE = 1e-20, 1e20
 
 
 class _Entries:
-    """Places in the flattened logits, with a value for each."""
+    """Indices into the flattened logits, with a value for each."""
 
     def __init__(self) -> None:
-        self.places: list[NDArray[np.int64]] = []
+        self.indices: list[NDArray[np.int64]] = []
         self._values: list[NDArray[np.float32]] = []
 
     def add(self, first: int, token_ids: ArrayLike, values: ArrayLike = 0.0) -> None:
-        self.places.append(first + np.asarray(token_ids, np.int64))
-        self._values.append(np.broadcast_to(np.asarray(values, np.float32), self.places[-1].shape))
+        self.indices.append(first + np.asarray(token_ids, np.int64))
+        self._values.append(np.broadcast_to(np.asarray(values, np.float32), self.indices[-1].shape))
 
     def upload(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        places, values = (torch.from_numpy(np.concatenate(parts)) for parts in (self.places, self._values))
-        return kernels.upload(places), kernels.upload(values)
+        indices, values = (torch.from_numpy(np.concatenate(parts)) for parts in (self.indices, self._values))
+        return kernels.upload(indices), kernels.upload(values)
 
 
 class LogitsProcessor:
@@ -69,19 +69,19 @@ class LogitsProcessor:
 
     def apply(self, kernels: Kernels, logits: Tensor) -> None:
         flat = logits.view(-1)
-        if self._bias.places:
-            places, bias = self._bias.upload(kernels)
-            flat[places] += bias
-        if self._repetition.places:
-            places, penalties = self._repetition.upload(kernels)
-            values = flat[places]
-            flat[places] = torch.where(values > 0, values / penalties, values * penalties)
-        if self._presence.places:
-            places, penalties = self._presence.upload(kernels)
-            flat[places] -= penalties
+        if self._bias.indices:
+            indices, bias = self._bias.upload(kernels)
+            flat[indices] += bias
+        if self._repetition.indices:
+            indices, penalties = self._repetition.upload(kernels)
+            values = flat[indices]
+            flat[indices] = torch.where(values > 0, values / penalties, values * penalties)
+        if self._presence.indices:
+            indices, penalties = self._presence.upload(kernels)
+            flat[indices] -= penalties
         if self._allowed:
             kernels.apply_token_bitmask(logits, list(self._allowed), bytearray().join(self._allowed.values()))
-        if self._banned.places:
+        if self._banned.indices:
             flat.index_fill_(0, self._banned.upload(kernels)[0], -math.inf)
 
 

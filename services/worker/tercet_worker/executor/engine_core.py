@@ -1,0 +1,111 @@
+"""The engine's loop. Every rank runs a whole engine, and they stay equal because all get rank 0's input at each step.
+
+That input goes over sockets rather than a collective, so an idle rank sleeps in the kernel, with no timeout.
+"""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import NoReturn
+
+from tercet.model.block_hashes import short_hash
+from tercet_worker.config import LoraWeights
+from tercet_worker.engine.engine import Engine
+from tercet_worker.engine.messages import Request, RequestOutput
+from tercet_worker.executor import ipc
+from tercet_worker.executor.channel import FOREVER, Channel
+from tercet_worker.structured_output.base import Guide, GuideError
+from tercet_worker.structured_output.guidance import GuideCompiler
+
+_COMPILING_POLL_S = 0.001
+_IDLE_STEP_S = 0.5
+"""An idle engine sends an empty output this often, so that silence always means that it is stuck."""
+
+
+class EngineCore:
+    def __init__(self, engine: Engine, compiler: GuideCompiler) -> None:
+        self._engine, self._compiler = engine, compiler
+        self._compiling: dict[int, tuple[Request, Future[Guide]]] = {}  # requests that wait for their guides, by id
+        self._adapters: dict[str, LoraWeights] = {}  # by digest
+
+    def run_driver(self, client: Channel, followers: list[Channel]) -> NoReturn:
+        """Rank 0's loop. `client` is the gRPC process."""
+        engine, outputs = self._engine, list[RequestOutput]()
+        while True:
+            wait_s = 0 if not engine.idle else _COMPILING_POLL_S if self._compiling else _IDLE_STEP_S
+            self._handle_inputs(inputs := client.receive(wait_s))
+            self._add_compiled(guide_results := self._poll_guides())
+            if followers:
+                ping = wait_s == _IDLE_STEP_S and not inputs
+                _broadcast(ipc.StepBroadcast(inputs, guide_results, _checksum(outputs), ping), followers)
+            outputs = engine.step()
+            added, removed = engine.scheduler.kv_cache_manager.take_events()
+            client.send(
+                ipc.EngineOutput(
+                    outputs, engine.scheduler.stats, [*map(short_hash, added)], [*map(short_hash, removed)]
+                )
+            )
+
+    def run_follower(self, driver: Channel) -> NoReturn:
+        outputs: list[RequestOutput] = []
+        while True:
+            for step in driver.receive(FOREVER):
+                if step.ping:
+                    driver.send(None)
+                if step.last_checksum != _checksum(outputs):
+                    raise RuntimeError("This rank's tokens differ from rank 0's.")
+                self._handle_inputs(step.inputs)
+                self._add_compiled(step.guide_results)
+                outputs = self._engine.step()
+
+    def _handle_inputs(self, inputs: list[ipc.EngineInput]) -> None:
+        for new_requests, aborts, adapters in inputs:
+            for digest, adapter in adapters:
+                if adapter:
+                    self._adapters[digest] = adapter
+                else:
+                    del self._adapters[digest]  # the requests that use it keep it alive
+            for request, spec, digest in new_requests:
+                if digest:
+                    request = replace(request, adapter=self._adapters[digest])
+                if spec:
+                    self._compiling[request.id] = request, self._compiler.submit(spec, request.output_token_ids)
+                else:
+                    self._engine.add(request)
+            for request_id in aborts:
+                self._engine.abort(request_id)
+                if request_id in self._compiling:
+                    self._compiling.pop(request_id)[1].cancel()
+
+    def _poll_guides(self) -> list[ipc.GuideResult]:
+        """Those that have finished compiling in this process."""
+        compiling = self._compiling.values()
+        return [ipc.GuideResult(request.id, _error(guide)) for request, guide in compiling if guide.done()]
+
+    def _add_compiled(self, results: list[ipc.GuideResult]) -> None:
+        """Given rank 0's results, a follower waits for its own copy of each guide, and raises if that fails."""
+        for request_id, error in results:
+            request, guide = self._compiling.pop(request_id)
+            if error is None:
+                self._engine.add(replace(request, guide=guide.result()))
+            else:
+                guide.cancel()
+                self._engine.reject(request_id, error)
+
+
+def _error(guide: Future[Guide]) -> str | None:
+    if (failure := guide.exception()) is None:
+        return None
+    return str(failure) if isinstance(failure, GuideError) else "the grammar failed"
+
+
+def _broadcast(step: ipc.StepBroadcast, followers: list[Channel]) -> None:
+    packed = ipc.pack(step)
+    for follower in followers:
+        follower.send_packed(packed)
+        if step.ping:
+            follower.receive(FOREVER)
+
+
+def _checksum(outputs: list[RequestOutput]) -> int:
+    # Only integers hash alike in every process.
+    return hash(tuple((output.id, output.finish_reason is None, *output.token_ids) for output in outputs))

@@ -1,0 +1,1 @@
+"""Grammars and thinking budgets, as masks over the vocabulary."""
