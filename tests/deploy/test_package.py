@@ -90,8 +90,8 @@ def installs(repository, tmp_path_factory):
 @pytest.mark.parametrize("way", WAYS)
 def test_an_install_holds_every_file_of_the_packages(repository, installs, way):
     expected = {name: content for folder in PACKAGES for name, content in files_under(repository / folder).items()}
-    assert {"tercet_gateway/admission/ledger.lua", "tercet/v1/worker_pb2.pyi"} <= expected.keys()
-    assert {f"tercet_gateway/playground/{name}" for name in ("index.html", "main.js", "base.css")} <= expected.keys()
+    assert {"tercet_gateway/admission/leases.lua", "tercet/v1/worker_pb2.pyi"} <= expected.keys()
+    assert {f"tercet_gateway/playground/static/{name}" for name in ("index.html", "chat/chat.js")} <= expected.keys()
     installed = installs[way].files()
     assert sorted(installed) == sorted(expected)
     assert [name for name in expected if installed[name] != expected[name]] == []

@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet_gateway.api.chat import ChatRequest
-from tercet_gateway.api.completions import CompletionRequest
+from tercet_gateway.api.openai.chat import CHAT_UNSUPPORTED, ChatRequest
+from tercet_gateway.api.openai.completions import COMPLETION_UNSUPPORTED, CompletionRequest
 from tests.support.processes import as_messages
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 BASE = {CHAT: {"messages": as_messages("Hi"), "max_tokens": 2}, TEXT: {"prompt": "Hi", "max_tokens": 2}}
+CHAT_FIELDS = {*ChatRequest.model_fields, *CHAT_UNSUPPORTED}
+COMPLETION_FIELDS = {*CompletionRequest.model_fields, *COMPLETION_UNSUPPORTED}
 JSON = {"Content-Type": "application/json"}
 
 BAD_SCHEMAS = [
@@ -243,12 +245,12 @@ odd_values = st.recursive(
 
 
 @pytest.mark.parametrize(
-    ("path", "schema"), [(CHAT, ChatRequest), (TEXT, CompletionRequest), (f"{CHAT}/render", ChatRequest)]
+    ("path", "fields"), [(CHAT, CHAT_FIELDS), (TEXT, COMPLETION_FIELDS), (f"{CHAT}/render", CHAT_FIELDS)]
 )
 @settings(max_examples=600)
 @given(data=st.data())
-def test_no_value_of_any_field_is_a_server_error(quick_server, path, schema, data):
-    names = sorted({*schema.model_fields, *schema._NOT_BUILT} - {"max_tokens"})
+def test_no_value_of_any_field_is_a_server_error(quick_server, path, fields, data):
+    names = sorted(fields - {"max_tokens"})
     body = data.draw(st.dictionaries(st.sampled_from(names), odd_values, min_size=1, max_size=2))
     response = quick_server.http.post(path, json=BASE[path.removesuffix("/render")] | body)
     assert response.status_code in (200, 400, 404), response.text

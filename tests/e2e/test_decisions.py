@@ -8,7 +8,7 @@ import typesafe_sdk
 from transformers import AutoTokenizer
 
 from tercet.v1.worker_pb2 import TokenLogprobs
-from tercet_gateway.api.decisions.reading import Answer
+from tercet_gateway.api.decisions.answers import Answer
 from tests.support.models import CHAT_MODEL, prose, save_tiny_llama
 from tests.support.processes import Tercet, as_messages, serve
 
@@ -197,7 +197,7 @@ def test_the_most_questions_and_options(server):
 @pytest.mark.parametrize(("logprob", "shares", "mass"), [(-math.inf, [0.5, 0.5], 0), (-2, [0, 1], math.exp(-2))])
 def test_labels_of_no_probability(logprob, shares, mass):
     answer = Answer.at(TokenLogprobs(token_ids=[9, 1, 2], logprobs=[-1, -math.inf, logprob]), [1, 2])
-    assert (answer.shares, answer.label_mass, answer.top) == (shares, mass, shares.index(max(shares)))
+    assert (answer.probabilities, answer.label_mass, answer.top) == (shares, mass, shares.index(max(shares)))
 
 
 def test_the_typesafe_client(server):

@@ -13,7 +13,7 @@ from tercet import plugins, v1
 from tercet.cli import main
 from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.app import build_api
-from tercet_gateway.gateway import Gateway
+from tercet_gateway.serving.gateway import Gateway
 
 ROOT = Path(__file__).parents[2]
 RECORD = ROOT / "tests/surface.txt"

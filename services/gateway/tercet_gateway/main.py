@@ -20,7 +20,7 @@ from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GatewaySettings
 from tercet.runtime.transport import rpc
 from tercet_gateway.app import create_app
-from tercet_gateway.gateway import Gateway
+from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web.connection import Connection
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ async def _serve(settings: GatewaySettings) -> None:
     app = create_app(gateway)
     server = _Server(_configure(app, gateway, settings.ssl_certfile, settings.ssl_keyfile))
     listener, metrics_listener = lifecycle.listen(settings.host, settings.port), _listen_for_metrics(settings)
-    if not (gateway.admission.tenants.guarded or settings.allow_unauthenticated):
+    if not (gateway.admission.tenants.requires_key or settings.allow_unauthenticated):
         _log.info("With no key, only localhost is served; behind a proxy, give --api-key or --allow-unauthenticated")
     sys.setswitchinterval(0.0005)  # how long the event loop waits, at each turn, for a thread with a large request
     gc.freeze()

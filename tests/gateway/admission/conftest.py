@@ -3,21 +3,21 @@ import contextlib
 
 import pytest
 
-from tests.gateway.admission.gateways import Desk
+from tests.gateway.admission.gateways import LocalGateway
 
 
 @pytest.fixture
-async def open_desk():
+async def open_gateway():
     """Makes gateways' admission, without the gateways. It runs until the test ends."""
-    desks = []
+    gateways = []
 
     async def make(url=None, **options):
-        desks.append(desk := Desk(url, **options))
-        await desk.gate.publish()
-        return desk
+        gateways.append(gateway := LocalGateway(url, **options))
+        await gateway.limiter.publish()
+        return gateway
 
     yield make
-    for desk in desks:
-        desk.task.cancel()
+    for gateway in gateways:
+        gateway.task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
-            await desk.task
+            await gateway.task

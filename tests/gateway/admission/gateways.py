@@ -6,41 +6,41 @@ import contextlib
 from tercet.runtime.errors import TryLater
 from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import HttpSettings
-from tercet_gateway.admission.gate import Gate
-from tercet_gateway.admission.ledger import Ledger
+from tercet_gateway.admission.controller import AdmissionController, RequestAdmission, RequestSize
+from tercet_gateway.admission.leases import LeaseStore
+from tercet_gateway.admission.limiter import Limiter
 from tercet_gateway.admission.tenants import Tenant
-from tercet_gateway.admission.tenants_file import Terms
-from tercet_gateway.admission.visit import Admission, Size, Visit
+from tercet_gateway.admission.tenants_file import TenantConfig
 
 
-class Desk:
+class LocalGateway:
     """The default timeout is so long that a busy machine cannot pass for an outage."""
 
     def __init__(self, url, *, sequences=10, tokens=1000, several=False, life_s=30, renew_s=0.1, **flags):
         limits = {"max_num_queued_reqs": sequences, "max_num_queued_tokens": tokens}
         settings = HttpSettings(redis_url=url, **limits, **{"redis_timeout": 20} | flags)
-        self.admission = Admission(settings)
-        self.admission.tenants.several = several
+        self.controller = AdmissionController(settings)
+        self.controller.tenants.several = several
         if url:
-            ledger = Ledger(RedisStore(settings), life_s)
-            self.admission.gate = Gate(ledger, fail_closed=settings.redis_fail_closed, renew_s=renew_s)
-        self.gate = self.admission.gate
-        self.task = asyncio.create_task(self.gate.run())
+            leases = LeaseStore(RedisStore(settings), life_s)
+            self.controller.limiter = Limiter(leases, fail_closed=settings.redis_fail_closed, renew_s=renew_s)
+        self.limiter = self.controller.limiter
+        self.task = asyncio.create_task(self.limiter.run())
 
-    def visit(self, tenant="t", **terms):
-        return Visit(self.admission, Tenant(tenant, Terms(**terms)))
+    def admission(self, tenant="t", **config):
+        return RequestAdmission(self.controller, Tenant(tenant, TenantConfig(**config)))
 
     async def admit(self, sequences=1, prompt=0, reply=0, model="m", **tenant):
-        return await self.visit(**tenant).admit(model, Size(sequences, prompt, reply))
+        return await self.admission(**tenant).admit(model, RequestSize(sequences, prompt, reply))
 
     async def admitted(self, *size, **tenant):
         with contextlib.suppress(TryLater):
             return await self.admit(*size, **tenant)
 
-    async def entered(self, **terms):
+    async def entered(self, **config):
         with contextlib.suppress(TryLater):
-            await (visit := self.visit(**terms)).enter()
-            return visit
+            await (admission := self.admission(**config)).enter()
+            return admission
 
     def die(self):
         """Redis hears no more of it, not even a farewell."""
@@ -48,7 +48,7 @@ class Desk:
         async def nothing(_):
             await asyncio.sleep(0.1)
 
-        self.gate._flush = nothing
+        self.limiter._flush = nothing
 
 
 async def until(check):

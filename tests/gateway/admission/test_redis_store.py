@@ -28,7 +28,7 @@ def leases(server):
     return [int(lease.split()[0]) for lease in server.client.hvals("tercet:v1:sequences:m")]
 
 
-async def test_passwords(open_desk, start, caplog):
+async def test_passwords(open_gateway, start, caplog):
     server = start(password=PASSWORD)
     commands = "+evalsha +script|load +time +hgetall +hset +hdel +pexpire +set +select"  # as docs/tenants.md has them
     server.client.execute_command("ACL", "SETUSER", "tercet", "on", f">{PASSWORD}", "~tercet:v1:*", *commands.split())
@@ -41,27 +41,27 @@ async def test_passwords(open_desk, start, caplog):
         ],
         1,
     ):
-        await (await open_desk(url, redis_password=password)).admit(sequences)
+        await (await open_gateway(url, redis_password=password)).admit(sequences)
     assert sorted(leases(server)) == [1, 2, 3, 4]
 
-    desk = await open_desk(f"redis://:wr0ng@{server.address}")
-    assert not desk.gate.shared
-    assert await desk.admitted()
+    gateway = await open_gateway(f"redis://:wr0ng@{server.address}")
+    assert not gateway.limiter.shared
+    assert await gateway.admitted()
     assert "invalid username-password pair" in caplog.text
     assert "wr0ng" not in caplog.text
 
 
-async def test_tls_checks_the_authority_and_the_name(open_desk, start, tmp_path, caplog):
+async def test_tls_checks_the_authority_and_the_name(open_gateway, start, tmp_path, caplog):
     tls, misnamed = Certificates(tmp_path), Certificates(tmp_path, "redis.invalid")
     server, stranger = start(tls=tls, password=PASSWORD), start(tls=misnamed)
-    await (await open_desk(f"rediss://:{ENCODED}@{server.address}?ssl_ca_certs={tls.ca}")).admit(2)
+    await (await open_gateway(f"rediss://:{ENCODED}@{server.address}?ssl_ca_certs={tls.ca}")).admit(2)
     assert leases(server) == [2]
     for address, complaint in ((server.address, "verify failed"), (stranger.address, "mismatch")):
-        assert not (await open_desk(f"rediss://{address}?ssl_ca_certs={misnamed.ca}")).gate.shared
+        assert not (await open_gateway(f"rediss://{address}?ssl_ca_certs={misnamed.ca}")).limiter.shared
         assert complaint in caplog.text
 
 
-async def test_a_sentinel_fails_over(open_desk, start, tmp_path):
+async def test_a_sentinel_fails_over(open_gateway, start, tmp_path):
     """With TLS and passwords throughout."""
     tls = Certificates(tmp_path)
     master = start("--repl-diskless-sync-delay", 0, password=PASSWORD, tls=tls)
@@ -71,37 +71,39 @@ async def test_a_sentinel_fails_over(open_desk, start, tmp_path):
     sentinel = start(watching=watching, password="other", tls=tls)
     await until(lambda: any(one["master-link-status"] == "ok" for one in sentinel.client.sentinel_slaves("main")))
     url = f"rediss+sentinel://:{ENCODED}@{sentinel.address}/main?sentinel_password=other&ssl_ca_certs={tls.ca}"
-    desk, other = [await open_desk(url, sequences=6) for _ in range(2)]
+    gateway, other = [await open_gateway(url, sequences=6) for _ in range(2)]
     await other.admit(1)
-    await desk.admit(2)
+    await gateway.admit(2)
     assert sorted(leases(master)) == [1, 2]
 
     master.kill()
-    assert [bool(await desk.admitted()) for _ in range(2)] == [True, False]
+    assert [bool(await gateway.admitted()) for _ in range(2)] == [True, False]
     sentinel.client.sentinel_set("main", "down-after-milliseconds", 500)
     await until(lambda: sorted(leases(replica)) == [1, 3])
     assert replica.client.info("replication")["role"] == "master"
-    await until(lambda: desk.admitted(2))  # which is beyond its share
-    await until(lambda: other.gate.shared)
+    await until(lambda: gateway.admitted(2))  # which is beyond its share
+    await until(lambda: other.limiter.shared)
     assert not await other.admitted()
 
 
-async def test_sentinels_that_are_dead_or_frozen_are_passed_over(open_desk, start):
+async def test_sentinels_that_are_dead_or_frozen_are_passed_over(open_gateway, start):
     master = start()
     dead, frozen, live = (start(watching=[f"monitor main 127.0.0.1 {master.port} 1"]) for _ in range(3))
     dead.kill()
     frozen.popen.send_signal(signal.SIGSTOP)
-    desk = await open_desk(f"redis+sentinel://{dead.address},{frozen.address},{live.address}/main/3", redis_timeout=1)
-    await until(lambda: desk.gate.shared)
+    gateway = await open_gateway(
+        f"redis+sentinel://{dead.address},{frozen.address},{live.address}/main/3", redis_timeout=1
+    )
+    await until(lambda: gateway.limiter.shared)
     assert list(master.client.info("keyspace")) == ["db3"]
 
 
-async def test_a_demoted_server_is_left_for_the_one_that_its_name_now_leads_to(open_desk, start, tmp_path_factory):
+async def test_a_demoted_server_is_left_for_the_one_that_its_name_now_leads_to(open_gateway, start, tmp_path_factory):
     """As a managed Redis fails over, with a link to a socket standing in for its DNS name."""
     folder = tmp_path_factory.mktemp("s")
     old, new = (start("--unixsocket", folder / name) for name in ("old", "new"))
     (name := folder / "name").symlink_to("old")
-    await (await open_desk(f"unix://{name}")).admit(2)
+    await (await open_gateway(f"unix://{name}")).admit(2)
     assert leases(old) == [2]
     name.unlink()
     name.symlink_to("new")

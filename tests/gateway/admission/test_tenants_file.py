@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import HttpSettings
-from tercet_gateway.admission.tenants import ANYONE, Tenant, Tenants
-from tercet_gateway.admission.tenants_file import MAX_BYTES, Terms, mentioned_keys, parse
+from tercet_gateway.admission.tenants import ANONYMOUS, Tenant, Tenants
+from tercet_gateway.admission.tenants_file import MAX_BYTES, TenantConfig, mentioned_keys, parse
 
 
 def digest(key):
@@ -21,9 +21,9 @@ def digest(key):
 
 def read(text):
     """Each tenant's terms and keys, from a file that must have no mistake."""
-    entries, mistakes = parse(text if isinstance(text, bytes) else text.encode())
-    assert not mistakes
-    return {name: (Terms(**entry.model_dump(exclude={"keys"})), entry.keys) for name, entry in entries.items()}
+    entries, errors = parse(text if isinstance(text, bytes) else text.encode())
+    assert not errors
+    return {name: (TenantConfig(**entry.model_dump(exclude={"keys"})), entry.keys) for name, entry in entries.items()}
 
 
 FILE = f"""\
@@ -44,7 +44,7 @@ tenants:
     keys: [0123, 1e3, yes, "a:b#c"]
     highest_priority: null
 """
-SEARCH = Terms(
+SEARCH = TenantConfig(
     max_concurrent_requests=8,
     requests_per_minute=600,
     tokens_per_minute=100_000,
@@ -71,9 +71,9 @@ def test_however_it_was_saved(mark, encoding, newline):
 
     assert read(saved(FILE)) == {
         "search": (SEARCH, [digest("sk-secret"), digest("sk-hashed")]),
-        "2024": (Terms(highest_priority=None), [digest(key) for key in ("0123", "1e3", "yes", "a:b#c")]),
+        "2024": (TenantConfig(highest_priority=None), [digest(key) for key in ("0123", "1e3", "yes", "a:b#c")]),
     }
-    assert list(parse(saved(FILE.replace("600", "many"))).mistakes) == ["search"]
+    assert list(parse(saved(FILE.replace("600", "many"))).errors) == ["search"]
     broken = saved(FILE.replace("- sk-secret", "# - sk-secret").replace("]", ""))
     keys = "sk-secret", "sk-hashed", "0123", "a:b#c"
     assert [digest(key) in mentioned_keys(broken) for key in keys] == [False, True, True, True]
@@ -84,45 +84,45 @@ def test_a_file_of_the_first_release_opens_whole():
     hashed = bytes.fromhex("b17fc4f5e9a4bbdb3a1d7f0d7f7c0e2b5c1e8a9d3f6b4c2a1908e7d6c5b4a392")
     assert read(Path(__file__).with_name("tenants-first-release.yaml").read_bytes()) == {
         "search": (
-            Terms(**limits, highest_priority=-10, weight=3, cache_group="shop"),
+            TenantConfig(**limits, highest_priority=-10, weight=3, cache_group="shop"),
             [digest("sk-4f1c9a7e02b84d55"), digest("Zm9vYmFyYmF6+/9x==")],
         ),
         "batch.eu@example": (
-            Terms(requests_per_minute=600, highest_priority=None, weight=0.5),
+            TenantConfig(requests_per_minute=600, highest_priority=None, weight=0.5),
             [hashed, digest("p@ss#w0rd!$x"), digest("00123456789")],
         ),
         "2024": (
-            Terms(admin=True),
+            TenantConfig(admin=True),
             [digest("3f2b8c1e-7d4a-4e9b-a6c5-0f1e2d3c4b5a"), digest("9c1185a5c5e9fc54612808977ee8f548b2258d31")],
         ),
-        "équipe": (Terms(), []),
+        "équipe": (TenantConfig(), []),
     }
 
 
 @pytest.mark.parametrize(
-    ("line", "terms"),
+    ("line", "config"),
     [
         ("tokens_per_minute: 200k", {"tokens_per_minute": 200_000}),
         ("tokens_per_minute: 1.5M", {"tokens_per_minute": 1_500_000}),
         ("max-concurrent-requests: '8'", {"max_concurrent_requests": 8}),
         ("Weight: 2", {"weight": 2}),
         ("highest_priority: ~", {"highest_priority": None}),
-        *((f"{field}:", {}) for field in Terms.model_fields),
-        *((f"{field}: null", {}) for field in Terms.model_fields if field != "highest_priority"),
+        *((f"{field}:", {}) for field in TenantConfig.model_fields),
+        *((f"{field}: null", {}) for field in TenantConfig.model_fields if field != "highest_priority"),
         *((f"cache_group: {word}", {}) for word in ("none", "None", "'none'", "false", "off", "''")),
         *((f"requests_per_minute: {words}", {}) for words in ("no limit", "none", "unlimited")),
     ],
 )
-def test_as_people_write_it(line, terms):
-    assert read(f"tenants:\n  a:\n    keys: k1\n    {line}") == {"a": (Terms(**terms), [digest("k1")])}
+def test_as_people_write_it(line, config):
+    assert read(f"tenants:\n  a:\n    keys: k1\n    {line}") == {"a": (TenantConfig(**config), [digest("k1")])}
 
 
 def test_the_example_in_the_docs_works_once_its_keys_are_replaced():
     page = (Path(__file__).parents[3] / "docs/tenants.md").read_text()
     example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
-    assert list(parse(example.encode()).mistakes) == ["search", "batch", "ops"]
+    assert list(parse(example.encode()).errors) == ["search", "batch", "ops"]
     assert list(read(example.replace("replace-me", "sk").replace("sha256:9", "sha256:0"))) == ["search", "batch", "ops"]
-    assert all(f"| `{field}` |" in page for field in Terms.model_fields)
+    assert all(f"| `{field}` |" in page for field in TenantConfig.model_fields)
 
 
 KEY = "tenant search, keys, entry 1: .*"
@@ -198,12 +198,12 @@ def test_a_mistake_names_its_place_and_no_key(old, new, complaint, tmp_path):
 
 
 def test_another_encoding_is_named():
-    assert "not UTF-8" in parse(FILE.encode("latin-1")).mistakes[""]
+    assert "not UTF-8" in parse(FILE.encode("latin-1")).errors[""]
 
 
 @given(st.integers(0, len(FILE)), st.integers(0, 9), st.text("\n \t\"'\\[]{}:,-?!&*#|>%@`<~xU", max_size=4))
 def test_no_edit_crashes_or_quotes_a_key(place, cut, typed):
-    assert "cret" not in str(parse((FILE[:place] + typed + FILE[place + cut :]).encode()).mistakes)
+    assert "cret" not in str(parse((FILE[:place] + typed + FILE[place + cut :]).encode()).errors)
 
 
 def test_a_file_that_cannot_be_read_stops_start_up(tmp_path):
@@ -214,10 +214,10 @@ def test_a_file_that_cannot_be_read_stops_start_up(tmp_path):
 
 
 def test_keys(tmp_path):
-    assert Tenants(HttpSettings()).find(b"") is ANYONE
+    assert Tenants(HttpSettings()).find(b"") is ANONYMOUS
     plain = Tenants(HttpSettings(api_key=["one", "two"]))
     one, two, *others = (plain.find(key) for key in (b"one", b"two", b"on", b""))
-    assert (one.name, one.terms, two.name, others) == ("default", ANYONE.terms, "default", [None, None])
+    assert (one.name, one.config, two.name, others) == ("default", ANONYMOUS.config, "default", [None, None])
     elsewhere = Tenants(HttpSettings(api_key=["two"])).find(b"two")
     assert one.cache_scope(None) != two.cache_scope(None) == elsewhere.cache_scope(None)
     assert not plain.several
@@ -243,9 +243,9 @@ class Followed:
         self._caplog.clear()
         self.path.unlink() if text is None else self.path.write_text(text)
         for _ in range(looks):
-            self.tenants.look()
+            self.tenants.poll()
         working = [key for key in ("sk-secret", "sk-hashed", "0123", "sk-new") if self.tenants.find(key.encode())]
-        return " ".join(working), [record.levelname for record in self._caplog.records]
+        return " ".join(working), [stats.levelname for stats in self._caplog.records]
 
 
 @pytest.fixture
@@ -292,14 +292,14 @@ def test_a_tenant_with_a_mistake_keeps_its_limits_and_is_no_admin(file, caplog):
     file.after(None)
     assert file.after(FILE.replace("requests_per", "request_per").replace("null", "7"))[0] == ALL
     assert "tenant search, request_per_minute" in caplog.text
-    held, other = (file.tenants.find(key).terms for key in (b"sk-secret", b"0123"))
+    held, other = (file.tenants.find(key).config for key in (b"sk-secret", b"0123"))
     assert (held.requests_per_minute, held.admin, other.highest_priority) == (600, False, 7)
 
 
 def test_a_key_that_is_copied_to_another_tenant_stays_with_its_own(file):
     file.after(FILE.replace("sk-secret", "'0123'").replace("null", "7"))
     found = file.tenants.find(b"0123")
-    assert (found.name, found.terms.highest_priority, file.tenants.stale) == ("2024", 7, True)
+    assert (found.name, found.config.highest_priority, file.tenants.stale) == ("2024", 7, True)
 
 
 def test_running_out_of_file_descriptors_locks_nobody_out(file, monkeypatch):
@@ -315,7 +315,7 @@ def test_running_out_of_file_descriptors_locks_nobody_out(file, monkeypatch):
     [(0, 0, 0), (0, 3, 3), (0, -1, None), (-5, -5, -5), (-5, -6, None), (5, 0, 5), (5, 4, None), (None, -99, -99)],
 )
 def test_the_priority_ceiling(highest, asked, given):
-    tenant = Tenant("t", Terms(highest_priority=highest))
+    tenant = Tenant("t", TenantConfig(highest_priority=highest))
     if given is None:
         with pytest.raises(InvalidRequest, match=f"may use {highest} and above"):
             tenant.priority(asked)
@@ -324,5 +324,5 @@ def test_the_priority_ceiling(highest, asked, given):
 
 
 def test_no_name_or_salt_reaches_another_tenants_cache():
-    tenants = [Tenant("a", Terms()), Tenant("ab", Terms()), Tenant("c", Terms(cache_group="a"))]
+    tenants = [Tenant("a", TenantConfig()), Tenant("ab", TenantConfig()), Tenant("c", TenantConfig(cache_group="a"))]
     assert len({tenant.cache_scope(salt) for tenant in tenants for salt in (None, "b", "\0b")}) == 9

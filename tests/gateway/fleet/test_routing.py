@@ -13,14 +13,14 @@ from tercet.runtime.errors import RequestError, Unavailable
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.fleet.backlog import Backlog
-from tercet_gateway.fleet.model import kind
-from tercet_gateway.fleet.occupancy import Fit, Need, Occupancy, scale_of
-from tercet_gateway.fleet.placement import Bulk, Placement
+from tercet_gateway.fleet.model import ModelKey, pairing_key
+from tercet_gateway.fleet.placement import MultimodalPayload, Placement
 from tercet_gateway.fleet.routing import Router
-from tercet_gateway.fleet.worker_stream import Staged
+from tercet_gateway.fleet.worker_state import RoutingRequest, WorkerState, size_class_of
+from tercet_gateway.fleet.worker_stream import StagedPayload
 
 CARD = ModelCard(names=["m"], context_len=1000)
-FIT = Fit("m", kind(CARD), 1000)
+KEY = ModelKey("m", pairing_key(CARD), 1000)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def seeded():
 
 def worker(cached=(), load=None, others=0, **info):
     info = {"max_num_seqs": 256, "max_num_batched_tokens": 512, "block_size": 32, "max_loras": 1} | info
-    return Occupancy(
+    return WorkerState(
         pb.GenerateResponse(
             info=pb.WorkerInfo(model=CARD, **info),
             load=load,
@@ -41,29 +41,31 @@ def worker(cached=(), load=None, others=0, **info):
     )
 
 
-def need(tenant="a", blocks=(), weight=1, priority=0, **fit):
-    return Need(FIT._replace(**fit), tenant, weight, priority, 1, 32 * len(blocks) + 10, 10, lambda _: blocks)
+def routing(tenant="a", blocks=(), weight=1, priority=0, **model_key):
+    return RoutingRequest(
+        KEY._replace(**model_key), tenant, weight, priority, 1, 32 * len(blocks) + 10, 10, lambda _: blocks
+    )
 
 
-def one_by_one(router, workers, needs):
+def one_by_one(router, workers, routings):
     """The number of the worker that each request goes to, when each ends before the next."""
     chosen = []
-    for each in needs:
-        seat = router.seat(each, workers)
-        seat.worker.cached.update(each.blocks(None))
-        seat.close()
-        chosen.append(workers.index(seat.worker))
+    for each in routings:
+        reservation = router.route(each, workers)
+        reservation.worker.cached.update(each.blocks(None))
+        reservation.close()
+        chosen.append(workers.index(reservation.worker))
     return chosen
 
 
 def test_a_conversation_returns_to_its_worker_even_when_that_is_busier():
     workers = [worker(), worker(range(20), others=10)]
-    assert one_by_one(Router(), workers, [need(blocks=range(20 + turn)) for turn in range(1, 9)]) == [1] * 8
+    assert one_by_one(Router(), workers, [routing(blocks=range(20 + turn)) for turn in range(1, 9)]) == [1] * 8
 
 
 def test_a_popular_prefix_spreads():
     workers = [worker(range(60)), worker(), worker()]
-    chosen = one_by_one(Router(), workers, [need(blocks=[*range(60), 100 + n]) for n in range(150)])
+    chosen = one_by_one(Router(), workers, [routing(blocks=[*range(60), 100 + n]) for n in range(150)])
     assert chosen[:5] == [0] * 5
     assert min(Counter(chosen[-60:])[number] for number in range(3)) >= 15
 
@@ -71,22 +73,27 @@ def test_a_popular_prefix_spreads():
 def test_a_burst_spreads_before_any_worker_has_reported_it():
     router, workers = Router(), [worker(), worker(), worker(others=40)]
     for _ in range(60):
-        router.seat(need(), workers)
+        router.route(routing(), workers)
     assert abs(workers[0].own_sequences - workers[1].own_sequences) <= 1
     assert workers[2].own_sequences < 10
 
 
 def test_gateways_with_one_view_do_not_all_choose_alike():
-    assert {one_by_one(Router(), [worker(), worker()], [need()])[0] for _ in range(20)} == {0, 1}
+    assert {one_by_one(Router(), [worker(), worker()], [routing()])[0] for _ in range(20)} == {0, 1}
 
 
 def test_a_prefix_that_is_on_its_way_counts_as_cached_and_leaves_nothing_behind():
     router, workers = Router(), [worker(), worker()]
-    first, second = (router.seat(need(blocks=[*range(30), own]), workers) for own in (100, 101))
+    first, second = (router.route(routing(blocks=[*range(30), own]), workers) for own in (100, 101))
     assert (second.worker, second.unread_tokens) == (first.worker, 32 + 10)
-    for seat in (first, second, first):
-        seat.close()
-    assert (first.worker.promised, first.worker.seats, first.worker.own_unread, first.worker.own_sequences) == (
+    for reservation in (first, second, first):
+        reservation.close()
+    assert (
+        first.worker.pending_blocks,
+        first.worker.reservations,
+        first.worker.own_unread,
+        first.worker.own_sequences,
+    ) == (
         {},
         {},
         0,
@@ -96,27 +103,27 @@ def test_a_prefix_that_is_on_its_way_counts_as_cached_and_leaves_nothing_behind(
 
 def test_an_adapter_goes_where_it_is_running_and_not_where_the_slots_are_taken():
     workers = [worker(load=pb.Load(running_adapters=names)) for names in (["law"], [], ["sql"])]
-    assert one_by_one(Router(), workers, [need(adapter="sql")] * 5) == [2] * 5
-    assert one_by_one(Router(), workers[:2], [need(adapter="sql")] * 20) == [1] * 20
+    assert one_by_one(Router(), workers, [routing(adapter="sql")] * 5) == [2] * 5
+    assert one_by_one(Router(), workers[:2], [routing(adapter="sql")] * 20) == [1] * 20
 
 
 def test_a_silent_worker_is_the_last_resort_and_equal_numerics_the_first_choice():
     silent, busy, twin = worker(), worker(others=100), worker(others=200, numerics_fingerprint="same")
-    silent.quiet = True
-    assert one_by_one(Router(), [silent, busy, twin], [need(), replace(need(), numerics="same")]) == [1, 2]
-    assert one_by_one(Router(), [silent], [need()]) == [0]
-    assert Router().seat(replace(need(), again=True), [silent]) is None
-    twin.quiet = True
-    assert one_by_one(Router(), [twin, busy], [replace(need(), numerics="same")]) == [1]
+    silent.silent = True
+    assert one_by_one(Router(), [silent, busy, twin], [routing(), replace(routing(), numerics="same")]) == [1, 2]
+    assert one_by_one(Router(), [silent], [routing()]) == [0]
+    assert Router().route(replace(routing(), is_failover=True), [silent]) is None
+    twin.silent = True
+    assert one_by_one(Router(), [twin, busy], [replace(routing(), numerics="same")]) == [1]
 
 
 class Queue:
     """A backlog before a worker that holds five sequences."""
 
-    def __init__(self, patience_s=60, **info):
-        self.workers, self.seated = [], []
+    def __init__(self, timeout_s=60, **info):
+        self.workers, self.placed = [], []
         self.backlog = Backlog(
-            lambda fit: [w for w in self.workers if w.accepting and w.serves(fit)], Router(), patience_s
+            lambda model_key: [w for w in self.workers if w.accepting and w.serves(model_key)], Router(), timeout_s
         )
         self.join(max_num_seqs=1, **info)
 
@@ -125,20 +132,20 @@ class Queue:
         self.workers[-1].on_change = self.backlog.review
         self.backlog.review()
 
-    async def send(self, *needs):
+    async def send(self, *routings):
         async def place(each):
-            self.seated.append(await self.backlog.place(each))
+            self.placed.append(await self.backlog.place(each))
 
-        tasks = [asyncio.create_task(place(each)) for each in needs]
+        tasks = [asyncio.create_task(place(each)) for each in routings]
         await settle()
         return tasks
 
     async def finish(self, count):
-        """The needs of the next requests to end, in the order that they got their seats."""
+        """The next requests to end, in the order in which they were placed."""
         ended = []
         for _ in range(count):
-            (seat := self.seated.pop(0)).close()
-            ended.append(seat.need)
+            (reservation := self.placed.pop(0)).close()
+            ended.append(reservation.routing)
             await settle()
         return ended
 
@@ -150,8 +157,8 @@ async def settle():
 
 async def test_a_flood_waits_in_the_gateway_where_a_new_worker_can_take_it():
     queue = Queue()
-    await queue.send(*[need()] * 50)
-    assert (len(queue.seated), queue.backlog.sequences, queue.backlog.prompt_tokens) == (5, 45, 450)
+    await queue.send(*[routing()] * 50)
+    assert (len(queue.placed), queue.backlog.sequences, queue.backlog.prompt_tokens) == (5, 45, 450)
     queue.join()
     await settle()
     assert (queue.workers[1].own_sequences, queue.backlog.sequences, queue.backlog.prompt_tokens) == (45, 0, 0)
@@ -159,49 +166,51 @@ async def test_a_flood_waits_in_the_gateway_where_a_new_worker_can_take_it():
 
 async def test_a_light_tenant_passes_a_flood_and_busy_tenants_share_by_weight():
     queue = Queue()
-    await queue.send(*[need("flood")] * 100)
-    await queue.send(need("light"))
-    assert queue.seated[-1].need.tenant == "light"
-    await queue.send(*[need("heavy", weight=3)] * 100)
+    await queue.send(*[routing("flood")] * 100)
+    await queue.send(routing("light"))
+    assert queue.placed[-1].routing.tenant == "light"
+    await queue.send(*[routing("heavy", weight=3)] * 100)
     await queue.finish(7)
     shares = Counter(each.tenant for each in await queue.finish(80))
     assert shares["heavy"] == pytest.approx(60, abs=2)
 
 
-async def test_small_requests_pass_their_own_tenants_bulk_and_do_not_starve_it():
+async def test_small_requests_pass_their_own_tenants_large_ones_and_do_not_starve_them():
     queue = Queue()
-    bulk = replace(need(), prompt_tokens=100_000, scale=scale_of(1024))
-    await queue.send(*[bulk] * 4, *[need()] * 100)
-    assert [seat.need.scale for seat in queue.seated] == [3] + [0] * 52  # a step's worth, of 10 tokens each
-    assert [each.scale for each in await queue.finish(104)].count(3) == 4
+    payload = replace(routing(), prompt_tokens=100_000, size_class=size_class_of(1024))
+    await queue.send(*[payload] * 4, *[routing()] * 100)
+    assert [reservation.routing.size_class for reservation in queue.placed] == [3] + [
+        0
+    ] * 52  # a step's worth, of 10 tokens each
+    assert [each.size_class for each in await queue.finish(104)].count(3) == 4
 
 
 @pytest.mark.parametrize(("by_priority", "order"), [(True, [-1, 3, 5]), (False, [5, 3, -1])])
 async def test_priority_counts_only_under_the_workers_policy(by_priority, order):
     queue = Queue(by_priority=by_priority)
-    await queue.send(*[need()] * 5, *(need(priority=priority) for priority in (5, 3, -1)))
-    assert len(queue.seated) == 5 + by_priority  # the urgent one goes ahead, to preempt
+    await queue.send(*[routing()] * 5, *(routing(priority=priority) for priority in (5, 3, -1)))
+    assert len(queue.placed) == 5 + by_priority  # the urgent one goes ahead, to preempt
     assert [each.priority for each in await queue.finish(8)][5:] == order
 
 
 async def test_a_request_that_gives_up_holds_nothing():
     queue = Queue()
-    tasks = await queue.send(*[need()] * 100)
-    queue.seated.pop().close()
-    await asyncio.sleep(0)  # the next has been given a seat, and does not know it yet
+    tasks = await queue.send(*[routing()] * 100)
+    queue.placed.pop().close()
+    await asyncio.sleep(0)  # the next has been given a worker, and does not know it yet
     for task in tasks[5:]:
         task.cancel()
     await settle()
-    assert (queue.workers[0].own_sequences, queue.backlog.sequences) == (len(queue.seated), 0)
-    await queue.finish(len(queue.seated))
-    await queue.send(need())
-    assert len(queue.seated) == 1
+    assert (queue.workers[0].own_sequences, queue.backlog.sequences) == (len(queue.placed), 0)
+    await queue.finish(len(queue.placed))
+    await queue.send(routing())
+    assert len(queue.placed) == 1
 
 
-async def test_patience_runs_out_only_while_no_worker_could_serve():
-    queue = Queue(patience_s=0.2, weights_fingerprint="new")
-    stranded, *_, queued = await queue.send(need(weights="old"), *[need()] * 6)
-    assert len(queue.seated) == 5
+async def test_the_timeout_runs_only_while_no_worker_could_serve():
+    queue = Queue(timeout_s=0.2, weights_fingerprint="new")
+    stranded, *_, queued = await queue.send(routing(weights="old"), *[routing()] * 6)
+    assert len(queue.placed) == 5
     with pytest.raises(Unavailable, match="weights that began this reply"):
         await stranded
     await asyncio.sleep(0.3)
@@ -214,7 +223,7 @@ async def test_patience_runs_out_only_while_no_worker_could_serve():
 
 async def test_crashes_are_capped_and_drains_are_not():
     queue = Queue()
-    placement = Placement(queue.backlog.place, need(), Bulk(), 1, lambda *_: None)
+    placement = Placement(queue.backlog.place, routing(), MultimodalPayload(), 1, lambda *_: None)
     for draining in (True, True, True, False, False):
         lost = (await placement.take()).worker
         lost.load.draining, lost.broken = draining, True
@@ -226,10 +235,10 @@ async def test_crashes_are_capped_and_drains_are_not():
 
 @pytest.mark.parametrize("begun", [False, True])
 async def test_a_worker_with_no_room_for_images_ends_only_a_request_that_has_not_begun(begun):
-    queue, answers = Queue(), [Unavailable("full"), Staged("", 7, [], lambda: None)]
+    queue, answers = Queue(), [Unavailable("full"), StagedPayload("", 7, [], lambda: None)]
     queue.workers[0].stage = AsyncMock(side_effect=answers)
-    bulk = Bulk(tiles=[bytes(1 << 20)] * 100)
-    placement = Placement(queue.backlog.place, replace(need(), again=begun), bulk, 0, lambda *_: None)
+    payload = MultimodalPayload(tiles=[bytes(1 << 20)] * 100)
+    placement = Placement(queue.backlog.place, replace(routing(), is_failover=begun), payload, 0, lambda *_: None)
     with contextlib.nullcontext() if begun else pytest.raises(Unavailable):
         await placement.take()
-    assert (placement.staged, placement.most_at_once) == (answers[1] if begun else None, 10)
+    assert (placement.staged, placement.max_parallel) == (answers[1] if begun else None, 10)

@@ -7,8 +7,8 @@ import orjson
 
 from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import GetVocabularyResponse
-from tercet_gateway.output.parsers.base import Parsed, ParseRules
-from tercet_gateway.output.parsers.factory import make_parser
+from tercet_gateway.output.parsers.base import ParsedDelta, ParserParams
+from tercet_gateway.output.parsers.parser import make_parser
 
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SPECIAL = [
@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 
 def parser_for(vocabulary=TOKENS, **rules):
-    return make_parser(ParseRules(vocabulary, tools=TOOLS, **rules))
+    return make_parser(ParserParams(vocabulary, tools=TOOLS, **rules))
 
 
 def tokenize(text, vocabulary, cuts=()):
@@ -93,7 +93,7 @@ def merge(out):
 
 
 def feed(tokens, vocabulary=TOKENS, finish=True, **rules):
-    parser, out = parser_for(vocabulary, **rules), Parsed()
+    parser, out = parser_for(vocabulary, **rules), ParsedDelta()
     for token_id, text in tokens:
         parser.feed(token_id, text, out)
     if finish:

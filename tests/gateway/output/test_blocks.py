@@ -3,19 +3,19 @@
 import pytest
 
 from tercet.v1 import worker_pb2 as pb
-from tercet_gateway.output.blocks import Blocks, Closed, Grew, Opened
-from tercet_gateway.output.choice import StepwiseDecoder, TextRules
+from tercet_gateway.output.blocks import BlockDelta, Blocks, BlockStart, BlockStop
+from tercet_gateway.output.choice import DecodeParams, StepwiseDecoder
 from tests.gateway.output.cases import ANALYSIS, CASES, F_JSON, FINAL, G_JSON, HARMONY, HERMES, QWEN
 from tests.gateway.output.harness import BYTES, EOS, byte_tokens, parser_for
 
 
-def read(text, rules, at_once, *, is_cut=False, **text_rules):
+def read(text, rules, at_once, *, is_cut=False, **decode_params):
     token_ids, finish = byte_tokens(text), pb.FINISH_REASON_LENGTH if is_cut else pb.FINISH_REASON_STOP
     token_ids += [] if is_cut else [EOS]
     decoder = StepwiseDecoder(
-        0, text_rules := TextRules(BYTES, frozenset({EOS}), **text_rules), parser_for(BYTES, **rules)
+        0, decode_params := DecodeParams(BYTES, frozenset({EOS}), **decode_params), parser_for(BYTES, **rules)
     )
-    blocks, changes = Blocks(text_rules), []
+    blocks, changes = Blocks(decode_params), []
     for start in range(0, len(token_ids), at_once):
         ids = token_ids[start : start + at_once]
         update = pb.SequenceUpdate(token_ids=ids, logprobs=[pb.TokenLogprobs(token_ids=[one]) for one in ids])
@@ -25,15 +25,17 @@ def read(text, rules, at_once, *, is_cut=False, **text_rules):
             break
     told = [(type(change), change.block.index) for change in changes]
     assert told == [
-        (kind, block.index) for block in blocks.all for kind in (Opened, *[Grew] * len(block.pieces), Closed)
+        (kind, block.index)
+        for block in blocks.all
+        for kind in (BlockStart, *[BlockDelta] * len(block.pieces), BlockStop)
     ]
     return blocks, changes
 
 
-def blocks_of(*arguments, **text_rules):
+def blocks_of(*arguments, **decode_params):
     """Each block's kind, name and text, and the tokens whose logprobs it has."""
-    blocks, changes = read(*arguments, **text_rules)
-    grown = [change for change in changes if isinstance(change, Grew)]
+    blocks, changes = read(*arguments, **decode_params)
+    grown = [change for change in changes if isinstance(change, BlockDelta)]
     return [
         (
             block.kind,

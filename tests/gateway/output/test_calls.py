@@ -11,7 +11,7 @@ from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.api.anthropic.writer import tool_input
 from tercet_gateway.output.arguments import ArgumentBuffer, is_object
 from tercet_gateway.output.blocks import Block
-from tercet_gateway.output.choice import ChoiceDecoder, Delta, TextRules
+from tercet_gateway.output.choice import ChoiceDecoder, DecodeParams, Delta
 from tests.gateway.output import cases
 from tests.gateway.output.harness import BYTES, EOS, Result, byte_tokens, merge, parser_for
 
@@ -31,8 +31,8 @@ FORMATS = [
 ]
 
 
-def decode(token_ids, rules, finish=pb.FINISH_REASON_STOP, **text_rules):
-    decoder = ChoiceDecoder(0, TextRules(BYTES, frozenset({EOS}), **text_rules), parser_for(BYTES, **rules))
+def decode(token_ids, rules, finish=pb.FINISH_REASON_STOP, **decode_params):
+    decoder = ChoiceDecoder(0, DecodeParams(BYTES, frozenset({EOS}), **decode_params), parser_for(BYTES, **rules))
     whole = Delta(0)
     for count, token_id in enumerate(token_ids, 1):
         ending = finish * (count == len(token_ids))

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tercet_gateway.output.parsers.base import Parsed
+from tercet_gateway.output.parsers.base import ParsedDelta
 from tests.gateway.output import cases
 from tests.gateway.output.cases import F_JSON, called
 from tests.gateway.output.harness import ORDINARY, TEXT, TOKENS, Result, feed, parse, parser_for, tokenize
@@ -82,7 +82,7 @@ def test_nothing_waits_for_the_end(rules, text, so_far):
 def test_which_tokens_are_reasoning(rules, text, expected):
     parser, seen = parser_for(**rules), ""
     for token in tokenize(text, TOKENS):
-        parser.feed(*token, Parsed())
+        parser.feed(*token, ParsedDelta())
         seen += "#" if parser.in_reasoning else "."
     assert seen == expected
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tercet.model.vocabulary import Vocabulary
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.render_pb2 import REASONING_POSSIBLE, GetVocabularyResponse, Prompt
-from tercet_gateway.output.choice import ChoiceDecoder, Delta, TextRules
+from tercet_gateway.output.choice import ChoiceDecoder, DecodeParams, Delta
 from tercet_gateway.output.offsets import TextOffsets, prompt_offsets
-from tercet_gateway.output.parsers.base import ParseRules
-from tercet_gateway.output.parsers.factory import make_parser
+from tercet_gateway.output.parsers.base import ParserParams
+from tercet_gateway.output.parsers.parser import make_parser
 from tercet_gateway.output.stops import StopMatcher
 
 EOS = 256
@@ -56,7 +56,7 @@ def test_stop_strings_under_every_split(text, stops, include, unarmed):
 
 
 def decode(pieces, finish=pb.FINISH_REASON_LENGTH, **rules):
-    decoder, whole = ChoiceDecoder(0, TextRules(BYTES, frozenset({EOS}), **rules)), Delta(0)
+    decoder, whole = ChoiceDecoder(0, DecodeParams(BYTES, frozenset({EOS}), **rules)), Delta(0)
     for count, piece in enumerate(pieces, 1):
         whole.merge(decoder.decode(pb.SequenceUpdate(token_ids=piece, finish_reason=finish * (count == len(pieces)))))
         if whole.finish_reason:
@@ -112,8 +112,8 @@ def test_stop_strings_see_the_text_between_the_markers(special, stop, reasoning,
     table = GetVocabularyResponse(token_bytes=[*BYTES.token_bytes, b"<think>", b"</think>"], added_token_ids=[257, 258])
     table.special_token_ids.extend([257, 258] * special)
     vocabulary, tokens = Vocabulary(table), [257, *b"ab", 258, *b"c</think>d"]  # the second only spells the marker
-    parser = make_parser(ParseRules(vocabulary, reasoning_parser="qwen3", reasoning=REASONING_POSSIBLE))
-    decoder = ChoiceDecoder(0, TextRules(vocabulary, stop=stop), parser)
+    parser = make_parser(ParserParams(vocabulary, reasoning_parser="qwen3", reasoning=REASONING_POSSIBLE))
+    decoder = ChoiceDecoder(0, DecodeParams(vocabulary, stop=stop), parser)
     delta = decoder.decode(pb.SequenceUpdate(token_ids=tokens, finish_reason=pb.FINISH_REASON_LENGTH))
     assert (delta.parsed.reasoning, delta.parsed.content) == (reasoning, content)
 

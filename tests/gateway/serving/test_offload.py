@@ -9,10 +9,10 @@ from tercet.runtime.settings import GatewaySettings
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.app import create_app
 from tercet_gateway.fleet.model import Model
-from tercet_gateway.gateway import Gateway
+from tercet_gateway.serving.gateway import Gateway
 from tests.gateway.output.harness import BYTES
 
-GROWING = {"_parse", "validate", "check_token_ids", "fit"}
+GROWING = {"_parse", "_validate", "check_token_ids", "fit"}
 
 
 async def called_on_the_loop(body):

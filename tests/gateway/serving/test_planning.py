@@ -4,33 +4,34 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-from starlette.requests import Request
 
 from tercet.runtime.errors import InvalidRequest
 from tercet.runtime.settings import HttpSettings
 from tercet.v1.render_pb2 import DescribeResponse, GenerationDefaults
-from tercet_gateway.api.completions import CompletionDialect, CompletionRequest
+from tercet_gateway.api.openai.completions import CompletionRequest
+from tercet_gateway.api.openai.completions_writer import CompletionFormat
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.choice import Delta
-from tercet_gateway.planning import Planner
+from tercet_gateway.protocol.request import Overrides
+from tercet_gateway.serving.planning import Planner
 from tests.gateway.output.harness import BYTES
 
 
 def planned(defaults=None, *, no_limit=False, **fields):
-    request = CompletionRequest(**{"prompt": [1, 2, 3]} | fields).to_request(Request({"type": "http", "headers": []}))
+    request = CompletionRequest(**{"prompt": [1, 2, 3]} | fields).to_request(Overrides())
     request = replace(request, max_tokens=None) if no_limit else request  # as in chat
     model = Model("m", "m", 131072, DescribeResponse(defaults=defaults), BYTES)
-    return request, asyncio.run(Planner(None, HttpSettings()).plan(request, model))
+    return asyncio.run(Planner(None, HttpSettings()).plan(request, model))
 
 
 def max_tokens(*arguments, **fields):
-    return planned(*arguments, **fields)[1].sequence(0).sampling.max_tokens
+    return planned(*arguments, **fields).sequence(0).sampling.max_tokens
 
 
 def test_only_a_prompts_first_sample_scores_it_and_the_others_wait_for_that():
-    request, plan = planned(prompt=[[1, 2], [3, 4]], n=3, echo=True, logprobs=1)
+    plan = planned(prompt=[[1, 2], [3, 4]], n=3, echo=True, logprobs=1)
     assert [index for index in range(6) if plan.sequence(index).sampling.HasField("prompt_logprobs")] == [0, 3]
-    in_order = CompletionDialect(request, plan).in_order
+    in_order = CompletionFormat(plan).in_order
     assert [delta.index for delta in in_order(map(Delta, [1, 3, 5, 1]))] == [3, 5]
     assert [delta.index for delta in in_order(map(Delta, [0, 2]))] == [0, 1, 1, 2]
 

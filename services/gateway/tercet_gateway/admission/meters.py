@@ -26,13 +26,13 @@ class Meter:
     def total(self) -> int:
         return self.own + self.others
 
-    def take(self, amount: int) -> "Holding":
+    def take(self, amount: int) -> "Allocation":
         self._own += amount
-        return Holding(self, amount)
+        return Allocation(self, amount)
 
-    def change(self, holding: "Holding", amount: int) -> None:
-        self._own += amount - holding.amount
-        holding.amount = amount
+    def change(self, allocation: "Allocation", amount: int) -> None:
+        self._own += amount - allocation.amount
+        allocation.amount = amount
 
     def own_span(self) -> tuple[float, float]:
         return 0.0, 0.0
@@ -43,53 +43,53 @@ class Meter:
 
 
 @dataclass(slots=True)
-class _Second:
+class _Bucket:
     ends: float
     amount: int = 0
 
 
-class Window(Meter):
-    """Counts what requests have taken in the last minute. Each second's takings last until a minute after its end, so
-    no 60 seconds can hold more than the limit."""
+class WindowMeter(Meter):
+    """Counts what requests have taken in the last minute. What a second took counts until a minute after its end,
+    so no 60 seconds can hold more than the limit."""
 
     windowed = True
 
     def __init__(self, key: str) -> None:
         super().__init__(key)
-        self._seconds: deque[_Second] = deque()
+        self._buckets: deque[_Bucket] = deque()
 
     @property
     def own(self) -> int:
         now = time.monotonic()
-        while self._seconds and self._seconds[0].ends <= now:
-            self._own -= self._seconds.popleft().amount
+        while self._buckets and self._buckets[0].ends <= now:
+            self._own -= self._buckets.popleft().amount
         return self._own
 
-    def take(self, amount: int) -> "Holding":
+    def take(self, amount: int) -> "Allocation":
         ends = math.ceil(time.monotonic()) + WINDOW_S
-        if not self._seconds or self._seconds[-1].ends != ends:
-            self._seconds.append(_Second(ends))
-        self._seconds[-1].amount += amount
+        if not self._buckets or self._buckets[-1].ends != ends:
+            self._buckets.append(_Bucket(ends))
+        self._buckets[-1].amount += amount
         self._own += amount
-        return Holding(self, amount, self._seconds[-1])
+        return Allocation(self, amount, self._buckets[-1])
 
-    def change(self, holding: "Holding", amount: int) -> None:
+    def change(self, allocation: "Allocation", amount: int) -> None:
         """Settles a reservation, once. What was used beyond it counts from now."""
-        if amount > holding.amount:
-            self.take(amount - holding.amount)
-        elif holding.second and holding.second.ends > time.monotonic():
-            holding.second.amount += amount - holding.amount
-            self._own += amount - holding.amount
-        holding.amount = amount
+        if amount > allocation.amount:
+            self.take(amount - allocation.amount)
+        elif allocation.bucket and allocation.bucket.ends > time.monotonic():
+            allocation.bucket.amount += amount - allocation.amount
+            self._own += amount - allocation.amount
+        allocation.amount = amount
 
     def own_span(self) -> tuple[float, float]:
-        ends = [second.ends for second in self._seconds if second.amount] if self.own else []
+        ends = [bucket.ends for bucket in self._buckets if bucket.amount] if self.own else []
         return (ends[0], ends[-1]) if ends else (0.0, 0.0)
 
     def wait_s(self, excess: int) -> float:
         """Exact for this gateway's part. The others' is taken to be spread evenly over its span."""
         now, (first, last) = time.monotonic(), self.others_span
-        releases = [(second.ends, float(second.amount)) for second in self._seconds] if self.own else []
+        releases = [(bucket.ends, float(bucket.amount)) for bucket in self._buckets] if self.own else []
         if self.others:
             steps = max(1, round(last - first))
             releases += [
@@ -104,9 +104,9 @@ class Window(Meter):
 
 
 @dataclass(slots=True)
-class Holding:
+class Allocation:
     """One request's part of a meter."""
 
     meter: Meter
     amount: int
-    second: _Second | None = None
+    bucket: _Bucket | None = None

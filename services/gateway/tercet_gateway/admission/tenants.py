@@ -12,80 +12,80 @@ from dataclasses import dataclass, replace
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission import tenants_file
-from tercet_gateway.admission.tenants_file import DEFAULT_TENANT, Terms
+from tercet_gateway.admission.tenants_file import DEFAULT_TENANT, TenantConfig
 
 _log = logging.getLogger(__name__)
 _POLL_S = 0.5
-_MISTAKES_LOGGED = 10
-_PASSING_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE)
+_MAX_ERRORS_LOGGED = 10
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE)
 """These are the machine's, and say nothing of what the file holds."""
 
 
 @dataclass(frozen=True)
 class Tenant:
     name: str
-    terms: Terms
+    config: TenantConfig
     key_id: str = ""  # tells apart the keys of --api-key, whose holders may be strangers to each other
 
     def cache_scope(self, salt: str | None) -> bytes:
-        owner = f"group {self.terms.cache_group}" if self.terms.cache_group else f"tenant {self.name} {self.key_id}"
+        owner = f"group {self.config.cache_group}" if self.config.cache_group else f"tenant {self.name} {self.key_id}"
         return f"{owner}\0{salt or ''}".encode()
 
-    def priority(self, asked: int) -> int:
+    def priority(self, requested: int) -> int:
         """0 is what a request has that names none."""
-        if (highest := self.terms.highest_priority) is None or asked >= highest:
-            return asked
-        if asked:
-            raise InvalidRequest(f"priority is {asked}; this key may use {highest} and above.", param="priority")
+        if (highest := self.config.highest_priority) is None or requested >= highest:
+            return requested
+        if requested:
+            raise InvalidRequest(f"priority is {requested}; this key may use {highest} and above.", param="priority")
         return highest
 
 
-ANYONE = Tenant(DEFAULT_TENANT, Terms(highest_priority=None, admin=True))
+ANONYMOUS = Tenant(DEFAULT_TENANT, TenantConfig(highest_priority=None, admin=True))
 
 
 class Tenants:
     def __init__(self, settings: HttpSettings) -> None:
         self._path, self._secret = settings.tenants_file, secrets.token_bytes(32)
-        self._plain = {
-            tenants_file.digest(key.encode()): replace(ANYONE, key_id=_key_id(key)) for key in settings.api_key
+        self._api_keys = {
+            tenants_file.digest(key.encode()): replace(ANONYMOUS, key_id=_key_id(key)) for key in settings.api_key
         }
-        self.guarded = bool(self._plain or self._path)
+        self.requires_key = bool(self._api_keys or self._path)
         self.stale = False  # what is in force is not all that the file says
-        self._last_good: dict[bytes, Tenant] = {}  # by its key's digest, each tenant as it last was with no mistake
-        self._adopt({})
+        self._last_good: dict[bytes, Tenant] = {}  # by its key's digest, each tenant as it last was with no error
+        self._install({})
         if self._path:
             try:
                 content = self._read()
             except OSError as error:
                 raise StartupError(f"{self._unreadable(error)}; check --tenants-file.") from None
-            if mistakes := self._load(content):
-                raise StartupError(f"{self._path}: {mistakes[0]}.")
+            if errors := self._load(content):
+                raise StartupError(f"{self._path}: {errors[0]}.")
             self._version = self._seen = hashlib.sha256(content).digest()
 
     def find(self, key: bytes) -> Tenant | None:
-        return self._by_key.get(self._blind(tenants_file.digest(key))) if self.guarded else ANYONE
+        return self._by_key.get(self._keyed_hash(tenants_file.digest(key))) if self.requires_key else ANONYMOUS
 
     async def follow(self) -> None:
         while self._path:
             await asyncio.sleep(_POLL_S)
-            await asyncio.to_thread(self.look)
+            await asyncio.to_thread(self.poll)
         await asyncio.Future()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """A change applies when it is seen twice, since half of a file can be valid."""
         try:
             content = self._read()
         except OSError as error:
             if self._is_new(str(error.errno).encode()):
-                if not (is_passing := error.errno in _PASSING_FAULTS):
-                    self._adopt({})
+                if not (is_transient := error.errno in _TRANSIENT_ERRORS):
+                    self._install({})
                 self.stale = True
-                _log.error("%s, so its keys %s", self._unreadable(error), "stand" if is_passing else "are refused")
+                _log.error("%s, so its keys %s", self._unreadable(error), "stand" if is_transient else "are refused")
             return
         if self._is_new(hashlib.sha256(content).digest()):
-            if mistakes := self._load(content):
+            if errors := self._load(content):
                 outcome = "Keys that have left the file are refused, and tenants with no mistake are up to date"
-                _log.error("%s: %s. %s", self._path, ". Also, ".join(mistakes[:_MISTAKES_LOGGED]), outcome)
+                _log.error("%s: %s. %s", self._path, ". Also, ".join(errors[:_MAX_ERRORS_LOGGED]), outcome)
             else:
                 _log.info("Read the tenants file again")
 
@@ -104,32 +104,30 @@ class Tenants:
         return is_new
 
     def _load(self, content: bytes) -> list[str]:
-        """Returns the mistakes. A tenant that cannot be read keeps its terms, and those of its keys that are still in
-        the file. If the mistake is its own it is no admin meanwhile, since the edit may have been meant to say so."""
+        """Returns the errors. A tenant that cannot be read keeps its config, and those of its keys that are still in
+        the file. If the error is its own it is no admin meanwhile, since the edit may have been meant to say so."""
         owners = {digest: tenant.name for digest, tenant in self._last_good.items()}
-        entries, mistakes = tenants_file.parse(content, self._plain, owners)
+        entries, errors = tenants_file.parse(content, self._api_keys, owners)
         fresh = {digest: Tenant(name, entry) for name, entry in entries.items() for digest in entry.keys}
-        unread = {
-            digest: tenant for digest, tenant in self._last_good.items() if mistakes and tenant.name not in entries
-        }
+        unread = {digest: tenant for digest, tenant in self._last_good.items() if errors and tenant.name not in entries}
         mentioned = tenants_file.mentioned_keys(content) if unread else ()
         kept = {
-            digest: replace(tenant, terms=tenant.terms.model_copy(update={"admin": False}))
-            if tenant.name in mistakes
+            digest: replace(tenant, config=tenant.config.model_copy(update={"admin": False}))
+            if tenant.name in errors
             else tenant
             for digest, tenant in unread.items()
             if digest in mentioned
         }
-        self._adopt(kept | fresh)
-        self._last_good, self.stale = unread | fresh, bool(mistakes)
-        return list(mistakes.values())
+        self._install(kept | fresh)
+        self._last_good, self.stale = unread | fresh, bool(errors)
+        return list(errors.values())
 
-    def _adopt(self, listed: Mapping[bytes, Tenant]) -> None:
-        self._by_key = {self._blind(digest): tenant for digest, tenant in {**listed, **self._plain}.items()}
-        self.names = {tenant.name for tenant in self._by_key.values()} if self.guarded else {DEFAULT_TENANT}
+    def _install(self, listed: Mapping[bytes, Tenant]) -> None:
+        self._by_key = {self._keyed_hash(digest): tenant for digest, tenant in {**listed, **self._api_keys}.items()}
+        self.names = {tenant.name for tenant in self._by_key.values()} if self.requires_key else {DEFAULT_TENANT}
         self.several = len(self.names) > 1
 
-    def _blind(self, digest: bytes) -> bytes:
+    def _keyed_hash(self, digest: bytes) -> bytes:
         """Keys are compared only under a secret hash, so the time that it takes says nothing about them."""
         return hmac.digest(self._secret, digest, "sha256")
 

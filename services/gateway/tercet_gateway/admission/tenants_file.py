@@ -1,4 +1,4 @@
-"""Reads the tenants file. A mistake is named by its tenant and field. No message quotes a value, which may be a key."""
+"""Reads the tenants file. An error is named by its tenant and field. No message quotes a value, which may be a key."""
 
 import contextlib
 import difflib
@@ -53,9 +53,9 @@ def _key_digest(key: Any) -> bytes:
     if key.lower().startswith("sha256:"):
         if not re.fullmatch(r"(?i)sha256:[0-9a-f]{64}", key):
             raise ValueError("`sha256:` must be followed by 64 hexadecimal digits")
-        if (given := bytes.fromhex(key.partition(":")[2])) in _GUESSABLE_DIGESTS:
+        if (raw := bytes.fromhex(key.partition(":")[2])) in _GUESSABLE_DIGESTS:
             raise ValueError("this is the hash of an empty key or a placeholder, which anyone could guess")
-        return given
+        return raw
     check_key(key)
     hashed = 'list it as `sha256:` and its hash, from `printf %s "$KEY" | sha256sum`'
     if "," in key:
@@ -93,7 +93,7 @@ _Limit = Annotated[
 ]
 
 
-class Terms(BaseModel):
+class TenantConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     max_concurrent_requests: _Limit = None
@@ -105,17 +105,17 @@ class Terms(BaseModel):
     admin: bool = False
 
 
-class Entry(Terms):
+class TenantEntry(TenantConfig):
     """A tenant, as the file has it. `keys` are digests."""
 
     keys: Annotated[list[Annotated[bytes, BeforeValidator(_key_digest)]], BeforeValidator(_key_list)] = []
 
     @model_validator(mode="before")
     @classmethod
-    def _as_people_write_it(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """A field that is blank has its default. So has one that is null, unless null means something there."""
         fields: dict[str, Any] = {}
-        for spelling, value in given.items():
+        for spelling, value in raw.items():
             name = spelling.lower().replace("-", "_")
             fields[name] = _REPEATED if name in fields else value
         blank = {name: ("", *_NULL) if name in ("weight", "admin") else ("",) for name in cls.model_fields}
@@ -126,36 +126,36 @@ class Entry(Terms):
         }
 
 
-class Contents(NamedTuple):
-    entries: dict[str, Entry]  # those with no mistake, by name
-    mistakes: dict[str, str]  # by tenant; under "" is one that belongs to none
+class TenantsFile(NamedTuple):
+    entries: dict[str, TenantEntry]  # those with no error, by name
+    errors: dict[str, str]  # by tenant; under "" is one that belongs to none
 
 
-def parse(content: bytes, taken: Collection[bytes] = (), owners: Mapping[bytes, str] | None = None) -> Contents:
-    """`taken` are the digests of the keys of --api-key. A key that two tenants list is no mistake of its `owners`."""
+def parse(content: bytes, taken: Collection[bytes] = (), owners: Mapping[bytes, str] | None = None) -> TenantsFile:
+    """`taken` are the digests of the keys of --api-key. A key that two tenants list is no error of its `owners`."""
     try:
         sections = _load(content)
     except ValueError as error:
-        return Contents({}, {"": str(error)})
-    entries, mistakes = dict[str, Entry](), dict[str, str]()
+        return TenantsFile({}, {"": str(error)})
+    entries, errors = dict[str, TenantEntry](), dict[str, str]()
     if not isinstance(sections, dict) or not isinstance(listed := sections.get("tenants") or {}, dict):
         sections = listed = {}
     if sections.keys() != {"tenants"}:
-        mistakes[""] = "the file must have one section, `tenants`, which maps names to tenants"
+        errors[""] = "the file must have one section, `tenants`, which maps names to tenants"
     for number, (name, fields) in enumerate(listed.items(), 1):
         try:
             entries[name] = _entry(number, name, fields or {}, has_api_keys=bool(taken))
         except ValueError as error:
-            mistakes[name] = str(error)
+            errors[name] = str(error)
     uses = Counter([*taken, *(key for entry in entries.values() for key in entry.keys)])
     for name, entry in list(entries.items()):
         own = Counter(entry.keys)
-        for place, key in enumerate(entry.keys, 1):
+        for position, key in enumerate(entry.keys, 1):
             if uses[key] > 1 and (own[key] > 1 or (owners or {}).get(key) != name):
-                mistakes[name] = f"tenant {name}, keys, entry {place}: this key is given twice, here or in --api-key"
+                errors[name] = f"tenant {name}, keys, entry {position}: this key is given twice, here or in --api-key"
                 del entries[name]
                 break
-    return Contents(entries, mistakes)
+    return TenantsFile(entries, errors)
 
 
 def mentioned_keys(content: bytes) -> set[bytes]:
@@ -198,7 +198,7 @@ def _syntax(error: yaml.MarkedYAMLError) -> str:
     return f"line {found or begun or 1} is not YAML: {problem}{within}"
 
 
-def _entry(number: int, name: str, fields: Any, *, has_api_keys: bool) -> Entry:
+def _entry(number: int, name: str, fields: Any, *, has_api_keys: bool) -> TenantEntry:
     """What stands in a name's place is quoted only once the entry has a tenant's shape."""
     if not re.fullmatch(_NAME, name):
         raise ValueError(f"tenant number {number}: a name is 1 to 64 letters, digits and `_.@-`")
@@ -209,16 +209,16 @@ def _entry(number: int, name: str, fields: Any, *, has_api_keys: bool) -> Entry:
     if name == DEFAULT_TENANT and has_api_keys:
         raise ValueError(f"tenant {name}: this name belongs to the keys of --api-key")
     try:
-        return Entry.model_validate(fields)
+        return TenantEntry.model_validate(fields)
     except ValidationError as error:
-        fault = error.errors()[0]
-    field, *places = fault["loc"] or ("",)
-    if field not in Entry.model_fields:
-        alike = difflib.get_close_matches(str(field), Entry.model_fields, 1, 0.7)
+        first = error.errors()[0]
+    field, *places = first["loc"] or ("",)
+    if field not in TenantEntry.model_fields:
+        alike = difflib.get_close_matches(str(field), TenantEntry.model_fields, 1, 0.7)
         unknown = f"{field}: did you mean {alike[0]}?" if alike else "an unknown field."
-        raise ValueError(f"tenant {name}, {unknown} The fields are {', '.join(Entry.model_fields)}")
-    where = "".join(f", entry {place + 1}" for place in places if isinstance(place, int))
-    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise ValueError(f"tenant {name}, {unknown} The fields are {', '.join(TenantEntry.model_fields)}")
+    where = "".join(f", entry {position + 1}" for position in places if isinstance(position, int))
+    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     raise ValueError(
-        f"tenant {name}, {field}{where}: {'it is given twice' if fault['input'] is _REPEATED else problem}"
+        f"tenant {name}, {field}{where}: {'it is given twice' if first['input'] is _REPEATED else problem}"
     )

@@ -1,1 +1,1 @@
-"""The routes: a module or package for each API, which translates to one request and from one stream of deltas."""
+"""The routes, in a package for each dialect. A dialect translates to one request, and from one stream of deltas."""

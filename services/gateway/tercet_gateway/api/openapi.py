@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from tercet_gateway.api import generate
-from tercet_gateway.schema import Json
-from tercet_gateway.web import door, errors
+from tercet_gateway.api.render.generate import amend_schemas
+from tercet_gateway.protocol.schema import Json
+from tercet_gateway.web.paths import is_anthropic, is_probe
 
 _ERRORS = {
     "400": "The request is malformed, or breaks a rule",
@@ -33,7 +33,7 @@ _OTHER_MEDIA = {
 _RETRY_AFTER = {"Retry-After": {"description": "Seconds to wait", "schema": {"type": "integer"}}}
 
 
-class Api(FastAPI):
+class DocumentedApi(FastAPI):
     def openapi(self) -> Json:
         if "securitySchemes" not in (document := super().openapi())["components"]:
             settings = self.state.settings
@@ -52,7 +52,7 @@ def _amend(document: Json, *, needs_key: bool) -> None:
     schemas["AnthropicError"] = _object(
         type={"const": "error"}, error=_object(type=text, message=text), request_id=text
     )
-    generate.amend_schemas(schemas)
+    amend_schemas(schemas)
     _loosen_unions(schemas)
     components["responses"] = {
         **{status: _error_response(status, "Unauthorized" if status == "401" else "Error") for status in _ERRORS},
@@ -71,14 +71,14 @@ def _amend(document: Json, *, needs_key: bool) -> None:
 def _amend_operation(path: str, operation: Json) -> None:
     responses = operation["responses"]
     responses.pop("422", None)
-    if door.is_probe({"path": path, "root_path": ""}):
+    if is_probe(path):
         operation["security"] = []
         if path in ("/health", "/ping"):
             responses["503"] = {"description": "Not ready"}
         return
     statuses = [status for status in _ERRORS if status != "403" or path.endswith("_lora_adapter")]
     for status in _FEW_ERRORS.get(path, statuses):
-        name = f"anthropic{status}" if errors.is_anthropic(path) else status
+        name = f"anthropic{status}" if is_anthropic(path) else status
         responses[status] = {"$ref": f"#/components/responses/{name}"}
     if path in _OTHER_MEDIA:
         responses["200"]["content"][_OTHER_MEDIA[path]] = {}

@@ -10,16 +10,19 @@ from typing import Generic
 
 from tercet.runtime import fairness
 from tercet.runtime.errors import Unavailable
-from tercet_gateway.fleet.occupancy import Fit, Need, Seat, Worker
+from tercet_gateway.fleet.model import ModelKey
 from tercet_gateway.fleet.routing import Router
+from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest, Worker
 
 
 @dataclass
 class _Lane(Generic[Worker]):
-    """One tenant's requests of one scale that the same workers can serve. If its first must wait, so must the rest."""
+    """One tenant's requests of one size class, for the same workers. If the first must wait, so must the rest."""
 
     heap: list[tuple[int, bool, int]] = field(default_factory=list)  # priority, whether it is new, and arrival
-    waiting: dict[int, tuple[Need, asyncio.Future[Seat[Worker]]]] = field(default_factory=dict)  # by arrival
+    waiting: dict[int, tuple[RoutingRequest, asyncio.Future[Reservation[Worker]]]] = field(
+        default_factory=dict
+    )  # by arrival
     stranded_since: float | None = None
 
     def first(self) -> tuple[int, bool, int] | None:
@@ -29,44 +32,42 @@ class _Lane(Generic[Worker]):
 
 
 class Backlog(Generic[Worker]):
-    def __init__(self, able: Callable[[Fit], Sequence[Worker]], router: Router, patience_s: float) -> None:
+    def __init__(self, eligible: Callable[[ModelKey], Sequence[Worker]], router: Router, timeout_s: float) -> None:
         self.sequences = self.prompt_tokens = 0
-        self._able, self._router, self._patience_s = able, router, patience_s
-        self._lanes: dict[tuple[str, Fit, int], _Lane[Worker]] = {}
+        self._eligible, self._router, self._timeout_s = eligible, router, timeout_s
+        self._lanes: dict[tuple[str, ModelKey, int], _Lane[Worker]] = {}
         self._clock, self._arrivals = fairness.VirtualClock(), itertools.count()
         self._due = False
 
-    async def place(self, need: Need) -> Seat[Worker]:
-        """Waits for as long as some worker could serve the request, and otherwise until its patience ends."""
-        able = self._able(need.fit)
-        if not self._lanes and able and (seat := self._router.seat(need, able)):
-            return seat
+    async def place(self, routing: RoutingRequest) -> Reservation[Worker]:
+        """Waits for as long as some worker could serve the request, and otherwise for `timeout_s`."""
+        eligible = self._eligible(routing.model_key)
+        if not self._lanes and eligible and (reservation := self._router.route(routing, eligible)):
+            return reservation
         loop, arrival = asyncio.get_running_loop(), next(self._arrivals)
-        since, seated = loop.time(), asyncio.Future[Seat[Worker]]()
-        lane = self._lanes.setdefault((need.tenant, need.fit, need.scale), _Lane())
-        lane.waiting[arrival] = need, seated
-        by_priority = all(worker.info.by_priority for worker in able)
-        heapq.heappush(lane.heap, (need.priority if by_priority else 0, not need.again, arrival))
-        self._count(need, 1)
+        since, placed = loop.time(), asyncio.Future[Reservation[Worker]]()
+        lane = self._lanes.setdefault((routing.tenant, routing.model_key, routing.size_class), _Lane())
+        lane.waiting[arrival] = routing, placed
+        by_priority = all(worker.info.by_priority for worker in eligible)
+        heapq.heappush(lane.heap, (routing.priority if by_priority else 0, not routing.is_failover, arrival))
+        self._count(routing, 1)
         self.review()
         try:
-            while not seated.done():
+            while not placed.done():
                 now = loop.time()
                 stranded_s = 0 if lane.stranded_since is None else now - max(since, lane.stranded_since)
-                if lane.stranded_since is not None and stranded_s >= self._patience_s:
-                    raise Unavailable(_no_worker(need, self._patience_s))
-                await asyncio.wait([seated], timeout=max(0.1, self._patience_s - stranded_s))
-            return seated.result()
+                if lane.stranded_since is not None and stranded_s >= self._timeout_s:
+                    raise Unavailable(_no_worker(routing, self._timeout_s))
+                await asyncio.wait([placed], timeout=max(0.1, self._timeout_s - stranded_s))
+            return placed.result()
         except BaseException:
-            if not seated.cancel():
-                seated.result().close()
+            if not placed.cancel():
+                placed.result().close()
             raise
         finally:
             del lane.waiting[arrival]
-            self._count(need, -1)
-            if (
-                len(lane.heap) > 2 * len(lane.waiting) + 16
-            ):  # those that gave up would pile up behind a first that waits
+            self._count(routing, -1)
+            if len(lane.heap) > 2 * len(lane.waiting) + 16:  # those that gave up would pile up behind the first
                 lane.heap = sorted(entry for entry in lane.heap if entry[2] in lane.waiting)
             self.review()
 
@@ -86,29 +87,29 @@ class Backlog(Generic[Worker]):
                 else:
                     del moving[key], self._lanes[key]
             for key in sorted(ranks, key=ranks.__getitem__):
-                if self._seat_first(moving[key], ranks[key][-1]):
+                if self._place_first(moving[key], ranks[key][-1]):
                     break
                 del moving[key]
         if not self._lanes:
             self._clock = fairness.VirtualClock()
 
-    def _seat_first(self, lane: _Lane[Worker], arrival: int) -> bool:
-        need, seated = lane.waiting[arrival]
-        if not (able := self._able(need.fit)):
+    def _place_first(self, lane: _Lane[Worker], arrival: int) -> bool:
+        routing, placed = lane.waiting[arrival]
+        if not (eligible := self._eligible(routing.model_key)):
             lane.stranded_since = lane.stranded_since or asyncio.get_running_loop().time()
             return False
         lane.stranded_since = None
-        if seat := self._router.seat(need, able):
-            cost = fairness.cost(need.prompt_tokens, need.max_tokens, need.sequences, need.weight)
-            self._clock.advance(self._clock.assign_start_tag(need.tenant, cost))
-            seated.set_result(seat)
-        return seat is not None
+        if reservation := self._router.route(routing, eligible):
+            cost = fairness.cost(routing.prompt_tokens, routing.max_tokens, routing.sequences, routing.weight)
+            self._clock.advance(self._clock.assign_start_tag(routing.tenant, cost))
+            placed.set_result(reservation)
+        return reservation is not None
 
-    def _count(self, need: Need, sign: int) -> None:
-        self.sequences += sign * need.sequences
-        self.prompt_tokens += sign * need.prompt_tokens
+    def _count(self, routing: RoutingRequest, sign: int) -> None:
+        self.sequences += sign * routing.sequences
+        self.prompt_tokens += sign * routing.prompt_tokens
 
 
-def _no_worker(need: Need, waited_s: float) -> str:
-    which = "with the weights that began this reply " if need.fit.weights else ""
+def _no_worker(routing: RoutingRequest, waited_s: float) -> str:
+    which = "with the weights that began this reply " if routing.model_key.weights else ""
     return f"No worker {which}has been ready for {waited_s:g} s (--failover-timeout)."

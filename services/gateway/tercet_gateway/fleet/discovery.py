@@ -1,26 +1,78 @@
-"""Keeps one link for each address that a list of host names resolves to."""
+"""A link to a service, and one of them for each address that a list of host names resolves to."""
 
 import asyncio
+import contextlib
 import logging
 import socket
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from typing import Generic, TypeVar
 from urllib.parse import urlsplit
 
+import grpc
+
 from tercet.runtime.transport.rpc import host_port
+from tercet.v1 import PROTOCOL_REVISION
+from tercet.v1.model_pb2 import ModelCard
 
 _log = logging.getLogger(__name__)
 _RESOLVE_S = 2
 
 
-class Link(Protocol):
-    tried: bool  # its first attempt to connect has ended, one way or the other
+class Link(ABC):
+    def __init__(self, service: str, address: str, channel: grpc.aio.Channel) -> None:
+        self.address, self.channel = address, channel
+        self.tried = False  # its first attempt to connect has ended, one way or the other
+        self._service, self._retired = service, False
+        self._last_reason: str | None = None
 
+    @abstractmethod
     async def run(self) -> None:
         """Stay connected until retired."""
 
     def retire(self) -> None:
         """Take no new request, and let `run` return after the last one."""
+        self._retired = True
+
+    def _is_compatible(self, card: ModelCard) -> bool:
+        """A service of another revision would ignore part of what it is sent, or the reverse."""
+        if (theirs := card.protocol_revision) != PROTOCOL_REVISION:
+            older = self._service if theirs < PROTOCOL_REVISION else "gateway"
+            self._log_unusable(
+                f"it has protocol revision {theirs}, and this gateway {PROTOCOL_REVISION}; upgrade the {older}"
+            )
+        return theirs == PROTOCOL_REVISION
+
+    def _log_unusable(self, reason: str | None) -> None:
+        """A link tries again many times a second, so a reason is logged only when it is new."""
+        if reason and reason != self._last_reason:
+            _log.error("Cannot use %s %s: %s", self._service, self.address, reason)
+        self._last_reason = reason
+
+
+class InFlightCalls:
+    """The calls in progress on one service. A frozen service never fails them, so they are ended from outside."""
+
+    def __init__(self) -> None:
+        self._timeouts: set[asyncio.Timeout] = set()
+
+    def __len__(self) -> int:
+        return len(self._timeouts)
+
+    @contextlib.asynccontextmanager
+    async def one(self) -> AsyncIterator[None]:
+        """Raises `TimeoutError` if it is cut short."""
+        async with asyncio.timeout(None) as timeout:
+            self._timeouts.add(timeout)
+            try:
+                yield
+            finally:
+                self._timeouts.discard(timeout)
+
+    def cut_short(self) -> None:
+        for timeout in self._timeouts:
+            if not timeout.expired():
+                timeout.reschedule(0)
 
 
 _Link = TypeVar("_Link", bound=Link)
@@ -35,7 +87,7 @@ class Discovery(Generic[_Link]):
         self._connect, self._looked = connect, False
 
     @property
-    def surveyed(self) -> bool:
+    def probed(self) -> bool:
         """Whether every address that is known has been tried."""
         return self._looked and all(link.tried for link in self.links.values())
 

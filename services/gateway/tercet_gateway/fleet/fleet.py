@@ -18,18 +18,16 @@ from tercet.v1.render_pb2 import EncodeRequest, EncodeResponse
 from tercet.v1.worker_pb2 import ActiveVersion, Adapter
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.discovery import Discovery
-from tercet_gateway.fleet.model import Model, task_name
-from tercet_gateway.fleet.occupancy import Fit, Need, Seat
-from tercet_gateway.fleet.render_link import Described, RenderLink
+from tercet_gateway.fleet.model import Model, ModelKey, task_name
+from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S, RenderInfo, RenderLink
 from tercet_gateway.fleet.routing import Router
-from tercet_gateway.fleet.selection import Selection
-from tercet_gateway.fleet.versions import Versions
-from tercet_gateway.fleet.worker_link import WorkerLink
-from tercet_gateway.fleet.worker_stream import WorkerStream
+from tercet_gateway.fleet.versions import VersionSelector, VersionTracker
+from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
+from tercet_gateway.fleet.worker_stream import WorkerLink, WorkerStream
 
 _Reply = TypeVar("_Reply")
 ANY_TASK = tuple(Task.values())
-_SURVEY_S, _SURVEY_POLL_S = 3, 0.01
+_PROBE_S, _PROBE_POLL_S = 3, 0.01
 """A new gateway waits for this long to hear from every service, or it would serve whichever version answered first."""
 _CHOICE_S = 1
 
@@ -45,17 +43,17 @@ class Fleet:
         )
         self._connected: list[WorkerStream] = []  # retired ones too, while their requests finish
         self.backlogs: dict[str, Backlog[WorkerStream]] = {}  # by served name
-        self._versions, self._surveyed = Versions(self._announce), False
-        self._selection = Selection(self._described, self._streams, self._versions)
+        self._versions, self._probed = VersionTracker(self._announce), False
+        self._selector = VersionSelector(self._render_infos, self._streams, self._versions)
 
     async def run(self) -> None:
         await first_of(self._renders.run(), self._workers.run(), self._follow_versions())
 
     def cards(self) -> dict[str, ModelCard]:
         """By served name, with the shortest context that any live service allows."""
-        if not self._surveyed:
+        if not self._probed:
             return {}
-        seen = [(link.described.description.model, link.up) for link in self._renders.links.values() if link.described]
+        seen = [(link.info.description.model, link.up) for link in self._renders.links.values() if link.info]
         seen += [(stream.info.model, not stream.broken) for stream in self._streams()]
         cards = {name: card for card, _ in seen for name in card.names}  # in the addresses' order, whatever is live
         for card in sorted((card for card, live in seen if live), key=lambda card: -card.context_len):
@@ -64,11 +62,11 @@ class Fleet:
 
     def adapters(self) -> dict[str, tuple[str, Adapter]]:
         """By name, each with its base model's."""
-        return self._selection.adapters()
+        return self._selector.adapters()
 
     def healthy(self, name: str | None = None) -> bool:
         """Whether that model, or else any, can be served."""
-        return any(self._selection.model(served, self._has_workers) for served in ([name] if name else self.cards()))
+        return any(self._selector.model(served, self._has_workers) for served in ([name] if name else self.cards()))
 
     def model(
         self, requested: str | None, tasks: Collection[Task.ValueType] = (TASK_GENERATE,), *, needs_worker: bool = True
@@ -77,54 +75,56 @@ class Fleet:
         if not (cards := self.cards()):
             raise Unavailable("No model is ready yet.")
         name = requested or self._default_name(cards, tasks)
-        base, adapter = (name, None) if name in cards else self._selection.adapter(name) or (name, None)
+        base, adapter = (name, None) if name in cards else self._selector.adapter(name) or (name, None)
         if base not in cards:
-            raise self._absence(name, cards)
+            raise self._unknown_model(name, cards)
         if (task := cards[base].task) not in tasks:
             raise Unsupported(f"{name} is served for the task {task_name(task)}, which this route does not take.")
-        if model := self._selection.model(base, True) or self._selection.model(base, needs_worker):
+        if model := self._selector.model(base, True) or self._selector.model(base, needs_worker):
             return replace(model, name=name, adapter=adapter.digest) if adapter else model
         raise Unavailable(f"{name} needs a render service and a worker with the same tokenizer, and has none ready.")
 
     async def encode(self, model: Model, request: EncodeRequest) -> EncodeResponse:
         request.tokenizer_fingerprint = model.description.model.tokenizer_fingerprint
-        return await self.ask_render(model, lambda link: link.encode(request))
+        return await self.ask_render(model, lambda link: link.stub.Encode(request, timeout=RENDER_TIMEOUT_S))
 
     async def ask_render(self, model: Model, ask: Callable[[RenderLink], Awaitable[_Reply]]) -> _Reply:
         """Tries the least busy render service of the model's version first, and the others if it cannot answer."""
         links = [
             link
             for link in self._renders.links.values()
-            if link.up and link.described and model.matches(link.described.description.model)
+            if link.up and link.info and model.matches(link.info.description.model)
         ]
         failure = Unavailable(f"{model.name} has no render service ready.")
 
         def rank(link: RenderLink) -> tuple[bool, int, float]:
-            return not link.described or link.described.version != model.render_version, link.calls, random.random()
+            return not link.info or link.info.version != model.render_version, link.calls, random.random()
 
         for link in sorted(links, key=rank):
             try:
-                return await ask(link)
+                return await link.call(ask)
             except Unavailable as error:
                 failure = error
         raise failure
 
-    async def place(self, model: Model, need: Need) -> Seat[WorkerStream]:
+    async def place(self, model: Model, routing: RoutingRequest) -> Reservation[WorkerStream]:
         if (backlog := self.backlogs.get(model.served_name)) is None:
             router = Router(round_robin=self._settings.routing == "round-robin")
-            backlog = self.backlogs[model.served_name] = Backlog(self.able, router, self._settings.failover_timeout)
-        return await backlog.place(need)
+            backlog = self.backlogs[model.served_name] = Backlog(self.eligible, router, self._settings.failover_timeout)
+        return await backlog.place(routing)
 
-    def able(self, fit: Fit) -> list[WorkerStream]:
+    def eligible(self, model_key: ModelKey) -> list[WorkerStream]:
         """Those that may take an admitted request, all of one version. One that is leaving is the last resort."""
-        fitting = [stream for stream in self.connected() if stream.serves(fit)]
-        return self._selection.of_one_version(fit.name, [stream for stream in fitting if stream.accepting] or fitting)
+        fitting = [stream for stream in self.connected() if stream.serves(model_key)]
+        return self._selector.of_one_version(
+            model_key.name, [stream for stream in fitting if stream.accepting] or fitting
+        )
 
     def standby_workers(self) -> list[WorkerStream]:
         """They would take requests, but another version of their model does."""
         workers = self.workers()
         active = {
-            name: self._selection.worker_version(name) for name in {worker.info.model.names[0] for worker in workers}
+            name: self._selector.worker_version(name) for name in {worker.info.model.names[0] for worker in workers}
         }
         return [worker for worker in workers if active[worker.info.model.names[0]] not in (None, worker.version)]
 
@@ -137,11 +137,16 @@ class Fleet:
     def waiting_sequences(self, name: str) -> int:
         """Admitted ones that are still in this gateway: with no worker yet, or behind their request's others."""
         workers = (worker for worker in self.connected() if worker.info.model.names[0] == name)
-        held_back = sum(seat.held_back for worker in workers for seats in worker.seats.values() for seat in seats)
+        held_back = sum(
+            reservation.held_back
+            for worker in workers
+            for reservations in worker.reservations.values()
+            for reservation in reservations
+        )
         return held_back + (self.backlogs[name].sequences if name in self.backlogs else 0)
 
     def renders(self) -> list[ModelCard]:
-        return [render.description.model for render in self._described()]
+        return [render.description.model for render in self._render_infos()]
 
     def _join(self, stream: WorkerStream) -> None:
         """It takes the lowest number that is free, so that restarts add no series to the metrics."""
@@ -149,15 +154,15 @@ class Fleet:
         taken = {other.engine for other in others if other.info.model.names[0] == stream.info.model.names[0]}
         stream.engine = next(number for number in map(str, itertools.count()) if number not in taken)
         self._connected, stream.on_change = [*others, stream], self._review
-        stream.on_versions, stream.has_like = self._versions.hear, lambda: self._has_like(stream)
-        self._versions.hear(stream.first_versions)
+        stream.on_versions, stream.has_replacement = self._versions.update, lambda: self._has_replacement(stream)
+        self._versions.update(stream.first_versions)
         self._announce(self._versions.announced())
         self._choose_versions()
         self._review()
 
-    def _has_like(self, leaving: WorkerStream) -> bool:
+    def _has_replacement(self, leaving: WorkerStream) -> bool:
         return any(
-            other.kind == leaving.kind
+            other.pairing_key == leaving.pairing_key
             and other.info.model.context_len >= leaving.info.model.context_len
             and other.digests >= leaving.digests
             and set(other.info.model.names) >= set(leaving.info.model.names)
@@ -169,14 +174,14 @@ class Fleet:
             backlog.review()
 
     def _streams(self) -> list[WorkerStream]:
-        return [link.stream for link in self._workers.links.values() if link.stream and self._surveyed]
+        return [link.stream for link in self._workers.links.values() if link.stream and self._probed]
 
     def _default_name(self, cards: Mapping[str, ModelCard], tasks: Collection[Task.ValueType]) -> str:
         """A model that has not come yet may prove to be the first for the task, so none after it stands in."""
         names = [*self._settings.expected_models, *cards]
         return next((name for name in names if name not in cards or cards[name].task in tasks), names[0])
 
-    def _absence(self, name: str, cards: Mapping[str, ModelCard]) -> NotFound | Unavailable:
+    def _unknown_model(self, name: str, cards: Mapping[str, ModelCard]) -> NotFound | Unavailable:
         """Only workers know of adapters, so any name may belong to a model whose first worker has not come yet."""
         known = {served for stream in self._streams() for served in stream.info.model.names}
         if name in self._settings.expected_models:
@@ -187,24 +192,24 @@ class Fleet:
 
     async def _follow_versions(self) -> None:
         """Choices are made as requests come. This is so that an idle gateway, too, knows and tells which is in use."""
-        for _ in range(round(_SURVEY_S / _SURVEY_POLL_S)):
-            await asyncio.sleep(_SURVEY_POLL_S)
-            if self._renders.surveyed and self._workers.surveyed:
+        for _ in range(round(_PROBE_S / _PROBE_POLL_S)):
+            await asyncio.sleep(_PROBE_POLL_S)
+            if self._renders.probed and self._workers.probed:
                 break
-        self._surveyed = True
+        self._probed = True
         while True:
             self._choose_versions()
             await asyncio.sleep(_CHOICE_S)
 
     def _choose_versions(self) -> None:
         for name in self.cards():
-            self._selection.model(name, False)
-        self._selection.review_adapters()
+            self._selector.model(name, False)
+        self._selector.review_adapters()
 
     def _announce(self, versions: Mapping[str, ActiveVersion]) -> None:
         for stream in self.connected():
-            stream.tell_versions(versions)
+            stream.send_versions(versions)
 
-    def _described(self) -> list[Described]:
-        links = self._renders.links.values() if self._surveyed else ()
-        return [link.described for link in links if link.up and link.described]
+    def _render_infos(self) -> list[RenderInfo]:
+        links = self._renders.links.values() if self._probed else ()
+        return [link.info for link in links if link.up and link.info]

@@ -2,13 +2,24 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tercet.model.vocabulary import Vocabulary
-from tercet.v1.model_pb2 import ModelCard, Task
+from tercet.v1.model_pb2 import TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED, ModelCard, Task
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet.v1.worker_pb2 import WorkerInfo
 
-Kind = tuple[str, int, int, int, str]
+PairingKey = tuple[str, int, int, int, str]
+
+
+class ModelKey(NamedTuple):
+    """Which workers can serve a request."""
+
+    name: str
+    pairing_key: PairingKey
+    context_len: int
+    adapter: str = ""
+    weights: str = ""  # a fingerprint, once the reply has begun
 
 
 @dataclass(frozen=True)
@@ -28,16 +39,26 @@ class Model:
         """The one that limits and metrics go by."""
         return self.description.model.names[0]
 
+    @property
+    def key(self) -> ModelKey:
+        return ModelKey(self.base_name, pairing_key(self.description.model), self.context_len, self.adapter)
+
     def fingerprint(self, worker: WorkerInfo) -> str:
         """What a reply says of where it came from: the model's version, and then that worker's numerics."""
         version = _digest(worker.weights_fingerprint, self.render_version, self.adapter)
         return f"fp_{version[:12]}_{worker.numerics_fingerprint[:8]}"
 
+    def output_shape(self, num_tokens: int, dimensions: int) -> list[int]:
+        """Of what a pooling model makes of one input: one vector, or one for each token."""
+        card = self.description.model
+        size = dimensions or card.pooling.output_size
+        return [num_tokens, size] if card.task in (TASK_TOKEN_EMBED, TASK_TOKEN_CLASSIFY) else [size]
+
     def matches(self, card: ModelCard) -> bool:
-        return self.base_name in card.names and kind(card) == kind(self.description.model)
+        return self.base_name in card.names and pairing_key(card) == pairing_key(self.description.model)
 
 
-def kind(card: ModelCard) -> Kind:
+def pairing_key(card: ModelCard) -> PairingKey:
     """A render service and a worker go together where this is equal."""
     return (
         card.tokenizer_fingerprint,
@@ -49,7 +70,7 @@ def kind(card: ModelCard) -> Kind:
 
 
 def worker_version(info: WorkerInfo) -> str:
-    return _digest(info.weights_fingerprint, kind(info.model))
+    return _digest(info.weights_fingerprint, pairing_key(info.model))
 
 
 def render_version(description: DescribeResponse) -> str:

@@ -1,23 +1,23 @@
-"""One request's way through the fleet: a seat on a worker, with its bulk data there, and another if that is lost."""
+"""Keeps one request on a worker, with its images or embeddings staged there, and fails over if the worker is lost."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tercet.runtime.errors import RequestError, Unavailable
-from tercet_gateway.fleet.occupancy import Need, Seat
-from tercet_gateway.fleet.worker_stream import Staged, WorkerLost, WorkerStream
+from tercet.v1.worker_pb2 import PoolRequest, PoolResponse, WorkerInfo
+from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
+from tercet_gateway.fleet.worker_stream import StagedPayload, WorkerLost, WorkerStream
 
-_Reply = TypeVar("_Reply")
-_ENGINE_BYTES = 1 << 30  # of one request's bulk data, of which each sequence may bring the engine its own copy
+_ENGINE_BYTES = 1 << 30  # of one request's payload, of which each sequence may bring the engine its own copy
 _STAGING_PAUSE_S, _STAGING_TRIES = 0.5, 60
 
 
-class Bulk(NamedTuple):
+class MultimodalPayload(NamedTuple):
     tensors: Sequence[bytes] = ()
     tiles: Sequence[bytes] = ()
-    staged: Staged | None = None  # where it is already, until the request ends
+    staged: StagedPayload | None = None  # a copy that a worker holds already, until the request ends
 
     @property
     def size(self) -> int:
@@ -27,21 +27,21 @@ class Bulk(NamedTuple):
 class Placement:
     def __init__(
         self,
-        place: Callable[[Need], Awaitable[Seat[WorkerStream]]],
-        need: Need,
-        bulk: Bulk,
+        place: Callable[[RoutingRequest], Awaitable[Reservation[WorkerStream]]],
+        routing: RoutingRequest,
+        payload: MultimodalPayload,
         max_failovers: int,
-        on_seated: Callable[[WorkerStream, bool], None],
+        on_placed: Callable[[WorkerStream, bool], None],
     ) -> None:
-        """`on_seated` is told of each worker, and whether it follows one that was lost."""
-        self.need = need
-        self.seat: Seat[WorkerStream] | None = None
-        self.staged: Staged | None = None
-        self._place, self._bulk, self._on_seated = place, bulk, on_seated
+        """`on_placed` is told of each worker, and whether it follows one that was lost."""
+        self.routing = routing
+        self.reservation: Reservation[WorkerStream] | None = None
+        self.staged: StagedPayload | None = None
+        self._place, self._payload, self._on_placed = place, payload, on_placed
         self._max_failovers, self._crashes = max_failovers, 0
-        self.most_at_once = max(1, _ENGINE_BYTES // max(1, bulk.size))
+        self.max_parallel = max(1, _ENGINE_BYTES // max(1, payload.size))
 
-    async def take(self) -> Seat[WorkerStream]:
+    async def take(self) -> Reservation[WorkerStream]:
         """On a worker that is still there when this returns."""
         refusals = 0
         while True:
@@ -49,30 +49,31 @@ class Placement:
                 raise RequestError(
                     f"{self._crashes} workers were lost while they served this request (--max-failovers)."
                 )
-            seat = self.seat = await self._place(self.need)
-            self._on_seated(seat.worker, self.need.again and not refusals)
+            reservation = self.reservation = await self._place(self.routing)
+            self._on_placed(reservation.worker, self.routing.is_failover and not refusals)
             try:
-                if (staged := self._bulk.staged) and staged.stream_id == seat.worker.info.stream_id:
+                if (staged := self._payload.staged) and staged.stream_id == reservation.worker.info.stream_id:
                     self.staged = staged._replace(release=lambda: None)
-                elif self._bulk.size:
-                    self.staged = await seat.worker.stage(self._bulk.tensors, self._bulk.tiles)
-                if not seat.worker.broken:
-                    return seat
+                elif self._payload.size:
+                    self.staged = await reservation.worker.stage(self._payload.tensors, self._payload.tiles)
+                if not reservation.worker.broken:
+                    return reservation
             except WorkerLost:
                 pass
             except Unavailable:  # it has no room for the data. A new request is refused; one that has begun tries on
-                if not self.need.again or (refusals := refusals + 1) == _STAGING_TRIES:
+                if not self.routing.is_failover or (refusals := refusals + 1) == _STAGING_TRIES:
                     raise
                 self.leave()
                 await asyncio.sleep(_STAGING_PAUSE_S)
                 continue
             self.lose()
 
-    async def call(self, ask: Callable[[WorkerStream], Awaitable[_Reply]]) -> _Reply:
-        """For work that can simply be done again."""
+    async def pool(self, request: PoolRequest) -> tuple[PoolResponse, WorkerInfo]:
+        """If its worker is lost, the call is simply made again."""
         while True:
             try:
-                return await ask((await self.take()).worker)
+                worker = (await self.take()).worker
+                return await worker.pool(request), worker.info
             except WorkerLost:
                 self.lose()
             finally:
@@ -80,20 +81,20 @@ class Placement:
 
     def pin(self) -> None:
         """Part of the reply exists, so the rest must come from the same weights."""
-        assert self.seat is not None
-        info = self.seat.worker.info
-        fit = self.need.fit._replace(weights=info.weights_fingerprint)
-        self.need = replace(self.need, fit=fit, numerics=info.numerics_fingerprint)
+        assert self.reservation is not None
+        info = self.reservation.worker.info
+        model_key = self.routing.model_key._replace(weights=info.weights_fingerprint)
+        self.routing = replace(self.routing, model_key=model_key, numerics=info.numerics_fingerprint)
 
     def lose(self) -> None:
-        assert self.seat is not None
-        self._crashes += not self.seat.worker.load.draining
-        self.need = replace(self.need, again=True)
+        assert self.reservation is not None
+        self._crashes += not self.reservation.worker.load.draining
+        self.routing = replace(self.routing, is_failover=True)
         self.leave()
 
     def leave(self) -> None:
         if self.staged:
             self.staged.release()
-        if self.seat:
-            self.seat.close()
-        self.seat = self.staged = None
+        if self.reservation:
+            self.reservation.close()
+        self.reservation = self.staged = None

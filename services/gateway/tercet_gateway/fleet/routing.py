@@ -1,18 +1,21 @@
 """Which worker a request goes to. Each consideration is priced in prompt tokens, and the cheapest worker wins."""
 
 import random
+from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tercet_gateway.fleet.occupancy import Need, Occupancy, Seat, Worker
+from tercet.model import block_hashes
+from tercet.v1.worker_pb2 import WorkerInfo
+from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest, Worker, WorkerState
 
 _PER_SEQUENCE, _PER_UNREAD_TOKEN, _PER_RECENT_REQUEST = 16, 0.25, 8
 _NEW_ADAPTER, _NO_ADAPTER_SLOT = 64, 1024
 _JITTER = 8
 """So that gateways which see the same figures do not all make the same choice."""
-_FADING = 0.98
-_PREFIXES_REMEMBERED = 4096
-_FULLNESS_FOR_A_HIT = 2
+_RECENT_DECAY = 0.98
+_MAX_PREFIXES = 4096
+_MAX_UTILIZATION_FOR_A_HIT = 2
 
 
 class Router:
@@ -22,49 +25,70 @@ class Router:
         self._round_robin, self._turns = round_robin, 0
         self._uses: OrderedDict[int, int] = OrderedDict()  # of the prefixes that were found cached, by their last block
 
-    def seat(self, need: Need, able: Sequence[Worker]) -> Seat[Worker] | None:
+    def route(self, routing: RoutingRequest, eligible: Sequence[Worker]) -> Reservation[Worker] | None:
         """None if the request had better wait in the gateway, where any worker can still take it."""
         # Workers that have gone silent together are lost one by one, and would use up a request's failovers.
-        able = [worker for worker in able if not worker.quiet] or (() if need.again else able)
-        able = [worker for worker in able if worker.info.numerics_fingerprint == need.numerics] or able
-        if not (open_ := [worker for worker in able if _may_take(worker, need, _FULLNESS_FOR_A_HIT)]):
+        eligible = [worker for worker in eligible if not worker.silent] or (() if routing.is_failover else eligible)
+        eligible = [worker for worker in eligible if worker.info.numerics_fingerprint == routing.numerics] or eligible
+        if not (open_ := [worker for worker in eligible if _may_take(worker, routing, _MAX_UTILIZATION_FOR_A_HIT)]):
             return None
-        by_cache = len(able) > 1 and not self._round_robin
-        blocks = {worker: need.blocks(worker.info) if by_cache else () for worker in able}
-        matches = {worker: worker.match(blocks[worker]) for worker in able}
-        hits = {worker: matches[worker] * worker.info.block_size for worker in able}
-        warmest, least = max(able, key=hits.__getitem__), min(hits.values())
+        by_cache = len(eligible) > 1 and not self._round_robin
+        blocks = {worker: routing.blocks(worker.info) if by_cache else () for worker in eligible}
+        matches = {worker: worker.match(blocks[worker]) for worker in eligible}
+        hits = {worker: matches[worker] * worker.info.block_size for worker in eligible}
+        warmest, least = max(eligible, key=hits.__getitem__), min(hits.values())
         prefix = blocks[warmest][matches[warmest] - 1] if hits[warmest] else None
         # The more requests want a prefix, the more of them share the cost of computing it on one more worker. So a
         # conversation stays where its history is, while a popular system prompt spreads.
         sharers = 1 if prefix is None else 1 + self._uses.get(prefix, 0)
-        candidates = [worker for worker in open_ if worker.fullness < 1 or hits[worker] > least]
+        candidates = [worker for worker in open_ if worker.utilization < 1 or hits[worker] > least]
         # A tenant with nothing waiting at a worker may go there at once; the worker's own queue is fair too.
-        candidates = candidates or [worker for worker in open_ if not worker.has_waiting(need)]
+        candidates = candidates or [worker for worker in open_ if not worker.has_waiting(routing)]
         if not candidates:
             return None
         self._turns += 1
         if self._round_robin:
             chosen = candidates[self._turns % len(candidates)]
         else:
-            chosen = min(candidates, key=lambda worker: _burden(worker, need) - hits[worker] / sharers)
+            chosen = min(candidates, key=lambda worker: _load_cost(worker, routing) - hits[worker] / sharers)
         if prefix is not None:
             self._uses[prefix] = sharers
             self._uses.move_to_end(prefix)
-            if len(self._uses) > _PREFIXES_REMEMBERED:
+            if len(self._uses) > _MAX_PREFIXES:
                 self._uses.popitem(last=False)
-        for worker in able:
-            worker.recent *= _FADING
+        for worker in eligible:
+            worker.recent *= _RECENT_DECAY
         chosen.recent += 1
-        return Seat(chosen, need, blocks[chosen])
+        return Reservation(chosen, routing, blocks[chosen])
 
 
-def _may_take(worker: Occupancy, need: Need, fullness: float) -> bool:
-    return worker.fullness < fullness or not worker.has_waiting(need)
+def _may_take(worker: WorkerState, routing: RoutingRequest, utilization: float) -> bool:
+    return worker.utilization < utilization or not worker.has_waiting(routing)
 
 
-def _burden(worker: Occupancy, need: Need) -> float:
+def _load_cost(worker: WorkerState, routing: RoutingRequest) -> float:
     cost = _PER_SEQUENCE * worker.sequences + _PER_UNREAD_TOKEN * worker.unread_tokens
-    if need.fit.adapter and need.fit.adapter not in (running := worker.load.running_adapters):
+    if routing.model_key.adapter and routing.model_key.adapter not in (running := worker.load.running_adapters):
         cost += _NEW_ADAPTER if len(running) < worker.info.max_loras else _NO_ADAPTER_SLOT
     return cost + _PER_RECENT_REQUEST * worker.recent + _JITTER * random.random()
+
+
+class PromptBlocks:
+    """A prompt's cache blocks, hashed as a worker would hash them. A router asks only if it has several workers."""
+
+    def __init__(self, token_ids: Sequence[int], scope: bytes, adapter: str, tile_digests: Mapping[int, bytes]) -> None:
+        self._token_ids, self._start = token_ids, (scope, adapter, b"", tile_digests)
+        self._by_layout: dict[tuple[int, bool], list[int]] = {}
+
+    def __call__(self, worker: WorkerInfo) -> Sequence[int]:
+        if not worker.prefix_caching:
+            return ()
+        size, short = key = worker.block_size, len(self._token_ids) <= worker.short_rotary_len
+        if key not in self._by_layout:
+            chain = block_hashes.BlockHasher(*self._start, worker.rows_per_tile, short_rotary=short)
+            tokens = array("q", self._token_ids[:])
+            count = (len(tokens) - 1) // size  # the last token is always computed
+            self._by_layout[key] = [
+                block_hashes.short_hash(chain.hash_of_block(tokens, index, size)) for index in range(count)
+            ]
+        return self._by_layout[key]

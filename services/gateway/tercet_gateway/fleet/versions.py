@@ -7,14 +7,17 @@ each other of that choice through the workers.
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from tercet.v1.worker_pb2 import ActiveVersion
+from tercet.v1.worker_pb2 import ActiveVersion, Adapter
+from tercet_gateway.fleet.model import Model, pairing_key
+from tercet_gateway.fleet.render_link import RenderInfo
+from tercet_gateway.fleet.worker_state import Worker, WorkerState
 
 _log = logging.getLogger(__name__)
 
 
-class Versions:
+class VersionTracker:
     def __init__(self, announce: Callable[[Mapping[str, ActiveVersion]], None]) -> None:
         self._announce = announce
         # By subject, a term and a fingerprint. The term is 0 until there has been a second version to choose from.
@@ -23,7 +26,7 @@ class Versions:
     def choose(self, subject: str, fingerprints: Iterable[str]) -> str:
         """From the fingerprints of all the services that take requests, of which there must be one."""
         counts, (term, active) = Counter(fingerprints), self._active.get(subject, (0, ""))
-        chosen = self.foremost(subject, counts)
+        chosen = self.preferred(subject, counts)
         if not term and len(counts) == 1:
             self._active[subject] = 0, chosen
         elif not term or chosen != active:
@@ -35,13 +38,13 @@ class Versions:
             )
         return chosen
 
-    def foremost(self, subject: str, counts: Mapping[str, int]) -> str:
+    def preferred(self, subject: str, counts: Mapping[str, int]) -> str:
         """As `choose`, among only some of the services, and so with no effect on later choices."""
         _, active = self._active.get(subject, (0, ""))
         return max(counts, key=lambda fingerprint: (counts[fingerprint], fingerprint == active, fingerprint))
 
-    def hear(self, told: Mapping[str, ActiveVersion]) -> None:
-        for subject, version in told.items():
+    def update(self, reported: Mapping[str, ActiveVersion]) -> None:
+        for subject, version in reported.items():
             self._active[subject] = max(self._active.get(subject, (0, "")), (version.term, version.fingerprint))
 
     def announced(self) -> dict[str, ActiveVersion]:
@@ -51,3 +54,81 @@ class Versions:
             for subject, (term, fingerprint) in self._active.items()
             if term
         }
+
+
+class VersionSelector:
+    """Pairs renders with workers, and narrows each of them, and each adapter, to the version that is in use."""
+
+    def __init__(
+        self,
+        renders: Callable[[], Sequence[RenderInfo]],
+        workers: Callable[[], Sequence[WorkerState]],
+        versions: VersionTracker,
+    ) -> None:
+        """`renders` gives those that are up. `workers` gives the lost ones too."""
+        self._renders, self._workers, self._versions = renders, workers, versions
+        self._last_seen: object = None  # all that the last choice of adapters went by
+
+    def model(self, name: str, needs_worker: bool) -> Model | None:
+        renders, workers = self._paired(name)
+        if active := self._active(name, workers):
+            workers = [worker for worker in workers if worker.pairing_key == active.pairing_key]
+            renders = [render for render in renders if pairing_key(render.description.model) == active.pairing_key]
+        elif needs_worker or not renders:
+            return None
+        version = self._versions.choose(f"Renders of {name}", (render.version for render in renders))
+        cards = [*(render.description.model for render in renders), *(worker.info.model for worker in workers)]
+        render = next(render for render in renders if render.version == version)
+        return Model(render.description.model.names[0], name, min(card.context_len for card in cards), *render)
+
+    def worker_version(self, name: str) -> str | None:
+        _, workers = self._paired(name)
+        return active.version if (active := self._active(name, workers)) else None
+
+    def of_one_version(self, name: str, eligible: list[Worker]) -> list[Worker]:
+        """The version in use, unless it cannot serve this request: it may lack its adapter, say."""
+        if len(counts := Counter(worker.version for worker in eligible)) <= 1:
+            return eligible
+        if (version := self.worker_version(name)) not in counts:
+            version = self._versions.preferred(f"Workers of {name}", counts)
+        return [worker for worker in eligible if worker.version == version]
+
+    def adapters(self) -> dict[str, tuple[str, Adapter]]:
+        """By name, each with its base model's."""
+        names = dict.fromkeys(name for worker in self._workers() for name in worker.adapters_by_name)
+        return {name: found for name in names if (found := self.adapter(name))}
+
+    def review_adapters(self) -> None:
+        """Chooses their versions if anything has changed. The work grows with adapters times workers."""
+        workers = self._workers()
+        in_use = {name: self.worker_version(name) for name in {worker.info.model.names[0] for worker in workers}}
+        seen = in_use, [(worker, worker.accepting, worker.adapters_by_name) for worker in workers]
+        if seen != self._last_seen:
+            self._last_seen = seen
+            self.adapters()
+
+    def adapter(self, name: str) -> tuple[str, Adapter] | None:
+        """A lost worker's stay known only while its model has no other."""
+        workers = self._workers()
+        live = {worker.info.model.names[0] for worker in workers if worker.accepting}
+        having = [worker for worker in workers if name in worker.adapters_by_name]
+        if not (having := [worker for worker in having if worker.accepting or worker.info.model.names[0] not in live]):
+            return None
+        having = self.of_one_version(having[0].info.model.names[0], having)
+        offers = [(worker.info.model.names[0], worker.adapters_by_name[name]) for worker in having]
+        digest = self._versions.choose(f"Adapter {name}", (adapter.digest for _, adapter in offers))
+        return next((base, adapter) for base, adapter in offers if adapter.digest == digest)
+
+    def _paired(self, name: str) -> tuple[list[RenderInfo], list[WorkerState]]:
+        """The model's renders, and those of its workers that take requests and go with one of them."""
+        renders = [render for render in self._renders() if name in render.description.model.names]
+        pairing_keys = {pairing_key(render.description.model) for render in renders}
+        workers = (worker for worker in self._workers() if worker.accepting and worker.pairing_key in pairing_keys)
+        return renders, [worker for worker in workers if name in worker.info.model.names]
+
+    def _active(self, name: str, workers: Collection[WorkerState]) -> WorkerState | None:
+        """Any worker of the version that takes new requests."""
+        if not workers:
+            return None
+        version = self._versions.choose(f"Workers of {name}", (worker.version for worker in workers))
+        return next(worker for worker in workers if worker.version == version)

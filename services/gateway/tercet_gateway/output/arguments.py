@@ -24,7 +24,7 @@ class ArgumentBuffer:
     def feed(self, text: str) -> str:
         """Return the text that is now safe to show."""
         end = None
-        for place, character in enumerate(text):
+        for position, character in enumerate(text):
             if self._in_string:
                 self._in_string = self._escaped or character != '"'
                 self._escaped = not self._escaped and character == "\\"
@@ -34,9 +34,9 @@ class ArgumentBuffer:
                 self._in_string = character == '"'
                 self._depth += (character in "[{") - (character in "]}")
             if not self._whole_values or (character == "}" and self._depth == 0):
-                end = place + 1
+                end = position + 1
             elif character == "," and self._depth == 1 and not self._in_string:
-                end = place
+                end = position
         if end is None:
             self._held.append(text)
             return ""

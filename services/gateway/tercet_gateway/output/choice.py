@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from tercet.model.vocabulary import Vocabulary
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.output.parsed_output import ParsedOutput
-from tercet_gateway.output.parsers.base import Parsed, ReplyParser
+from tercet_gateway.output.parsers.base import ParsedDelta
+from tercet_gateway.output.parsers.parser import ReplyParser
 from tercet_gateway.output.stops import StopMatcher
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -18,7 +19,7 @@ class Delta:
     """More of one choice. A whole choice is its deltas, merged."""
 
     index: int
-    parsed: Parsed = field(default_factory=Parsed)
+    parsed: ParsedDelta = field(default_factory=ParsedDelta)
     num_tokens: int = 0  # also counts reasoning that is hidden
     num_reasoning: int = 0
     token_ids: list[int] = field(default_factory=list)
@@ -41,7 +42,7 @@ class Delta:
 
 
 @dataclass(frozen=True, slots=True)
-class TextRules:
+class DecodeParams:
     vocabulary: Vocabulary
     eos_token_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
@@ -54,25 +55,25 @@ class TextRules:
 
 
 class ChoiceDecoder:
-    def __init__(self, index: int, rules: TextRules, parser: ReplyParser | None = None) -> None:
-        self.index, self._rules = index, rules
+    def __init__(self, index: int, decoding: DecodeParams, parser: ReplyParser | None = None) -> None:
+        self.index, self._decoding = index, decoding
         self._utf8 = _Utf8Decoder(errors="replace")
-        self._stops = StopMatcher(rules.stop, include_stop=rules.include_stop) if rules.stop else None
+        self._stops = StopMatcher(decoding.stop, include_stop=decoding.include_stop) if decoding.stop else None
         self._parsed = ParsedOutput(parser, self._stops) if parser else None
         self._is_plain = not (self._stops or self._parsed)
-        self._added_ids, self._bytes_of = rules.vocabulary.added_ids, rules.vocabulary.token_bytes.__getitem__
+        self._added_ids, self._bytes_of = decoding.vocabulary.added_ids, decoding.vocabulary.token_bytes.__getitem__
         self._prompt_logprobs: list[pb.TokenLogprobs] = []
         self.num_tokens = 0
 
     def decode(self, update: pb.SequenceUpdate) -> Delta | None:
         """None while the prompt is still being scored. Tokens after a stop string are dropped, and not counted."""
-        token_ids, finish, rules = update.token_ids[:], update.finish_reason, self._rules
+        token_ids, finish, decoding = update.token_ids[:], update.finish_reason, self._decoding
         logprobs = update.logprobs
         if self._is_plain and self.num_tokens and not (finish or logprobs) and self._added_ids.isdisjoint(token_ids):
             # Most updates are of this kind, for which all that follows comes to the same.
             text = self._utf8.decode(b"".join(map(self._bytes_of, token_ids)))
             self.num_tokens += len(token_ids)
-            return Delta(self.index, Parsed("", text, []), len(token_ids), 0, token_ids, [], [])
+            return Delta(self.index, ParsedDelta("", text, []), len(token_ids), 0, token_ids, [], [])
         if self.num_tokens == 0:
             self._prompt_logprobs += update.prompt_logprobs
             if not token_ids and not finish:
@@ -80,17 +81,17 @@ class ChoiceDecoder:
         delta = Delta(self.index, prompt_logprobs=self._prompt_logprobs)
         self._prompt_logprobs = []
 
-        for place, token_id in enumerate(token_ids):
+        for position, token_id in enumerate(token_ids):
             self.num_tokens += 1
             delta.num_tokens += 1
-            stops_here = finish == pb.FINISH_REASON_STOP and place == len(token_ids) - 1
-            if rules.include_stop or not stops_here:
+            stops_here = finish == pb.FINISH_REASON_STOP and position == len(token_ids) - 1
+            if decoding.include_stop or not stops_here:
                 self._take(token_id, delta.parsed)
             reasoning = self._parsed is not None and self._parsed.parser.in_reasoning
             delta.num_reasoning += reasoning
-            if rules.include_reasoning or not reasoning:
+            if decoding.include_reasoning or not reasoning:
                 delta.token_ids.append(token_id)
-                delta.logprobs += logprobs[place : place + 1] if logprobs else ()
+                delta.logprobs += logprobs[position : position + 1] if logprobs else ()
             if self._stops and self._stops.matched is not None:
                 break
         else:
@@ -102,9 +103,9 @@ class ChoiceDecoder:
         if self._parsed:
             if delta.finish_reason:
                 self._parsed.flush(delta.parsed)
-            if not rules.include_reasoning:
+            if not decoding.include_reasoning:
                 delta.parsed.reasoning = ""
-            if not rules.parallel_calls:
+            if not decoding.parallel_calls:
                 delta.parsed.calls = [call for call in delta.parsed.calls if call.number == 0]
         elif self._stops and delta.finish_reason:
             delta.parsed.content += self._stops.flush()
@@ -112,19 +113,19 @@ class ChoiceDecoder:
 
     def _finish(self, delta: Delta, stop_token_id: int | None) -> None:
         self._show(None, self._utf8.decode(b"", final=True), delta.parsed)
-        is_cut = stop_token_id not in self._rules.eos_token_ids
+        is_cut = stop_token_id not in self._decoding.eos_token_ids
         delta.finish_reason = "length" if stop_token_id is None else "stop"
         delta.stop_reason = stop_token_id if is_cut else None
         if self._parsed:
-            self._parsed.finish(delta.parsed, is_cut=is_cut, armed=self.num_tokens > self._rules.min_tokens)
+            self._parsed.finish(delta.parsed, is_cut=is_cut, armed=self.num_tokens > self._decoding.min_tokens)
 
-    def _take(self, token_id: int, out: Parsed) -> None:
-        vocabulary = self._rules.vocabulary
+    def _take(self, token_id: int, out: ParsedDelta) -> None:
+        vocabulary = self._decoding.vocabulary
         if token_id not in vocabulary.added_ids:
             self._show(token_id, self._utf8.decode(vocabulary.token_bytes[token_id]), out)
             return
         text = vocabulary.token_text(token_id)
-        if not (self._rules.skip_special_tokens and token_id in vocabulary.special_ids):
+        if not (self._decoding.skip_special_tokens and token_id in vocabulary.special_ids):
             self._show(None, self._utf8.decode(b"", final=True), out)
             self._show(token_id, text, out)
         elif self._parsed:  # it may be markup, and the parser skips it otherwise
@@ -133,14 +134,14 @@ class ChoiceDecoder:
             self._stops
             and self._parsed
             and self._parsed.parser.in_reasoning
-            and self.num_tokens > self._rules.min_tokens
+            and self.num_tokens > self._decoding.min_tokens
         ):
             self._stops.match_marker(text)
 
-    def _show(self, token_id: int | None, text: str, out: Parsed) -> None:
+    def _show(self, token_id: int | None, text: str, out: ParsedDelta) -> None:
         if not text or (self._stops and self._stops.matched is not None):
             return
-        armed = self.num_tokens > self._rules.min_tokens
+        armed = self.num_tokens > self._decoding.min_tokens
         if self._parsed:
             self._parsed.feed(token_id, text, out, armed=armed)
         else:
@@ -155,10 +156,10 @@ class StepwiseDecoder(ChoiceDecoder):
         if (count := len(update.token_ids)) <= 1:
             return super().decode(update)
         whole, steps = Delta(self.index), []
-        for place, token_id in enumerate(update.token_ids):
-            finish = update.finish_reason if place == count - 1 else pb.FINISH_REASON_UNSPECIFIED
+        for position, token_id in enumerate(update.token_ids):
+            finish = update.finish_reason if position == count - 1 else pb.FINISH_REASON_UNSPECIFIED
             one = pb.SequenceUpdate(
-                token_ids=[token_id], logprobs=update.logprobs[place : place + 1], finish_reason=finish
+                token_ids=[token_id], logprobs=update.logprobs[position : position + 1], finish_reason=finish
             )
             step = super().decode(one)
             assert step is not None

@@ -12,10 +12,10 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tercet_gateway.admission.visit import FLEET_REFUSALS, Admission
+from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController
 from tercet_gateway.fleet.fleet import Fleet
-from tercet_gateway.fleet.occupancy import Occupancy
-from tercet_gateway.telemetry.series import Series
+from tercet_gateway.fleet.worker_state import WorkerState
+from tercet_gateway.telemetry.engine_metrics import EngineMetrics
 
 _MODEL, _ENGINE = ("model_name",), ("model_name", "engine")
 _TOKEN_KINDS = ("input", "cached", "output")
@@ -31,26 +31,25 @@ class _Snapshot(Collector):
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet, admission: Admission) -> None:
+    def __init__(self, fleet: Fleet, admission: AdmissionController) -> None:
         self.failovers: Counter[str] = Counter()  # by model
         self.resumed_sequences: Counter[str] = Counter()
         self.responses: Counter[tuple[str, str]] = Counter()  # by route and status
         self._usage: Counter[tuple[str, str, str]] = Counter()  # by tenant, model and kind of token
         self._fleet, self._admission = fleet, admission
-        self._series: dict[tuple[str, str], Series] = {}
+        self._series: dict[tuple[str, str], EngineMetrics] = {}
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(self)
         prometheus_client.ProcessCollector(registry=self._registry)
 
-    def series(self, model: str, engine: str, context_len: int) -> Series:
+    def series(self, model: str, engine: str, context_len: int) -> EngineMetrics:
         if (model, engine) not in self._series:
-            self._series[model, engine] = Series(context_len)
+            self._series[model, engine] = EngineMetrics(context_len)
         return self._series[model, engine]
 
     def bill(self, tenant: str, model: str, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
-        for kind, count in zip(
-            _TOKEN_KINDS, (prompt_tokens - cached_tokens, cached_tokens, output_tokens), strict=True
-        ):
+        counts = prompt_tokens - cached_tokens, cached_tokens, output_tokens
+        for kind, count in zip(_TOKEN_KINDS, counts, strict=True):
             self._usage[tenant, model, kind] += count
 
     async def text(self, tenants: bool = False) -> bytes:
@@ -71,13 +70,16 @@ class Metrics(Collector):
         yield from self._of_requests()
         yield from self._of_fleet(list(workers.values()))
 
-    def _of_workers(self, workers: Mapping[tuple[str, str], Occupancy]) -> Iterator[Metric]:
+    def _of_workers(self, workers: Mapping[tuple[str, str], WorkerState]) -> Iterator[Metric]:
         shares = {labels: worker.own_sequences / max(1, worker.sequences) for labels, worker in workers.items()}
-        for state, meaning in (("running", "Sequences in the batch"), ("waiting", "Sequences that wait on the worker")):
+        for state, description in (
+            ("running", "Sequences in the batch"),
+            ("waiting", "Sequences that wait on the worker"),
+        ):
             counts = {
                 labels: shares[labels] * getattr(worker.load, f"num_{state}") for labels, worker in workers.items()
             }
-            yield _family(f"vllm:num_requests_{state}", meaning, _ENGINE, dict.fromkeys(self._series, 0.0) | counts)
+            yield _family(f"vllm:num_requests_{state}", description, _ENGINE, dict.fromkeys(self._series, 0.0) | counts)
         usage = {labels: worker.load.kv_cache_usage for labels, worker in workers.items()}
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             yield _family(f"vllm:{name}", "Share of the cache in use, from 0 to 1", _ENGINE, usage)
@@ -88,24 +90,21 @@ class Metrics(Collector):
         names = (*_ENGINE, "block_size", "num_gpu_blocks", "enable_prefix_caching")
         yield _family("vllm:cache_config_info", "The cache's settings", names, dict.fromkeys(configs, 1))
 
-    def _of_whole_load(self, workers: Sequence[Occupancy]) -> Iterator[Metric]:
+    def _of_whole_load(self, workers: Sequence[WorkerState]) -> Iterator[Metric]:
         """One series each, for routers that read no more."""
         held = sum(map(self._fleet.waiting_sequences, {model for model, _ in self._series}))
+        waiting = held + sum(worker.load.num_waiting for worker in workers)
         blocks = sum(worker.info.num_blocks for worker in workers)
         used = sum(worker.info.num_blocks * worker.load.kv_cache_usage for worker in workers)
-        for name, meaning, value in (
+        for name, description, value in (
             ("running_sequences", "In all workers' batches", sum(worker.load.num_running for worker in workers)),
-            (
-                "waiting_sequences",
-                "On all workers, and here",
-                held + sum(worker.load.num_waiting for worker in workers),
-            ),
+            ("waiting_sequences", "On all workers, and here", waiting),
             ("kv_cache_usage", "Share of all workers' blocks in use", used / max(1, blocks)),
         ):
-            yield _family(f"tercet:fleet_{name}", meaning, (), {(): value})
+            yield _family(f"tercet:fleet_{name}", description, (), {(): value})
 
     def _of_requests(self) -> Iterator[Metric]:
-        for names, meaning, field in (
+        for names, description, field in (
             (["prompt_tokens"], "Prompt tokens, cached or not", "prompt_tokens"),
             (["generation_tokens"], "Output tokens", "generated_tokens"),
             (["prefix_cache_queries", "gpu_prefix_cache_queries"], "Prompt tokens looked up", "looked_up_tokens"),
@@ -113,38 +112,38 @@ class Metrics(Collector):
             (["num_preemptions"], "Sequences that gave up their blocks", "preemptions"),
         ):
             totals = {labels: getattr(series, field) for labels, series in self._series.items()}
-            yield from (_family(f"vllm:{name}_total", meaning, _ENGINE, totals) for name in names)
+            yield from (_family(f"vllm:{name}_total", description, _ENGINE, totals) for name in names)
         ends = {(*labels, why): n for labels, series in self._series.items() for why, n in series.finished.items()}
         yield _family("vllm:request_success_total", "Sequences that have ended", (*_ENGINE, "finished_reason"), ends)
         families: dict[str, HistogramMetricFamily] = {}
         for labels, series in self._series.items():
             for own in series.histograms():
                 if own.name not in families:
-                    families[own.name] = HistogramMetricFamily(f"vllm:{own.name}", own.meaning, labels=_ENGINE)
+                    families[own.name] = HistogramMetricFamily(f"vllm:{own.name}", own.description, labels=_ENGINE)
                 families[own.name].add_metric(labels, own.buckets(), own.sum)
         yield from families.values()
 
-    def _of_fleet(self, workers: Sequence[Occupancy]) -> Iterator[Metric]:
+    def _of_fleet(self, workers: Sequence[WorkerState]) -> Iterator[Metric]:
         models = sorted({model for model, _ in self._series})
         admission, backlogs = self._admission, self._fleet.backlogs
         waiting = Counter({model: self._fleet.waiting_sequences(model) for model in models})
-        seated: Counter[str] = Counter()
+        placed: Counter[str] = Counter()
         for worker in workers:
-            seated[worker.info.model.names[0]] += sum(map(len, worker.seats.values()))
+            placed[worker.info.model.names[0]] += sum(map(len, worker.reservations.values()))
         unread = Counter({model: backlog.prompt_tokens for model, backlog in backlogs.items()})
         ready = Counter(worker.info.model.names[0] for worker in workers if worker.accepting)
         standby = Counter(worker.info.model.names[0] for worker in self._fleet.standby_workers())
-        for name, meaning, counts in (
+        for name, description, counts in (
             ("backlog_sequences", "Admitted sequences that wait in this gateway", waiting),
             ("backlog_prompt_tokens", "Prompt tokens of the requests that have no worker yet", unread),
-            ("seated_requests", "Requests that have a worker", seated),
+            ("seated_requests", "Requests that have a worker", placed),
             ("workers", "Workers that take requests", ready),
             ("standby_workers", "Those of them whose weights are not the version in use", standby),
             ("renders", "Render services that are up", Counter(card.names[0] for card in self._fleet.renders())),
             ("failovers_total", "Requests that moved on from a lost worker", self.failovers),
             ("resumed_sequences_total", "Sequences that went on from tokens of a lost worker", self.resumed_sequences),
         ):
-            yield _family(f"tercet:{name}", meaning, _MODEL, {(model,): counts[model] for model in models})
+            yield _family(f"tercet:{name}", description, _MODEL, {(model,): counts[model] for model in models})
         refusals = {(model, why): admission.fleet_refusals[model, why] for model in models for why in FLEET_REFUSALS}
         yield _family(
             "vllm:admission_rejections_total", "Requests refused for a full queue", (*_MODEL, "reason"), refusals
@@ -154,10 +153,10 @@ class Metrics(Collector):
         )
         yield _family("tercet:tasks", "Tasks on the event loop", (), {(): len(asyncio.all_tasks())})
         if admission.settings.tenants_file:
-            meaning = "1 while the tenants file has a mistake, or cannot be read"
-            yield _family("tercet:tenants_file_stale", meaning, (), {(): int(admission.tenants.stale)})
+            description = "1 while the tenants file has a mistake, or cannot be read"
+            yield _family("tercet:tenants_file_stale", description, (), {(): int(admission.tenants.stale)})
         if admission.settings.redis_url:
-            yield _family("tercet:redis_up", "1 while Redis answers", (), {(): int(admission.gate.shared)})
+            yield _family("tercet:redis_up", "1 while Redis answers", (), {(): int(admission.limiter.shared)})
 
     def _of_tenants(self) -> Iterator[Metric]:
         refusals = self._admission.tenant_refusals
@@ -167,11 +166,11 @@ class Metrics(Collector):
         # Prometheus's `increase` misses all that a series holds when it first appears, so these appear at 0.
         models = {card.names[0] for card in self._fleet.cards().values()}
         usage = dict.fromkeys(itertools.product(self._admission.tenants.names, models, _TOKEN_KINDS), 0) | self._usage
-        meaning = "Tokens to bill. The cached ones are not among the input"
-        yield _family("tercet:usage_tokens_total", meaning, ("tenant", *_MODEL, "kind"), usage)
+        description = "Tokens to bill. The cached ones are not among the input"
+        yield _family("tercet:usage_tokens_total", description, ("tenant", *_MODEL, "kind"), usage)
 
 
-def _of_adapters(workers: Sequence[Occupancy]) -> Iterator[Metric]:
+def _of_adapters(workers: Sequence[WorkerState]) -> Iterator[Metric]:
     if most := sum(worker.info.max_loras for worker in workers):
         running, waiting = (
             ",".join(sorted({one.name for w in workers for one in w.adapters if one.digest in getattr(w.load, state)}))
@@ -183,8 +182,8 @@ def _of_adapters(workers: Sequence[Occupancy]) -> Iterator[Metric]:
         )
 
 
-def _family(name: str, meaning: str, labels: Sequence[str], samples: Mapping[_Labels, float]) -> Metric:
-    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning, labels=labels)
+def _family(name: str, description: str, labels: Sequence[str], samples: Mapping[_Labels, float]) -> Metric:
+    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, description, labels=labels)
     for values, value in samples.items():
         family.add_metric(values, value)
     return family

@@ -1,1 +1,1 @@
-"""What every route needs of HTTP: keys, bodies, errors, and sending a reply for as long as its client stays."""
+"""ASGI plumbing: connections, keys, bodies, errors and event streams."""

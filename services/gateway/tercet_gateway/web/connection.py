@@ -10,10 +10,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import httptools
+import orjson
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from tercet_gateway.gateway import Gateway
+from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web import errors
 
 MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED = 64 << 10, 256, 128
@@ -29,7 +30,7 @@ class _TcpState(NamedTuple):
 
 
 class Connection(HttpToolsProtocol):
-    """The deadline for a body that a route is reading is in `body`, where its error can take the route's form."""
+    """The deadline for a body that a route is reading is in `json_route`, where its error can take the route's form."""
 
     def __init__(self, gateway: Gateway, **options: Any) -> None:
         super().__init__(**options)
@@ -166,7 +167,7 @@ class Connection(HttpToolsProtocol):
 
     def _send_refusal(self) -> None:
         if self._refusal and not (self._busy or self._closing or self.transport.is_closing()):
-            body = errors.unrouted_body(self._refusal)
+            body = orjson.dumps(errors.http_error_info(self._refusal).for_openai())
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
             self.transport.write(STATUS_LINE[self._refusal.status_code] + head + body)
             self._close()

@@ -1,31 +1,26 @@
 """Headers that change a request or its reply."""
 
+import contextlib
 import json
-import secrets
 
 from fastapi import Request
 
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1.worker_pb2 import Load
-from tercet_gateway.fields import MAX_REQUEST_ID, RequestFields
-from tercet_gateway.schema import INT32
+from tercet_gateway.protocol.fields import MAX_REQUEST_ID
+from tercet_gateway.protocol.request import Overrides
+from tercet_gateway.protocol.schema import INT32
 
 
-def reply_id(prefix: str, request: Request, fields: RequestFields) -> str:
-    given = request.headers.get("x-request-id", "")
-    if len(given) > MAX_REQUEST_ID:
+def overrides(request: Request) -> Overrides:
+    if len(request_id := request.headers.get("x-request-id", "")) > MAX_REQUEST_ID:
         raise InvalidRequest(f"X-Request-Id is longer than {MAX_REQUEST_ID} characters.")
-    return prefix + (given or fields.request_id or secrets.token_hex(8))
-
-
-def priority(request: Request, fields: RequestFields) -> int:
-    try:
-        value = int(request.headers.get("x-vllm-priority", fields.priority))
-    except ValueError:
-        value = None
-    if value is None or not INT32[0] <= value <= INT32[1]:
-        raise InvalidRequest("X-Vllm-Priority must be a 32-bit integer.")
-    return value
+    if (priority := request.headers.get("x-vllm-priority")) is None:
+        return Overrides(request_id)
+    with contextlib.suppress(ValueError):
+        if INT32[0] <= int(priority) <= INT32[1]:
+            return Overrides(request_id, int(priority))
+    raise InvalidRequest("X-Vllm-Priority must be a 32-bit integer.")
 
 
 def load_metrics(request: Request, load: Load) -> dict[str, str]:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Tag
 
 from tercet.runtime.errors import InvalidRequest
-from tercet_gateway.api.chat_messages import TextOrParts
-from tercet_gateway.api.transcript import Transcript, image_part, parts_of, text_part
-from tercet_gateway.schema import Json, by_type
+from tercet_gateway.api.openai.transcript import Transcript, image_part, parts_of, text_part
+from tercet_gateway.protocol.messages import TextOrParts
+from tercet_gateway.protocol.schema import Json, by_type
 
 # Claude Code opens its system text with a line that differs in every request, so that no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -45,8 +45,8 @@ class _ImageBlock(BaseModel):
         return image_part(self.source.url)
 
 
-_Shown = Annotated[_TextBlock, Tag("<text>")] | Annotated[_ImageBlock, Tag("<image>")]
-_Result = TextOrParts[Annotated[_Shown, by_type()]]
+_Visible = Annotated[_TextBlock, Tag("<text>")] | Annotated[_ImageBlock, Tag("<image>")]
+_Result = TextOrParts[Annotated[_Visible, by_type()]]
 
 
 class _ToolResultBlock(BaseModel):
@@ -76,7 +76,7 @@ class _ThinkingBlock(BaseModel):
 
 
 _Block = Annotated[
-    _Shown
+    _Visible
     | Annotated[_ToolResultBlock, Tag("<tool_result>")]
     | Annotated[_ToolUseBlock, Tag("<tool_use>")]
     | Annotated[_ThinkingBlock, Tag("<thinking>")]
@@ -86,7 +86,7 @@ _Block = Annotated[
 _OWNERS = {_ToolResultBlock: "user", _ToolUseBlock: "assistant", _ThinkingBlock: "assistant"}
 
 
-class Turn(BaseModel):
+class AnthropicMessage(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: TextOrParts[_Block]
     clear_at: Literal["never"] | None = None
@@ -99,26 +99,26 @@ class Turn(BaseModel):
         if self.content == [] and self.role == "user":  # without it, the answer before it would be continued
             raise InvalidRequest("A user message's content is empty.")
         if isinstance(self.content, str):
-            transcript.say(self.role, [text_part(self.content)])
+            transcript.add_message(self.role, [text_part(self.content)])
             return
         # Templates want results right after their calls.
         for block in sorted(self.content, key=lambda block: not isinstance(block, _ToolResultBlock)):
             if (owner := _OWNERS.get(type(block), self.role)) != self.role:
                 raise InvalidRequest(f"A {block.type} block belongs in a message whose role is {owner}.")
             if isinstance(block, _ToolResultBlock):
-                transcript.result(block.tool_use_id, block.parts())
+                transcript.add_result(block.tool_use_id, block.parts())
             elif isinstance(block, _ToolUseBlock):
-                transcript.call(block.id, block.name, block.input)
+                transcript.add_call(block.id, block.name, block.input)
             elif isinstance(block, _ThinkingBlock):
-                transcript.reason(block.thinking if with_thinking else "")
+                transcript.add_reasoning(block.thinking if with_thinking else "")
             else:
-                transcript.say(self.role, [block.part()])
+                transcript.add_message(self.role, [block.part()])
 
 
 System = TextOrParts[_TextBlock]
 
 
 def add_system(system: System, transcript: Transcript) -> None:
-    for given in [system] if isinstance(system, str) else [block.text for block in system]:
-        if text := _BILLING_LINE.sub("", given):
-            transcript.say("system", [text_part(text)])
+    for raw in [system] if isinstance(system, str) else [block.text for block in system]:
+        if text := _BILLING_LINE.sub("", raw):
+            transcript.add_message("system", [text_part(text)])

@@ -5,17 +5,14 @@ from collections.abc import Iterable, Iterator
 
 import orjson
 import pydantic_core
-from fastapi import Request
 
-from tercet.runtime.errors import RequestError
-from tercet_gateway.api.block_writer import BlockWriter
-from tercet_gateway.generation import Generation, Usage
+from tercet_gateway.api.writer import BlockWriter
 from tercet_gateway.output.arguments import ArgumentBuffer
-from tercet_gateway.output.blocks import Block, Change, Grew, Opened
+from tercet_gateway.output.blocks import Block, BlockDelta, BlockEvent, BlockStart
 from tercet_gateway.output.choice import Delta
-from tercet_gateway.request import GenerationRequest
-from tercet_gateway.schema import Json
-from tercet_gateway.web import errors
+from tercet_gateway.protocol.error_bodies import ErrorInfo
+from tercet_gateway.protocol.schema import Json
+from tercet_gateway.serving.generation import Generation, Usage
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -25,30 +22,26 @@ _DELTAS = {
 
 
 class AnthropicWriter(BlockWriter):
-    def __init__(self, max_tokens: int, http: Request, request: GenerationRequest, generation: Generation) -> None:
-        super().__init__(http, request, generation)
+    def __init__(self, max_tokens: int, generation: Generation) -> None:
+        super().__init__(generation)
         self._max_tokens, self._started = max_tokens, False
         # Clients make an object of whatever they have been sent, so they are sent only whole values.
         self._arguments = ArgumentBuffer(whole_values=True)
 
-    def opening(self) -> bytes:
-        """`message_start` waits for the first token, since only then is it known how much of the prompt was cached."""
-        return b""
-
-    def follow(self, deltas: Iterable[Delta]) -> Iterator[Json]:
+    def consume(self, deltas: Iterable[Delta]) -> Iterator[Json]:
         if not self._started:
             self._started = True
             usage = self._input_usage() | {"output_tokens": 0}
             message: Json = self._head() | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             yield {"type": "message_start", "message": message}
-        yield from super().follow(deltas if self._max_tokens else [Delta(0, finish_reason="length")])
+        yield from super().consume(deltas if self._max_tokens else [Delta(0, finish_reason="length")])
 
-    def tell(self, change: Change) -> Iterator[Json]:
+    def block_events(self, change: BlockEvent) -> Iterator[Json]:
         block = change.block
-        if isinstance(change, Grew):
+        if isinstance(change, BlockDelta):
             # An empty piece shows that a long value is still being written.
             yield _delta(block, self._arguments.feed(change.text) if block.kind == "call" else change.text)
-        elif isinstance(change, Opened):
+        elif isinstance(change, BlockStart):
             self._arguments = ArgumentBuffer(whole_values=True)
             yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
         else:
@@ -63,15 +56,15 @@ class AnthropicWriter(BlockWriter):
         ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage(), **self.fingerprint()}
         return self.encode([ending, {"type": "message_stop"}])
 
-    def failure(self, error: RequestError) -> bytes:
-        return self.encode([errors.envelope(self.http, error)])
+    def failure(self, error: ErrorInfo) -> bytes:
+        return self.encode([error.for_anthropic()])
 
-    def body(self) -> Json:
+    def final_body(self) -> Json:
         content = [self._content(block) for block in self.blocks.all]
         return {**self._head(), "content": content, **self._ending(), "usage": self._usage()}
 
     def _head(self) -> Json:
-        head = {"id": self.request.id, "type": "message", "role": "assistant", "model": self.generation.plan.model.name}
+        head = {"id": self.request.id, "type": "message", "role": "assistant", "model": self.plan.model.name}
         return head | self.fingerprint()
 
     def _content(self, block: Block) -> Json:
@@ -86,7 +79,7 @@ class AnthropicWriter(BlockWriter):
         if isinstance(stop := self.blocks.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         if self.blocks.finish_reason == "length":
-            made, plan = self.generation.usage.completion_tokens, self.generation.plan
+            made, plan = self.generation.usage.completion_tokens, self.plan
             is_full = made < self._max_tokens and plan.prompt_tokens + made >= plan.model.context_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
         else:

@@ -1,27 +1,18 @@
 """The OpenAI Decisions dialect."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Literal, NotRequired
 
-from fastapi import Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator, with_config
 from typing_extensions import TypedDict
 
 from tercet.runtime.errors import quoted
-from tercet_gateway.api.decisions.questions import (
-    CHOICE,
-    SCORE,
-    YES_OR_NO,
-    Option,
-    Question,
-    as_json,
-    check_question_count,
-)
-from tercet_gateway.api.decisions.reading import Answer, Findings, Inquiry
+from tercet_gateway.api.decisions import questions
+from tercet_gateway.api.decisions.answers import Answer, DecisionRequest, DecisionResult
+from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Option, Question
 from tercet_gateway.api.decisions.schema import FEW_FIELDS, Joint, few_fields
-from tercet_gateway.fields import RequestFields
-from tercet_gateway.schema import TEXT_OR_LIST, Json, at_most, by_type
-from tercet_gateway.web import headers
-from tercet_gateway.web.errors import json_response
+from tercet_gateway.protocol import fields
+from tercet_gateway.protocol.request import Overrides
+from tercet_gateway.protocol.schema import TEXT_OR_LIST, Json, at_most, by_type
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _InputText = Annotated[str, Field(max_length=10 << 20)]
@@ -47,11 +38,7 @@ class _InputMessage(TypedDict):
 
 class _Strict(BaseModel):
     model_config = _STRICT
-
-    @model_validator(mode="before")
-    @classmethod
-    def _few_fields(cls, value: Any) -> Any:
-        return few_fields(value)
+    _few_fields = model_validator(mode="before")(staticmethod(few_fields))
 
 
 class _Choice(_Strict):
@@ -82,7 +69,7 @@ class _Predicate(_Question):
         return Question(self.id(index), YES_OR_NO, self.instructions, [Option(), Option()])
 
     def written(self, answer: Answer) -> Json:
-        return {"probability": answer.shares[0]}
+        return {"probability": answer.probabilities[0]}
 
 
 def _distinct(choices: list[_Choice]) -> list[_Choice]:
@@ -96,13 +83,15 @@ class _ChoiceQuestion(_Question):
     choices: Annotated[list[_Choice], at_most(255), Field(min_length=2), AfterValidator(_distinct)]
 
     def translate(self, index: int) -> Question:
-        options = [Option(as_json(choice.value), choice.description or "") for choice in self.choices]
+        options = [Option(questions.as_json(choice.value), choice.description or "") for choice in self.choices]
         return Question(self.id(index), CHOICE, self.instructions, options)
 
     def written(self, answer: Answer) -> Json:
         values = [choice.value for choice in self.choices]
-        shares = [{"value": value, "probability": share} for value, share in zip(values, answer.shares, strict=True)]
-        return {"choice": values[answer.top], "probabilities": shares, "confidence": answer.confidence}
+        probabilities = [
+            {"value": value, "probability": p} for value, p in zip(values, answer.probabilities, strict=True)
+        ]
+        return {"choice": values[answer.top], "probabilities": probabilities, "confidence": answer.confidence}
 
 
 class _ScoreQuestion(_Question):
@@ -114,11 +103,11 @@ class _ScoreQuestion(_Question):
         return Question(self.id(index), SCORE, self.instructions, options)
 
     def written(self, answer: Answer) -> Json:
-        shares = [
-            {"value": value, "label": level.label, "probability": answer.shares[value]}
+        probabilities = [
+            {"value": value, "label": level.label, "probability": answer.probabilities[value]}
             for value, level in enumerate(self.levels)
         ]
-        return {"score": answer.score, "probabilities": shares, "confidence": answer.confidence}
+        return {"score": answer.score, "probabilities": probabilities, "confidence": answer.confidence}
 
 
 _AnyQuestion = Annotated[
@@ -142,27 +131,26 @@ class DecisionsRequest(_Strict):
     questions: Annotated[list[_AnyQuestion], at_most(200), Field(min_length=1)]
     safety_identifier: Annotated[str, Field(max_length=128)] | None = None
     joint: Joint = False
-    cache_salt: str | None = None
+    cache_salt: fields.CacheSalt = None
 
-    def translate(self, http: Request) -> Inquiry:
-        check_question_count(len(self.questions))
-        fields = RequestFields(cache_salt=self.cache_salt)  # which checks the salt
-        return Inquiry(
-            id=headers.reply_id("decision-", http, fields),
+    def to_request(self, overrides: Overrides) -> DecisionRequest:
+        questions.check_question_count(len(self.questions))
+        return DecisionRequest(
+            id=overrides.reply_id("decision-", None),
             model=self.model,
             state=self.input if isinstance(self.input, str) else "\n\n".join(map(_text_of, self.input)),
             questions=[question.translate(index) for index, question in enumerate(self.questions)],
-            priority=headers.priority(http, fields),
+            priority=overrides.priority_or(0),
             cache_salt=self.cache_salt,
         )
 
-    def reply(self, findings: Findings) -> Response:
+    def reply(self, result: DecisionResult) -> Json:
         answers = [
             {"type": question.type, "name": question.name if "name" in question.model_fields_set else None}
             | question.written(answer)
-            for question, answer in zip(self.questions, findings.answers, strict=True)
+            for question, answer in zip(self.questions, result.answers, strict=True)
         ]
-        return json_response({"model": findings.model, "answers": answers, "usage": findings.usage.to_responses_json()})
+        return {"model": result.model, "answers": answers, "usage": result.usage.for_responses()}
 
 
 def _text_of(message: _InputMessage) -> str:

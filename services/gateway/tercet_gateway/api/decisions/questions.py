@@ -12,16 +12,16 @@ MAX_QUESTIONS = 64
 _OTHER_LINE_BREAKS = ("\r\n", *"\r\v\f\x85\u2028\u2029")
 
 
-class Kind(NamedTuple):
+class QuestionKind(NamedTuple):
     labels: Sequence[str]
     fewest: int
     closing: str
 
 
 # Few words, because the state is computed once and these once for each question.
-CHOICE = Kind(string.ascii_uppercase, 1, "Answer with the letter only.")
-YES_OR_NO = Kind(("yes", "no"), 2, "Answer in lowercase: yes or no")
-SCORE = Kind(string.digits, 2, "Answer with the digit only.")
+CHOICE = QuestionKind(string.ascii_uppercase, 1, "Answer with the letter only.")
+YES_OR_NO = QuestionKind(("yes", "no"), 2, "Answer in lowercase: yes or no")
+SCORE = QuestionKind(string.digits, 2, "Answer with the digit only.")
 
 
 class Option(NamedTuple):
@@ -32,7 +32,7 @@ class Option(NamedTuple):
 @dataclass(frozen=True)
 class Question:
     id: str  # as error messages show it
-    kind: Kind
+    kind: QuestionKind
     text: str
     options: Sequence[Option]
 
@@ -58,7 +58,7 @@ def check_question_count(count: int) -> None:
         raise InvalidRequest(f"questions has {count} entries; a request takes 1 to {MAX_QUESTIONS}.")
 
 
-def check_option_count(question_id: str, kind: Kind, count: int) -> None:
+def check_option_count(question_id: str, kind: QuestionKind, count: int) -> None:
     if not kind.fewest <= count <= len(kind.labels):
         raise InvalidRequest(
             f"Question {question_id} needs {kind.fewest} to {len(kind.labels)} options, and has {count}."

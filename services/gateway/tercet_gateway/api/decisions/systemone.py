@@ -1,22 +1,18 @@
 """The TypeSafe System One dialect."""
 
-import string
 import time
 from typing import Annotated, Any
-from urllib.parse import quote
 
-from fastapi import Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.decisions import questions
+from tercet_gateway.api.decisions.answers import Answer, DecisionRequest, DecisionResult
 from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Option, Question, as_text
-from tercet_gateway.api.decisions.reading import Answer, Findings, Inquiry
 from tercet_gateway.api.decisions.schema import Joint, few_fields
-from tercet_gateway.fields import RequestFields
-from tercet_gateway.schema import Json, at_most
-from tercet_gateway.web import headers
-from tercet_gateway.web.errors import json_response
+from tercet_gateway.protocol import fields
+from tercet_gateway.protocol.request import Overrides
+from tercet_gateway.protocol.schema import Json, at_most
 
 _Urls = Annotated[list[str], at_most(1024)]
 
@@ -31,25 +27,25 @@ class SystemOneQuestion(BaseModel):
     def translate(self, key: str) -> Question:
         if not key:
             raise InvalidRequest("questions has an empty id.")
-        shown = quoted(key)
+        label = quoted(key)
         if self.model_extra:
-            raise InvalidRequest(f"Question {shown} has the unknown field {quoted(next(iter(self.model_extra)))}.")
+            raise InvalidRequest(f"Question {label} has the unknown field {quoted(next(iter(self.model_extra)))}.")
         match self.type, self.criteria:
             case "choice", dict(named):
-                questions.check_option_count(shown, kind := CHOICE, len(named))
+                questions.check_option_count(label, kind := CHOICE, len(named))
                 options = [Option(name, _optional(description)) for name, description in named.items()]
             case "score", list(levels):
-                questions.check_option_count(shown, kind := SCORE, len(levels))
+                questions.check_option_count(label, kind := SCORE, len(levels))
                 options = [Option(as_text(level)) for level in levels]
-            case "noul", None | dict() as given if (sides := given or {}).keys() <= {"true", "false"}:
+            case "noul", None | dict() as raw if (sides := raw or {}).keys() <= {"true", "false"}:
                 kind, options = YES_OR_NO, [Option("", _optional(sides.get(side))) for side in ("true", "false")]
             case known, _ if known in _CRITERIA:
-                raise InvalidRequest(f"The criteria of question {shown} must be {_CRITERIA[known]}.")
+                raise InvalidRequest(f"The criteria of question {label} must be {_CRITERIA[known]}.")
             case unknown, _:
                 raise InvalidRequest(
-                    f"Question {shown} has the type {quoted(unknown)}; the types are {', '.join(_CRITERIA)}."
+                    f"Question {label} has the type {quoted(unknown)}; the types are {', '.join(_CRITERIA)}."
                 )
-        return Question(shown, kind, _optional(self.instructions), options)
+        return Question(label, kind, _optional(self.instructions), options)
 
 
 _CRITERIA = {
@@ -69,9 +65,13 @@ def _counted(value: Any) -> Any:
     return value
 
 
-class SystemOneRequest(RequestFields):
+class SystemOneRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    model: str | None = None
+    priority: fields.Priority = 0
+    cache_salt: fields.CacheSalt = None
+    request_id: fields.RequestId = None
     state: Any
     questions: Annotated[dict[str, SystemOneQuestion], BeforeValidator(_counted)]
     instructions: str = ""
@@ -90,50 +90,48 @@ class SystemOneRequest(RequestFields):
         optional = cls.model_fields.keys() - {"state", "joint"}
         return {name: value for name, value in body.items() if value is not None or name not in optional}
 
-    def translate(self, http: Request) -> Inquiry:
+    def to_request(self, overrides: Overrides) -> DecisionRequest:
         for kind in ("audio", "videos"):
             if getattr(self, kind):
                 raise InvalidRequest(f"The model takes no {kind}.")
         if self.chat_template_kwargs.get("enable_thinking"):
             raise InvalidRequest("enable_thinking cannot be true, since the answer is read from the first token.")
-        return Inquiry(
-            id=headers.reply_id("decision-", http, self),
+        return DecisionRequest(
+            id=overrides.reply_id("decision-", self.request_id),
             model=self.model,
             state=as_text(self.state),
             questions=[question.translate(key) for key, question in self.questions.items()],
-            priority=headers.priority(http, self),
+            priority=overrides.priority_or(self.priority),
             cache_salt=self.cache_salt,
             instructions=self.instructions,
             images=self.images,
             variables=self.chat_template_kwargs,
         )
 
-    def reply(self, inquiry: Inquiry, findings: Findings) -> Response:
+    def reply(self, decision: DecisionRequest, result: DecisionResult) -> Json:
         answers, diagnostics = {}, {}
-        for (key, given), question, answer in zip(
-            self.questions.items(), inquiry.questions, findings.answers, strict=True
+        for (key, raw), question, answer in zip(
+            self.questions.items(), decision.questions, result.answers, strict=True
         ):
-            answers[key] = {"type": given.type, **_written(question, answer), "confidence": answer.confidence}
+            answers[key] = {"type": raw.type, **_written(question, answer), "confidence": answer.confidence}
             diagnostics[key] = {"label_mass": answer.label_mass, "argmax_is_label": answer.argmax_is_label}
-        body = {
-            "id": inquiry.id,
+        return {
+            "id": decision.id,
             "object": "structured_decision",
             "created": int(time.time()),
-            "model": findings.model,
+            "model": result.model,
             "answers": answers,
-            "usage": {"input_tokens": findings.usage.prompt_tokens, "output_tokens": findings.usage.completion_tokens},
+            "usage": {"input_tokens": result.usage.prompt_tokens, "output_tokens": result.usage.completion_tokens},
             "diagnostics": diagnostics,
             "joint": None,
         }
-        # The caller may have chosen the id, and only visible ASCII is safe in a header.
-        return json_response(body, headers={"x-typesafe-request-id": quote(inquiry.id, safe=string.punctuation)})
 
 
 def _written(question: Question, answer: Answer) -> Json:
     names = [option.name for option in question.options]
     if question.kind is CHOICE:
-        return {"choice": names[answer.top], "probabilities": dict(zip(names, answer.shares, strict=True))}
-    probabilities = dict(zip(question.labels, answer.shares, strict=True))
+        return {"choice": names[answer.top], "probabilities": dict(zip(names, answer.probabilities, strict=True))}
+    probabilities = dict(zip(question.labels, answer.probabilities, strict=True))
     if question.kind is YES_OR_NO:
         return {"noul": probabilities["yes"], "probabilities": probabilities}
     legend = dict(zip(question.labels, names, strict=True))

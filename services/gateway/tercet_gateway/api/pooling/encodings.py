@@ -1,26 +1,22 @@
-"""Writes outputs as floats, base64 or bytes. A large reply is made in pieces, off the event loop, as it is read."""
+"""Writes outputs as floats, base64 or bytes, in pieces, so that a large reply can be made as it is read."""
 
 import base64
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import orjson
-from fastapi import Response
-from fastapi.responses import StreamingResponse
 
 from tercet.runtime.errors import InvalidRequest
-from tercet_gateway.api.pooling.bodies import VectorFields
-from tercet_gateway.api.pooling.job import Output
+from tercet_gateway.api.pooling.request import VectorRequest
+from tercet_gateway.protocol.schema import Json
+from tercet_gateway.serving.pipeline import PoolOutput
 
 MAX_METADATA_BYTES = 60 << 10  # common clients give up at 64 KiB of headers
 _PIECE_VALUES = 32 << 10  # about a millisecond of orjson, which holds the interpreter lock
-_PIECE_BYTES = 256 << 10
 _BYTE_ORDERS = {"native": "=", "big": ">", "little": "<"}
-
-Json = dict[str, Any]
 
 
 class _Format(NamedTuple):
@@ -38,7 +34,7 @@ _FORMATS = {
 }
 
 
-def to_bytes(output: Output, embed_dtype: str, endianness: str) -> bytes:
+def to_bytes(output: PoolOutput, embed_dtype: str, endianness: str) -> bytes:
     """A value beyond the type's range becomes its largest, rather than infinity or NaN."""
     size, mantissa_bits, largest = _FORMATS[embed_dtype]
     values, layout = output.clip(-largest, largest), _BYTE_ORDERS[endianness]
@@ -54,13 +50,11 @@ def to_bytes(output: Output, embed_dtype: str, endianness: str) -> bytes:
     return bytes(words.astype(f"{layout}u{size}").tobytes())
 
 
-def metadata_header(envelope: Json, shapes: Sequence[Sequence[int]], fields: VectorFields) -> dict[str, str]:
-    """It needs only the shapes, so that one which is too long is refused before the model runs."""
-    if fields.encoding_format != "bytes":
-        return {}
-    layout, items, end = {"embed_dtype": fields.embed_dtype, "endianness": fields.endianness}, [], 0
+def metadata(envelope: Json, shapes: Sequence[Sequence[int]], body: VectorRequest) -> str:
+    """Where each output lies among the bytes. It needs only the shapes, so it can be refused before the model runs."""
+    layout, items, end = {"embed_dtype": body.embed_dtype, "endianness": body.endianness}, [], 0
     for index, shape in enumerate(shapes):
-        start, end = end, end + math.prod(shape) * _FORMATS[fields.embed_dtype].size
+        start, end = end, end + math.prod(shape) * _FORMATS[body.embed_dtype].size
         items.append({"index": index, **layout, "start": start, "end": end, "shape": shape})
     head = {key: envelope[key] for key in ("id", "created", "model")}
     usage = {key: envelope["usage"][key] for key in ("prompt_tokens", "total_tokens")}
@@ -71,43 +65,38 @@ def metadata_header(envelope: Json, shapes: Sequence[Sequence[int]], fields: Vec
             f"{MAX_METADATA_BYTES}. Send fewer, or set encoding_format to bytes_only or base64.",
             param="encoding_format",
         )
-    return {"metadata": text}
+    return text
 
 
-def vectors_response(
-    envelope: Json, outputs: list[Output], fields: VectorFields, headers: dict[str, str], *, kind: str, key: str
-) -> Response:
+def vector_bytes(output: PoolOutput, body: VectorRequest, piece_values: int = _PIECE_VALUES) -> Iterator[bytes]:
+    return (to_bytes(part, body.embed_dtype, body.endianness) for part in _parts(output.ravel(), piece_values))
+
+
+def vectors_json(
+    envelope: Json, outputs: list[PoolOutput], body: VectorRequest, kind: str, key: str
+) -> Iterator[bytes]:
     """Each item's `object` is `kind`, and it has its output under `key`."""
 
-    def binary(output: Output) -> bytes:
-        return to_bytes(output, fields.embed_dtype, fields.endianness)
+    def as_base64(output: PoolOutput) -> Iterable[bytes]:
+        return b'"', *map(base64.b64encode, vector_bytes(output, body, 3 * _PIECE_VALUES)), b'"'
 
-    def as_base64(output: Output) -> Iterable[bytes]:
-        return b'"', *(base64.b64encode(binary(part)) for part in _parts(output.ravel(), 3 * _PIECE_VALUES)), b'"'
-
-    if fields.encoding_format in ("bytes", "bytes_only"):
-        pieces = (binary(part) for output in outputs for part in _parts(output.ravel(), _PIECE_VALUES))
-        version = {"x-system-fingerprint": envelope["system_fingerprint"]}
-        return _response(pieces, outputs, "application/octet-stream", headers | version)
-    write = as_base64 if fields.encoding_format == "base64" else _as_floats
-    return _response(_list(envelope, outputs, lambda _: {"object": kind}, key, write), outputs, "application/json", {})
+    write = as_base64 if body.encoding_format == "base64" else _as_floats
+    return _list(envelope, outputs, lambda _: {"object": kind}, key, write)
 
 
-def classes_response(envelope: Json, outputs: list[Output], labels: Sequence[str]) -> Response:
-    def described(output: Output) -> Json:
-        return {
-            "label": labels[best] if (best := int(output.argmax())) < len(labels) else None,
-            "num_classes": len(output),
-        }
+def classes_json(envelope: Json, outputs: list[PoolOutput], labels: Sequence[str]) -> Iterator[bytes]:
+    def describe(output: PoolOutput) -> Json:
+        best = int(output.argmax())
+        return {"label": labels[best] if best < len(labels) else None, "num_classes": len(output)}
 
-    return _response(_list(envelope, outputs, described, "probs", _as_floats), outputs, "application/json", {})
+    return _list(envelope, outputs, describe, "probs", _as_floats)
 
 
-def _parts(array: Output, length: int) -> Iterator[Output]:
+def _parts(array: PoolOutput, length: int) -> Iterator[PoolOutput]:
     return (array[start : start + length] for start in range(0, len(array), length))
 
 
-def _as_floats(output: Output) -> Iterator[bytes]:
+def _as_floats(output: PoolOutput) -> Iterator[bytes]:
     rows_in_piece = max(1, _PIECE_VALUES * len(output) // output.size)
     for index, part in enumerate(_parts(output, rows_in_piece)):
         yield (b"," if index else b"[") + orjson.dumps(part, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
@@ -116,10 +105,10 @@ def _as_floats(output: Output) -> Iterator[bytes]:
 
 def _list(
     envelope: Json,
-    outputs: list[Output],
-    describe: Callable[[Output], Json],
+    outputs: list[PoolOutput],
+    describe: Callable[[PoolOutput], Json],
     key: str,
-    write: Callable[[Output], Iterable[bytes]],
+    write: Callable[[PoolOutput], Iterable[bytes]],
 ) -> Iterator[bytes]:
     def left_open(members: Json, last_key: str) -> bytes:
         return orjson.dumps({**members, last_key: None}).removesuffix(b"null}")
@@ -129,20 +118,3 @@ def _list(
         yield (b"}," if index else b"[") + left_open({"index": index, **describe(output)}, key)
         yield from write(output)
     yield b"}]}"
-
-
-def _response(pieces: Iterable[bytes], outputs: list[Output], media_type: str, headers: dict[str, str]) -> Response:
-    if sum(output.size for output in outputs) <= 2 * _PIECE_VALUES:
-        return Response(b"".join(pieces), headers=headers, media_type=media_type)
-    return StreamingResponse(_gathered(pieces), headers=headers, media_type=media_type)
-
-
-def _gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Starlette takes each from a thread, which would be slow for many small ones."""
-    held = bytearray()
-    for piece in pieces:
-        held += piece
-        if len(held) >= _PIECE_BYTES:
-            yield bytes(held)
-            held.clear()
-    yield bytes(held)

@@ -9,14 +9,14 @@ from tercet.runtime.errors import InvalidRequest, Unavailable
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.pooling_pb2_grpc import PoolingRenderStub
 from tercet.v1.worker_pb2 import PoolResponse
-from tercet_gateway.api.pooling.bodies import PoolingBody
-from tercet_gateway.api.pooling.job import RENDER_TIMEOUT_S, Job
-from tercet_gateway.fleet.render_link import RenderLink
+from tercet_gateway.api.pooling.job import PoolingJob
+from tercet_gateway.api.pooling.request import PoolingRequest
+from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S, RenderLink
 
 _INPUT_FIELDS = ("instruction", "prompt_name", "input_type", "chat_template", "chat_template_kwargs")
 
 
-async def process(job: Job, body: PoolingBody) -> bytes:
+async def process(job: PoolingJob, body: PoolingRequest) -> bytes:
     """The reply's `data`, as JSON."""
     if not job.model.description.plugin:
         raise InvalidRequest(f"{job.model.name} has no IO processor plugin (--io-processor-plugin).", param="task")
@@ -32,10 +32,10 @@ async def process(job: Job, body: PoolingBody) -> bytes:
         dimensions=job.dimensions(body.dimensions) or None,
         use_activation=body.use_activation,
     )
-    return await job.pipeline.fleet.ask_render(job.model, lambda link: link.call(lambda: _converse(job, start, link)))
+    return await job.pipeline.fleet.ask_render(job.model, lambda link: _run(job, start, link))
 
 
-async def _converse(job: Job, start: pb.ProcessStart, link: RenderLink) -> bytes:
+async def _run(job: PoolingJob, start: pb.ProcessStart, link: RenderLink) -> bytes:
     call = PoolingRenderStub(link.channel).Process()  # with no deadline, since a worker's queue lies within it
 
     async def ask(request: pb.ProcessRequest) -> pb.ProcessResponse:

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import REASONING_ENDED, Reasoning
 
 
 @dataclass(frozen=True)
-class ParseRules:
+class ParserParams:
     vocabulary: Vocabulary
     skip_special_tokens: bool = True  # those that are not part of the markup
     reasoning_parser: str = ""
@@ -29,21 +29,9 @@ class CallDelta(NamedTuple):
 
 
 @dataclass(slots=True)
-class Parsed:
+class ParsedDelta:
     """A parser appends to this."""
 
     reasoning: str = ""
     content: str = ""
     calls: list[CallDelta] = field(default_factory=list)
-
-
-class ReplyParser(Protocol):
-    @property
-    def in_reasoning(self) -> bool:
-        """Whether the last piece fed belonged to the reasoning or to its markers."""
-
-    def feed(self, token_id: int | None, text: str, out: Parsed) -> None:
-        """One token's text, special tokens too. The id is None for a fragment of a token, which is never a marker."""
-
-    def finish(self, out: Parsed) -> None:
-        """No more will come, whether or not the markup is complete."""

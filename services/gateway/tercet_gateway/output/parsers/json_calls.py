@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from tercet_gateway.output.parsers.answer import CallFormat, Tools
+from tercet_gateway.output.parsers.answer import CallFormat, ToolsByName
 from tercet_gateway.output.parsers.json_text import read_string, scan_object
 from tercet_gateway.output.parsers.reader import Reader, Step
 
@@ -13,7 +13,7 @@ _IGNORED_KEYS = ("id", "type")
 
 
 def _stream_arguments(reader: Reader) -> Step[bool]:
-    with reader.streaming(reader.reply.add_arguments):
+    with reader.streaming(reader.output.add_arguments):
         return (yield from scan_object(reader))
 
 
@@ -54,7 +54,7 @@ def _read_call(reader: Reader, names: Container[str] | None = None) -> Step[bool
         if (name is None or arguments is None) and not (yield from reader.expect(",")):
             return False
     reader.open_call(name)
-    reader.reply.add_arguments(arguments)
+    reader.output.add_arguments(arguments)
     return (yield from _close_call(reader))
 
 
@@ -69,7 +69,7 @@ def _close_call(reader: Reader) -> Step[bool]:
     return closed
 
 
-def _read_array(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
+def _read_array(reader: Reader, tools: ToolsByName, marked: bool) -> Step[None]:
     reader.advance()
     while (yield from _read_call(reader)):
         if (yield from reader.expect("]")):
@@ -79,7 +79,7 @@ def _read_array(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
             return
 
 
-def _read_hermes(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
+def _read_hermes(reader: Reader, tools: ToolsByName, marked: bool) -> Step[None]:
     while (yield from _read_call(reader)):
         pass
     # The opening marker is still pending unless it led to a call.
@@ -87,13 +87,13 @@ def _read_hermes(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
         reader.accept()
 
 
-def _read_llama(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
+def _read_llama(reader: Reader, tools: ToolsByName, marked: bool) -> Step[None]:
     while (yield from _read_call(reader, None if marked else tools)):
         if (yield from reader.expect(";")):
             reader.accept()
 
 
-def _read_mistral(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
+def _read_mistral(reader: Reader, tools: ToolsByName, marked: bool) -> Step[None]:
     if (yield from reader.look()) == "[":
         yield from _read_array(reader, tools, marked)
         return
@@ -109,7 +109,7 @@ def _read_mistral(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
         yield from _stream_arguments(reader)
     elif announced:
         reader.open_call(name)
-        reader.reply.add_arguments("{}")
+        reader.output.add_arguments("{}")
 
 
 HERMES = CallFormat(_read_hermes, "<tool_call>", ("</tool_call>",))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from tercet_gateway.output.parsers.answer import CallFormat, Tools
+from tercet_gateway.output.parsers.answer import CallFormat, ToolsByName
 from tercet_gateway.output.parsers.json_text import mend_surrogates, quote, scan_string
 from tercet_gateway.output.parsers.reader import Reader, Step
 
@@ -106,7 +106,7 @@ def _read_arguments(reader: Reader) -> Step[str | None]:
     return arguments
 
 
-def _read_list(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
+def _read_list(reader: Reader, tools: ToolsByName, marked: bool) -> Step[None]:
     more = yield from reader.expect("[")
     while more:
         yield from reader.look()
@@ -116,7 +116,7 @@ def _read_list(reader: Reader, tools: Tools, marked: bool) -> Step[None]:
         if (arguments := (yield from _read_arguments(reader))) is None:
             return
         reader.open_call(name)
-        reader.reply.add_arguments(arguments)
+        reader.output.add_arguments(arguments)
         more = yield from reader.expect(",")
         if (yield from reader.expect("]")):
             reader.accept()

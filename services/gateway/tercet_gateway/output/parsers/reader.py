@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Generator, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
-from tercet_gateway.output.parsers.reply import Reply
+from tercet_gateway.output.parsers.base import CallDelta, ParsedDelta
 
 T = TypeVar("T")
 Step: TypeAlias = Generator[None, None, T]
@@ -22,9 +22,50 @@ _TEXT = re.compile(r".*", re.DOTALL)
 _SPACE = re.compile(f"[{WHITESPACE}]*")
 
 
+class _Output:
+    """Collects what a format makes of one token."""
+
+    def __init__(self) -> None:
+        self.num_calls = 0
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._arguments: list[str] = []
+        self._calls: list[CallDelta] = []
+        self.add_reasoning = self._reasoning.append
+        self.add_content = self._content.append
+        self.add_arguments = self._arguments.append
+
+    def open_call(self, name: str) -> None:
+        self._settle_arguments()
+        self._calls.append(CallDelta(self.num_calls, name, ""))
+        self.num_calls += 1
+
+    def move_to(self, out: ParsedDelta) -> None:
+        # CPython extends a string in place only when a local is its sole owner. `out.content +=` would copy it all.
+        if self._content:
+            text, out.content = out.content, ""
+            text += "".join(self._content)
+            out.content = text
+            self._content.clear()
+        if self._reasoning:
+            text, out.reasoning = out.reasoning, ""
+            text += "".join(self._reasoning)
+            out.reasoning = text
+            self._reasoning.clear()
+        if self._arguments or self._calls:
+            self._settle_arguments()
+            out.calls += self._calls
+            self._calls.clear()
+
+    def _settle_arguments(self) -> None:
+        if arguments := "".join(self._arguments):
+            self._calls.append(CallDelta(self.num_calls - 1, None, arguments))
+        self._arguments.clear()
+
+
 class Reader:
     def __init__(self) -> None:
-        self.reply = Reply()
+        self.output = _Output()
         self.reasoning = False  # whether the format is inside the reasoning
         self.saw_reasoning = False  # whether it has been at any point of the current token
         self._text, self._at = "", 0
@@ -103,7 +144,7 @@ class Reader:
     def content(self, markers: Container[str] = ()) -> Step[str]:
         """Gives back what is pending, and passes on all that `until` would read."""
         self.give_back()
-        with self.streaming(self.reply.add_content):
+        with self.streaming(self.output.add_content):
             return (yield from self.until(markers))
 
     def trimmed(self, sink: Sink, edges: str) -> Step[None]:
@@ -150,9 +191,9 @@ class Reader:
         self._pending.clear()
 
     def give_back(self) -> None:
-        self.reply.add_content(self.since(0))
+        self.output.add_content(self.since(0))
         self._pending.clear()
 
     def open_call(self, name: str) -> None:
         self.accept()
-        self.reply.open_call(name)
+        self.output.open_call(name)

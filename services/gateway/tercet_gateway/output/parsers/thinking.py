@@ -3,7 +3,7 @@
 import re
 
 from tercet.v1.render_pb2 import REASONING_OPEN
-from tercet_gateway.output.parsers.base import ParseRules
+from tercet_gateway.output.parsers.base import ParserParams
 from tercet_gateway.output.parsers.reader import Reader, Step
 
 _NEWLINES = re.compile(r"\n*")
@@ -12,12 +12,12 @@ _NEWLINES = re.compile(r"\n*")
 def stream_reasoning(reader: Reader) -> Step[None]:
     """What is pending and all up to END, less the newlines at either end."""
     yield from reader.run(_NEWLINES)
-    yield from reader.trimmed(reader.reply.add_reasoning, "\n")
+    yield from reader.trimmed(reader.output.add_reasoning, "\n")
 
 
-def read_thinking(reader: Reader, opening: str, closing: str, rules: ParseRules) -> Step[None]:
+def read_thinking(reader: Reader, opening: str, closing: str, params: ParserParams) -> Step[None]:
     """If there is no reasoning, the whitespace that was read stays pending, as part of the answer."""
-    state = rules.reasoning
+    state = params.reasoning
     reader.set_reasoning(state == REASONING_OPEN)
     if (yield from reader.expect(opening)):
         reader.accept()
@@ -28,7 +28,7 @@ def read_thinking(reader: Reader, opening: str, closing: str, rules: ParseRules)
         yield from stream_reasoning(reader)
     yield from reader.take(closing)
     reader.set_reasoning(False)
-    if rules.constrained:
+    if params.constrained:
         yield from reader.run(_NEWLINES)
     else:
         yield from reader.look()

@@ -1,0 +1,203 @@
+"""The limits that one request meets: its tenant's as it arrives, and the fleet's once its size is known."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tercet.runtime.errors import InvalidRequest, RateLimited, StartupError, TryLater, Unavailable
+from tercet.runtime.lifecycle import first_of
+from tercet.runtime.redis_store import RedisStore
+from tercet.runtime.settings import HttpSettings
+from tercet_gateway.admission.leases import LeaseStore, QuotaRequest
+from tercet_gateway.admission.limiter import Limiter
+from tercet_gateway.admission.meters import Allocation, Meter
+from tercet_gateway.admission.tenants import Tenant, Tenants
+
+_OPEN_REPLY_TOKENS = 1024
+"""Reserved at first for a choice that has no `max_tokens`. The whole context would shut its tenant out."""
+_FURTHER_TOKENS = 64
+"""Reserved at a time after that. A gateway goes by its last look at the others, so it can overshoot by this much."""
+_LARGE_REQUEST_SEQUENCES, _SPARE_PART = 64, 16
+"""A request of this many sequences leaves a sixteenth of the queue free, so that bulk work cannot shut queries out."""
+FLEET_REFUSALS = {
+    "max_num_queued_reqs": "The queue has no room for this request's sequences (--max-num-queued-reqs).",
+    "max_num_queued_tokens": "Too many prompt tokens are waiting (--max-num-queued-tokens).",
+}
+
+
+class RequestSize(NamedTuple):
+    sequences: int
+    prompt_tokens: int
+    reply_tokens: int | None  # the most, over all its sequences; None if the caller set no limit
+
+
+class AdmissionController:
+    """What all requests' admissions share."""
+
+    def __init__(self, settings: HttpSettings) -> None:
+        if settings.redis_fail_closed and not settings.redis_url:
+            raise StartupError("--redis-fail-closed needs --redis-url.")
+        self.settings, self.tenants = settings, Tenants(settings)
+        leases = LeaseStore(RedisStore(settings)) if settings.redis_url else None
+        self.limiter = Limiter(leases, fail_closed=settings.redis_fail_closed)
+        self.fleet_refusals: Counter[tuple[str, str]] = Counter()  # by model and reason
+        self.tenant_refusals: Counter[tuple[str, str]] = Counter()  # by tenant and reason
+        self.tenant_tokens: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        await first_of(self.limiter.run(), self.tenants.follow())
+
+
+class Permit:
+    """A request's hold on a model's queue, and its reservation of tokens."""
+
+    def __init__(
+        self, controller: AdmissionController, tenant: Tenant, allocations: Sequence[tuple[str, Allocation]]
+    ) -> None:
+        self._controller, self._limiter, self._tenant, self._allocations = (
+            controller,
+            controller.limiter,
+            tenant,
+            allocations,
+        )
+        self._tokens = dict(allocations).get("tokens_per_minute")  # the latest part of the reservation
+        self._spent_tokens = 0  # its earlier parts
+        self.reserved_tokens = self._tokens.amount if self._tokens else math.inf
+
+    def resize(self, sequences: int, unread_tokens: int) -> None:
+        amounts = {"max_num_queued_reqs": sequences, "max_num_queued_tokens": unread_tokens}
+        for reason, allocation in self._allocations:
+            if reason in amounts:
+                self._limiter.change(allocation, amounts[reason])
+
+    def reserve(self, tokens: int) -> bool:
+        """Raise `reserved_tokens` to at least this many, if the tenant has them left."""
+        assert self._tokens is not None
+        meter, reserved = self._tokens.meter, self._spent_tokens + self._tokens.amount
+        left = self._limiter.left(meter, self._tenant.config.tokens_per_minute or 0)
+        if reserved + left < tokens:
+            return False
+        more = min(left, max(tokens - reserved, _FURTHER_TOKENS))
+        self._spent_tokens, self._tokens, self.reserved_tokens = (
+            reserved,
+            self._limiter.take(meter, more),
+            reserved + more,
+        )
+        return True
+
+    def release(self, used_tokens: int) -> None:
+        """Only the first call counts."""
+        if self._allocations:
+            self._controller.tenant_tokens[self._tenant.name] += used_tokens
+            self.resize(0, 0)
+            if self._tokens:
+                self._limiter.change(self._tokens, max(0, used_tokens - self._spent_tokens))
+            self._allocations = ()
+
+
+class RequestAdmission:
+    def __init__(self, controller: AdmissionController, tenant: Tenant) -> None:
+        self.tenant, self.arrived = tenant, time.monotonic()
+        self._controller, self._limiter = controller, controller.limiter
+        self._slot: Allocation | None = None
+        self._reserved = False
+
+    async def enter(self) -> None:
+        """This needs nothing of the body, so a tenant that is over its limits costs almost nothing."""
+        quotas = [
+            QuotaRequest(self._meter(reason), amount, 1, limit, reason)
+            for reason, amount in (("max_concurrent_requests", 1), ("requests_per_minute", 1), ("tokens_per_minute", 0))
+            if (limit := getattr(self.tenant.config, reason))
+        ]
+        if quotas:
+            self._slot = dict(await self._acquire("", quotas)).get("max_concurrent_requests")
+
+    def leave(self) -> None:
+        if self._slot:
+            self._limiter.change(self._slot, 0)
+
+    async def finish(self) -> None:
+        """Before the reply's end: the client's next request may go to another gateway, and must find this one gone."""
+        self.leave()
+        if self._slot or self._reserved:
+            await self._limiter.publish()
+
+    async def precheck(self, model: str, sequences: int = 1) -> None:
+        """Refuse a request before it is rendered, if the queue was full at the last look and still is."""
+        quotas = [quota._replace(amount=0) for quota in self._queue_quotas(model, RequestSize(sequences, 0, 0))]
+        if self._limiter.would_refuse(quotas):
+            await self._acquire(model, quotas)
+
+    async def hold(self, model: str, sequences: int) -> Permit:
+        """A place in the queue, for a request that is costly to prepare. It must be released before `admit`."""
+        return Permit(
+            self._controller,
+            self.tenant,
+            await self._acquire(model, self._queue_quotas(model, RequestSize(sequences, 0, 0))),
+        )
+
+    async def admit(self, model: str, size: RequestSize) -> Permit:
+        """The caller must release the permit."""
+        quotas = self._queue_quotas(model, size)
+        if limit := self.tenant.config.tokens_per_minute:
+            is_open = size.reply_tokens is None
+            if (tokens := size.prompt_tokens + (size.sequences if is_open else size.reply_tokens or 0)) > limit:
+                what = "one token for each choice" if is_open else "max_tokens"
+                raise InvalidRequest(
+                    f"The prompt and {what} come to {tokens} tokens; this key may use {limit} a minute."
+                )
+            if is_open:  # the whole of a small limit could be had only after an idle minute
+                tokens = max(
+                    tokens, min(limit, size.prompt_tokens + min(size.sequences * _OPEN_REPLY_TOKENS, limit // 2))
+                )
+            quotas.insert(0, QuotaRequest(self._meter("tokens_per_minute"), tokens, tokens, limit, "tokens_per_minute"))
+            self._reserved = True
+        return Permit(self._controller, self.tenant, await self._acquire(model, quotas))
+
+    def rate_limits(self) -> Iterator[tuple[str, str]]:
+        """Where the tenant stands with each of its limits for a minute, by OpenAI's names."""
+        for unit in ("requests", "tokens"):
+            if limit := getattr(self.tenant.config, f"{unit}_per_minute"):
+                meter = self._meter(f"{unit}_per_minute")
+                yield f"limit-{unit}", str(limit)
+                yield f"remaining-{unit}", str(max(0, self._limiter.left(meter, limit)))
+                yield f"reset-{unit}", f"{math.ceil(meter.wait_s(meter.total))}s"
+
+    def _meter(self, reason: str) -> Meter:
+        kind = reason.removeprefix("max_").replace("_", "-")
+        return self._limiter.meter(kind, self.tenant.name, windowed=reason.endswith("_per_minute"))
+
+    def _queue_quotas(self, model: str, size: RequestSize) -> list[QuotaRequest]:
+        """A prompt needs room for one token only, or one that is longer than the limit could never run."""
+        quotas = []
+        for reason, kind, amount, room in (
+            ("max_num_queued_reqs", "sequences", size.sequences, size.sequences),
+            ("max_num_queued_tokens", "prompt-tokens", size.prompt_tokens, 1),
+        ):
+            whole, limit = self._limiter.meter(kind, model), getattr(self._controller.settings, reason)
+            if size.sequences >= _LARGE_REQUEST_SEQUENCES:  # but it may always have an empty queue to itself
+                room = max(room, min(limit, amount + limit // _SPARE_PART))
+            quotas.append(QuotaRequest(whole, amount, room, limit, reason))
+            if self._controller.tenants.several:
+                part = self._limiter.meter(kind, model, self.tenant.name)
+                quotas.append(QuotaRequest(part, amount, room, limit, reason, whole))
+        return quotas
+
+    async def _acquire(self, model: str, quotas: list[QuotaRequest]) -> list[tuple[str, Allocation]]:
+        if isinstance(result := await self._limiter.acquire(quotas), QuotaRequest):
+            raise self._refusal(model, result)
+        return [(quota.reason, allocation) for quota, allocation in zip(quotas, result, strict=True)]
+
+    def _refusal(self, model: str, quota: QuotaRequest) -> TryLater:
+        if quota.reason in FLEET_REFUSALS:
+            self._controller.fleet_refusals[model, quota.reason] += 1
+            return Unavailable(FLEET_REFUSALS[quota.reason])
+        self._controller.tenant_refusals[self.tenant.name, quota.reason] += 1
+        limit = f"its limit of {quota.limit} {quota.reason.removeprefix('max_').replace('_', ' ')}"
+        left = self._limiter.left(quota.meter, quota.limit)
+        message = f"This key has reached {limit}."
+        if 0 < left < quota.room:
+            message = f"This request reserves {quota.room} tokens, and its key has {left} left of {limit}."
+        return RateLimited(message, retry_after_s=quota.meter.wait_s(max(1, quota.room - left)))

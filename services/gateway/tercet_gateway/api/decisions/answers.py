@@ -1,0 +1,129 @@
+"""Each question is a one-token generation, and its answer is its labels' probabilities."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import orjson
+
+from tercet.runtime.errors import InvalidRequest, PromptTooLong, Unsupported
+from tercet.v1.render_pb2 import ChatOptions
+from tercet.v1.worker_pb2 import TokenLogprobs
+from tercet_gateway.api.decisions.questions import Question
+from tercet_gateway.protocol.request import Conversation, GenerationRequest, NamedValue, PromptSuffix
+from tercet_gateway.protocol.sampling_params import SamplingParams
+from tercet_gateway.serving.generation import Usage
+from tercet_gateway.serving.pipeline import Pipeline
+
+_FLOOR = -1e30  # in place of minus infinity, which less itself is NaN
+
+
+@dataclass(frozen=True)
+class DecisionRequest:
+    id: str
+    model: str | None
+    state: str
+    questions: Sequence[Question]
+    priority: int
+    cache_salt: str | None
+    instructions: str = ""
+    images: Sequence[str] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    probabilities: list[float]  # one for each option; they add up to 1
+    label_mass: float
+    argmax_is_label: bool
+
+    @classmethod
+    def at(cls, position: TokenLogprobs, label_ids: Sequence[int]) -> "Answer":
+        reported = dict(zip(position.token_ids, position.logprobs, strict=True))
+        logprobs = [max(_FLOOR, reported[token_id]) for token_id in label_ids]
+        best = max(logprobs)
+        weights = [math.exp(logprob - best) for logprob in logprobs]
+        total = math.fsum(weights)
+        mass = min(1.0, total * math.exp(best))  # rounding in float32 can take it past 1
+        return cls([weight / total for weight in weights], mass, position.token_ids[0] in label_ids)
+
+    @property
+    def top(self) -> int:
+        return self.probabilities.index(max(self.probabilities))
+
+    @property
+    def confidence(self) -> float:
+        return max(self.probabilities) * self.label_mass
+
+    @property
+    def score(self) -> float:
+        return math.fsum(level * share for level, share in enumerate(self.probabilities))
+
+
+class DecisionResult(NamedTuple):
+    model: str
+    answers: list[Answer]
+    usage: Usage
+
+
+async def decide(pipeline: Pipeline, decision: DecisionRequest) -> DecisionResult:
+    model = pipeline.fleet.model(decision.model, needs_worker=False)
+    if not model.description.HasField("labels"):
+        raise Unsupported(f"{model.name} cannot serve decisions; its render service logs why at start-up.")
+    labels, questions = model.description.labels, decision.questions
+    label_ids = [[labels.token_ids[label] for label in question.labels] for question in questions]
+    request, ending = _request(decision, sorted(set().union(*label_ids))), labels.prompt_ending[:]
+    try:
+        generation = await pipeline.generate(await pipeline.plan(request))
+        for question, prompt in zip(questions, generation.plan.prompts, strict=True):
+            if ending and prompt.token_ids[-len(ending) :] != ending:
+                raise InvalidRequest(
+                    f"The chat template ends the prompt of question {question.id} in a way that the labels were "
+                    "not found for; check chat_template_kwargs."
+                )
+        choices = await generation.choices()
+    except PromptTooLong as error:
+        question = questions[await _first_too_long(pipeline, request)]
+        raise InvalidRequest(
+            f"The state and question {question.id} make a prompt of more than {model.context_len - 1} tokens, the most "
+            "that leaves room for an answer. Nothing is truncated, so shorten them.",
+            param=error.param or "input_tokens",
+        ) from error
+    except InvalidRequest as error:
+        raise InvalidRequest(error.message) from error  # its param would name a field of chat's
+    answers = [Answer.at(choice.logprobs[0], ids) for choice, ids in zip(choices, label_ids, strict=True)]
+    return DecisionResult(model.name, answers, generation.usage)
+
+
+def _request(decision: DecisionRequest, label_ids: list[int]) -> GenerationRequest:
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in decision.images]
+    system = [{"role": "system", "content": decision.instructions}] if decision.instructions else []
+    user = {"role": "user", "content": [*images, {"type": "text", "text": decision.state}]}
+    variables = {**decision.variables, "enable_thinking": False}
+    return GenerationRequest(
+        id=decision.id,
+        prefix=Conversation([*system, user], []),
+        prompts=[PromptSuffix(question.wording()) for question in decision.questions],
+        params=SamplingParams(
+            model=decision.model, cache_salt=decision.cache_salt, temperature=0, logprob_token_ids=label_ids
+        ),
+        priority=decision.priority,
+        max_tokens=NamedValue(1, "max_tokens"),
+        logprobs=NamedValue(0, "logprobs"),
+        chat=ChatOptions(variables_json=orjson.dumps(variables), add_generation_prompt=True),
+        model_defaults=False,
+    )
+
+
+async def _first_too_long(pipeline: Pipeline, request: GenerationRequest) -> int:
+    """Render does not say which prompt it refused. Bisecting costs no more tokenizing than the request itself could."""
+    start, end = 0, len(request.prompts)
+    while end - start > 1:
+        middle = (start + end) // 2
+        try:
+            await pipeline.planner.render(replace(request, prompts=request.prompts[start:middle]))
+            start = middle
+        except InvalidRequest:
+            end = middle
+    return start

@@ -1,0 +1,113 @@
+"""The body of `POST /v1/responses`."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, Tag
+
+from tercet.runtime.errors import InvalidRequest
+from tercet_gateway.api.openai.responses.items import Item, MessageItem, ReasoningItem
+from tercet_gateway.api.openai.responses.tools import ResponsesTool, ResponsesToolChoice, tools_in_chat
+from tercet_gateway.api.openai.transcript import FEW_BLOCKS, ChatExtras, Transcript, parts_of, text_part
+from tercet_gateway.protocol import fields
+from tercet_gateway.protocol.constraints import StructuredOutputs
+from tercet_gateway.protocol.messages import MAX_MESSAGES
+from tercet_gateway.protocol.request import GenerationRequest, NamedValue, Overrides
+from tercet_gateway.protocol.schema import TEXT_OR_LIST, RequestModel, Text, at_most, entries_at_most, refuse, within
+from tercet_gateway.protocol.tools import MAX_TOOLS
+
+_UNSUPPORTED = fields.UNSUPPORTED | {
+    **dict.fromkeys(("background", "prompt", "context_management", "moderation", "personality"), bool),
+    **dict.fromkeys(("previous_input_messages", "enable_response_messages"), bool),
+    "prompt_cache_options": lambda options: isinstance(options, dict) and options.get("prewarm"),
+}
+_LOGPROBS = "message.output_text.logprobs"
+_Key = Annotated[str, Field(max_length=64)]
+_Value = Annotated[str, Field(max_length=512)]
+
+
+class _TextFormat(RequestModel):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None  # a schema is always enforced
+
+    def structured_outputs(self) -> StructuredOutputs | None:
+        if self.type != "json_schema":
+            return StructuredOutputs.of(json_object=True) if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest("text.format of type json_schema needs a schema.", param="text.format")
+        return StructuredOutputs.of(json=self.json_schema)
+
+
+class _TextOptions(RequestModel):
+    format: _TextFormat = _TextFormat(type="text")
+    verbosity: Literal["medium"] | None = None
+
+
+class _ReasoningOptions(RequestModel):
+    effort: fields.Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: Literal["standard"] = "standard"
+
+
+def _resumes(earlier: Item, item: MessageItem) -> bool:
+    return isinstance(earlier, MessageItem) and earlier.is_unfinished and item.role == "assistant"
+
+
+class ResponsesRequest(ChatExtras):
+    input: Annotated[Text | Annotated[list[Item], at_most(MAX_MESSAGES), Tag("<list>")], TEXT_OR_LIST, FEW_BLOCKS] = []
+    instructions: str | None = None
+    max_output_tokens: fields.MaxTokens = None
+    text: _TextOptions = _TextOptions()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
+    include: Annotated[list[str], at_most(64)] = []
+    top_logprobs: Annotated[int, within(0, param=True)] = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: Annotated[dict[_Key, _Value], entries_at_most(16)] = {}
+    tools: Annotated[list[ResponsesTool], at_most(MAX_TOOLS), FEW_BLOCKS] = []
+    tool_choice: ResponsesToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    _unsupported = refuse(_UNSUPPORTED)
+    _stateless = refuse(
+        dict.fromkeys(("previous_response_id", "conversation")),
+        "is not supported, since this server stores nothing. Send the earlier items in input.",
+    )
+
+    def to_request(self, overrides: Overrides) -> GenerationRequest:
+        items: list[Item] = (
+            [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        transcript = self._transcript(items)
+        unfinished = any(isinstance(last, MessageItem) and last.is_unfinished for last in items[-1:])
+        request = self.translate(
+            overrides,
+            "resp_",
+            transcript,
+            ("text.format", self.text.format.structured_outputs()),
+            continues=unfinished and transcript.ends_in_assistant_text,
+            reasoning_effort=self.reasoning.effort,
+            logprobs=_LOGPROBS in self.include or bool(self.top_logprobs),
+            top_logprobs=self.top_logprobs,
+            parallel_tool_calls=self.parallel_tool_calls,
+            **tools_in_chat(self.tools, self.tool_choice),
+        )
+        return replace(request, max_tokens=NamedValue.first(self, "max_output_tokens"))
+
+    def _transcript(self, items: list[Item]) -> Transcript:
+        transcript, first_reasoning = Transcript(), 0
+        if self.instructions:
+            transcript.add_message("system", [text_part(self.instructions)])
+        if self.reasoning.context == "current_turn":
+            user_turns = (
+                position for position, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user"
+            )
+            first_reasoning = max(user_turns, default=0)
+        for position, item in enumerate(items):
+            if isinstance(item, MessageItem) and position and _resumes(items[position - 1], item):
+                transcript.continue_text(parts_of(item.content))
+            elif position >= first_reasoning or not isinstance(item, ReasoningItem):
+                item.add_to(transcript)
+        return transcript

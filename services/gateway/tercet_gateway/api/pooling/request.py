@@ -1,0 +1,267 @@
+"""The request bodies, with the rules that need no model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, cast
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Tag,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+from typing_extensions import TypedDict
+
+from tercet.runtime.errors import InvalidRequest, quoted
+from tercet_gateway.protocol import fields
+from tercet_gateway.protocol.messages import Message, Messages
+from tercet_gateway.protocol.schema import (
+    ANY_LENGTH,
+    INT32,
+    RequestModel,
+    TokenIds,
+    at_most,
+    refuse,
+    shape_of,
+    validate_items,
+    within,
+)
+
+MAX_INPUTS = 2048
+
+
+def _check_each(items: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    """Counts the items before it reads them, and says which one breaks a rule."""
+    if len(items) > MAX_INPUTS:
+        message = f"{info.field_name} holds {len(items)} items; the most is {MAX_INPUTS}."
+        raise InvalidRequest(message, param=info.field_name)
+    return validate_items(items, validate, lambda index: f"{info.field_name} {index}")
+
+
+_FEW = WrapValidator(_check_each)
+
+
+def _only_text(parts: Iterable[Mapping[str, Any]], field: str | None) -> None:
+    for part in parts:
+        if (kind := str(part.get("type"))) != "text":
+            raise InvalidRequest(f"{field} holds a part of type {quoted(kind)}; pooling takes only text.", param=field)
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs text")
+
+
+def _check_conversation(messages: list[Message], info: ValidationInfo) -> list[Message]:
+    for message in messages:
+        if isinstance(content := message.get("content"), list):
+            _only_text(content, info.field_name)
+    return messages
+
+
+def _kind(value: Any) -> str:
+    match value:
+        case [dict(), *_]:
+            return "<conversation>"
+        case [[dict(), *_], *_]:
+            return "<conversations>"
+    return shape_of(value)
+
+
+_Conversation = Annotated[Messages, AfterValidator(_check_conversation)]
+_OneChat = Annotated[_Conversation, Tag("<conversation>")]
+_ManyChats = Annotated[list[_Conversation], ANY_LENGTH, _FEW, Tag("<conversations>")]
+_Plain = (
+    Annotated[str, Tag("<text>")]
+    | Annotated[list[str], ANY_LENGTH, _FEW, Tag("<texts>")]
+    | Annotated[TokenIds, Tag("<ids>")]
+    | Annotated[list[TokenIds], ANY_LENGTH, _FEW, Tag("<id lists>")]
+)
+
+
+def _refuse_no_messages(messages: Any) -> Any:
+    if messages == []:
+        raise InvalidRequest("messages is empty.")
+    return messages
+
+
+def _shapes(allowed: str) -> Discriminator:
+    return Discriminator(_kind, custom_error_type="shape", custom_error_message=f"Input should be {allowed}")
+
+
+PoolingInput = str | list[int] | list[Message]
+_Input = Annotated[_Plain, _shapes("a string, a list of strings, a list of ids or a list of id lists")]
+_Encoding = Literal["float", "base64", "bytes", "bytes_only"]
+_Dtype = Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]
+_Endianness = Literal["native", "big", "little"]
+_NOT_EMPTY = BeforeValidator(_refuse_no_messages)
+
+
+class PoolingParams(RequestModel):
+    """The options of every pooling route."""
+
+    model: str | None = None
+    priority: fields.Priority = 0
+    cache_salt: fields.CacheSalt = None
+    request_id: fields.RequestId = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: fields.CountOrAll = None
+    truncation_side: fields.Side | None = None
+    padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
+    use_activation: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    instruction: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+
+    _retired = refuse(dict.fromkeys(("normalize", "softmax", "activation")), "is retired; set use_activation instead.")
+
+    def variables(self) -> dict[str, Any]:
+        """For a template."""
+        if not self.instruction or self.chat_template_kwargs.get("instruction") is not None:
+            return self.chat_template_kwargs
+        return self.chat_template_kwargs | {"instruction": self.instruction}
+
+    def model_post_init(self, _: Any) -> None:
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens of 0 would leave no input.", param="truncate_prompt_tokens")
+
+
+class ClassifyRequest(PoolingParams):
+    input: _Input | None = None
+    messages: Annotated[_Conversation, _NOT_EMPTY] | None = None
+    input_type: str = ""
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template: str | None = None
+
+
+class EmbeddingRequest(PoolingParams):
+    input: Annotated[_Plain | _OneChat | _ManyChats, Discriminator(_kind)] | None = None
+    messages: Annotated[_OneChat | _ManyChats, _shapes("a conversation or a list of them"), _NOT_EMPTY] | None = None
+    input_type: str = ""
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    encoding_format: _Encoding = "float"
+    embed_dtype: _Dtype = "float32"
+    endianness: _Endianness = "native"
+
+
+class PoolingRequest(PoolingParams):
+    input: _Input | None = None
+    messages: Annotated[_Conversation, _NOT_EMPTY] | None = None
+    input_type: str = ""
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    encoding_format: _Encoding = "float"
+    embed_dtype: _Dtype = "float32"
+    endianness: _Endianness = "native"
+    task: str | None = None
+    data: Any = None
+
+
+VectorRequest = EmbeddingRequest | PoolingRequest
+
+
+def inputs_of(body: ClassifyRequest | VectorRequest) -> list[PoolingInput]:
+    if body.input is not None and body.messages is not None:
+        raise InvalidRequest("Give either input or messages, not both.", param="input")
+    if not (raw := body.input or body.messages):
+        raise InvalidRequest("input is missing or empty.")
+    inputs = cast(list[PoolingInput], [raw] if _kind(raw) in ("<text>", "<ids>", "<conversation>") else raw)
+    if not all(inputs):
+        raise InvalidRequest(f"input {list(map(bool, inputs)).index(False)} is empty.")
+    return inputs
+
+
+class _Content(TypedDict):
+    content: Annotated[list[dict[str, Any]], at_most(1024)]
+
+
+class _Document(TypedDict):
+    """As Cohere and Jina take one. Its other members are not ranked."""
+
+    text: str
+
+
+def _passage_kind(value: Any) -> str:
+    return "<text>" if not isinstance(value, dict) else "<parts>" if "content" in value else "<object>"
+
+
+def _as_text(raw: _Content, info: ValidationInfo) -> str:
+    _only_text(raw["content"], info.field_name)
+    return "\n".join(part["text"] for part in raw["content"])
+
+
+# Each is a string once it is validated.
+_Passage = Annotated[
+    Annotated[str, Tag("<text>")]
+    | Annotated[_Content, AfterValidator(_as_text), Tag("<parts>")]
+    | Annotated[_Document, AfterValidator(lambda raw: raw["text"]), Tag("<object>")],
+    Discriminator(_passage_kind),
+]
+_Side = Annotated[
+    Annotated[_Passage, Tag("<one>")] | Annotated[list[_Passage], ANY_LENGTH, _FEW, Tag("<many>")],
+    Discriminator(lambda value: "<many>" if isinstance(value, list) else "<one>"),
+]
+_SIDE_NAMES = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))
+
+
+class Pairs(NamedTuple):
+    query_field: str
+    document_field: str
+    texts: list[tuple[str, str]]
+
+
+_MaxTokens = Annotated[int, within(0, INT32[1], param=True)]
+
+
+def _paired(body: PoolingParams, *names: str) -> Pairs:
+    sides: list[list[str]] = []
+    for name in names:
+        if not (side := getattr(body, name)):
+            raise InvalidRequest(f"{name} is empty.")
+        sides.append([side] if isinstance(side, str) else side)
+    queries, documents = sides
+    if len(queries) not in (1, len(documents)):
+        raise InvalidRequest(
+            f"{names[0]} has {len(queries)} items and {names[1]} has {len(documents)}; they must pair 1:1, 1:N or N:N."
+        )
+    return Pairs(names[0], names[1], list(zip(queries * (len(documents) // len(queries)), documents, strict=True)))
+
+
+class ScoreRequest(PoolingParams):
+    queries: _Side | None = None
+    documents: _Side | None = None
+    items: _Side | None = None
+    text_1: _Side | None = None
+    text_2: _Side | None = None
+    data_1: _Side | None = None
+    data_2: _Side | None = None
+    max_tokens_per_query: _MaxTokens = 0
+    max_tokens_per_doc: _MaxTokens = 0
+
+    def pairs(self) -> Pairs:
+        raw = self.model_fields_set & {name for names in _SIDE_NAMES for name in names}
+        for names in _SIDE_NAMES:
+            if raw == set(names):
+                return _paired(self, *names)
+        raise InvalidRequest(f"Give exactly one of: {'; '.join(map(' and '.join, _SIDE_NAMES))}.")
+
+
+class RerankRequest(PoolingParams):
+    query: _Passage
+    documents: _Side
+    top_n: Annotated[int, within(0, param=True)] = 0
+    return_documents: bool = True
+    rank_fields: Annotated[list[str], at_most(64)] = []
+    max_tokens_per_query: _MaxTokens = 0
+    max_tokens_per_doc: _MaxTokens = 0
+
+    def pairs(self) -> Pairs:
+        if self.rank_fields not in ([], ["text"]):
+            raise InvalidRequest("rank_fields is not supported; only a document's text is ranked.", param="rank_fields")
+        if self.documents == []:
+            return Pairs("query", "documents", [])
+        return _paired(self, "query", "documents")

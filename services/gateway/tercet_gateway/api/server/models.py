@@ -1,0 +1,97 @@
+"""`/v1/models`. A card has the fields of OpenAI, vLLM and Anthropic at once."""
+
+import secrets
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from tercet.runtime.errors import NotFound, quoted
+from tercet.v1.model_pb2 import ModelCard
+from tercet_gateway.fleet.fleet import ANY_TASK
+from tercet_gateway.fleet.model import task_name
+from tercet_gateway.protocol.schema import Json
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.web.auth import get_pipeline
+from tercet_gateway.web.responses import json_response
+
+router = APIRouter()
+
+_STARTED = int(time.time())
+_STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
+_PERMISSION = {
+    "object": "model_permission",
+    "created": _STARTED,
+    "allow_create_engine": False,
+    "allow_sampling": True,
+    "allow_logprobs": True,
+    "allow_search_indices": False,
+    "allow_view": True,
+    "allow_fine_tuning": False,
+    "organization": "*",
+    "group": None,
+    "is_blocking": False,
+}
+
+
+@router.get("/v1/models")
+async def list_models(
+    request: Request,
+    limit: Annotated[int | None, Query(ge=1)] = None,
+    after_id: str | None = None,
+    before_id: str | None = None,
+) -> Response:
+    """All of them, unless Anthropic's parameters ask for a page."""
+    cards = _cards(get_pipeline(request).gateway)
+    for cursor in (after_id, before_id):
+        if cursor and cursor not in cards:
+            raise NotFound(f"No model named {quoted(cursor)} is served.")
+    names = list(cards)
+    names = names[names.index(after_id) + 1 if after_id else 0 : names.index(before_id) if before_id else None]
+    page = names[-limit:] if before_id and limit else names[:limit]
+    typesafe = [{"name": name, "description": cards[name]["root"], "release_date": _STARTED_AT[:10]} for name in page]
+    return json_response(
+        {
+            "object": "list",
+            "data": [cards[name] for name in page],
+            "models": typesafe,
+            "has_more": len(page) < len(names),
+            "first_id": page[0] if page else None,
+            "last_id": page[-1] if page else None,
+        }
+    )
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(request: Request, model: str) -> Response:
+    gateway = get_pipeline(request).gateway
+    if model not in (cards := _cards(gateway)):
+        gateway.fleet.model(model, ANY_TASK, needs_worker=False)  # it tells a model that is loading from an unknown one
+        raise NotFound(f"No model named {quoted(model)} is served.", param="model")
+    return json_response(cards[model])
+
+
+def _cards(gateway: Gateway) -> dict[str, Json]:
+    bases, adapters = gateway.fleet.cards(), gateway.fleet.adapters()
+    cards = [_card(name, card.root, None, card) for name, card in bases.items()]
+    cards += [_card(name, adapter.path, base, bases[base]) for name, (base, adapter) in adapters.items()]
+    return {card["id"]: card | {"ready": gateway.healthy(card["parent"] or card["id"])} for card in cards}
+
+
+def _card(name: str, root: str, parent: str | None, base: ModelCard) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "tercet",
+        "root": root,
+        "parent": parent,
+        "max_model_len": None if parent else base.context_len,
+        "task": task_name(base.task),
+        "permission": [{"id": f"modelperm-{secrets.token_hex(8)}", **_PERMISSION}],
+        "type": "model",
+        "display_name": name,
+        "created_at": _STARTED_AT,
+        "lifecycle": "active",
+        "max_input_tokens": base.context_len,
+    }

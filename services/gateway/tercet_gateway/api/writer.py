@@ -1,0 +1,119 @@
+"""What each dialect supplies: how one generation is written, as events or as one body. A writer needs no connection."""
+
+import asyncio
+import logging
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+import orjson
+
+from tercet.runtime.errors import RequestError
+from tercet_gateway.output.blocks import Block, BlockEvent, Blocks
+from tercet_gateway.output.choice import Delta
+from tercet_gateway.protocol.error_bodies import ErrorInfo
+from tercet_gateway.protocol.schema import Json
+from tercet_gateway.serving.generation import Generation
+
+_log = logging.getLogger(__name__)
+_DELTAS_PER_WRITE, _MANY_LOGPROBS = 256, 1024
+
+
+class Writer(ABC):
+    def __init__(self, generation: Generation) -> None:
+        self.generation, self.plan, self.request = generation, generation.plan, generation.plan.request
+
+    @abstractmethod
+    async def body(self) -> Json:
+        """Runs the generation to its end."""
+
+    async def stream(self) -> AsyncIterator[tuple[bytes, bool]]:
+        """Runs the generation, and yields its encoded events with whether they are the last. An error is an event."""
+        interval, has_logprobs = self.request.params.stream_interval, self.request.logprobs is not None
+        encode, held = self.events, dict[int, Delta]()
+        try:
+            yield self.opening(), False
+            async for batch in self.generation.deltas():
+                for start in range(0, len(batch), _DELTAS_PER_WRITE):  # it is long only behind a slow reader
+                    if start:
+                        await asyncio.sleep(0)
+                    deltas = batch[start : start + _DELTAS_PER_WRITE]
+                    due = deltas if interval == 1 else _gather(deltas, held, interval)
+                    in_thread = has_logprobs and is_large(deltas)
+                    yield await asyncio.to_thread(encode, due) if in_thread else encode(due), False
+            last = self.closing()
+        except RequestError as error:
+            last = self.failure(ErrorInfo.of(error))
+        except Exception:
+            _log.exception("A request failed unexpectedly")
+            last = self.failure(ErrorInfo.of(RequestError.unexpected()))
+        yield last, True
+
+    def opening(self) -> bytes:
+        """Most dialects wait for the first token, since only then are the worker and its cache hits known."""
+        return b""
+
+    @abstractmethod
+    def events(self, deltas: Iterable[Delta]) -> bytes: ...
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: ErrorInfo) -> bytes: ...
+
+
+def is_large(deltas: list[Delta]) -> bool:
+    """Then they are written in a thread, so that other requests' tokens keep flowing."""
+    lists = (scores for delta in deltas for scores in (delta.logprobs, delta.prompt_logprobs) if scores)
+    return sum(len(scores) * len(scores[0].token_ids) for scores in lists) > _MANY_LOGPROBS
+
+
+def _gather(deltas: list[Delta], held: dict[int, Delta], interval: int) -> Iterator[Delta]:
+    """Holds each choice's deltas back until they have `stream_interval` tokens."""
+    for delta in deltas:
+        (merged := held.setdefault(delta.index, Delta(delta.index))).merge(delta)
+        if merged.finish_reason or merged.num_tokens >= interval:
+            yield held.pop(delta.index)
+
+
+class BlockWriter(Writer):
+    """The form that the Responses and Messages APIs share: a list of blocks, streamed as named events."""
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self.blocks, self._stem = Blocks(self.plan.decoding), secrets.token_hex(10)
+
+    @abstractmethod
+    def block_events(self, change: BlockEvent) -> Iterable[Json]:
+        """The events for one change."""
+
+    @abstractmethod
+    def final_body(self) -> Json: ...
+
+    def consume(self, deltas: Iterable[Delta]) -> Iterator[Json]:
+        """Adds them to the blocks, as their events are drawn."""
+        return (event for delta in deltas for change in self.blocks.add(delta) for event in self.block_events(change))
+
+    def events(self, deltas: Iterable[Delta]) -> bytes:
+        return self.encode(self.consume(deltas))
+
+    async def body(self) -> Json:
+        """It is the stream with its events left out, so that the two cannot differ."""
+        async for deltas in self.generation.deltas():
+            for _ in self.consume(deltas):
+                pass
+        return self.final_body()
+
+    def encode(self, events: Iterable[Json]) -> bytes:
+        return b"".join(
+            [b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)) for event in events]
+        )
+
+    def fingerprint(self) -> Json:
+        """Neither API has this field of chat's, but their clients keep fields that they do not know."""
+        return {"system_fingerprint": self.generation.fingerprint}
+
+    def block_id(self, prefix: str, block: Block) -> str:
+        """Its last nine characters differ too, since Mistral's format keeps only those of a call's id."""
+        return f"{prefix}_{self._stem}{block.index:03x}"

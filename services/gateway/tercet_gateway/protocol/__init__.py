@@ -1,0 +1,1 @@
+"""The internal request, and the fields that dialects share. Nothing here does I/O."""

@@ -1,0 +1,114 @@
+"""The tools that a request offers, and the grammar that forces a call."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Required, Self, cast
+
+import orjson
+from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
+from typing_extensions import TypedDict
+
+from tercet.runtime.errors import InvalidRequest, quoted
+from tercet_gateway.protocol.constraints import StructuredOutputs, check_optional_properties, lark_literal, schema_text
+from tercet_gateway.protocol.schema import at_most
+
+_COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
+
+MAX_TOOLS = 1024
+_MAX_SCHEMAS_BYTES = 1 << 20
+ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Function(TypedDict, total=False):
+    name: Required[ToolName]
+    description: str | None
+    parameters: dict[str, Any] | None
+
+
+class _Tool(TypedDict, total=False):
+    type: Literal["function"]
+    function: Required[Function]
+
+
+class _Allowed(TypedDict):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_Tool], at_most(MAX_TOOLS)]
+
+
+class _AllowedTools(TypedDict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+def _choice_tag(value: Any) -> str:
+    if not isinstance(value, dict):
+        return "<mode>"
+    return "<allowed>" if value.get("type") == "allowed_tools" else "<named>"
+
+
+ToolChoiceParam = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("<mode>")]
+    | Annotated[_Tool, Tag("<named>")]
+    | Annotated[_AllowedTools, Tag("<allowed>")],
+    Discriminator(_choice_tag),
+]
+
+
+ToolList = Annotated[list[_Tool], at_most(MAX_TOOLS)]
+
+
+@dataclass(frozen=True)
+class Tools:
+    functions: tuple[dict[str, Any], ...] = ()
+    choice: Literal["none", "auto", "required", "named"] = "none"
+    name: str = ""
+    parallel: bool = True
+
+    @classmethod
+    def of(cls, tools: ToolList, choice: ToolChoiceParam | None, parallel: bool) -> Self:
+        functions = tuple({k: v for k, v in tool["function"].items() if v is not None} for tool in tools)
+        choice = choice or "auto"
+        if not isinstance(choice, str) and choice.get("type") == "allowed_tools":
+            allowed = cast(_AllowedTools, choice)["allowed_tools"]
+            functions, choice = _named(functions, allowed["tools"]), allowed["mode"]
+        if choice in ("none", "auto"):
+            return cls(functions, "auto" if functions and choice == "auto" else "none", "", parallel)
+        if not functions:
+            raise InvalidRequest("This tool_choice needs tools.", param="tool_choice")
+        if isinstance(choice, str):
+            return cls(functions, "required", "", parallel)
+        return cls(functions, "named", _named(functions, [cast(_Tool, choice)])[0]["name"])
+
+    def forced_call(self) -> StructuredOutputs | None:
+        """The same for every model, so that forced calls need no parser."""
+        if self.choice == "named":
+            return StructuredOutputs.of(json=next(_arguments(f) for f in self.functions if f["name"] == self.name))
+        if self.choice != "required":
+            return None
+        if (size := sum(len(orjson.dumps(f.get("parameters"))) for f in self.functions)) > _MAX_SCHEMAS_BYTES:
+            message = f'The parameters of tools have {size} bytes; with "required" the most is {_MAX_SCHEMAS_BYTES}.'
+            raise InvalidRequest(message, param="tools")
+        # Each schema is a document of its own here, so that its `$defs` cannot meet another's.
+        lines = ['start: "[" call (", " call)* "]"' if self.parallel else 'start: "[" call "]"']
+        lines.append(f"call: {' | '.join(f'call_{number}' for number in range(len(self.functions)))}")
+        for number, function in enumerate(self.functions):
+            check_optional_properties(function.get("parameters") or {}, "tools")
+            opening = lark_literal(f'{{"name": {lark_literal(function["name"])}, "parameters": ')
+            lines.append(f'call_{number}: {opening} arguments_{number} "}}"')
+            lines.append(f"arguments_{number}: %json {schema_text(_arguments(function))}")
+        return StructuredOutputs.of(grammar="\n".join(lines))
+
+
+def _arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """Arguments are an object, and a function takes no others than those it lists unless it says so."""
+    schema = function.get("parameters") or {"properties": {}}
+    closed = {"additionalProperties": False} if "properties" in schema and not _COMBINATORS & schema.keys() else {}
+    return {"type": "object"} | closed | schema
+
+
+def _named(functions: tuple[dict[str, Any], ...], tools: list[_Tool]) -> tuple[dict[str, Any], ...]:
+    """Those of the functions that a `tool_choice` names."""
+    names = {tool["function"]["name"] for tool in tools}
+    if unknown := names - {function["name"] for function in functions}:
+        raise InvalidRequest(f"tool_choice names {quoted(min(unknown))}, which is not in tools.", param="tool_choice")
+    return tuple(function for function in functions if function["name"] in names)

@@ -1,0 +1,24 @@
+"""What all of a gateway's requests share."""
+
+from tercet.runtime.lifecycle import first_of
+from tercet.runtime.settings import GatewaySettings
+from tercet_gateway.admission.controller import AdmissionController
+from tercet_gateway.fleet.fleet import Fleet
+from tercet_gateway.serving.planning import Planner
+from tercet_gateway.telemetry.metrics import Metrics
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.settings, self.fleet, self.admission = settings, Fleet(settings), AdmissionController(settings)
+        self.planner = Planner(self.fleet, settings)
+        self.metrics = Metrics(self.fleet, self.admission)
+        self.in_progress = 0
+        self.payload_bytes = 0  # of the images and embeddings that admitted requests hold
+        self.draining = False
+
+    async def run(self) -> None:
+        await first_of(self.fleet.run(), self.admission.run())
+
+    def healthy(self, model: str | None = None) -> bool:
+        return not (self.draining or self.admission.limiter.closed) and self.fleet.healthy(model)

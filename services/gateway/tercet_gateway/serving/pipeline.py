@@ -1,0 +1,185 @@
+"""The path of every request: plan, admit, generate. Whatever can be refused is refused before the first token."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from opentelemetry.trace import SpanKind
+
+from tercet.model import block_hashes
+from tercet.runtime import tracing
+from tercet.runtime.errors import InvalidRequest, RequestError, Unavailable
+from tercet.v1.worker_pb2 import PoolRequest
+from tercet_gateway.admission.controller import RequestAdmission, RequestSize
+from tercet_gateway.fleet.model import Model
+from tercet_gateway.fleet.placement import MultimodalPayload, Placement
+from tercet_gateway.fleet.routing import PromptBlocks
+from tercet_gateway.fleet.worker_state import RoutingRequest, size_class_of
+from tercet_gateway.fleet.worker_stream import StagedPayload, WorkerLost
+from tercet_gateway.protocol.fields import MAX_SEQUENCES
+from tercet_gateway.protocol.request import Conversation, GenerationRequest
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.generation import Generation
+from tercet_gateway.serving.planning import Plan
+from tercet_gateway.telemetry.stats import RequestStats
+
+_MAX_STAGED_CHOICES = 1024  # each may copy its embeddings to the engine
+_MAX_PAYLOAD_BYTES = 2 << 30
+_MAX_POOLED_VALUES = 32 << 20  # in one request's outputs
+
+PoolOutput = NDArray[np.float32]
+
+
+class PlannedRequest(NamedTuple):
+    plan: Plan
+    payload: MultimodalPayload
+    stats: RequestStats
+
+
+class Pipeline(contextlib.ExitStack):
+    """Serves one request, within a `with` block. However the block ends, the request's sequences are aborted and all
+    that it holds is released."""
+
+    def __init__(self, gateway: Gateway, admission: RequestAdmission) -> None:
+        super().__init__()
+        self.gateway, self.admission = gateway, admission
+        self.settings, self.fleet, self.planner = gateway.settings, gateway.fleet, gateway.planner
+
+    async def plan(self, request: GenerationRequest) -> PlannedRequest:
+        """Finds the model, renders the prompts and applies every check."""
+        model, tenant, tensors = self.fleet.model(request.params.model), self.admission.tenant, request.embeds
+        priority = tenant.priority(request.priority)
+        with contextlib.ExitStack() as stack:
+            stats = stack.enter_context(self._tracked("chat" if request.chat else "text_completion", model, request.id))
+            async with self._prechecked(request, model, tensors):
+                stack.enter_context(self._holding(MultimodalPayload(tensors)))
+                if staged := await self._stage(model, tensors) if tensors else None:
+                    stack.callback(staged.release)
+                plan = await self.planner.plan(request, model, staged.num_rows if staged else ())
+            self.enter_context(stack.pop_all())
+        plan.common.priority, plan.common.cache_scope = priority, tenant.cache_scope(request.params.cache_salt)
+        plan.common.share.tenant, plan.common.share.weight = tenant.name, tenant.config.weight
+        plan.common.trace.update(tracing.headers())
+        return PlannedRequest(plan, MultimodalPayload(tensors, plan.encoded.tiles, staged), stats)
+
+    async def generate(self, planned: PlannedRequest) -> Generation:
+        """Admits the request. Its sequences start on a worker once its deltas are asked for."""
+        plan, payload, stats = planned
+        model, common = plan.model, plan.common
+        size = RequestSize(plan.num_choices, plan.prompt_tokens, plan.reply_tokens if plan.request.max_tokens else None)
+        permit = await self.admission.admit(model.served_name, size)
+        self.callback(permit.release, 0)
+        self.enter_context(self._holding(MultimodalPayload(tiles=payload.tiles)))
+        placement = self._placement(model, common.priority, size, payload, stats)
+        placement.routing.max_tokens = common.sampling.max_tokens
+        if not payload.tensors:  # only a worker can name their blocks
+            placement.routing.blocks = await _first_prompts_blocks(plan)
+        stats.begin(plan.prompts, plan.n, common.sampling, plan.seeds[0])
+        generation = Generation(plan, placement, permit, stats)
+        self.callback(generation.close)
+        if payload.size:  # a worker may refuse it
+            await placement.take()
+        return generation
+
+    async def pool(
+        self, call: PoolRequest, model: Model, reply_id: str, salt: str | None
+    ) -> tuple[list[PoolOutput], str]:
+        """An output of `Model.output_shape` for each input, and the fingerprint of the worker that made them."""
+        lengths = [len(pool_input.token_ids) for pool_input in call.inputs]
+        shapes = [model.output_shape(length, call.dimensions) for length in lengths]
+        if (values := sum(map(math.prod, shapes))) > _MAX_POOLED_VALUES:
+            raise InvalidRequest(f"The outputs would hold {values} numbers; the most is {_MAX_POOLED_VALUES}.")
+        tenant, size = self.admission.tenant, RequestSize(len(lengths), sum(lengths), 0)
+        call.priority, call.cache_scope = tenant.priority(call.priority), tenant.cache_scope(salt)
+        call.share.tenant, call.share.weight = tenant.name, tenant.config.weight
+        with self._tracked("embeddings", model, reply_id) as stats:
+            permit = await self.admission.admit(model.served_name, size)
+            stats.admit(size.sequences)
+            placement = self._placement(model, call.priority, size, MultimodalPayload(), stats)
+            placement.routing.sequences = 1  # the worker feeds a call's inputs to its engine a few at a time
+            try:
+                response, worker = await placement.pool(call)
+            finally:
+                permit.release(size.prompt_tokens if stats.placed_at else 0)
+            stats.pooled(size.sequences, size.prompt_tokens, response.queued_s)
+        arrays = (np.frombuffer(output, "<f4") for output in response.outputs)
+        return [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=True)], model.fingerprint(worker)
+
+    @contextlib.asynccontextmanager
+    async def _prechecked(self, request: GenerationRequest, model: Model, tensors: list[bytes]) -> AsyncIterator[None]:
+        """Refuses a request that the queue has no room for, before work is spent on it. One with images or embeddings
+        holds its place meanwhile, so that no more of them are decoded at once than could be admitted."""
+        choices = len(request.prompts) * request.params.n
+        if tensors and request.prompt_logprobs:
+            raise InvalidRequest("prompt_embeds have no tokens for prompt_logprobs to score.")
+        if tensors and choices > _MAX_STAGED_CHOICES:
+            raise InvalidRequest(f"With prompt_embeds, n times the number of prompts is at most {_MAX_STAGED_CHOICES}.")
+        sequences = choices if choices <= MAX_SEQUENCES else 1  # the planner refuses those, and for good
+        with contextlib.ExitStack() as stack:
+            if tensors or _has_images(request):
+                stack.callback((await self.admission.hold(model.served_name, sequences)).release, 0)
+            else:
+                await self.admission.precheck(model.served_name, sequences)
+            yield
+
+    async def _stage(self, model: Model, tensors: list[bytes]) -> StagedPayload:
+        """Only a worker can tell how many tokens prompt embeddings make."""
+        workers = sorted(self.fleet.eligible(model.key), key=lambda worker: (worker.silent, worker.utilization))
+        for worker in workers[: self.settings.max_failovers + 1]:
+            with contextlib.suppress(WorkerLost):
+                return await worker.stage(tensors)
+        raise Unavailable(f"{model.name} has no worker ready.")
+
+    def _placement(
+        self, model: Model, priority: int, size: RequestSize, payload: MultimodalPayload, stats: RequestStats
+    ) -> Placement:
+        tenant, weight = self.admission.tenant.name, self.admission.tenant.config.weight
+        routing = RoutingRequest(model.key, tenant, weight, priority, size.sequences, size.prompt_tokens)
+        routing.size_class = size_class_of(size.sequences)
+        return Placement(partial(self.fleet.place, model), routing, payload, self.settings.max_failovers, stats.placed)
+
+    @contextlib.contextmanager
+    def _tracked(self, operation: str, model: Model, reply_id: str) -> Iterator[RequestStats]:
+        self.gateway.in_progress += 1
+        try:
+            with tracing.span(f"{operation} {model.name}", SpanKind.INTERNAL) as span:
+                metrics, logged = self.gateway.metrics, self.settings.enable_log_requests
+                stats = RequestStats(metrics, span, self.admission, operation, model, reply_id, logged=logged)
+                try:
+                    yield stats
+                except Exception as error:
+                    stats.end(error if isinstance(error, RequestError) else RequestError.unexpected())
+                    raise
+                finally:
+                    stats.end()
+        finally:
+            self.gateway.in_progress -= 1
+
+    @contextlib.contextmanager
+    def _holding(self, payload: MultimodalPayload) -> Iterator[None]:
+        """Few tokens can stand for many bytes, so the limit on queued tokens does not bound these."""
+        size = payload.size
+        if size and self.gateway.payload_bytes + size > _MAX_PAYLOAD_BYTES:
+            raise Unavailable("The gateway holds too many images and prompt embeddings already.")
+        self.gateway.payload_bytes += size
+        try:
+            yield
+        finally:
+            self.gateway.payload_bytes -= size
+
+
+def _has_images(request: GenerationRequest) -> bool:
+    conversations = (source for source in (request.prefix, *request.prompts) if isinstance(source, Conversation))
+    contents = (message.get("content") for conversation in conversations for message in conversation.messages)
+    return any(part["type"] == "image_url" for content in contents if isinstance(content, list) for part in content)
+
+
+async def _first_prompts_blocks(plan: Plan) -> PromptBlocks:
+    tiles = plan.encoded.tiles
+    digests = await asyncio.to_thread(lambda: dict(enumerate(map(block_hashes.tile_digest, tiles)))) if tiles else {}
+    return PromptBlocks(plan.prompts[0].token_ids, plan.common.cache_scope, plan.model.adapter, digests)

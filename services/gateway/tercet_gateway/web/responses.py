@@ -1,0 +1,68 @@
+"""Sends a reply: as one body, or as events at the pace at which its client reads."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+import orjson
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from tercet.runtime.lifecycle import first_of
+
+_PIECE_BYTES = 256 << 10
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(content), status, headers, "application/json")
+
+
+def large_response(pieces: Iterable[bytes], media_type: str, headers: dict[str, str]) -> Response:
+    """The pieces are made in a thread, as the client reads them."""
+
+    def gathered() -> Iterator[bytes]:  # a trip to the thread for each small piece would be slow
+        held = bytearray()
+        for piece in pieces:
+            held += piece
+            if len(held) >= _PIECE_BYTES:
+                yield bytes(held)
+                held.clear()
+        yield bytes(held)
+
+    return StreamingResponse(gathered(), headers=headers, media_type=media_type)
+
+
+class EventStreamResponse(Response):
+    def __init__(self, events: AsyncIterator[tuple[bytes, bool]]) -> None:
+        """Each item is some encoded events, and whether they are the last."""
+        super().__init__()
+        self._events, self._last_events, self._last_write = events, b"", time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        send_direct, interval_s = scope["state"]["send_direct"], scope["app"].state.settings.sse_keep_alive_interval
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        writing = self._write_events(send_direct)
+        await (first_of(writing, self._keep_alive(send_direct, interval_s)) if interval_s else writing)
+        # Through the middleware, so that a client which has seen the last event finds its limits released.
+        await send({"type": "http.response.body", "body": self._last_events})
+
+    async def _write_events(self, send: Send) -> None:
+        async for data, is_last in self._events:
+            if is_last:
+                self._last_events = data
+            elif data:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                self._last_write = time.monotonic()
+
+    async def _keep_alive(self, send: Send, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(self._last_write + interval_s - time.monotonic())
+            if time.monotonic() >= self._last_write + interval_s:
+                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                self._last_write = time.monotonic()
