@@ -93,9 +93,6 @@ class CacheShape:
     head_size: int
     block_size: int
 
-    def block_bytes(self, dtype: torch.dtype) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_size * self.block_size * dtype.itemsize
-
 
 @dataclass(frozen=True)
 class LayerCache:
