@@ -76,8 +76,8 @@ def test_no_answer_changes(tiny, plain, method, options):
     with open_engine(tiny / "model", **asked, **options) as engine:
         assert [answer for start in range(0, 9, 3) for answer in run(engine, *batch()[start : start + 3])] == plain
         assert [run(engine, request)[0] for request in batch()] == plain
-        load = engine.scheduler.stats
-    assert 0 < load.accepted_tokens < load.guessed_tokens
+        stats = engine.scheduler.stats
+    assert 0 < stats.accepted_tokens < stats.guessed_tokens
 
 
 def test_a_draft_that_is_the_model_itself_is_never_wrong(tiny, monkeypatch):
@@ -86,9 +86,9 @@ def test_a_draft_that_is_the_model_itself_is_never_wrong(tiny, monkeypatch):
     options = {"num_gpu_blocks_override": 12, "block_size": 16, "max_num_batched_tokens": 30}
     with open_engine(tiny / "model", speculation=DRAFT, draft_folder=tiny / "model", **options) as engine:
         run(engine, *batch())
-        load = engine.scheduler.stats
-    assert load.accepted_tokens == load.guessed_tokens > 200
-    assert load.preemptions > 0
+        stats = engine.scheduler.stats
+    assert stats.accepted_tokens == stats.guessed_tokens > 200
+    assert stats.preemptions > 0
 
 
 def test_it_backs_off_from_bad_drafts_and_from_a_busy_step(tiny):

@@ -146,7 +146,7 @@ class EngineStats(NamedTuple):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
-    guessed_tokens: int = 0
+    guessed_tokens: int = 0  # draft tokens that a step verified
     accepted_tokens: int = 0
     running_adapters: Sequence[str] = ()
     waiting_adapters: Sequence[str] = ()

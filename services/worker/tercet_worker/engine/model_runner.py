@@ -80,7 +80,7 @@ class ModelRunner(ModelRunnerBase):
         cache = allocate_kv_cache(model.kernels, model.cache_specs(), config.block_size, config.num_blocks + 1)
         self._forward: Forward = partial(model, cache=cache)
         self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
-        self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether adapters apply
+        self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether any row has an adapter
         self._encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
         most = max(self._graph_sizes, default=0)
         buffer_len = 2 + most * (8 + config.context_len // config.block_size)
@@ -120,9 +120,8 @@ class ModelRunner(ModelRunnerBase):
             pending.sampled = SamplerOutput(self._kernels, logits, [chunks[index].sequence for index in wanted])
         for index, chunk in enumerate(chunks):
             if chunk.start < chunk.sequence.num_prompt and chunk.sequence.unscored and not chunk.sequence.finished:
-                pending.prompt_logprobs[index] = self._prompt_logprobs(
-                    chunk, hidden[ends[index] - (chunk.end - chunk.start) :]
-                )
+                first_row = ends[index] - (chunk.end - chunk.start)
+                pending.prompt_logprobs[index] = self._prompt_logprobs(chunk, hidden[first_row:])
         return pending
 
     def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[Callable[[], list[TokenLogprobs]]]:

@@ -4,6 +4,7 @@ import sys
 import time
 from array import array
 from collections.abc import Iterable
+from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
 from tercet.model.block_hashes import BlockHasher
@@ -14,53 +15,40 @@ from tercet_worker.kv_cache.manager import BlockTable
 class SortKey(NamedTuple):
     """A lower one is served first and preempted last."""
 
-    priority: int
-    start_tag: float  # of fair queueing between tenants
-    arrival: int
+    priority: int = 0
+    start_tag: float = 0.0  # of fair queueing between tenants
+    arrival: int = 0
 
 
-_FIRST = SortKey(0, 0.0, 0)
-
-
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
-    __slots__ = (
-        "arrival_time",
-        "block_table",
-        "cached_tokens",
-        "draft_state",
-        "fast_decode_until",
-        "finished",
-        "max_len",
-        "num_computed",
-        "num_draft_computed",
-        "num_placeholders",
-        "num_prompt",
-        "num_scored",
-        "preemptions",
-        "queued_s",
-        "request",
-        "running",
-        "short_rotary",
-        "sort_key",
-        "token_ids",
-    )
+    request: Request
+    context_len: InitVar[int] = sys.maxsize
+    sort_key: SortKey = field(default_factory=SortKey)
+    token_ids: "array[int]" = field(init=False)  # the prompt, then the output
+    num_prompt: int = field(init=False)
+    max_len: int = field(init=False)
+    block_table: BlockTable = field(init=False)
+    short_rotary: bool = False
+    running: bool = False
+    finished: bool = False
+    num_computed: int = 0  # tokens that are in the cache, or will be after the steps scheduled so far
+    num_placeholders: int = 0  # tokens that those steps will sample
+    fast_decode_until: int = 0  # a decode step before this position needs nothing of the cache manager
+    num_scored: int = 0  # prompt positions whose logprobs have been reported
+    num_draft_computed: int = 0  # as `num_computed`, in a draft model's cache
+    draft_state: Any = None  # the proposer's own
+    arrival_time: float = field(default_factory=time.monotonic)
+    # The next output reports these three, and clears them.
+    cached_tokens: int | None = None  # None until it is first admitted
+    queued_s: float = 0.0
+    preemptions: int = 0
 
-    def __init__(self, request: Request, context_len: int = sys.maxsize, sort_key: SortKey = _FIRST) -> None:
-        self.request, self.sort_key = request, sort_key
-        self.token_ids = array("q", request.prompt_token_ids)
-        self.token_ids.extend(request.output_token_ids)
-        self.num_prompt = len(request.prompt_token_ids)
-        self.max_len = min(self.num_prompt + request.sampling.max_tokens, context_len)
-        self.running = self.finished = False
-        self.num_computed = 0  # tokens that are in the cache, or will be after the steps scheduled so far
-        self.num_placeholders = 0  # tokens that those steps will sample
-        self.fast_decode_until = 0  # a decode step before this position needs nothing of the cache manager
-        self.num_scored = 0  # prompt positions whose logprobs have been reported
-        self.num_draft_computed = 0  # as `num_computed`, in a draft model's cache
-        self.draft_state: Any = None  # the proposer's own
-        self.cached_tokens: int | None = None  # set when first admitted
-        self.arrival_time, self.queued_s = time.monotonic(), 0.0
-        self.preemptions = 0  # since its last output
+    def __post_init__(self, context_len: int) -> None:
+        self.token_ids = array("q", self.request.prompt_token_ids)
+        self.num_prompt = len(self.token_ids)
+        self.token_ids.extend(self.request.output_token_ids)
+        self.max_len = min(self.num_prompt + self.request.sampling.max_tokens, context_len)
         self.choose_rotary(short=False)
 
     def choose_rotary(self, *, short: bool) -> None:

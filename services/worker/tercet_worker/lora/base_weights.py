@@ -31,7 +31,7 @@ class _Stored(NamedTuple):
 
 
 class BaseWeights:
-    """The library cannot give bfloat16 to numpy, so headers are read here. The engine has checked the files."""
+    """safetensors cannot give bfloat16 to numpy, so headers are read here. The engine has checked the files."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._tensors: dict[str, _Stored] = {}

@@ -38,9 +38,8 @@ class PoolingHandler:
                 new_requests = []
                 while started < len(outputs) and tokens < self._window / self._calls[tenant] and finished.empty():
                     live[started] = self._tracker.register(partial(receive, started))
-                    new_requests.append(
-                        ipc.NewRequest(translate.to_pooling_request(call, call.inputs[started], live[started]))
-                    )
+                    request = translate.to_pooling_request(call, call.inputs[started], live[started])
+                    new_requests.append(ipc.NewRequest(request))
                     tokens += len(call.inputs[started].token_ids)
                     started, self.num_pending = started + 1, self.num_pending - 1
                 self._tracker.send(new_requests)
