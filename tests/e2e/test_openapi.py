@@ -1,6 +1,7 @@
-"""The OpenAPI document, and schemathesis's requests from it. FUZZ_EXAMPLES=40 makes a longer run, with a new seed."""
+"""The OpenAPI document, and requests made from it. FUZZ_EXAMPLES=100 makes a longer run, with a new seed."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -140,35 +141,110 @@ def graft(sound, generated, accepts):
             sound = sound | {name: value}
 
 
+def assert_no_server_error(path, body, response):
+    """Returns whether the reply was a stream."""
+    status, text = response.status_code, response.content.decode(errors="replace")
+    unserved = status == 501 and ("which this route does not take" in text or "cannot serve decisions" in text)
+    assert status < 500 or unserved, f"{path} {body!a}\n{text}"
+    if text.startswith("data: "):
+        *events, done, _ = text.split("\n\n")
+        assert done == "data: [DONE]"
+        assert all(strict_json(event[6:]).get("error", {}).get("code", 0) < 500 for event in events), (body, text)
+    elif text.startswith("event: "):
+        assert not re.search('"(server_error|api_error)"', text), (body, text)
+    return text.startswith(("data: ", "event: "))
+
+
+def with_short_reply(path, body):
+    if isinstance(body, dict) and path in ("/v1/chat/completions", "/v1/chat/completions/batch"):
+        body = body | {"max_tokens": body.get("max_tokens") or 3}
+    elif isinstance(body, dict) and path in ("/v1/responses", "/v1/messages"):
+        limit = "max_tokens" if path == "/v1/messages" else "max_output_tokens"
+        body = body | ({limit: 3} if body.get(limit) is None or is_large(body[limit]) else {})
+    elif isinstance(body, dict) and isinstance(params := body.get("sampling_params"), dict):
+        body = body | {"sampling_params": params | {"max_tokens": params.get("max_tokens") or 3}}
+    return affordable(body)
+
+
+ODD = [None, True, -1, 2**64, 0.5, "", "a", [], [[]], [{}], ["a", 1], {}, {"type": []}]
+PLAIN = {"string": "a", "integer": 1, "number": 1, "boolean": True, "null": None}
+
+
+class Sweep:
+    """Bodies that are sound but for one place, for every place that the document describes. Random bodies seldom
+    reach a place that lies deep, since all on the way to it must be right."""
+
+    def __init__(self, document):
+        self.schemas, self.seen = document["components"]["schemas"], set()
+
+    def resolved(self, schema):
+        return self.schemas[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+
+    def plain(self, schema):
+        """The simplest value that fits."""
+        schema = self.resolved(schema)
+        if "anyOf" in schema:
+            return self.plain(schema["anyOf"][0])
+        if "const" in schema or "enum" in schema:
+            return schema.get("const") or ("user" if "user" in schema["enum"] else schema["enum"][0])
+        if schema.get("type") == "array":
+            return [self.plain(schema["items"])] * schema.get("minItems", 1)
+        if "properties" in schema:
+            wanted = {*schema.get("required", ()), "type"}
+            plain = {name: self.plain(field) for name, field in schema["properties"].items() if name in wanted}
+            return plain | {"type": "text", "text": "a"} if plain.get("type") == "a" else plain  # a message's part
+        return PLAIN.get(str(schema.get("type")), {})
+
+    def values(self, schema, sound=None):
+        """Of each branch, with odd values in each of their places. A field that several routes share is swept once."""
+        schema = self.resolved(schema)
+        for branch in schema.get("anyOf", ()):
+            yield from self.values(branch, sound)
+        yield from schema.get("enum") or ([] if "anyOf" in schema else [self.plain(schema)])
+        if "items" in schema:
+            first = sound[0] if isinstance(sound, list) and sound else None
+            items = [*ODD, *self.values(schema["items"], first)]
+            yield from ([item] for item in items)
+            if "additionalProperties" in schema["items"]:  # the first of a prompt's logprobs is null
+                yield from ([None, item] for item in items)
+        if isinstance(each := schema.get("additionalProperties"), dict):
+            yield from ({"1": value} for value in (*ODD, *self.values(each)))
+        for name, field in schema.get("properties", {}).items():
+            if (key := (name, json.dumps(field, sort_keys=True))) not in self.seen:
+                self.seen.add(key)
+                around = sound if isinstance(sound, dict) else self.plain(schema)
+                yield from (around | {name: value} for value in (*ODD, *self.values(field, around.get(name))))
+
+
+def test_no_odd_value_in_any_place_is_a_server_error(server, document):
+    sweep, statuses, failures = Sweep(document), Counter(), []
+    for path, sound in SOUND.items():
+        schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        for body in {json.dumps(with_short_reply(path, body)): None for body in sweep.values(schema, sound)}:
+            response = server.http.post(path, content=body, headers={"Content-Type": "application/json"})
+            statuses[response.status_code] += 1
+            try:
+                assert_no_server_error(path, body, response)
+            except AssertionError as failure:
+                failures.append(str(failure).partition("\n")[0])
+    print(dict(statuses))
+    assert not failures, "\n".join(failures)
+    assert statuses[200] >= 500, statuses
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_schemathesis_finds_no_server_error(server, schema, path):
     statuses = Counter()
 
     def send(case, body):
         if case.operation.body:
-            if isinstance(body, dict) and path in ("/v1/chat/completions", "/v1/chat/completions/batch"):
-                body = body | {"max_tokens": body.get("max_tokens") or 3}
-            elif isinstance(body, dict) and path in ("/v1/responses", "/v1/messages"):
-                limit = "max_tokens" if path == "/v1/messages" else "max_output_tokens"
-                body = body | ({limit: 3} if body.get(limit) is None or is_large(body[limit]) else {})
-            case.body = affordable(body)
+            case.body = with_short_reply(path, body)
         case.headers = KEY.copy()
         response = case.call(base_url=server.url, session=session, timeout=200)
-        status, text = response.status_code, response.content.decode(errors="replace")
+        status = response.status_code
         statuses[status] += 1
-        unserved = status == 501 and ("which this route does not take" in text or "cannot serve decisions" in text)
         unknown_is_unready = status == 503 and path in ("/health", "/ping") and case.query.get("model") != "quick"
-        assert status < 500 or unserved or unknown_is_unready, f"{case.body!a}\n{text}"
-        if text.startswith("data: "):
-            *events, done, _ = text.split("\n\n")
-            assert done == "data: [DONE]"
-            assert all(strict_json(event[6:]).get("error", {}).get("code", 0) < 500 for event in events), (
-                case.body,
-                text,
-            )
-        elif text.startswith("event: "):
-            assert not re.search('"(server_error|api_error)"', text), (case.body, text)
-        else:
+        if unknown_is_unready or not assert_no_server_error(path, case.body, response):
             case.validate_response(response, checks=CHECKS)
         return status == 200
 
@@ -180,7 +256,7 @@ def test_schemathesis_finds_no_server_error(server, schema, path):
             graft(SOUND[path], generated, partial(send, case))
 
     settings = hypothesis.settings(
-        max_examples=EXAMPLES or 4,
+        max_examples=EXAMPLES or 8,
         derandomize=not EXAMPLES,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
