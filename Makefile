@@ -29,6 +29,9 @@ test:  ## Run the tests, JOBS files at a time; ARGS goes to pytest
 	"$(BIN)/python" -m compileall -q shared services  # the tests start hundreds of processes
 	"$(BIN)/pytest" -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
+test-quick: install  ## About a minute's tests, from every package: those that tests/quick.txt lists
+	"$(BIN)/pytest" -q -n 2 --dist loadfile @tests/quick.txt $(ARGS)
+
 lint: install  ## ruff, mypy, the import rules, and that the stubs match proto/
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .

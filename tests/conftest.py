@@ -50,21 +50,13 @@ def redis(tmp_path):
         yield server
 
 
-_SLOWEST = (
-    *(
-        "test_operations",
-        "test_failover",
-        "test_serve",
-        "test_fleet",
-        "test_accuracy",
-        "test_bad_input",
-        "test_instruction_sets",
-    ),
-    *("test_same_answer", "test_structured", "test_openapi", "test_compile", "test_adapters", "test_triton_engine"),
-    *("test_quick_start", "test_pooling", "test_prompt_embeds", "test_images"),
-)
+_SLOWEST = {
+    *("operations", "failover", "serve", "fleet", "accuracy", "bad_input", "instruction_sets", "same_answer"),
+    *("structured", "openapi", "compile", "adapters", "triton_engine", "quick_start", "pooling", "prompt_embeds"),
+    "images",
+}
 
 
 def pytest_collection_modifyitems(items):
-    """Files run side by side, and one that started last would then run alone."""
-    items.sort(key=lambda item: (item.path.stem not in _SLOWEST, item.path.parent.name == "unit"))
+    """Files run side by side, and a slow one that started last would then run alone."""
+    items.sort(key=lambda item: (item.path.stem.removeprefix("test_") not in _SLOWEST, "e2e" not in item.path.parts))
