@@ -29,7 +29,8 @@ test:  ## Run the tests, JOBS files at a time; ARGS goes to pytest
 	"$(BIN)/python" -m compileall -q shared services  # the tests start hundreds of processes
 	"$(BIN)/pytest" -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-quick: install  ## About a minute's tests, from every package: those that tests/quick.txt lists
+test-quick:  ## About a minute's tests, from every package: those that tests/quick.txt lists
+	@$(MAKE) --no-print-directory -j 2 install tools
 	"$(BIN)/pytest" -q -n 2 --dist loadfile @tests/quick.txt $(ARGS)
 
 lint: install  ## ruff, mypy, the import rules, and that the stubs match proto/

@@ -47,7 +47,7 @@ def test_what_counts_as_loopback():
 
 HANGS = """
 import asyncio, ctypes, sys, types
-from tercet import lifecycle
+from tercet.runtime import lifecycle
 
 lifecycle._EXIT_S = 1
 
@@ -70,7 +70,7 @@ def test_a_service_that_hangs_while_it_stops_is_ended_and_says_where(tmp_path, n
 
 
 def test_a_child_that_hangs_ends_when_its_supervisor_has_gone():
-    program = "import signal, time; from tercet import lifecycle as l; l._EXIT_S = 1; "
+    program = "import signal, time; from tercet.runtime import lifecycle as l; l._EXIT_S = 1; "
     program += "signal.signal(signal.SIGINT, signal.SIG_IGN); l.follow_supervisor(); time.sleep(1000)"
     command = ["env", f"{lifecycle.SUPERVISED}=1", sys.executable, "-c", program]
     assert subprocess.run(command, input=b"", capture_output=True, timeout=60).returncode == 1
