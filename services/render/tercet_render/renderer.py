@@ -6,13 +6,13 @@ import threading
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercet.model import grammar_tokenizer, prompts, reasoning
 from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
 from tercet.model.vocabulary import Vocabulary
-from tercet.runtime.errors import InvalidRequest, Unavailable
+from tercet.runtime.errors import InvalidRequest, StartupError, Unavailable
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.guide_pb2 import Guide
@@ -21,11 +21,13 @@ from tercet_render.formats import factory
 from tercet_render.formats.base import ChatFormat
 from tercet_render.grammars import GuideBuilder
 from tercet_render.labels import find_labels
-from tercet_render.media import factory as media
-from tercet_render.media.image_batch import ImageBatch
 from tercet_render.messages import Chat, image_indices
-from tercet_render.tokenizers.base import Encoded
+from tercet_render.tokenizers.base import Encoded, Tokenizer
 
+if TYPE_CHECKING:
+    from tercet_render.media.image_loader import ImageBatch, ImageLoader
+
+_IMAGES_PER_PROMPT = 16
 _LOW_DETAIL = {"do_image_splitting": False}
 _PROMPT_SETTINGS = {
     *("chat_template_content_format", "default_chat_template_kwargs", "trust_control_tokens"),
@@ -48,7 +50,7 @@ class Renderer:
             short_call_ids=self.format.short_call_ids,
             prompt_fingerprint=_prompt_fingerprint(model, settings, self.format),
         )
-        self._image_loader = media.load(model, self.tokenizer, settings)
+        self._image_loader = image_loader(model, self.tokenizer, settings)
         if self._image_loader:
             self.description.image_token_id = self._image_loader.token_id
         self.token_table = self.tokenizer.vocabulary(model.vocab_size)
@@ -93,7 +95,7 @@ class Renderer:
             raise InvalidRequest(f"{field} needs a model with a tokenizer.json or tekken.json that llguidance reads.")
         return self._guides.build(constraint, budget, state)
 
-    def _load_images(self, request: pb.EncodeRequest, cancelled: threading.Event) -> ImageBatch | None:
+    def _load_images(self, request: pb.EncodeRequest, cancelled: threading.Event) -> "ImageBatch | None":
         if self._image_loader is None:
             if request.images:
                 raise InvalidRequest("This model is served for text alone, and takes no images.", param="messages")
@@ -106,7 +108,7 @@ class Renderer:
         urls = [(url, options | _LOW_DETAIL if index in low else options) for index, url in enumerate(request.images)]
         return self._image_loader.load(urls, per_prompt, request.limits, cancelled)
 
-    def _prompt(self, item: pb.Input, field: str, request: pb.EncodeRequest, images: ImageBatch | None) -> pb.Prompt:
+    def _prompt(self, item: pb.Input, field: str, request: pb.EncodeRequest, images: "ImageBatch | None") -> pb.Prompt:
         token_ids, offsets = self._tokenize(item, request, images)
         prompt = prompts.fit(self._check_known(token_ids, field), request.limits, field)
         kept, parser = prompt.token_ids[:], self.format.reasoning_parser
@@ -121,7 +123,7 @@ class Renderer:
             prompt.pieces.extend(self.tokenizer.pieces(spelled))
         return prompt
 
-    def _tokenize(self, item: pb.Input, request: pb.EncodeRequest, images: ImageBatch | None) -> Encoded:
+    def _tokenize(self, item: pb.Input, request: pb.EncodeRequest, images: "ImageBatch | None") -> Encoded:
         if item.HasField("tokens"):
             return Encoded(item.tokens.token_ids[:])
         if not item.HasField("text"):
@@ -135,15 +137,29 @@ class Renderer:
             encoded = self.format.encode(chat, request.limits)
             return Encoded(images.insert(encoded.token_ids, chat, request.limits)) if images else encoded
         text = self.tokenizer.clip(item.text, request.limits, "prompt")
-        if request.return_offsets:
-            return self.tokenizer.encode_with_offsets(text, add_special_tokens=request.add_special_tokens)
-        return Encoded(self.tokenizer.encode(text, add_special_tokens=request.add_special_tokens))
+        return self.tokenizer.tokenize(text, special=request.add_special_tokens, offsets=request.return_offsets)
 
     def _check_known(self, token_ids: list[int], field: str) -> list[int]:
         """Some tokenizers have added tokens that the model has no embedding for."""
         if token_ids and max(token_ids) >= self.model.vocab_size:
             raise InvalidRequest(f"{field} holds token {max(token_ids)}, which the model does not know.", param=field)
         return token_ids
+
+
+def image_loader(model: ModelConfig, tokenizer: Tokenizer, settings: RenderSettings) -> "ImageLoader | None":
+    """None if no images are taken. Their libraries are imported only otherwise, to start sooner."""
+    for kind, limit in settings.limit_mm_per_prompt.items():
+        if type(limit) is not int or limit < 0:
+            raise StartupError(f'--limit-mm-per-prompt takes whole numbers, as in {{"image": 4}}; mend {kind!r}.')
+        if limit and kind != "image":
+            raise StartupError(f"Tercet takes no {kind} input; remove it from --limit-mm-per-prompt, or set it to 0.")
+    max_images = settings.limit_mm_per_prompt.get("image", _IMAGES_PER_PROMPT)
+    if not max_images or model.pooling or (spec := model.vision) is None:
+        return None
+
+    from tercet_render.media.image_loader import ImageLoader
+
+    return ImageLoader(spec, tokenizer, settings, max_images)
 
 
 def _prompt_fingerprint(model: ModelConfig, settings: RenderSettings, chat_format: ChatFormat) -> str:

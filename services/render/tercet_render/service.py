@@ -17,7 +17,8 @@ from tercet.v1 import pooling_pb2
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer
 from tercet.v1.render_pb2_grpc import RenderServicer
-from tercet_render.pooling.plugin import PendingRequest, PluginRunner
+from tercet.v1.worker_pb2 import PoolRequest, PoolResponse
+from tercet_render.pooling.plugin import PluginRunner
 from tercet_render.pooling.preprocessor import PoolingPreprocessor
 from tercet_render.renderer import Renderer
 
@@ -87,16 +88,15 @@ class PoolingService(PoolingRenderServicer):
     async def Process(
         self, steps: AsyncIterator[pooling_pb2.ProcessRequest], context: _Context
     ) -> AsyncIterator[pooling_pb2.ProcessResponse]:
-        def plugin() -> PluginRunner:
+        def begin(start: pooling_pb2.ProcessStart) -> tuple[PoolRequest, Callable[[PoolResponse], bytes]]:
             if self._plugin is None:
                 raise InvalidRequest("This model has no IO processor plugin.", param="task")
-            return self._plugin
+            return self._plugin.begin(start)
 
         steps, call = aiter(steps), ("PoolingRender/Process", context, self._plugins)
         if (first := await anext(steps, None)) is None:
             return
-        pending: PendingRequest = await self._run(*call, lambda _: plugin().begin(first.start))
-        yield pooling_pb2.ProcessResponse(work=pending.work)
+        work, finish = await self._run(*call, lambda _: begin(first.start))
+        yield pooling_pb2.ProcessResponse(work=work)
         if (second := await anext(steps, None)) is not None:
-            result = await self._run(*call, lambda _: plugin().finish(pending, second.outputs))
-            yield pooling_pb2.ProcessResponse(result_json=result)
+            yield pooling_pb2.ProcessResponse(result_json=await self._run(*call, lambda _: finish(second.outputs)))

@@ -60,7 +60,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _watch(client: Client, sample: _Sample, args: argparse.Namespace) -> int:
-    """It outlasts a gateway's restart, and ends with the status of its last look."""
+    """It goes on through a gateway's restart. The exit status is that of the last sample."""
     redraws = terminal.supports_ansi(sys.stdout) and not args.json
     first, between, status = _CLEAR * redraws, _CLEAR if redraws else "" if args.json else "\n", _UNKNOWN
     try:

@@ -49,11 +49,6 @@ def locate_errors(name: str | Path, failure: type[Exception] = StartupError, end
         raise failure(f"{name} is nested too deeply, or holds too long a number{end}") from None
 
 
-def read_text(path: Path) -> str:
-    with locate_errors(path):
-        return path.read_text(encoding="utf-8-sig")
-
-
 def _special_float(content: dict[str, Any]) -> dict[str, Any] | float:
     """transformers writes a number that JSON lacks as `{"__float__": "Infinity"}`."""
     return float(content["__float__"]) if len(content) == 1 and content.get("__float__") in _SPECIAL_FLOATS else content

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tercet.model import checkpoint, vision
 from tercet.model.pooling import sentence_modules
-from tercet.model.pooling.spec import PoolingSpec, max_input_len, resolve_pooling
+from tercet.model.pooling.spec import PoolingSpec, pooling_context_len, resolve_pooling
 from tercet.model.vision import VisionSpec
 
 
@@ -47,11 +47,11 @@ class ModelConfig:
         pooler_config: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        if runner != "generate":
-            sentence_modules.read(folder)  # with some modules there is no config.json, and they are the cause to give
+        # First, since with some modules there is no config.json, and they are the cause to give.
+        modules = None if runner == "generate" else sentence_modules.read(folder)
         hf_config = checkpoint.read_config(folder, hf_overrides or {})
-        if pooling := resolve_pooling(folder, hf_config, runner, convert, pooler_config or {}):
-            context_len = max_input_len(pooling, hf_config, max_model_len)
+        if pooling := resolve_pooling(hf_config, modules, runner, convert, pooler_config or {}):
+            context_len = pooling_context_len(pooling, hf_config, max_model_len)
         else:
             context_len = checkpoint.context_len(hf_config, max_model_len)
         name, tokenizer_folder = name or str(folder), tokenizer_folder or folder

@@ -79,14 +79,14 @@ class Shutdown:
             loop.add_signal_handler(signal.SIGTERM, loop.call_later, _HOLD_NOTICE_S, self._begin)
         else:
             loop.add_signal_handler(signal.SIGTERM, self._begin)
-        loop.add_signal_handler(signal.SIGINT, self._hurry)
+        loop.add_signal_handler(signal.SIGINT, self._stop_now)
 
     def _begin(self) -> None:
         if not (self.requested.is_set() or _held.is_set()):
             self.requested.set()
             exit_within(self._drain_s)
 
-    def _hurry(self) -> None:
+    def _stop_now(self) -> None:
         if not self.urgent.is_set():
             self.requested.set()
             self.urgent.set()

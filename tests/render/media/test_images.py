@@ -17,10 +17,10 @@ from tercet.model.fetch import fetch_model
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
-from tercet_render.media import decoding, factory
+from tercet_render.media import decoding
 from tercet_render.media.budget import MemoryBudget
 from tercet_render.media.idefics3 import Idefics3Processor
-from tercet_render.renderer import Renderer
+from tercet_render.renderer import Renderer, image_loader
 from tests.support.pictures import (
     GREY_HEIC,
     ONE_TILE,
@@ -281,13 +281,13 @@ def test_refusals(renderer, urls, changes, words):
 
 def test_flags_give_defaults_and_a_request_wins(files, renderer):
     settings = RenderSettings(model=VISION_MODEL, mm_processor_kwargs={"size": {"longest_edge": 1024}})
-    images, limits = factory.load(files, renderer.tokenizer, settings), pb.PromptLimits(context_len=8192)
+    images, limits = image_loader(files, renderer.tokenizer, settings), pb.PromptLimits(context_len=8192)
     counts = [
         len(images.load([(DOT, images.options(given))], [[0]], limits, Event()).tiles) for given in ({}, ONE_TILE)
     ]
     assert counts == [5, 1]
     text_only = RenderSettings(model=VISION_MODEL, limit_mm_per_prompt={"image": 0, "video": 0})
-    assert factory.load(files, renderer.tokenizer, text_only) is None
+    assert image_loader(files, renderer.tokenizer, text_only) is None
 
 
 @pytest.mark.parametrize(
@@ -302,7 +302,7 @@ def test_flags_give_defaults_and_a_request_wins(files, renderer):
 )
 def test_bad_flags_stop_start_up(files, renderer, flags, words):
     with pytest.raises(StartupError, match=words):
-        factory.load(files, renderer.tokenizer, RenderSettings(model=VISION_MODEL, **flags))
+        image_loader(files, renderer.tokenizer, RenderSettings(model=VISION_MODEL, **flags))
 
 
 def test_the_template_may_be_in_the_processors_file(files, renderer, tmp_path):

@@ -6,22 +6,11 @@ from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet_render.formats.base import ChatFormat
-from tercet_render.templates.sources import (
-    templates_from_folder,
-)
+from tercet_render.templates.sources import templates_from_folder
 from tercet_render.tokenizers.base import Tokenizer
 
 
 def load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
-    tokenizer, chat_format = _load(model, settings)
-    if settings.enable_auto_tool_choice and not chat_format.tool_parser:
-        raise StartupError(
-            "--enable-auto-tool-choice needs a tool parser, and the chat template shows none; set --tool-call-parser."
-        )
-    return tokenizer, chat_format
-
-
-def _load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
     folder = model.tokenizer_folder
     if (path := _mistral_file(folder, settings)) is not None:
         from tercet_render.formats.mistral import MistralFormat

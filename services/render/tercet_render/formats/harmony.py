@@ -1,6 +1,7 @@
 """Prompts for gpt-oss. openai-harmony writes the control tokens itself, and encodes all that it is given as text."""
 
 import base64
+import contextlib
 import datetime
 import hashlib
 import itertools
@@ -162,18 +163,13 @@ def load_encoding(tokenizer: HfTokenizer) -> harmony.HarmonyEncoding:
         return _load_from(cache)
     if (ranks := _ranks(tokenizer)) is None:
         return _load(f"on a closed network, set {_VARIABLE} to a folder that holds {_FILE}")
-    try:
+    with contextlib.suppress(OSError):  # containers often have no home that can be written to
         _write(cache, ranks)
-    except OSError:  # containers often have no home that can be written to
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                _write(Path(folder), ranks)
-                return _load_from(Path(folder))
-        except OSError:
-            raise StartupError(
-                f"Cannot save Harmony's vocabulary; make {cache} writable, or set {_VARIABLE}."
-            ) from None
-    return _load_from(cache)
+        return _load_from(cache)
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
+        _write(Path(folder), ranks)
+        return _load_from(Path(folder))
+    raise StartupError(f"Cannot save Harmony's vocabulary; make {cache} writable, or set {_VARIABLE}.")
 
 
 def _is_cached(path: Path) -> bool:

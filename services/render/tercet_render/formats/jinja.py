@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tercet.runtime.errors import InvalidRequest, StartupError, Unsupported
@@ -13,41 +13,26 @@ from tercet_render.formats import raw_arguments, tools_as_text
 from tercet_render.formats.base import check_variables, misspelling, shown_tools
 from tercet_render.messages import Chat, Message
 from tercet_render.templates import probes
+from tercet_render.templates.probes import Template
 from tercet_render.templates.sandbox import Sandbox, TemplateError
-from tercet_render.templates.sources import (
-    TemplateSource,
-    detect_wrapping,
-    template_from_text,
-    templates_from_flag,
-)
+from tercet_render.templates.sources import TemplateSource, detect_wrapping, template_from_text, templates_from_flag
 from tercet_render.tokenizers.base import Encoded
 from tercet_render.tokenizers.hf import HfTokenizer
-from tercet_render.tokenizers.masking import Mask, MaskLevel
-from tercet_render.tokenizers.strict_encoder import StrictEncoder
+from tercet_render.tokenizers.masking import ARGUMENTS, CUT, EMBEDS, Mask, MaskLevel
 
 # The request's own fields set these, or they are options of transformers that would silently do nothing here.
 _RESERVED = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "conversation", "self"),
     *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
 }
-# Characters that `Mask.placeholder` is asked for, to mark places in the text. No marker or word starts with them.
-_EMBEDS, _CUT, _ARGUMENTS = "\0", "\1", "\2"
-
-
-@dataclass(frozen=True)
-class _Template:
-    source: TemplateSource
-    takes_parts: bool
-    names: frozenset[str]  # the variables that it reads
 
 
 class JinjaFormat:
     def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings, *, pooling: bool = False) -> None:
         self._tokenizer, self._settings, self._sandbox = tokenizer, settings, Sandbox()
         self._markers = tokenizer.marker_patterns
-        self._encoder = StrictEncoder(tokenizer, tokenizer.hf, self._markers, trusted=settings.trust_control_tokens)
-        self._shows_system = functools.lru_cache(maxsize=8)(self._probe_system)
-        self._shows_tools = functools.lru_cache(maxsize=8)(self._probe_tools)
+        self._shows_system = functools.lru_cache(maxsize=8)(probes.shows_system)
+        self._shows_tools = functools.lru_cache(maxsize=8)(probes.shows_tools)
         if taken := {*_RESERVED, "chat_template"} & settings.default_chat_template_kwargs.keys():
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(taken)!r}; remove it.")
         self._defaults = {"documents": None, **tokenizer.hf.special_tokens_map, **settings.default_chat_template_kwargs}
@@ -67,6 +52,9 @@ class JinjaFormat:
         self.tool_parser: str = settings.tool_call_parser or probes.detect_tool_parser(text)
         self.reasoning_parser: str = settings.reasoning_parser or probes.detect_reasoning_parser(text)
         self.short_call_ids = self.tool_parser == "mistral"
+        if settings.enable_auto_tool_choice and not self.tool_parser:  # the other formats always have one
+            problem = "--enable-auto-tool-choice needs a tool parser, and the chat template shows none"
+            raise StartupError(f"{problem}; set --tool-call-parser.")
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         tools = shown_tools(chat, self._settings)
@@ -85,7 +73,7 @@ class JinjaFormat:
             mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source.text])
             text = self._masked_text(template, chat, mask, turns, [tools, variables, chat.tool_name], limits)
             if chat.documents:
-                _check_documents(
+                probes.check_documents(
                     lambda marked: self._text(template, chat, mask, turns, tools, variables | marked, chat.tool_name),
                     chat.documents,
                 )
@@ -100,12 +88,12 @@ class JinjaFormat:
         if limits.HasField("keep_tokens"):
             length = len(self._tokenizer.clip(mask.unmask(text), limits, "messages"))
             clipped = text[:length] if limits.keep_start else text[len(text) - length :]
-        encoded = self._encoder.encode(clipped, mask, mask.placeholder(_EMBEDS), chat)
+        encoded = self._tokenizer.strict.encode(clipped, mask, chat, trusted=self._settings.trust_control_tokens)
         if encoded.offsets and not limits.keep_start and (dropped := len(text) - len(clipped)):
             return Encoded(encoded.token_ids, [(start + dropped, end + dropped) for start, end in encoded.offsets])
         return encoded
 
-    def _check(self, source: TemplateSource, *, probe: bool) -> _Template:
+    def _check(self, source: TemplateSource, *, probe: bool) -> Template:
         """One of the server's own templates, at start-up."""
         advice = "mend it" if self._settings.chat_template else "mend it, or set --chat-template"
         if probe and (problem := detect_wrapping(source)):
@@ -116,12 +104,11 @@ class JinjaFormat:
             template = self._inspect(source)
         except TemplateError as error:
             raise StartupError(f"{source.location(error.line)}: {str(error).rstrip('.')}; {advice}.") from None
-        render = self._renderer(template)
-        if not probe or probes.shows_user(render, takes_parts=template.takes_parts) is not False:
+        if not probe or probes.shows_user(template) is not False:
             return template
         # One that reads `content[0].text` has no loop to show that it takes parts.
         other = replace(template, takes_parts=not template.takes_parts)
-        if probes.shows_user(render, takes_parts=other.takes_parts):
+        if probes.shows_user(other):
             if self._settings.chat_template_content_format == "auto":
                 return other
             advice = "set --chat-template-content-format to auto"
@@ -129,15 +116,15 @@ class JinjaFormat:
             f"{source.location(None)}: the chat template leaves the user's text out of the prompt; {advice}."
         )
 
-    def _inspect(self, source: TemplateSource) -> _Template:
+    def _inspect(self, source: TemplateSource) -> Template:
         found, wanted = self._sandbox.inspect(source.text), self._settings.chat_template_content_format
         takes_parts = found["takes_parts"] if wanted == "auto" else wanted == "openai"
-        return _Template(source, takes_parts, frozenset(found["names"]))
+        return Template(source, takes_parts, frozenset(found["names"]), functools.partial(self._render, source))
 
-    def _renderer(self, template: _Template) -> probes.Render:
-        return lambda variables: self._sandbox.render(template.source.text, self._defaults | variables)
+    def _render(self, source: TemplateSource, variables: dict[str, Any]) -> str:
+        return self._sandbox.render(source.text, self._defaults | variables)
 
-    def _choose(self, chat: Chat, *, has_tools: bool) -> _Template:
+    def _choose(self, chat: Chat, *, has_tools: bool) -> Template:
         own = chat.variables.get("chat_template") if chat.template is None else chat.template
         if own is None:
             if template := (has_tools and self._templates.get("tool_use")) or self._templates.get("default"):
@@ -158,7 +145,7 @@ class JinjaFormat:
             raise InvalidRequest(f"{place}: {str(error).rstrip('.')}.", param="chat_template") from error
 
     def _masked_text(
-        self, template: _Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any], limits: PromptLimits
+        self, template: Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any], limits: PromptLimits
     ) -> str:
         """The prompt, in which only the template's markers are left unmasked."""
 
@@ -186,7 +173,7 @@ class JinjaFormat:
 
     def _text(
         self,
-        template: _Template,
+        template: Template,
         chat: Chat,
         mask: Mask,
         turns: list[Message],
@@ -195,15 +182,15 @@ class JinjaFormat:
         tool_name: str,
     ) -> str:
         style = tools_as_text.ToolStyle(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
-        turns, raw = raw_arguments.hide(turns, delimiter := mask.placeholder(_ARGUMENTS))
+        turns, raw = raw_arguments.hide(turns, delimiter := mask.placeholder(ARGUMENTS))
         if not chat.verbatim and not self._shows_tools(template):
             if "tool_calls" not in template.source.text:
                 turns = tools_as_text.rewrite_history(turns, style)
             if tools:
                 turns = tools_as_text.describe(turns, tools, style, has_system=self._shows_system(template))
 
-        cut = mask.placeholder(_CUT)
-        laid_out = [_lay_out(turn, template, mask.placeholder(_EMBEDS), chat.image_token) for turn in turns]
+        cut = mask.placeholder(CUT)
+        laid_out = [_lay_out(turn, template, mask.placeholder(EMBEDS), chat.image_token) for turn in turns]
         if chat.verbatim:
             laid_out = [_verbatim(*pair) for pair in zip(turns, chat.messages, strict=True)]
         if chat.continue_final_message and laid_out:
@@ -212,7 +199,7 @@ class JinjaFormat:
         if effort := chat.reasoning_effort:
             variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
         own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
-        text = raw_arguments.restore(mask.unescape(self._renderer(template)(variables | own)), raw, delimiter)
+        text = raw_arguments.restore(mask.unescape(template.render(variables | own)), raw, delimiter)
         if not chat.continue_final_message:
             return text
         before, found, after = text.rpartition(cut)
@@ -223,29 +210,13 @@ class JinjaFormat:
             )
         return before if after.startswith(" ") else before.rstrip()
 
-    def _probe_system(self, template: _Template) -> bool:
-        return probes.shows_system(self._renderer(template), takes_parts=template.takes_parts)
-
-    def _probe_tools(self, template: _Template) -> bool:
-        """One that takes none of the samples is taken at its word."""
-        render = self._renderer(template)
-        return "tools" in template.names and probes.shows_tools(render, takes_parts=template.takes_parts) is not False
-
-
-def _check_documents(render: probes.Render, documents: list[dict[str, Any]]) -> None:
-    if (index := probes.first_lost_document(render, documents)) is not None:
-        message = (
-            f"The chat template leaves the text of documents[{index}] out; check its keys, or put it in a message."
-        )
-        raise InvalidRequest(message, param="documents")
-
 
 def _verbatim(message: Message, original: Message) -> Message:
     """A normalized message, whose content is a string again if it came as one."""
     return message | {"content": message["content"][0]["text"]} if isinstance(original.get("content"), str) else message
 
 
-def _lay_out(message: Message, template: _Template, delimiter: str, image_token: str) -> Message:
+def _lay_out(message: Message, template: Template, delimiter: str, image_token: str) -> Message:
     """Prompt embeddings pass through the template as their rows' numbers between two delimiters."""
 
     def spell(part: Message) -> str:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
 from typing import Any
 
 from tercet.model.vision import VisionSpec
@@ -16,7 +17,7 @@ from tercet_render.media.budget import MemoryBudget, return_freed_memory
 from tercet_render.media.connector import MediaConnector, is_inline
 from tercet_render.media.errors import BadImage, image_error
 from tercet_render.media.idefics3 import Idefics3Processor
-from tercet_render.media.image_batch import ImageBatch
+from tercet_render.messages import Chat, image_indices
 from tercet_render.tokenizers.base import Tokenizer
 
 _MAX_BYTES = 128 << 20  # of a request's files, and again of its tiles
@@ -24,6 +25,40 @@ _FETCH_SECONDS = 15  # for all of a request's images
 # For all requests together.
 _FETCHED_BUDGET_BYTES, _DECODING_BUDGET_BYTES = 256 << 20, 1 << 30
 _ADVICE = "send fewer images, or lower size or do_image_splitting in mm_processor_kwargs"
+
+
+@dataclass
+class ImageBatch:
+    """A request's images once they are tiled."""
+
+    image_token: str
+    image_token_id: int
+    tiles: list[bytes] = field(default_factory=list)
+    token_ids: list[list[int]] = field(default_factory=list)  # for each image: its rows, and the tokens around them
+
+    def insert(self, token_ids: list[int], chat: Chat, limits: PromptLimits) -> list[int]:
+        """Put the chat's images, in order, where the template wrote the image token."""
+        indices, truncating = image_indices(chat.messages), limits.HasField("keep_tokens")
+        if min(token_ids, default=0) < 0:
+            raise image_error("A request cannot have both images and prompt_embeds.")
+        if (found := token_ids.count(self.image_token_id)) != len(indices):
+            cause = "chat template or truncate_prompt_tokens" if truncating else "chat template"
+            raise image_error(f"The messages have {len(indices)} images, but the {cause} leaves places for {found}.")
+        if not indices:
+            return token_ids
+        result: list[int] = []
+        pending, end = iter(indices), 0
+        for token_id in token_ids:
+            if token_id == self.image_token_id:
+                result += self.token_ids[next(pending)]
+                end = len(result)
+            else:
+                result.append(token_id)
+        needed = end if limits.keep_start else len(result) - token_ids.index(self.image_token_id)
+        if truncating and needed > limits.keep_tokens:
+            message = f"truncate_prompt_tokens would cut into an image; this prompt needs at least {needed}."
+            raise InvalidRequest(message, param="truncate_prompt_tokens")
+        return result
 
 
 class ImageLoader:

@@ -1,13 +1,11 @@
 """Makes an input of one text's tokens or a pair's: special tokens, truncation, padding and the limits."""
 
-from collections.abc import Callable, Iterable, Sequence
-
-import orjson
+from collections.abc import Iterable, Sequence
 
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1.pooling_pb2 import Fitting
 from tercet.v1.worker_pb2 import PoolInput
-from tercet_render.pooling.tokenization import TextTokenizer, Tokenized, truncate
+from tercet_render.pooling.tokenization import Tokenized, truncate
 from tercet_render.tokenizers.base import SpecialTokens, Tokenizer
 
 MAX_REQUEST_TOKENS = 1 << 22
@@ -116,42 +114,3 @@ def text_budget(fitting: Fitting, fixed: int, num_texts: int) -> int:
             param="truncate_prompt_tokens",
         )
     return left
-
-
-class PairBuilder:
-    """Makes one text of a query and a document: by --chat-template, or else end to end. For one request."""
-
-    def __init__(
-        self, texts: TextTokenizer, builder: InputBuilder, fitting: Fitting, render: Callable[[bytes], Tokenized] | None
-    ) -> None:
-        """`render` applies the template to messages, given as JSON."""
-        self._texts, self._builder, self._fitting, self._render = texts, builder, fitting, render
-
-    def fit(self, pair: Sequence[Tokenized], name: str) -> PoolInput:
-        """Truncation shortens the two texts, so that the template's ending, where the score is read, stays."""
-        fitting = self._fitting
-        joined, special = self._join(pair)
-        num_special = self._builder.special_tokens(1, special=special).size
-        overflow = len(joined.token_ids) + num_special - fitting.keep_tokens
-        if fitting.HasField("keep_tokens") and overflow > 0:
-            bare, _ = self._join([Tokenized("", [], whole=True)] * 2)
-            fixed, lengths = num_special + len(bare.token_ids), [len(item.token_ids) for item in pair]
-            while overflow > 0:  # again if the texts make more tokens in their place than they did alone
-                counts = split_budget(lengths, text_budget(fitting, fixed, 2))
-                cut = [self._texts.cut(*kept, start=fitting.keep_start) for kept in zip(pair, counts, strict=True)]
-                joined, _ = self._join(cut)
-                overflow = len(joined.token_ids) + num_special - fitting.keep_tokens
-                fixed += min(overflow, max(1, sum(counts) // 2))
-        whole = joined.whole and all(item.whole for item in pair)
-        return self._builder.fit([joined._replace(whole=whole)], fitting, name, special=special)
-
-    def _join(self, pair: Sequence[Tokenized]) -> tuple[Tokenized, bool]:
-        """The pair as one text, and whether that needs special tokens."""
-        query, document = (item.text for item in pair)
-        if self._render is None:
-            [item] = self._texts.read([query + document], max_input_len(self._fitting), start=True, raw=False)
-            return item, self._fitting.add_special_tokens
-        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
-        item, prefix = self._render(orjson.dumps(messages)), self._texts.prefix
-        has_its_own = bool(prefix) and tuple(item.token_ids[: len(prefix)]) == prefix
-        return item, self._fitting.add_special_tokens and not has_its_own

@@ -1,11 +1,11 @@
 """Finds the IO processor plugin, and takes a request through its steps."""
 
 import contextlib
+import functools
 import operator
 import pkgutil
 import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -50,15 +50,6 @@ def _construct(name: str, model: plugins.ModelInfo, renderer: plugins.TextRender
     return processor
 
 
-@dataclass(frozen=True)
-class PendingRequest:
-    """A request between its two halves."""
-
-    id: str
-    prompts: Sequence[plugins.Prompt]
-    work: PoolRequest
-
-
 class PluginRunner:
     def __init__(self, name: str, model: ModelConfig, preprocessor: PoolingPreprocessor) -> None:
         assert model.pooling is not None
@@ -67,7 +58,8 @@ class PluginRunner:
         info = plugins.ModelInfo(served_name, model.folder, model.hf_config, self._task, labels, model.max_model_len)
         self._processor = _construct(name, info, preprocessor.texts)
 
-    def begin(self, start: pb.ProcessStart) -> PendingRequest:
+    def begin(self, start: pb.ProcessStart) -> tuple[PoolRequest, Callable[[PoolResponse], bytes]]:
+        """The work for a worker, and the function that makes the reply of its outputs."""
         request_id = secrets.token_hex(16)
         with _refusing(ValueError, TypeError):
             parsed = self._processor.parse_data(orjson.loads(start.data_json))
@@ -82,17 +74,17 @@ class PluginRunner:
             raise InvalidRequest(f"The plugin asks for {params.task}; the model's task is {self._task}.", param="task")
         inputs = self._preprocessor.for_plugin(pb.Sources(sources=map(_source, prompts)), start.fitting)
         work = PoolRequest(inputs=inputs, dimensions=params.dimensions or 0, use_activation=params.use_activation)
-        return PendingRequest(request_id, prompts, work)
+        return work, functools.partial(self._finish, request_id, prompts, work)
 
-    def finish(self, pending: PendingRequest, pooled: PoolResponse) -> bytes:
-        size = pending.work.dimensions or self._output_size
+    def _finish(self, request_id: str, prompts: list[plugins.Prompt], work: PoolRequest, pooled: PoolResponse) -> bytes:
+        size = work.dimensions or self._output_size
         shape = (-1, size) if self._task.startswith("token_") else (size,)
         outputs = [
             plugins.PoolingOutput(prompt, pooled_input.token_ids[:], np.frombuffer(data, "<f4").reshape(shape))
-            for prompt, pooled_input, data in zip(pending.prompts, pending.work.inputs, pooled.outputs, strict=True)
+            for prompt, pooled_input, data in zip(prompts, work.inputs, pooled.outputs, strict=True)
         ]
         with _refusing(ValueError):
-            result = self._processor.post_process(outputs, pending.id)
+            result = self._processor.post_process(outputs, request_id)
         return orjson.dumps(result, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
 
 

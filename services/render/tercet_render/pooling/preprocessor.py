@@ -1,6 +1,5 @@
 """What the `Prepare` call does, without its transport."""
 
-import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,11 +13,18 @@ from tercet.model.prompts import prefix_errors
 from tercet.runtime.errors import InvalidRequest, StartupError, quoted
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
-from tercet.v1 import render_pb2
+from tercet.v1.render_pb2 import REASONING_ENDED, ChatOptions, EncodeRequest, Input
 from tercet.v1.worker_pb2 import PoolInput
 from tercet_render.formats.base import holds_text
 from tercet_render.messages import Chat
-from tercet_render.pooling.inputs import InputBuilder, PairBuilder, check_repeated, check_total, max_input_len
+from tercet_render.pooling.inputs import (
+    InputBuilder,
+    check_repeated,
+    check_total,
+    max_input_len,
+    split_budget,
+    text_budget,
+)
 from tercet_render.pooling.sentence_template import SentenceTemplate, prompt_limits
 from tercet_render.pooling.tokenization import TextTokenizer, Tokenized
 from tercet_render.renderer import Renderer
@@ -33,8 +39,8 @@ class PoolingPreprocessor:
 
     def __init__(self, renderer: Renderer, model: ModelConfig, settings: RenderSettings) -> None:
         assert model.pooling is not None
-        spec, self._has_override = model.pooling, bool(settings.chat_template)
-        if self._has_override and spec.task == "classify":  # the operator's template makes the whole prompt
+        spec, self._custom_template = model.pooling, bool(settings.chat_template)
+        if self._custom_template and spec.task == "classify":  # the operator's template makes the whole prompt
             spec = replace(spec, prompts={}, default_prompt="", messages=None)
         self._spec, self._renderer = spec, renderer
         self._builder = InputBuilder(renderer.tokenizer, model.vocab_size, spec.trailing_padding)
@@ -42,7 +48,7 @@ class PoolingPreprocessor:
         self._template: SentenceTemplate | None = None
         if spec.messages:
             roles = _PAIR_ROLES if spec.task == "classify" else ("user",)
-            self._template = SentenceTemplate(renderer.format, spec.messages, roles, replaced=self._has_override)
+            self._template = SentenceTemplate(renderer.format, spec.messages, roles, replaced=self._custom_template)
             if any(self.texts.num_control(renderer.tokenizer.encode(text)) for text in spec.prompts.values()):
                 raise StartupError(
                     "The model's prompts hold control tokens, which would stay text in a message; "
@@ -97,7 +103,7 @@ class PoolingPreprocessor:
             else:
                 for name, source in named.items():
                     with prefix_errors(name):
-                        item = self._render(batch.chat, needed, fitting.keep_start, source.messages_json)
+                        item = self._render(batch.chat, source.messages_json, needed, start=fitting.keep_start)
                     yield self._builder.fit([item], fitting, name, special=fitting.add_special_tokens)
 
     def _texts(
@@ -133,7 +139,7 @@ class PoolingPreprocessor:
         return len(token_ids) - (token_ids[-1] in self._renderer.vocabulary.special_ids)
 
     def _passages(self, scoring: pb.Scoring, prompt_name: str | None, fitting: pb.Fitting) -> Iterator[PoolInput]:
-        chat = Chat.from_options(render_pb2.ChatOptions(variables_json=scoring.variables_json))
+        chat = Chat.from_options(ChatOptions(variables_json=scoring.variables_json))
         check_repeated(len(scoring.variables_json) * len(scoring.passages), "Once for each text, the variables")
         for input_type, run in groupby(scoring.passages, lambda passage: passage.input_type):
             passages, prompt = list(run), _choose_prompt(self._spec, prompt_name, input_type)
@@ -142,7 +148,7 @@ class PoolingPreprocessor:
             yield from self._texts(names, items, self._template, prompt, input_type, chat, fitting)
 
     def _pairs(self, scoring: pb.Scoring, prompt: str, fitting: pb.Fitting) -> Iterator[PoolInput]:
-        chat = render_pb2.ChatOptions(variables_json=scoring.variables_json)
+        chat = ChatOptions(variables_json=scoring.variables_json)
         items: list[Tokenized] = []
         for input_type, run in groupby(scoring.passages, lambda passage: passage.input_type):
             passages = list(run)
@@ -152,9 +158,9 @@ class PoolingPreprocessor:
                     items.append(next(pending))
         pairs = {f"Pair {index}": (items[pair.query], items[pair.document]) for index, pair in enumerate(scoring.pairs)}
 
-        if not (self._template or self._has_override):
+        if not (self._template or self._custom_template):
             _refuse_template_fields(Chat.from_options(chat))
-        if self._template or self._has_override or self._spec.joins_pairs:
+        if self._template or self._custom_template or self._spec.joins_pairs:
             size = sum(len(item.text) for pair in pairs.values() for item in pair) + len(pairs) * chat.ByteSize()
             check_repeated(size, "The pairs")
         if template := self._template:
@@ -164,13 +170,39 @@ class PoolingPreprocessor:
                 with prefix_errors(name):
                     item = template.encode(messages, options, whole=all(item.whole for item in pair))
                 yield self._builder.fit([item], fitting, name, special=False)
-        elif self._has_override or self._spec.joins_pairs:
-            render = functools.partial(self._render, chat, max_input_len(fitting), True) if self._has_override else None
-            pair_builder = PairBuilder(self.texts, self._builder, fitting, render)
-            yield from (pair_builder.fit(pair, name) for name, pair in pairs.items())
+        elif self._custom_template or self._spec.joins_pairs:
+            yield from (self._fit_joined(pair, chat, fitting, name) for name, pair in pairs.items())
         else:
             special = fitting.add_special_tokens
             yield from (self._builder.fit(pair, fitting, name, special=special) for name, pair in pairs.items())
+
+    def _fit_joined(self, pair: Sequence[Tokenized], chat: ChatOptions, fitting: pb.Fitting, name: str) -> PoolInput:
+        """Truncation shortens the two texts, so that the template's ending, where the score is read, stays."""
+        joined, special = self._join(pair, chat, fitting)
+        num_special = self._builder.special_tokens(1, special=special).size
+        overflow = len(joined.token_ids) + num_special - fitting.keep_tokens
+        if fitting.HasField("keep_tokens") and overflow > 0:
+            bare, _ = self._join([Tokenized("", [], whole=True)] * 2, chat, fitting)
+            fixed, lengths = num_special + len(bare.token_ids), [len(item.token_ids) for item in pair]
+            while overflow > 0:  # again if the texts make more tokens in their place than they did alone
+                counts = split_budget(lengths, text_budget(fitting, fixed, 2))
+                cut = [self.texts.cut(*kept, start=fitting.keep_start) for kept in zip(pair, counts, strict=True)]
+                joined, _ = self._join(cut, chat, fitting)
+                overflow = len(joined.token_ids) + num_special - fitting.keep_tokens
+                fixed += min(overflow, max(1, sum(counts) // 2))
+        whole = joined.whole and all(item.whole for item in pair)
+        return self._builder.fit([joined._replace(whole=whole)], fitting, name, special=special)
+
+    def _join(self, pair: Sequence[Tokenized], chat: ChatOptions, fitting: pb.Fitting) -> tuple[Tokenized, bool]:
+        """The pair as one text, by --chat-template or else end to end, and whether that needs special tokens."""
+        query, document = (item.text for item in pair)
+        if not self._custom_template:
+            [item] = self.texts.read([query + document], max_input_len(fitting), start=True, raw=False)
+            return item, fitting.add_special_tokens
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        item, prefix = self._render(chat, orjson.dumps(messages), max_input_len(fitting), start=True), self.texts.prefix
+        has_its_own = bool(prefix) and tuple(item.token_ids[: len(prefix)]) == prefix
+        return item, fitting.add_special_tokens and not has_its_own
 
     def _read(self, passages: Sequence[pb.Passage], prompt: str, fitting: pb.Fitting) -> Iterator[Tokenized]:
         needed, start = max_input_len(fitting), fitting.keep_start
@@ -185,13 +217,13 @@ class PoolingPreprocessor:
                     self.texts.read([cut.text], needed, start=start, raw=False, prompt=prompt) if prompt else [cut]
                 )
 
-    def _render(self, chat: render_pb2.ChatOptions, needed: int, start: bool, messages_json: bytes) -> Tokenized:
-        request = render_pb2.EncodeRequest(
+    def _render(self, chat: ChatOptions, messages_json: bytes, needed: int, *, start: bool) -> Tokenized:
+        request = EncodeRequest(
             tokenizer_fingerprint=self._renderer.model.tokenizer_fingerprint,
-            inputs=[render_pb2.Input(messages_json=messages_json)],
+            inputs=[Input(messages_json=messages_json)],
             chat=chat,
             limits=prompt_limits(needed, start=start),
-            reasoning=render_pb2.REASONING_ENDED,
+            reasoning=REASONING_ENDED,
         )
         [prompt] = self._renderer.encode(request).prompts
         return Tokenized("", prompt.token_ids[:], whole=not prompt.truncated)

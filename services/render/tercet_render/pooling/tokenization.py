@@ -86,5 +86,5 @@ class TextTokenizer:
         return Tokenized(text, token_ids, whole=True)
 
     def tokenize(self, text: str) -> Tokens:
-        encoded = self._tokenizer.encode_with_offsets(text, add_special_tokens=False)
+        encoded = self._tokenizer.tokenize(text, special=False, offsets=True)
         return Tokens(*(self._tokenizer.encode_literally(text) if self.num_control(encoded.token_ids) else encoded))

@@ -3,10 +3,13 @@
 import contextlib
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from tercet.runtime.errors import InvalidRequest
 from tercet_render.messages import text_part
 from tercet_render.templates.sandbox import TemplateError
+from tercet_render.templates.sources import TemplateSource
 
 Render = Callable[[dict[str, Any]], str]
 """One template, from its variables to its text."""
@@ -14,6 +17,14 @@ Render = Callable[[dict[str, Any]], str]
 _WORD = "tercetprobe"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _OPENINGS = (("user",), ("system", "user"))
+
+
+@dataclass(frozen=True)
+class Template:
+    source: TemplateSource
+    takes_parts: bool
+    names: frozenset[str]  # the variables that it reads
+    render: Render = field(compare=False)
 
 
 def detect_tool_parser(source: str) -> str:
@@ -41,29 +52,33 @@ def detect_reasoning_parser(source: str) -> str:
     return "deepseek_r1" if is_r1 else "qwen3"
 
 
-def shows_user(render: Render, *, takes_parts: bool) -> bool | None:
+def shows_user(template: Template) -> bool | None:
     """None if the template takes none of the samples. The last roles are those of a scoring template."""
     extras: list[dict[str, Any]] = [{}, {"tools": [_tool("f")], "documents": [{"title": "A", "text": "A."}]}]
     roles = (*_OPENINGS, ("query", "document"))
-    return _shown(render, [_chat(each, each[-1], takes_parts) | extra for extra in extras for each in roles])
+    return _shown(template, [_chat(template, each, each[-1]) | extra for extra in extras for each in roles])
 
 
-def shows_system(render: Render, *, takes_parts: bool) -> bool:
-    return bool(_shown(render, [_chat(("system", "user"), "system", takes_parts)]))
+def shows_system(template: Template) -> bool:
+    return bool(_shown(template, [_chat(template, ("system", "user"), "system")]))
 
 
-def shows_tools(render: Render, *, takes_parts: bool) -> bool | None:
-    return _shown(render, [_chat(roles, "", takes_parts) | {"tools": [_tool(_WORD)]} for roles in _OPENINGS])
+def shows_tools(template: Template) -> bool:
+    """A template that reads `tools`, but takes none of the samples, is assumed to show them."""
+    samples = [_chat(template, roles, "") | {"tools": [_tool(_WORD)]} for roles in _OPENINGS]
+    return "tools" in template.names and _shown(template, samples) is not False
 
 
-def first_lost_document(render: Render, documents: list[dict[str, Any]]) -> int | None:
-    """A document is shown if its `text` is, or else its longest string."""
+def check_documents(render: Render, documents: list[dict[str, Any]]) -> None:
+    """Refuse a document that the prompt drops. One is shown if its `text` is, or else its longest string."""
     keys = {index: key for index, document in enumerate(documents) if (key := _text_key(document)) is not None}
     marked = list(documents)
     for index, key in keys.items():
         marked[index] = documents[index] | {key: f"{_WORD}{index}x"}
     shown = {rest.partition("x")[0] for rest in render({"documents": marked}).lower().split(_WORD)[1:]}
-    return next((index for index in keys if str(index) not in shown), None)
+    if (lost := next((index for index in keys if str(index) not in shown), None)) is not None:
+        message = f"The chat template leaves the text of documents[{lost}] out; check its keys, or put it in a message."
+        raise InvalidRequest(message, param="documents")
 
 
 def _text_key(document: dict[str, Any]) -> str | None:
@@ -75,16 +90,16 @@ def _tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "description": "A.", "parameters": _PARAMETERS}}
 
 
-def _chat(roles: Sequence[str], probed: str, takes_parts: bool) -> dict[str, Any]:
-    texts = {role: _WORD if role == probed else "A." for role in roles}
-    turns = [{"role": role, "content": [text_part(text)] if takes_parts else text} for role, text in texts.items()]
+def _chat(template: Template, roles: Sequence[str], probed: str) -> dict[str, Any]:
+    texts, as_parts = {role: _WORD if role == probed else "A." for role in roles}, template.takes_parts
+    turns = [{"role": role, "content": [text_part(text)] if as_parts else text} for role, text in texts.items()]
     return {"messages": turns, "tools": None, "add_generation_prompt": True}
 
 
-def _shown(render: Render, samples: list[dict[str, Any]]) -> bool | None:
+def _shown(template: Template, samples: list[dict[str, Any]]) -> bool | None:
     shown = None
     for variables in samples:
         with contextlib.suppress(TemplateError):
-            if shown := _WORD in render(variables).lower():
+            if shown := _WORD in template.render(variables).lower():
                 break
     return shown

@@ -15,7 +15,6 @@ from tercet.runtime.errors import Unavailable
 
 _BASE_LIMIT_S = 2.0
 _LIMIT_S_PER_BYTE = 2 / (1 << 20)
-_MAX_CHARACTERS = 1 << 26
 _MAX_IDLE = 8
 
 _Process = subprocess.Popen[bytes]
@@ -62,10 +61,7 @@ class Sandbox:
     def _run(self, source: str, variables: dict[str, Any] | None) -> Any:
         data = json.dumps(variables)
         limit_s = _BASE_LIMIT_S + len(data) * _LIMIT_S_PER_BYTE
-        job = (
-            f'{{"source": {json.dumps(source)}, "variables": {data}, '
-            f'"limit_s": {limit_s}, "max_characters": {_MAX_CHARACTERS}}}\n'
-        )
+        job = f'{{"source": {json.dumps(source)}, "variables": {data}, "limit_s": {limit_s}}}\n'
         process, line = self._take(), b""
         assert process.stdin is not None
         assert process.stdout is not None

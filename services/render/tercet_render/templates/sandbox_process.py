@@ -19,6 +19,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _MEMORY_BYTES = 1 << 30
+_MAX_CHARACTERS = 1 << 26
 _NAMING_FILTERS = {
     "map": ("filter", 0),
     **dict.fromkeys(("select", "reject"), ("test", 0)),
@@ -51,26 +52,23 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
-    """Templates are written for transformers, so this offers what its environment does."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _tojson
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    environment.globals["dict"] = lambda *pairs, **items: dict(*pairs, **items)  # the class has unguarded methods
-    return environment
+# Templates are written for transformers, so this offers what its environment does.
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+)
+_ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+_ENVIRONMENT.globals["dict"] = lambda *pairs, **items: dict(*pairs, **items)  # the class has unguarded methods
 
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     try:
-        return _environment().from_string(source)
+        return _ENVIRONMENT.from_string(source)
     except SyntaxError as error:  # Jinja leaves a few, such as a `break` outside a loop, for Python to find
         # Its code ends with pairs of a template's line and the line of code at which that starts.
-        pairs = re.findall(r"(\d+)=(\d+)", _environment().compile(source, raw=True).rpartition("debug_info")[2])
+        pairs = re.findall(r"(\d+)=(\d+)", _ENVIRONMENT.compile(source, raw=True).rpartition("debug_info")[2])
         lines = [int(line) for line, start in pairs if int(start) <= (error.lineno or 0)]
         raise jinja2.TemplateSyntaxError(error.msg, lines[-1] if lines else 1) from None
 
@@ -89,7 +87,7 @@ def _filters_and_tests(tree: nodes.Template) -> Iterator[tuple[int, str, str]]:
 
 def _check_names(tree: nodes.Template) -> None:
     """Within an `if`, Jinja would not miss a filter or a test until some request got there."""
-    known = {"filter": set(_environment().filters), "test": set(_environment().tests)}
+    known = {"filter": set(_ENVIRONMENT.filters), "test": set(_ENVIRONMENT.tests)}
     for test in tree.find_all(nodes.Test):
         if test.name in known and isinstance(test.node, nodes.Const):  # the template asks first: `'name' is filter`
             known[test.name].add(test.node.value)
@@ -115,7 +113,7 @@ def _loops_over_content(tree: nodes.Template) -> bool:
 
 
 def _inspect(source: str) -> dict[str, Any]:
-    _check_names(tree := _environment().parse(source))
+    _check_names(tree := _ENVIRONMENT.parse(source))
     _compile(source)
     return {
         "takes_parts": _loops_over_content(tree),
@@ -123,11 +121,11 @@ def _inspect(source: str) -> dict[str, Any]:
     }
 
 
-def _render(source: str, variables: dict[str, Any], max_characters: int) -> str:
+def _render(source: str, variables: dict[str, Any]) -> str:
     chunks, length = [], 0
     for chunk in _compile(source).generate(variables):
-        if (length := length + len(chunk)) > max_characters:
-            raise _Refusal(f"it wrote more than {max_characters} characters")
+        if (length := length + len(chunk)) > _MAX_CHARACTERS:
+            raise _Refusal(f"it wrote more than {_MAX_CHARACTERS} characters")
         chunks.append(chunk)
     return "".join(chunks)
 
@@ -143,8 +141,7 @@ def _answer(job: dict[str, Any]) -> bytes:
     try:
         if (variables := job["variables"]) is None:
             return json.dumps({"result": _inspect(job["source"])}).encode()
-        text = _render(job["source"], variables, job["max_characters"])
-        return json.dumps({"result": text}, ensure_ascii=False).encode()
+        return json.dumps({"result": _render(job["source"], variables)}, ensure_ascii=False).encode()
     except jinja2.TemplateSyntaxError as error:
         cause, line = str(error.message), error.lineno
     except MemoryError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.model.checkpoint import read_json, read_text
+from tercet.model.checkpoint import locate_errors, read_optional_json
 from tercet.runtime.errors import StartupError
 
 DEFAULT_FILE, NAMED_FOLDER = "chat_template.jinja", "additional_chat_templates"
@@ -73,11 +73,12 @@ def templates_from_folder(folder: Path) -> dict[str, TemplateSource]:
 
 
 def _from_file(path: Path) -> TemplateSource:
-    return TemplateSource(read_text(path), path)
+    with locate_errors(path):
+        return TemplateSource(path.read_text(encoding="utf-8-sig"), path)
 
 
 def _from_json(path: Path) -> dict[str, TemplateSource]:
-    saved: Any = read_json(path).get(_KEY) if path.exists() else None
+    saved: Any = read_optional_json(path).get(_KEY)
     if not saved:
         return {}
     if isinstance(saved, str):

@@ -49,9 +49,9 @@ class Tokenizer(ABC):
     def encode_literally(self, text: str) -> Encoded:
         """Slower. The text of a control token stays text."""
 
-    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> Encoded:
-        """As `encode`. The offsets are None if the tokenizer cannot tell them."""
-        return Encoded(self.encode(text, add_special_tokens=add_special_tokens))
+    def tokenize(self, text: str, *, special: bool, offsets: bool) -> Encoded:
+        """As `encode`, with the offsets if they are asked for and the tokenizer can tell them."""
+        return Encoded(self.encode(text, add_special_tokens=special))
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """As `encode`, with no special tokens added."""

@@ -2,7 +2,8 @@
 
 import codecs
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,7 @@ from tercet.model.checkpoint import read_json
 from tercet.runtime.errors import StartupError
 from tercet.v1.render_pb2 import GetVocabularyResponse
 from tercet_render.messages import Chat
-from tercet_render.templates.sources import (
-    template_from_text,
-    templates_from_folder,
-)
+from tercet_render.templates.sources import template_from_text, templates_from_folder
 from tercet_render.tokenizers.base import BYTE_TOKEN, Encoded, SpecialTokens, Tokenizer
 from tercet_render.tokenizers.masking import MarkerPatterns, Mask, MaskLevel
 from tercet_render.tokenizers.strict_encoder import StrictEncoder
@@ -30,13 +28,6 @@ def byte_level_alphabet() -> dict[str, int]:
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
-
-
-def _decoder_types(decoder: dict[str, Any] | None) -> Iterator[str]:
-    if decoder:
-        yield decoder["type"]
-        for step in decoder.get("decoders", []):
-            yield from _decoder_types(step)
 
 
 def _is_marker(token: Any) -> bool:
@@ -87,15 +78,15 @@ class HfTokenizer(Tokenizer):
         self.markers: dict[str, int] = {text: self._pieces[text] for text in added}
         special = {text for text, token in added.items() if token.special or text in special}
         self.marker_patterns = MarkerPatterns(self.markers, special)
-        self._strict = StrictEncoder(self, self.hf, self.marker_patterns, trusted=False)
+        self.strict = StrictEncoder(self, self.hf, self.marker_patterns)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self.hf.encode(text, add_special_tokens=add_special_tokens)  # type: ignore[no-any-return]
 
-    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> Encoded:
-        if not self.hf.is_fast:
-            return super().encode_with_offsets(text, add_special_tokens=add_special_tokens)
-        encoding = self.hf(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
+    def tokenize(self, text: str, *, special: bool, offsets: bool) -> Encoded:
+        if not (offsets and self.hf.is_fast):
+            return super().tokenize(text, special=special, offsets=False)
+        encoding = self.hf(text, add_special_tokens=special, return_offsets_mapping=True)
         return Encoded(encoding["input_ids"], encoding["offset_mapping"])
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
@@ -105,8 +96,7 @@ class HfTokenizer(Tokenizer):
 
     def encode_literally(self, text: str) -> Encoded:
         mask = Mask(self.marker_patterns, text)
-        masked = mask.value(text, MaskLevel.MARKERS)
-        return self._strict.encode(masked, mask, mask.placeholder("\0"), Chat([], return_offsets=True))
+        return self.strict.encode(mask.value(text, MaskLevel.MARKERS), mask, Chat([], return_offsets=True))
 
     def special_tokens(self, num_texts: int) -> SpecialTokens:
         probe = self.hf(*["a"] * num_texts, return_special_tokens_mask=True)
@@ -134,7 +124,7 @@ class HfTokenizer(Tokenizer):
 
     def vocabulary(self, vocab_size: int) -> GetVocabularyResponse:
         decoder = getattr(getattr(self.hf, "backend_tokenizer", None), "decoder", None)
-        types = set(_decoder_types(json.loads(decoder.__getstate__()) if decoder else None))
+        types = re.findall(r'"type":"(\w+)"', decoder.__getstate__().decode()) if decoder else []  # of all its steps
         alphabet, added = byte_level_alphabet(), self.hf.added_tokens_decoder
         anchor = self.hf.convert_ids_to_tokens(self.encode("a"))
         anchor_len = len(self.hf.convert_tokens_to_string(anchor))

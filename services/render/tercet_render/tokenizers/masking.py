@@ -9,6 +9,8 @@ from typing import Any
 from tercet.runtime.errors import InvalidRequest
 from tercet_render.messages import REASONING_KEYS, Message
 
+# Characters that `Mask.placeholder` is asked for, to mark places in the text. No marker or word starts with them.
+EMBEDS, CUT, ARGUMENTS = "\0", "\1", "\2"
 # Rare ideographs. Unlike private-use characters they are printable, so `repr` leaves them as they are.
 _PLACEHOLDERS = range(0x20000, 0x2A6D0)
 _ANY_PLACEHOLDER = re.compile("[\U00020000-\U0002a6cf]")

@@ -11,24 +11,26 @@ import tokenizers
 from tercet.runtime.errors import InvalidRequest
 from tercet_render.messages import Chat
 from tercet_render.tokenizers.base import Encoded, Tokenizer
-from tercet_render.tokenizers.masking import MarkerPatterns, Mask
+from tercet_render.tokenizers.masking import EMBEDS, MarkerPatterns, Mask
 
 _ROWS = re.compile(r"(\d{1,9}),(\d{1,9})")
-_EMBEDS = -1
+_EMBEDS_ID = -1
 
 
 class StrictEncoder:
-    def __init__(self, tokenizer: Tokenizer, hf: Any, markers: MarkerPatterns, *, trusted: bool) -> None:
-        """`hf` is the tokenizer of transformers behind `tokenizer`. If `trusted`, text may become control tokens."""
-        self._tokenizer, self._hf, self._markers, self._trusted = tokenizer, hf, markers, trusted
+    def __init__(self, tokenizer: Tokenizer, hf: Any, markers: MarkerPatterns) -> None:
+        """`hf` is the tokenizer of transformers behind `tokenizer`."""
+        self._tokenizer, self._hf, self._markers = tokenizer, hf, markers
         # The unknown token also stands for characters that the vocabulary lacks.
         self._control_ids = set(markers.token_ids.values()) - {hf.unk_token_id}
         self._num_automatic = self._count(tokenizer.encode("", add_special_tokens=True))
         self._secret = secrets.token_hex(12)
 
-    def encode(self, masked: str, mask: Mask, delimiter: str, chat: Chat) -> Encoded:
-        """Between each two delimiters are the first row and the number of rows of some prompt embeddings."""
-        if delimiter not in masked and (encoded := self._encode_plainly(masked, mask, chat)):
+    def encode(self, masked: str, mask: Mask, chat: Chat, *, trusted: bool = False) -> Encoded:
+        """Each two `EMBEDS` placeholders enclose the first row and the number of rows of some prompt embeddings. If
+        `trusted`, text may become control tokens."""
+        delimiter = mask.placeholder(EMBEDS)
+        if delimiter not in masked and (encoded := self._encode_plainly(masked, mask, chat, trusted)):
             return encoded
         if not self._hf.is_fast:
             raise InvalidRequest(
@@ -51,19 +53,16 @@ class StrictEncoder:
     def _count(self, token_ids: list[int]) -> int:
         return sum(map(self._control_ids.__contains__, token_ids))
 
-    def _encode_plainly(self, masked: str, mask: Mask, chat: Chat) -> Encoded | None:
+    def _encode_plainly(self, masked: str, mask: Mask, chat: Chat, trusted: bool) -> Encoded | None:
         """transformers' own ids, unless they hold a marker that the template did not write."""
         text, written = mask.unmask(masked), self._markers.pattern.findall(masked)
         if text != masked and self._markers.pattern.findall(text) != written:
             return None
-        if chat.return_offsets:
-            encoded = self._tokenizer.encode_with_offsets(text, add_special_tokens=chat.add_special_tokens)
-        else:
-            encoded = Encoded(self._tokenizer.encode(text, add_special_tokens=chat.add_special_tokens))
+        encoded = self._tokenizer.tokenize(text, special=chat.add_special_tokens, offsets=chat.return_offsets)
         # A normalizer may turn look-alike characters into a marker.
         allowed = self._count([self._markers.token_ids[marker] for marker in written])
         allowed += self._num_automatic * chat.add_special_tokens
-        return encoded if self._trusted or self._count(encoded.token_ids) <= allowed else None
+        return encoded if trusted or self._count(encoded.token_ids) <= allowed else None
 
     def _encode_with_embeds(self, sections: list[str], mask: Mask, chat: Chat) -> Encoded:
         requested = {
@@ -83,8 +82,8 @@ class StrictEncoder:
         texts = [self._aliased(section, mask)[0] for section in sections[::2]]
         token_ids: list[int] = []
         pending = iter(spans)
-        for token_id in self._encode_aliased(self._alias(_EMBEDS).join(texts), chat)[0]:
-            if token_id == _EMBEDS:
+        for token_id in self._encode_aliased(self._alias(_EMBEDS_ID).join(texts), chat)[0]:
+            if token_id == _EMBEDS_ID:
                 first_row, num_rows = next(pending)
                 token_ids += range(-1 - first_row, -1 - first_row - num_rows, -1)
             else:
@@ -135,7 +134,7 @@ class StrictEncoder:
         for step in ("normalizer", "pre_tokenizer", "post_processor"):
             if (value := getattr(backend, step)) is not None:
                 setattr(copy, step, value)
-        added = {_EMBEDS: tokenizers.AddedToken(self._alias(_EMBEDS), normalized=False)}
+        added = {_EMBEDS_ID: tokenizers.AddedToken(self._alias(_EMBEDS_ID), normalized=False)}
         for token_id, token in hf.added_tokens_decoder.items():
             if token.content in self._markers.token_ids:
                 alias = self._alias(token_id)

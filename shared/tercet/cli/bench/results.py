@@ -1,4 +1,4 @@
-"""Rounds, boiled down to figures. These classes are also the form of the JSON."""
+"""The figures of a workload's rounds. These classes are also the form of the JSON."""
 
 import statistics
 from collections import Counter

@@ -1,6 +1,6 @@
 """Copies files from the Hugging Face hub, or a mirror of it, into the hub's usual cache.
 
-Files are asked for by name, so a listing only saves questions. The names that a commit is known to have are recorded
+Files are asked for by name, so a listing only saves requests. The names that a commit is known to have are recorded
 before they are downloaded, which is how a whole copy is told from a partial one when the hub cannot be asked:
 
     CACHE/models--OWNER--NAME/.tercet/COMMIT.json   {"version": 1, "files": [NAME, ...]}

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from tercet.model import checkpoint
@@ -78,19 +77,18 @@ class PoolingSpec:
 
 
 def resolve_pooling(
-    folder: Path, config: _Config, runner: str, convert: str, pooler_config: _Config
+    config: _Config, saved: Modules | None, runner: str, convert: str, pooler_config: _Config
 ) -> PoolingSpec | None:
-    """None for a model that generates."""
+    """None for a model that generates. `saved` is what sentence-transformers saved with the model, if anything."""
     architecture = next(iter(config.get("architectures") or ()), "")
     converted = convert in ("embed", "classify")
-    if runner == "generate" or not (runner == "pooling" or converted or _is_for_pooling(folder, config, architecture)):
+    if runner == "generate" or not (runner == "pooling" or converted or saved or _is_for_pooling(config, architecture)):
         if converted or pooler_config:
             flag = "--convert" if converted else "--pooler-config"
             raise StartupError(f"{flag} is for pooling, but the model would generate; pass --runner pooling.")
         return None
 
-    settings, found = parse_pooler_config(pooler_config), sentence_modules.read(folder)
-    modules = found or Modules()
+    settings, modules = parse_pooler_config(pooler_config), saved or Modules()
     head = _head(config, architecture, modules, convert)
     task = settings.get("task") or _task(head, modules, convert)
     if converted and not task.endswith(convert):
@@ -124,7 +122,7 @@ def resolve_pooling(
     return replace(spec, use_activation=settings.get("use_activation", spec.use_activation))
 
 
-def max_input_len(spec: PoolingSpec, config: _Config, requested: int | None) -> int:
+def pooling_context_len(spec: PoolingSpec, config: _Config, requested: int | None) -> int:
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     if positions:
         positions -= first_position(config)
@@ -147,9 +145,7 @@ def first_position(config: _Config) -> int:
     return 2 if padding is None or config["model_type"] == "mpnet" else int(padding) + 1
 
 
-def _is_for_pooling(folder: Path, config: _Config, architecture: str) -> bool:
-    if (folder / "modules.json").exists():
-        return True
+def _is_for_pooling(config: _Config, architecture: str) -> bool:
     if not architecture:
         return _is_encoder(config)
     return architecture.endswith(_POOLING_ENDINGS) and not architecture.endswith(("HeadModel", "HeadsModel"))

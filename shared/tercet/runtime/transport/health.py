@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.runtime import lifecycle
 
-_BEAT_S, _LOOP_TIMEOUT_S = 0.1, 30
+_HEARTBEAT_S, _LOOP_TIMEOUT_S = 0.1, 30
 _NAMES = "", "readiness", "liveness"
 _Response = health_pb2.HealthCheckResponse
 
@@ -25,27 +25,27 @@ class Health:
     def __init__(self) -> None:
         self.draining = self.closing = False
         self.progressing: Callable[[], bool] = lambda: True
-        self._last_beat: float | None = None
+        self._last_heartbeat: float | None = None
 
     @property
     def live(self) -> bool:
-        loop_turns = self._last_beat is None or time.monotonic() - self._last_beat < _LOOP_TIMEOUT_S
-        return loop_turns and self.progressing()
+        loop_runs = self._last_heartbeat is None or time.monotonic() - self._last_heartbeat < _LOOP_TIMEOUT_S
+        return loop_runs and self.progressing()
 
     @property
     def ready(self) -> bool:
-        return self._last_beat is not None and self.live and not self.draining
+        return self._last_heartbeat is not None and self.live and not self.draining
 
     async def start(self, server: grpc.aio.Server) -> None:
         """Start a server that is warm. Then `run` must run."""
         health_pb2_grpc.add_HealthServicer_to_server(_Servicer(self), server)
         await server.start()
-        self._last_beat = time.monotonic()
+        self._last_heartbeat = time.monotonic()
 
     async def run(self) -> None:
         while True:
-            self._last_beat = time.monotonic()
-            await asyncio.sleep(_BEAT_S)
+            self._last_heartbeat = time.monotonic()
+            await asyncio.sleep(_HEARTBEAT_S)
 
     async def stop(self, server: grpc.aio.Server, grace_s: float) -> None:
         """Take no new call, and let those in progress finish."""
@@ -92,14 +92,14 @@ class _Servicer:
         return health_pb2.HealthListResponse(statuses={name: _Response(status=self._status(name)) for name in _NAMES})
 
     async def Watch(self, request: Any, context: object) -> AsyncIterator[Any]:
-        told = None
+        sent = None
         while True:
             last = self._health.closing
-            if (status := self._status(request.service)) != told:
-                yield _Response(status=(told := status))
+            if (status := self._status(request.service)) != sent:
+                yield _Response(status=(sent := status))
             if last:
                 return
-            await asyncio.sleep(_BEAT_S)
+            await asyncio.sleep(_HEARTBEAT_S)
 
     def _status(self, service: str) -> Any:
         if service not in _NAMES:
@@ -115,4 +115,4 @@ class _Server(ThreadingHTTPServer):
         self.socket = listener
 
     def handle_error(self, *_: Any) -> None:
-        """A prober that hangs up is no news."""
+        """A prober that hangs up is not worth a log line."""
