@@ -81,7 +81,7 @@ def build_model(folder, overrides=None, *, kernels=None, group=SINGLE_RANK, **fl
 
 def forward_logits(model, batch, block_size=16, num_blocks=16):
     """Of every row, from an empty cache."""
-    return model.logits(model(batch, allocate_kv_cache(model.kernels, model.cache_specs(), block_size, num_blocks)))
+    return model.logits(model(batch, allocate_kv_cache(model.kernels, model.cache_specs, block_size, num_blocks)))
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def test_the_ranks_together_match_transformers(saved, name, size):
     folder, reference = saved(name)
     parts, barrier = [None] * size, Barrier(size, timeout=30)
     models = [build_model(folder, group=ThreadGroup(rank, size, parts, barrier)) for rank in range(size)]
-    assert {(spec.num_kv_heads, model.recordable) for model in models for spec in model.cache_specs()} == {
+    assert {(spec.num_kv_heads, model.recordable) for model in models for spec in model.cache_specs} == {
         (2, True) if size == 1 else (1, False)
     }
     expected = reference(torch.tensor([PROMPT])).logits[0]

@@ -123,7 +123,7 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
         monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: memory)
         loaded = load(engine_config(tmp_path, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
-        block_bytes = bytes_per_block(loaded.engine.model.kernels, loaded.engine.model.cache_specs(), 32)
+        block_bytes = bytes_per_block(loaded.engine.model.kernels, loaded.engine.model.cache_specs, 32)
         return (
             loaded.weights_fingerprint,
             memory - 2 * loaded.engine.scheduler.kv_cache_manager.block_pool.num_blocks * block_bytes,

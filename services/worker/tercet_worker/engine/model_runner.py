@@ -77,7 +77,7 @@ class ModelRunner(ModelRunnerBase):
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
         self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
         self._padding_block = config.num_blocks
-        cache = allocate_kv_cache(model.kernels, model.cache_specs(), config.block_size, config.num_blocks + 1)
+        cache = allocate_kv_cache(model.kernels, model.cache_specs, config.block_size, config.num_blocks + 1)
         self._forward: Forward = partial(model, cache=cache)
         self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether any row has an adapter

@@ -21,7 +21,7 @@ class PoolingRunner(ModelRunnerBase):
     @torch.inference_mode()
     def __init__(self, model: PoolingModel, config: SchedulerConfig, *, record: bool) -> None:
         self._model, self._block_size = model, config.block_size
-        cache = allocate_kv_cache(model.kernels, model.cache_specs(), config.block_size, config.num_blocks)
+        cache = allocate_kv_cache(model.kernels, model.cache_specs, config.block_size, config.num_blocks)
         self._forward: Forward = partial(model, cache=cache)
         if record and model.recordable:
             self._forward = model.kernels.capture(self._forward, config.max_num_batched_tokens)
@@ -41,7 +41,7 @@ class PoolingRunner(ModelRunnerBase):
         }
         if not ending:
             return PendingStep(chunks)
-        outputs = [output.flatten() for output in self._model.pool(hidden, list(ending.values()))]
+        outputs = [output.flatten() for output in self._model.pooler.forward(hidden, list(ending.values()))]
         parts = torch.cat(outputs).cpu().split(list(map(len, outputs)))  # one wait for the device, not one for each
         return PendingStep(chunks, pooled={at: part.numpy().tobytes() for at, part in zip(ending, parts, strict=True)})
 

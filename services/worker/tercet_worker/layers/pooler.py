@@ -57,6 +57,7 @@ class Pooler:
         self.head: list[HeadLayer] = []
 
     def forward(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
+        """float32 `[size]` or `[tokens, size]` for each input, given its rows of `hidden`."""
         spec, spans = self.spec, [span for span, _ in inputs]
         skipped = np.array([params.num_unpooled for _, params in inputs])
         if spec.modes:

@@ -91,7 +91,7 @@ def scheduler_config(
         short_rotary_len=len(model.short_rotary),
     )
 
-    block_bytes = sum(bytes_per_block(one.kernels, one.cache_specs(), block_size) for one in (model, draft) if one)
+    block_bytes = sum(bytes_per_block(one.kernels, one.cache_specs, block_size) for one in (model, draft) if one)
     size_given = bool(config.num_gpu_blocks_override or config.kv_cache_memory_bytes)
     spare = allowed_bytes(config, device, group) - weight_bytes
     if size_given:

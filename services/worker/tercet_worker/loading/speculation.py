@@ -62,7 +62,7 @@ def make_planner(
         """The unit is a step of the target."""
         heads, kv_heads, head_size = registry.estimate_heads(loaded.config.hf_config)
         per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / target.num_values
-        return AttentionCost(per_token, loaded.model.windows or [0] * len(loaded.model.cache_specs()))
+        return AttentionCost(per_token, loaded.model.windows or [0] * len(loaded.model.cache_specs))
 
     proposer: Proposer
     if draft:

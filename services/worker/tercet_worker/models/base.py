@@ -15,6 +15,8 @@ class Model(nn.Module, ABC):
     kernels: Kernels
     vocab_size: int
     hidden_size: int
+    cache_specs: list[KVCacheSpec]
+    """One for each layer's cache, in the order in which `forward` gets them."""
     embedding_scale: float = 1.0
     """Prompt embeddings are divided by this before `forward` sees them."""
     recordable: bool = True
@@ -23,10 +25,6 @@ class Model(nn.Module, ABC):
     """Where rotary factors depend on a sequence's length: the `Batch.rotary_rows` of one no longer than this range."""
     windows: tuple[int, ...] = ()
     """How many tokens each layer's attention sees, or 0 for all. Empty if that is not known."""
-
-    @abstractmethod
-    def cache_specs(self) -> list[KVCacheSpec]:
-        """One for each layer's cache, in the order in which `forward` gets them."""
 
     @abstractmethod
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
@@ -76,7 +74,3 @@ class PoolingModel(Model):
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         """What `forward` is given. Unlike `forward`, this is never recorded. `inputs` has one for each sequence."""
         return batch
-
-    def pool(self, hidden: Tensor, inputs: Sequence[tuple[range, PoolingParams]]) -> list[Tensor]:
-        """float32 `[size]` or `[tokens, size]` for each input that ends in this step, given its rows of `hidden`."""
-        return self.pooler.forward(hidden, inputs) if inputs else []

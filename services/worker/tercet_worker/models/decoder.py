@@ -10,7 +10,6 @@ from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights
 from tercet_worker.kernels.base import Batch, LayerCache
-from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.decoder_layer import DecoderLayer
 from tercet_worker.layers.embedding import Embedding, ParallelLMHead
@@ -78,7 +77,7 @@ class Decoder(CausalModel):
         layers = [self.build_layer(body.under(f"layers.{index}"), index) for index in indices]
         self.layers, self.final_norm = nn.ModuleList(layers), self.build_norm(body.under("norm"))
         self.windows = tuple(layer.mixer.window for layer in layers)
-        self._cache_specs = [layer.mixer.cache_spec for layer in layers]
+        self.cache_specs = [layer.mixer.cache_spec for layer in layers]
         loader.weights.discard("rotary_emb.inv_freq")
 
     @abstractmethod
@@ -110,9 +109,6 @@ class Decoder(CausalModel):
         elif with_head:
             del table
             self.lm_head = ParallelLMHead(loader, loader.take(LM_HEAD, *shape))
-
-    def cache_specs(self) -> list[KVCacheSpec]:
-        return self._cache_specs
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         x, residual = self.embedding.forward(batch), None

@@ -8,7 +8,6 @@ from torch import Tensor
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Batch, LayerCache
-from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.pooler import Pooler, head_linear, load_head_linear
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import PoolingModel
@@ -50,7 +49,7 @@ class DecoderForPooling(PoolingModel):
             add_score_head(pooler, loader, self.hidden_size)
         self.decoder = family(model, loader)
         self.recordable, self.short_rotary = self.decoder.recordable, self.decoder.short_rotary
-        self.whole_prompts = spec.modes != ("lasttoken",)
+        self.cache_specs, self.whole_prompts = self.decoder.cache_specs, spec.modes != ("lasttoken",)
         if tokens:
             pooler.head.append(head_linear(self.kernels, self._lm_head_rows(loader, tokens)))
             if len(tokens) > spec.output_size:
@@ -62,9 +61,6 @@ class DecoderForPooling(PoolingModel):
             return loader.take(LM_HEAD, self.vocab_size, self.hidden_size)[tokens]
         ids = torch.tensor(tokens, device=self.kernels.device)
         return self.decoder.embedding.forward(Batch(ids, ids, ids, ids, ids, ids))
-
-    def cache_specs(self) -> list[KVCacheSpec]:
-        return self.decoder.cache_specs()
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         return self.decoder.forward(batch, cache)

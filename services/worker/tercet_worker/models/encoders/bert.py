@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from tercet.model.config import ModelConfig
 from tercet_worker.config import PoolingParams
 from tercet_worker.kernels.base import Activation, Batch, LayerCache
-from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.attention import EncoderAttention
 from tercet_worker.layers.mlp import EncoderMLP
 from tercet_worker.layers.norm import load_layer_norm
@@ -76,7 +75,7 @@ class Bert(PoolingModel):
         self.types = tables.copy("token_type_embeddings.weight", self.num_types, size) if self.num_types else None
         self.norm = load_layer_norm(tables.under("LayerNorm"), size, config["layer_norm_eps"])
         layers = [self.layer_class(stack.under(str(index)), config) for index in range(config["num_hidden_layers"])]
-        self.layers, self._cache_spec = nn.ModuleList(layers), layers[0].attention.cache_spec
+        self.layers, self.cache_specs = nn.ModuleList(layers), [layers[0].attention.cache_spec]
         if pooler.spec.head == "sequence":
             dense = loader.under(self.dense_name.format(body=body.prefix))
             pooler.head.append(load_head_linear(dense, size, size, self.dense_activation))
@@ -88,9 +87,6 @@ class Bert(PoolingModel):
 
     def position_ids(self, batch: Batch) -> Tensor:
         return batch.positions
-
-    def cache_specs(self) -> list[KVCacheSpec]:
-        return [self._cache_spec]
 
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         x = self.words.index_select(0, batch.token_ids).float()

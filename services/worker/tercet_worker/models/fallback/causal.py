@@ -131,9 +131,10 @@ class TransformersForCausalLM(CausalModel):
         ).logits[0]
         # In order of call, as a model may run one module several times.
         self._layers = [self._layer(call, config.get_text_config()) for call in calls]
+        self.cache_specs = [layer.cache_spec for layer in self._layers]
         if not self._layers:
             raise unsupported_model(config, "it does not use transformers' attention interface")
-        if len(set(self.cache_specs())) > 1:
+        if len(set(self.cache_specs)) > 1:
             raise unsupported_model(config, "its layers' keys differ in shape")
 
         x = embedding(token_ids)
@@ -160,9 +161,6 @@ class TransformersForCausalLM(CausalModel):
         return self._decoder_forward(
             inputs_embeds=x[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
         )
-
-    def cache_specs(self) -> list[KVCacheSpec]:
-        return [layer.cache_spec for layer in self._layers]
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         layers = zip(self._layers, cache, strict=True)

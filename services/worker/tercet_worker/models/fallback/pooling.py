@@ -14,7 +14,7 @@ from tercet.model.config import ModelConfig
 from tercet.model.pooling.spec import PoolingSpec
 from tercet_worker.config import PoolingParams
 from tercet_worker.kernels.base import Batch, LayerCache
-from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec
+from tercet_worker.kv_cache.spec import FullAttentionSpec
 from tercet_worker.layers import rotary
 from tercet_worker.layers.pooler import Pooler, type_ids
 from tercet_worker.layers.weights import WeightLoader
@@ -50,6 +50,7 @@ class TransformersForPooling(PoolingModel):
     """Where the modules include the head, its logits stand in for hidden states: a sequence's, in each of its rows."""
 
     recordable = False
+    cache_specs = [FullAttentionSpec(1, 16)]  # never used, but the scheduler counts in blocks
 
     def __init__(self, model: ModelConfig, loader: WeightLoader, pooler: Pooler) -> None:
         super().__init__(pooler)
@@ -77,10 +78,6 @@ class TransformersForPooling(PoolingModel):
             end = getattr(text, "eos_token_id", None)  # BART's head reads this token's row
             probe = torch.tensor([0, end if isinstance(end, int) and end < self.vocab_size else 0])
             self.hidden_size = self._run(probe.to(self.kernels.device), [range(2)]).shape[-1]
-
-    def cache_specs(self) -> list[KVCacheSpec]:
-        """Never used, but the scheduler counts in blocks."""
-        return [FullAttentionSpec(1, 16)]
 
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         self._types = None
