@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tercet_worker.kernels.base import CacheShape, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm, SamplingMetadata
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tests.support.batches import make_batch
 
@@ -67,14 +67,16 @@ def launch_everything(kernels, shapes):
             batch = make_batch(spans, 32)
             qkv = torch.zeros(len(batch.slots), (heads + 2 * kv_heads) * size, dtype=kernels.dtype)
             queries = kernels.rope_and_cache(qkv, torch.zeros(9, size), cache, batch, norms)
-            kernels.attention(queries, cache, batch, 0.1, sinks=torch.zeros(heads) if has_sinks else None)
+            kernels.attention(
+                queries, cache, batch, AttentionParams(0.1, sinks=torch.zeros(heads) if has_sinks else None)
+            )
         if size == 96:
-            kernels.attention(queries, cache, batch._replace(num_decodes=0), 0.1, causal=False)
+            kernels.attention(queries, cache, batch._replace(num_decodes=0), AttentionParams(0.1, causal=False))
     x, logits = torch.zeros(2, 4096, dtype=kernels.dtype), torch.zeros(2, 128256)
     kernels.rms_norm(x, torch.ones(4096), 1e-5)
-    kernels.add_rms_norm(x, x, torch.ones(4096), 1e-5)
+    kernels.rms_norm(x, torch.ones(4096), 1e-5, x)
     for activation in ("silu", "gelu_tanh"):
-        kernels.gated_linear(x, kernels.gated_matrix(torch.zeros(2048, 4096)), activation)
+        kernels.linear(x, kernels.matrix(torch.zeros(2048, 4096), gate=activation))
     int8 = kernels.matrix(torch.zeros(1024, 4096, dtype=torch.int8), torch.zeros(1024), torch.ones(1024))
     for rows in (x, x.repeat(32, 1)):
         kernels.linear(rows, int8)

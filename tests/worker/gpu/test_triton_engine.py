@@ -150,13 +150,13 @@ def test_offsets_beyond_32_bits_and_a_cache_sized_by_profiling(tiny):
 
 
 class Wrong(TritonKernels):
-    def attention(self, queries, cache, batch, scale, window=0, sinks=None, *, causal=True):
-        return super().attention(queries, cache, batch, scale, 64)
+    def attention(self, queries, cache, batch, params):
+        return super().attention(queries, cache, batch, params._replace(window=64))
 
 
 class Misscaled(ReferenceKernels):
-    def matrix(self, weight, bias=None, scales=None):
-        return super().matrix(weight, bias, None if scales is None else scales.roll(1))
+    def matrix(self, weight, bias=None, scales=None, gate=None):
+        return super().matrix(weight, bias, None if scales is None else scales.roll(1), gate)
 
 
 class ByPosition(ReferenceKernels):
@@ -165,8 +165,8 @@ class ByPosition(ReferenceKernels):
 
 
 class AlwaysCausal(ReferenceKernels):
-    def attention(self, *arguments, causal=True):
-        return super().attention(*arguments)
+    def attention(self, queries, cache, batch, params):
+        return super().attention(queries, cache, batch, params._replace(causal=True))
 
 
 class OneSlot(ReferenceKernels):

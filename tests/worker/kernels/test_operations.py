@@ -7,7 +7,15 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tercet_worker.kernels.base import NO_ADAPTER, NO_TOKEN, CacheShape, LayerNorm, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import (
+    NO_ADAPTER,
+    NO_TOKEN,
+    AttentionParams,
+    CacheShape,
+    LayerNorm,
+    QKNorm,
+    SamplingMetadata,
+)
 from tercet_worker.kernels.reference import ReferenceKernels
 from tests.support.batches import make_batch, shuffled_tables
 
@@ -77,7 +85,7 @@ def test_int8_gated_linear_and_embed(kernels, rows):
     (values, scales, weight), bias = int8_weights(202, 40), torch.randn(202).to(kernels.dtype)
     x, token_ids = activations(kernels, rows, 40), list(range(201, 0, -8))[:rows]
     gate, up = (x.double() @ weight.T + bias).chunk(2, dim=1)
-    out = kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(values, bias, scales))
+    out = kernels.linear(x.to(kernels.device), kernels.matrix(values, bias, scales, "silu"))
     check(kernels, out, gate * gate.sigmoid() * up, roundings=4)
     batch = make_batch([([0, 1], 0, rows)], device=kernels.device, token_ids=token_ids)
     out = kernels.embed(kernels.matrix(values, None, scales), batch)
@@ -96,7 +104,7 @@ def test_gated_linear(kernels, rows, inputs, outputs, activation):
         factor = gate.sigmoid()
     else:
         factor = (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2
-    out = kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(weight, bias), activation)
+    out = kernels.linear(x.to(kernels.device), kernels.matrix(weight, bias, gate=activation))
     check(kernels, out, gate * factor * up, roundings=4)
 
 
@@ -123,8 +131,8 @@ def test_lora_linear(kernels, gate, int8):
     if int8:
         values, scales, weight = int8_weights(1098, 37)
         stored = values, None, scales
-    matrix = (kernels.gated_matrix if gate else kernels.matrix)(*stored)
-    lora = kernels.new_lora(matrix, 48, 3, gate)
+    matrix = kernels.matrix(*stored, gate=gate)
+    lora = kernels.new_lora(matrix, 48, 3)
     pairs = [(weights(kernels, 48, 37).float(), weights(kernels, 1098, 48).float()) for _ in range(3)]
     for slot, (lora_a, lora_b) in enumerate(pairs):
         kernels.load_lora(lora, slot, lora_a, lora_b)
@@ -134,7 +142,7 @@ def test_lora_linear(kernels, gate, int8):
     mixed = batch._replace(adapter_slots=torch.tensor(slots, device=kernels.device))
     out = kernels.lora_linear(x, matrix, lora, mixed)
     check(kernels, out, y[:, :549] * y[:, :549].sigmoid() * y[:, 549:] if gate else y, roundings=8)
-    plain = kernels.gated_linear(x, matrix, gate) if gate else kernels.linear(x, matrix)
+    plain = kernels.linear(x, matrix)
     assert torch.equal(out[[1, 30, 31]], plain[[1, 30, 31]])
     assert torch.equal(kernels.lora_linear(x, matrix, lora, batch), plain)
 
@@ -148,8 +156,8 @@ def test_layer_norm(kernels, width):
     def expected(x):
         return normalized(x.double() - x.double().mean(1, keepdim=True), weight, 1e-5) + bias
 
-    check(kernels, kernels.layer_norm(x.to(kernels.device), norm), expected(x))
-    out, total = kernels.add_layer_norm(x.to(kernels.device), residual.to(kernels.device), norm)
+    check(kernels, kernels.layer_norm(x.to(kernels.device), norm)[0], expected(x))
+    out, total = kernels.layer_norm(x.to(kernels.device), norm, residual.to(kernels.device))
     check(kernels, total, x.double() + residual.double(), roundings=1)
     check(kernels, out, expected(total.cpu()))
 
@@ -169,7 +177,7 @@ def test_attention_that_looks_ahead(kernels, heads, kv_heads, size):
         probs = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).softmax(2)
         expected.append(torch.einsum("hqk,khd->qhd", probs, v).flatten(1))
     queries = kernels.rope_and_cache(qkv.to(kernels.device), torch.empty(150, 0, device=kernels.device), cache, batch)
-    out = kernels.attention(queries, cache, batch, 0.2, causal=False)
+    out = kernels.attention(queries, cache, batch, AttentionParams(0.2, causal=False))
     check(kernels, out, torch.cat(expected), 4, max(1e-3, torch.finfo(kernels.cache_dtype).eps))
 
 
@@ -193,14 +201,17 @@ def test_input_embeds(kernels):
 @pytest.mark.parametrize("width", [3, 64, 577])
 def test_rms_norm(kernels, width):
     x, weight = activations(kernels, 19, width, torch.logspace(-4, 4, 19)[:, None]), torch.randn(width)
-    check(kernels, kernels.rms_norm(x.to(kernels.device), weight.to(kernels.device), 1e-5), normalized(x, weight, 1e-5))
+    out, total = kernels.rms_norm(x.to(kernels.device), weight.to(kernels.device), 1e-5)
+    assert torch.equal(total.cpu(), x)
+    check(kernels, out, normalized(x, weight, 1e-5))
 
 
 @pytest.mark.parametrize("width", [3, 64, 577])
 def test_add_rms_norm(kernels, width):
     x, residual = (activations(kernels, 19, width, torch.logspace(-4, 3, 19)[:, None]) for _ in range(2))
     weight, expected = torch.randn(width), x.double() + residual.double()
-    out, total = kernels.add_rms_norm(*(part.to(kernels.device, copy=True) for part in (x, residual, weight)), 1e-5)
+    *operands, added = (part.to(kernels.device, copy=True) for part in (x, weight, residual))
+    out, total = kernels.rms_norm(*operands, 1e-5, added)
     check(kernels, total, expected, roundings=1)
     check(kernels, out, normalized(expected, weight, 1e-5), roundings=3)
 
@@ -255,7 +266,7 @@ def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norm
         qkv = torch.cat([inputs[n][start:end] for n, start, end in spans]).to(kernels.device)
         queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms)
         check(kernels, queries, torch.cat([expected[n][0][start:end] for n, start, end in spans]))
-        out = kernels.attention(queries, cache, batch, size**-0.5, window, sinks)
+        out = kernels.attention(queries, cache, batch, AttentionParams(size**-0.5, window, sinks))
         least = max(1e-3, torch.finfo(kernels.cache_dtype).eps)
         check(kernels, out, torch.cat([expected[n][1][start:end] for n, start, end in spans]), 4, least)
 

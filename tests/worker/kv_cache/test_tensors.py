@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tercet_worker.kernels.base import AttentionParams
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.kv_cache.spec import FullAttentionSpec
@@ -33,7 +34,7 @@ def test_layers_that_differ_in_shape_share_a_block_table_and_no_memory(kernels):
     for spec, qkv, query, cache in zip(SPECS, inputs, queries, caches, strict=True):
         heads = qkv.transpose(0, 1).split([NUM_HEADS, spec.num_kv_heads, spec.num_kv_heads])
         expected = scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
-        found = kernels.attention(query, cache, batch, spec.head_size**-0.5)
+        found = kernels.attention(query, cache, batch, AttentionParams(spec.head_size**-0.5))
         torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
 
 

@@ -46,8 +46,8 @@ NO_TOKEN = -1
 """Sampled from a row that holds a NaN or +inf, or nothing but -inf."""
 
 
-GateActivation = Literal["silu", "gelu_tanh"]
-Activation = Literal[GateActivation, "gelu", "quick_gelu", "relu"]
+Gate = Literal["silu", "gelu_tanh"]  # the activations that a gated linear layer may have
+Activation = Literal[Gate, "gelu", "quick_gelu", "relu"]
 
 
 class LayerNorm(NamedTuple):
@@ -64,6 +64,14 @@ class QKNorm(NamedTuple):
     eps: float
 
 
+class AttentionParams(NamedTuple):
+    scale: float
+    window: int = 0  # a token sees only this many, itself among them. 0 is no limit
+    # float32 [heads]: one more score for each head, which is not scaled, takes part in the softmax and has no value.
+    sinks: Tensor | None = None
+    causal: bool = True  # if not, there is no window, and a token sees as far as its sequence's last row in this step
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer's parameters, in a layout that only the back end that made them knows."""
@@ -72,6 +80,7 @@ class Matrix:
     bias: Tensor | None
     out_features: int
     scales: Tensor | None = None  # if the weights are int8
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class LoraSlots:
     lora_a: Matrix
     lora_b: Matrix
     num_slots: int
-    gate: GateActivation | None  # if that is a gated matrix
+    gated: bool  # that matrix has a gate
 
 
 @dataclass(frozen=True)
@@ -116,23 +125,18 @@ class Kernels(ABC):
     """Of the weights that are not int8."""
     activation_dtype: torch.dtype
     cache_dtype: torch.dtype
-
-    @property
-    @abstractmethod
-    def hardware(self) -> str:
-        """What the kernels run on, as far as it can change their results."""
+    hardware: str
+    """What the kernels run on, as far as it can change their results."""
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, gate: Gate | None = None
+    ) -> Matrix:
         """Copy `[out_features, in_features]` weights for `linear` or `embed`. The caller's tensor can be freed.
 
         With float32 `[out_features]` `scales`, the weights are int8 and stay so. Each stands for its product with its
-        row's scale.
+        row's scale. With a `gate`, the rows are the gate projection's and then the up projection's.
         """
-
-    @abstractmethod
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
-        """As `matrix`, for `gated_linear`: the gate's rows, then the up projection's."""
 
     @abstractmethod
     def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]: ...
@@ -145,30 +149,19 @@ class Kernels(ABC):
         """`batch.embeds` as activations, where it has a row for each token."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """RMS normalization. `weight` is float32."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of `x`, or of `x + residual`, and what was normalized. `weight` is float32."""
 
     @abstractmethod
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """`norm(x + residual)`, and that sum."""
-
-    @abstractmethod
-    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor: ...
-
-    @abstractmethod
-    def add_layer_norm(self, x: Tensor, residual: Tensor, norm: LayerNorm) -> tuple[Tensor, Tensor]:
-        """`layer_norm(x + residual)`, and that sum."""
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """As `rms_norm`."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        """`activation(x @ weight.T + bias)`"""
+        """`activation(x @ weight.T + bias)`. A matrix with a gate takes no activation: `gate(first half) * second`."""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
-        """`activation(gate(x)) * up(x)`"""
-
-    @abstractmethod
-    def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         """`rank` is a multiple of 16."""
 
     @abstractmethod
@@ -177,7 +170,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def lora_linear(self, x: Tensor, matrix: Matrix, lora: LoraSlots, batch: Batch) -> Tensor:
-        """`linear` or `gated_linear`, plus each row's adapter. A row with none gets exactly their result."""
+        """`linear`, plus each row's adapter. A row with none gets exactly its result."""
 
     @abstractmethod
     def rope_and_cache(
@@ -190,23 +183,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention(
-        self,
-        queries: Tensor,
-        cache: LayerCache,
-        batch: Batch,
-        scale: float,
-        window: int = 0,
-        sinks: Tensor | None = None,
-        *,
-        causal: bool = True,
-    ) -> Tensor:
-        """Attention over the cache, which must hold this step's tokens already.
-
-        Unless it is `causal`, a token sees as far as its sequence's last row in this step, and there is no window.
-        With a `window`, a token sees only that many, itself among them. `sinks` is float32 `[heads]`: one more score
-        for each head, which is not scaled, takes part in the softmax and has no value.
-        """
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
+        """Attention over the cache, which must hold this step's tokens already."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:

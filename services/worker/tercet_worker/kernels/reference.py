@@ -1,7 +1,6 @@
 """Every operation in plain torch, on any device: the definition that the other back ends are held to."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -12,9 +11,10 @@ from torch.nn import functional
 from tercet_worker.kernels.base import (
     NO_TOKEN,
     Activation,
+    AttentionParams,
     Batch,
     CacheShape,
-    GateActivation,
+    Gate,
     Kernels,
     LayerCache,
     LayerNorm,
@@ -41,23 +41,18 @@ class ReferenceKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = self.cache_dtype = dtype
+        on_a_gpu = device.type == "cuda"
+        self.hardware = torch.cuda.get_device_name(device) if on_a_gpu else torch.backends.cpu.get_cpu_capability()
 
-    @property
-    def hardware(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return torch.backends.cpu.get_cpu_capability()
-
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, gate: Gate | None = None
+    ) -> Matrix:
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
         if scales is not None:
             scales = scales.to(self.device, torch.float32, copy=True)
-        dtype = self.dtype if scales is None else torch.int8
-        return Matrix(weight.to(self.device, dtype, copy=True).contiguous(), bias, len(weight), scales)
-
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
-        return replace(self.matrix(weight, bias, scales), out_features=len(weight) // 2)
+        weight = weight.to(self.device, self.dtype if scales is None else torch.int8, copy=True).contiguous()
+        return Matrix(weight, bias, len(weight) // 2 if gate else len(weight), scales, gate)
 
     def _rows(self, matrix: Matrix, which: Tensor | slice) -> Tensor:
         """Some of the weights, in `dtype`."""
@@ -82,40 +77,33 @@ class ReferenceKernels(Kernels):
         assert batch.embeds is not None
         return batch.embeds.to(self.activation_dtype)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _rms_norm(x.float(), weight, eps).to(x.dtype)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _rms_norm(total.float(), weight, eps).to(total.dtype), total
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        total = x + residual
-        return self.rms_norm(total, weight, eps), total
-
-    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
-        return functional.layer_norm(x.float(), x.shape[1:], *norm).to(x.dtype)
-
-    def add_layer_norm(self, x: Tensor, residual: Tensor, norm: LayerNorm) -> tuple[Tensor, Tensor]:
-        total = x + residual
-        return self.layer_norm(total, norm), total
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return functional.layer_norm(total.float(), total.shape[1:], *norm).to(total.dtype), total
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
         out = self._matmul(x, matrix)
+        if matrix.gate:
+            return self._act_and_mul(out, matrix.gate)
         return ACTIVATIONS[activation](out) if activation else out
 
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, self._rows(matrix, slice(None)), matrix.bias)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
-        return self._act_and_mul(self._matmul(x, matrix), activation)
-
-    def _act_and_mul(self, gate_up: Tensor, activation: GateActivation) -> Tensor:
+    def _act_and_mul(self, gate_up: Tensor, activation: Gate) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
 
-    def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         (height, width), ranks = matrix.weight.shape, num_slots * rank
         lora_a, lora_b = (
             matrix.weight.new_zeros(shape, dtype=self.dtype) for shape in ((ranks, width), (height, ranks))
         )
-        return LoraSlots(Matrix(lora_a, None, ranks), Matrix(lora_b, None, height), num_slots, gate)
+        return LoraSlots(Matrix(lora_a, None, ranks), Matrix(lora_b, None, height), num_slots, bool(matrix.gate))
 
     def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
         lora.lora_a.weight.chunk(lora.num_slots)[slot].copy_(lora_a)
@@ -129,7 +117,7 @@ class ReferenceKernels(Kernels):
             own = batch.adapter_slots[:, None] == torch.arange(lora.num_slots, device=self.device)
             inner = self._matmul(x, lora.lora_a).unflatten(1, (lora.num_slots, -1))
             out += self._matmul(torch.where(own[:, :, None], inner, 0).flatten(1), lora.lora_b)
-        return self._act_and_mul(out, lora.gate) if lora.gate else out
+        return self._act_and_mul(out, matrix.gate) if matrix.gate else out
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
@@ -149,17 +137,8 @@ class ReferenceKernels(Kernels):
         cache.values.flatten(0, 1)[batch.slots] = heads[:, -kv_heads:]
         return torch.flatten(rotated[:, :-kv_heads], 1)
 
-    def attention(
-        self,
-        queries: Tensor,
-        cache: LayerCache,
-        batch: Batch,
-        scale: float,
-        window: int = 0,
-        sinks: Tensor | None = None,
-        *,
-        causal: bool = True,
-    ) -> Tensor:
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
+        scale, window, sinks, causal = params
         heads = queries.unflatten(1, (-1, cache.shape.head_size))
         out: Tensor = torch.empty_like(heads)
         positions, block_starts = batch.positions.tolist(), batch.block_starts.tolist()
@@ -176,9 +155,8 @@ class ReferenceKernels(Kernels):
                 mask = (distance >= 0) & (distance < (window or length)) if causal else distance < length
                 if sinks is not None:
                     added = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-                    mask = torch.cat([added, sinks[:, None, None].expand(-1, len(distance), 1)], dim=2).to(
-                        queries.dtype
-                    )
+                    sink_scores = sinks[:, None, None].expand(-1, len(distance), 1)
+                    mask = torch.cat([added, sink_scores], dim=2).to(queries.dtype)
                 q, k, v = (part.transpose(0, 1)[None] for part in (heads[rows], keys, values))
                 attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
                 out[rows] = attended[0].transpose(0, 1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, CacheShape, Kernels, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
@@ -19,15 +19,15 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) 
 
     x, weight, logits = random(5, width), random(width, dtype=torch.float32), 3 * random(3, 5000, dtype=torch.float32)
     results = {
-        "rms_norm": kernels.rms_norm(x, weight, 1e-5),
-        "add_rms_norm": torch.cat(kernels.add_rms_norm(x, random(5, width), weight, 1e-5)),
-        "gated_linear": kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16)),
+        "rms_norm": kernels.rms_norm(x, weight, 1e-5)[0],
+        "add_rms_norm": torch.cat(kernels.rms_norm(x, weight, 1e-5, random(5, width))),
+        "gated_linear": kernels.linear(x, kernels.matrix(random(2 * width, width) / 16, gate="silu")),
         "log_softmax": kernels.log_softmax(logits),
         "sample": kernels.sample(logits, [SamplingMetadata(*values) for values in _SAMPLING]),
     }
     kernels.apply_token_bitmask(logits, [1], bytearray(range(125)) * 5)
     results["apply_token_bitmask"] = logits.isfinite()
-    results["gelu"] = kernels.gated_linear(x, kernels.gated_matrix(random(2 * width, width) / 16), "gelu_tanh")
+    results["gelu"] = kernels.linear(x, kernels.matrix(random(2 * width, width) / 16, gate="gelu_tanh"))
     if int8:
         values = torch.randint(-127, 128, (200, width + 64), generator=generator, dtype=torch.int8)
         matrix = kernels.matrix(values, random(200), random(200, dtype=torch.float32).abs() / 1024)
@@ -44,19 +44,20 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) 
     [cache] = kernels.new_cache(shape, per_sequence * num_sequences)
     rotary, sinks = random(_LENGTH, size, dtype=torch.float32).tanh(), random(heads, dtype=torch.float32)
     norms = QKNorm(random(size, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
-    for extras in (False, True):
+    plain = AttentionParams(size**-0.5)
+    for extras, params in ((False, plain), (True, plain._replace(window=100, sinks=sinks))):
         for name, spans in steps.items():
             batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
             qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
             queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms if extras else None)
-            attended = kernels.attention(queries, cache, batch, size**-0.5, 100 * extras, sinks if extras else None)
-            results[name + " with head norms, a window and sinks" * extras] = attended
+            label = name + " with head norms, a window and sinks" * extras
+            results[label] = kernels.attention(queries, cache, batch, params)
 
     batch = _batch([(0, 0, 20)], per_sequence, shape.block_size, kernels.device)
     batch = batch._replace(rotary_rows=batch.positions + 100, adapter_slots=batch.positions % 3 - 1)
     queries = kernels.rope_and_cache(random(20, (heads + 2 * shape.num_kv_heads) * size), rotary, cache, batch)
     results["rotation by given rows"] = queries
-    results["attention that looks ahead"] = kernels.attention(queries, cache, batch, size**-0.5, causal=False)
+    results["attention that looks ahead"] = kernels.attention(queries, cache, batch, plain._replace(causal=False))
     matrix = kernels.matrix(random(width, width) / 16)
     lora = kernels.new_lora(matrix, 16, 2)
     for slot in range(2):

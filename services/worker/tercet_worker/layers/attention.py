@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.base import Batch, LayerCache, QKNorm
+from tercet_worker.kernels.base import AttentionParams, Batch, LayerCache, QKNorm
 from tercet_worker.kv_cache.spec import FullAttentionSpec
 from tercet_worker.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from tercet_worker.layers.norm import RMSNorm
@@ -51,7 +51,7 @@ class Attention(nn.Module):
         super().__init__()
         heads.check_divisible(loader.group.size)
         self.kernels, self.rotary, self.window = loader.kernels, rotary, window
-        self.scale = heads.head_size**-0.5 if scale is None else scale
+        self.params = AttentionParams(heads.head_size**-0.5 if scale is None else scale, window)
         q, kv = (loader.group.partition(count, heads.head_size) for count in (heads.num_heads, heads.num_kv_heads))
         outputs = {"qkv_proj": [q, kv, kv]} if fused else {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
         self.qkv_proj = ColumnParallelLinear(loader, outputs, hidden_size, qkv_bias)
@@ -61,7 +61,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         queries = self.kernels.rope_and_cache(self.qkv_proj.forward(x, batch), self.rotary, cache, batch, self.qk_norm)
-        return self.o_proj.forward(self.kernels.attention(queries, cache, batch, self.scale, self.window), batch)
+        return self.o_proj.forward(self.kernels.attention(queries, cache, batch, self.params), batch)
 
 
 class EncoderAttention(nn.Module):
@@ -71,7 +71,7 @@ class EncoderAttention(nn.Module):
         self, loader: WeightLoader, qkv: Sequence[str], output: str, size: int, num_heads: int, max_len: int
     ) -> None:
         super().__init__()
-        self.kernels, self.scale = loader.kernels, (size // num_heads) ** -0.5
+        self.kernels, self.params = loader.kernels, AttentionParams((size // num_heads) ** -0.5, causal=False)
         self.qkv_proj = ReplicatedLinear(loader, qkv, size, size)
         self.o_proj = ReplicatedLinear(loader, [output], size, size)
         self.no_rotary = torch.empty(max_len, 0, device=loader.kernels.device)
@@ -79,4 +79,4 @@ class EncoderAttention(nn.Module):
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         queries = self.kernels.rope_and_cache(self.qkv_proj.forward(x), self.no_rotary, cache, batch)
-        return self.o_proj.forward(self.kernels.attention(queries, cache, batch, self.scale, causal=False))
+        return self.o_proj.forward(self.kernels.attention(queries, cache, batch, self.params))

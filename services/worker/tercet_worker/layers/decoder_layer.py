@@ -41,12 +41,12 @@ class DecoderLayer(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
         """The residual stream, coming and going, is `x + residual`: the next norm does the addition."""
-        x, residual = self.mixer_norm.add_and_norm(x, residual)
+        x, residual = self.mixer_norm.forward(x, residual)
         x = self.mixer.forward(x, cache, batch)
         if norm := self.mixer_output_norm:
-            x = norm.forward(x)
-        x, residual = self.feed_forward_norm.add_and_norm(x, residual)
+            x, _ = norm.forward(x)
+        x, residual = self.feed_forward_norm.forward(x, residual)
         x = self.feed_forward.forward(x, batch)
         if norm := self.feed_forward_output_norm:
-            x = norm.forward(x)
+            x, _ = norm.forward(x)
         return x, residual

@@ -4,7 +4,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tercet_worker.kernels.base import Batch
-from tercet_worker.layers.linear import pack_matrix
 from tercet_worker.layers.weights import WeightLoader
 
 
@@ -13,7 +12,7 @@ class Embedding(nn.Module):
 
     def __init__(self, loader: WeightLoader, table: Tensor) -> None:
         super().__init__()
-        self.kernels, self.matrix = loader.kernels, pack_matrix(loader, table)
+        self.kernels, self.matrix = loader.kernels, loader.matrix(table)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.kernels.embed(self.matrix, batch)
@@ -29,7 +28,7 @@ class ParallelLMHead(nn.Module):
         own = table[self.group.rank * height :][:height]
         if len(own) < height:  # all_gather needs equal parts
             own = functional.pad(own, (0, 0, 0, height - len(own)))
-        self.matrix = tied_to.matrix if tied_to and self.group.size == 1 else pack_matrix(loader, own)
+        self.matrix = tied_to.matrix if tied_to and self.group.size == 1 else loader.matrix(own)
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.group.all_gather(self.kernels.linear(hidden, self.matrix))

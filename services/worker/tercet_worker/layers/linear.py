@@ -7,23 +7,11 @@ from torch import Tensor, nn
 
 from tercet_worker.config import LoraWeights
 from tercet_worker.distributed.group import Partition
-from tercet_worker.kernels.base import Activation, Batch, GateActivation, LoraSlots, Matrix
+from tercet_worker.kernels.base import Activation, Batch, Gate, LoraSlots, Matrix
 from tercet_worker.layers.weights import WeightLoader
-from tercet_worker.quantization import int8
 
 Outputs = Mapping[str, Sequence[Partition]]
 """The checkpoint's modules that a layer stacks. One with several partitions stores that many projections end to end."""
-
-
-def pack_matrix(
-    loader: WeightLoader, weight: Tensor, bias: Tensor | None = None, gated: bool = False, inputs: slice = slice(None)
-) -> Matrix:
-    """These input features of `weight`, as the back end holds them, and quantized if --quantization asks."""
-    pack = loader.kernels.gated_matrix if gated else loader.kernels.matrix
-    if loader.quantization == "int8":
-        values, scales = int8.quantize(weight, loader.kernels.device, inputs)
-        return pack(values, bias, scales)
-    return pack(weight[:, inputs].contiguous(), bias)
 
 
 def _own_outputs(tensor: Tensor, parts: Sequence[Partition]) -> list[Tensor]:
@@ -38,7 +26,7 @@ class ReplicatedLinear(nn.Module):
         super().__init__()
         weight = torch.cat([loader.take(f"{module}.weight", out_features, in_features) for module in modules])
         bias = torch.cat([loader.take(f"{module}.bias", out_features) for module in modules])
-        self.kernels, self.matrix = loader.kernels, pack_matrix(loader, weight, bias)
+        self.kernels, self.matrix = loader.kernels, loader.matrix(weight, bias)
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         return self.kernels.linear(x, self.matrix, activation)
@@ -47,28 +35,23 @@ class ReplicatedLinear(nn.Module):
 class ParallelLinear(nn.Module):
     """LoRA adapters may add to it. They are split as the weights are, so they need no collective of their own."""
 
-    def __init__(
-        self, loader: WeightLoader, matrix: Matrix, inputs: Partition, outputs: Outputs, gate: GateActivation | None
-    ) -> None:
+    def __init__(self, loader: WeightLoader, matrix: Matrix, inputs: Partition, outputs: Outputs) -> None:
         super().__init__()
         self.kernels, self.group, self.matrix = loader.kernels, loader.group, matrix
         layer = loader.prefix[loader.prefix.rindex("layers.") :]
         self._inputs, self._outputs = inputs, {layer + module: parts for module, parts in outputs.items()}
-        self._gate = gate
         self._lora: LoraSlots | None = None
         self._lora_rank = 0
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self._lora:
             return self.kernels.lora_linear(x, self.matrix, self._lora, batch)
-        if self._gate:
-            return self.kernels.gated_linear(x, self.matrix, self._gate)
         return self.kernels.linear(x, self.matrix)
 
     def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
         """Returns each module's shape before it is split."""
         self._lora_rank = -(-rank * len(self._outputs) // 16) * 16
-        self._lora = self.kernels.new_lora(self.matrix, self._lora_rank, count, self._gate)
+        self._lora = self.kernels.new_lora(self.matrix, self._lora_rank, count)
         return {name: (sum(part.total for part in parts), self._inputs.total) for name, parts in self._outputs.items()}
 
     def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
@@ -90,7 +73,7 @@ class ColumnParallelLinear(ParallelLinear):
     """Each rank computes some of the outputs. With a `gate`, they are `gate(first half) * second half`."""
 
     def __init__(
-        self, loader: WeightLoader, outputs: Outputs, in_features: int, bias: bool, gate: GateActivation | None = None
+        self, loader: WeightLoader, outputs: Outputs, in_features: int, bias: bool, gate: Gate | None = None
     ) -> None:
         def stack(name: str, *shape: int) -> Tensor:
             own = []
@@ -98,8 +81,8 @@ class ColumnParallelLinear(ParallelLinear):
                 own += _own_outputs(loader.take(f"{module}.{name}", sum(part.total for part in parts), *shape), parts)
             return torch.cat(own)
 
-        matrix = pack_matrix(loader, stack("weight", in_features), stack("bias") if bias else None, gate is not None)
-        super().__init__(loader, matrix, Partition(0, in_features, in_features), outputs, gate)
+        matrix = loader.matrix(stack("weight", in_features), stack("bias") if bias else None, gate)
+        super().__init__(loader, matrix, Partition(0, in_features, in_features), outputs)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -109,8 +92,8 @@ class RowParallelLinear(ParallelLinear):
         weight = loader.take(f"{module}.weight", out_features, inputs.total)
         biases = loader.take(f"{module}.bias", out_features) if bias else None
         own_inputs = slice(inputs.start, inputs.stop)
-        matrix = pack_matrix(loader, weight, biases if loader.group.rank == 0 else None, inputs=own_inputs)
-        super().__init__(loader, matrix, inputs, {module: [Partition(0, out_features, out_features)]}, None)
+        matrix = loader.matrix(weight, biases if loader.group.rank == 0 else None, inputs=own_inputs)
+        super().__init__(loader, matrix, inputs, {module: [Partition(0, out_features, out_features)]})
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.group.all_reduce(super().forward(x, batch))

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from tercet_worker.kernels.base import Activation, Batch, GateActivation
+from tercet_worker.kernels.base import Activation, Batch, Gate
 from tercet_worker.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from tercet_worker.layers.weights import WeightLoader
 
@@ -15,7 +15,7 @@ class GatedMLP(nn.Module):
         loader: WeightLoader,
         hidden_size: int,
         intermediate_size: int,
-        activation: GateActivation = "silu",
+        activation: Gate = "silu",
         *,
         bias: bool = False,
         fused: bool = False,  # the checkpoint has one gate_up_proj

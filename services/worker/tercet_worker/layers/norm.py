@@ -14,14 +14,9 @@ class RMSNorm(nn.Module):
         self.kernels, self.eps = loader.kernels, float(eps)
         self.weight = (loader.copy("weight", size) + offset) / divisor
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.rms_norm(x, self.weight, self.eps)
-
-    def add_and_norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum. Before the first layer there is no residual."""
-        if residual is None:
-            return self.forward(x), x
-        return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of `x`, or of `x + residual`, and what was normalized."""
+        return self.kernels.rms_norm(x, self.weight, self.eps, residual)
 
 
 def load_layer_norm(loader: WeightLoader, size: int, eps: float) -> LayerNorm:

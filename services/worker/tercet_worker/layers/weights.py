@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
-from tercet_worker.kernels.base import Kernels
+from tercet_worker.kernels.base import Gate, Kernels, Matrix
+from tercet_worker.quantization import int8
 
 
 class WeightSource(Protocol):
@@ -45,7 +46,7 @@ class WeightLoader:
     weights: WeightSource
     kernels: Kernels
     group: ParallelGroup = SINGLE_RANK
-    quantization: str | None = None  # for `linear.pack_matrix` alone
+    quantization: str | None = None
     prefix: str = ""
 
     def under(self, module: str) -> Self:
@@ -60,6 +61,15 @@ class WeightLoader:
     def copy(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor to keep, on the device."""
         return self.take(name, *shape).to(self.kernels.device, dtype, copy=True)
+
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, gate: Gate | None = None, inputs: slice = slice(None)
+    ) -> Matrix:
+        """These input features of `weight`, as the back end holds them, and quantized if --quantization asks."""
+        if self.quantization == "int8":
+            values, scales = int8.quantize(weight, self.kernels.device, inputs)
+            return self.kernels.matrix(values, bias, scales, gate)
+        return self.kernels.matrix(weight[:, inputs].contiguous(), bias, gate=gate)
 
 
 def missing_tensor(name: str) -> StartupError:

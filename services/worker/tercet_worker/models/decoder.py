@@ -114,7 +114,7 @@ class Decoder(CausalModel):
         x, residual = self.embedding.forward(batch), None
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x, residual = layer.forward(x, residual, layer_cache, batch)
-        return self.final_norm.add_and_norm(x, residual)[0]
+        return self.final_norm.forward(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head.forward(hidden)

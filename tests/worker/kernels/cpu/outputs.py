@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from tercet_worker.kernels.base import NO_ADAPTER, CacheShape, LayerNorm, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import NO_ADAPTER, AttentionParams, CacheShape, LayerNorm, QKNorm, SamplingMetadata
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tests.support.batches import make_batch, shuffled_tables
 
@@ -18,7 +18,7 @@ def linear_layers(kernels, int8):
             return torch.randint(-127, 128, (rows, WIDTH), dtype=torch.int8), torch.randn(rows), torch.rand(rows) / 999
         return torch.randn(rows, WIDTH) / 14, torch.randn(rows)
 
-    x, matrix, gated = torch.randn(ROWS, WIDTH), kernels.matrix(*weights(101)), kernels.gated_matrix(*weights(1098))
+    x, matrix, gated = torch.randn(ROWS, WIDTH), kernels.matrix(*weights(101)), weights(1098)
     batch = make_batch([([0, 1], 0, ROWS)], token_ids=[-2, -1, *range(100, 19, -3)])
     batch = batch._replace(embeds=torch.randn(ROWS, WIDTH), adapter_slots=torch.arange(ROWS) // 5 % 3 + NO_ADAPTER)
     yield "embed", kernels.embed(matrix, batch)
@@ -26,9 +26,9 @@ def linear_layers(kernels, int8):
     for rows in (1, 4, ROWS):
         for activation in (None, "silu", "gelu_tanh", "gelu", "quick_gelu", "relu"):
             yield "linear", kernels.linear(x[:rows], matrix, activation)
-        yield "gated_linear", kernels.gated_linear(x[:rows], gated)
-    for base, height, gate in ((matrix, 101, None), (gated, 1098, "gelu_tanh")):
-        lora = kernels.new_lora(base, 48, 2, gate)
+        yield "gated_linear", kernels.linear(x[:rows], kernels.matrix(*gated, gate="silu"))
+    for base, height in ((matrix, 101), (kernels.matrix(*gated, gate="gelu_tanh"), 1098)):
+        lora = kernels.new_lora(base, 48, 2)
         for slot in range(2):
             kernels.load_lora(lora, slot, torch.randn(48, WIDTH) / 14, torch.randn(height, 48) / 7)
         yield "lora_linear", kernels.lora_linear(x, base, lora, batch)
@@ -37,10 +37,10 @@ def linear_layers(kernels, int8):
 def norms(kernels):
     for width in (3, 24, WIDTH, 576):
         (x, residual), (weight, bias) = torch.randn(2, ROWS, width) + 1, torch.randn(2, width)
-        yield "rms_norm", kernels.rms_norm(x, weight, 1e-5)
-        yield "add_rms_norm", torch.cat(kernels.add_rms_norm(x, residual, weight, 1e-5))
-        yield "layer_norm", kernels.layer_norm(x, LayerNorm(weight, bias, 1e-5))
-        yield "add_layer_norm", torch.cat(kernels.add_layer_norm(x, residual, LayerNorm(weight, bias, 1e-5)))
+        yield "rms_norm", kernels.rms_norm(x, weight, 1e-5)[0]
+        yield "add_rms_norm", torch.cat(kernels.rms_norm(x, weight, 1e-5, residual))
+        yield "layer_norm", kernels.layer_norm(x, LayerNorm(weight, bias, 1e-5))[0]
+        yield "add_layer_norm", torch.cat(kernels.layer_norm(x, LayerNorm(weight, bias, 1e-5), residual))
 
 
 def attention(kernels):
@@ -53,9 +53,9 @@ def attention(kernels):
     yield "rope_and_cache with a norm", kernels.rope_and_cache(qkv, rotary, cache, batch, qk_norm)
     yield "rope_and_cache", (queries := kernels.rope_and_cache(qkv, rotary, cache, batch))
     yield "rope_and_cache", cache.keys.clone()
-    yield "attention", kernels.attention(queries, cache, batch, 0.1)
-    yield "attention", kernels.attention(queries, cache, batch, 0.1, 45, torch.randn(6))
-    yield "attention", kernels.attention(queries, cache, batch, 0.1, causal=False)
+    yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1))
+    yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1, 45, torch.randn(6)))
+    yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1, causal=False))
 
 
 def logits(kernels):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tercet_worker.kernels.base import CacheShape, QKNorm
+from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.quantization.int8 import quantize
 from tests.support.batches import make_batch, shuffled_tables
@@ -43,7 +43,7 @@ def compute(
 
     shapes = [(LENGTH, 70), ((heads + 2) * 40, 70), (70, 90)]
     table, qkv, out = (kernels.matrix(*random(*shape)) for shape in shapes)
-    gated, weight = kernels.gated_matrix(*random(180, heads * 40)), torch.randn(70)
+    gated, weight = kernels.matrix(*random(180, heads * 40), gate=activation), torch.randn(70)
     rotary, sinks = torch.rand(LENGTH, rotary_width), torch.randn(heads) if sinks else None
     norms = QKNorm(torch.randn(40), torch.randn(40), 1e-6) if norms else None
     [blocks], num_blocks = shuffled_tables([LENGTH], block_size)
@@ -51,11 +51,11 @@ def compute(
 
     def forward(batch):
         x = kernels.embed(table, batch)
-        projected = kernels.linear(kernels.rms_norm(x, weight, 1e-5), qkv)
+        projected = kernels.linear(kernels.rms_norm(x, weight, 1e-5)[0], qkv)
         queries = kernels.rope_and_cache(projected, rotary, cache, batch, norms)
-        mixed = kernels.gated_linear(kernels.attention(queries, cache, batch, 0.2, window, sinks), gated, activation)
-        normed, total = kernels.add_rms_norm(kernels.linear(mixed, out), x, weight, 1e-5)
-        return kernels.log_softmax(kernels.add_rms_norm(normed, total, weight, 1e-5)[0])
+        mixed = kernels.linear(kernels.attention(queries, cache, batch, AttentionParams(0.2, window, sinks)), gated)
+        normed, total = kernels.rms_norm(kernels.linear(mixed, out), weight, 1e-5, x)
+        return kernels.log_softmax(kernels.rms_norm(normed, weight, 1e-5, total)[0])
 
     step, rows = kernels.capture(forward, chunk) if captured else forward, []
     for start in range(0, LENGTH, chunk):
@@ -85,9 +85,9 @@ def test_a_window_reads_no_block_before_it(cpu):
     [cache], table = cpu.new_cache(CacheShape(1, 1, 16, 16), 8), list(range(8))
     queries = cpu.rope_and_cache(torch.randn(128, 48), torch.empty(128, 0), cache, make_batch([(table, 0, 128)]))
     batch = make_batch([(table, 100, 128)])
-    expected = cpu.attention(queries[100:], cache, batch, 0.25, window=21)
+    expected = cpu.attention(queries[100:], cache, batch, AttentionParams(0.25, window=21))
     cache.keys[:5] = cache.values[:5] = math.nan
-    assert torch.equal(cpu.attention(queries[100:], cache, batch, 0.25, window=21), expected)
+    assert torch.equal(cpu.attention(queries[100:], cache, batch, AttentionParams(0.25, window=21)), expected)
 
 
 def test_a_recorded_step_keeps_its_operands_alive(cpu):
@@ -95,9 +95,9 @@ def test_a_recorded_step_keeps_its_operands_alive(cpu):
 
     def forward(batch):
         [cache], norms = cpu.new_cache(CacheShape(1, 1, 16, 16), 1), QKNorm(torch.ones(16), torch.ones(16), 1e-6)
-        x, _ = cpu.add_rms_norm(cpu.embed(table, batch), torch.ones(4, 48), torch.ones(48), 1e-6)
+        x, _ = cpu.rms_norm(cpu.embed(table, batch), torch.ones(48), 1e-6, torch.ones(4, 48))
         queries = cpu.rope_and_cache(x, torch.ones(4, 8), cache, batch, norms)
-        return cpu.attention(queries, cache, batch, 0.25, sinks=torch.ones(1))
+        return cpu.attention(queries, cache, batch, AttentionParams(0.25, sinks=torch.ones(1)))
 
     expected, step = forward(batch), cpu.capture(forward, 4)
     _litter = [torch.full((size,), math.nan) for size in (1, 16, 32, 48, 192) for _ in range(100)]
@@ -110,9 +110,9 @@ def test_rows_may_lie_anywhere(cpu):
     assert not matrix.weight.requires_grad
     x, residual = torch.randn(10, 50)[::2, 3:24], torch.randn(21).expand(5, 21)
     assert torch.equal(cpu.linear(x, matrix), cpu.linear(x.contiguous(), matrix))
-    normed, total = cpu.add_rms_norm(x, residual, scales, 1e-5)
+    normed, total = cpu.rms_norm(x, scales, 1e-5, residual)
     assert torch.equal(total, x + residual)
-    assert torch.equal(normed, cpu.rms_norm(total, scales, 1e-5))
+    assert torch.equal(normed, cpu.rms_norm(total, scales, 1e-5)[0])
     assert cpu.linear(x[:0], matrix).shape == (0, 9)
 
 
@@ -123,11 +123,11 @@ def test_tensors_that_do_not_fit_are_refused(cpu):
         lambda: cpu.linear(x[:, :47], matrix),
         lambda: cpu.linear(x[None], matrix),
         lambda: cpu.rms_norm(x, torch.ones(47), 1e-5),
-        lambda: cpu.add_rms_norm(x, x[:1], torch.ones(48), 1e-5),
+        lambda: cpu.rms_norm(x, torch.ones(48), 1e-5, x[:1]),
         lambda: cpu.rope_and_cache(x, torch.ones(2, 18), cache, batch),
         lambda: cpu.rope_and_cache(x[:1], torch.ones(2, 16), cache, batch),
-        lambda: cpu.attention(x[:, :20], cache, batch, 1.0),
-        lambda: cpu.attention(x, cache, batch, 1.0, sinks=torch.ones(2)),
+        lambda: cpu.attention(x[:, :20], cache, batch, AttentionParams(1.0)),
+        lambda: cpu.attention(x, cache, batch, AttentionParams(1.0, sinks=torch.ones(2))),
     ):
         with pytest.raises(ValueError, match=r"shape|fit|rows"):
             call()
@@ -151,7 +151,9 @@ def test_the_cache_saturates_rather_than_overflow():
     [cache], batch = kernels.new_cache(CacheShape(1, 1, 16, 16), 1), make_batch([([0], 0, 2)])
     qkv = torch.ones(2, 48)
     qkv[1, 32:] = 1e9
-    out = kernels.attention(kernels.rope_and_cache(qkv, torch.empty(2, 0), cache, batch), cache, batch, 1.0)
+    out = kernels.attention(
+        kernels.rope_and_cache(qkv, torch.empty(2, 0), cache, batch), cache, batch, AttentionParams(1.0)
+    )
     kernels.close()
     assert torch.equal(out[0], torch.ones(16))
     assert out[1].isfinite().all()

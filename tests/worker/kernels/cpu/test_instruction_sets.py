@@ -16,7 +16,7 @@ WIDTH_DEPENDENT = {
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope_and_cache with a norm"),
     *("attention", "log_softmax", "sample"),
 }
-NOT_OPERATIONS = {"hardware", "matrix", "gated_matrix", "new_cache", "new_lora", "load_lora"}
+NOT_OPERATIONS = {"matrix", "new_cache", "new_lora", "load_lora"}
 
 
 @pytest.fixture(scope="module")

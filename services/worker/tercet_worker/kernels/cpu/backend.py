@@ -1,6 +1,5 @@
 """Makes operations from torch tensors. They run at once, or are recorded to be replayed in one native call."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +8,11 @@ from torch import Tensor
 
 from tercet_worker.kernels.base import (
     Activation,
+    AttentionParams,
     Batch,
     CacheShape,
     Forward,
-    GateActivation,
+    Gate,
     Kernels,
     LayerCache,
     LayerNorm,
@@ -46,6 +46,7 @@ class CpuKernels(Kernels):
 
     name = "cpu"
     block_multiple = 16
+    hardware = target.NAME
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self.device = torch.device("cpu")
@@ -55,30 +56,25 @@ class CpuKernels(Kernels):
         self._pool.reserve(linear.scratch_floats())
         self._recording: _Recording | None = None
 
-    @property
-    def hardware(self) -> str:
-        return target.NAME
-
     def close(self) -> None:
         self._pool.close()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, gate: Gate | None = None
+    ) -> Matrix:
         width, dtype, depth = target.PANEL, self.dtype, weight.shape[1]
         if scales is not None:
             width, dtype = target.INT8_PANEL, torch.int8
             self._pool.reserve(linear.scratch_floats(depth))
-        padded = linear.pad_rows(weight.detach(), width)
+
+        def arranged(part: Tensor) -> Tensor:
+            return linear.pad_rows(linear.pair_gate_and_up(part.detach()) if gate else part.detach(), width)
+
+        padded = arranged(weight)
         packed = self._weights.allocate((len(padded) // width, depth, width), dtype)
         linear.pack(padded, packed)
-        bias, scales = (
-            None if part is None else linear.pad_rows(part.detach().to(torch.float32, copy=True), width)
-            for part in (bias, scales)
-        )
-        return Matrix(packed, bias, len(weight), scales)
-
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Matrix:
-        bias, scales = (None if part is None else linear.pair_gate_and_up(part) for part in (bias, scales))
-        return replace(self.matrix(linear.pair_gate_and_up(weight), bias, scales), out_features=len(weight) // 2)
+        bias, scales = (None if row is None else arranged(row).to(torch.float32, copy=True) for row in (bias, scales))
+        return Matrix(packed, bias, len(weight) // 2 if gate else len(weight), scales, gate)
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
         # A block's layers lie together, so memory is touched only as blocks come into use. The spare head at the end
@@ -117,46 +113,40 @@ class CpuKernels(Kernels):
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
         return self._submit(InputEmbeds(self._output(len(batch.token_ids), width)), batch)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._submit(self._norm(x, weight, None, eps))
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self._norm(x, residual, weight, None, eps)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        return self._with_residual(self._norm(x, weight, None, eps), residual)
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self._norm(x, residual, *norm)
 
-    def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
-        return self._submit(self._norm(x, *norm))
-
-    def add_layer_norm(self, x: Tensor, residual: Tensor, norm: LayerNorm) -> tuple[Tensor, Tensor]:
-        return self._with_residual(self._norm(x, *norm), residual)
-
-    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
-        width = x.shape[1]
-        return Norm(self._output(len(x), width), Rows.of(x), checked(weight, width), checked(bias, width), eps)
-
-    def _with_residual(self, norm: Norm, residual: Tensor) -> tuple[Tensor, Tensor]:
-        shape = norm.x.data.shape
-        total = self._output(*shape)
-        return self._submit(norm._replace(residual=Rows.of(checked(residual, *shape)), total=total)), total.data
+    def _norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        rows, width = x.shape
+        norm = Norm(self._output(rows, width), Rows.of(x), checked(weight, width), checked(bias, width), eps)
+        if residual is None:
+            return self._submit(norm), x
+        norm = norm._replace(residual=Rows.of(checked(residual, rows, width)), total=self._output(rows, width))
+        return self._submit(norm), norm.total.data
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        return self._submit(self._linear(x, matrix, activation, gated=False))
+        return self._submit(self._linear(x, matrix, activation))
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: GateActivation = "silu") -> Tensor:
-        return self._submit(self._linear(x, matrix, activation, gated=True))
-
-    def _linear(self, x: Tensor, matrix: Matrix, activation: Activation | None, *, gated: bool) -> Linear:
+    def _linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Linear:
         out, inputs = self._output(x.shape[0], matrix.out_features), Rows.of(x, matrix.weight.shape[1])
-        return Linear(out, inputs, PackedMatrix.of(matrix), ACTIVATIONS.index(activation), gated)
+        code = ACTIVATIONS.index(matrix.gate or activation)
+        return Linear(out, inputs, PackedMatrix.of(matrix), code, matrix.gate is not None)
 
-    def new_lora(self, matrix: Matrix, rank: int, num_slots: int, gate: GateActivation | None = None) -> LoraSlots:
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         """`lora_b` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
         width, panels = matrix.weight.shape[1], len(matrix.weight) * matrix.weight.shape[2] // target.PANEL
         lora_a = self._weights.allocate((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
         lora_b = self._weights.allocate((num_slots, panels, rank, target.PANEL), torch.float32)
-        return LoraSlots(Matrix(lora_a, None, rank), Matrix(lora_b, None, panels * target.PANEL), num_slots, gate)
+        gated = matrix.gate is not None
+        return LoraSlots(Matrix(lora_a, None, rank), Matrix(lora_b, None, panels * target.PANEL), num_slots, gated)
 
     def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
-        lora_b = linear.pair_gate_and_up(lora_b) if lora.gate else lora_b
+        lora_b = linear.pair_gate_and_up(lora_b) if lora.gated else lora_b
         for weight, slots in ((lora_a, lora.lora_a), (lora_b, lora.lora_b)):
             linear.pack(linear.pad_rows(weight, slots.weight.shape[1] * target.PANEL), slots.weight[slot])
 
@@ -166,8 +156,7 @@ class CpuKernels(Kernels):
             product = LoraMatmul(self._output(len(x), slots.out_features), added, slots.weight, slots.weight.stride(0))
             self._submit(product, batch)
             added = product.out
-        base = self._linear(x, matrix, lora.gate, gated=lora.gate is not None)
-        return self._submit(base._replace(lora_output=added), batch)
+        return self._submit(self._linear(x, matrix)._replace(lora_output=added), batch)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
@@ -182,17 +171,8 @@ class CpuKernels(Kernels):
         out = self._output(len(qkv), width)
         return self._submit(RopeAndCache(out, inputs, table, PagedCache.of(cache), *qk_norm), batch)
 
-    def attention(
-        self,
-        queries: Tensor,
-        cache: LayerCache,
-        batch: Batch,
-        scale: float,
-        window: int = 0,
-        sinks: Tensor | None = None,
-        *,
-        causal: bool = True,
-    ) -> Tensor:
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
+        scale, window, sinks, causal = params
         if window < 0:
             raise ValueError(f"a window of {window} tokens")
         inputs = Rows.of(queries)

@@ -14,7 +14,7 @@ _LINE_BYTES = 64
 
 
 def huge_pages(size: int) -> Tensor:
-    """Zeroed bytes that allocate up memory only once touched. Huge pages spare a stream of weights its TLB misses."""
+    """Zeroed bytes that take up memory only once touched. Huge pages spare a stream of weights its TLB misses."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # the system has none
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,7 +1,7 @@
 """Paged attention. The cache is `[slots, kv_heads, head_size]`, and scores are kept in units of log 2.
 
 A program takes one key and value head for a tile of queries: a few tokens of one sequence, times the query heads that
-split_len that head. A decode step has too few such tiles to fill a GPU, so it also splits the keys, for `merge_splits`.
+share that head. A decode step has too few such tiles to fill a GPU, so it also splits the keys, for `merge_splits`.
 
 Tiles of keys start at multiples of their size, and one that a query cannot see leaves its sums exactly as they were. So
 without splits, and with one shape of tile, a token gets the same bits from prefill as from decode.

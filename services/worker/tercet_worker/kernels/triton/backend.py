@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, GateActivation, LayerCache, Matrix, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import AttentionParams, Batch, Gate, LayerCache, Matrix, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
@@ -42,10 +42,7 @@ class TritonKernels(ReferenceKernels):
         self._deterministic = deterministic
         self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
         self._graph_pool: Any = None
-
-    @property
-    def hardware(self) -> str:
-        return super().hardware + (", deterministic" if self._deterministic else "")
+        self.hardware += ", deterministic" if deterministic else ""
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Every launch passes through here, so that a test can compile them for cards that it does not have."""
@@ -65,19 +62,14 @@ class TritonKernels(ReferenceKernels):
 
         return replay
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._rms_norm(x, None, weight, eps)[0]
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        return self._rms_norm(x, residual.contiguous(), weight, eps)
-
-    def _rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         x, (rows, width) = x.contiguous(), x.shape
         out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
         block = _power_of_two(width)
         warps = min(max(block // 512, 1), 16)
         shape = {"WIDTH": width, "BLOCK": block, "ADD": residual is not None, "num_warps": warps}
-        self.launch(rowwise.rms_norm, (rows,), out, total, x, x if residual is None else residual, weight, eps, **shape)
+        added = x if residual is None else residual.contiguous()
+        self.launch(rowwise.rms_norm, (rows,), out, total, x, added, weight, eps, **shape)
         return out, total
 
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -103,7 +95,7 @@ class TritonKernels(ReferenceKernels):
         )
         return out
 
-    def _act_and_mul(self, gate_up: Tensor, activation: GateActivation) -> Tensor:
+    def _act_and_mul(self, gate_up: Tensor, activation: Gate) -> Tensor:
         rows, width = len(gate_up), gate_up.shape[1] // 2
         out, grid = gate_up.new_empty(rows, width), (rows, triton.cdiv(width, 1024))
         self.launch(rowwise.act_and_mul, grid, out, gate_up, WIDTH=width, BLOCK=1024, GELU=activation == "gelu_tanh")
@@ -129,17 +121,8 @@ class TritonKernels(ReferenceKernels):
         )
         return queries
 
-    def attention(
-        self,
-        queries: Tensor,
-        cache: LayerCache,
-        batch: Batch,
-        scale: float,
-        window: int = 0,
-        sinks: Tensor | None = None,
-        *,
-        causal: bool = True,
-    ) -> Tensor:
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
+        scale, window, sinks, causal = params
         queries, size, kv_heads = queries.contiguous(), cache.shape.head_size, cache.shape.num_kv_heads
         out, heads, block = torch.empty_like(queries), queries.shape[1] // size, _power_of_two(size)
         decodes, prefills = batch.num_decodes, batch.row_starts.shape[0] - 1 - batch.num_decodes

@@ -42,8 +42,8 @@ class BertLayer(nn.Module):
         )
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        x = self.kernels.add_layer_norm(self.attention.forward(x, cache, batch), x, self.attention_norm)[0]
-        return self.kernels.add_layer_norm(self.mlp.forward(x), x, self.mlp_norm)[0]
+        x, _ = self.kernels.layer_norm(self.attention.forward(x, cache, batch), self.attention_norm, residual=x)
+        return self.kernels.layer_norm(self.mlp.forward(x), self.mlp_norm, residual=x)[0]
 
 
 class Bert(PoolingModel):
@@ -100,7 +100,7 @@ class Bert(PoolingModel):
         return batch._replace(embeds=x)
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        x = self.kernels.layer_norm(self.kernels.input_embeds(batch, self.hidden_size), self.norm)
+        x, _ = self.kernels.layer_norm(self.kernels.input_embeds(batch, self.hidden_size), self.norm)
         for layer in self.layers:
             x = layer.forward(x, cache[0], batch)
         return x

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tercet.model.config import ModelConfig
-from tercet_worker.kernels.base import Batch, LayerCache
-from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec
+from tercet_worker.kernels.base import AttentionParams, Batch, LayerCache
+from tercet_worker.kv_cache.spec import FullAttentionSpec
 from tercet_worker.layers.rotary import SLIDING
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import CausalModel
@@ -68,6 +68,11 @@ def _window(call: _AttentionCall, config: Any) -> int:
     return (config.sliding_window or 0) if slides else 0
 
 
+def _params(call: _AttentionCall, config: Any) -> AttentionParams:
+    scale, sinks = call.settings.get("scaling") or call.keys.shape[2] ** -0.5, call.settings.get("s_aux")
+    return AttentionParams(scale, _window(call, config), None if sinks is None else sinks.float())
+
+
 def _why_unsupported(call: _AttentionCall) -> str | None:
     """Why our attention cannot do what this call asks."""
     causal = call.settings.get("is_causal")
@@ -86,13 +91,6 @@ def _why_unsupported(call: _AttentionCall) -> str | None:
 def _differ(a: Tensor, b: Tensor) -> bool:
     tolerance = 1e-3 if a.dtype == torch.float32 else 0.05
     return bool((a.float() - b.float()).norm() > tolerance * b.float().norm())
-
-
-class _Layer(NamedTuple):
-    cache_spec: KVCacheSpec
-    scale: float
-    window: int
-    sinks: Tensor | None
 
 
 class TransformersForCausalLM(CausalModel):
@@ -130,9 +128,9 @@ class TransformersForCausalLM(CausalModel):
             input_ids=token_ids[None], position_ids=positions[None], use_cache=False, tercet_attend=attend_to_self
         ).logits[0]
         # In order of call, as a model may run one module several times.
-        self._layers = [self._layer(call, config.get_text_config()) for call in calls]
-        self.cache_specs = [layer.cache_spec for layer in self._layers]
-        if not self._layers:
+        self._params = [_params(call, config.get_text_config()) for call in calls]
+        self.cache_specs = [FullAttentionSpec(*call.keys.shape[1:]) for call in calls]
+        if not calls:
             raise unsupported_model(config, "it does not use transformers' attention interface")
         if len(set(self.cache_specs)) > 1:
             raise unsupported_model(config, "its layers' keys differ in shape")
@@ -150,27 +148,20 @@ class TransformersForCausalLM(CausalModel):
             raise unsupported_model(config, "it does not divide into an embedding, a decoder and a head")
         self.hidden_size, self.vocab_size = x.shape[1], expected.shape[1]
 
-    @staticmethod
-    def _layer(call: _AttentionCall, config: Any) -> _Layer:
-        _, kv_heads, head_size = call.keys.shape
-        scale, sinks = call.settings.get("scaling") or head_size**-0.5, call.settings.get("s_aux")
-        spec = FullAttentionSpec(kv_heads, head_size)
-        return _Layer(spec, scale, _window(call, config), None if sinks is None else sinks.float())
-
     def _decode(self, x: Tensor, positions: Tensor, attend: _Attend) -> Any:
         return self._decoder_forward(
             inputs_embeds=x[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
         )
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        layers = zip(self._layers, cache, strict=True)
+        layers = zip(self._params, cache, strict=True)
 
         def attend(call: _AttentionCall) -> Tensor:
-            layer, layer_cache = next(layers)
+            params, layer_cache = next(layers)
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1).flatten(1)
             qkv = qkv.to(self.kernels.activation_dtype).contiguous()
             queries = self.kernels.rope_and_cache(qkv, self._no_rotary, layer_cache, batch)
-            return self.kernels.attention(queries, layer_cache, batch, layer.scale, layer.window, layer.sinks)
+            return self.kernels.attention(queries, layer_cache, batch, params)
 
         x = self.model.get_input_embeddings()(batch.token_ids.clamp(min=0))
         if batch.embeds is not None:

@@ -32,8 +32,8 @@ class SiglipLayer(nn.Module):
         self.mlp = EncoderMLP(loader.under("mlp"), "fc1", "fc2", size, config["intermediate_size"], activation)
 
     def forward(self, x: Tensor, residual: Tensor, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, residual = self.kernels.add_layer_norm(x, residual, self.attention_norm)
-        x, residual = self.kernels.add_layer_norm(self.attention.forward(x, cache, batch), residual, self.mlp_norm)
+        x, residual = self.kernels.layer_norm(x, self.attention_norm, residual)
+        x, residual = self.kernels.layer_norm(self.attention.forward(x, cache, batch), self.mlp_norm, residual)
         return self.mlp.forward(x), residual
 
 
@@ -67,7 +67,7 @@ class SiglipEncoder(VisionEncoder):
         x, residual = self.kernels.linear(self._patches(pixels), self.patch_embedding), self.positions
         for layer in self.layers:
             x, residual = layer.forward(x, residual, self.cache, self.batch)
-        x, _ = self.kernels.add_layer_norm(x, residual, self.final_norm)
+        x, _ = self.kernels.layer_norm(x, self.final_norm, residual)
         squares = x.view(self.side // self.merge, self.merge, self.side // self.merge, -1).transpose(1, 2)
         return self.kernels.linear(squares.reshape(self.rows_per_tile, -1), self.projection).float()
 
