@@ -3,7 +3,7 @@
 import logging
 import secrets
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import prometheus_client
 import uvloop
@@ -13,6 +13,7 @@ from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
 from tercet.model.fetch import fetch_draft, fetch_model
 from tercet.runtime import lifecycle, tracing
+from tercet.runtime.engine_args import EngineArgs
 from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import WorkerServerSettings
 from tercet.runtime.transport import rpc, servers
@@ -89,32 +90,9 @@ async def _serve(
 
 
 def engine_config(settings: WorkerServerSettings, model: ModelConfig) -> EngineConfig:
-    speculation, draft_folder = fetch_draft(settings)
-    return EngineConfig(
-        model,
-        speculation,
-        draft_folder,
-        kernels=settings.kernels,
-        dtype=settings.dtype,
-        quantization=settings.quantization,
-        num_threads=settings.num_threads,
-        enforce_eager=settings.enforce_eager,
-        deterministic=settings.deterministic,
-        load_format=settings.load_format,
-        tensor_parallel_size=settings.tensor_parallel_size,
-        max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
-        enable_chunked_prefill=settings.enable_chunked_prefill,
-        enable_prefix_caching=settings.enable_prefix_caching,
-        scheduling_policy=settings.scheduling_policy,
-        block_size=settings.block_size,
-        gpu_memory_utilization=settings.gpu_memory_utilization,
-        kv_cache_memory_bytes=settings.kv_cache_memory_bytes,
-        num_gpu_blocks_override=settings.num_gpu_blocks_override,
-        enable_lora=bool(settings.enable_lora or settings.lora_modules or settings.lora_dir),
-        max_loras=settings.max_loras,
-        max_lora_rank=settings.max_lora_rank,
-    )
+    flags = {flag.name: getattr(settings, flag.name) for flag in fields(EngineArgs)}
+    flags["enable_lora"] = bool(settings.enable_lora or settings.lora_modules or settings.lora_dir)
+    return EngineConfig(model, *fetch_draft(settings), **flags)
 
 
 def _describe(model: ModelConfig, ready: ipc.EngineReady, adapters: LoraRegistry) -> WorkerInfo:

@@ -5,8 +5,7 @@ import logging
 
 from tercet_worker.engine import profiling
 from tercet_worker.engine.messages import FinishReason, Request, RequestOutput
-from tercet_worker.engine.model_runner import ModelRunner, PendingStep
-from tercet_worker.engine.pooling_runner import PoolingRunner
+from tercet_worker.engine.model_runner import ModelRunner, PendingStep, PoolingRunner
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.engine.speculation.planner import SpeculationPlanner

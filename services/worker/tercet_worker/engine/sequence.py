@@ -81,9 +81,8 @@ class Sequence:
     @property
     def unscored(self) -> range:
         """The positions whose logits are still needed, each to score the prompt token after it."""
-        return (
-            range(0) if self.request.sampling.prompt_logprobs is None else range(self.num_scored, self.num_prompt - 1)
-        )
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return range(self.num_scored, self.num_prompt - 1) if wanted else range(0)
 
     def check_stop(self, end: int, token_id: int | None, error: str) -> FinishReason | None:
         """Whether it is finished, given the result of its chunk that ends at `end`."""

@@ -4,50 +4,19 @@ import asyncio
 import contextlib
 import logging
 import os
-import pickle
 import socket
-import struct
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.executor import ipc
+from tercet_worker.executor.channel import ChannelProtocol, frame
 
 _log = logging.getLogger(__name__)
 # Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
-_LENGTH, _LONG_LENGTH = struct.Struct("!i"), struct.Struct("!iQ")  # from 2 GiB on, -1 and then the length
-
-
-class _Connection(asyncio.Protocol):
-    """The other end of a rank's `multiprocessing.connection`, which has no form for an event loop.
-
-    It passes on the rank's messages, and then None.
-    """
-
-    def __init__(self, deliver: Callable[[object], None]) -> None:
-        self._deliver, self._buffer = deliver, bytearray()
-
-    def data_received(self, data: bytes) -> None:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTH.size:
-            header = _LONG_LENGTH if buffer[0] == 0xFF else _LENGTH
-            if len(buffer) < header.size or len(buffer) < (end := header.size + header.unpack_from(buffer)[-1]):
-                return
-            message = pickle.loads(buffer[header.size : end])
-            del buffer[:end]
-            self._deliver(message)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._deliver(None)
-
-
-def _framed(message: object) -> bytes:
-    size = len(packed := ipc.pack(message))
-    return (_LENGTH.pack(size) if size < 2**31 else _LONG_LENGTH.pack(-1, size)) + packed
 
 
 @contextlib.contextmanager
@@ -91,7 +60,7 @@ class EngineClient:
 
     def send(self, message: ipc.EngineInput) -> None:
         if not (driver := self._transports[0]).is_closing():
-            driver.write(_framed(message))
+            driver.write(frame(message))
 
     async def _start(self, init: ipc.EngineInit, info: ipc.RankInfo) -> None:
         inherited = [] if info.rendezvous_fd is None else [info.rendezvous_fd, *info.peer_fds]
@@ -104,10 +73,10 @@ class EngineClient:
                 env=_ENVIRONMENT | dict(os.environ),
             )
         self._processes.append(process)
-        connection = _Connection(partial(self._receive, info.rank))
+        connection = ChannelProtocol(partial(self._receive, info.rank))
         transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=ours)
         self._transports.append(transport)
-        transport.write(_framed((init, info)))
+        transport.write(frame((init, info)))
 
     async def _stop(self) -> None:
         self.dead.set()

@@ -12,7 +12,7 @@ from tercet_worker.config import LoraWeights
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import Request, RequestOutput
 from tercet_worker.executor import ipc
-from tercet_worker.executor.channel import FOREVER, Channel
+from tercet_worker.executor.channel import FOREVER, Channel, pack
 from tercet_worker.structured_output.base import Guide, GuideError
 from tercet_worker.structured_output.guidance import GuideCompiler
 
@@ -33,17 +33,14 @@ class EngineCore:
         while True:
             wait_s = 0 if not engine.idle else _COMPILING_POLL_S if self._compiling else _IDLE_STEP_S
             self._handle_inputs(inputs := client.receive(wait_s))
-            self._add_compiled(guide_results := self._poll_guides())
+            compiled = {request.id: _error(guide) for request, guide in self._compiling.values() if guide.done()}
+            self._add_compiled(compiled)
             if followers:
                 ping = wait_s == _IDLE_STEP_S and not inputs
-                _broadcast(ipc.StepBroadcast(inputs, guide_results, _checksum(outputs), ping), followers)
+                _broadcast(ipc.StepBroadcast(inputs, compiled, _checksum(outputs), ping), followers)
             outputs = engine.step()
-            added, removed = engine.scheduler.kv_cache_manager.take_events()
-            client.send(
-                ipc.EngineOutput(
-                    outputs, engine.scheduler.stats, [*map(short_hash, added)], [*map(short_hash, removed)]
-                )
-            )
+            added, removed = ([*map(short_hash, hashes)] for hashes in engine.scheduler.kv_cache_manager.take_events())
+            client.send(ipc.EngineOutput(outputs, engine.scheduler.stats, added, removed))
 
     def run_follower(self, driver: Channel) -> NoReturn:
         outputs: list[RequestOutput] = []
@@ -54,7 +51,7 @@ class EngineCore:
                 if step.last_checksum != _checksum(outputs):
                     raise RuntimeError("This rank's tokens differ from rank 0's.")
                 self._handle_inputs(step.inputs)
-                self._add_compiled(step.guide_results)
+                self._add_compiled(step.compiled)
                 outputs = self._engine.step()
 
     def _handle_inputs(self, inputs: list[ipc.EngineInput]) -> None:
@@ -76,14 +73,9 @@ class EngineCore:
                 if request_id in self._compiling:
                     self._compiling.pop(request_id)[1].cancel()
 
-    def _poll_guides(self) -> list[ipc.GuideResult]:
-        """Those that have finished compiling in this process."""
-        compiling = self._compiling.values()
-        return [ipc.GuideResult(request.id, _error(guide)) for request, guide in compiling if guide.done()]
-
-    def _add_compiled(self, results: list[ipc.GuideResult]) -> None:
+    def _add_compiled(self, compiled: dict[int, str | None]) -> None:
         """Given rank 0's results, a follower waits for its own copy of each guide, and raises if that fails."""
-        for request_id, error in results:
+        for request_id, error in compiled.items():
             request, guide = self._compiling.pop(request_id)
             if error is None:
                 self._engine.add(replace(request, guide=guide.result()))
@@ -99,7 +91,7 @@ def _error(guide: Future[Guide]) -> str | None:
 
 
 def _broadcast(step: ipc.StepBroadcast, followers: list[Channel]) -> None:
-    packed = ipc.pack(step)
+    packed = pack(step)
     for follower in followers:
         follower.send_packed(packed)
         if step.ping:

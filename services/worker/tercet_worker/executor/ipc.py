@@ -1,6 +1,5 @@
 """What passes between a worker's gRPC process and its engine processes, over socket pairs that only they hold."""
 
-import pickle
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,21 +62,10 @@ class EngineOutput(NamedTuple):
     blocks_removed: list[int]
 
 
-class GuideResult(NamedTuple):
-    """A request's guide has compiled, unless there is an error."""
-
-    request_id: int
-    error: str | None
-
-
 class StepBroadcast(NamedTuple):
     """From rank 0 to the others: all that it gave its engine before the step that they are now to take together."""
 
     inputs: list[EngineInput]
-    guide_results: list[GuideResult]
+    compiled: dict[int, str | None]  # the requests whose guides are done, each with its error if it has one
     last_checksum: int  # of the step before
     ping: bool  # asks for a reply, since an idle step has no collective in which a frozen rank would show
-
-
-def pack(message: object) -> bytes:
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

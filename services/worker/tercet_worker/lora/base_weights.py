@@ -45,10 +45,7 @@ class BaseWeights:
         if tied := self._tensors.get(LM_HEAD) or self._tensors.get(EMBEDDINGS):
             self._tensors.setdefault(LM_HEAD, tied)
             self._tensors.setdefault(EMBEDDINGS, tied)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._tensors)
+        self.names = self._tensors.keys()
 
     def extra_values(self, rank: int) -> int:
         """The most that PEFT saves beside the projections' LoRA: tables, norms and biases, and LoRA for other parts."""

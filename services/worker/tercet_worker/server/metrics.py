@@ -71,12 +71,9 @@ async def log_stats(service: WorkerService) -> None:
         now = service.load
         prompt, generated = now.prompt_tokens - before.prompt_tokens, now.generated_tokens - before.generated_tokens
         if prompt or generated:
+            cached_percent = 100 * (now.cached_tokens - before.cached_tokens) / max(prompt, 1)
             _log.info(
                 "%.0f prompt tokens/s (%.0f%% cached), %.0f generated tokens/s, %d running, %d waiting, cache %.0f%%",
-                *(
-                    prompt / _LOG_S,
-                    100 * (now.cached_tokens - before.cached_tokens) / max(prompt, 1),
-                    generated / _LOG_S,
-                ),
+                *(prompt / _LOG_S, cached_percent, generated / _LOG_S),
                 *(now.num_running, now.num_waiting, 100 * now.kv_cache_usage),
             )

@@ -32,6 +32,7 @@ _TICK_S, _TICKS_PER_HEARTBEAT = 0.05, 20
 _MIN_STUCK_S = 30
 _MAX_STAGED_BYTES = 2 << 30
 _UINT32 = 2**32 - 1
+_ADAPTER_UNLOADED = RequestOutput(0, finish_reason=FinishReason.ERROR, error="its adapter was unloaded")
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -121,6 +122,7 @@ class WorkerService(WorkerServicer):
         raise Unavailable("The worker was lost.")
 
     async def handle_outputs(self) -> None:
+        """A request that was aborted while its output was on the way has no listener, and the output is dropped."""
         while True:
             outputs, self._stats, added, removed = await self._engine.outputs.get()
             self._last_step_time = time.monotonic()
@@ -190,10 +192,7 @@ class WorkerService(WorkerServicer):
                     _log.error("A gateway used one sequence id twice; closing its stream")
                     return
                 if sequence.adapter and sequence.adapter not in self._adapters:
-                    stream.post(
-                        sequence.id,
-                        RequestOutput(0, finish_reason=FinishReason.ERROR, error="its adapter was unloaded"),
-                    )
+                    stream.post(sequence.id, _ADAPTER_UNLOADED)
                     continue
                 stream.begin(sequence, request_id := self._tracker.register(partial(stream.post, sequence.id)))
                 staged = stream.staged.get(sequence.staged_id) if sequence.HasField("staged_id") else None
