@@ -100,7 +100,7 @@ def test_embeddings_divided_by_the_scale_are_inputs_embeds(saved, name):
     embeds = torch.randn(9, model.hidden_size)
     logits = logits_of(model, list(range(-1, -10, -1)), embeds / model.embedding_scale)
     torch.testing.assert_close(logits, reference(inputs_embeds=embeds[None]).logits[0], atol=1e-4, rtol=0)
-    assert model.lm_head.matrix is model.embedding.matrix
+    assert model.lm_head.matrix is model.embedding
 
 
 class MetaWeights(dict):
@@ -118,8 +118,8 @@ def describe(folder, config):
     """What the model that is built from this config.json reads, and the numbers that it computes with."""
     (folder / "config.json").write_text(json.dumps(config))
     shapes, kernels = MetaWeights(), ReferenceKernels(torch.device("meta"), torch.float32)
-    model = registry.build_causal(ModelConfig.from_folder(folder, max_model_len=8), WeightLoader(shapes, kernels))
-    layers = [(layer.mixer.scale, layer.mixer.window, layer.mixer_norm.eps) for layer in model.layers]
+    model = registry.build(ModelConfig.from_folder(folder, max_model_len=8), WeightLoader(shapes, kernels))
+    layers = [(layer.mixer.params, layer.mixer_norm.eps) for layer in model.layers]
     return shapes, model.heads, model.embedding_scale, layers
 
 

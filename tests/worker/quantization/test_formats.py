@@ -165,6 +165,7 @@ BYTES = torch.zeros(1, 4, 2, 16, dtype=torch.uint8)
         ("fp8", {"a.weight": EIGHT_BITS, "a.weight_scale": torch.ones(2, 2)}, r"scales of \[2, 2\] do not fit"),
         ("fp8", {"a.weight": EIGHT_BITS, "a.weight_scale": BYTES}, "U8 scales"),
         ("mxfp4", {"a_blocks": BYTES}, "lacks a_scales"),
+        ("mxfp4", {"a_blocks": BYTES, "a_scales": torch.zeros(1, 4, 2)}, "MXFP4 with F32 scales"),
         ("mxfp4", {"a_blocks": BYTES, "a_scales": torch.zeros(1, 4, 3, dtype=torch.uint8)}, "do not fit"),
     ],
 )

@@ -100,9 +100,8 @@ class ReferenceKernels(Kernels):
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         (height, width), ranks = matrix.weight.shape, num_slots * rank
-        lora_a, lora_b = (
-            matrix.weight.new_zeros(shape, dtype=self.dtype) for shape in ((ranks, width), (height, ranks))
-        )
+        lora_a = matrix.weight.new_zeros(ranks, width, dtype=self.dtype)
+        lora_b = matrix.weight.new_zeros(height, ranks, dtype=self.dtype)
         return LoraSlots(Matrix(lora_a, None, ranks), Matrix(lora_b, None, height), num_slots, bool(matrix.gate))
 
     def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
@@ -171,9 +170,8 @@ class ReferenceKernels(Kernels):
         logits[rows] = logits[rows].masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
     def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
-        return self.upload(
-            torch.tensor([_sample_row(row, params) for row, params in zip(logits, metadata, strict=True)])
-        )
+        token_ids = [_sample_row(row, params) for row, params in zip(logits, metadata, strict=True)]
+        return self.upload(torch.tensor(token_ids))
 
 
 def rotary_rows(batch: Batch) -> Tensor:

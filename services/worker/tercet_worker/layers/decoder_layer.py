@@ -31,13 +31,13 @@ class DecoderLayer(nn.Module):
         mixer: Mixer,
         feed_forward_norm: RMSNorm,
         feed_forward: FeedForward,
-        output_norms: tuple[RMSNorm, RMSNorm] | None = None,
+        output_norms: tuple[RMSNorm | None, RMSNorm | None] = (None, None),
     ) -> None:
         """`output_norms` follow the mixer and the feed-forward, before their results join the residual stream."""
         super().__init__()
         self.mixer_norm, self.mixer = mixer_norm, mixer
         self.feed_forward_norm, self.feed_forward = feed_forward_norm, feed_forward
-        self.mixer_output_norm, self.feed_forward_output_norm = output_norms or (None, None)
+        self.mixer_output_norm, self.feed_forward_output_norm = output_norms
 
     def forward(self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
         """The residual stream, coming and going, is `x + residual`: the next norm does the addition."""

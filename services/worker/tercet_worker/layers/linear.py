@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tercet_worker.config import LoraWeights
 from tercet_worker.distributed.group import Partition
@@ -97,3 +98,20 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.group.all_reduce(super().forward(x, batch))
+
+
+class ParallelLMHead(nn.Module):
+    """The ranks split the vocabulary. On a single rank, a head that is `tied_to` an embedding shares its memory."""
+
+    def __init__(self, loader: WeightLoader, table: Tensor, tied_to: Matrix | None = None) -> None:
+        super().__init__()
+        self.kernels, self.group, self.vocab_size = loader.kernels, loader.group, len(table)
+        height = -(-len(table) // self.group.size)
+        own = table[self.group.rank * height :][:height]
+        if len(own) < height:  # all_gather needs equal parts
+            own = functional.pad(own, (0, 0, 0, height - len(own)))
+        self.matrix = tied_to if tied_to and self.group.size == 1 else loader.matrix(own)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits = self.group.all_gather(self.kernels.linear(hidden, self.matrix))
+        return logits[:, : self.vocab_size].float().contiguous()

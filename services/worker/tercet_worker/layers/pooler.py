@@ -5,7 +5,7 @@ along one input or one row, and functions are made of those that torch computes 
 """
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from tercet.model.pooling.spec import PoolingSpec
 from tercet_worker.config import PoolingParams
-from tercet_worker.kernels.base import Kernels
+from tercet_worker.kernels.base import Batch, Kernels
 from tercet_worker.layers.weights import WeightLoader
 
 HeadLayer = Callable[[Tensor], Tensor]
@@ -107,10 +107,12 @@ class Pooler:
         return pooled / upload(divisors[mode].astype(np.float32))[:, None]
 
 
-def type_ids(inputs: Sequence[PoolingParams], row_starts: Sequence[int], num_types: int) -> Tensor:
-    """For each row of a step of whole prompts. A type that the model lacks counts as its last."""
-    types = np.zeros(row_starts[-1], np.int64)
-    for params, start, stop in zip(inputs, row_starts, row_starts[1:], strict=False):
+def type_ids(inputs: Sequence[PoolingParams], batch: Batch, num_types: int, kernels: Kernels) -> Tensor | None:
+    """For each row of a step of whole prompts, or None if all are 0. A type that the model lacks counts as its last."""
+    if num_types < 2 or not any(params.type_ids for params in inputs):
+        return None
+    types = np.zeros(len(batch.token_ids), np.int64)
+    for params, (start, stop) in zip(inputs, pairwise(batch.row_starts.tolist()), strict=False):
         own = np.frombuffer(params.type_ids, np.uint8)[: stop - start]
         types[start : start + len(own)] = own
-    return torch.from_numpy(types.clip(max=num_types - 1))
+    return kernels.upload(torch.from_numpy(types.clip(max=num_types - 1)))

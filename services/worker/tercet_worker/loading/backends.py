@@ -19,7 +19,7 @@ _OLDEST_GPU = 8, 0
 """By compute capability: Ampere. Older cards have too little shared memory for the triton kernels' tiles."""
 
 
-def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup, *, native: bool) -> Kernels:
+def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> Kernels:
     """`stored` is the checkpoint's dtype."""
     asked: torch.dtype | None = None if config.dtype == "auto" else getattr(torch, config.dtype)
     threads = max(1, (config.num_threads or resources.cores()) // group.size)
@@ -36,7 +36,7 @@ def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup, *, n
             raise StartupError("--kernels triton needs an NVIDIA GPU, and torch sees none; use --kernels cpu.")
         kernels = _triton(config, torch.device("cpu"), asked or stored)
     else:
-        kernels = _for_cpu(config, asked, stored, threads, native)
+        kernels = _for_cpu(config, asked, stored, threads)
     if config.block_size % kernels.block_multiple:
         raise StartupError(f"--block-size must be a multiple of {kernels.block_multiple} with {kernels.name} kernels.")
     return kernels
@@ -54,15 +54,7 @@ def _for_gpu(config: EngineConfig, device: torch.device, dtype: torch.dtype, gro
             flag = "--deterministic" if config.deterministic else "--kernels triton"
             raise StartupError(f"{flag} needs the triton kernels in 16 bits; set --dtype auto and --kernels auto.")
         return ReferenceKernels(device, dtype)
-    problem: str | None
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
-        problem = (
-            f"need compute capability {_OLDEST_GPU[0]}.{_OLDEST_GPU[1]} or more (an A100, A10 or L4, or newer), "
-            f"and the {torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}"
-        )
-        kernels = None
-    else:
-        kernels, problem = _checked_triton(config, device, dtype, group)
+    kernels, problem = _checked_triton(config, device, dtype, group)
     if group.all_reduce_min(not problem, device) and kernels:
         return kernels
     problem = problem or "failed on another rank"
@@ -76,6 +68,11 @@ def _checked_triton(
     config: EngineConfig, device: torch.device, dtype: torch.dtype, group: ParallelGroup
 ) -> tuple[Kernels | None, str | None]:
     """The kernels, or else what is wrong with them."""
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
+        return None, (
+            f"need compute capability {_OLDEST_GPU[0]}.{_OLDEST_GPU[1]} or more (an A100, A10 or L4, or newer), "
+            f"and the {torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}"
+        )
     heads, kv_heads, head_size = registry.estimate_heads(config.model.hf_config)
     shape = CacheShape(1, max(1, kv_heads // group.size), head_size, config.block_size)
     try:
@@ -87,9 +84,7 @@ def _checked_triton(
     return (None, f"give wrong results in {wrong}") if wrong else (kernels, None)
 
 
-def _for_cpu(
-    config: EngineConfig, asked: torch.dtype | None, stored: torch.dtype, threads: int, native: bool
-) -> Kernels:
+def _for_cpu(config: EngineConfig, asked: torch.dtype | None, stored: torch.dtype, threads: int) -> Kernels:
     if config.kernels != "reference":
         try:
             from tercet_worker.kernels.cpu.backend import CpuKernels
@@ -99,7 +94,7 @@ def _for_cpu(
             _log.warning("Serving on the slow reference kernels: %s", error)
         else:
             # For a native model the kernels have the only thread pool.
-            torch.set_num_threads(1 if native else threads)
+            torch.set_num_threads(1 if registry.is_native(config.model) else threads)
             return CpuKernels(asked or stored, threads)
     if config.deterministic:
         raise StartupError("--deterministic needs the cpu or triton kernels; drop it, or set --kernels auto.")

@@ -30,7 +30,7 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
     if not native:
         _refuse_native_flags(config)
     checkpoint = open_checkpoint(config)
-    kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group, native=native)
+    kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group)
     dtype = kernels.dtype if native else kernels.activation_dtype
     weight_bytes = sizing.check_fit(config, checkpoint.num_values if checkpoint else 0, dtype, kernels.device, group)
     try:
@@ -39,7 +39,7 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
         weight_bytes = sizing.loaded_bytes(config, target, dtype, group)
         if draft := speculation.load_draft(config, kernels):
             weight_bytes += weight_bytes * draft.num_values // target.num_values
-        engine = _build_engine(config, target, draft, weight_bytes, group, native=native)
+        engine = _build_engine(config, target, draft, weight_bytes, group)
     except torch.OutOfMemoryError:
         raise sizing.too_big(weight_bytes) from None
 
@@ -49,10 +49,8 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
         *(weight_bytes / 1e6, config.quantization or str(dtype).removeprefix("torch."), time.monotonic() - started),
         *(kernels.name, kernels.hardware, limits.context_len, limits.num_blocks * limits.block_size),
     )
-    weights_fingerprint = fingerprints.of_weights(target, config.quantization, native=native)
-    return Loaded(
-        engine, weights_fingerprint, fingerprints.of_numerics(kernels, dtype, group.size, native=native), adaptable
-    )
+    numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=native)
+    return Loaded(engine, fingerprints.of_weights(target, config.quantization, native=native), numerics, adaptable)
 
 
 def _refuse_native_flags(config: EngineConfig) -> None:
@@ -74,13 +72,7 @@ def _make_adapter_slots(config: EngineConfig, model: Model) -> dict[str, tuple[i
 
 
 def _build_engine(
-    config: EngineConfig,
-    target: LoadedModel,
-    draft: LoadedModel | None,
-    weight_bytes: int,
-    group: ParallelGroup,
-    *,
-    native: bool,
+    config: EngineConfig, target: LoadedModel, draft: LoadedModel | None, weight_bytes: int, group: ParallelGroup
 ) -> Engine:
     kernels = target.model.kernels
     limits = sizing.scheduler_config(config, target.model, draft.model if draft else None, weight_bytes, group)
@@ -93,5 +85,5 @@ def _build_engine(
         enforce_eager=config.enforce_eager,
         async_scheduling=overlap,
         isolate_failures=group.size == 1,  # ranks that each looked for the failing sequence could come to disagree
-        speculation=speculation.make_planner(config, target, draft, limits, native=native, async_scheduling=overlap),
+        speculation=speculation.make_planner(config, target, draft, limits, overlap),
     )

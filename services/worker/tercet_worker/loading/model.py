@@ -35,7 +35,6 @@ def load_model(
     config: EngineConfig, checkpoint: SafetensorsWeights | None, kernels: Kernels, group: ParallelGroup
 ) -> LoadedModel:
     weights = checkpoint or DummyWeights(kernels.device, kernels.dtype)
-    build = registry.build_pooling if config.model.pooling else registry.build_causal
     hidden = True if group.rank or not checkpoint else None  # None shows it on a terminal
     with tqdm(
         desc="Loading weights", total=weights.num_values, unit="", unit_scale=True, leave=False, disable=hidden
@@ -43,7 +42,7 @@ def load_model(
         if checkpoint:
             checkpoint.on_read = bar.update
         try:
-            model = build(config.model, WeightLoader(weights, kernels, group, config.quantization))
+            model = registry.build(config.model, WeightLoader(weights, kernels, group, config.quantization))
         except KeyError as error:
             raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
     modules_digest = _add_sentence_modules(model.pooler, config, weights) if isinstance(model, PoolingModel) else None

@@ -41,22 +41,15 @@ def load_draft(config: EngineConfig, kernels: Kernels) -> LoadedModel | None:
 
 
 def make_planner(
-    config: EngineConfig,
-    target: LoadedModel,
-    draft: LoadedModel | None,
-    limits: SchedulerConfig,
-    *,
-    native: bool,
-    async_scheduling: bool,
+    config: EngineConfig, target: LoadedModel, draft: LoadedModel | None, limits: SchedulerConfig, overlap: bool
 ) -> SpeculationPlanner | None:
     """It is on by default only where a step's shape can change no bit of an answer, and the costs were measured."""
-    by_default = native and target.model.kernels.name == "cpu" and not config.model.pooling
-    asked = config.speculation or SpeculativeConfig(
-        "ngram" if by_default and config.tensor_parallel_size <= 2 else "none"
-    )
+    same_bits = registry.is_native(config.model) and target.model.kernels.name == "cpu"
+    by_default = same_bits and not config.model.pooling and config.tensor_parallel_size <= 2
+    asked = config.speculation or SpeculativeConfig("ngram" if by_default else "none")
     if asked.method == "none":
         return None
-    costs = GPU_COSTS if async_scheduling else CPU_INT8_COSTS if config.quantization else CPU_COSTS
+    costs = GPU_COSTS if overlap else CPU_INT8_COSTS if config.quantization else CPU_COSTS
 
     def attention_cost(loaded: LoadedModel) -> AttentionCost:
         """The unit is a step of the target."""
@@ -68,8 +61,8 @@ def make_planner(
     if draft:
         assert isinstance(draft.model, CausalModel)
         limits, record = replace(limits, max_loras=0), not config.enforce_eager
-        runner = ModelRunner(draft.model, limits, record=record, graphs=async_scheduling and record)
-        if async_scheduling:
+        runner = ModelRunner(draft.model, limits, record=record, graphs=overlap and record)
+        if overlap:
             profiling.profile_run(runner, draft.model, limits)
         proposer = DraftModelProposer(runner, limits, draft.num_values / target.num_values, attention_cost(draft))
     else:

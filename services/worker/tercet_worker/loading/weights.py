@@ -86,13 +86,12 @@ class SafetensorsWeights:
 
     def _pair_with_scales(self, format: QuantizedFormat) -> int:
         """Returns the number of quantized values."""
-        num_bytes = 0
+        num_bytes, dtypes = 0, {name: stored.dtype for name, stored in self._unread.items()}
         for name, stored in list(self._unread.items()):
-            if found := format.match(name, stored.dtype, stored.shape, self._unread):
+            if found := format.match(name, stored.shape, dtypes):
                 plain_name, scales_name = found
                 if not (scales := self._unread.pop(scales_name, None)):
                     raise missing_tensor(scales_name)
-                format.check_scales(scales.dtype)
                 self._unread[plain_name] = self._unread.pop(name)._replace(scales=scales)
                 num_bytes += math.prod(stored.shape)
         self.discard(*_UNUSED_SCALES)

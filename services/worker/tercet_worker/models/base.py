@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from tercet.model.config import ModelConfig
 from tercet_worker.config import LoraWeights, PoolingParams
 from tercet_worker.kernels.base import Batch, Kernels, LayerCache
 from tercet_worker.kv_cache.spec import KVCacheSpec
+from tercet_worker.layers.linear import ParallelLinear
 from tercet_worker.layers.pooler import Pooler
 
 
@@ -56,10 +58,14 @@ class CausalModel(Model):
 
     def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
         """Before any `forward`. Returns the shape of each module that an adapter may add to; none if it takes none."""
-        return {}
+        return dict(item for linear in self._linears() for item in linear.make_adapter_slots(count, rank).items())
 
     def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
-        raise NotImplementedError
+        for linear in self._linears():
+            linear.load_adapter(slot, adapter)
+
+    def _linears(self) -> list[ParallelLinear]:
+        return [module for module in self.modules() if isinstance(module, ParallelLinear)]
 
 
 class PoolingModel(Model):
@@ -67,9 +73,10 @@ class PoolingModel(Model):
     """A prompt must be computed in one step, with none of it from the prefix cache: attention looks ahead, or the
     pooler reads more than the last token."""
 
-    def __init__(self, pooler: Pooler) -> None:
+    def __init__(self, model: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.pooler, self.kernels = pooler, pooler.kernels
+        assert model.pooling
+        self.kernels, self.vocab_size, self.pooler = kernels, model.vocab_size, Pooler(model.pooling, kernels)
 
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         """What `forward` is given. Unlike `forward`, this is never recorded. `inputs` has one for each sequence."""

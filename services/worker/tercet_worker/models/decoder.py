@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import LoraWeights
 from tercet_worker.kernels.base import Batch, LayerCache
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.decoder_layer import DecoderLayer
-from tercet_worker.layers.embedding import Embedding, ParallelLMHead
-from tercet_worker.layers.linear import ParallelLinear
+from tercet_worker.layers.linear import ParallelLMHead
 from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.rotary import FULL, SCALINGS, SLIDING, RotaryTables, read_rope
 from tercet_worker.layers.weights import Checkpoint, WeightLoader, WeightSource
@@ -102,7 +100,7 @@ class Decoder(CausalModel):
         name, shape = f"{self.body}.embed_tokens.weight", (self.vocab_size, self.hidden_size)
         self.tied = bool(self.config.get("tie_word_embeddings")) and _tie(loader.weights, name)
         table = loader.take(name, *shape)
-        self.embedding = Embedding(loader, table)
+        self.embedding = loader.matrix(table)  # every rank holds all of it
         if with_head and self.tied:
             self.lm_head = ParallelLMHead(loader, table, tied_to=self.embedding)
             loader.weights.discard(LM_HEAD)
@@ -111,23 +109,13 @@ class Decoder(CausalModel):
             self.lm_head = ParallelLMHead(loader, loader.take(LM_HEAD, *shape))
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        x, residual = self.embedding.forward(batch), None
+        x, residual = self.kernels.embed(self.embedding, batch), None
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x, residual = layer.forward(x, residual, layer_cache, batch)
         return self.final_norm.forward(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head.forward(hidden)
-
-    def make_adapter_slots(self, count: int, rank: int) -> dict[str, tuple[int, int]]:
-        return dict(item for linear in self._linears() for item in linear.make_adapter_slots(count, rank).items())
-
-    def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
-        for linear in self._linears():
-            linear.load_adapter(slot, adapter)
-
-    def _linears(self) -> list[ParallelLinear]:
-        return [module for module in self.modules() if isinstance(module, ParallelLinear)]
 
 
 def _tie(weights: WeightSource, embeddings: str) -> bool:

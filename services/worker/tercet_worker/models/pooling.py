@@ -40,9 +40,9 @@ def _token_id(token: int | str, folder: Path, vocab_size: int) -> int:
 
 
 class DecoderForPooling(PoolingModel):
-    def __init__(self, family: type[Decoder], model: ModelConfig, loader: WeightLoader, pooler: Pooler) -> None:
-        super().__init__(pooler)
-        spec, self.vocab_size = pooler.spec, model.vocab_size
+    def __init__(self, family: type[Decoder], model: ModelConfig, loader: WeightLoader) -> None:
+        super().__init__(model, loader.kernels)
+        pooler, spec = self.pooler, self.pooler.spec
         self.hidden_size = family.with_defaults(model.hf_config)["hidden_size"]
         tokens = [_token_id(token, model.folder, self.vocab_size) for token in spec.score_tokens]
         if spec.head in ("sequence", "token"):
@@ -60,7 +60,7 @@ class DecoderForPooling(PoolingModel):
         if not self.decoder.tied:
             return loader.take(LM_HEAD, self.vocab_size, self.hidden_size)[tokens]
         ids = torch.tensor(tokens, device=self.kernels.device)
-        return self.decoder.embedding.forward(Batch(ids, ids, ids, ids, ids, ids))
+        return self.kernels.embed(self.decoder.embedding, Batch(ids, ids, ids, ids, ids, ids))
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         return self.decoder.forward(batch, cache)

@@ -8,7 +8,6 @@ from tercet.model.config import ModelConfig
 from tercet.model.hf_config import text_type
 from tercet.runtime.errors import StartupError
 from tercet_worker.layers.attention import Heads
-from tercet_worker.layers.pooler import Pooler
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.decoder import Decoder
@@ -69,22 +68,18 @@ def is_native(model: ModelConfig) -> bool:
     return native_decoder(model.hf_config) is not None
 
 
-def _unwrapped_decoder(model: ModelConfig, loader: WeightLoader) -> type[Decoder] | None:
-    """The native family, if any. The checkpoint's tensors then get a plain language model's names."""
-    if _runs_own_code(model):
-        if _decoder_family(model.hf_config):
-            name = model.hf_config["model_type"]
-            _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", name)
-        return None
-    if (family := native_decoder(model.hf_config)) and isinstance(loader.weights, Checkpoint):
-        loader.weights.rename(lambda name: None if is_vision_tensor(name) else canonical_name(name))
-    return family
-
-
-def build_causal(model: ModelConfig, loader: WeightLoader) -> CausalModel:
+def build(model: ModelConfig, loader: WeightLoader) -> CausalModel | PoolingModel:
     """A size that config.json lacks is a KeyError."""
-    if family := _unwrapped_decoder(model, loader):
-        return family(model, loader)
+    model_type, own_code = model.hf_config.get("model_type", ""), _runs_own_code(model)
+    causal = not model.pooling or model.pooling.causal
+    if causal and own_code and _decoder_family(model.hf_config):
+        _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", model_type)
+    if causal and not own_code and (family := native_decoder(model.hf_config)):
+        if isinstance(loader.weights, Checkpoint):  # a wrapper's tensors get a plain language model's names
+            loader.weights.rename(lambda name: None if is_vision_tensor(name) else canonical_name(name))
+        return DecoderForPooling(family, model, loader) if model.pooling else family(model, loader)
+    if model.pooling:
+        return _build_unsplit_pooling(model, loader, model_type)
     if loader.group.size > 1:
         raise StartupError(
             f"This {model.hf_config.get('model_type')} model runs through transformers, which Tercet cannot split; "
@@ -95,11 +90,8 @@ def build_causal(model: ModelConfig, loader: WeightLoader) -> CausalModel:
     return TransformersForCausalLM(model, loader)
 
 
-def build_pooling(model: ModelConfig, loader: WeightLoader) -> PoolingModel:
-    assert model.pooling
-    model_type, pooler = model.hf_config.get("model_type", ""), Pooler(model.pooling, loader.kernels)
-    if model.pooling.causal and (family := _unwrapped_decoder(model, loader)):
-        return DecoderForPooling(family, model, loader, pooler)
+def _build_unsplit_pooling(model: ModelConfig, loader: WeightLoader, model_type: str) -> PoolingModel:
+    """A native encoder, or transformers' modules."""
     if loader.group.size > 1:
         raise StartupError(f"Tercet cannot split this {model_type} model for pooling; set --tensor-parallel-size to 1.")
     # transformers ignores this key, and would run such a model with the wrong positions.
@@ -110,10 +102,10 @@ def build_pooling(model: ModelConfig, loader: WeightLoader) -> PoolingModel:
             "read it, then pass --trust-remote-code."
         )
     if is_native(model):
-        return ENCODERS[model_type](model, loader, pooler)
+        return ENCODERS[model_type](model, loader)
     from tercet_worker.models.fallback.pooling import TransformersForPooling  # importing transformers takes seconds
 
-    return TransformersForPooling(model, loader, pooler)
+    return TransformersForPooling(model, loader)
 
 
 def estimate_heads(hf_config: Mapping[str, Any]) -> Heads:

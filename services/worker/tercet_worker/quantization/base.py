@@ -1,7 +1,7 @@
 """What a reader of checkpoints needs of a quantized format. Each is widened while loading: no kernel computes in it."""
 
-from collections.abc import Container, Sequence
-from typing import ClassVar, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,14 +10,12 @@ from tercet.runtime.errors import StartupError
 
 
 class QuantizedFormat(Protocol):
-    """Here a dtype is named as in a safetensors header."""
+    """`dtypes` has every stored tensor's, named as in a safetensors header."""
 
-    values_per_byte: ClassVar[int]
+    values_per_byte: int
 
-    def match(self, name: str, dtype: str, shape: Sequence[int], names: Container[str]) -> tuple[str, str] | None:
+    def match(self, name: str, shape: Sequence[int], dtypes: Mapping[str, str]) -> tuple[str, str] | None:
         """If this stored tensor holds a weight's codes: the weight's plain name, and the name of its scales."""
-
-    def check_scales(self, dtype: str) -> None: ...
 
     def dequantize(self, name: str, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor: ...
 

@@ -1,6 +1,6 @@
 """FP8 weights, with a scale for each tensor, row or block."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,15 +21,14 @@ class Fp8:
             case _:
                 raise unsupported(f"FP8 blocks of {block}")
 
-    def match(self, name: str, dtype: str, shape: Sequence[int], names: Container[str]) -> tuple[str, str] | None:
-        if dtype not in ("F8_E4M3", "F8_E5M2") or len(shape) < 2:
+    def match(self, name: str, shape: Sequence[int], dtypes: Mapping[str, str]) -> tuple[str, str] | None:
+        if dtypes[name] not in ("F8_E4M3", "F8_E5M2") or len(shape) < 2:
             return None
         # Despite its name, `scale_inv` multiplies too.
-        return name, f"{name}_scale_inv" if f"{name}_scale_inv" in names else f"{name}_scale"
-
-    def check_scales(self, dtype: str) -> None:
-        if dtype == "U8":
+        scales = f"{name}_scale_inv" if f"{name}_scale_inv" in dtypes else f"{name}_scale"
+        if dtypes.get(scales) == "U8":
             raise unsupported("FP8 with U8 scales")
+        return name, scales
 
     def dequantize(self, name: str, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """`codes` is a matrix, or a stack of them. It has one scale, one for each row, or one for each block."""

@@ -1,6 +1,6 @@
 """MXFP4 weights, as gpt-oss stores its experts."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,13 +14,12 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the f
 class Mxfp4:
     values_per_byte = 2
 
-    def match(self, name: str, dtype: str, shape: Sequence[int], names: Container[str]) -> tuple[str, str] | None:
-        weight = name.removesuffix("_blocks")
-        return (weight, f"{weight}_scales") if weight != name and dtype == "U8" else None
-
-    def check_scales(self, dtype: str) -> None:
-        if dtype != "U8":
+    def match(self, name: str, shape: Sequence[int], dtypes: Mapping[str, str]) -> tuple[str, str] | None:
+        if (weight := name.removesuffix("_blocks")) == name or dtypes[name] != "U8":
+            return None
+        if (dtype := dtypes.get(f"{weight}_scales", "U8")) != "U8":
             raise unsupported(f"MXFP4 with {dtype} scales")
+        return weight, f"{weight}_scales"
 
     def dequantize(self, name: str, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """From uint8 `[experts, out, groups, 16]` and `[experts, out, groups]` to `[experts, in, out]`.

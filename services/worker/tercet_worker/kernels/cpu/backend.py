@@ -84,8 +84,7 @@ class CpuKernels(Kernels):
         stride = shape.num_layers * layer + max(head, target.ATTENTION_WIDTH)
         blocks = huge_pages(2 * num_blocks * stride).view(torch.float16).view(num_blocks, stride)
         layers = blocks[:, : shape.num_layers * layer].unflatten(1, (shape.num_layers, 2, -1))
-        capacity = num_blocks * shape.block_size
-        self._pool.reserve(attention.scratch_floats(shape.head_size, capacity), attention.scratch_ints(capacity))
+        self._pool.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:
@@ -199,6 +198,7 @@ class CpuKernels(Kernels):
         return token_ids
 
     def _output(self, rows: int, width: int) -> Rows:
+        """Memory for an operation's result. A recorded step reuses it once the model has dropped the tensor."""
         if self._recording:
             out = self._recording.activations.allocate(rows, width)
         else:
@@ -206,7 +206,7 @@ class CpuKernels(Kernels):
         return Rows(out, out.stride(0), width)
 
     def _submit(self, operation: Any, batch: Batch | None = None) -> Tensor:
-        """Run or record an operation, and return its `out`."""
+        """Run or record an operation, and return its `out`. One that reads the step's arrays needs the `batch`."""
         out: Tensor = operation.out.data
         rows, width = out.shape
         if batch and batch.positions.shape[0] != rows:

@@ -5,7 +5,6 @@ processors that write at once can leave its index pointing at each other's code.
 all that decides its content and replaced in one step. gzip's checksum shows any damage.
 """
 
-import contextlib
 import gzip
 import hashlib
 import logging
@@ -65,5 +64,4 @@ def _write(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
         partial.replace(path)
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        partial.unlink(missing_ok=True)

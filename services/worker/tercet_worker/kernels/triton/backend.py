@@ -189,10 +189,8 @@ class TritonKernels(ReferenceKernels):
         rows, width = logits.shape
         block = min(_power_of_two(width), _VOCABULARY_BLOCK)
         padded_width = triton.cdiv(width, block) * block
-        out, settings = (
-            logits.new_empty(rows, dtype=torch.int64),
-            self.upload(torch.tensor(metadata, dtype=torch.float32)),
-        )
+        out = logits.new_empty(rows, dtype=torch.int64)
+        settings = self.upload(torch.tensor(metadata, dtype=torch.float32))
         scratch = logits.new_empty(rows, padded_width), logits.new_empty(rows, padded_width, dtype=torch.int32)
         shape = {"WIDTH": width, "PADDED_WIDTH": padded_width, "BLOCK": block, "num_warps": 16}
         self.launch(sampling.sample, (rows,), out, logits.contiguous(), settings, *scratch, **shape)

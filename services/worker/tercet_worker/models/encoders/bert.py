@@ -11,7 +11,7 @@ from tercet_worker.kernels.base import Activation, Batch, LayerCache
 from tercet_worker.layers.attention import EncoderAttention
 from tercet_worker.layers.mlp import EncoderMLP
 from tercet_worker.layers.norm import load_layer_norm
-from tercet_worker.layers.pooler import Pooler, load_head_linear, type_ids
+from tercet_worker.layers.pooler import load_head_linear, type_ids
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import PoolingModel
 
@@ -61,11 +61,11 @@ class Bert(PoolingModel):
     def supports(cls, hf_config: Mapping[str, Any]) -> bool:
         return cls.with_defaults(hf_config)["hidden_act"] in _ACTIVATIONS
 
-    def __init__(self, model: ModelConfig, loader: WeightLoader, pooler: Pooler) -> None:
-        super().__init__(pooler)
+    def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
+        super().__init__(model, loader.kernels)
         self.config = config = self.with_defaults(model.hf_config)
         size = self.hidden_size = config["hidden_size"]
-        self.vocab_size, self.num_types = model.vocab_size, config["type_vocab_size"]
+        pooler, self.num_types = self.pooler, config["type_vocab_size"]
         has_head = any(name.startswith(f"{self.body}.") for name in loader.weights.names)
         body = loader.under(self.body) if has_head else loader
 
@@ -91,11 +91,8 @@ class Bert(PoolingModel):
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
         x = self.words.index_select(0, batch.token_ids).float()
         if self.types is not None:
-            if self.num_types > 1 and any(params.type_ids for params in inputs):
-                types = type_ids(inputs, batch.row_starts.tolist(), self.num_types)
-                x += self.types.index_select(0, self.kernels.upload(types))
-            else:
-                x += self.types[0]
+            types = type_ids(inputs, batch, self.num_types, self.kernels)
+            x += self.types[0] if types is None else self.types.index_select(0, types)
         x += self.positions.index_select(0, self.position_ids(batch))
         return batch._replace(embeds=x)
 

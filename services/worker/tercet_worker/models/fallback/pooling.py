@@ -16,7 +16,7 @@ from tercet_worker.config import PoolingParams
 from tercet_worker.kernels.base import Batch, LayerCache
 from tercet_worker.kv_cache.spec import FullAttentionSpec
 from tercet_worker.layers import rotary
-from tercet_worker.layers.pooler import Pooler, type_ids
+from tercet_worker.layers.pooler import type_ids
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import PoolingModel
 from tercet_worker.models.fallback.modules import as_startup_error, find_architecture, load_modules, unsupported_model
@@ -52,9 +52,9 @@ class TransformersForPooling(PoolingModel):
     recordable = False
     cache_specs = [FullAttentionSpec(1, 16)]  # never used, but the scheduler counts in blocks
 
-    def __init__(self, model: ModelConfig, loader: WeightLoader, pooler: Pooler) -> None:
-        super().__init__(pooler)
-        spec = pooler.spec
+    def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
+        super().__init__(model, loader.kernels)
+        spec = self.pooler.spec
         auto_class = _auto_class(spec, model.hf_config.get("model_type"))
         self._has_head = auto_class.endswith("Classification")
         with as_startup_error("read the model's configuration"):
@@ -66,11 +66,11 @@ class TransformersForPooling(PoolingModel):
             raise unsupported_model(config, "its head does its own pooling", remedy)
         text = config.get_text_config()
         if spec.head == "sequence" and not self._has_head:
-            add_score_head(pooler, loader, getattr(text, "word_embed_proj_dim", text.hidden_size))
+            add_score_head(self.pooler, loader, getattr(text, "word_embed_proj_dim", text.hidden_size))
         text.use_cache = False
         with as_startup_error("load the model"):
             self.model = load_modules(model_class, config, loader, None, other_heads=True)
-        self.vocab_size, self._padding = model.vocab_size, getattr(text, "pad_token_id", None) or 0
+        self._padding = getattr(text, "pad_token_id", None) or 0
         self._short_len = rotary.short_length(model.hf_config)
         self._num_types = getattr(text, "type_vocab_size", 0)
         self._types: Tensor | None = None  # of the step that was prepared last
@@ -80,9 +80,7 @@ class TransformersForPooling(PoolingModel):
             self.hidden_size = self._run(probe.to(self.kernels.device), [range(2)]).shape[-1]
 
     def prepare(self, batch: Batch, inputs: Sequence[PoolingParams]) -> Batch:
-        self._types = None
-        if self._num_types > 1 and any(params.type_ids for params in inputs):
-            self._types = self.kernels.upload(type_ids(inputs, batch.row_starts.tolist(), self._num_types))
+        self._types = type_ids(inputs, batch, self._num_types, self.kernels)
         return batch
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:

@@ -59,9 +59,8 @@ class SiglipEncoder(VisionEncoder):
         self.projection = kernels.matrix(projection)
 
         self.batch = _one_sequence(self.side**2, device)
-        (self.cache,) = allocate_kv_cache(
-            kernels, [layers[0].attention.cache_spec], _BLOCK_SIZE, len(self.batch.block_ids)
-        )
+        cache_spec = layers[0].attention.cache_spec
+        [self.cache] = allocate_kv_cache(kernels, [cache_spec], _BLOCK_SIZE, len(self.batch.block_ids))
 
     def forward(self, pixels: Tensor) -> Tensor:
         x, residual = self.kernels.linear(self._patches(pixels), self.patch_embedding), self.positions

@@ -26,19 +26,14 @@ class PagedCache(NamedTuple):
 
     @classmethod
     def of(cls, cache: LayerCache) -> "PagedCache":
-        shape = cache.shape
-        return cls(
-            cache.keys, cache.values, cache.keys.stride(0), shape.block_size, shape.num_kv_heads, shape.head_size
-        )
+        keys, shape = cache.keys, cache.shape
+        return cls(keys, cache.values, keys.stride(0), shape.block_size, shape.num_kv_heads, shape.head_size)
 
 
-def scratch_floats(head_size: int, max_length: int) -> int:
-    """What `Attention` needs: for each row of a tile its total, its output, its query and its scores."""
-    return ATTENTION_ROWS * (LANES + ATTENTION_WIDTH + head_size + max_length + 2 * ATTENTION_WIDTH)
-
-
-def scratch_ints(max_length: int) -> int:
-    return max_length // LANES + 3 * ATTENTION_VECTORS
+def scratch_sizes(head_size: int, max_length: int) -> tuple[int, int]:
+    """What `Attention` needs. Floats: each tile row's total, output, query and scores. Ints: where the keys are."""
+    floats = ATTENTION_ROWS * (LANES + ATTENTION_WIDTH + head_size + max_length + 2 * ATTENTION_WIDTH)
+    return floats, max_length // LANES + 3 * ATTENTION_VECTORS
 
 
 @operation

@@ -16,7 +16,7 @@ class Target(NamedTuple):
     attention_rows: int
 
 
-def _detect() -> Target | None:
+def _detect() -> Target:
     if platform.machine().lower() in ("arm64", "aarch64"):
         return Target("neon", 4, 4, 5, 4, 5)
     features = set((config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
@@ -24,14 +24,10 @@ def _detect() -> Target | None:
         return Target("avx512", 16, 2, 12, 4, 6)
     if {"+avx2", "+fma", "+f16c"} <= features:
         return Target("avx2", 8, 2, 6, 4, 3)
-    return None
-
-
-_target = _detect()
-if _target is None:
     raise ImportError("the cpu kernels need a processor with AVX2, AVX-512 or NEON")
 
-NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _target
+
+NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _detect()
 PANEL = PANEL_VECTORS * LANES
 """Output columns whose weights are stored together."""
 ATTENTION_WIDTH = ATTENTION_VECTORS * LANES
