@@ -178,7 +178,7 @@ def test_log_lines_carry_the_request_id_as_text_across_grpc(fleet):
 def test_libraries_warnings_and_crashes_are_json_too():
     program = """
 import logging, threading, warnings
-from tercet import logs
+from tercet.runtime import logs
 logs.configure("render", "info", "json")
 import huggingface_hub.utils.logging
 logging.getLogger("huggingface_hub.file_download").warning("slow")
