@@ -12,12 +12,10 @@ from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.api.anthropic import routes as anthropic
 from tercet_gateway.api.decisions import routes as decisions
 from tercet_gateway.api.openai import routes as openai
-from tercet_gateway.api.openai.responses import routes as responses
 from tercet_gateway.api.openapi import DocumentedApi
 from tercet_gateway.api.pooling import routes as pooling
 from tercet_gateway.api.render import routes as render
-from tercet_gateway.api.server import adapters, docs, fleet, models, probes
-from tercet_gateway.playground import routes as playground
+from tercet_gateway.api.server import adapters, fleet, models, pages, probes
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web import errors
 from tercet_gateway.web.auth import AuthMiddleware
@@ -63,9 +61,9 @@ def build_api(gateway: Gateway) -> FastAPI:
 
 
 def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
-    for module in (openai, responses, anthropic, render, decisions, pooling, adapters, models, probes, fleet, docs):
+    for module in (openai, anthropic, render, decisions, pooling, adapters, models, probes, fleet, pages):
         yield module.router
     if settings.enable_tokenizer_info_endpoint:
         yield render.info_router
     if not settings.disable_playground:
-        yield playground.router
+        yield pages.playground_router

@@ -20,9 +20,8 @@ class _Lane(Generic[Worker]):
     """One tenant's requests of one size class, for the same workers. If the first must wait, so must the rest."""
 
     heap: list[tuple[int, bool, int]] = field(default_factory=list)  # priority, whether it is new, and arrival
-    waiting: dict[int, tuple[RoutingRequest, asyncio.Future[Reservation[Worker]]]] = field(
-        default_factory=dict
-    )  # by arrival
+    # By arrival.
+    waiting: dict[int, tuple[RoutingRequest, asyncio.Future[Reservation[Worker]]]] = field(default_factory=dict)
     stranded_since: float | None = None
 
     def first(self) -> tuple[int, bool, int] | None:

@@ -137,12 +137,8 @@ class Fleet:
     def waiting_sequences(self, name: str) -> int:
         """Admitted ones that are still in this gateway: with no worker yet, or behind their request's others."""
         workers = (worker for worker in self.connected() if worker.info.model.names[0] == name)
-        held_back = sum(
-            reservation.held_back
-            for worker in workers
-            for reservations in worker.reservations.values()
-            for reservation in reservations
-        )
+        by_tenant = (reservations for worker in workers for reservations in worker.reservations.values())
+        held_back = sum(reservation.held_back for reservation in itertools.chain.from_iterable(by_tenant))
         return held_back + (self.backlogs[name].sequences if name in self.backlogs else 0)
 
     def renders(self) -> list[ModelCard]:

@@ -42,7 +42,7 @@ class RenderLink(Link):
         return len(self._in_flight)
 
     async def run(self) -> None:
-        try:
+        async with self.channel:
             while not self._retired or self.calls:
                 try:
                     await self._describe()
@@ -52,8 +52,6 @@ class RenderLink(Link):
                         self._in_flight.cut_short()
                 self.tried = True
                 await asyncio.sleep(_POLL_UP_S if self.up else _POLL_DOWN_S)
-        finally:
-            await self.channel.close()
 
     async def call(self, ask: Callable[[Self], Awaitable[_Reply]]) -> _Reply:
         if self.calls >= _MAX_CALLS:

@@ -15,7 +15,7 @@ _JITTER = 8
 """So that gateways which see the same figures do not all make the same choice."""
 _RECENT_DECAY = 0.98
 _MAX_PREFIXES = 4096
-_MAX_UTILIZATION_FOR_A_HIT = 2
+_MAX_HIT_UTILIZATION = 2  # up to this, a cache hit can draw a request to a busy worker
 
 
 class Router:
@@ -30,7 +30,8 @@ class Router:
         # Workers that have gone silent together are lost one by one, and would use up a request's failovers.
         eligible = [worker for worker in eligible if not worker.silent] or (() if routing.is_failover else eligible)
         eligible = [worker for worker in eligible if worker.info.numerics_fingerprint == routing.numerics] or eligible
-        if not (open_ := [worker for worker in eligible if _may_take(worker, routing, _MAX_UTILIZATION_FOR_A_HIT)]):
+        open_ = [one for one in eligible if one.utilization < _MAX_HIT_UTILIZATION or not one.has_waiting(routing)]
+        if not open_:
             return None
         by_cache = len(eligible) > 1 and not self._round_robin
         blocks = {worker: routing.blocks(worker.info) if by_cache else () for worker in eligible}
@@ -60,10 +61,6 @@ class Router:
             worker.recent *= _RECENT_DECAY
         chosen.recent += 1
         return Reservation(chosen, routing, blocks[chosen])
-
-
-def _may_take(worker: WorkerState, routing: RoutingRequest, utilization: float) -> bool:
-    return worker.utilization < utilization or not worker.has_waiting(routing)
 
 
 def _load_cost(worker: WorkerState, routing: RoutingRequest) -> float:

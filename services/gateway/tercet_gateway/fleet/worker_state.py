@@ -34,11 +34,8 @@ def size_class_of(sequences: int) -> int:
 
 class WorkerState:
     def __init__(self, first: pb.GenerateResponse) -> None:
-        self.info, self.pairing_key, self.version = (
-            first.info,
-            pairing_key(first.info.model),
-            worker_version(first.info),
-        )
+        self.info = first.info
+        self.pairing_key, self.version = pairing_key(self.info.model), worker_version(self.info)
         self.engine = "0"  # its number among its model's workers, for metrics
         self.retired = self.broken = self.silent = False
         self.cached: set[int] = set()
@@ -89,14 +86,9 @@ class WorkerState:
         """Whether the tenant has work here that has had no answer, is at least as urgent, and that this would queue
         behind. Beside its larger requests, a step's worth of the others may wait."""
         urgent = routing.priority if self.info.by_priority else 2**31
-        waiting = [
-            reservation
-            for reservation in self.reservations.get(routing.tenant, ())
-            if reservation.unread_tokens and reservation.routing.priority <= urgent
-        ]
-        peers = [
-            reservation.unread_tokens for reservation in waiting if reservation.routing.size_class <= routing.size_class
-        ]
+        reservations = self.reservations.get(routing.tenant, ())
+        waiting = [one for one in reservations if one.unread_tokens and one.routing.priority <= urgent]
+        peers = [one.unread_tokens for one in waiting if one.routing.size_class <= routing.size_class]
         return sum(peers) >= (self.info.max_num_batched_tokens if len(peers) < len(waiting) else 1)
 
     def match(self, blocks: Sequence[int]) -> int:

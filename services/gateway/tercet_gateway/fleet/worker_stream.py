@@ -98,9 +98,8 @@ class WorkerStream(WorkerState):
             staging.add_done_callback(send_release)  # a release must not overtake the call that it undoes
 
         try:
-            return StagedPayload(
-                self.info.stream_id, staged_id, (await self._call(asyncio.shield(staging))).num_rows[:], release
-            )
+            response = await self._call(asyncio.shield(staging))
+            return StagedPayload(self.info.stream_id, staged_id, response.num_rows[:], release)
         except BaseException:
             release()
             raise
@@ -232,7 +231,7 @@ class WorkerLink(Link):
             self.stream.retire()
 
     async def run(self) -> None:
-        try:
+        async with self.channel:
             while not self._retired:
                 call = self._stub.Generate()
                 try:
@@ -242,8 +241,6 @@ class WorkerLink(Link):
                 finally:
                     call.cancel()
                 await asyncio.sleep(_RECONNECT_S)
-        finally:
-            await self.channel.close()
 
     async def _serve(self, call: Call) -> None:
         try:

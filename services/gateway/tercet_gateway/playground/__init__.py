@@ -1,1 +1,1 @@
-"""The page for trying the server in a browser: its route, and in `static` its files."""
+"""The files of the page for trying the server in a browser. `api/server/pages.py` serves them."""

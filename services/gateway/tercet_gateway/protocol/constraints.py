@@ -1,6 +1,6 @@
 """Structured output: its several spellings in a request, reduced to one, and that to what render takes."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import Field
@@ -19,7 +19,7 @@ Choices = Annotated[list[str], at_most(16384)]
 
 
 class StructuredOutputs(RequestModel):
-    json_schema: Any = Field(None, alias="json")
+    json_schema: Any = Field(default=None, alias="json")
     regex: str | None = None
     choice: Choices | None = None
     grammar: str | None = None
@@ -28,10 +28,6 @@ class StructuredOutputs(RequestModel):
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
-
-    @classmethod
-    def of(cls, **keys: Any) -> Self:
-        return cls.model_validate(keys)
 
     def model_post_init(self, _: Any) -> None:
         if self.structural_tag is not None:
@@ -82,14 +78,14 @@ class ResponseFormat(RequestModel):
         if self.type == "structural_tag":
             raise InvalidRequest("response_format of type structural_tag is not supported.", param="response_format")
         if self.type != "json_schema":
-            return StructuredOutputs.of(json_object=True) if self.type == "json_object" else None
+            return StructuredOutputs(json_object=True) if self.type == "json_object" else None
         if self.json_schema is None:
             raise InvalidRequest(
                 "response_format of type json_schema needs json_schema.schema.", param="response_format"
             )
         if self.json_schema.json_schema is None:
-            return StructuredOutputs.of(json_object=True)
-        return StructuredOutputs.of(json=self.json_schema.json_schema)
+            return StructuredOutputs(json_object=True)
+        return StructuredOutputs(json=self.json_schema.json_schema)
 
 
 def lark_literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The options that every dialect has, with the rules that span several of them and need no model."""
+"""The options that dialects share, with the rules that span several of them and need no model."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from tercet_gateway.protocol.constraints import Choices, Format, NamedConstraint
 from tercet_gateway.protocol.schema import Json, RequestModel
 
 
-class SamplingParams(RequestModel):
-    """Where the default is None, the model's own applies if it has one."""
+class CommonParams(RequestModel):
+    """The options of every dialect. Where the default is None, the model's own applies if it has one."""
 
     model: str | None = None
     priority: fields.Priority = 0
@@ -43,6 +43,12 @@ class SamplingParams(RequestModel):
     truncation_side: fields.Side = "left"
     mm_processor_kwargs: Json = {}
     thinking_token_budget: fields.ThinkingBudget = -1
+    stream: bool = False
+
+
+class SamplingParams(CommonParams):
+    """With the options that the Responses and Messages APIs lack."""
+
     n: fields.NumChoices = 1
     prompt_logprobs: fields.CountOrAll = None
     logprob_token_ids: fields.TokenIdSet = []
@@ -50,7 +56,6 @@ class SamplingParams(RequestModel):
     return_tokens_as_token_ids: bool = False
     return_token_offsets: bool = False  # on the render routes
     echo: bool = False
-    stream: bool = False
     stream_options: fields.StreamOptions | None = None
     stream_interval: fields.StreamInterval = 1
 
@@ -79,7 +84,7 @@ class SamplingParams(RequestModel):
         ]
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
-                found.append((f"guided_{kind}", StructuredOutputs.of(**{kind: value})))
+                found.append((f"guided_{kind}", StructuredOutputs(**{kind: value})))
         named = [(field, outputs) for field, outputs in found if outputs]
         if len(named) > 1:
             raise InvalidRequest(f"{named[0][0]} and {named[1][0]} each constrain the reply; give only one.")

@@ -82,7 +82,7 @@ class Tools:
     def forced_call(self) -> StructuredOutputs | None:
         """The same for every model, so that forced calls need no parser."""
         if self.choice == "named":
-            return StructuredOutputs.of(json=next(_arguments(f) for f in self.functions if f["name"] == self.name))
+            return StructuredOutputs(json=next(_arguments(f) for f in self.functions if f["name"] == self.name))
         if self.choice != "required":
             return None
         if (size := sum(len(orjson.dumps(f.get("parameters"))) for f in self.functions)) > _MAX_SCHEMAS_BYTES:
@@ -96,7 +96,7 @@ class Tools:
             opening = lark_literal(f'{{"name": {lark_literal(function["name"])}, "parameters": ')
             lines.append(f'call_{number}: {opening} arguments_{number} "}}"')
             lines.append(f"arguments_{number}: %json {schema_text(_arguments(function))}")
-        return StructuredOutputs.of(grammar="\n".join(lines))
+        return StructuredOutputs(grammar="\n".join(lines))
 
 
 def _arguments(function: dict[str, Any]) -> dict[str, Any]:

@@ -192,9 +192,8 @@ class Generation:
         """The sequences that have not started, have lost their worker, or have failed."""
         if self._error:
             raise self._error
-        if (
-            reservation := self._placement.reservation
-        ) and reservation.worker.broken:  # while none of this request's sequences were on it
+        reservation = self._placement.reservation
+        if reservation and reservation.worker.broken:  # while none of this request's sequences were on it
             self.lose_worker()
         if self._placement.reservation is None:
             replayed = sum(choice.prompt_tokens + len(choice.output) for choice in self._to_resume if choice.output)
@@ -239,9 +238,8 @@ class Generation:
     def _start_more(self) -> None:
         if (reservation := self._placement.reservation) is None or reservation.worker.broken:
             return
-        if len(self._live) >= (
-            most := min(self._unfinished, reservation.worker.max_parallel, self._placement.max_parallel)
-        ):
+        most = min(self._unfinished, reservation.worker.max_parallel, self._placement.max_parallel)
+        if len(self._live) >= most:
             return
         ids_left = _IDS_PER_START
         while len(self._live) < most and ids_left > 0:

@@ -5,12 +5,11 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController
 from tercet_gateway.fleet.fleet import Fleet
@@ -22,15 +21,14 @@ _TOKEN_KINDS = ("input", "cached", "output")
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
 
-class _Snapshot(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = list(families)
+class _Snapshot(NamedTuple):
+    families: list[Metric]
 
     def collect(self) -> list[Metric]:
-        return self._families
+        return self.families
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self, fleet: Fleet, admission: AdmissionController) -> None:
         self.failovers: Counter[str] = Counter()  # by model
         self.resumed_sequences: Counter[str] = Counter()
@@ -38,9 +36,7 @@ class Metrics(Collector):
         self._usage: Counter[tuple[str, str, str]] = Counter()  # by tenant, model and kind of token
         self._fleet, self._admission = fleet, admission
         self._series: dict[tuple[str, str], EngineMetrics] = {}
-        self._registry = prometheus_client.CollectorRegistry()
-        self._registry.register(self)
-        prometheus_client.ProcessCollector(registry=self._registry)
+        self._process = prometheus_client.ProcessCollector(registry=None)
 
     def series(self, model: str, engine: str, context_len: int) -> EngineMetrics:
         if (model, engine) not in self._series:
@@ -54,7 +50,7 @@ class Metrics(Collector):
 
     async def text(self, tenants: bool = False) -> bytes:
         """With `tenants`, it has the series that name a tenant too."""
-        snapshot = _Snapshot([*self._registry.collect(), *(self._of_tenants() if tenants else ())])
+        snapshot = _Snapshot([*self.collect(), *self._process.collect(), *(self._of_tenants() if tenants else ())])
         # Each worker adds 300 lines, so they are written in a thread, and tokens keep flowing.
         return await asyncio.to_thread(prometheus_client.generate_latest, snapshot)
 

@@ -122,7 +122,7 @@ class CountTokensRequest(ChatExtras):
             turn.add_to(transcript, with_thinking=position >= first_thinking)
         continues = transcript.ends_in_assistant_text
         formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}
-        constraints = ((field, StructuredOutputs.of(json=one.json_schema)) for field, one in formats.items() if one)
+        constraints = ((field, StructuredOutputs(json=one.json_schema)) for field, one in formats.items() if one)
         return self.translate(overrides, "msg_", transcript, *constraints, continues=continues, **self._in_chat(model))
 
     def _in_chat(self, model: Model) -> Json:

@@ -1,6 +1,6 @@
 """The OpenAI Decisions dialect."""
 
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Literal, NotRequired, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator, with_config
 from typing_extensions import TypedDict
@@ -8,8 +8,7 @@ from typing_extensions import TypedDict
 from tercet.runtime.errors import quoted
 from tercet_gateway.api.decisions import questions
 from tercet_gateway.api.decisions.answers import Answer, DecisionRequest, DecisionResult
-from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Option, Question
-from tercet_gateway.api.decisions.schema import FEW_FIELDS, Joint, few_fields
+from tercet_gateway.api.decisions.questions import CHOICE, FEW_FIELDS, SCORE, YES_OR_NO, Joint, Option, Question
 from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.request import Overrides
 from tercet_gateway.protocol.schema import TEXT_OR_LIST, Json, at_most, by_type
@@ -17,6 +16,8 @@ from tercet_gateway.protocol.schema import TEXT_OR_LIST, Json, at_most, by_type
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _InputText = Annotated[str, Field(max_length=10 << 20)]
 _Text = Annotated[str, Field(max_length=1 << 20)]
+_List = TypeVar("_List")
+_TextOr = Annotated[Annotated[_InputText, Tag("<text>")] | Annotated[_List, Tag("<list>")], TEXT_OR_LIST]
 
 
 @with_config(_STRICT)
@@ -29,16 +30,12 @@ class _InputPart(TypedDict):
 class _InputMessage(TypedDict):
     type: NotRequired[Literal["message"]]
     role: Literal["user"]
-    content: Annotated[
-        Annotated[_InputText, Tag("<text>")]
-        | Annotated[list[Annotated[_InputPart, FEW_FIELDS]], at_most(1 << 14), Tag("<list>")],
-        TEXT_OR_LIST,
-    ]
+    content: _TextOr[Annotated[list[Annotated[_InputPart, FEW_FIELDS]], at_most(1 << 14)]]
 
 
 class _Strict(BaseModel):
     model_config = _STRICT
-    _few_fields = model_validator(mode="before")(staticmethod(few_fields))
+    _few_fields = model_validator(mode="before")(staticmethod(questions.few_fields))
 
 
 class _Choice(_Strict):
@@ -123,11 +120,7 @@ _AnyQuestion = Annotated[
 
 class DecisionsRequest(_Strict):
     model: _Text
-    input: Annotated[
-        Annotated[_InputText, Tag("<text>")]
-        | Annotated[list[Annotated[_InputMessage, FEW_FIELDS]], at_most(1 << 17), Tag("<list>")],
-        TEXT_OR_LIST,
-    ]
+    input: _TextOr[Annotated[list[Annotated[_InputMessage, FEW_FIELDS]], at_most(1 << 17)]]
     questions: Annotated[list[_AnyQuestion], at_most(200), Field(min_length=1)]
     safety_identifier: Annotated[str, Field(max_length=128)] | None = None
     joint: Joint = False

@@ -1,14 +1,17 @@
-"""A question as both dialects have it, and the words that put it to the model."""
+"""A question as both dialects have it, the checks that they share, and the words that put it to the model."""
 
 import json
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, StrictBool
 
 from tercet.runtime.errors import InvalidRequest
 
 MAX_QUESTIONS = 64
+_MAX_FIELDS = 64
 _OTHER_LINE_BREAKS = ("\r\n", *"\r\v\f\x85\u2028\u2029")
 
 
@@ -63,6 +66,23 @@ def check_option_count(question_id: str, kind: QuestionKind, count: int) -> None
         raise InvalidRequest(
             f"Question {question_id} needs {kind.fewest} to {len(kind.labels)} options, and has {count}."
         )
+
+
+def few_fields(value: Any) -> Any:
+    """Where unknown fields are forbidden, pydantic would report each of a million."""
+    if isinstance(value, dict) and len(value) > _MAX_FIELDS:
+        raise ValueError("it has unknown fields")
+    return value
+
+
+def _refuse_joint(joint: bool) -> bool:
+    if joint:
+        raise InvalidRequest("joint needs a diffusion model, and this server runs none.")
+    return joint
+
+
+FEW_FIELDS = BeforeValidator(few_fields)
+Joint = Annotated[StrictBool, AfterValidator(_refuse_joint)]
 
 
 def as_json(value: Any) -> str:

@@ -8,8 +8,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.decisions import questions
 from tercet_gateway.api.decisions.answers import Answer, DecisionRequest, DecisionResult
-from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Option, Question, as_text
-from tercet_gateway.api.decisions.schema import Joint, few_fields
+from tercet_gateway.api.decisions.questions import (
+    CHOICE,
+    SCORE,
+    YES_OR_NO,
+    Joint,
+    Option,
+    Question,
+    as_text,
+    few_fields,
+)
 from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.request import Overrides
 from tercet_gateway.protocol.schema import Json, at_most

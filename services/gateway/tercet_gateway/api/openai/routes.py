@@ -1,4 +1,4 @@
-"""`POST /v1/chat/completions`, its batch, and `/v1/completions`"""
+"""`POST /v1/chat/completions`, its batch, `/v1/completions`, `/v1/responses` and `/v1/responses/input_tokens`"""
 
 from fastapi import APIRouter, Request, Response
 
@@ -7,6 +7,9 @@ from tercet_gateway.api.openai.chat_writer import BatchChatFormat, ChatFormat
 from tercet_gateway.api.openai.chunks import ChunkWriter
 from tercet_gateway.api.openai.completions import CompletionRequest
 from tercet_gateway.api.openai.completions_writer import CompletionFormat
+from tercet_gateway.api.openai.responses import truncation
+from tercet_gateway.api.openai.responses.request import ResponsesRequest
+from tercet_gateway.api.openai.responses.writer import ResponseWriter
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
@@ -45,3 +48,22 @@ async def create_chat_completion_batch(body: BatchChatRequest, http: Request) ->
     pipeline = get_pipeline(http)
     planned = await pipeline.plan(await offload(body.to_request, headers.overrides(http)))
     return json_response(await ChunkWriter(BatchChatFormat, await pipeline.generate(planned), pipeline.settings).body())
+
+
+@router.post("/v1/responses")
+async def create_response(body: ResponsesRequest, http: Request) -> Response:
+    pipeline, request = get_pipeline(http), await offload(body.to_request, headers.overrides(http))
+    if body.truncation == "auto":
+        await pipeline.admission.precheck(pipeline.fleet.model(body.model).served_name)
+        request = await truncation.fit(pipeline.planner, request)
+    planned = await pipeline.plan(request)
+    writer = ResponseWriter(body, await pipeline.generate(planned))
+    return EventStreamResponse(writer.stream()) if body.stream else json_response(await writer.body())
+
+
+@router.post("/v1/responses/input_tokens")
+async def count_input_tokens(body: ResponsesRequest, http: Request) -> Response:
+    planner, request = get_pipeline(http).planner, await offload(body.to_request, headers.overrides(http))
+    if body.truncation == "auto":
+        request = await truncation.fit(planner, request)
+    return json_response({"object": "response.input_tokens", "input_tokens": await planner.count_tokens(request)})

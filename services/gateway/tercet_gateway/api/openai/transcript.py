@@ -9,11 +9,11 @@ from pydantic import AfterValidator, BeforeValidator
 
 from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.openai.chat import ChatRequest
-from tercet_gateway.protocol import fields
-from tercet_gateway.protocol.constraints import Choices, Format, ResponseFormat, StructuredOutputs
+from tercet_gateway.protocol.constraints import Format
 from tercet_gateway.protocol.messages import MAX_MESSAGES, Message
 from tercet_gateway.protocol.request import GenerationRequest, Overrides
-from tercet_gateway.protocol.schema import Json, RequestModel, at_most
+from tercet_gateway.protocol.sampling_params import CommonParams
+from tercet_gateway.protocol.schema import Json, at_most
 
 _MAX_BLOCKS = 2 * MAX_MESSAGES
 _NESTING = ("content", "output", "summary", "tools")
@@ -123,42 +123,9 @@ def _texts_joined(parts: list[Json]) -> list[Json]:
     return joined
 
 
-class ChatExtras(RequestModel):
+class ChatExtras(CommonParams):
     """Chat's options, which the Responses and Messages APIs take beside their own."""
 
-    model: str | None = None
-    priority: fields.Priority = 0
-    cache_salt: fields.CacheSalt = None
-    request_id: fields.RequestId = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: Any = None
-    guided_regex: str | None = None
-    guided_choice: Choices | None = None
-    guided_grammar: str | None = None
-    temperature: fields.Temperature = None
-    top_p: fields.TopP = None
-    top_k: fields.TopK = None
-    min_p: fields.MinP = None
-    presence_penalty: fields.Penalty = None
-    frequency_penalty: fields.Penalty = None
-    repetition_penalty: fields.RepetitionPenalty = None
-    seed: fields.Seed = -1
-    stop: fields.Stop = []
-    stop_token_ids: fields.StopTokenIds = []
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    min_tokens: fields.MinTokens = None
-    logit_bias: fields.LogitBias = {}
-    allowed_token_ids: fields.TokenIdSet | None = None
-    bad_words: fields.BadWords = []
-    skip_special_tokens: bool | None = None
-    spaces_between_special_tokens: bool = True
-    truncate_prompt_tokens: fields.CountOrAll = None
-    truncation_side: fields.Side = "left"
-    mm_processor_kwargs: Json = {}
-    thinking_token_budget: fields.ThinkingBudget = -1
-    stream: bool = False
     chat_template_kwargs: Json = {}
     include_reasoning: bool = True
 
@@ -183,7 +150,6 @@ class ChatExtras(RequestModel):
             field, outputs = request.constraint
             if continues:
                 raise InvalidRequest(f"An unfinished reply cannot be continued, since {field} would start it again.")
-            or_calls = chat.offered_tools().choice == "auto" and (
-                outputs.json_object or outputs.json_schema is not None
-            )
+            is_json = outputs.json_object or outputs.json_schema is not None
+            or_calls = is_json and chat.offered_tools().choice == "auto"
         return replace(request, id=overrides.reply_id(prefix, self.request_id), stepwise=True, or_calls=or_calls)

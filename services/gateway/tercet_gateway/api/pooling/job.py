@@ -13,7 +13,7 @@ from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TASK_EMBED, TASK_TOKEN_EMBED
 from tercet.v1.pooling_pb2_grpc import PoolingRenderStub
 from tercet.v1.worker_pb2 import PoolInput, PoolRequest
-from tercet_gateway.api.pooling.request import ClassifyRequest, PoolingInput, PoolingParams, VectorRequest, inputs_of
+from tercet_gateway.api.pooling.request import ClassifyRequest, PoolingInput, PoolingParams
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S
 from tercet_gateway.protocol.messages import Message, chat_options
@@ -67,10 +67,8 @@ class PoolingJob:
             raise InvalidRequest(f"dimensions is {requested!s:.40}; the allowed range is [1, {pooling.output_size}].")
         return requested
 
-    async def prepare_inputs(
-        self, body: ClassifyRequest | VectorRequest, *, check_ids: bool = False
-    ) -> Sequence[PoolInput]:
-        inputs = inputs_of(body)
+    async def prepare_inputs(self, body: ClassifyRequest, *, check_ids: bool = False) -> Sequence[PoolInput]:
+        inputs = body.inputs()
         batch = await offload(_packed, inputs)
         batch.input_type, batch.check_ids = body.input_type, check_ids and body.add_special_tokens is not False
         is_chat = batch.sources[0].HasField("messages_json")

@@ -90,9 +90,7 @@ def _shapes(allowed: str) -> Discriminator:
 
 PoolingInput = str | list[int] | list[Message]
 _Input = Annotated[_Plain, _shapes("a string, a list of strings, a list of ids or a list of id lists")]
-_Encoding = Literal["float", "base64", "bytes", "bytes_only"]
-_Dtype = Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]
-_Endianness = Literal["native", "big", "little"]
+_Chats = Annotated[_OneChat | _ManyChats, _shapes("a conversation or a list of them")]
 _NOT_EMPTY = BeforeValidator(_refuse_no_messages)
 
 
@@ -134,45 +132,33 @@ class ClassifyRequest(PoolingParams):
     continue_final_message: bool = False
     chat_template: str | None = None
 
-
-class EmbeddingRequest(PoolingParams):
-    input: Annotated[_Plain | _OneChat | _ManyChats, Discriminator(_kind)] | None = None
-    messages: Annotated[_OneChat | _ManyChats, _shapes("a conversation or a list of them"), _NOT_EMPTY] | None = None
-    input_type: str = ""
-    add_generation_prompt: bool = False
-    continue_final_message: bool = False
-    chat_template: str | None = None
-    encoding_format: _Encoding = "float"
-    embed_dtype: _Dtype = "float32"
-    endianness: _Endianness = "native"
+    def inputs(self) -> list[PoolingInput]:
+        if self.input is not None and self.messages is not None:
+            raise InvalidRequest("Give either input or messages, not both.", param="input")
+        if not (raw := self.input or self.messages):
+            raise InvalidRequest("input is missing or empty.")
+        inputs = cast(list[PoolingInput], [raw] if _kind(raw) in ("<text>", "<ids>", "<conversation>") else raw)
+        if not all(inputs):
+            raise InvalidRequest(f"input {list(map(bool, inputs)).index(False)} is empty.")
+        return inputs
 
 
-class PoolingRequest(PoolingParams):
-    input: _Input | None = None
-    messages: Annotated[_Conversation, _NOT_EMPTY] | None = None
-    input_type: str = ""
-    add_generation_prompt: bool = False
-    continue_final_message: bool = False
-    chat_template: str | None = None
-    encoding_format: _Encoding = "float"
-    embed_dtype: _Dtype = "float32"
-    endianness: _Endianness = "native"
+class VectorRequest(ClassifyRequest):
+    """Inputs as `/classify` takes them, and how the vectors are to be written."""
+
+    encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
+    embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
+    endianness: Literal["native", "big", "little"] = "native"
+
+
+class EmbeddingRequest(VectorRequest):
+    input: Annotated[_Plain | _OneChat | _ManyChats, Discriminator(_kind)] | None = None  # type: ignore[assignment]
+    messages: Annotated[_Chats, _NOT_EMPTY] | None = None  # type: ignore[assignment]
+
+
+class PoolingRequest(VectorRequest):
     task: str | None = None
     data: Any = None
-
-
-VectorRequest = EmbeddingRequest | PoolingRequest
-
-
-def inputs_of(body: ClassifyRequest | VectorRequest) -> list[PoolingInput]:
-    if body.input is not None and body.messages is not None:
-        raise InvalidRequest("Give either input or messages, not both.", param="input")
-    if not (raw := body.input or body.messages):
-        raise InvalidRequest("input is missing or empty.")
-    inputs = cast(list[PoolingInput], [raw] if _kind(raw) in ("<text>", "<ids>", "<conversation>") else raw)
-    if not all(inputs):
-        raise InvalidRequest(f"input {list(map(bool, inputs)).index(False)} is empty.")
-    return inputs
 
 
 class _Content(TypedDict):

@@ -1,1 +1,1 @@
-"""The routes about the server itself: its health, models, adapters, fleet and API page."""
+"""The routes about the server itself: its health, models, adapters, fleet and web pages."""

@@ -35,10 +35,10 @@ class _TextFormat(RequestModel):
 
     def structured_outputs(self) -> StructuredOutputs | None:
         if self.type != "json_schema":
-            return StructuredOutputs.of(json_object=True) if self.type == "json_object" else None
+            return StructuredOutputs(json_object=True) if self.type == "json_object" else None
         if self.json_schema is None:
             raise InvalidRequest("text.format of type json_schema needs a schema.", param="text.format")
-        return StructuredOutputs.of(json=self.json_schema)
+        return StructuredOutputs(json=self.json_schema)
 
 
 class _TextOptions(RequestModel):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-from tercet.runtime.errors import InvalidRequest, quoted
+from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.openai.transcript import Callers, function_tool
 from tercet_gateway.protocol.schema import Json, RequestModel, at_most, by_type, check_type
 from tercet_gateway.protocol.tools import MAX_TOOLS, ToolName
@@ -71,11 +71,8 @@ def tools_in_chat(tools: list[ResponsesTool], choice: ResponsesToolChoice) -> Js
     if not len(names) == len(functions) <= MAX_TOOLS:
         raise InvalidRequest(f"tools may hold {MAX_TOOLS} functions, and no two of one name.", param="tools")
     if isinstance(choice, _AllowedTools):
-        allowed = {tool.name for tool in choice.tools}
-        if unknown := allowed - names:
-            message = f"tool_choice names {quoted(min(unknown))}, which is not in tools."
-            raise InvalidRequest(message, param="tool_choice")
-        functions, choice = [one for one in functions if one["function"]["name"] in allowed], choice.mode
+        allowed = {"mode": choice.mode, "tools": [function_tool(tool.name) for tool in choice.tools]}
+        return {"tools": functions, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
     return {"tools": functions, "tool_choice": choice if isinstance(choice, str) else function_tool(choice.name)}
 
 
