@@ -56,12 +56,8 @@ class Permit:
     def __init__(
         self, controller: AdmissionController, tenant: Tenant, allocations: Sequence[tuple[str, Allocation]]
     ) -> None:
-        self._controller, self._limiter, self._tenant, self._allocations = (
-            controller,
-            controller.limiter,
-            tenant,
-            allocations,
-        )
+        self._controller, self._limiter = controller, controller.limiter
+        self._tenant, self._allocations = tenant, allocations
         self._tokens = dict(allocations).get("tokens_per_minute")  # the latest part of the reservation
         self._spent_tokens = 0  # its earlier parts
         self.reserved_tokens = self._tokens.amount if self._tokens else math.inf
@@ -80,11 +76,8 @@ class Permit:
         if reserved + left < tokens:
             return False
         more = min(left, max(tokens - reserved, _FURTHER_TOKENS))
-        self._spent_tokens, self._tokens, self.reserved_tokens = (
-            reserved,
-            self._limiter.take(meter, more),
-            reserved + more,
-        )
+        self._tokens = self._limiter.take(meter, more)
+        self._spent_tokens, self.reserved_tokens = reserved, reserved + more
         return True
 
     def release(self, used_tokens: int) -> None:
@@ -132,11 +125,8 @@ class RequestAdmission:
 
     async def hold(self, model: str, sequences: int) -> Permit:
         """A place in the queue, for a request that is costly to prepare. It must be released before `admit`."""
-        return Permit(
-            self._controller,
-            self.tenant,
-            await self._acquire(model, self._queue_quotas(model, RequestSize(sequences, 0, 0))),
-        )
+        quotas = self._queue_quotas(model, RequestSize(sequences, 0, 0))
+        return Permit(self._controller, self.tenant, await self._acquire(model, quotas))
 
     async def admit(self, model: str, size: RequestSize) -> Permit:
         """The caller must release the permit."""
@@ -149,9 +139,8 @@ class RequestAdmission:
                     f"The prompt and {what} come to {tokens} tokens; this key may use {limit} a minute."
                 )
             if is_open:  # the whole of a small limit could be had only after an idle minute
-                tokens = max(
-                    tokens, min(limit, size.prompt_tokens + min(size.sequences * _OPEN_REPLY_TOKENS, limit // 2))
-                )
+                reply_tokens = min(size.sequences * _OPEN_REPLY_TOKENS, limit // 2)
+                tokens = max(tokens, min(limit, size.prompt_tokens + reply_tokens))
             quotas.insert(0, QuotaRequest(self._meter("tokens_per_minute"), tokens, tokens, limit, "tokens_per_minute"))
             self._reserved = True
         return Permit(self._controller, self.tenant, await self._acquire(model, quotas))

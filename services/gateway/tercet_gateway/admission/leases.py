@@ -9,7 +9,7 @@ from typing import NamedTuple
 import orjson
 
 from tercet.runtime.redis_store import RedisStore
-from tercet_gateway.admission.meters import WINDOW_S, Meter
+from tercet_gateway.admission.meters import WINDOW_S, Meter, WindowMeter
 
 _SCRIPT = files(__package__).joinpath("leases.lua").read_text()
 LEASE_LIFE_S = 10.0
@@ -68,11 +68,11 @@ class LeaseStore:
         await self._store.aclose()
 
     def _life_ms(self, meter: Meter) -> int:
-        return round(1000 * (WINDOW_S + 1 if meter.windowed else self._life_s))
+        return round(1000 * (WINDOW_S + 1 if isinstance(meter, WindowMeter) else self._life_s))
 
     def _lease(self, meter: Meter) -> tuple[int, int, int]:
         """A window's lease outlasts its gateway for just as long as what it took still counts."""
-        if not meter.windowed:
+        if not isinstance(meter, WindowMeter):
             return meter.own, self._life_ms(meter), self._life_ms(meter)
         first, last = (max(1, round(1000 * (moment - time.monotonic()))) for moment in meter.own_span())
         return meter.own, first, last

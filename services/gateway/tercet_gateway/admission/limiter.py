@@ -162,14 +162,16 @@ class Limiter:
         for meter in self._meters.values():
             meter.others = 0
         for quotas, result in waiting:
-            if not result.done():
-                result.set_exception(_closed()) if self._fail_closed else result.set_result(
-                    self._acquire_locally(quotas)
-                )
+            if result.done():
+                continue
+            try:
+                result.set_result(self._acquire_locally(quotas))
+            except Unavailable as refusal:
+                result.set_exception(refusal)
 
     def _acquire_locally(self, quotas: Sequence[QuotaRequest]) -> AcquireResult:
         if self._fail_closed:
-            raise _closed()
+            raise Unavailable("Limits cannot be checked just now (--redis-fail-closed).")
         return self._beyond_share(quotas) or _take(quotas)
 
     def _beyond_share(self, quotas: Sequence[QuotaRequest]) -> QuotaRequest | None:
@@ -185,7 +187,3 @@ class Limiter:
 
 def _take(quotas: Sequence[QuotaRequest]) -> list[Allocation]:
     return [quota.meter.take(quota.amount) for quota in quotas]
-
-
-def _closed() -> Unavailable:
-    return Unavailable("Limits cannot be checked just now (--redis-fail-closed).")

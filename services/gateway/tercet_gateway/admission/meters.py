@@ -11,8 +11,6 @@ WINDOW_S = 60
 class Meter:
     """Counts what requests hold now, such as sequences."""
 
-    windowed = False
-
     def __init__(self, key: str) -> None:
         self.key, self._own = key, 0
         self.others = 0
@@ -34,9 +32,6 @@ class Meter:
         self._own += amount - allocation.amount
         allocation.amount = amount
 
-    def own_span(self) -> tuple[float, float]:
-        return 0.0, 0.0
-
     def wait_s(self, excess: int) -> float:
         """About how long it will take for the total to fall by this much."""
         return 1
@@ -51,8 +46,6 @@ class _Bucket:
 class WindowMeter(Meter):
     """Counts what requests have taken in the last minute. What a second took counts until a minute after its end,
     so no 60 seconds can hold more than the limit."""
-
-    windowed = True
 
     def __init__(self, key: str) -> None:
         super().__init__(key)

@@ -18,6 +18,7 @@ from pydantic import (
     Tag,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -84,15 +85,20 @@ _LET_THE_LOOP_RUN = AfterValidator(lambda value: value)
 TokenIds = Annotated[list[StrictInt], ANY_LENGTH, _LET_THE_LOOP_RUN]
 
 
-def validate_items(items: Any, validate: ValidatorFunctionWrapHandler, name: Callable[[int], str]) -> Any:
-    """For lists. A schema error has its path already. A broken rule does not, so the item that breaks it is sought."""
-    try:
-        return validate(items)
-    except InvalidRequest:
-        for index, item in enumerate(items):
-            with prefix_errors(name(index)):
-                validate([item])
-        raise
+def naming_items(name: Callable[[str | None, int, int], str]) -> WrapValidator:
+    """For lists. A schema error has its path already. A broken rule does not, so the item that breaks it is sought.
+    `name` takes the field, the item's index and the list's length."""
+
+    def check(items: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        try:
+            return validate(items)
+        except InvalidRequest:
+            for index, item in enumerate(items):
+                with prefix_errors(name(info.field_name, index, len(items))):
+                    validate([item])
+            raise
+
+    return WrapValidator(check)
 
 
 def refuse(tests: Mapping[str, Callable[[Any], object] | None], why: str = "is not supported by this server.") -> Any:

@@ -1,6 +1,6 @@
 """A request's prompts as render takes them. Bulky parts of messages travel apart, and are referred to by number."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -25,7 +25,12 @@ class Inputs:
     def request(
         self, sources: Sequence[PromptSource], prefix: Conversation | None = None, **rest: Any
     ) -> pb.EncodeRequest:
-        inputs, opening_json = list(self._inputs(sources)), self._messages(prefix) if prefix else b""
+        inputs = []
+        for index, source in enumerate(sources):
+            field = "messages" if isinstance(source, Conversation) else "prompt"
+            with prefix_errors_with_index(field, index, len(sources)):
+                inputs.append(self._input(source))
+        opening_json = self._messages(prefix) if prefix else b""
         if self._images and self._has_embeds:
             raise InvalidRequest("A request may hold images or prompt_embeds, but not both.", param="messages")
         return pb.EncodeRequest(
@@ -35,14 +40,6 @@ class Inputs:
             low_detail_images=[index for (_, low), index in self._images.items() if low],
             **rest,
         )
-
-    def _inputs(self, sources: Sequence[PromptSource]) -> Iterator[pb.Input]:
-        for index, source in enumerate(sources):
-            with prefix_errors_with_index(
-                "messages" if isinstance(source, Conversation) else "prompt", index, len(sources)
-            ):
-                item = self._input(source)
-            yield item
 
     def _input(self, source: PromptSource) -> pb.Input:
         if isinstance(source, str):

@@ -145,20 +145,19 @@ class Pipeline(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _tracked(self, operation: str, model: Model, reply_id: str) -> Iterator[RequestStats]:
-        self.gateway.in_progress += 1
-        try:
-            with tracing.span(f"{operation} {model.name}", SpanKind.INTERNAL) as span:
-                metrics, logged = self.gateway.metrics, self.settings.enable_log_requests
-                stats = RequestStats(metrics, span, self.admission, operation, model, reply_id, logged=logged)
-                try:
-                    yield stats
-                except Exception as error:
-                    stats.end(error if isinstance(error, RequestError) else RequestError.unexpected())
-                    raise
-                finally:
-                    stats.end()
-        finally:
-            self.gateway.in_progress -= 1
+        with tracing.span(f"{operation} {model.name}", SpanKind.INTERNAL) as span:
+            span.set_attribute("gen_ai.operation.name", operation)
+            metrics, logged = self.gateway.metrics, self.settings.enable_log_requests
+            stats = RequestStats(metrics, span, self.admission, model, reply_id, logged=logged)
+            self.gateway.in_progress += 1
+            try:
+                yield stats
+            except Exception as error:
+                stats.end(error if isinstance(error, RequestError) else RequestError.unexpected())
+                raise
+            finally:
+                self.gateway.in_progress -= 1
+                stats.end()
 
     @contextlib.contextmanager
     def _holding(self, payload: MultimodalPayload) -> Iterator[None]:

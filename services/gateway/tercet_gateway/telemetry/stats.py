@@ -23,15 +23,7 @@ _MAX_REASONS = 128  # on a span
 
 class RequestStats:
     def __init__(
-        self,
-        metrics: Metrics,
-        span: Span,
-        admission: RequestAdmission,
-        operation: str,
-        model: Model,
-        reply_id: str,
-        *,
-        logged: bool,
+        self, metrics: Metrics, span: Span, admission: RequestAdmission, model: Model, reply_id: str, *, logged: bool
     ) -> None:
         self.arrived = self.admitted = admission.arrived
         self.series = metrics.series(model.served_name, "0", model.context_len)  # until it has a worker
@@ -48,7 +40,6 @@ class RequestStats:
         self._context = contextvars.copy_context()  # `end` may run in the task that reads a worker's stream
         span.set_attributes(
             {
-                "gen_ai.operation.name": operation,
                 "gen_ai.provider.name": "tercet",
                 "gen_ai.request.model": model.name,
                 "gen_ai.response.model": model.name,

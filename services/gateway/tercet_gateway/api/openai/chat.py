@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Discriminator, Tag, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import Discriminator, Tag
 
 from tercet.model.prompts import prefix_errors_with_index
 from tercet.runtime.errors import InvalidRequest, quoted
@@ -13,7 +13,7 @@ from tercet_gateway.protocol.constraints import Choices, Format, ResponseFormat,
 from tercet_gateway.protocol.messages import Message, Messages, chat_options, to_conversation
 from tercet_gateway.protocol.request import GenerationRequest, NamedValue, Overrides, ParseOptions
 from tercet_gateway.protocol.sampling_params import SamplingParams
-from tercet_gateway.protocol.schema import Json, RequestModel, at_most, refuse, validate_items, within
+from tercet_gateway.protocol.schema import Json, RequestModel, at_most, naming_items, refuse, within
 from tercet_gateway.protocol.tools import MAX_TOOLS, Function, ToolChoiceParam, ToolList, ToolName, Tools
 
 CHAT_UNSUPPORTED = fields.UNSUPPORTED | {
@@ -164,14 +164,13 @@ class ChatRequest(RequestModel):
         )
 
 
-def _check_each(items: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    return validate_items(items, validate, lambda index: f"messages[{index}]" if len(items) > 1 else "")
+_NAMED = naming_items(lambda _, index, count: f"messages[{index}]" if count > 1 else "")
 
 
 class BatchChatRequest(ChatRequest):
     """Many conversations under one set of options, answered in one body."""
 
-    messages: Annotated[list[Messages], at_most(1024), WrapValidator(_check_each)]  # type: ignore[assignment]
+    messages: Annotated[list[Messages], at_most(1024), _NAMED]  # type: ignore[assignment]
 
     def conversations(self) -> list[list[Message]]:
         return self.messages

@@ -75,7 +75,7 @@ class ChatFormat(ChoiceFormat):
         self._writer = MessageWriter(plan)
 
     def opening_chunks(self) -> Iterable[Json]:
-        (role, echo), ids = self._role_and_echo(0), self.prompt_token_ids(self.plan.prompts[0])
+        (role, echo), ids = self._role_and_echo(0), self.prompt_token_ids(0)
         for index in range(self.plan.num_choices):
             choice = {"index": index, "delta": {"role": role, "content": ""}, "logprobs": None, "finish_reason": None}
             yield {"choices": [choice], "prompt_token_ids": ids}
@@ -98,7 +98,7 @@ class ChatFormat(ChoiceFormat):
         )
 
     def about_prompt(self, choice: Delta) -> Json:
-        ids = self.prompt_token_ids(self.plan.prompts[choice.index // self.plan.n])
+        ids = self.prompt_token_ids(choice.index // self.plan.n)
         return {"prompt_logprobs": self.prompt_logprobs(choice), "prompt_token_ids": ids}
 
     def _choice(self, delta: Delta, key: str, content: Json) -> Json:

@@ -11,7 +11,6 @@ from typing import ClassVar
 import orjson
 
 from tercet.runtime.settings import HttpSettings
-from tercet.v1.render_pb2 import Prompt
 from tercet_gateway.api.openai.logprobs import LogprobWriter
 from tercet_gateway.api.writer import Writer, is_large
 from tercet_gateway.output.choice import Delta
@@ -37,15 +36,12 @@ class ChoiceFormat(ABC):
         self.request, self.params, self.plan = plan.request, plan.request.params, plan
         self.logprobs = LogprobWriter(plan.decoding.vocabulary, tokens_as_ids=self.params.return_tokens_as_token_ids)
         self.created = int(time.time())
+        # Among the chunks of deltas that have only text, other than a choice's first and last.
+        self.only_text_varies = self.request.logprobs is None and not self.params.return_token_ids
 
     def head(self, *, streamed: bool) -> Json:
         kind = self.chunk_object if streamed else self.body_object
         return {"id": self.request.id, "object": kind, "created": self.created, "model": self.plan.model.name}
-
-    @property
-    def only_text_varies(self) -> bool:
-        """Among the chunks of deltas that have only text, other than a choice's first and last."""
-        return self.request.logprobs is None and not self.params.return_token_ids
 
     def opening_chunks(self) -> Iterable[Json]:
         return ()
@@ -61,8 +57,9 @@ class ChoiceFormat(ABC):
     @abstractmethod
     def body(self, choices: list[Delta]) -> Json: ...
 
-    def prompt_token_ids(self, prompt: Prompt) -> list[int] | None:
+    def prompt_token_ids(self, number: int) -> list[int] | None:
         """A prompt with embeddings in it has none."""
+        prompt = self.plan.prompts[number]
         if not self.params.return_token_ids or (min(prompt.token_ids) < 0 and not self.plan.encoded.tiles):
             return None
         return public_token_ids(prompt, self.plan.model)

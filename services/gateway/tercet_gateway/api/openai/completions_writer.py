@@ -68,7 +68,7 @@ class CompletionFormat(ChoiceFormat):
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self.params.return_token_ids else None,
-            "prompt_token_ids": self.prompt_token_ids(self.plan.prompts[number]) if first else None,
+            "prompt_token_ids": self.prompt_token_ids(number) if first else None,
         }
 
     def _logprobs(self, delta: Delta, echo: str | None) -> Json:

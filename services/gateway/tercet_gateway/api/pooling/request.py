@@ -1,17 +1,9 @@
 """The request bodies, with the rules that need no model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Tag,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, ValidationInfo
 from typing_extensions import TypedDict
 
 from tercet.runtime.errors import InvalidRequest, quoted
@@ -23,24 +15,26 @@ from tercet_gateway.protocol.schema import (
     RequestModel,
     TokenIds,
     at_most,
+    naming_items,
     refuse,
     shape_of,
-    validate_items,
     within,
 )
 
 MAX_INPUTS = 2048
 
 
-def _check_each(items: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
-    """Counts the items before it reads them, and says which one breaks a rule."""
+def _check_count(items: Any, info: ValidationInfo) -> Any:
+    """Before the items are read."""
     if len(items) > MAX_INPUTS:
         message = f"{info.field_name} holds {len(items)} items; the most is {MAX_INPUTS}."
         raise InvalidRequest(message, param=info.field_name)
-    return validate_items(items, validate, lambda index: f"{info.field_name} {index}")
+    return items
 
 
-_FEW = WrapValidator(_check_each)
+_Item = TypeVar("_Item")
+_NAMED = naming_items(lambda field, index, _: f"{field} {index}")
+_Many = Annotated[list[_Item], ANY_LENGTH, _NAMED, BeforeValidator(_check_count)]
 
 
 def _only_text(parts: Iterable[Mapping[str, Any]], field: str | None) -> None:
@@ -69,12 +63,12 @@ def _kind(value: Any) -> str:
 
 _Conversation = Annotated[Messages, AfterValidator(_check_conversation)]
 _OneChat = Annotated[_Conversation, Tag("<conversation>")]
-_ManyChats = Annotated[list[_Conversation], ANY_LENGTH, _FEW, Tag("<conversations>")]
+_ManyChats = Annotated[_Many[_Conversation], Tag("<conversations>")]
 _Plain = (
     Annotated[str, Tag("<text>")]
-    | Annotated[list[str], ANY_LENGTH, _FEW, Tag("<texts>")]
+    | Annotated[_Many[str], Tag("<texts>")]
     | Annotated[TokenIds, Tag("<ids>")]
-    | Annotated[list[TokenIds], ANY_LENGTH, _FEW, Tag("<id lists>")]
+    | Annotated[_Many[TokenIds], Tag("<id lists>")]
 )
 
 
@@ -188,7 +182,7 @@ _Passage = Annotated[
     Discriminator(_passage_kind),
 ]
 _Side = Annotated[
-    Annotated[_Passage, Tag("<one>")] | Annotated[list[_Passage], ANY_LENGTH, _FEW, Tag("<many>")],
+    Annotated[_Passage, Tag("<one>")] | Annotated[_Many[_Passage], Tag("<many>")],
     Discriminator(lambda value: "<many>" if isinstance(value, list) else "<one>"),
 ]
 _SIDE_NAMES = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))

@@ -111,10 +111,7 @@ class GenerateFormat(ChoiceFormat):
         super().__init__(plan)
         self._mode, self._writer = cast(_SamplingParams, self.params).output_mode, MessageWriter(plan)
         self._begun: set[int] = set()
-
-    @property
-    def only_text_varies(self) -> bool:
-        return False
+        self.only_text_varies = False  # every chunk has its token ids
 
     def head(self, *, streamed: bool) -> Json:
         head = {"request_id": self.request.id, "output_mode": self._mode}
@@ -124,7 +121,7 @@ class GenerateFormat(ChoiceFormat):
         role = {} if delta.index in self._begun else {"role": "assistant"}
         self._begun.add(delta.index)
         parsed = {"delta": role | self._writer.delta(delta)} if self._mode == "derender" else {}
-        ids = self.prompt_token_ids(self.plan.prompts[0]) if role else None
+        ids = self.prompt_token_ids(0) if role else None
         return {"choices": [self._choice(delta) | parsed], **({"prompt_token_ids": ids} if ids else {})}
 
     def body(self, choices: list[Delta]) -> Json:
@@ -132,7 +129,7 @@ class GenerateFormat(ChoiceFormat):
         return {
             "choices": [self._choice(choice) | message for choice, message in zip(choices, parsed, strict=True)],
             "prompt_logprobs": self.prompt_logprobs(choices[0]),
-            "prompt_token_ids": self.prompt_token_ids(self.plan.prompts[0]),
+            "prompt_token_ids": self.prompt_token_ids(0),
         }
 
     def _choice(self, delta: Delta) -> Json:

@@ -16,10 +16,6 @@ class CallFormat(NamedTuple):
     bare: str = ""  # an answer that begins with this character may be calls, even without the opening marker
 
 
-def read_plain(reader: Reader) -> Step[None]:
-    yield from reader.content()
-
-
 def read_named(reader: Reader, name: str) -> Step[None]:
     if (yield from reader.look()) != END:
         yield from read_sole_call(reader, name)

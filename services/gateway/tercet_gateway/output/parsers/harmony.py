@@ -47,7 +47,7 @@ def _read_header(reader: Reader) -> Step[_Header | None]:
     return header
 
 
-def _read_body(reader: Reader, header: _Header, answer: Callable[[], Step[None]], calls: bool) -> Step[bool]:
+def _read_body(reader: Reader, header: _Header, answer: Callable[[], Step[object]], calls: bool) -> Step[bool]:
     """Says whether the message was understood. If not, it has become content, header and all."""
     reader.set_reasoning(header.channel == "analysis" and not header.recipient)
     if header.recipient:
@@ -69,7 +69,7 @@ def _read_body(reader: Reader, header: _Header, answer: Callable[[], Step[None]]
 
 
 def read_harmony(
-    reader: Reader, state: Reasoning.ValueType, answer: Callable[[], Step[None]], calls: bool
+    reader: Reader, state: Reasoning.ValueType, answer: Callable[[], Step[object]], calls: bool
 ) -> Step[None]:
     """`answer` reads a body on the final channel. Without `calls`, a message to a function is content."""
     header = {REASONING_OPEN: _Header("analysis"), REASONING_ENDED: _Header("final")}.get(state)

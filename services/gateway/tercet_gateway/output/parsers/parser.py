@@ -1,11 +1,11 @@
 """Puts together the parser that a request asks for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from tercet.model.reasoning import MARKERS
 from tercet.v1.render_pb2 import REASONING_ENDED
-from tercet_gateway.output.parsers.answer import read_named, read_plain, read_with_calls
+from tercet_gateway.output.parsers.answer import read_named, read_with_calls
 from tercet_gateway.output.parsers.base import ParsedDelta, ParserParams
 from tercet_gateway.output.parsers.harmony import HARMONY_MARKERS, read_harmony
 from tercet_gateway.output.parsers.json_calls import HERMES, LLAMA, MISTRAL, REQUIRED
@@ -30,7 +30,7 @@ _CALL_FORMATS = {
 class ReplyParser:
     """Runs the steps one after another, each as far as the input allows."""
 
-    def __init__(self, matcher: MarkerMatcher, reader: Reader, steps: Iterable[Step[None]]) -> None:
+    def __init__(self, matcher: MarkerMatcher, reader: Reader, steps: Iterable[Step[object]]) -> None:
         self._matcher, self._reader = matcher, reader
         self._pauses = (pause for step in steps for pause in step)
         next(self._pauses)
@@ -62,16 +62,16 @@ def make_parser(params: ParserParams) -> ReplyParser:
     reader = Reader()
     markers: list[str] = []
     if params.named:
-        answer = partial(read_named, reader, params.named)
+        answer: Callable[[], Step[object]] = partial(read_named, reader, params.named)
     elif calls := REQUIRED if params.required else _CALL_FORMATS[params.tool_parser]:
         answer = partial(read_with_calls, reader, calls, {tool["name"]: tool for tool in params.tools})
         markers += filter(None, (calls.opening, *calls.other_markers))
     else:
-        answer = partial(read_plain, reader)
+        answer = reader.content
 
     if params.reasoning_parser == "openai_gptoss" or params.tool_parser == "openai":
         markers += HARMONY_MARKERS
-        steps = [read_harmony(reader, params.reasoning, answer, calls=bool(params.tool_parser))]
+        steps: list[Step[object]] = [read_harmony(reader, params.reasoning, answer, calls=bool(params.tool_parser))]
     elif params.reasoning_parser and params.reasoning != REASONING_ENDED:
         (opening,), closing = MARKERS[params.reasoning_parser].opening, MARKERS[params.reasoning_parser].closing
         markers += (opening, closing)
