@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import socket
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -41,7 +40,8 @@ async def _serve(settings: GatewaySettings) -> None:
     shutdown, gateway = lifecycle.Shutdown(settings), Gateway(settings)
     app = create_app(gateway)
     server = _Server(_configure(app, gateway, settings.ssl_certfile, settings.ssl_keyfile))
-    listener, metrics_listener = lifecycle.listen(settings.host, settings.port), _listen_for_metrics(settings)
+    listener, metrics_port = lifecycle.listen(settings.host, settings.port), settings.metrics_port
+    metrics_listener = lifecycle.listen(settings.host, metrics_port, "--metrics-port") if metrics_port else None
     if not (gateway.admission.tenants.requires_key or settings.allow_unauthenticated):
         _log.info("With no key, only localhost is served; behind a proxy, give --api-key or --allow-unauthenticated")
     sys.setswitchinterval(0.0005)  # how long the event loop waits, at each turn, for a thread with a large request
@@ -64,13 +64,6 @@ async def _serve(settings: GatewaySettings) -> None:
 
     metrics = [_Server(_configure(app, gateway)).serve([metrics_listener])] if metrics_listener else []
     await lifecycle.first_of(gateway.run(), serve_http(), *metrics)
-
-
-def _listen_for_metrics(settings: GatewaySettings) -> socket.socket | None:
-    try:
-        return lifecycle.listen(settings.host, settings.metrics_port) if settings.metrics_port else None
-    except StartupError as error:
-        raise StartupError(str(error).replace("--port", "--metrics-port")) from None
 
 
 def _configure(

@@ -8,19 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    StrictInt,
-    Tag,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+import pydantic
 
 from tercet.model.prompts import prefix_errors
 from tercet.runtime.errors import InvalidRequest, quoted
@@ -29,24 +17,26 @@ Json = dict[str, Any]
 INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
 
 
-def within(low: float, high: float = math.inf, *, open_low: bool = False, param: bool = False) -> AfterValidator:
+def within(
+    low: float, high: float = math.inf, *, open_low: bool = False, param: bool = False
+) -> pydantic.AfterValidator:
     allowed = f"{'(' if open_low else '['}{low}, {'infinity)' if high == math.inf else f'{high}]'}"
 
-    def check(value: float, info: ValidationInfo) -> float:
+    def check(value: float, info: pydantic.ValidationInfo) -> float:
         if not low <= value <= high or value == math.inf or (open_low and value == low):
             message = f"{info.field_name} is {value!s:.40}; the allowed range is {allowed}."
             raise InvalidRequest(message, param=info.field_name if param else None)
         return value
 
-    return AfterValidator(check)
+    return pydantic.AfterValidator(check)
 
 
 def at_most(count: int) -> Any:
     """For lists. One error is reported, rather than a million."""
-    return Field(max_length=count, fail_fast=True)
+    return pydantic.Field(max_length=count, fail_fast=True)
 
 
-def entries_at_most(count: int) -> BeforeValidator:
+def entries_at_most(count: int) -> pydantic.BeforeValidator:
     """For objects. pydantic would check every entry before their number."""
 
     def check(value: Any) -> Any:
@@ -54,17 +44,17 @@ def entries_at_most(count: int) -> BeforeValidator:
             raise ValueError(f"it may have at most {count} entries")
         return value
 
-    return BeforeValidator(check)
+    return pydantic.BeforeValidator(check)
 
 
-def by_type(default: str | None = None, **error: Any) -> Discriminator:
+def by_type(default: str | None = None, **error: Any) -> pydantic.Discriminator:
     """For a union of objects whose branches have their `type`, in angle brackets, as their tag."""
 
     def tag(value: Any) -> str | None:
         kind = value.get("type") or default if isinstance(value, dict) else None
         return f"<{kind}>" if isinstance(kind, str) else None
 
-    return Discriminator(tag, **error)
+    return pydantic.Discriminator(tag, **error)
 
 
 def shape_of(value: Any) -> str:
@@ -75,21 +65,21 @@ def shape_of(value: Any) -> str:
     return "<texts>" if isinstance(first, str) else "<id lists>" if isinstance(first, list) else "<ids>"
 
 
-TEXT_OR_LIST = Discriminator(lambda value: "<list>" if isinstance(value, list) else "<text>")
-Text = Annotated[str, Tag("<text>")]
+TEXT_OR_LIST = pydantic.Discriminator(lambda value: "<list>" if isinstance(value, list) else "<text>")
+Text = Annotated[str, pydantic.Tag("<text>")]
 ANY_LENGTH = at_most(1 << 30)
 """For lists whose limit is a rule with a message of its own."""
-ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_LET_THE_LOOP_RUN = AfterValidator(lambda value: value)
+ONE_OR_MANY = pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_LET_THE_LOOP_RUN = pydantic.AfterValidator(lambda value: value)
 """pydantic holds the GIL until it calls into Python, which it would not do in a list of lists of numbers."""
-TokenIds = Annotated[list[StrictInt], ANY_LENGTH, _LET_THE_LOOP_RUN]
+TokenIds = Annotated[list[pydantic.StrictInt], ANY_LENGTH, _LET_THE_LOOP_RUN]
 
 
-def naming_items(name: Callable[[str | None, int, int], str]) -> WrapValidator:
+def naming_items(name: Callable[[str | None, int, int], str]) -> pydantic.WrapValidator:
     """For lists. A schema error has its path already. A broken rule does not, so the item that breaks it is sought.
     `name` takes the field, the item's index and the list's length."""
 
-    def check(items: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    def check(items: Any, validate: pydantic.ValidatorFunctionWrapHandler, info: pydantic.ValidationInfo) -> Any:
         try:
             return validate(items)
         except InvalidRequest:
@@ -98,7 +88,7 @@ def naming_items(name: Callable[[str | None, int, int], str]) -> WrapValidator:
                     validate([item])
             raise
 
-    return WrapValidator(check)
+    return pydantic.WrapValidator(check)
 
 
 def refuse(tests: Mapping[str, Callable[[Any], object] | None], why: str = "is not supported by this server.") -> Any:
@@ -110,10 +100,10 @@ def refuse(tests: Mapping[str, Callable[[Any], object] | None], why: str = "is n
                 raise InvalidRequest(f"{name} {why}", param=name)
         return body
 
-    return model_validator(mode="before")(staticmethod(check))
+    return pydantic.model_validator(mode="before")(staticmethod(check))
 
 
-def check_type(allowed: Callable[[str], bool], message: str, param: str | None = None) -> BeforeValidator:
+def check_type(allowed: Callable[[str], bool], message: str, param: str | None = None) -> pydantic.BeforeValidator:
     """For objects, of which some types are known and not supported. `message` has a place for the type."""
 
     def check(value: Any) -> Any:
@@ -121,11 +111,11 @@ def check_type(allowed: Callable[[str], bool], message: str, param: str | None =
             raise InvalidRequest(message.format(quoted(kind)), param=param)
         return value
 
-    return BeforeValidator(check)
+    return pydantic.BeforeValidator(check)
 
 
-class RequestModel(BaseModel):
-    @model_validator(mode="before")
+class RequestModel(pydantic.BaseModel):
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, body: Any) -> Any:
         return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body

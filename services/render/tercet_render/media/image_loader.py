@@ -15,7 +15,7 @@ from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.media import decoding
 from tercet_render.media.budget import MemoryBudget, return_freed_memory
 from tercet_render.media.connector import MediaConnector, is_inline
-from tercet_render.media.errors import BadImage, image_error
+from tercet_render.media.errors import BadImage
 from tercet_render.media.idefics3 import Idefics3Processor
 from tercet_render.messages import Chat, image_indices
 from tercet_render.tokenizers.base import Tokenizer
@@ -40,10 +40,10 @@ class ImageBatch:
         """Put the chat's images, in order, where the template wrote the image token."""
         indices, truncating = image_indices(chat.messages), limits.HasField("keep_tokens")
         if min(token_ids, default=0) < 0:
-            raise image_error("A request cannot have both images and prompt_embeds.")
+            raise _refusal("A request cannot have both images and prompt_embeds.")
         if (found := token_ids.count(self.image_token_id)) != len(indices):
             cause = "chat template or truncate_prompt_tokens" if truncating else "chat template"
-            raise image_error(f"The messages have {len(indices)} images, but the {cause} leaves places for {found}.")
+            raise _refusal(f"The messages have {len(indices)} images, but the {cause} leaves places for {found}.")
         if not indices:
             return token_ids
         result: list[int] = []
@@ -90,7 +90,7 @@ class ImageLoader:
     ) -> ImageBatch:
         """Each URL comes with its options. `prompts` has the images that each shows. None is decoded until all fit."""
         if (count := max(map(len, prompts), default=0)) > self._limit:
-            raise image_error(f"A prompt has {count} images; the most is {self._limit} (--limit-mm-per-prompt).")
+            raise _refusal(f"A prompt has {count} images; the most is {self._limit} (--limit-mm-per-prompt).")
         counts, files, working_bytes = [1] * len(requested), [], 0
         self._check_limits(counts, prompts, limits)
         num_fetched = sum(not is_inline(url) for url, _ in requested)
@@ -104,7 +104,7 @@ class ImageLoader:
                 processing_bytes = self._processor.working_bytes(header.size, options)
                 working_bytes = max(working_bytes, header.decoding_bytes, processing_bytes)
                 if index and sum(map(len, files)) > _MAX_BYTES:
-                    raise image_error(f"The images' files have more than {_MAX_BYTES >> 20} MiB in all.")
+                    raise _refusal(f"The images' files have more than {_MAX_BYTES >> 20} MiB in all.")
                 self._check_limits(counts, prompts, limits)
 
             batch = ImageBatch(self._token, self.token_id)
@@ -119,7 +119,7 @@ class ImageLoader:
 
     def _check_limits(self, counts: list[int], prompts: Sequence[Sequence[int]], limits: PromptLimits) -> None:
         if (total := sum(counts)) > (limit := _MAX_BYTES // self._tile_bytes):
-            raise image_error(f"The images make at least {total} tiles, and a request may have {limit}; {_ADVICE}.")
+            raise _refusal(f"The images make at least {total} tiles, and a request may have {limit}; {_ADVICE}.")
         tiles = max((sum(counts[index] for index in indices) for indices in prompts), default=0)
         if (rows := tiles * self._spec.rows_per_tile) >= limits.context_len:
             size = f"its images give at least {rows} tokens"
@@ -151,4 +151,8 @@ def _naming_image(
         name = "The image" if count == 1 else f"Of {count} different images, number {index + 1}"
         showing = [number for number, indices in enumerate(prompts) if index in indices]
         place = f"messages[{showing[0]}]: " if 0 < len(showing) < len(prompts) else ""
-        raise image_error(f"{place}{name} {error}.") from None
+        raise _refusal(f"{place}{name} {error}.") from None
+
+
+def _refusal(message: str) -> InvalidRequest:
+    return InvalidRequest(message, param="messages")

@@ -14,14 +14,6 @@ _MAX_REPEATED_CHARACTERS = 32 << 20
 _OPENAI_VOCAB_SIZE = 100_277  # of cl100k_base, which clients use for every embedding model
 
 
-def split_budget(lengths: Sequence[int], text_budget: int) -> list[int]:
-    """How many tokens each of one or two texts may keep. The longer gives way first, as in transformers."""
-    if len(lengths) == 1:
-        return [text_budget]
-    shorter = min(*lengths, text_budget // 2)
-    return [shorter, text_budget - shorter] if lengths[0] <= lengths[1] else [text_budget - shorter, shorter]
-
-
 def check_total(inputs: Iterable[PoolInput]) -> list[PoolInput]:
     taken, total = [], 0
     for pool_input in inputs:
@@ -73,7 +65,7 @@ class InputBuilder:
         """`name` is what messages call the input."""
         tokens, parts = self.special_tokens(len(texts), special=special), [text.token_ids for text in texts]
         if fitting.HasField("keep_tokens"):
-            counts = split_budget(list(map(len, parts)), text_budget(fitting, tokens.size, len(parts)))
+            counts = text_budgets(fitting, tokens.size, list(map(len, parts)))
             parts = [truncate(part, count, start=fitting.keep_start) for part, count in zip(parts, counts, strict=True)]
         token_ids, type_ids = tokens.gaps[0][:], tokens.gap_types[0]
         for index, part in enumerate(parts):
@@ -105,12 +97,16 @@ def max_input_len(fitting: Fitting) -> int:
     return fitting.keep_tokens or fitting.context_len
 
 
-def text_budget(fitting: Fitting, fixed: int, num_texts: int) -> int:
-    """What truncation leaves for the texts, beside `fixed` tokens that have to stay."""
-    if (left := fitting.keep_tokens - fixed) < num_texts:
+def text_budgets(fitting: Fitting, fixed: int, lengths: Sequence[int]) -> list[int]:
+    """How many tokens truncation leaves to each of one or two texts, beside `fixed` tokens that have to stay.
+    The longer gives way first, as in transformers."""
+    if (left := fitting.keep_tokens - fixed) < len(lengths):
         raise InvalidRequest(
             f"truncate_prompt_tokens keeps {fitting.keep_tokens} tokens, which leaves no room for text beside the "
             f"{fixed} that the model's format adds.",
             param="truncate_prompt_tokens",
         )
-    return left
+    if len(lengths) == 1:
+        return [left]
+    shorter = min(*lengths, left // 2)
+    return [shorter, left - shorter] if lengths[0] <= lengths[1] else [left - shorter, shorter]

@@ -17,14 +17,7 @@ from tercet.v1.render_pb2 import REASONING_ENDED, ChatOptions, EncodeRequest, In
 from tercet.v1.worker_pb2 import PoolInput
 from tercet_render.formats.base import holds_text
 from tercet_render.messages import Chat
-from tercet_render.pooling.inputs import (
-    InputBuilder,
-    check_repeated,
-    check_total,
-    max_input_len,
-    split_budget,
-    text_budget,
-)
+from tercet_render.pooling.inputs import InputBuilder, check_repeated, check_total, max_input_len, text_budgets
 from tercet_render.pooling.sentence_template import SentenceTemplate, prompt_limits
 from tercet_render.pooling.tokenization import TextTokenizer, Tokenized
 from tercet_render.renderer import Renderer
@@ -185,7 +178,7 @@ class PoolingPreprocessor:
             bare, _ = self._join([Tokenized("", [], whole=True)] * 2, chat, fitting)
             fixed, lengths = num_special + len(bare.token_ids), [len(item.token_ids) for item in pair]
             while overflow > 0:  # again if the texts make more tokens in their place than they did alone
-                counts = split_budget(lengths, text_budget(fitting, fixed, 2))
+                counts = text_budgets(fitting, fixed, lengths)
                 cut = [self.texts.cut(*kept, start=fitting.keep_start) for kept in zip(pair, counts, strict=True)]
                 joined, _ = self._join(cut, chat, fitting)
                 overflow = len(joined.token_ids) + num_special - fitting.keep_tokens

@@ -12,7 +12,7 @@ from tercet.v1.pooling_pb2 import Fitting
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render.formats.base import ChatFormat
 from tercet_render.messages import Chat, Message, text_part
-from tercet_render.pooling.inputs import max_input_len, text_budget
+from tercet_render.pooling.inputs import max_input_len, text_budgets
 from tercet_render.pooling.tokenization import Tokenized, truncate
 
 _FILLERS = ("0", "1 2 3 4")  # texts whose last tokens differ
@@ -85,7 +85,8 @@ class SentenceTemplate:
             return Tokenized("", token_ids, whole and len(token_ids) <= bounds.keep_tokens)
         ending = self._ending(chat, options.endings)
         kept = truncate(token_ids, fitting.keep_tokens, start=fitting.keep_start)
-        return Tokenized("", kept[: text_budget(fitting, len(ending), 1)] + ending, whole=True)
+        [count] = text_budgets(fitting, len(ending), [len(kept)])
+        return Tokenized("", kept[:count] + ending, whole=True)
 
     def _ending(self, chat: Chat, known: dict[bytes, list[int]]) -> list[int]:
         """The last tokens that do not depend on the texts."""

@@ -7,13 +7,7 @@ from tercet_worker.config import PoolingParams
 from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, RequestOutput, SamplingParams
 from tercet_worker.structured_output.base import GuideSpec, ThinkingBudget
 
-_FINISH_REASONS = {
-    None: pb.FINISH_REASON_UNSPECIFIED,
-    FinishReason.STOP: pb.FINISH_REASON_STOP,
-    FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
-    FinishReason.ERROR: pb.FINISH_REASON_ERROR,
-    FinishReason.IMPASSE: pb.FINISH_REASON_IMPASSE,
-}
+_FINISH_REASONS = {reason: pb.FinishReason.Value(f"FINISH_REASON_{reason.name}") for reason in FinishReason}
 
 
 def to_request(sequence: pb.Sequence, request_id: int, staged: Embeds | Images | None) -> Request:
@@ -93,7 +87,9 @@ def add_update(response: pb.GenerateResponse, output: RequestOutput, sequence_id
     if output.cached_tokens or output.finish_reason or output.queued_s or output.preemptions:
         added.queued_s, added.preemptions = output.queued_s, output.preemptions
         added.cached_tokens, added.error = output.cached_tokens, output.error
-        added.finish_reason = _FINISH_REASONS[output.finish_reason]
+        added.finish_reason = (
+            _FINISH_REASONS[output.finish_reason] if output.finish_reason else pb.FINISH_REASON_UNSPECIFIED
+        )
     count = 0
     if output.logprobs or output.prompt_logprobs:
         for target, positions in ((added.logprobs, output.logprobs), (added.prompt_logprobs, output.prompt_logprobs)):

@@ -8,16 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.decisions import questions
 from tercet_gateway.api.decisions.answers import Answer, DecisionRequest, DecisionResult
-from tercet_gateway.api.decisions.questions import (
-    CHOICE,
-    SCORE,
-    YES_OR_NO,
-    Joint,
-    Option,
-    Question,
-    as_text,
-    few_fields,
-)
+from tercet_gateway.api.decisions.questions import CHOICE, SCORE, YES_OR_NO, Joint, Option, Question
 from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.request import Overrides
 from tercet_gateway.protocol.schema import Json, at_most
@@ -44,7 +35,7 @@ class SystemOneQuestion(BaseModel):
                 options = [Option(name, _optional(description)) for name, description in named.items()]
             case "score", list(levels):
                 questions.check_option_count(label, kind := SCORE, len(levels))
-                options = [Option(as_text(level)) for level in levels]
+                options = [Option(questions.as_text(level)) for level in levels]
             case "noul", None | dict() as raw if (sides := raw or {}).keys() <= {"true", "false"}:
                 kind, options = YES_OR_NO, [Option("", _optional(sides.get(side))) for side in ("true", "false")]
             case known, _ if known in _CRITERIA:
@@ -64,7 +55,7 @@ _CRITERIA = {
 
 
 def _optional(value: Any) -> str:
-    return "" if value is None else as_text(value)
+    return "" if value is None else questions.as_text(value)
 
 
 def _counted(value: Any) -> Any:
@@ -93,7 +84,7 @@ class SystemOneRequest(BaseModel):
     @classmethod
     def _null_means_absent(cls, body: Any) -> Any:
         """But a null state is a state, a null joint is no boolean, and an unknown field is unknown even when null."""
-        if not isinstance(few_fields(body), dict):
+        if not isinstance(questions.few_fields(body), dict):
             return body
         optional = cls.model_fields.keys() - {"state", "joint"}
         return {name: value for name, value in body.items() if value is not None or name not in optional}
@@ -107,7 +98,7 @@ class SystemOneRequest(BaseModel):
         return DecisionRequest(
             id=overrides.reply_id("decision-", self.request_id),
             model=self.model,
-            state=as_text(self.state),
+            state=questions.as_text(self.state),
             questions=[question.translate(key) for key, question in self.questions.items()],
             priority=overrides.priority_or(self.priority),
             cache_salt=self.cache_salt,

@@ -7,19 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, Valida
 from typing_extensions import TypedDict
 
 from tercet.runtime.errors import InvalidRequest, quoted
-from tercet_gateway.protocol import fields
+from tercet_gateway.protocol import fields, schema
 from tercet_gateway.protocol.messages import Message, Messages
-from tercet_gateway.protocol.schema import (
-    ANY_LENGTH,
-    INT32,
-    RequestModel,
-    TokenIds,
-    at_most,
-    naming_items,
-    refuse,
-    shape_of,
-    within,
-)
 
 MAX_INPUTS = 2048
 
@@ -33,8 +22,8 @@ def _check_count(items: Any, info: ValidationInfo) -> Any:
 
 
 _Item = TypeVar("_Item")
-_NAMED = naming_items(lambda field, index, _: f"{field} {index}")
-_Many = Annotated[list[_Item], ANY_LENGTH, _NAMED, BeforeValidator(_check_count)]
+_NAMED = schema.naming_items(lambda field, index, _: f"{field} {index}")
+_Many = Annotated[list[_Item], schema.ANY_LENGTH, _NAMED, BeforeValidator(_check_count)]
 
 
 def _only_text(parts: Iterable[Mapping[str, Any]], field: str | None) -> None:
@@ -58,7 +47,7 @@ def _kind(value: Any) -> str:
             return "<conversation>"
         case [[dict(), *_], *_]:
             return "<conversations>"
-    return shape_of(value)
+    return schema.shape_of(value)
 
 
 _Conversation = Annotated[Messages, AfterValidator(_check_conversation)]
@@ -67,8 +56,8 @@ _ManyChats = Annotated[_Many[_Conversation], Tag("<conversations>")]
 _Plain = (
     Annotated[str, Tag("<text>")]
     | Annotated[_Many[str], Tag("<texts>")]
-    | Annotated[TokenIds, Tag("<ids>")]
-    | Annotated[_Many[TokenIds], Tag("<id lists>")]
+    | Annotated[schema.TokenIds, Tag("<ids>")]
+    | Annotated[_Many[schema.TokenIds], Tag("<id lists>")]
 )
 
 
@@ -88,7 +77,7 @@ _Chats = Annotated[_OneChat | _ManyChats, _shapes("a conversation or a list of t
 _NOT_EMPTY = BeforeValidator(_refuse_no_messages)
 
 
-class PoolingParams(RequestModel):
+class PoolingParams(schema.RequestModel):
     """The options of every pooling route."""
 
     model: str | None = None
@@ -105,7 +94,9 @@ class PoolingParams(RequestModel):
     prompt_name: str | None = None
     dimensions: int | None = None
 
-    _retired = refuse(dict.fromkeys(("normalize", "softmax", "activation")), "is retired; set use_activation instead.")
+    _retired = schema.refuse(
+        dict.fromkeys(("normalize", "softmax", "activation")), "is retired; set use_activation instead."
+    )
 
     def variables(self) -> dict[str, Any]:
         """For a template."""
@@ -156,7 +147,7 @@ class PoolingRequest(VectorRequest):
 
 
 class _Content(TypedDict):
-    content: Annotated[list[dict[str, Any]], at_most(1024)]
+    content: Annotated[list[dict[str, Any]], schema.at_most(1024)]
 
 
 class _Document(TypedDict):
@@ -194,7 +185,7 @@ class Pairs(NamedTuple):
     texts: list[tuple[str, str]]
 
 
-_MaxTokens = Annotated[int, within(0, INT32[1], param=True)]
+_MaxTokens = Annotated[int, schema.within(0, schema.INT32[1], param=True)]
 
 
 def _paired(body: PoolingParams, *names: str) -> Pairs:
@@ -233,9 +224,9 @@ class ScoreRequest(PoolingParams):
 class RerankRequest(PoolingParams):
     query: _Passage
     documents: _Side
-    top_n: Annotated[int, within(0, param=True)] = 0
+    top_n: Annotated[int, schema.within(0, param=True)] = 0
     return_documents: bool = True
-    rank_fields: Annotated[list[str], at_most(64)] = []
+    rank_fields: Annotated[list[str], schema.at_most(64)] = []
     max_tokens_per_query: _MaxTokens = 0
     max_tokens_per_doc: _MaxTokens = 0
 

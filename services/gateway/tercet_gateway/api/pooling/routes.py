@@ -7,17 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from tercet.runtime.errors import InvalidRequest, Unsupported, quoted
 from tercet.v1.model_pb2 import TASK_CLASSIFY, TASK_EMBED, TASK_TOKEN_CLASSIFY, TASK_TOKEN_EMBED
-from tercet_gateway.api.pooling import encodings, plugin, scoring
+from tercet_gateway.api.pooling import encodings, plugin, request, scoring
 from tercet_gateway.api.pooling.job import PoolingJob, count_tokens
-from tercet_gateway.api.pooling.request import (
-    ClassifyRequest,
-    EmbeddingRequest,
-    PoolingParams,
-    PoolingRequest,
-    RerankRequest,
-    ScoreRequest,
-    VectorRequest,
-)
 from tercet_gateway.fleet.model import Model, task_name
 from tercet_gateway.serving.pipeline import PoolOutput
 from tercet_gateway.web import headers
@@ -31,7 +22,7 @@ _TASK_NAMES = {task: task_name(task) for task in (TASK_EMBED, TASK_CLASSIFY, TAS
 _FEW_VALUES = 64 << 10  # more are written off the event loop
 
 
-def _job(http: Request, prefix: str, body: PoolingParams, model: Model) -> PoolingJob:
+def _job(http: Request, prefix: str, body: request.PoolingParams, model: Model) -> PoolingJob:
     return PoolingJob(get_pipeline(http), headers.overrides(http), prefix, body, model)
 
 
@@ -41,7 +32,9 @@ def _response(pieces: Iterable[bytes], outputs: list[PoolOutput], media_type: st
     return large_response(pieces, media_type, extra)
 
 
-async def _vectors(job: PoolingJob, body: VectorRequest, *, kind: str, key: str, check_ids: bool = False) -> Response:
+async def _vectors(
+    job: PoolingJob, body: request.VectorRequest, *, kind: str, key: str, check_ids: bool = False
+) -> Response:
     dimensions = job.dimensions(body.dimensions)
     inputs = await job.prepare_inputs(body, check_ids=check_ids)
     tokens, extra = count_tokens(inputs), {}
@@ -58,7 +51,7 @@ async def _vectors(job: PoolingJob, body: VectorRequest, *, kind: str, key: str,
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingRequest, http: Request) -> Response:
+async def embeddings(body: request.EmbeddingRequest, http: Request) -> Response:
     job = _job(http, "embd-", body, get_pipeline(http).fleet.model(body.model, (TASK_EMBED, TASK_TOKEN_EMBED)))
     return await _vectors(job, body, kind="embedding", key="embedding", check_ids=True)
 
@@ -69,7 +62,7 @@ async def cohere_embed() -> Response:
 
 
 @router.post("/pooling")
-async def pooling(body: PoolingRequest, http: Request) -> Response:
+async def pooling(body: request.PoolingRequest, http: Request) -> Response:
     fleet = get_pipeline(http).fleet
     preferred = next(
         (name for name, card in fleet.cards().items() if _TASK_NAMES.get(card.task, "") == body.task), None
@@ -89,7 +82,7 @@ async def pooling(body: PoolingRequest, http: Request) -> Response:
 
 
 @router.post("/classify")
-async def classify(body: ClassifyRequest, http: Request) -> Response:
+async def classify(body: request.ClassifyRequest, http: Request) -> Response:
     job = _job(http, "classify-", body, get_pipeline(http).fleet.model(body.model, (TASK_CLASSIFY,)))
     dimensions, inputs = job.dimensions(body.dimensions), await job.prepare_inputs(body)
     outputs = await job.pool(inputs, body.use_activation, dimensions)
@@ -99,7 +92,7 @@ async def classify(body: ClassifyRequest, http: Request) -> Response:
 
 @router.post("/score")
 @router.post("/v1/score")
-async def score(body: ScoreRequest, http: Request) -> Response:
+async def score(body: request.ScoreRequest, http: Request) -> Response:
     job = _job(http, "score-", body, scoring.scoring_model(get_pipeline(http).fleet, body.model))
     scores, tokens = await scoring.score(job, body, body.pairs())
     items = [{"index": index, "object": "score", "score": value} for index, value in enumerate(scores)]
@@ -109,7 +102,7 @@ async def score(body: ScoreRequest, http: Request) -> Response:
 @router.post("/rerank")
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
-async def rerank(body: RerankRequest, http: Request) -> Response:
+async def rerank(body: request.RerankRequest, http: Request) -> Response:
     job = _job(http, "score-", body, scoring.scoring_model(get_pipeline(http).fleet, body.model))
     scores, tokens = await scoring.score(job, body, pairs := body.pairs())
     ranked = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]

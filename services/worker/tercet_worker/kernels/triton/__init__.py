@@ -1,5 +1,1 @@
-"""The `triton` back end, for NVIDIA GPUs: cuBLAS for linear layers, Triton for the rest.
-
-`rowwise`, `attention`, `sampling` and `matmul` hold the kernels. `backend` launches them, and `cache` keeps them
-between starts.
-"""
+"""The `triton` back end, for NVIDIA GPUs: cuBLAS for linear layers, Triton for the rest."""
