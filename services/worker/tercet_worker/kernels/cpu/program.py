@@ -69,7 +69,8 @@ def _emit_dispatch(method: str, context: Any, builder: Builder, signature: Any, 
     result = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
     for opcode in emit_cases(builder, builder.load(words), range(len(_OPERATIONS))):
         cls = _OPERATIONS[opcode]
-        function, kind = types.Dispatcher(kernel(getattr(cls, method))), numba_type(cls)
+        dispatcher = kernel(getattr(cls, method))  # its Numba type refers to it only weakly
+        function, kind = types.Dispatcher(dispatcher), numba_type(cls)
         call = function.get_call_type(context.typing_context, (kind, *signature.args[1:]), {})
         arguments = emit_load_words(builder, builder.gep(words, [I64(_FIRST_ARGUMENT)]), kind)
         builder.store(context.get_function(function, call)(builder, (arguments, *others)), result)
