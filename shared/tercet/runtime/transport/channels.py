@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
@@ -44,13 +45,15 @@ class ChannelFactory:
         return cast(grpc.aio.Channel, _MetadataChannel(channel, self._token))
 
 
-class _MetadataChannel:
+class _MetadataChannel(AbstractAsyncContextManager[Any]):
     """A channel whose calls carry the token, the trace and the request's id. gRPC's own interceptors could do this, but
     they put a Python generator in the way of every message of a stream."""
 
     def __init__(self, channel: grpc.aio.Channel, token: str | None) -> None:
         self._channel, self._fixed = channel, {"authorization": f"Bearer {token}"} if token else {}
-        self.close = channel.close
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._channel.close()
 
     def unary_unary(self, *method: Any, **options: Any) -> Callable[..., Any]:
         return self._with_metadata(self._channel.unary_unary(*method, **options))
