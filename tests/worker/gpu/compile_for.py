@@ -77,9 +77,6 @@ def launch_everything(kernels, shapes):
     kernels.rms_norm(x, torch.ones(4096), 1e-5, x)
     for activation in ("silu", "gelu_tanh"):
         kernels.linear(x, kernels.matrix(torch.zeros(2048, 4096), gate=activation))
-    int8 = kernels.matrix(torch.zeros(1024, 4096, dtype=torch.int8), torch.zeros(1024), torch.ones(1024))
-    for rows in (x, x.repeat(32, 1)):
-        kernels.linear(rows, int8)
     kernels.log_softmax(logits)
     kernels.apply_token_bitmask(logits, [0], bytearray(128256 // 8))
     kernels.sample(logits, [SamplingMetadata(1, 0, 0, 1, 0)] * 2)

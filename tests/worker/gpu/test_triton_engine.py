@@ -155,8 +155,10 @@ class Wrong(TritonKernels):
 
 
 class Misscaled(ReferenceKernels):
-    def matrix(self, weight, bias=None, scales=None, gate=None):
-        return super().matrix(weight, bias, None if scales is None else scales.roll(1), gate)
+    def matrix(self, weight, bias=None, gate=None):
+        if not isinstance(weight, torch.Tensor):
+            weight = weight.map_groups(lambda groups: groups._replace(values=groups.values.roll(1, 0)))
+        return super().matrix(weight, bias, gate)
 
 
 class ByPosition(ReferenceKernels):

@@ -16,6 +16,7 @@ from tercet_worker.kernels.base import (
     QKNorm,
     SamplingMetadata,
 )
+from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight
 from tercet_worker.kernels.reference import ReferenceKernels
 from tests.support.batches import make_batch, shuffled_tables
 
@@ -38,11 +39,15 @@ def activations(kernels, rows, columns, scale=1):
     return (scale * torch.randn(rows, columns)).to(kernels.activation_dtype)
 
 
+def int8_weight(values, scales):
+    return QuantizedWeight((values.int() + 128).byte(), 8, (Groups(scales[:, None], values.shape[1]),), zero_point=128)
+
+
 def int8_weights(rows, columns):
-    """Values, their scales, and what they stand for."""
+    """A weight, and what it stands for."""
     values = torch.randint(-127, 128, (rows, columns), dtype=torch.int8)
-    scales = (0.1 + torch.rand(rows)) / 73 / math.sqrt(columns)
-    return values, scales, values * scales.double()[:, None]
+    scales = 2.0 ** -torch.randint(6, 9, (rows,)).add(round(math.log2(columns) / 2))
+    return int8_weight(values, scales), values * scales.double()[:, None]
 
 
 def normalized(x, weight, eps):
@@ -64,31 +69,31 @@ def test_linear(kernels, rows, inputs, outputs):
     ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 576, 130), (5, 33, 17), (17, 64, 95), (513, 300, 40)]
 )
 def test_int8_linear(kernels, rows, inputs, outputs):
-    (values, scales, weight), bias = int8_weights(outputs, inputs), torch.randn(outputs).to(kernels.dtype)
+    (stored, weight), bias = int8_weights(outputs, inputs), torch.randn(outputs).to(kernels.dtype)
     x = activations(kernels, rows, inputs)
     product = x.double() @ weight.T
-    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(values, None, scales)), product)
-    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(values, bias, scales)), product + bias)
+    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(stored)), product)
+    check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(stored, bias)), product + bias)
 
 
 @pytest.mark.parametrize("heights", [(16, 17), (*range(1, 16), *range(18, 26))], ids=["16-and-17", "the-rest"])
 @pytest.mark.parametrize("int8", [False, True])
 def test_linear_in_tiles_of_every_height(kernels, int8, heights):
     values, x = torch.randint(-127, 128, (70, 3), dtype=torch.int8), activations(kernels, 25, 3)
-    matrix = kernels.matrix(values, None, torch.full((70,), 2.0**-7)) if int8 else kernels.matrix(values * 2.0**-7)
+    matrix = kernels.matrix(int8_weight(values, torch.full((70,), 2.0**-7)) if int8 else values * 2.0**-7)
     for rows in heights:
         check(kernels, kernels.linear(x[:rows].to(kernels.device), matrix), x[:rows].double() @ values.double().T / 128)
 
 
 @pytest.mark.parametrize("rows", [1, 25])
 def test_int8_gated_linear_and_embed(kernels, rows):
-    (values, scales, weight), bias = int8_weights(202, 40), torch.randn(202).to(kernels.dtype)
+    (stored, weight), bias = int8_weights(202, 40), torch.randn(202).to(kernels.dtype)
     x, token_ids = activations(kernels, rows, 40), list(range(201, 0, -8))[:rows]
     gate, up = (x.double() @ weight.T + bias).chunk(2, dim=1)
-    out = kernels.linear(x.to(kernels.device), kernels.matrix(values, bias, scales, "silu"))
+    out = kernels.linear(x.to(kernels.device), kernels.matrix(stored, bias, "silu"))
     check(kernels, out, gate * gate.sigmoid() * up, roundings=4)
     batch = make_batch([([0, 1], 0, rows)], device=kernels.device, token_ids=token_ids)
-    out = kernels.embed(kernels.matrix(values, None, scales), batch)
+    out = kernels.embed(kernels.matrix(stored), batch)
     assert torch.equal(out.cpu(), weight[token_ids].float().to(kernels.activation_dtype))
 
 
@@ -127,11 +132,8 @@ def test_linear_with_an_activation(kernels, activation):
 def test_lora_linear(kernels, gate, int8):
     slots = [2, NO_ADAPTER, 0, *[1] * 27, NO_ADAPTER, NO_ADAPTER, 0]
     weight, x = weights(kernels, 1098, 37), activations(kernels, len(slots), 37)
-    stored = (weight,)
-    if int8:
-        values, scales, weight = int8_weights(1098, 37)
-        stored = values, None, scales
-    matrix = kernels.matrix(*stored, gate=gate)
+    stored, weight = int8_weights(1098, 37) if int8 else (weight, weight)
+    matrix = kernels.matrix(stored, gate=gate)
     lora = kernels.new_lora(matrix, 48, 3)
     pairs = [(weights(kernels, 48, 37).float(), weights(kernels, 1098, 48).float()) for _ in range(3)]
     for slot, (lora_a, lora_b) in enumerate(pairs):

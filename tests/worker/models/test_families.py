@@ -110,6 +110,8 @@ class MetaWeights(dict):
         self[name] = shape
         return torch.empty(shape, device="meta")
 
+    take_weight = take
+
     def discard(self, *suffixes):
         pass
 

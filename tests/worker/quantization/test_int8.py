@@ -14,7 +14,6 @@ from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kv_cache.tensors import bytes_per_block
 from tercet_worker.loading.loader import load
-from tercet_worker.quantization import int8
 from tests.support import other_decoders, pooling_models
 from tests.support.families import FAMILIES
 from tests.support.models import (
@@ -44,18 +43,6 @@ def rounded(model, kinds=(nn.Linear, nn.Embedding)):
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     return folder, save_tiny_llama(folder, torch.bfloat16, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
-
-
-def test_each_value_is_within_half_a_step_of_its_own_row():
-    weight = torch.randn(700, 300, generator=torch.manual_seed(0)) * torch.logspace(-20, 20, 700)[:, None]
-    weight[5], original = 0, weight.clone()
-    values, scales = int8.quantize(weight, CPU)
-    assert torch.equal(weight[6:], original[6:])
-    assert values.abs().amax(1).tolist() == [127] * 5 + [0] + [127] * 694
-    assert ((values * scales[:, None] - weight).abs() <= 0.5001 * scales[:, None]).all()
-    some, their_scales = int8.quantize(weight, CPU, slice(100, 150))
-    assert torch.equal(some, values[:, 100:150])
-    assert torch.equal(their_scales, scales)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gemma3_text"])

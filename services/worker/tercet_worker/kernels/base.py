@@ -4,12 +4,14 @@ Activations are `[rows, features]`: one row for each token of the step, whicheve
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from tercet_worker.kernels.quantized_weight import Weight
 
 
 class Batch(NamedTuple):
@@ -74,21 +76,39 @@ class AttentionParams(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's parameters, in a layout that only the back end that made them knows."""
+    """A linear layer's parameters. A subclass holds them, in a layout that only the back end that made it knows."""
+
+    in_features: int
+    out_features: int  # of `linear`'s result, so half the rows if there is a gate
+    gate: Gate | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in _tensors_in(self))
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple) or is_dataclass(value):
+        for part in value if isinstance(value, list | tuple) else vars(value).values():
+            yield from _tensors_in(part)
+
+
+@dataclass(frozen=True)
+class DenseMatrix(Matrix):
+    """One that is not quantized."""
 
     weight: Tensor
-    bias: Tensor | None
-    out_features: int
-    scales: Tensor | None = None  # if the weights are int8
-    gate: Gate | None = None
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class LoraSlots:
     """One `Matrix`'s adapters, each of which adds `x @ lora_a.T @ lora_b.T`. The layout is the back end's."""
 
-    lora_a: Matrix
-    lora_b: Matrix
+    lora_a: DenseMatrix
+    lora_b: DenseMatrix
     num_slots: int
     gated: bool  # that matrix has a gate
 
@@ -122,7 +142,7 @@ class Kernels(ABC):
 
     device: torch.device
     dtype: torch.dtype
-    """Of the weights that are not int8."""
+    """Of the weights that are not quantized."""
     activation_dtype: torch.dtype
     cache_dtype: torch.dtype
     hardware: str
@@ -130,12 +150,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, gate: Gate | None = None
+        self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
-        """Copy `[out_features, in_features]` weights for `linear` or `embed`. The caller's tensor can be freed.
+        """Copy `[out_features, in_features]` weights for `linear` or `embed`. The caller's tensors can be freed.
 
-        With float32 `[out_features]` `scales`, the weights are int8 and stay so. Each stands for its product with its
-        row's scale. With a `gate`, the rows are the gate projection's and then the up projection's.
+        Several parts are stacked by rows, and may differ in format. Quantized ones stay so. With a `gate`, the first
+        half of the rows is the gate projection's and the rest the up projection's; a part may lie across the middle.
+        The tensors may be views that are not contiguous.
         """
 
     @abstractmethod

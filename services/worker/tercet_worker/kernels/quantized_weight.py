@@ -1,6 +1,8 @@
 """The one form that every quantized format is read into, and that every back end packs from."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 CodeType = Literal["int", "table", "fp8_e4m3", "fp8_e5m2"]
 FP8_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_CPU_VALUES, _GPU_VALUES = 1 << 18, 1 << 24
 
 
 class Groups(NamedTuple):
@@ -48,17 +51,22 @@ class QuantizedWeight:
         rows, columns = self.codes.shape
         return rows, columns if self.column_inputs is None else int(self.column_inputs.max()) + 1
 
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        def cut(groups: Groups) -> Groups:
-            return Groups(groups.values[rows], groups.size)
-
+    def map_groups(self, change: Callable[[Groups], Groups]) -> Self:
+        """With each of its scales, zero points and offsets changed."""
         return replace(
             self,
-            codes=self.codes[rows],
-            scales=tuple(map(cut, self.scales)),
-            zero_point=cut(self.zero_point) if isinstance(self.zero_point, Groups) else self.zero_point,
-            offsets=tuple(map(cut, self.offsets)),
+            scales=tuple(map(change, self.scales)),
+            zero_point=change(self.zero_point) if isinstance(self.zero_point, Groups) else self.zero_point,
+            offsets=tuple(map(change, self.offsets)),
         )
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        inputs = None if self.column_inputs is None else change(self.column_inputs)
+        changed = self.map_groups(lambda groups: Groups(change(groups.values), groups.size))
+        return replace(changed, codes=change(self.codes), column_inputs=inputs)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return replace(self.map_groups(lambda groups: Groups(groups.values[rows], groups.size)), codes=self.codes[rows])
 
     def dequantize(self) -> Tensor:
         """float32 `[out_features, in_features]`: the definition that back ends are held to."""
@@ -67,7 +75,7 @@ class QuantizedWeight:
             zero = self.zero_point
             values = self.codes.float() - (zero.expand(columns) if isinstance(zero, Groups) else zero)
         elif self.code_type == "table":
-            values = torch.tensor(self.table, device=self.codes.device)[self.codes.int()]
+            values = _levels(self.table, self.codes.device)[self.codes.int()]
         else:
             values = self.codes.view(FP8_DTYPES[self.code_type]).float()
         values *= _product(self.scales, columns)
@@ -78,9 +86,37 @@ class QuantizedWeight:
         return values[:, self.column_inputs.argsort()[columns - self.shape[1] :]]
 
 
+@cache
+def _levels(table: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept, since a CUDA graph can hold no copy from the host."""
+    return torch.tensor(table, dtype=torch.float32, device=device)
+
+
 def _product(factors: tuple[Groups, ...], columns: int) -> Tensor:
     first, *rest = (groups.expand(columns) for groups in factors)
     return first * rest[0] if rest else first
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def as_parts(weights: Weight | Sequence[Weight]) -> list[Weight]:
+    return [weights] if isinstance(weights, Tensor | QuantizedWeight) else list(weights)
+
+
+def rows_at_once(columns: int, device: torch.device) -> int:
+    """How many rows to hold in float32: on a CPU they stay in its cache, and a GPU has no copy of a whole matrix."""
+    return max(1, (_CPU_VALUES if device.type == "cpu" else _GPU_VALUES) // columns)
+
+
+def widen(weights: Weight | Sequence[Weight], dtype: torch.dtype) -> Tensor:
+    """The parts as one plain tensor, which may share a lone part's memory."""
+    if len(parts := as_parts(weights)) > 1:
+        return torch.cat([widen(part, dtype) for part in parts])
+    if isinstance(weight := parts[0], Tensor):
+        return weight.to(dtype)
+    out = weight.codes.new_empty(weight.shape, dtype=dtype)
+    height = rows_at_once(out.shape[1], out.device)
+    for first in range(0, len(out), height):
+        out[first : first + height] = weight[first : first + height].dequantize()
+    return out

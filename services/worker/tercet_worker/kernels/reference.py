@@ -1,8 +1,10 @@
 """Every operation in plain torch, on any device: the definition that the other back ends are held to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from tercet_worker.kernels.base import (
     AttentionParams,
     Batch,
     CacheShape,
+    DenseMatrix,
     Gate,
     Kernels,
     LayerCache,
@@ -23,6 +26,7 @@ from tercet_worker.kernels.base import (
     QKNorm,
     SamplingMetadata,
 )
+from tercet_worker.kernels.quantized_weight import Weight, as_parts, rows_at_once, widen
 
 _MAX_SCORES = 1 << 24
 """Attention takes a prompt's rows a few at a time, so that its memory does not grow with the square of the length."""
@@ -35,6 +39,24 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+class _Part(NamedTuple):
+    weight: Weight  # with no `column_inputs`, since finding their order would read the device at every use
+    input_columns: Tensor | None  # that order
+
+    def rows(self, which: Tensor | slice, dtype: torch.dtype) -> Tensor:
+        rows = self.weight[which]
+        rows = rows if isinstance(rows, Tensor) else rows.dequantize().to(dtype)
+        return rows if self.input_columns is None else rows[:, self.input_columns]
+
+
+@dataclass(frozen=True)
+class _QuantizedMatrix(Matrix):
+    """It has a byte for each code, and is widened a few rows at a time at every use."""
+
+    parts: tuple[_Part, ...]
+    bias: Tensor | None
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
 
@@ -45,21 +67,37 @@ class ReferenceKernels(Kernels):
         self.hardware = torch.cuda.get_device_name(device) if on_a_gpu else torch.backends.cpu.get_cpu_capability()
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, gate: Gate | None = None
+        self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
-        if bias is not None:
-            bias = bias.to(self.device, self.dtype, copy=True)
-        if scales is not None:
-            scales = scales.to(self.device, torch.float32, copy=True)
-        weight = weight.to(self.device, self.dtype if scales is None else torch.int8, copy=True).contiguous()
-        return Matrix(weight, bias, len(weight) // 2 if gate else len(weight), scales, gate)
+        parts = as_parts(weights)
+        height = sum(part.shape[0] for part in parts)
+        sizes = parts[0].shape[1], height // 2 if gate else height
+        bias = None if bias is None else self._copy(bias, self.dtype)
+        if all(isinstance(part, Tensor) for part in parts):
+            return DenseMatrix(*sizes, gate, self._copy(widen(parts, self.dtype)), bias)
+        return _QuantizedMatrix(*sizes, gate, tuple(map(self._part, parts)), bias)
 
-    def _rows(self, matrix: Matrix, which: Tensor | slice) -> Tensor:
+    def _copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.to(self.device, dtype, copy=True).contiguous()
+
+    def _part(self, weight: Weight) -> _Part:
+        if isinstance(weight, Tensor):
+            return _Part(self._copy(weight, self.dtype), None)
+        inputs = weight.column_inputs
+        order = None if inputs is None else self._copy(inputs.argsort()[-weight.shape[1] :])
+        return _Part(replace(weight, column_inputs=None).map_tensors(self._copy), order)
+
+    def _rows(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
         """Some of the weights, in `dtype`."""
-        rows = matrix.weight[which]
-        if matrix.scales is None:
-            return rows
-        return torch.mul(rows, matrix.scales[which][:, None], out=torch.empty_like(rows, dtype=self.dtype))
+        if isinstance(matrix, DenseMatrix):
+            return matrix.weight[token_ids]
+        assert isinstance(matrix, _QuantizedMatrix)
+        out = token_ids.new_zeros((), dtype=self.dtype)
+        for part in matrix.parts:
+            height = part.weight.shape[0]
+            out = torch.where(token_ids[:, None] >= 0, part.rows(token_ids.clamp(0, height - 1), self.dtype), out)
+            token_ids = token_ids - height
+        return out
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
         size = (shape.num_layers, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
@@ -92,17 +130,28 @@ class ReferenceKernels(Kernels):
         return ACTIVATIONS[activation](out) if activation else out
 
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, self._rows(matrix, slice(None)), matrix.bias)
+        if isinstance(matrix, DenseMatrix):
+            return functional.linear(x, matrix.weight, matrix.bias)
+        assert isinstance(matrix, _QuantizedMatrix)
+        height = rows_at_once(matrix.in_features, self.device)
+        products = [
+            functional.linear(x, part.rows(slice(first, first + height), self.dtype))
+            for part in matrix.parts
+            for first in range(0, part.weight.shape[0], height)
+        ]
+        out = torch.cat(products, dim=1)
+        return out if matrix.bias is None else out.add_(matrix.bias)
 
     def _act_and_mul(self, gate_up: Tensor, activation: Gate) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
-        (height, width), ranks = matrix.weight.shape, num_slots * rank
-        lora_a = matrix.weight.new_zeros(ranks, width, dtype=self.dtype)
-        lora_b = matrix.weight.new_zeros(height, ranks, dtype=self.dtype)
-        return LoraSlots(Matrix(lora_a, None, ranks), Matrix(lora_b, None, height), num_slots, bool(matrix.gate))
+        def zeros(rows: int, columns: int) -> DenseMatrix:
+            return DenseMatrix(columns, rows, None, torch.zeros(rows, columns, dtype=self.dtype, device=self.device))
+
+        height, ranks = matrix.out_features * (2 if matrix.gate else 1), num_slots * rank
+        return LoraSlots(zeros(ranks, matrix.in_features), zeros(height, ranks), num_slots, bool(matrix.gate))
 
     def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
         lora.lora_a.weight.chunk(lora.num_slots)[slot].copy_(lora_a)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, QKNorm, SamplingMetadata
+from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
@@ -29,8 +30,9 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) 
     results["apply_token_bitmask"] = logits.isfinite()
     results["gelu"] = kernels.linear(x, kernels.matrix(random(2 * width, width) / 16, gate="gelu_tanh"))
     if int8:
-        values = torch.randint(-127, 128, (200, width + 64), generator=generator, dtype=torch.int8)
-        matrix = kernels.matrix(values, random(200), random(200, dtype=torch.float32).abs() / 1024)
+        codes = torch.randint(1, 256, (200, width + 64), generator=generator, dtype=torch.uint8).to(kernels.device)
+        scales = Groups(random(200, 1, dtype=torch.float32).abs() / 1024, width + 64)
+        matrix = kernels.matrix(QuantizedWeight(codes, 8, (scales,), zero_point=128), random(200))
         for rows in (5, 70, 600):  # a back end may take another way for each
             results[f"int8 linear of {rows} rows"] = kernels.linear(random(rows, width + 64), matrix)
 

@@ -1,23 +1,24 @@
 """Linear layers, split among the ranks as in Megatron. A rank keeps only its own part of each tensor that it reads."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from tercet_worker.config import LoraWeights
 from tercet_worker.distributed.group import Partition
 from tercet_worker.kernels.base import Activation, Batch, Gate, LoraSlots, Matrix
+from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.layers.weights import WeightLoader
 
 Outputs = Mapping[str, Sequence[Partition]]
 """The checkpoint's modules that a layer stacks. One with several partitions stores that many projections end to end."""
 
 
-def _own_outputs(tensor: Tensor, parts: Sequence[Partition]) -> list[Tensor]:
-    projections = tensor.split([part.total for part in parts])
-    return [projection[part.start : part.stop] for projection, part in zip(projections, parts, strict=True)]
+def _own_rows(parts: Sequence[Partition]) -> list[slice]:
+    firsts = accumulate((part.total for part in parts), initial=0)
+    return [slice(first + part.start, first + part.stop) for first, part in zip(firsts, parts, strict=False)]
 
 
 class ReplicatedLinear(nn.Module):
@@ -25,9 +26,9 @@ class ReplicatedLinear(nn.Module):
 
     def __init__(self, loader: WeightLoader, modules: Sequence[str], in_features: int, out_features: int) -> None:
         super().__init__()
-        weight = torch.cat([loader.take(f"{module}.weight", out_features, in_features) for module in modules])
+        weights = [loader.take_weight(f"{module}.weight", out_features, in_features) for module in modules]
         bias = torch.cat([loader.take(f"{module}.bias", out_features) for module in modules])
-        self.kernels, self.matrix = loader.kernels, loader.matrix(weight, bias)
+        self.kernels, self.matrix = loader.kernels, loader.matrix(weights, bias)
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         return self.kernels.linear(x, self.matrix, activation)
@@ -66,7 +67,7 @@ class ParallelLinear(nn.Module):
                 module_down, module_up = map(torch.tensor, adapter.modules[name])
                 ranks = slice(first, first := first + len(module_down))
                 down[ranks] = module_down[:, start:stop]
-                block[:, ranks] = torch.cat(_own_outputs(module_up, parts))
+                block[:, ranks] = torch.cat([module_up[rows] for rows in _own_rows(parts)])
         self.kernels.load_lora(self._lora, slot, down, up)
 
 
@@ -76,13 +77,16 @@ class ColumnParallelLinear(ParallelLinear):
     def __init__(
         self, loader: WeightLoader, outputs: Outputs, in_features: int, bias: bool, gate: Gate | None = None
     ) -> None:
-        def stack(name: str, *shape: int) -> Tensor:
-            own = []
-            for module, parts in outputs.items():
-                own += _own_outputs(loader.take(f"{module}.{name}", sum(part.total for part in parts), *shape), parts)
-            return torch.cat(own)
-
-        matrix = loader.matrix(stack("weight", in_features), stack("bias") if bias else None, gate)
+        weights: list[Weight] = []
+        biases: list[Tensor] = []
+        for module, parts in outputs.items():
+            height, own = sum(part.total for part in parts), _own_rows(parts)
+            weight = loader.take_weight(f"{module}.weight", height, in_features)
+            weights += [weight[rows] for rows in own]
+            if bias:
+                whole = loader.take(f"{module}.bias", height)
+                biases += [whole[rows] for rows in own]
+        matrix = loader.matrix(weights, torch.cat(biases) if bias else None, gate)
         super().__init__(loader, matrix, Partition(0, in_features, in_features), outputs)
 
 
@@ -90,10 +94,9 @@ class RowParallelLinear(ParallelLinear):
     """Each rank reads some of the inputs, and the results are summed. Only the first rank adds the bias."""
 
     def __init__(self, loader: WeightLoader, module: str, inputs: Partition, out_features: int, bias: bool) -> None:
-        weight = loader.take(f"{module}.weight", out_features, inputs.total)
+        weight = loader.take_weight(f"{module}.weight", out_features, inputs.total)
         biases = loader.take(f"{module}.bias", out_features) if bias else None
-        own_inputs = slice(inputs.start, inputs.stop)
-        matrix = loader.matrix(weight, biases if loader.group.rank == 0 else None, inputs=own_inputs)
+        matrix = loader.matrix(weight, biases if loader.group.rank == 0 else None, inputs=inputs)
         super().__init__(loader, matrix, inputs, {module: [Partition(0, out_features, out_features)]})
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -103,13 +106,14 @@ class RowParallelLinear(ParallelLinear):
 class ParallelLMHead(nn.Module):
     """The ranks split the vocabulary. On a single rank, a head that is `tied_to` an embedding shares its memory."""
 
-    def __init__(self, loader: WeightLoader, table: Tensor, tied_to: Matrix | None = None) -> None:
+    def __init__(self, loader: WeightLoader, table: Weight, tied_to: Matrix | None = None) -> None:
         super().__init__()
-        self.kernels, self.group, self.vocab_size = loader.kernels, loader.group, len(table)
-        height = -(-len(table) // self.group.size)
-        own = table[self.group.rank * height :][:height]
-        if len(own) < height:  # all_gather needs equal parts
-            own = functional.pad(own, (0, 0, 0, height - len(own)))
+        self.kernels, self.group, self.vocab_size = loader.kernels, loader.group, table.shape[0]
+        height = -(-self.vocab_size // self.group.size)
+        first = self.group.rank * height
+        own = table[first : first + height]
+        if own.shape[0] < height:  # all_gather needs equal parts, so the last row is repeated
+            own = table[torch.arange(first, first + height).clamp(max=self.vocab_size - 1)]
         self.matrix = tied_to if tied_to and self.group.size == 1 else loader.matrix(own)
 
     def forward(self, hidden: Tensor) -> Tensor:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup, Partition
 from tercet_worker.kernels.base import Gate, Kernels, Matrix
+from tercet_worker.kernels.quantized_weight import Weight, as_parts
 from tercet_worker.quantization import int8
+from tercet_worker.quantization.columns import take_inputs
 
 
 class WeightSource(Protocol):
@@ -20,6 +22,9 @@ class WeightSource(Protocol):
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The whole tensor, on any device. It may be a view of a file, to be sliced, copied and dropped."""
+
+    def take_weight(self, name: str, rows: int, columns: int) -> Weight:
+        """As `take`, but a quantized matrix is not widened."""
 
     def discard(self, *suffixes: str) -> None:
         """Tensors whose names end in one of these are not needed. Any other that is never taken is an error."""
@@ -48,6 +53,7 @@ class WeightLoader:
     group: ParallelGroup = SINGLE_RANK
     quantization: str | None = None
     prefix: str = ""
+    widened: bool = False  # even matrices that are quantized on disk
 
     def under(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -58,18 +64,30 @@ class WeightLoader:
     def take(self, name: str, *shape: int) -> Tensor:
         return self.weights.take(self.prefix + name, *shape)
 
+    def take_weight(self, name: str, rows: int, columns: int) -> Weight:
+        return (self.weights.take if self.widened else self.weights.take_weight)(self.prefix + name, rows, columns)
+
     def copy(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor to keep, on the device."""
         return self.take(name, *shape).to(self.kernels.device, dtype, copy=True)
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, gate: Gate | None = None, inputs: slice = slice(None)
+        self,
+        weights: Weight | Sequence[Weight],
+        bias: Tensor | None = None,
+        gate: Gate | None = None,
+        inputs: Partition | None = None,
     ) -> Matrix:
-        """These input features of `weight`, as the back end holds them, and quantized if --quantization asks."""
+        """These input features of `weights`, as the back end holds them, and quantized if --quantization asks.
+
+        Whole rows are quantized, so that the weights are the same however many ranks share them.
+        """
+        parts = as_parts(weights)
         if self.quantization == "int8":
-            values, scales = int8.quantize(weight, self.kernels.device, inputs)
-            return self.kernels.matrix(values, bias, scales, gate)
-        return self.kernels.matrix(weight[:, inputs].contiguous(), bias, gate=gate)
+            parts = [int8.quantize(part, self.kernels.device) if isinstance(part, Tensor) else part for part in parts]
+        if inputs:
+            parts = [take_inputs(part, inputs.start, inputs.stop) for part in parts]
+        return self.kernels.matrix(parts, bias, gate)
 
 
 def missing_tensor(name: str) -> StartupError:

@@ -13,6 +13,7 @@ from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, load_head_linear
 from tercet_worker.layers.weights import WeightLoader, WeightSource
+from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.weights import DummyWeights, SafetensorsWeights
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel, PoolingModel
@@ -26,13 +27,13 @@ class LoadedModel(NamedTuple):
     modules_digest: str | None  # of the weights that sentence-transformers saved apart; None unless it pools
 
 
-def open_checkpoint(config: EngineConfig) -> SafetensorsWeights | None:
+def open_checkpoint(config: EngineConfig) -> StoredWeights | None:
     """None if the weights are to be random."""
     return None if config.load_format == "dummy" else SafetensorsWeights(config.model.folder, config.model.hf_config)
 
 
 def load_model(
-    config: EngineConfig, checkpoint: SafetensorsWeights | None, kernels: Kernels, group: ParallelGroup
+    config: EngineConfig, checkpoint: StoredWeights | None, kernels: Kernels, group: ParallelGroup
 ) -> LoadedModel:
     weights = checkpoint or DummyWeights(kernels.device, kernels.dtype)
     hidden = True if group.rank or not checkpoint else None  # None shows it on a terminal

@@ -51,16 +51,16 @@ def loaded_bytes(config: EngineConfig, loaded: LoadedModel, dtype: torch.dtype, 
     """Of this rank. Quantization leaves some weights as they were, so then the tensors themselves are counted."""
     if not config.quantization:
         return loaded.num_values * dtype.itemsize // group.size
-    tensors = (tensor for module in loaded.model.modules() for tensor in _tensors_in(list(vars(module).values())))
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    parts = (part for module in loaded.model.modules() for part in _weights_in(list(vars(module).values())))
+    return sum({id(part): part.nbytes for part in parts}.values())
 
 
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+def _weights_in(value: object) -> Iterator[torch.Tensor | Matrix]:
+    if isinstance(value, torch.Tensor | Matrix):
         yield value
-    elif isinstance(value, Matrix | list | tuple):
-        for part in vars(value).values() if isinstance(value, Matrix) else value:
-            yield from _tensors_in(part)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _weights_in(part)
 
 
 def scheduler_config(

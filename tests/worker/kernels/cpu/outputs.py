@@ -7,6 +7,7 @@ import torch
 
 from tercet_worker.kernels.base import NO_ADAPTER, AttentionParams, CacheShape, LayerNorm, QKNorm, SamplingMetadata
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.quantization.int8 import quantize
 from tests.support.batches import make_batch, shuffled_tables
 
 ROWS, WIDTH = 29, 203  # no multiple of any vector or tile
@@ -15,7 +16,7 @@ ROWS, WIDTH = 29, 203  # no multiple of any vector or tile
 def linear_layers(kernels, int8):
     def weights(rows):
         if int8:
-            return torch.randint(-127, 128, (rows, WIDTH), dtype=torch.int8), torch.randn(rows), torch.rand(rows) / 999
+            return quantize(torch.randn(rows, WIDTH) / 14, kernels.device), torch.randn(rows)
         return torch.randn(rows, WIDTH) / 14, torch.randn(rows)
 
     x, matrix, gated = torch.randn(ROWS, WIDTH), kernels.matrix(*weights(101)), weights(1098)

@@ -38,12 +38,12 @@ def compute(
     kernels = CpuKernels(torch.bfloat16, threads)
 
     def random(*shape):
-        values, scales = quantize(weight := torch.randn(shape) / 8, kernels.device)
-        return (values, None, scales) if int8 else (weight,)
+        weight = torch.randn(shape) / 8
+        return quantize(weight, kernels.device) if int8 else weight
 
     shapes = [(LENGTH, 70), ((heads + 2) * 40, 70), (70, 90)]
-    table, qkv, out = (kernels.matrix(*random(*shape)) for shape in shapes)
-    gated, weight = kernels.matrix(*random(180, heads * 40), gate=activation), torch.randn(70)
+    table, qkv, out = (kernels.matrix(random(*shape)) for shape in shapes)
+    gated, weight = kernels.matrix(random(180, heads * 40), gate=activation), torch.randn(70)
     rotary, sinks = torch.rand(LENGTH, rotary_width), torch.randn(heads) if sinks else None
     norms = QKNorm(torch.randn(40), torch.randn(40), 1e-6) if norms else None
     [blocks], num_blocks = shuffled_tables([LENGTH], block_size)

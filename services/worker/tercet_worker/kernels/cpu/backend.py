@@ -1,5 +1,6 @@
 """Makes operations from torch tensors. They run at once, or are recorded to be replayed in one native call."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from tercet_worker.kernels.base import (
     AttentionParams,
     Batch,
     CacheShape,
+    DenseMatrix,
     Forward,
     Gate,
     Kernels,
@@ -34,6 +36,7 @@ from tercet_worker.kernels.cpu.program import Program
 from tercet_worker.kernels.cpu.simd import target
 from tercet_worker.kernels.cpu.simd.activations import ACTIVATIONS
 from tercet_worker.kernels.cpu.thread_pool import ThreadPool
+from tercet_worker.kernels.quantized_weight import Weight, widen
 
 
 class _Recording(NamedTuple):
@@ -60,12 +63,10 @@ class CpuKernels(Kernels):
         self._pool.close()
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, gate: Gate | None = None
+        self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
+        weight = widen(weights, self.dtype)
         width, dtype, depth = target.PANEL, self.dtype, weight.shape[1]
-        if scales is not None:
-            width, dtype = target.INT8_PANEL, torch.int8
-            self._pool.reserve(linear.scratch_floats(depth))
 
         def arranged(part: Tensor) -> Tensor:
             return linear.pad_rows(linear.pair_gate_and_up(part.detach()) if gate else part.detach(), width)
@@ -73,8 +74,8 @@ class CpuKernels(Kernels):
         padded = arranged(weight)
         packed = self._weights.allocate((len(padded) // width, depth, width), dtype)
         linear.pack(padded, packed)
-        bias, scales = (None if row is None else arranged(row).to(torch.float32, copy=True) for row in (bias, scales))
-        return Matrix(packed, bias, len(weight) // 2 if gate else len(weight), scales, gate)
+        bias = None if bias is None else arranged(bias).to(torch.float32, copy=True)
+        return DenseMatrix(depth, len(weight) // 2 if gate else len(weight), gate, packed, bias)
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
         # A block's layers lie together, so memory is touched only as blocks come into use. The spare head at the end
@@ -106,7 +107,7 @@ class CpuKernels(Kernels):
         return replay
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        out = self._output(len(batch.token_ids), table.weight.shape[1])
+        out = self._output(len(batch.token_ids), table.in_features)
         return self._submit(Embed(out, PackedMatrix.of(table)), batch)
 
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
@@ -132,17 +133,19 @@ class CpuKernels(Kernels):
         return self._submit(self._linear(x, matrix, activation))
 
     def _linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Linear:
-        out, inputs = self._output(x.shape[0], matrix.out_features), Rows.of(x, matrix.weight.shape[1])
+        out, inputs = self._output(x.shape[0], matrix.out_features), Rows.of(x, matrix.in_features)
         code = ACTIVATIONS.index(matrix.gate or activation)
         return Linear(out, inputs, PackedMatrix.of(matrix), code, matrix.gate is not None)
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         """`lora_b` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
+        assert isinstance(matrix, DenseMatrix)
         width, panels = matrix.weight.shape[1], len(matrix.weight) * matrix.weight.shape[2] // target.PANEL
         lora_a = self._weights.allocate((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
         lora_b = self._weights.allocate((num_slots, panels, rank, target.PANEL), torch.float32)
         gated = matrix.gate is not None
-        return LoraSlots(Matrix(lora_a, None, rank), Matrix(lora_b, None, panels * target.PANEL), num_slots, gated)
+        down, up = DenseMatrix(width, rank, None, lora_a), DenseMatrix(rank, panels * target.PANEL, None, lora_b)
+        return LoraSlots(down, up, num_slots, gated)
 
     def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
         lora_b = linear.pair_gate_and_up(lora_b) if lora.gated else lora_b

@@ -1,13 +1,23 @@
 """Launches the Triton kernels. Weights and cache are laid out as in the reference back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from tercet_worker.kernels.base import AttentionParams, Batch, Gate, LayerCache, Matrix, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import (
+    AttentionParams,
+    Batch,
+    DenseMatrix,
+    Gate,
+    LayerCache,
+    Matrix,
+    QKNorm,
+    SamplingMetadata,
+)
+from tercet_worker.kernels.quantized_weight import Weight, widen
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
@@ -72,14 +82,20 @@ class TritonKernels(ReferenceKernels):
         self.launch(rowwise.rms_norm, (rows,), out, total, x, added, weight, eps, **shape)
         return out, total
 
+    def matrix(
+        self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
+    ) -> Matrix:
+        return super().matrix(widen(weights, self.dtype), bias, gate)
+
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        rows, (outputs, inputs), int8 = len(x), matrix.weight.shape, matrix.scales is not None
+        assert isinstance(matrix, DenseMatrix)
+        rows, (outputs, inputs), int8 = len(x), matrix.weight.shape, False
         if not self._deterministic and (not int8 or rows > _MAX_INT8_ROWS):
             return super()._matmul(x, matrix)
         # A few rows are bound by memory, and narrow tiles give every SM a part of the reading.
         height, width, depth = (16, 32, 256) if rows <= 16 and not self._deterministic else (64, 64, 128)
         out = x.new_empty(rows, outputs)
-        scales, bias = (out if part is None else part for part in (matrix.scales, matrix.bias))
+        scales, bias = (out if part is None else part for part in (None, matrix.bias))
         self.launch(
             *(matmul.linear, (triton.cdiv(rows, height), triton.cdiv(outputs, width))),
             *(out, x.contiguous(), matrix.weight, scales, bias, rows),

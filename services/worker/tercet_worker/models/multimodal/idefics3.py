@@ -17,5 +17,5 @@ class Idefics3(Llama):
             raise StartupError(f"Tercet runs {wrapper} models whose text model is a llama, not a {kind}.")
         super().__init__(model, loader)
         if model.vision and not model.pooling:
-            whole = WeightLoader(loader.weights, loader.kernels)  # neither split nor quantized
+            whole = WeightLoader(loader.weights, loader.kernels, widened=True)  # neither split nor quantized
             self.vision = SiglipEncoder(whole.under("model"), model.vision, self.hidden_size)

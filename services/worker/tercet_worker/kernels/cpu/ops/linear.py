@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Matrix
+from tercet_worker.kernels.base import DenseMatrix, Matrix
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, checked, operation, row_at
 from tercet_worker.kernels.cpu.simd.activations import activate
 from tercet_worker.kernels.cpu.simd.intrinsics import Address, Floats, Ints, address_of, ceil_div, kernel
@@ -33,7 +33,8 @@ class PackedMatrix(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix) -> "PackedMatrix":
-        return cls(matrix.weight, _FORMATS[matrix.weight.dtype], checked(matrix.scales), checked(matrix.bias))
+        assert isinstance(matrix, DenseMatrix)
+        return cls(matrix.weight, _FORMATS[matrix.weight.dtype], checked(None), checked(matrix.bias))
 
 
 def scratch_floats(int8_depth: int = 0) -> int:

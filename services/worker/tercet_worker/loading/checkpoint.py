@@ -1,0 +1,149 @@
+"""What all checkpoints have in common, whatever their files' format: names, checks and a fingerprint."""
+
+import hashlib
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tercet.runtime.errors import StartupError
+from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, widen
+from tercet_worker.layers.weights import missing_tensor, unused_tensor, wrong_shape
+
+_log = logging.getLogger(__name__)
+_CHECKSUM_WIDTH = 509  # a prime, so that it lines up with no matrix
+_HIGHEST_FINITE_CODE = {"fp8_e4m3": 0x7E, "fp8_e5m2": 0x7B}  # without its sign
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """One of a model's tensors. If it is quantized, a file may hold it in several parts."""
+
+    name: str  # as the file has it
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None if it is quantized
+    nbytes: int  # on disk, with any scales
+    read: Callable[[], Weight]
+    """A `QuantizedWeight` has the last dimension as its columns, and all the others as its rows."""
+    transposed: bool = False  # the model wants the last two dimensions of a quantized stack swapped
+
+    @property
+    def is_weight(self) -> bool:
+        """What is not is a mask or a list of positions, which old checkpoints saved."""
+        return self.dtype is None or self.dtype.is_floating_point
+
+
+class StoredWeights:
+    """A `Checkpoint` that is read one tensor at a time, so that loading never holds a second copy of the model."""
+
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], quantization: str | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        """`tensors` go by transformers' names, and `quantization` is their format's name in `--quantization`."""
+        self.on_read: Callable[[int], object] = lambda _: None  # told the size of each tensor that is taken
+        self._unread = dict(tensors)
+        self._checksums: dict[str, bytes] = {}
+        self._widened: list[str] = []
+        counts = Counter[torch.dtype | None]()
+        for stored in filter(lambda stored: stored.is_weight, tensors.values()):
+            counts[stored.dtype] += math.prod(stored.shape)
+        self.quantization, self.num_values, self.num_quantized = quantization, counts.total(), counts[None]
+        self.quantized_bytes = sum(stored.nbytes for stored in tensors.values() if stored.dtype is None)
+        commonest = max(filter(None, counts), key=counts.__getitem__, default=torch.bfloat16)
+        if self.num_quantized and commonest == torch.float32:
+            commonest = torch.bfloat16
+        self.dtype = dtype or commonest  # to serve in
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._unread)
+
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        renamed: dict[str, StoredTensor] = {}
+        for name, stored in self._unread.items():
+            if (new := new_name(name)) in renamed:
+                raise StartupError(f"The checkpoint has both {renamed[new].name} and {name}; save the model again.")
+            if new is not None:
+                renamed[new] = stored
+        self._unread = renamed
+
+    def are_equal(self, first: str, second: str) -> bool:
+        one, other = (self._find(name).read() for name in (first, second))
+        if isinstance(one, Tensor) and isinstance(other, Tensor):
+            return torch.equal(one, other)
+        return _checksum(one) == _checksum(other)
+
+    def _find(self, name: str) -> StoredTensor:
+        if not (stored := self._unread.get(name)):
+            raise missing_tensor(name)
+        return stored
+
+    def _take(self, name: str) -> Weight:
+        stored = self._find(name)
+        if isinstance(weight := stored.read(), QuantizedWeight):
+            _check_finite(stored.name, weight)
+        del self._unread[name]
+        self._checksums[name] = _checksum(weight)
+        self.on_read(math.prod(stored.shape) if stored.is_weight else 0)
+        return weight
+
+    def read(self, name: str) -> Tensor:
+        stored, weight = self._find(name), self._take(name)
+        if isinstance(weight, Tensor):
+            return weight
+        self._widened.append(stored.name)
+        tensor = widen(weight, self.dtype if len(stored.shape) > 1 else torch.float32).view(stored.shape)
+        return tensor.mT if stored.transposed else tensor
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if (tensor := self.read(name)).shape != shape:
+            raise wrong_shape(name, tensor.shape, shape)
+        return tensor
+
+    def take_weight(self, name: str, rows: int, columns: int) -> Weight:
+        if (shape := self._find(name).shape) != (rows, columns):
+            raise wrong_shape(name, shape, (rows, columns))
+        return self._take(name)
+
+    def discard(self, *suffixes: str) -> None:
+        self._unread = {name: stored for name, stored in self._unread.items() if not name.endswith(suffixes)}
+
+    def finish(self) -> str:
+        """Check that every weight was used, and return a digest made from a checksum of each."""
+        if unused := [name for name, stored in self._unread.items() if stored.is_weight]:
+            raise unused_tensor(min(unused))
+        if self._widened:
+            _log.warning(
+                "Widened %d quantized tensors, such as %s: only a native model's matrices stay as small as on disk",
+                *(len(self._widened), self._widened[0]),
+            )
+        checksums = b"".join(name.encode() + checksum for name, checksum in sorted(self._checksums.items()))
+        return hashlib.sha256(checksums).hexdigest()[:32]
+
+
+def _check_finite(name: str, weight: QuantizedWeight) -> None:
+    """One NaN would spoil every answer, and a kernel that decodes by bits would take it for a large number."""
+    damaged = "download the checkpoint again, or quantize the model again"
+    for values, _ in (*weight.scales, *weight.offsets):
+        if values.is_floating_point() and not all(part.float().isfinite().all() for part in values.split(4096)):
+            raise StartupError(f"{name} has scales that are NaN or infinite; {damaged}.")
+    highest = _HIGHEST_FINITE_CODE.get(weight.code_type)
+    if highest and (weight.codes.view(torch.int8).max() > highest or weight.codes.max() > 0x80 + highest):
+        raise StartupError(f"{name} has FP8 values that are NaN or infinite; {damaged}.")
+
+
+def _checksum(weight: Weight) -> bytes:
+    """Hashing every byte would slow a start. With the bytes laid out as a grid of words, the sums of its rows and of
+    its columns come at the speed of memory, and show both an edit to any value and a change of order."""
+    if isinstance(weight, QuantizedWeight):
+        meaning = repr(weight.map_tensors(lambda tensor: _checksum(tensor)))  # type: ignore[arg-type, return-value]
+        return hashlib.sha256(meaning.encode()).digest()
+    raw = weight.contiguous().view(-1).view(torch.uint8).numpy()
+    whole = len(raw) - len(raw) % (8 * _CHECKSUM_WIDTH)
+    grid = raw[:whole].view("<u8").reshape(-1, _CHECKSUM_WIDTH)
+    parts = [str(weight.dtype).encode(), grid.sum(0).tobytes(), grid.sum(1).tobytes(), raw[whole:].tobytes()]
+    return hashlib.sha256(b"".join(parts)).digest()

@@ -1,0 +1,57 @@
+"""Takes some of a weight's input features, as a row-parallel layer does, without changing any value."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight, Weight
+
+_GROUP_SIZES = 128, 64, 32  # those that every back end is fast on
+
+
+def take_inputs(weight: Weight, start: int, stop: int) -> Weight:
+    """As `weight[:, start:stop]`."""
+    if (start, stop) == (0, weight.shape[1]):
+        return weight
+    if isinstance(weight, Tensor):
+        return weight[:, start:stop]
+    if (inputs := weight.column_inputs) is not None:
+        columns = ((start <= inputs) & (inputs < stop)).nonzero()[:, 0]
+        return regroup(weight, columns, inputs[columns] - start, columns // weight.scales[0].size)
+    width = weight.codes.shape[1]
+    first = start - start % max((size for _, size in weight.scales if size < width), default=1)
+
+    def cut(groups: Groups) -> Groups:
+        values, size = groups
+        return (
+            Groups(values, stop - first) if size >= width else Groups(values[:, first // size : -(-stop // size)], size)
+        )
+
+    inputs = torch.arange(first - start, stop - start, device=weight.codes.device).clamp(min=-1)
+    codes = weight.codes[:, first:stop]
+    return replace(weight.map_groups(cut), codes=codes, column_inputs=inputs if first < start else None)
+
+
+def regroup(weight: QuantizedWeight, columns: Tensor, inputs: Tensor, group_ids: Tensor) -> QuantizedWeight:
+    """Only these `columns`, which multiply these `inputs`, and have the scales of these of the finest groups.
+
+    The ids must ascend. Groups of one size are made from those of any: each of the old becomes as many as it needs,
+    and the last of them is filled with columns that multiply nothing. The size is the one that takes least memory.
+    """
+    finest = weight.scales[0].size
+    ids, counts = group_ids.unique_consecutive(return_counts=True)
+    scale_bits = sum(8 * values.itemsize for values, _ in (*weight.scales, *weight.offsets))
+
+    def total_bits(size: int) -> int:
+        return int((-(-counts // size)).sum()) * (size * weight.bits + scale_bits)
+
+    size = min((finest, *_GROUP_SIZES), key=total_bits)
+    repeats = -(-counts // size)
+    padding = repeats * size - counts
+    places = torch.arange(len(columns), device=ids.device) + (padding.cumsum(0) - padding).repeat_interleave(counts)
+    sources, column_inputs = (ids.new_full((int(repeats.sum()) * size,), value) for value in (0, -1))
+    sources[places], column_inputs[places] = columns, inputs
+    old_starts = ids.repeat_interleave(repeats) * finest
+    weight = weight.map_groups(lambda groups: Groups(groups.values[:, old_starts // groups.size], size))
+    return replace(weight, codes=weight.codes[:, sources], column_inputs=column_inputs)
