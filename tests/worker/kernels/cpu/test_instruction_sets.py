@@ -11,11 +11,6 @@ from tercet_worker.kernels.cpu.simd import target
 from tests.worker.kernels.cpu import outputs
 from tests.worker.kernels.cpu.as_target import TARGETS, run_as
 
-# These sum along a row, with a running sum for each lane, so their order of sums follows the vector's width.
-WIDTH_DEPENDENT = {
-    *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope_and_cache with a norm"),
-    *("attention", "log_softmax", "sample"),
-}
 NOT_OPERATIONS = {"matrix", "new_cache", "new_lora", "load_lora"}
 
 
@@ -28,11 +23,9 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("one", "other"), list(combinations(TARGETS, 2)))
-def test_bits_differ_only_where_a_sum_runs_along_a_row(results, one, other):
+def test_every_operation_gives_the_same_bits(results, one, other):
     assert results[one].keys() >= Kernels.__abstractmethods__ - NOT_OPERATIONS
-    assert {
-        name for name, bits in results[one].items() if not torch.equal(bits, results[other][name])
-    } == WIDTH_DEPENDENT
+    assert [name for name, bits in results[one].items() if not torch.equal(bits, results[other][name])] == []
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if name != target.NAME])

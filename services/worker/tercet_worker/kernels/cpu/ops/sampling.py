@@ -14,6 +14,8 @@ from tercet_worker.kernels.cpu.simd.intrinsics import Floats, Ints, ceil_div, ke
 from tercet_worker.kernels.cpu.simd.reductions import exponentiate, row_max
 from tercet_worker.kernels.cpu.simd.target import LANES
 from tercet_worker.kernels.cpu.simd.vectors import (
+    SUM_LANES,
+    accumulate,
     any_not_below,
     float_from_bits,
     lane_max,
@@ -25,9 +27,10 @@ from tercet_worker.kernels.cpu.simd.vectors import (
     store,
     to_single,
     where_at_least,
+    zero_sums,
 )
 
-PADDING = 2 * LANES
+PADDING = 2 * SUM_LANES
 """Weights are followed by this many zeros, so that loops over them need no tail."""
 METADATA = np.dtype(list(SamplingMetadata.__annotations__.items()))
 _METADATA_WORDS, _metadata_at = len(SamplingMetadata._fields), tuple_reader(SamplingMetadata)
@@ -35,7 +38,7 @@ _METADATA_WORDS, _metadata_at = len(SamplingMetadata._fields), tuple_reader(Samp
 _LEAST_BITS, _ONE_BITS = 0x00800000, 0x3F800000
 _VANISHING = math.exp(-61)
 """`exp` gives zero for a weight this small."""
-_RUN = 32 * LANES
+_RUN = 32 * SUM_LANES
 
 
 @operation
@@ -89,10 +92,10 @@ def _top_k_bound(logits: Floats, count: int, top_k: int) -> float:
 
     The groups are interleaved, since likely tokens crowd at the start of a vocabulary.
     """
-    groups, negated = ceil_div(top_k, LANES) * LANES, splat(-math.inf)
+    groups, negated = ceil_div(top_k, SUM_LANES) * SUM_LANES, splat(-math.inf)
     for first in range(0, groups, LANES):
         best = splat(-math.inf)
-        for i in range(first, count - LANES + 1, groups):
+        for i in range(first, count // SUM_LANES * SUM_LANES, groups):
             best = maximum(load(logits + i), best)
         negated = maximum(splat(0.0) - best, negated)
     return -lane_max(negated)  # type: ignore[no-any-return]
@@ -129,11 +132,12 @@ def _pad(weights: Floats, count: int) -> None:
 @kernel
 def _total_above(weights: Floats, count: int, threshold: float, counting: bool) -> float:
     """The number, or else the sum, of the weights that reach `threshold`."""
-    even, odd, thresholds, one = splat(0.0), splat(0.0), splat(threshold), splat(1.0)
-    for i in range(0, count, 2 * LANES):
-        first, second = load(weights + i), load(weights + i + LANES)
-        even = even + where_at_least(first, thresholds, one if counting else first)
-        odd = odd + where_at_least(second, thresholds, one if counting else second)
+    even, odd, thresholds, one = zero_sums(), zero_sums(), splat(threshold), splat(1.0)
+    for start in range(0, count, 2 * SUM_LANES):
+        for i in range(0, SUM_LANES, LANES):
+            first, second = load(weights + start + i), load(weights + start + SUM_LANES + i)
+            even = accumulate(even, where_at_least(first, thresholds, one if counting else first))
+            odd = accumulate(odd, where_at_least(second, thresholds, one if counting else second))
     return lane_sum(even + odd)  # type: ignore[no-any-return]
 
 

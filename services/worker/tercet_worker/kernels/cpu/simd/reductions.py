@@ -1,12 +1,14 @@
-"""Maxima and sums along a row. Value `i` always falls in lane `i % LANES`, which fixes every sum's order."""
+"""Maxima and sums along a row. Value `i` always falls in lane `i % SUM_LANES`, which fixes every sum's order."""
 
 import math
 
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.target import LANES
 from tercet_worker.kernels.cpu.simd.vectors import (
+    SUM_LANES,
+    accumulate,
+    accumulate_squares,
     exp,
-    fma,
     lane_max,
     lane_sum,
     load,
@@ -15,6 +17,7 @@ from tercet_worker.kernels.cpu.simd.vectors import (
     splat,
     store,
     store_first,
+    zero_sums,
 )
 
 
@@ -34,25 +37,25 @@ def row_max(x: Floats, count: int) -> float:
 @kernel
 def exponentiate(out: Floats, x: Floats, count: int, shift: float, scale: float) -> float:
     """`out = exp((x - shift) * scale)`, then zeros to the end of the last vector. Returns the sum."""
-    total, shifts, scales = splat(0.0), splat(shift), splat(scale)
-    whole = count // LANES * LANES
-    for i in range(0, whole, LANES):
-        weights = exp((load(x + i) - shifts) * scales)
-        store(out + i, weights)
-        total = total + weights
+    total, shifts, scales = zero_sums(), splat(shift), splat(scale)
+    whole = count // SUM_LANES * SUM_LANES
+    for start in range(0, whole, SUM_LANES):
+        for i in range(0, SUM_LANES, LANES):  # unrolled, so the sums stay in their registers
+            weights = exp((load(x + start + i) - shifts) * scales)
+            store(out + start + i, weights)
+            total = accumulate(total, weights)
     for i in range(whole, count, LANES):
         weights = exp((load_first(x + i, count - i, -math.inf) - shifts) * scales)
         store(out + i, weights)
-        total = total + weights
+        total = accumulate(total, weights)
     return lane_sum(total)  # type: ignore[no-any-return]
 
 
 @kernel
 def rms_normalize(out: Floats, x: Floats, weight: Floats, width: int, eps: float) -> None:
-    squares = splat(0.0)
+    squares = zero_sums()
     for i in range(0, width, LANES):
-        value = load_first(x + i, width - i, 0.0)
-        squares = fma(value, value, squares)
+        squares = accumulate_squares(squares, load_first(x + i, width - i, 0.0))
     scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + eps))
     for i in range(0, width, LANES):
         count = width - i
@@ -61,7 +64,7 @@ def rms_normalize(out: Floats, x: Floats, weight: Floats, width: int, eps: float
 
 @kernel
 def row_sum(x: Floats, width: int) -> float:
-    total = splat(0.0)
+    total = zero_sums()
     for i in range(0, width, LANES):
-        total = total + load_first(x + i, width - i, 0.0)
+        total = accumulate(total, load_first(x + i, width - i, 0.0))
     return lane_sum(total)  # type: ignore[no-any-return]

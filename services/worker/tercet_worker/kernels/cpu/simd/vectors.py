@@ -6,7 +6,7 @@ of a row is a vector with fewer live lanes.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -37,12 +37,19 @@ WORD_LANES = ir.VectorType(I32, LANES)
 _HALF_MAX = 65504.0
 
 
+SUM_LANES = 16
+"""A sum along a row runs in this many lanes whatever the vector's width, so all instruction sets give the same bits."""
+_SUMS = ir.VectorType(ir.FloatType(), SUM_LANES)
+
+
 class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-VECTOR = _VectorType("tercet_vector")
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOAT_LANES))
+VECTOR, SUMS = _VectorType("tercet_vector"), _VectorType("tercet_sums")
+register_model(_VectorType)(
+    lambda manager, kind: models.PrimitiveModel(manager, kind, _SUMS if kind == SUMS else FLOAT_LANES)
+)
 
 
 def _constant(value: float) -> Value:
@@ -83,11 +90,15 @@ def _larger(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def _lanes(builder: Builder, vector: Value, indices: Sequence[int], more: Value = None) -> Value:
+    """Indices past the end of `vector` go on into `more`."""
+    return builder.shuffle_vector(vector, more or vector, ir.VectorType(I32, len(indices))(list(indices)))
+
+
 def _fold(builder: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    width = LANES
+    width = vector.type.count
     while (width := width // 2) > 0:
-        across = WORD_LANES([lane ^ width for lane in range(LANES)])
-        vector = combine(vector, builder.shuffle_vector(vector, vector, across))
+        vector = combine(_lanes(builder, vector, range(width)), _lanes(builder, vector, range(width, 2 * width)))
     return builder.extract_element(vector, I32(0))
 
 
@@ -133,9 +144,37 @@ def store_first(builder: Builder, pointer: Value, count: Value, vector: Value) -
             call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), live)
 
 
-@intrinsic(FLOAT, VECTOR)
-def lane_sum(builder: Builder, vector: Value) -> Value:
-    return _fold(builder, vector, builder.fadd)
+@intrinsic(SUMS)
+def zero_sums(builder: Builder) -> Value:
+    return _SUMS([0.0] * SUM_LANES)
+
+
+def _rotate_in(builder: Builder, sums: Value, update: Callable[[Value], Value]) -> Value:
+    """Update the first `LANES` sums and move them to the back, so that the next vector meets the next ones.
+
+    `lane_sum` adds lanes that lie half the width apart, so its result is the same however far they have been rotated.
+    """
+    updated = _lanes(builder, update(_lanes(builder, sums, range(LANES))), [lane % LANES for lane in range(SUM_LANES)])
+    return _lanes(builder, sums, range(LANES, LANES + SUM_LANES), updated)
+
+
+@intrinsic(SUMS, SUMS, VECTOR)
+def accumulate(builder: Builder, sums: Value, vector: Value) -> Value:
+    """Add the next vector of a row."""
+    return _rotate_in(builder, sums, lambda first: builder.fadd(first, vector))
+
+
+@intrinsic(SUMS, SUMS, VECTOR)
+def accumulate_squares(builder: Builder, sums: Value, vector: Value) -> Value:
+    return _rotate_in(builder, sums, lambda first: emit_fma(builder, vector, vector, first))
+
+
+intrinsic(SUMS, SUMS, SUMS, implements=operator.add)(lambda builder, a, b: builder.fadd(a, b))
+
+
+@intrinsic(FLOAT, SUMS)
+def lane_sum(builder: Builder, sums: Value) -> Value:
+    return _fold(builder, sums, builder.fadd)
 
 
 @intrinsic(FLOAT, VECTOR)
