@@ -1,4 +1,8 @@
-"""Compiles what the back end would launch, for a card that need not be here. Prints one JSON line for each kernel."""
+"""Compiles what the back end would launch, for a card that need not be here. Prints one JSON line for each kernel.
+
+Its arguments are an architecture, such as 90, and then `plain` for the kernels that every model uses, the names of
+quantized formats, or `formats` for all of those.
+"""
 
 import json
 import re
@@ -9,53 +13,40 @@ import tempfile
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm, SamplingMetadata
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tests.support.batches import make_batch
+from tests.worker.gpu.formats import FORMATS, random_weight
 
-TYPES = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.int64: "i64",
-    torch.int32: "i32",
-    torch.int8: "i8",
-    torch.uint8: "u8",
-}
 # Heads, key and value heads, head size, sinks and head norms of gpt-oss, Phi-3, Qwen3 and Gemma 3.
 SHAPES = [(64, 8, 64, True, False), (32, 32, 96, False, False), (32, 8, 128, False, True), (8, 4, 256, False, True)]
 seen = set()
 
 
 class Compiling(TritonKernels):
+    def __init__(self, architecture, dtype, **options):
+        super().__init__(torch.device("cpu"), dtype, **options)
+        self.target, self.products.capability = GPUTarget("cuda", architecture, 32), divmod(architecture, 10)
+
     def launch(self, kernel, grid, *arguments, **constants):
-        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
-        signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
-        for number, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
-            is_tensor = isinstance(value, torch.Tensor)
-            signature[parameter.name] = (
-                f"*{TYPES[value.dtype]}" if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-            )
-            if is_tensor and not parameter.do_not_specialize:
-                aligned[(number,)] = [["tt.divisibility", 16]]
-        if (key := repr((kernel.__name__, signature, constants, options))) in seen:
+        """Specialized by Triton's own rules, so that it is the kernel that would run."""
+        backend, named = make_backend(self.target), constants | {"enable_fp_fusion": True}
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **named)
+        options, *specialization = kernel._pack_args(backend, named, *bound)
+        if (key := repr((kernel.__name__, specialization, options))) in seen:
             return
         seen.add(key)
-        target = GPUTarget("cuda", int(sys.argv[1]), 32)
-        compiled = triton.compile(
-            ASTSource(kernel, signature, constants, aligned),
-            target=target,
-            options=options | {"enable_fp_fusion": True},
-        )
+        compiled = triton.compile(ASTSource(kernel, *specialization), target=self.target, options=vars(options))
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(compiled.asm["cubin"])
             cubin.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
         found = {"shared": compiled.metadata.shared, "spilled": spilled, "registers": registers}
-        print(json.dumps({"kernel": kernel.__name__, **found, **constants}), flush=True)
+        print(json.dumps({"kernel": kernel.__name__, **found, **constants}, default=str), flush=True)
 
 
 def launch_everything(kernels, shapes):
@@ -82,7 +73,21 @@ def launch_everything(kernels, shapes):
     kernels.sample(logits, [SamplingMetadata(1, 0, 0, 1, 0)] * 2)
 
 
+def launch_quantized(kernels, name):
+    """Every method that could be chosen, but torch's own, which are not for a CPU."""
+    matrix, x = kernels.matrix(random_weight(name, 16, 4096)), torch.zeros(1, 4096, dtype=kernels.dtype)
+    for methods in kernels.products.candidates(matrix.weight).values():
+        for method in methods:
+            if not method.name.startswith("torch"):
+                method.multiply(x, matrix.weight, None)
+    kernels.embed(matrix, make_batch([([0], 0, 1)]))
+
+
 if __name__ == "__main__":
-    for deterministic in (False, True):
-        launch_everything(Compiling(torch.device("cpu"), torch.bfloat16, deterministic=deterministic), SHAPES)
-    launch_everything(Compiling(torch.device("cpu"), torch.float16), SHAPES[2:3])
+    architecture, names = int(sys.argv[1]), FORMATS if sys.argv[2:] == ["formats"] else sys.argv[2:]
+    for name in names:
+        for deterministic in (False, True):
+            kernels = Compiling(architecture, torch.bfloat16, deterministic=deterministic)
+            launch_everything(kernels, SHAPES) if name == "plain" else launch_quantized(kernels, name)
+    if "plain" in names:
+        launch_everything(Compiling(architecture, torch.float16), SHAPES[2:3])

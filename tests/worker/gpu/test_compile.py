@@ -7,24 +7,31 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 # The most for one block. An A100 runs the same tiles as an A10 or an L4, which have the least.
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-KERNELS = {
+SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+PLAIN = {
     *("rms_norm", "act_and_mul", "rope_and_cache", "paged_attention", "merge_splits", "linear"),
     *("log_softmax", "apply_token_bitmask", "sample"),
+}
+QUANTIZED, FP8 = {"dequantizing_linear", "sum_splits", "widen"}, {"round_to_fp8", "fp8_linear"}
+# Q5_K needs the most registers, and FP8 the most shared memory.
+CASES = {
+    80: (["plain", "Q5_K", "FP8 by row"], PLAIN | QUANTIZED),
+    89: (["FP8 by block"], QUANTIZED | FP8),
+    90: (["plain", "W4A16", "FP8 by row"], PLAIN | QUANTIZED | FP8),
+    100: (["NVFP4", "FP8 by block"], QUANTIZED | FP8),
 }
 
 
 @pytest.mark.timeout(900)
 def test_every_kernel_compiles_within_shared_memory_and_without_spills():
     def compile_for(architecture):
-        command = [sys.executable, "-m", "tests.worker.gpu.compile_for", str(architecture)]
+        command = [sys.executable, "-m", "tests.worker.gpu.compile_for", str(architecture), *CASES[architecture][0]]
         return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
 
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(compile_for, SHARED_BYTES))
-    for most, result in zip(SHARED_BYTES.values(), results, strict=True):
+    with ThreadPoolExecutor(2) as pool:
+        results = dict(zip(CASES, pool.map(compile_for, CASES), strict=True))
+    for architecture, result in results.items():
         assert result.returncode == 0, result.stderr[-3000:]
-        reports = [json.loads(line) for line in result.stdout.splitlines()]
-        assert {report["kernel"] for report in reports} == KERNELS
-        assert {report["BLOCK_ROWS"] for report in reports if report.get("INT8")} == {16, 64}
+        reports, most = [json.loads(line) for line in result.stdout.splitlines()], SHARED_BYTES[architecture]
+        assert {report["kernel"] for report in reports} == CASES[architecture][1]
         assert [report for report in reports if report["spilled"] or report["shared"] > most] == []

@@ -154,13 +154,6 @@ class Wrong(TritonKernels):
         return super().attention(queries, cache, batch, params._replace(window=64))
 
 
-class Misscaled(ReferenceKernels):
-    def matrix(self, weight, bias=None, gate=None):
-        if not isinstance(weight, torch.Tensor):
-            weight = weight.map_groups(lambda groups: groups._replace(values=groups.values.roll(1, 0)))
-        return super().matrix(weight, bias, gate)
-
-
 class ByPosition(ReferenceKernels):
     def rope_and_cache(self, qkv, rotary, cache, batch, norms=None):
         return super().rope_and_cache(qkv, rotary, cache, batch._replace(rotary_rows=None), norms)
@@ -183,7 +176,7 @@ class Broken(TritonKernels):
 
 def test_the_check_at_start_up_tells_right_from_wrong():
     shape = CacheShape(1, 1, 64, 32)
-    assert self_check.mismatch(TritonKernels(DEVICE, torch.bfloat16), 2, shape, int8=True) is None
+    assert self_check.mismatch(TritonKernels(DEVICE, torch.bfloat16), 2, shape) is None
     assert self_check.mismatch(Wrong(DEVICE, torch.float16), 2, shape) == "prefill"
 
 
@@ -204,14 +197,6 @@ def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):
     assert "need compute capability 8.0 or more" in caplog.text
     with pytest.raises(StartupError, match=r"the Tesla T4 has 7\.5"):
         backends._for_gpu(replace(options, deterministic=True), card, torch.float16, SINGLE_RANK)
-
-
-def test_int8_is_checked_at_start_up_when_it_is_asked_for(monkeypatch, tmp_path):
-    monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: Misscaled(device, dtype))
-    config = {"model_type": "llama", **SHAPE, "num_key_value_heads": 1}
-    options = weightless_config(tmp_path, config, quantization="int8", deterministic=True)
-    with pytest.raises(StartupError, match="wrong results in int8 linear of 5 rows"):
-        backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK)
 
 
 @pytest.mark.parametrize(("faulty", "words"), [(Wrong, "wrong results in prefill"), (Broken, "no compiler")])

@@ -1,17 +1,19 @@
-"""A quick comparison of a back end with the reference, on the device and head shape that a worker is about to use."""
+"""A quick comparison of a back end with the reference, on the device and head shape that a worker is about to use.
+
+Quantized formats are not known yet, so the `triton` back end checks each as it packs it.
+"""
 
 import torch
 from torch import Tensor
 
 from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, QKNorm, SamplingMetadata
-from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
 _SAMPLING = (0, 0, 0, 1, 0), (1, 0, 20, 0.9, 0.6), (0.5, 0.01, 0, 0.8, 0.3)
 
 
-def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) -> dict[str, Tensor]:
+def run_operations(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str, Tensor]:
     """Every operation's result on fixed random inputs."""
     generator, size, width = torch.Generator().manual_seed(0), shape.head_size, 256
 
@@ -29,12 +31,6 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) 
     kernels.apply_token_bitmask(logits, [1], bytearray(range(125)) * 5)
     results["apply_token_bitmask"] = logits.isfinite()
     results["gelu"] = kernels.linear(x, kernels.matrix(random(2 * width, width) / 16, gate="gelu_tanh"))
-    if int8:
-        codes = torch.randint(1, 256, (200, width + 64), generator=generator, dtype=torch.uint8).to(kernels.device)
-        scales = Groups(random(200, 1, dtype=torch.float32).abs() / 1024, width + 64)
-        matrix = kernels.matrix(QuantizedWeight(codes, 8, (scales,), zero_point=128), random(200))
-        for rows in (5, 70, 600):  # a back end may take another way for each
-            results[f"int8 linear of {rows} rows"] = kernels.linear(random(rows, width + 64), matrix)
 
     num_sequences = 16 if kernels.device.type == "cpu" else 320  # so many that attention does not split their keys
     steps = {
@@ -69,10 +65,10 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape, int8: bool) 
     return results
 
 
-def mismatch(kernels: Kernels, heads: int, shape: CacheShape, *, int8: bool = False) -> str | None:
+def mismatch(kernels: Kernels, heads: int, shape: CacheShape) -> str | None:
     """The first operation that gives wrong results, if any does."""
-    expected = run_operations(ReferenceKernels(kernels.device, torch.float32), heads, shape, int8)
-    for name, actual in run_operations(kernels, heads, shape, int8).items():
+    expected = run_operations(ReferenceKernels(kernels.device, torch.float32), heads, shape)
+    for name, actual in run_operations(kernels, heads, shape).items():
         error = (actual.float() - expected[name].float()).norm() / expected[name].float().norm()
         if not error <= (0.03 if actual.is_floating_point() else 0):
             return name

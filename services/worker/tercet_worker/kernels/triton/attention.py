@@ -10,7 +10,7 @@ without splits, and with one shape of tile, a token gets the same bits from pref
 import triton
 import triton.language as tl
 
-from tercet_worker.kernels.triton.matmul import dot
+from tercet_worker.kernels.triton.numerics import dot
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _INITIAL_MAX = tl.constexpr(-1e30)

@@ -1,6 +1,7 @@
-"""Launches the Triton kernels. Weights and cache are laid out as in the reference back end."""
+"""Launches the Triton kernels. Plain weights and the cache are laid out as in the reference back end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,17 +18,17 @@ from tercet_worker.kernels.base import (
     QKNorm,
     SamplingMetadata,
 )
-from tercet_worker.kernels.quantized_weight import Weight, widen
+from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, as_parts
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
+from tercet_worker.kernels.triton.packed_matrix import MethodChooser, PackedMatrix
+from tercet_worker.kernels.triton.packing import PackedWeight, pack, stack
+from tercet_worker.kernels.triton.products import Products
 
 _NO_WINDOW = 2**30
 _MAX_SPLITS = 32
 _VOCABULARY_BLOCK = 4096
-_MAX_INT8_ROWS = 512
-"""With more, arithmetic is the limit, so it pays to widen a matrix in memory and hand it to cuBLAS. No graph
-has so many rows, so none holds that copy."""
 
 
 class Tile(NamedTuple):
@@ -35,6 +36,13 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+@dataclass(frozen=True)
+class _MixedMatrix(Matrix):
+    """Its rows differ in format, so each part has a product of its own."""
+
+    parts: tuple[Matrix, ...]
 
 
 def _power_of_two(least: int) -> int:
@@ -52,6 +60,8 @@ class TritonKernels(ReferenceKernels):
         self._deterministic = deterministic
         self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
         self._graph_pool: Any = None
+        self.products = Products(self.launch, device, dtype, self._num_sms, deterministic=deterministic)
+        self.chooser = MethodChooser(self.products, dtype, checks=device.type == "cuda", deterministic=deterministic)
         self.hardware += ", deterministic" if deterministic else ""
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -85,30 +95,54 @@ class TritonKernels(ReferenceKernels):
     def matrix(
         self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
-        return super().matrix(widen(weights, self.dtype), bias, gate)
+        if all(isinstance(part, Tensor) for part in as_parts(weights)):
+            return super().matrix(weights, bias, gate)
+        matrices, first = [], 0
+        for parts, packed in self._runs(as_parts(weights)):
+            rows = slice(first, first := first + sum(part.shape[0] for part in parts))
+            own_bias = None if bias is None else self._copy(bias[rows], self.dtype)
+            quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
+            matrix = self.chooser.matrix(stack(packed), quantized, own_bias) if packed else None
+            matrices.append(matrix or super().matrix(parts, own_bias))
+        out_features = first // 2 if gate else first
+        if len(matrices) == 1:
+            return replace(matrices[0], out_features=out_features, gate=gate)
+        return _MixedMatrix(matrices[0].in_features, out_features, gate, tuple(matrices))
+
+    def _runs(self, parts: list[Weight]) -> list[tuple[list[Weight], list[PackedWeight]]]:
+        """Adjacent parts that can be stacked, as they were and packed. A plain one stands alone."""
+        runs: list[tuple[list[Weight], list[PackedWeight]]] = []
+        for part in parts:
+            packed = [] if isinstance(part, Tensor) else [pack(part, self.device, self.products.capability)]
+            if not (packed and runs and runs[-1][1] and packed[0].stacks_on(runs[-1][1][-1])):
+                runs.append(([], []))
+            runs[-1][0].append(part)
+            runs[-1][1].extend(packed)
+        return runs
+
+    def _rows(self, matrix: Matrix, token_ids: Tensor) -> Tensor:
+        if isinstance(matrix, PackedMatrix):
+            return matrix.rows(self.products, token_ids)
+        if not isinstance(matrix, _MixedMatrix):
+            return super()._rows(matrix, token_ids)
+        out, first = token_ids.new_zeros((), dtype=self.dtype), 0
+        for part in matrix.parts:
+            rows = self._rows(part, (token_ids - first).clamp(0, part.out_features - 1))
+            out, first = torch.where(token_ids[:, None] >= first, rows, out), first + part.out_features
+        return out
 
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        assert isinstance(matrix, DenseMatrix)
-        rows, (outputs, inputs), int8 = len(x), matrix.weight.shape, False
-        if not self._deterministic and (not int8 or rows > _MAX_INT8_ROWS):
+        if isinstance(matrix, PackedMatrix):
+            return matrix.multiply(x)
+        if isinstance(matrix, _MixedMatrix):
+            return torch.cat([self._matmul(x, part) for part in matrix.parts], dim=1)
+        if not (self._deterministic and isinstance(matrix, DenseMatrix)):
             return super()._matmul(x, matrix)
-        # A few rows are bound by memory, and narrow tiles give every SM a part of the reading.
-        height, width, depth = (16, 32, 256) if rows <= 16 and not self._deterministic else (64, 64, 128)
-        out = x.new_empty(rows, outputs)
-        scales, bias = (out if part is None else part for part in (None, matrix.bias))
-        self.launch(
-            *(matmul.linear, (triton.cdiv(rows, height), triton.cdiv(outputs, width))),
-            *(out, x.contiguous(), matrix.weight, scales, bias, rows),
-            OUTPUTS=outputs,
-            INPUTS=inputs,
-            INT8=int8,
-            BIAS=matrix.bias is not None,
-            BLOCK_ROWS=height,
-            BLOCK_OUTPUTS=width,
-            BLOCK_INPUTS=depth,
-            num_warps=4,
-            num_stages=3,
-        )
+        rows, (outputs, inputs) = len(x), matrix.weight.shape
+        out, grid = x.new_empty(rows, outputs), (triton.cdiv(rows, 64), triton.cdiv(outputs, 64))
+        tile = {"BLOCK_ROWS": 64, "BLOCK_OUTPUTS": 64, "BLOCK_INPUTS": 128, "num_warps": 4, "num_stages": 3}
+        arguments = out, x.contiguous(), matrix.weight, matrix.bias, rows
+        self.launch(matmul.linear, grid, *arguments, OUTPUTS=outputs, INPUTS=inputs, **tile)
         return out
 
     def _act_and_mul(self, gate_up: Tensor, activation: Gate) -> Tensor:

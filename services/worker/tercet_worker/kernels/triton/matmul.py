@@ -1,30 +1,20 @@
 """Matrix products."""
 
-import os
-
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # the interpreter's product of bfloat16 is silently wrong
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
+from tercet_worker.kernels.triton import dequantize
+from tercet_worker.kernels.triton.dequantize import STEP
+from tercet_worker.kernels.triton.numerics import dot, rounded
 
 
 @triton.jit(do_not_specialize=["rows"])
 def linear(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, rows: int,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, INT8: tl.constexpr, BIAS: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, rows: int,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """cuBLAS picks its tiles, and with them the order of its sums, by the number of rows. Here the caller does.
-
-    int8 weights are widened in registers, which is exact, and their scales multiply the float32 sums.
-    """
+    """cuBLAS picks its tiles, and with them the order of its sums, by the number of rows. Here the caller does."""
     row_ids = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
     total = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
@@ -32,11 +22,51 @@ def linear(
         terms = start + tl.arange(0, BLOCK_INPUTS)
         a = tl.load(x + row_ids * INPUTS + terms[None, :], (row_ids < rows) & (terms[None, :] < INPUTS), 0.0)
         b = tl.load(weight + columns * INPUTS + terms[:, None], (columns < OUTPUTS) & (terms[:, None] < INPUTS), 0)
-        if INT8 and not _INTERPRETED:  # there `dot` widens it
-            b = b.to(a.dtype)
         total = dot(a, b, total)
-    if INT8:
-        total *= tl.load(scales + columns, columns < OUTPUTS, 0.0)
-    if BIAS:
+    if bias is not None:
         total += tl.load(bias + columns, columns < OUTPUTS, 0.0).to(tl.float32)
     tl.store(out + row_ids * OUTPUTS + columns, total, (row_ids < rows) & (columns < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["rows", "steps_per_split"])
+def dequantizing_linear(
+    out: tl.tensor, x: tl.tensor, weight: tl.tuple, bias: tl.tensor, rows: int, outputs: int, steps_per_split: int,
+    LAYOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out` is `[splits, rows, outputs]`: each split sums some of the steps.
+
+    The product is taken transposed, since only a tensor core's first operand can come straight from registers.
+    """
+    row_ids = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[None, :]
+    columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    split, clamped = tl.program_id(2), tl.minimum(columns, outputs - 1)
+    total = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
+    for step in range(split * steps_per_split, tl.minimum((split + 1) * steps_per_split, LAYOUT.steps)):
+        terms, inside = step * STEP + tl.arange(0, STEP)[:, None], row_ids < rows
+        if LAYOUT.columns < LAYOUT.steps * STEP:
+            inside &= terms < LAYOUT.columns
+        inputs = tl.load(x + row_ids * LAYOUT.columns + terms, inside, 0.0)
+        if LAYOUT.scaled_by_row:
+            values = dequantize.levels(weight, clamped, step, LAYOUT)
+        else:
+            values = dequantize.weights(weight, clamped, step, LAYOUT)
+        total = dot(rounded(values, inputs.dtype), inputs, total)
+    if LAYOUT.scaled_by_row:
+        total *= dequantize.factor(weight[2], clamped, 0, LAYOUT.scales)
+    if bias is not None:
+        total += tl.load(bias + clamped).to(tl.float32)[:, None]
+    places = (split * rows + row_ids) * outputs + columns[:, None]
+    tl.store(out + places, rounded(total, out.dtype.element_ty), (row_ids < rows) & (columns[:, None] < outputs))
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def sum_splits(
+    out: tl.tensor, sums: tl.tensor, bias: tl.tensor, rows: int, outputs: int, splits: int, BLOCK: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total, inside = tl.zeros([BLOCK], tl.float32), columns < outputs
+    for split in range(splits):
+        total += tl.load(sums + (split * rows + row) * outputs + columns, inside, 0.0)
+    if bias is not None:
+        total += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * outputs + columns, rounded(total, out.dtype.element_ty), inside)
