@@ -7,17 +7,17 @@ import torch
 
 from tercet_worker.kernels.base import NO_ADAPTER, AttentionParams, CacheShape, LayerNorm, QKNorm, SamplingMetadata
 from tercet_worker.kernels.cpu.backend import CpuKernels
-from tercet_worker.quantization.int8 import quantize
 from tests.support.batches import make_batch, shuffled_tables
+from tests.worker.kernels.cpu.formats import random_weight
 
 ROWS, WIDTH = 29, 203  # no multiple of any vector or tile
+QUANTIZED = "Q4_K", "Q6_K", "IQ4_NL", "E4M3 by block"  # between them, each way to multiply
 
 
-def linear_layers(kernels, int8):
+def linear_layers(kernels, quantized=None):
     def weights(rows):
-        if int8:
-            return quantize(torch.randn(rows, WIDTH) / 14, kernels.device), torch.randn(rows)
-        return torch.randn(rows, WIDTH) / 14, torch.randn(rows)
+        weight = random_weight(quantized, rows, WIDTH) if quantized else torch.randn(rows, WIDTH) / 14
+        return weight, torch.randn(rows)
 
     x, matrix, gated = torch.randn(ROWS, WIDTH), kernels.matrix(*weights(101)), weights(1098)
     batch = make_batch([([0, 1], 0, ROWS)], token_ids=[-2, -1, *range(100, 19, -3)])
@@ -83,9 +83,10 @@ def compute():
     results = []
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         kernels = CpuKernels(dtype, threads=2)
-        results += linear_layers(kernels, int8=False)
+        results += linear_layers(kernels)
         if dtype == torch.float32:
-            results += [*linear_layers(kernels, int8=True), *norms(kernels), *attention(kernels), *logits(kernels)]
+            results += [*norms(kernels), *attention(kernels), *logits(kernels)]
+            results += [result for name in QUANTIZED for result in linear_layers(kernels, name)]
         kernels.close()
     outputs = {}
     for name, result in results:

@@ -7,15 +7,15 @@ import torch
 
 from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm
 from tercet_worker.kernels.cpu.backend import CpuKernels
-from tercet_worker.quantization.int8 import quantize
 from tests.support.batches import make_batch, shuffled_tables
+from tests.worker.kernels.cpu.formats import random_weight
 
 LENGTH = 131
 VARIANTS = {
     "plain": {},
     "narrow-window": {"window": 5, "rotary_width": 0, "sinks": True},
     "wide-window": {"window": 70, "norms": True, "heads": 1},
-    "int8": {"int8": True},
+    "quantized": {"quantized": "Q4_0"},
     "everything": {"window": 37, "rotary_width": 22, "sinks": True, "norms": True, "activation": "gelu_tanh"},
 }
 
@@ -31,15 +31,14 @@ def compute(
     sinks=False,
     norms=False,
     activation="silu",
-    int8=False,
+    quantized=None,
 ):
     """Every operation in a row, on one sequence cut into chunks."""
     torch.manual_seed(0)
     kernels = CpuKernels(torch.bfloat16, threads)
 
     def random(*shape):
-        weight = torch.randn(shape) / 8
-        return quantize(weight, kernels.device) if int8 else weight
+        return random_weight(quantized, *shape) if quantized else torch.randn(shape) / 8
 
     shapes = [(LENGTH, 70), ((heads + 2) * 40, 70), (70, 90)]
     table, qkv, out = (kernels.matrix(random(*shape)) for shape in shapes)

@@ -23,20 +23,24 @@ from tercet_worker.kernels.base import (
     QKNorm,
     SamplingMetadata,
 )
+from tercet_worker.kernels.cpu import matrices
+from tercet_worker.kernels.cpu.matrices import QuantizedMatrix, StackedMatrix, parts_of
 from tercet_worker.kernels.cpu.memory import ActivationPool, Arena, huge_pages
-from tercet_worker.kernels.cpu.operation import Rows, checked
-from tercet_worker.kernels.cpu.ops import attention, linear, sampling
+from tercet_worker.kernels.cpu.operation import Operation, Rows, checked
+from tercet_worker.kernels.cpu.ops import attention, linear, quantized, sampling
 from tercet_worker.kernels.cpu.ops.attention import Attention, PagedCache
 from tercet_worker.kernels.cpu.ops.embedding import Embed, InputEmbeds
-from tercet_worker.kernels.cpu.ops.linear import Linear, LoraMatmul, PackedMatrix
+from tercet_worker.kernels.cpu.ops.linear import ApplyGate, Epilogue, Linear, LoraMatmul, PackedMatrix
 from tercet_worker.kernels.cpu.ops.logits import ApplyTokenBitmask, LogSoftmax
 from tercet_worker.kernels.cpu.ops.norm import Norm
+from tercet_worker.kernels.cpu.ops.quantized import QuantizedEmbed, QuantizedLinear, RoundRows
 from tercet_worker.kernels.cpu.ops.rope import RopeAndCache
 from tercet_worker.kernels.cpu.program import Program
+from tercet_worker.kernels.cpu.quantized.packing import Part
 from tercet_worker.kernels.cpu.simd import target
 from tercet_worker.kernels.cpu.simd.activations import ACTIVATIONS
 from tercet_worker.kernels.cpu.thread_pool import ThreadPool
-from tercet_worker.kernels.quantized_weight import Weight, widen
+from tercet_worker.kernels.quantized_weight import Weight, as_parts
 
 
 class _Recording(NamedTuple):
@@ -56,7 +60,7 @@ class CpuKernels(Kernels):
         self.dtype, self.activation_dtype, self.cache_dtype = dtype, torch.float32, torch.float16
         self._weights = Arena()
         self._pool = ThreadPool(threads)
-        self._pool.reserve(linear.scratch_floats())
+        self._pool.reserve(linear.SCRATCH_FLOATS)
         self._recording: _Recording | None = None
 
     def close(self) -> None:
@@ -65,17 +69,26 @@ class CpuKernels(Kernels):
     def matrix(
         self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
-        weight = widen(weights, self.dtype)
-        width, dtype, depth = target.PANEL, self.dtype, weight.shape[1]
+        parts = as_parts(weights)
+        rows, depth = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        if any(part.shape[1] != depth for part in parts):
+            raise ValueError(f"parts of shapes {[tuple(part.shape) for part in parts]} cannot be stacked")
+        bias = None if bias is None else checked(bias.detach().to(torch.float32, copy=True), rows)
+        runs = matrices.fuse(parts, self.dtype)
+        if len(runs) == 1:
+            return self._pack(runs[0], depth, bias, gate)
+        heights = [len(run) if isinstance(run, Tensor) else sum(len(part.codes) for part in run) for run in runs]
+        biases = [None] * len(runs) if bias is None else bias.split(heights)
+        packed = tuple(self._pack(run, depth, own, None) for run, own in zip(runs, biases, strict=True))
+        return StackedMatrix(depth, rows // 2 if gate else rows, gate, packed)
 
-        def arranged(part: Tensor) -> Tensor:
-            return linear.pad_rows(linear.pair_gate_and_up(part.detach()) if gate else part.detach(), width)
-
-        padded = arranged(weight)
-        packed = self._weights.allocate((len(padded) // width, depth, width), dtype)
-        linear.pack(padded, packed)
-        bias = None if bias is None else arranged(bias).to(torch.float32, copy=True)
-        return DenseMatrix(depth, len(weight) // 2 if gate else len(weight), gate, packed, bias)
+    def _pack(self, run: Tensor | list[Part], depth: int, bias: Tensor | None, gate: Gate | None) -> Matrix:
+        if isinstance(run, Tensor):
+            return matrices.pack_dense(self._weights, run, bias, gate)
+        matrix = matrices.pack_quantized(self._weights, run, depth, bias, gate)
+        slab = matrix.layout.unpacked().unit_bytes * matrix.layout.slab // matrix.layout.unit
+        self._pool.reserve(quantized.scratch_floats(matrix.panels.columns, slab))
+        return matrix
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
         # A block's layers lie together, so memory is touched only as blocks come into use. The spare head at the end
@@ -108,7 +121,15 @@ class CpuKernels(Kernels):
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = self._output(len(batch.token_ids), table.in_features)
-        return self._submit(Embed(out, PackedMatrix.of(table)), batch)
+        for first, part in parts_of(table):
+            self._submit(self._embed(out, first, part), batch)
+        return out.data  # type: ignore[no-any-return]
+
+    def _embed(self, out: Rows, first_token: int, table: Matrix) -> Operation:
+        if isinstance(table, QuantizedMatrix):
+            return QuantizedEmbed(out, first_token, table.out_features, table.panels, table.row_scales)
+        assert isinstance(table, DenseMatrix)
+        return Embed(out, first_token, table.out_features, PackedMatrix.of(table.weight))
 
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
         return self._submit(InputEmbeds(self._output(len(batch.token_ids), width)), batch)
@@ -130,22 +151,41 @@ class CpuKernels(Kernels):
         return self._submit(norm), norm.total.data
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        return self._submit(self._linear(x, matrix, activation))
+        return self._linear(x, matrix, activation, Rows(), None)
 
-    def _linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Linear:
-        out, inputs = self._output(x.shape[0], matrix.out_features), Rows.of(x, matrix.in_features)
-        code = ACTIVATIONS.index(matrix.gate or activation)
-        return Linear(out, inputs, PackedMatrix.of(matrix), code, matrix.gate is not None)
+    def _linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation | None, lora_output: Rows, batch: Batch | None
+    ) -> Tensor:
+        inputs, code = Rows.of(x, matrix.in_features), ACTIVATIONS.index(matrix.gate or activation)
+        out = self._output(len(x), matrix.out_features)
+        if not isinstance(matrix, StackedMatrix):
+            epilogue = Epilogue(None, lora_output, None, code, matrix.gate is not None)
+            return self._multiply(out, inputs, matrix, epilogue, batch)
+        stacked = self._output(len(x), 2 * out.width) if matrix.gate else out
+        for first, part in parts_of(matrix):
+            added, own = (rows.columns(first, part.out_features) for rows in (lora_output, stacked))
+            self._multiply(own, inputs, part, Epilogue(None, added, None, 0 if matrix.gate else code, False), batch)
+        return self._submit(ApplyGate(out, stacked, code)) if matrix.gate else out.data
+
+    def _multiply(self, out: Rows, x: Rows, matrix: Matrix, epilogue: Epilogue, batch: Batch | None) -> Tensor:
+        """The epilogue is still without the matrix's own scales and bias."""
+        if isinstance(matrix, DenseMatrix):
+            epilogue = epilogue._replace(bias=matrix.bias)
+            return self._submit(Linear(out, x, PackedMatrix.of(matrix.weight), epilogue), batch)
+        assert isinstance(matrix, QuantizedMatrix)
+        rounded = self._output(*quantized.rounded_shape(matrix.panels, len(out.data)))
+        self._submit(RoundRows(rounded._replace(data=rounded.data[: len(out.data)]), x, matrix.panels))
+        epilogue = epilogue._replace(scales=matrix.row_scales, bias=matrix.bias)
+        return self._submit(QuantizedLinear(out, rounded.data, matrix.panels, epilogue), batch)
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         """`lora_b` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
-        assert isinstance(matrix, DenseMatrix)
-        width, panels = matrix.weight.shape[1], len(matrix.weight) * matrix.weight.shape[2] // target.PANEL
+        width, panels = matrix.in_features, -(-matrices.padded_rows(matrix) // target.PANEL)
         lora_a = self._weights.allocate((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
         lora_b = self._weights.allocate((num_slots, panels, rank, target.PANEL), torch.float32)
-        gated = matrix.gate is not None
+        paired = matrix.gate is not None and not isinstance(matrix, StackedMatrix)
         down, up = DenseMatrix(width, rank, None, lora_a), DenseMatrix(rank, panels * target.PANEL, None, lora_b)
-        return LoraSlots(down, up, num_slots, gated)
+        return LoraSlots(down, up, num_slots, paired)
 
     def load_lora(self, lora: LoraSlots, slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
         lora_b = linear.pair_gate_and_up(lora_b) if lora.gated else lora_b
@@ -158,7 +198,7 @@ class CpuKernels(Kernels):
             product = LoraMatmul(self._output(len(x), slots.out_features), added, slots.weight, slots.weight.stride(0))
             self._submit(product, batch)
             added = product.out
-        return self._submit(self._linear(x, matrix)._replace(lora_output=added), batch)
+        return self._linear(x, matrix, None, added, batch)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None

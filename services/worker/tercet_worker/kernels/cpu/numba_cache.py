@@ -14,7 +14,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite
 import numba
@@ -22,39 +22,56 @@ from numba.core import serialize
 from numba.core.compiler import CompileResult
 
 _log = logging.getLogger(__name__)
+_Loaded = TypeVar("_Loaded")
 
 
 def load_or_compile(dispatcher: Any, signature: Any, sources: Iterable[Path], target: str) -> Callable[..., Any]:
     """The entry point of a function under `njit`. `sources` are all the files whose code it includes."""
     context = dispatcher.targetctx
     context.refresh()
-    name = f"kernels-{target}-{_build_digest(sources, context)}.nbc"
-    root = os.environ.get("NUMBA_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
-    path, problems = Path(os.path.expanduser(root), name), []
-    try:
-        stored = pickle.loads(gzip.decompress(path.read_bytes()))
-        dispatcher.add_overload(CompileResult._rebuild(context, *stored))
-    except Exception as error:  # damaged bytes can raise anything
-        if os.path.exists(path):
-            problems.append(f"could not be read ({error})")
-        _log.info("Compiling the cpu kernels for %s; later starts reuse them", target)
+    path = path_for(f"kernels-{target}", sources, context.codegen().magic_tuple())  # the system, model and features
+
+    def build() -> bytes:
         dispatcher.compile(signature)
-        try:
-            _write(path, gzip.compress(serialize.dumps(dispatcher.overloads[signature.args]._reduce())))
-        except OSError as failure:
-            problems.append(f"cannot be written ({failure.strerror}), so every start will compile; set NUMBA_CACHE_DIR")
-    if problems:
-        _log.warning("Compiled the kernels, as their cache %s %s", path, ", and ".join(problems))
+        return bytes(serialize.dumps(dispatcher.overloads[signature.args]._reduce()))
+
+    def load(stored: bytes) -> None:
+        if not dispatcher.overloads:
+            dispatcher.add_overload(CompileResult._rebuild(context, *pickle.loads(stored)))
+
+    read_or_build(path, f"the cpu kernels for {target}", build, load)
     return dispatcher.compile(signature)  # type: ignore[no-any-return]
 
 
-def _build_digest(sources: Iterable[Path], context: Any) -> str:
+def path_for(name: str, sources: Iterable[Path], key: object) -> Path:
+    """The file for a build. The `repr` of `key` holds all else that decides its content, the processor included."""
     settings = {name: value for name, value in os.environ.items() if name.startswith("NUMBA_")}
-    settings.pop("NUMBA_CACHE_DIR", None)
+    root = settings.pop("NUMBA_CACHE_DIR", None) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
     versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, sys.abiflags
-    processor = context.codegen().magic_tuple()  # the system, the processor's model, and its features
-    parts = [path.read_bytes() for path in sorted(sources)], sorted(settings.items()), versions, processor
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    parts = [path.read_bytes() for path in sorted(sources)], sorted(settings.items()), versions, key
+    return Path(os.path.expanduser(root), f"{name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.nbc")
+
+
+def read_or_build(path: Path, what: str, build: Callable[[], bytes], load: Callable[[bytes], _Loaded]) -> _Loaded:
+    try:
+        return load(_read(path))
+    except Exception as error:  # damaged bytes can raise anything
+        problems = [f"could not be read ({error})"] if os.path.exists(path) else []
+    _log.info("Compiling %s; later starts reuse them", what)
+    code = build()
+    try:
+        _write(path, gzip.compress(code))
+    except OSError as failure:
+        problems.append(f"cannot be written ({failure.strerror}), so every start will compile; set NUMBA_CACHE_DIR")
+    if problems:
+        _log.warning("Compiled the kernels, as their cache %s %s", path, ", and ".join(problems))
+    return load(code)
+
+
+def _read(path: Path) -> bytes:
+    if not (code := gzip.decompress(path.read_bytes())):  # gzip takes an empty file for a sound one
+        raise ValueError("it is empty")
+    return code
 
 
 def _write(path: Path, data: bytes) -> None:

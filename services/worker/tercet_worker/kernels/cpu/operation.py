@@ -79,6 +79,9 @@ class Rows(NamedTuple):
             raise ValueError(f"expected a tensor of shape (rows, {width or 'features'}), not {tuple(shape)}")
         return cls(checked(x), x.stride(0), shape[1])
 
+    def columns(self, first: int, count: int) -> "Rows":
+        return self if self.data is None else Rows(self.data[:, first : first + count], self.stride, count)
+
 
 def checked(tensor: Tensor | None, *shape: int) -> Floats:
     """The kernels trust their pointers, so a tensor of the wrong kind would be read out of bounds."""

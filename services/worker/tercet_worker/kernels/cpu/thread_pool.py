@@ -27,7 +27,7 @@ _arrays_of = operator.attrgetter(*_BATCH_ARRAYS)
 def source_files() -> list[Path]:
     """All that the machine code is made from."""
     package = Path(__file__).parent
-    return [*package.rglob("*.py"), package.parent / "base.py"]
+    return [*package.glob("*.py"), *package.glob("ops/*.py"), *package.glob("simd/*.py"), package.parent / "base.py"]
 
 
 @functools.cache

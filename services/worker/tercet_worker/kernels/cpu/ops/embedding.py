@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
 from tercet_worker.kernels.cpu.ops.linear import PackedMatrix
-from tercet_worker.kernels.cpu.simd.intrinsics import Floats, floats_at, halves_at, kernel, signed_bytes_at
-from tercet_worker.kernels.cpu.simd.target import INT8_PANEL, LANES, PANEL
-from tercet_worker.kernels.cpu.simd.tiles import BFLOAT16, FLOAT16, INT8
+from tercet_worker.kernels.cpu.simd.intrinsics import Floats, floats_at, halves_at, kernel
+from tercet_worker.kernels.cpu.simd.target import LANES, PANEL
+from tercet_worker.kernels.cpu.simd.tiles import BFLOAT16, FLOAT16
 from tercet_worker.kernels.cpu.simd.vectors import float_from_bits, from_half
 
 
 @operation
 class Embed(NamedTuple):
     out: Rows
+    first_token: int  # the table may be one part of several
+    num_tokens: int
     table: PackedMatrix
 
     def num_tasks(self, step: Step) -> int:
@@ -22,9 +24,9 @@ class Embed(NamedTuple):
         for row in task_rows(step, task):
             token, out, width = step.token_ids[row], row_at(self.out, row), self.out.width
             if token < 0:
-                _copy_row(out, step.embeds, -1 - token, width)
-            else:
-                _unpack_row(out, self.table, token, width)
+                copy_row(out, step.embeds, -1 - token, width)
+            elif 0 <= token - self.first_token < self.num_tokens:
+                _unpack_row(out, self.table, token - self.first_token, width)
 
 
 @operation
@@ -36,11 +38,11 @@ class InputEmbeds(NamedTuple):
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         for row in task_rows(step, task):
-            _copy_row(row_at(self.out, row), step.embeds, row, self.out.width)
+            copy_row(row_at(self.out, row), step.embeds, row, self.out.width)
 
 
 @kernel
-def _copy_row(out: Floats, embeds: Floats, row: int, width: int) -> None:
+def copy_row(out: Floats, embeds: Floats, row: int, width: int) -> None:
     for feature in range(width):
         out[feature] = embeds[row * width + feature]
 
@@ -48,11 +50,6 @@ def _copy_row(out: Floats, embeds: Floats, row: int, width: int) -> None:
 @kernel
 def _unpack_row(out: Floats, table: PackedMatrix, token: int, width: int) -> None:
     """Read a token's row back out of a packed matrix, so that tied embeddings are stored once."""
-    if table.format == INT8:
-        values = signed_bytes_at(table.weight) + token // INT8_PANEL * width * INT8_PANEL + token % INT8_PANEL
-        for feature in range(width):
-            out[feature] = values[feature * INT8_PANEL] * table.scales[token]
-        return
     column = token % PANEL
     if table.format == BFLOAT16:
         column = column // (2 * LANES) * (2 * LANES) + column % LANES * 2 + column // LANES % 2

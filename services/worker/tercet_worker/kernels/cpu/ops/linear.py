@@ -1,7 +1,6 @@
 """Linear layers over packed weights.
 
-A matrix is stored as `[panels, in_features, PANEL]`, so that a tile reads one unbroken stream of memory. An int8
-matrix has panels of `INT8_PANEL` columns, and each column's scale multiplies its finished sum.
+A matrix is stored as `[panels, in_features, PANEL]`, so that a tile reads one unbroken stream of memory.
 """
 
 from typing import NamedTuple
@@ -9,16 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import DenseMatrix, Matrix
-from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, checked, operation, row_at
+from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
 from tercet_worker.kernels.cpu.simd.activations import activate
 from tercet_worker.kernels.cpu.simd.intrinsics import Address, Floats, Ints, address_of, ceil_div, kernel
-from tercet_worker.kernels.cpu.simd.target import INT8_PANEL, INT8_ROWS, LANES, LINEAR_ROWS, PANEL
-from tercet_worker.kernels.cpu.simd.tiles import BFLOAT16, FLOAT16, FLOAT32, INT8, weight_tile, widen_half_panel
-from tercet_worker.kernels.cpu.simd.vectors import load, store, store_first
+from tercet_worker.kernels.cpu.simd.target import LANES, LINEAR_ROWS, PANEL
+from tercet_worker.kernels.cpu.simd.tiles import BFLOAT16, FLOAT16, FLOAT32, weight_tile
+from tercet_worker.kernels.cpu.simd.vectors import load, load_first, store, store_first
 
-_FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, torch.int8: INT8}
-_SUMS = LINEAR_ROWS * INT8_PANEL
+_FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+SCRATCH_FLOATS = LINEAR_ROWS * PANEL
 _BAND_FLOATS = 96 * 1024
 """Inputs are taken in bands of rows about this large, which stay in the L2 cache while the weights pass by."""
 _PREFETCH_BYTES = 4096
@@ -28,18 +26,20 @@ _LORA_ROWS, _LORA_PANELS = 2 * LINEAR_ROWS, 16
 class PackedMatrix(NamedTuple):
     weight: Address
     format: int
-    scales: Floats
-    bias: Floats
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "PackedMatrix":
-        assert isinstance(matrix, DenseMatrix)
-        return cls(matrix.weight, _FORMATS[matrix.weight.dtype], checked(None), checked(matrix.bias))
+    def of(cls, weight: Tensor) -> "PackedMatrix":
+        return cls(weight, _FORMATS[weight.dtype])
 
 
-def scratch_floats(int8_depth: int = 0) -> int:
-    """What `Linear` needs: a tile's sums, and room to widen an int8 matrix that has so many inputs."""
-    return _SUMS + int8_depth * PANEL // 2
+class Epilogue(NamedTuple):
+    """What becomes of a finished sum, in this order."""
+
+    scales: Floats
+    lora_output: Rows  # added to the rows that have an adapter
+    bias: Floats
+    activation: int
+    gated: bool
 
 
 def pad_rows(weight: Tensor, multiple: int) -> Tensor:
@@ -66,9 +66,7 @@ class Linear(NamedTuple):
     out: Rows
     x: Rows
     matrix: PackedMatrix
-    activation: int
-    gated: bool
-    lora_output: Rows = Rows()  # added to the rows that have an adapter, before the bias
+    epilogue: Epilogue
 
     def num_tasks(self, step: Step) -> int:
         return ceil_div(step.num_rows, _band_rows(self.x.width, step.num_rows)) * _panels(self)
@@ -77,29 +75,39 @@ class Linear(NamedTuple):
         """One panel of columns, for one band of rows."""
         depth, weight_format, sums = self.x.width, self.matrix.format, scratch.floats
         panels, band_rows = _panels(self), _band_rows(depth, step.num_rows)
-        panel, first_row = task % panels, task // panels * band_rows
-        end = min(first_row + band_rows, step.num_rows)
+        panel, row = task % panels, task // panels * band_rows
+        end = min(row + band_rows, step.num_rows)
         row_bytes = PANEL * (4 if weight_format == FLOAT32 else 2)
-        stored = self.matrix.weight + panel * depth * row_bytes
-        weights, width, height, parts = stored, PANEL, LINEAR_ROWS, 1
-        if weight_format == INT8 and end - first_row <= LINEAR_ROWS:
-            width, height = INT8_PANEL, INT8_ROWS
-        elif weight_format == INT8:  # widening would take a quarter of each tile's time, so do it once for them all
-            weights, weight_format, parts = address_of(sums + _SUMS), BFLOAT16, 2
-        tiles = ceil_div(end - first_row, height)
+        weights, tiles = self.matrix.weight + panel * depth * row_bytes, ceil_div(end - row, LINEAR_ROWS)
         # One tile is bound by memory, and prefetches just ahead of itself. Several share the next panel's fetching.
-        prefetch_step = ceil_div(row_bytes, tiles * parts)
-        prefetch = stored + (_PREFETCH_BYTES if tiles == 1 else depth * row_bytes)
-        for part in range(parts):
-            if parts > 1:
-                widen_half_panel(weights, stored + part * PANEL, depth)
-            row = first_row
-            for tile in range(tiles):
-                rows = ceil_div(end - row, tiles - tile)
-                _multiply(sums, self.x, row, rows, weights, weight_format, prefetch, prefetch_step)
-                _epilogue(self, step.adapter_slots, sums, row, rows, (panel * parts + part) * width, width)
-                prefetch += depth * prefetch_step
-                row += rows
+        prefetch_step = ceil_div(row_bytes, tiles)
+        prefetch = weights + (_PREFETCH_BYTES if tiles == 1 else depth * row_bytes)
+        for tile in range(tiles):
+            rows = ceil_div(end - row, tiles - tile)
+            _multiply(sums, self.x, row, rows, weights, weight_format, prefetch, prefetch_step)
+            finish_sums(self.out, self.epilogue, step.adapter_slots, sums, row, rows, panel * PANEL, PANEL)
+            prefetch += depth * prefetch_step
+            row += rows
+
+
+@operation
+class ApplyGate(NamedTuple):
+    """For a gate and an up projection that could not share a tile."""
+
+    out: Rows
+    x: Rows
+    activation: int
+
+    def num_tasks(self, step: Step) -> int:
+        return num_row_tasks(step)
+
+    def run(self, step: Step, task: int, scratch: Scratch) -> None:
+        width = self.out.width
+        for row in task_rows(step, task):
+            x, out = row_at(self.x, row), row_at(self.out, row)
+            for i in range(0, width, LANES):
+                gate = activate(load_first(x + i, width - i, 0.0), self.activation)
+                store_first(out + i, width - i, gate * load_first(x + width + i, width - i, 0.0))
 
 
 @operation
@@ -131,14 +139,13 @@ class LoraMatmul(NamedTuple):
                 for index in range(rows):
                     out = row_at(self.out, row + index) + first
                     for i in range(0, PANEL, LANES):
-                        store_first(out + i, width - first - i, load(sums + index * INT8_PANEL + i))
+                        store_first(out + i, width - first - i, load(sums + index * PANEL + i))
             row += rows
 
 
 @kernel
 def _panels(op: Linear) -> int:
-    columns = 2 * op.out.width if op.gated else op.out.width
-    return ceil_div(columns, INT8_PANEL) if op.matrix.format == INT8 else ceil_div(columns, PANEL)
+    return ceil_div(2 * op.out.width if op.epilogue.gated else op.out.width, PANEL)
 
 
 @kernel
@@ -157,27 +164,29 @@ def _multiply(
 
 
 @kernel
-def _epilogue(op: Linear, adapter_slots: Ints, sums: Floats, row: int, rows: int, first: int, width: int) -> None:
-    """From a tile's sums to its outputs."""
-    scales, bias, gated = op.matrix.scales, op.matrix.bias, op.gated
-    has_lora = bool(op.lora_output.data) and bool(adapter_slots)
+def finish_sums(
+    out: Rows, epilogue: Epilogue, adapter_slots: Ints, sums: Floats, row: int, rows: int, first: int, width: int
+) -> None:
+    """From `sums[rows, width]`, whose first column is `first`, to outputs."""
+    scales, lora_output, bias, activation, gated = epilogue
+    has_lora = bool(lora_output.data) and bool(adapter_slots)
     for index in range(rows if scales or bias or has_lora else 0):
-        own, adds_lora = sums + index * INT8_PANEL, has_lora and adapter_slots[row + index] >= 0
+        own, adds_lora = sums + index * width, has_lora and adapter_slots[row + index] >= 0
         for offset in range(0, width, LANES):
             value, column = load(own + offset), first + offset
             if scales:
                 value = value * load(scales + column)
             if adds_lora:
-                value = value + load(row_at(op.lora_output, row + index) + column)
+                value = value + load(row_at(lora_output, row + index) + column)
             if bias:
                 value = value + load(bias + column)
             store(own + offset, value)
     for vector in range(width // (2 * LANES) if gated else width // LANES):
         offset, column = vector * (2 * LANES if gated else LANES), (first // 2 if gated else first) + vector * LANES
         for index in range(rows):
-            value = load(sums + index * INT8_PANEL + offset)
-            if op.activation:
-                value = activate(value, op.activation)
+            value = load(sums + index * width + offset)
+            if activation:
+                value = activate(value, activation)
             if gated:
-                value = value * load(sums + index * INT8_PANEL + offset + LANES)
-            store_first(row_at(op.out, row + index) + column, op.out.width - column, value)
+                value = value * load(sums + index * width + offset + LANES)
+            store_first(row_at(out, row + index) + column, out.width - column, value)

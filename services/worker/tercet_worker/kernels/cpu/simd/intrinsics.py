@@ -96,13 +96,20 @@ def _pointer_to(kind: Any, element: Any) -> Callable[[int], Any]:
 floats_at = _pointer_to(FLOATS, ir.FloatType())
 halves_at = _pointer_to(HALVES, I16)
 ints_at = _pointer_to(INTS, I64)
-signed_bytes_at = _pointer_to(types.CPointer(types.int8), I8)
 _pointer_to(BYTES, I8)
 
 
 @intrinsic(INT, FLOATS)
 def address_of(builder: Builder, pointer: Value) -> Value:
     return builder.ptrtoint(pointer, I64)
+
+
+def caller(arguments: int) -> Callable[..., None]:
+    """Return the intrinsic that calls the function at an address, with so many int64 arguments."""
+    kind = ir.FunctionType(ir.VoidType(), [I64] * arguments).as_pointer()
+    return intrinsic(VOID, *[INT] * (1 + arguments))(
+        lambda builder, address, *values: builder.call(builder.inttoptr(address, kind), values)
+    )
 
 
 def numba_type(annotation: Any) -> Any:

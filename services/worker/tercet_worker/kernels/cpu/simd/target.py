@@ -31,9 +31,11 @@ NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _de
 PANEL = PANEL_VECTORS * LANES
 """Output columns whose weights are stored together."""
 ATTENTION_WIDTH = ATTENTION_VECTORS * LANES
-INT8_PANEL, INT8_ROWS = 2 * PANEL, LINEAR_ROWS // 2
-"""Each sum waits for its own last term, so one row keeps up with memory only if it has a sum for every few bytes. An
-int8 panel therefore has as many bytes to a row as a 16-bit one, and its tiles are half as high."""
+QUANTIZED_PANEL = 4 * LANES
+PACKED_ROWS = 8
+"""Up to so many rows read quantized weights as they are packed. More share the work of unpacking them."""
+STATISTICS_BYTES = 12
+"""What is kept beside each group of rounded activations."""
 STREAMING = (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
 """On Zen, streaming weights that are read once past the caches is as fast as keeping them, and leaves Python's own
 working set cached between steps."""

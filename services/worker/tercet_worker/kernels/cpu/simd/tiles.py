@@ -5,7 +5,7 @@ why a row's result does not depend on the rows beside it.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -29,8 +29,6 @@ from tercet_worker.kernels.cpu.simd.target import (
     ATTENTION_ROWS,
     ATTENTION_VECTORS,
     ATTENTION_WIDTH,
-    INT8_PANEL,
-    INT8_ROWS,
     LANES,
     LINEAR_ROWS,
     PANEL,
@@ -43,12 +41,11 @@ from tercet_worker.kernels.cpu.simd.vectors import (
     emit_fma,
     emit_load,
     emit_load_halves,
-    emit_load_int8,
     emit_splat,
     emit_store,
 )
 
-BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
+BFLOAT16, FLOAT16, FLOAT32 = range(3)
 _CACHE_LINE = 64
 
 
@@ -105,32 +102,11 @@ def _plain_row(load: Callable[[Builder, Value], Value], vectors: int) -> _LoadRo
     return lambda builder, row: (load(builder, builder.gep(row, [I64(index * LANES)])) for index in range(vectors))
 
 
-class _Format(NamedTuple):
-    element: Any
-    load_row: _LoadRow
-    width: int = PANEL
-    height: int = LINEAR_ROWS
-
-
-_WEIGHT_FORMATS = {
-    BFLOAT16: _Format(I16, _bfloat16_row),
-    FLOAT16: _Format(I16, _plain_row(emit_load_halves, PANEL_VECTORS)),
-    FLOAT32: _Format(ir.FloatType(), _plain_row(emit_load, PANEL_VECTORS)),
-    INT8: _Format(I8, _plain_row(emit_load_int8, INT8_PANEL // LANES), INT8_PANEL, INT8_ROWS),
+_WEIGHT_FORMATS: dict[int, tuple[Any, _LoadRow]] = {
+    BFLOAT16: (I16, _bfloat16_row),
+    FLOAT16: (I16, _plain_row(emit_load_halves, PANEL_VECTORS)),
+    FLOAT32: (ir.FloatType(), _plain_row(emit_load, PANEL_VECTORS)),
 }
-
-
-@intrinsic(VOID, INT, INT, INT)
-def widen_half_panel(builder: Builder, out_address: Value, int8_address: Value, depth: Value) -> None:
-    """Write `PANEL` columns of an int8 panel as a bfloat16 panel, which holds every one of their values exactly."""
-    out, source = builder.inttoptr(out_address, I16.as_pointer()), builder.inttoptr(int8_address, I8.as_pointer())
-    with cgutils.for_range(builder, depth) as loop:
-        row = _plain_row(emit_load_int8, PANEL_VECTORS)(builder, _step(builder, source, loop.index, I64(INT8_PANEL)))
-        words = [builder.bitcast(vector, WORD_LANES) for vector in row]
-        start = _step(builder, out, loop.index, I64(PANEL))
-        for index in range(0, PANEL_VECTORS, 2):
-            pair = builder.or_(builder.lshr(words[index], WORD_LANES([16] * LANES)), words[index + 1])
-            emit_store(builder, builder.gep(start, [I64(index * LANES)]), pair)
 
 
 @intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, INT, INT, INT)
@@ -146,22 +122,19 @@ def weight_tile(
     prefetch_address: Value,
     prefetch_step: Value,
 ) -> None:
-    """`out[rows, width] = x[rows, depth] @ panel[depth, width]`, prefetching `depth * prefetch_step` bytes.
-
-    The format gives the width. The rows of `out` are `INT8_PANEL` apart in any case.
-    """
+    """`out[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL]`, prefetching `depth * prefetch_step` bytes."""
     ahead = builder.inttoptr(prefetch_address, I8.as_pointer())
     for code in emit_cases(builder, weight_format, _WEIGHT_FORMATS):
-        element, load_row, width, height = _WEIGHT_FORMATS[code]
+        element, load_row = _WEIGHT_FORMATS[code]
         panel = builder.inttoptr(panel_address, element.as_pointer())
-        for count in emit_cases(builder, rows, range(1, height + 1)):
-            tile = _Tile(builder, count, width // LANES)
-            alone = count < (height + 1) // 2  # rows are dealt evenly, so tiles that share a panel are higher
+        for count in emit_cases(builder, rows, range(1, LINEAR_ROWS + 1)):
+            tile = _Tile(builder, count, PANEL_VECTORS)
+            alone = count < (LINEAR_ROWS + 1) // 2  # rows are dealt evenly, so tiles that share a panel are higher
             with cgutils.for_range(builder, depth) as loop:
                 emit_prefetch(builder, _step(builder, ahead, loop.index, prefetch_step), keep=not (STREAMING and alone))
-                weights = load_row(builder, _step(builder, panel, loop.index, I64(width)))
+                weights = load_row(builder, _step(builder, panel, loop.index, I64(PANEL)))
                 tile.add_products(builder.gep(x, [loop.index]), x_stride, weights)
-            tile.store(out, I64(INT8_PANEL))
+            tile.store(out, I64(PANEL))
 
 
 @intrinsic(VOID, FLOATS, INT, FLOATS, INT, INT, HALVES, INTS, INT)

@@ -16,7 +16,6 @@ from numba.extending import models, register_model
 from tercet_worker.kernels.cpu.simd.intrinsics import (
     FLOAT,
     FLOATS,
-    I8,
     I16,
     I32,
     I64,
@@ -71,10 +70,6 @@ def emit_load(builder: Builder, pointer: Value, kind: Any = FLOAT_LANES) -> Valu
 
 def emit_load_halves(builder: Builder, pointer: Value) -> Value:
     return builder.fpext(emit_load(builder, pointer, HALF_LANES), FLOAT_LANES)
-
-
-def emit_load_int8(builder: Builder, pointer: Value) -> Value:
-    return builder.sitofp(builder.sext(emit_load(builder, pointer, ir.VectorType(I8, LANES)), WORD_LANES), FLOAT_LANES)
 
 
 def emit_store(builder: Builder, pointer: Value, vector: Value) -> None:
