@@ -78,7 +78,7 @@ def _checked_triton(
     try:
         kernels = _triton(config, device, dtype)
         own_heads = shape.num_kv_heads * max(1, heads // group.size // shape.num_kv_heads)
-        wrong = self_check.mismatch(kernels, own_heads, shape, int8=config.quantization == "int8")
+        wrong = self_check.mismatch(kernels, own_heads, shape)
     except Exception as error:  # no triton, no C compiler for its launcher, or a card that it cannot compile for
         return None, f"do not run here ({type(error).__name__}: {str(error).strip()[-300:]})"
     return (None, f"give wrong results in {wrong}") if wrong else (kernels, None)
