@@ -27,6 +27,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("top_h", "max_time", "dola_layers", "watermarking_config", "sequence_bias")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     **dict.fromkeys(("begin_suppress_tokens", "constraints", "force_words_ids")),
+    **{f"general.sampling.{key}": 0 for key in ("mirostat", "xtc_probability", "penalty_last_n", "sequence")},  # GGUF's
 }
 """Keys that change transformers' answer and that Tercet cannot apply, each with the value that changes nothing."""
 

@@ -8,10 +8,9 @@ from dataclasses import fields, replace
 import prometheus_client
 import uvloop
 
-from tercet.model import checkpoint
 from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
-from tercet.model.fetch import fetch_draft, fetch_model
+from tercet.model.fetch import fetch_draft, fetch_weights
 from tercet.runtime import lifecycle, tracing
 from tercet.runtime.engine_args import EngineArgs
 from tercet.runtime.redis_store import RedisStore
@@ -23,6 +22,7 @@ from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker.config import EngineConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
+from tercet_worker.lora.base_weights import BaseWeights
 from tercet_worker.server import metrics
 from tercet_worker.server.lora_registry import LoraRegistry
 from tercet_worker.server.service import WorkerService
@@ -35,7 +35,7 @@ def run(settings: WorkerServerSettings) -> None:
     if settings.http_port:
         health.serve_http(settings.host, settings.http_port)
     servers.check(settings)
-    model = fetch_model(settings, weights=settings.load_format != "dummy")
+    model = fetch_weights(settings)
     if failure := uvloop.run(_serve(settings, model, health, store)):
         _log.error(failure)
         sys.exit(1)
@@ -57,9 +57,7 @@ async def _serve(
             return None
         info = _describe(model, ready := engine.ready.result(), adapters)
         has_base = ready.lora_shapes and settings.load_format != "dummy"
-        await adapters.start(
-            engine, ready.lora_shapes, checkpoint.weight_files(model.folder, model.hf_config) if has_base else ()
-        )
+        await adapters.start(engine, ready.lora_shapes, BaseWeights.of(model) if has_base else BaseWeights())
         service = WorkerService(
             engine, info, settings, adapters, embeds.read if settings.enable_prompt_embeds else None
         )

@@ -26,7 +26,6 @@ _SHORT = {
 _ADVICE = {
     "data_parallel_size": "use --num-workers",
     "pipeline_parallel_size": "only 1 is supported; use --tensor-parallel-size",
-    "quantization": "only int8 is supported, and a checkpoint's own format needs no flag",
 }
 _VLLM_VARIABLES = {
     "api_key": "VLLM_API_KEY",

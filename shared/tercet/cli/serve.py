@@ -20,7 +20,7 @@ from tercet.cli.client import DEFAULT_URL
 from tercet.cli.supervisor import ChildProcess, supervise
 from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
-from tercet.model.fetch import fetch_draft, fetch_lora_modules, fetch_model
+from tercet.model.fetch import fetch_draft, fetch_lora_modules, fetch_weights, hub_commit
 from tercet.runtime import lifecycle, resources
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import HttpSettings, RenderSettings, ServeSettings, ServiceSettings, WorkerSettings
@@ -91,7 +91,7 @@ def _fetch(settings: ServeSettings, num_models: int) -> ModelConfig:
         _log.info("Fetching %s", settings.model)
         fetch_lora_modules(settings)
         fetch_draft(settings)
-        return fetch_model(settings, weights=settings.load_format != "dummy")
+        return fetch_weights(settings)
 
 
 @contextlib.contextmanager
@@ -122,8 +122,8 @@ def _plan(
             overrides, environment = next(allocations)
             if not (one.allow_runtime_lora_updating and one.lora_dir):
                 environment |= _OFFLINE
-            elif model.folder.parent.name == "snapshots":  # it needs the hub for adapters, so it is told the commit
-                overrides["revision"] = model.folder.name
+            elif commit := hub_commit(model.folder):  # it needs the hub for adapters, so it is told the commit
+                overrides["revision"] = commit
             worker = values(one, WorkerSettings, host=_LOOPBACK, port=next(ports), **overrides)
             workers.append(ChildProcess("worker", worker, environment))
     addresses = {

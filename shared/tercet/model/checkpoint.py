@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,10 @@ TOKENIZER_FILES = (
     "tekken.json",
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+GGUF_SOURCE = ".gguf-source"
+"""In a folder that was derived from a GGUF file: its record of that file."""
+QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Where some quantizers keep their settings, in place of config.json, and the `quant_method` that each stands for."""
 ADAPTER_NAME_RULE = "1 to 256 printable characters, with no comma or space"
 _WEIGHTS, _INDEX, _CHOSEN_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "transformers_weights"
 _SPECIAL_FLOATS = ("Infinity", "-Infinity", "NaN")
@@ -66,6 +71,17 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def write_atomically(path: Path, content: bytes) -> None:
+    """For a cache, which several services may share."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{secrets.token_hex(8)}")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 def implies_an_adapter(folder: Path, overrides: Mapping[str, Any]) -> bool:
     return (folder / ADAPTER_CONFIG).exists() and _CHOSEN_WEIGHTS not in overrides
 
@@ -81,10 +97,21 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     saved = read_json(path := folder / "config.json")
     if (saved | dict(overrides)).get("configuration_files"):
         raise StartupError(f"{path} defers to configuration_files, which are not supported; put one in its place.")
-    config = hf_config.resolve(saved, overrides)
+    config = hf_config.resolve(saved | _quantization_apart(folder, saved), overrides)
     if not isinstance(config.get("vocab_size"), int):
         raise StartupError(f"{path} has no vocab_size; give a language model, or add it with --hf-overrides.")
     return config
+
+
+def _quantization_apart(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """A `quantization_config` from `text_config` or from a file of its own, if none at the top names its method."""
+    text, key = config.get("text_config"), "quantization_config"
+    stated = config.get(key) or (text.get(key) if isinstance(text, dict) else None) or {}
+    if isinstance(stated, dict) and "quant_method" not in stated and not config.get("compression_config"):
+        for name, method in QUANTIZATION_FILES.items():
+            if (folder / name).exists():
+                return {key: {"quant_method": method, **stated, **read_json(folder / name)}}
+    return {key: stated} if stated else {}
 
 
 def stays_inside(name: str) -> bool:
@@ -101,8 +128,15 @@ def weight_candidates(config: Mapping[str, Any]) -> list[str]:
     return [chosen]
 
 
+def gguf_parts(folder: Path) -> list[Path]:
+    """Those that `folder` was derived from. An ordinary folder has none."""
+    return list(map(Path, read_optional_json(folder / GGUF_SOURCE).get("files", ())))
+
+
 def weight_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
-    """Those that transformers would read. Where two hold one tensor, the later counts."""
+    """A GGUF file's parts, or those that transformers would read. Where two hold one tensor, the later counts."""
+    if parts := gguf_parts(folder):
+        return parts
     candidates = weight_candidates(config)
     if (path := next(filter(Path.is_file, map(folder.joinpath, candidates)), None)) is None:
         raise StartupError(f"{folder} has no {candidates[0]}{_in_place_of_weights(folder)}.")
@@ -124,8 +158,8 @@ def _in_place_of_weights(folder: Path) -> str:
         return f", and its shards have no {_INDEX}; download it again"
     if other := first("*.safetensors.index*.json") or first("model*.safetensors"):
         return f"; if its variant {other} is the one to serve, pass {_choosing(other)}"
-    if first("*.gguf"):
-        return ", and weights in the GGUF format are not supported; give the model's safetensors checkpoint"
+    if other := first("*.gguf"):
+        return f"; to serve a GGUF file, name it, as in {folder / other}"
     return "; give a checkpoint in that format"
 
 

@@ -180,7 +180,8 @@ def test_a_manifest_of_version_1_opens_whole(tmp_path, model):
     base, sent = save_tiny_llama(tmp_path / "tiny"), []
     engine = SimpleNamespace(send=sent.append)
     registry = LoraRegistry(WorkerSettings(model=model, lora_dir=tmp_path / "loras"))
-    asyncio.run(registry.start(engine, room_of(tmp_path / "tiny").shapes, [tmp_path / "tiny/model.safetensors"]))
+    room = room_of(tmp_path / "tiny")
+    asyncio.run(registry.start(engine, room.shapes, room.weights))
 
     recorded = json.loads((record / "manifest.json").read_bytes())["models"][model]
     assert {one.name: {"path": one.path, "digest": one.digest} for one in registry.listing.adapters} == recorded

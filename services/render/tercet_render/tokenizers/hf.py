@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import transformers
 from tokenizers import normalizers
-from transformers import AutoTokenizer
 
-from tercet.model.checkpoint import read_json
+from tercet.model.checkpoint import gguf_parts, read_json
 from tercet.runtime.errors import StartupError
 from tercet.v1.render_pb2 import GetVocabularyResponse
 from tercet_render.messages import Chat
@@ -40,7 +40,9 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     # Beside `tekken.json`, transformers would take Mistral's library, and some `tokenizer.json` split text wrongly.
     mistral = {"mistral_format": False, "fix_mistral_regex": True} if (folder / "tekken.json").exists() else {}
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **mistral)
+        if gguf_parts(folder):  # the class of some model types would replace its way of splitting text
+            return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **mistral)
     except Exception as error:
         for path in filter(Path.exists, map(folder.joinpath, _JSON_FILES)):  # transformers names no file
             read_json(path)

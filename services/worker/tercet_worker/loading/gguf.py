@@ -1,14 +1,13 @@
 """A GGUF file's weights, as transformers would have saved them."""
 
+import math
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tercet.model.gguf import folder as gguf_folder
-from tercet.model.gguf.constants import BLOCK_SIZES
-from tercet.model.gguf.tensors import ModelTensor
+from tercet.model.gguf.source import ModelTensor, read_tensors
 from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.loading.checkpoint import StoredTensor, StoredWeights
 from tercet_worker.quantization.gguf import read_blocks
@@ -18,7 +17,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 def open_weights(folder: Path) -> StoredWeights:
     tensors = {}
-    for name, tensor in gguf_folder.read_tensors(folder).items():
+    for name, tensor in read_tensors(folder).items():
         stored, read = tensor.stored, partial(_read, tensor)
         tensors[name] = StoredTensor(stored.name, stored.shape, _DTYPES.get(stored.type), stored.nbytes, read)
     return StoredWeights(tensors, "gguf" if any(stored.dtype is None for stored in tensors.values()) else None)
@@ -31,6 +30,6 @@ def _read(tensor: ModelTensor) -> Weight:
     if heads:  # a row is whole blocks, so it moves with its scales
         raw = np.ascontiguousarray(raw.reshape(heads, rows // heads // 2, 2, -1).swapaxes(1, 2))
     if stored.type not in _DTYPES:
-        return read_blocks(stored.type, raw.reshape(-1, BLOCK_SIZES[stored.type][1]), rows)
+        return read_blocks(stored.type, raw.reshape(math.prod(stored.shape) // stored.block_values, -1), rows)
     values = torch.from_numpy(raw.reshape(-1)).view(_DTYPES[stored.type]).view(stored.shape)
     return values.float() - added if added else values

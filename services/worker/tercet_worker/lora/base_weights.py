@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.model import checkpoint
+from tercet.model.config import ModelConfig
+from tercet.model.gguf.source import read_tensors
 from tercet_worker.lora.errors import BadAdapter
 from tercet_worker.models.tensor_names import EMBEDDINGS, LM_HEAD, canonical_name
 
@@ -28,48 +31,72 @@ class _Stored(NamedTuple):
     offset: int
     format: str
     shape: list[int]
+    # What llama.cpp's converter did to it, as in `ModelTensor`.
+    rounded: bool = False
+    interleaved_heads: int = 0
+    added: float = 0.0
+
+
+def _in_safetensors(paths: Iterable[Path]) -> Iterator[tuple[str, _Stored]]:
+    """safetensors cannot give bfloat16 to numpy, so headers are read here."""
+    for path in paths:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                offset = file.tell() + entry["data_offsets"][0]
+                yield canonical_name(name), _Stored(path, offset, entry["dtype"], entry["shape"])
+
+
+def _in_gguf(folder: Path) -> Iterator[tuple[str, _Stored]]:
+    for name, (stored, heads, added) in read_tensors(folder).items():
+        yield name, _Stored(stored.path, stored.offset, stored.type, list(stored.shape), True, heads, added)
 
 
 class BaseWeights:
-    """safetensors cannot give bfloat16 to numpy, so headers are read here. The engine has checked the files."""
+    """The engine has checked the model's files."""
 
-    def __init__(self, paths: Iterable[Path] = ()) -> None:
-        self._tensors: dict[str, _Stored] = {}
-        for path in paths:
-            with path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                header.pop("__metadata__", None)
-                for name, entry in header.items():
-                    offset = file.tell() + entry["data_offsets"][0]
-                    self._tensors[canonical_name(name)] = _Stored(path, offset, entry["dtype"], entry["shape"])
+    def __init__(self, safetensors: Iterable[Path] = (), gguf_folder: Path | None = None) -> None:
+        self._tensors = dict(_in_gguf(gguf_folder) if gguf_folder else _in_safetensors(safetensors))
         if tied := self._tensors.get(LM_HEAD) or self._tensors.get(EMBEDDINGS):
             self._tensors.setdefault(LM_HEAD, tied)
             self._tensors.setdefault(EMBEDDINGS, tied)
         self.names = self._tensors.keys()
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        if checkpoint.gguf_parts(model.folder):
+            return cls(gguf_folder=model.folder)
+        return cls(checkpoint.weight_files(model.folder, model.hf_config))
 
     def extra_values(self, rank: int) -> int:
         """The most that PEFT saves beside the projections' LoRA: tables, norms and biases, and LoRA for other parts."""
         return sum(
             (math.prod(shape) if len(shape) < 2 or name.endswith((LM_HEAD, "embed_tokens.weight")) else 0)
             + (rank * sum(shape) if not name.startswith("model.layers.") else 0)
-            for name, (_, _, _, shape) in self._tensors.items()
+            for name, (_, _, _, shape, *_) in self._tensors.items()
         )
 
     def matches(self, name: str, format: str, shape: Sequence[int], data: bytes) -> bool:
         """Up to the rounding of a copy that was saved in a narrower format."""
         base = self._tensors.get(name)
-        if not (base and base.format in FORMATS and format in FORMATS and base.shape == list(shape)):
+        if not (base and format in FORMATS and base.shape == list(shape)):
             return False
+        if base.format not in FORMATS:
+            raise BadAdapter(f"it has a copy of {name}, which cannot be compared with the model's quantized one")
         copy = np.frombuffer(data, FORMATS[format])
+        if heads := base.interleaved_heads:
+            copy = copy.reshape(heads, 2, shape[0] // heads // 2, -1).swapaxes(1, 2).ravel()
         relative, absolute = _ROUNDING["F32" if format == base.format else format]
+        if base.rounded:
+            relative, absolute = np.add((relative, absolute), _ROUNDING[base.format]) + base.added * 2.0**-23
         try:
             with base.path.open("rb") as file:
                 file.seek(base.offset)
                 for start in range(0, len(copy), _CHUNK_VALUES):
                     part = to_float32(copy[start : start + _CHUNK_VALUES])
-                    if not np.allclose(
-                        part, to_float32(np.fromfile(file, FORMATS[base.format], len(part))), relative, absolute
-                    ):
+                    own = to_float32(np.fromfile(file, FORMATS[base.format], len(part))) - base.added
+                    if not np.allclose(part, own, relative, absolute):
                         return False
         except (OSError, ValueError):
             raise BadAdapter(

@@ -1,4 +1,4 @@
-"""GGUF's quantized types. Each stores a row as blocks of 32 or 256 values, whose codes and scales are taken apart here."""
+"""GGUF's quantized types. Each stores a row as blocks of 32 or 256 values, with their codes and scales together."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
 from tercet.model import checkpoint
 from tercet.model.fetch import fetch_lora_modules
@@ -46,10 +45,8 @@ class LoraRegistry:
     def __contains__(self, digest: str) -> bool:
         return digest in self._loaded
 
-    async def start(
-        self, engine: EngineClient, shapes: Mapping[str, tuple[int, int]], base_files: Sequence[Path]
-    ) -> None:
-        self._engine, self._base = engine, BaseModelInfo(shapes, self._settings.max_lora_rank, BaseWeights(base_files))
+    async def start(self, engine: EngineClient, shapes: Mapping[str, tuple[int, int]], base: BaseWeights) -> None:
+        self._engine, self._base = engine, BaseModelInfo(shapes, self._settings.max_lora_rank, base)
         for name, path, folder in self._modules:
             try:
                 adapter = peft_format.read(sources.from_folder(folder, self._base.max_bytes), self._base)

@@ -14,7 +14,9 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count"), 0),
     **dict.fromkeys(("pooling_type", "final_logit_softcapping", "attn_logit_softcapping", "attention.scale"), 0),
     **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "nextn_predict_layers"), 0),
-    **{"attention.sliding_window": 0, "rope.scaling.yarn_log_multiplier": 0, "rope.scaling.yarn_ext_factor": 1},
+    "attention.sliding_window": 0,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "rope.scaling.yarn_ext_factor": 1,
     "attention.causal": True,
 }
 """An architecture's keys that Tercet cannot apply, each with the value that changes nothing."""
@@ -103,7 +105,7 @@ _FAMILIES: dict[str, Callable[[_Keys, _Config], _Config]] = {
 
 
 def derive(file: GgufFile) -> _Config:
-    """It also checks the tensors against the metadata, and refuses whatever Tercet would not compute as it is meant."""
+    """It refuses whatever Tercet would not compute as it is meant."""
     if file.get("general.type", str, "model") != "model":
         raise file.unsupported("general.type", "give the language model's own file")
     if (architecture := file.get("general.architecture", str)) not in _FAMILIES:
@@ -117,8 +119,6 @@ def derive(file: GgufFile) -> _Config:
         name = key.removeprefix(keys.prefix)
         if not name.startswith(_WITHOUT_EFFECT) and file.metadata[key] != _NEUTRAL.get(name):
             raise file.unsupported(key)
-    file.check_tensors()
-    tensors.by_hf_name(file, config)
     return config
 
 

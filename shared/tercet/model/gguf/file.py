@@ -1,16 +1,15 @@
 """One model's GGUF file, or all the parts of a split one."""
 
-import hashlib
 import math
 from array import array
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
-from tercet.model.gguf import file_names, header
-from tercet.model.gguf.constants import BLOCK_SIZES
-from tercet.model.gguf.header import Header, TensorInfo
+from tercet.model.gguf import header
+from tercet.model.gguf.header import Header
+from tercet.model.gguf.source import TensorInfo
 from tercet.runtime.errors import StartupError, quoted
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -23,28 +22,18 @@ _Value = TypeVar("_Value")
 
 
 class GgufFile:
-    def __init__(self, parts: Sequence[Header]) -> None:
-        self.parts, self.path, self.metadata = parts, parts[0].path, parts[0].metadata
-        self.has_data = all(part.file_size is not None for part in parts)
-        self.digest = hashlib.sha256("".join(part.digest for part in parts).encode()).hexdigest()
+    def __init__(self, paths: Sequence[Path], has_data: bool) -> None:
+        self.parts, self.has_data = list(map(header.read, paths)), has_data
+        self.path, self.metadata = paths[0], self.parts[0].metadata
         self.tensors: dict[str, TensorInfo] = {}
         self._asked: set[str] = set()
-        for index, part in enumerate(parts):
+        for index, part in enumerate(self.parts):
             self._check_place(part, index)
             for tensor in part.tensors:
                 if self.tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise StartupError(f"{part.path} repeats the tensor {quoted(tensor.name)}; download it again.")
         if (count := self.get("split.tensors.count", int, len(self.tensors))) != len(self.tensors):
             raise self.error(f"and its parts have {len(self.tensors)} of {count} tensors; download them again")
-
-    @classmethod
-    def open(cls, path: Path) -> Self:
-        """From any of its parts."""
-        paths = [path.absolute().with_name(name) for name in file_names.parts_of(path.name)]
-        for number, part in enumerate(paths, 1):
-            if len(paths) > 1 and not part.exists():
-                raise StartupError(f"Part {number} of {len(paths)} is missing; download {part.name} to {part.parent}.")
-        return cls(list(map(header.read, paths)))
 
     def _check_place(self, part: Header, index: int) -> None:
         number, count = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1
@@ -86,13 +75,13 @@ class GgufFile:
             if tensor.type not in FLOAT_TYPES + QUANTIZED_TYPES:
                 supported = ", ".join(FLOAT_TYPES + QUANTIZED_TYPES)
                 raise StartupError(f"{named}, which is not supported; use a file whose tensors are {supported}.")
-            if not tensor.shape or tensor.shape[-1] % BLOCK_SIZES[tensor.type][0]:
+            if not tensor.shape or tensor.shape[-1] % tensor.block_values:
                 raise StartupError(f"{named}, whose blocks do not fit {list(tensor.shape)}, so it is mislabelled.")
         for part in self.parts:
-            _check_layout(part)
+            _check_layout(part, self.has_data)
 
 
-def _check_layout(part: Header) -> None:
+def _check_layout(part: Header, has_data: bool) -> None:
     def check_room(tensor: TensorInfo, end: int) -> None:
         if not 0 <= (room := end - tensor.offset) - tensor.nbytes < part.alignment:
             raise StartupError(
@@ -103,7 +92,8 @@ def _check_layout(part: Header) -> None:
     tensors = sorted(part.tensors, key=lambda tensor: tensor.offset)
     for tensor, following in pairwise(tensors):
         check_room(tensor, following.offset)
-    if tensors and (size := part.file_size) is not None:
+    if tensors and has_data:
+        size = part.file_size
         if cut := next((tensor for tensor in tensors if tensor.offset + tensor.nbytes > size), None):
             sizes = f"{size} of {tensors[-1].offset + tensors[-1].nbytes} bytes"
             raise StartupError(f"{part.path} is cut off in {quoted(cut.name)}, with {sizes}; download it again.")

@@ -5,19 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tercet.model.gguf.file import FLOAT_TYPES, GgufFile
-from tercet.model.gguf.header import TensorInfo
+from tercet.model.gguf.source import ModelTensor
 from tercet.runtime.errors import quoted
 
-EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+HEAD = "output.weight"
 ROPE_FREQS, LONG_FACTORS, SHORT_FACTORS = (f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short"))
 _NOT_WEIGHTS = re.compile(r"(v|mm)\.|rope_(freqs|factors_long|factors_short)\.weight$")  # the first are a vision tower
-
-
-class ModelTensor(NamedTuple):
-    stored: TensorInfo
-    interleaved_heads: int = 0
-    """If not 0, the rows are this many heads, in each of which the two halves that turn together alternate."""
-    added: float = 0.0  # to every value
 
 
 class _Module(NamedTuple):

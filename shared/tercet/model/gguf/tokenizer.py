@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from tercet.model.gguf.constants import TokenType
+from gguf import TokenType
+
 from tercet.model.gguf.file import GgufFile
 from tercet.model.gguf.vocabulary import PREFIX, Vocabulary
 from tercet.runtime.errors import quoted
@@ -198,7 +199,8 @@ def _merges(vocabulary: Vocabulary, pieces: list[str]) -> list[tuple[str, str]]:
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
-        for cut in range(min(len(piece), _MAX_PIECE_LEN) - 1, 0, -1)
+        if len(piece) <= _MAX_PIECE_LEN
+        for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in scores and piece[cut:] in scores
     ]
 

@@ -3,7 +3,8 @@
 from array import array
 from typing import Any
 
-from tercet.model.gguf.constants import TokenType
+from gguf import TokenType
+
 from tercet.model.gguf.file import GgufFile
 
 PREFIX = "tokenizer.ggml."

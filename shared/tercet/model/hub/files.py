@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tercet.model import checkpoint
+from tercet.model.gguf import file_names
 from tercet.model.hub.snapshot import MissingFile, Snapshot
 from tercet.model.pooling.sentence_modules import TRANSFORMER_CONFIGS
 
@@ -20,7 +21,7 @@ _SOURCE_VOCABULARIES = set(_VOCABULARIES) - {"tokenizer.json", "added_tokens.jso
 """What a tokenizer.json was made from. Other programs may leave them out of the cache where there is one."""
 _TEMPLATES = "additional_chat_templates"
 _USUAL_FILES = (
-    *("config.json", "generation_config.json", checkpoint.ADAPTER_CONFIG),
+    *("config.json", "generation_config.json", checkpoint.ADAPTER_CONFIG, *checkpoint.QUANTIZATION_FILES),
     *("tokenizer_config.json", "special_tokens_map.json", *_VOCABULARIES),
     *("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/tool_use.jinja", f"{_TEMPLATES}/rag.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
@@ -33,11 +34,13 @@ _NAMED_IN_CODE = re.compile(r"""^\s*from\s+\.(\w+)\s+import|["'](\w[\w.-]*\.(?:j
 
 def gather(
     snapshot: Snapshot, *, weights: bool, overrides: Mapping[str, Any], parts: Collection[checkpoint.Part]
-) -> None:
+) -> Path:
     if "adapter" in parts:
         snapshot.fetch_if_present([checkpoint.ADAPTER_CONFIG])
         snapshot.require([checkpoint.ADAPTER_CONFIG, checkpoint.ADAPTER_WEIGHTS])
-        return
+        return snapshot.folder
+    if "model" in parts:
+        file_names.require_choice(snapshot.name, snapshot.known)
     snapshot.fetch_optional(_SOURCE_VOCABULARIES)  # first, so that a download that is cut short among them is not whole
     templates = (name for name in snapshot.known if fnmatch(name, f"{_TEMPLATES}/*.jinja"))
     snapshot.fetch_if_present({*_USUAL_FILES, *templates} - _SOURCE_VOCABULARIES)
@@ -51,7 +54,7 @@ def gather(
     _gather_code(snapshot, [*_modules_of(config), *_modules_of(tokenizer)])
     if "model" in parts:
         if checkpoint.implies_an_adapter(snapshot.folder, overrides):
-            return  # for `read_config` to refuse, before any weights are downloaded
+            return snapshot.folder  # for `read_config` to refuse, before any weights are downloaded
         snapshot.require(["config.json"])
         if weights:
             _gather_weights(snapshot, config | dict(overrides))
@@ -59,6 +62,7 @@ def gather(
             _gather_sentence_modules(snapshot, weights)
     if "tokenizer" in parts and not (tokenizer or any(map(snapshot.has, _VOCABULARIES))):
         raise MissingFile("tokenizer.json")
+    return snapshot.folder
 
 
 def _gather_weights(snapshot: Snapshot, config: Mapping[str, Any]) -> None:
