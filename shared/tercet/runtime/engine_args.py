@@ -17,6 +17,7 @@ class EngineArgs:
     """Each field is the flag of the same name, and holds its default. `WorkerSettings` describes and checks them."""
 
     kernels: str = "auto"
+    amx: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
     num_threads: int | None = None

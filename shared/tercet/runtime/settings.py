@@ -51,6 +51,10 @@ def _check_speculation(config: dict[str, Any]) -> dict[str, Any]:
 
 ToolParser = Literal["hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_coder", "qwen3_xml"]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
+Quantization = Literal[
+    "int8", "int4", "auto-round", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq",
+    "gptq_marlin", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
+]  # fmt: skip
 
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
@@ -112,7 +116,7 @@ class GrpcServerSettings(ServiceSettings):
 class ModelSettings(ServiceSettings):
     """What render and worker must agree on."""
 
-    model: str = _flag(..., "A Hugging Face name or a folder")
+    model: str = _flag(..., "A Hugging Face name, a folder or a GGUF file; owner/name:Q4_K_M picks a GGUF file")
     served_model_name: _Words = _flag([], "Names that requests may use, in place of MODEL; replies carry the first")
     revision: str | None = _flag(None, "Branch, tag or commit on Hugging Face")
     download_dir: Path | None = _flag(None, "Where to keep downloads, in place of the Hugging Face cache")
@@ -165,6 +169,10 @@ class WorkerSettings(ModelSettings, RedisSettings):
     kernels: Literal["auto", "triton", "cpu", "reference"] = _flag(
         EngineArgs.kernels, "Back end; auto is triton on a GPU, else cpu"
     )
+    amx: Literal["auto", "bfloat16", "off"] = _flag(
+        EngineArgs.amx,
+        "Use of Intel's AMX tiles: auto is for integer weights; bfloat16 adds such weights, and changes the last bits",
+    )
     deterministic: bool = Field(
         default_factory=lambda: _vllm_switch("VLLM_BATCH_INVARIANT"),
         description="On a GPU, give up speed so that answers do not depend on the batch; or set VLLM_BATCH_INVARIANT",
@@ -172,11 +180,11 @@ class WorkerSettings(ModelSettings, RedisSettings):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
     ] = _flag(EngineArgs.dtype, "Number format of the weights; auto is the checkpoint's")
-    quantization: Literal["int8"] | None = _flag(
-        EngineArgs.quantization, "int8 rounds the weights to 8 bits as they load"
+    quantization: Quantization | None = _flag(
+        EngineArgs.quantization, "int8 or int4 rounds the weights as they load; a checkpoint's own format needs no flag"
     )
     kv_cache_dtype: Literal["auto"] = _flag("auto", "Number format of the cache: float16 on cpu, else the weights'")
-    load_format: Literal["auto", "safetensors", "dummy"] = _flag(
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = _flag(
         EngineArgs.load_format, "Where weights come from; dummy is random, for benchmarks"
     )
     num_threads: PositiveInt | None = _flag(

@@ -100,10 +100,10 @@ ACCEPTED = {
 }
 REFUSED = [
     "--kv-cache-dtype fp8",
-    "--quantization awq",
+    "--quantization bitsandbytes",
     "--pipeline-parallel-size 2",
     "--data-parallel-size 2",
-    "--load-format gguf",
+    "--load-format bitsandbytes",
     "--otlp-traces-endpoint ftp://127.0.0.1:4317",
     "--tokens-only",
     "--tokenizer-mode slow",

@@ -92,7 +92,7 @@ def cut_off(folder):
     ("damage", "options", "message"),
     [
         (change_config(model_type="mamba"), {}, "'mamba' is not supported"),
-        (change_config(quantization_config={"quant_method": "awq"}), {}, "the awq format are not supported"),
+        (change_config(quantization_config={"quant_method": "hqq"}), {}, "the hqq format are not supported"),
         (change_config(hidden_act="unheard_of"), {}, "unheard_of"),
         (change_config(rope_parameters={"rope_type": "longrope"}), {}, "lacks 'short_factor'"),
         (change_config(rope_parameters={"rope_type": "unheard_of"}), {}, "unheard_of"),

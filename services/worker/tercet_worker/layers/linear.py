@@ -114,7 +114,7 @@ class ParallelLMHead(nn.Module):
         own = table[first : first + height]
         if own.shape[0] < height:  # all_gather needs equal parts, so the last row is repeated
             own = table[torch.arange(first, first + height).clamp(max=self.vocab_size - 1)]
-        self.matrix = tied_to if tied_to and self.group.size == 1 else loader.matrix(own)
+        self.matrix = tied_to if tied_to and self.group.size == 1 else loader.for_head().matrix(own)
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.group.all_gather(self.kernels.linear(hidden, self.matrix))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, Self, runtime_checkable
 
 import torch
@@ -11,8 +12,8 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup, Partition
 from tercet_worker.kernels.base import Gate, Kernels, Matrix
 from tercet_worker.kernels.quantized_weight import Weight, as_parts
-from tercet_worker.quantization import int8
 from tercet_worker.quantization.columns import take_inputs
+from tercet_worker.quantization.registry import ROUNDINGS
 
 
 class WeightSource(Protocol):
@@ -51,12 +52,16 @@ class WeightLoader:
     weights: WeightSource
     kernels: Kernels
     group: ParallelGroup = SINGLE_RANK
-    quantization: str | None = None
+    rounding: str | None = None  # one of `ROUNDINGS`
     prefix: str = ""
     widened: bool = False  # even matrices that are quantized on disk
 
     def under(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def for_head(self) -> Self:
+        """For a matrix that gives logits. It is the one that suffers most from four bits."""
+        return replace(self, rounding=self.rounding and "int8")
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.names
@@ -83,8 +88,9 @@ class WeightLoader:
         Whole rows are quantized, so that the weights are the same however many ranks share them.
         """
         parts = as_parts(weights)
-        if self.quantization == "int8":
-            parts = [int8.quantize(part, self.kernels.device) if isinstance(part, Tensor) else part for part in parts]
+        if self.rounding:
+            quantize = partial(ROUNDINGS[self.rounding], device=self.kernels.device)
+            parts = [quantize(part) if isinstance(part, Tensor) else part for part in parts]
         if inputs:
             parts = [take_inputs(part, inputs.start, inputs.stop) for part in parts]
         return self.kernels.matrix(parts, bias, gate)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, widen
+from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight, Weight, widen
 from tercet_worker.layers.weights import missing_tensor, unused_tensor, wrong_shape
 
 _log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class StoredTensor:
     read: Callable[[], Weight]
     """A `QuantizedWeight` has the last dimension as its columns, and all the others as its rows."""
     transposed: bool = False  # the model wants the last two dimensions of a quantized stack swapped
+    optional: bool = False  # it is not listed, and need not be taken
 
     @property
     def is_weight(self) -> bool:
@@ -56,11 +57,11 @@ class StoredWeights:
         commonest = max(filter(None, counts), key=counts.__getitem__, default=torch.bfloat16)
         if self.num_quantized and commonest == torch.float32:
             commonest = torch.bfloat16
-        self.dtype = dtype or commonest  # to serve in
+        self.dtype = dtype or commonest  # to serve in, and to widen to
 
     @property
     def names(self) -> list[str]:
-        return list(self._unread)
+        return [name for name, stored in self._unread.items() if not stored.optional]
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         renamed: dict[str, StoredTensor] = {}
@@ -114,7 +115,7 @@ class StoredWeights:
 
     def finish(self) -> str:
         """Check that every weight was used, and return a digest made from a checksum of each."""
-        if unused := [name for name, stored in self._unread.items() if stored.is_weight]:
+        if unused := [name for name in self.names if self._unread[name].is_weight]:
             raise unused_tensor(min(unused))
         if self._widened:
             _log.warning(
@@ -140,9 +141,13 @@ def _checksum(weight: Weight) -> bytes:
     """Hashing every byte would slow a start. With the bytes laid out as a grid of words, the sums of its rows and of
     its columns come at the speed of memory, and show both an edit to any value and a change of order."""
     if isinstance(weight, QuantizedWeight):
-        meaning = repr(weight.map_tensors(lambda tensor: _checksum(tensor)))  # type: ignore[arg-type, return-value]
-        return hashlib.sha256(meaning.encode()).digest()
-    raw = weight.contiguous().view(-1).view(torch.uint8).numpy()
+        zeros, inputs = weight.zero_point, weight.column_inputs
+        factors = [*weight.scales, *weight.offsets, *([zeros] if isinstance(zeros, Groups) else [])]
+        tensors = [weight.codes, *(values for values, _ in factors), *([] if inputs is None else [inputs])]
+        meaning = weight.code_type, weight.table, len(weight.scales), [size for _, size in factors]
+        summary = meaning, zeros if isinstance(zeros, int) else None, list(map(_checksum, tensors))
+        return hashlib.sha256(repr(summary).encode()).digest()
+    raw = weight.reshape(-1).contiguous().view(torch.uint8).numpy()
     whole = len(raw) - len(raw) % (8 * _CHECKSUM_WIDTH)
     grid = raw[:whole].view("<u8").reshape(-1, _CHECKSUM_WIDTH)
     parts = [str(weight.dtype).encode(), grid.sum(0).tobytes(), grid.sum(1).tobytes(), raw[whole:].tobytes()]

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.loading import backends, fingerprints, sizing, speculation
+from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel, Model
+from tercet_worker.quantization.registry import ROUNDINGS, check_flag
 
 _log = logging.getLogger(__name__)
 
@@ -30,15 +33,16 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
     if not native:
         _refuse_native_flags(config)
     checkpoint = open_checkpoint(config)
+    config = replace(config, quantization=_held_format(config, checkpoint, native=native))
     kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group)
     dtype = kernels.dtype if native else kernels.activation_dtype
-    weight_bytes = sizing.check_fit(config, checkpoint.num_values if checkpoint else 0, dtype, kernels.device, group)
+    weight_bytes = sizing.check_fit(config, checkpoint, dtype, kernels.device, group)
     try:
         target = load_model(config, checkpoint, kernels, group)
         adaptable = _make_adapter_slots(config, target.model)
-        weight_bytes = sizing.loaded_bytes(config, target, dtype, group)
+        weight_bytes = sizing.loaded_bytes(target, dtype, group)
         if draft := speculation.load_draft(config, kernels):
-            weight_bytes += weight_bytes * draft.num_values // target.num_values
+            weight_bytes += sizing.loaded_bytes(draft, dtype, SINGLE_RANK)
         engine = _build_engine(config, target, draft, weight_bytes, group)
     except torch.OutOfMemoryError:
         raise sizing.too_big(weight_bytes) from None
@@ -53,11 +57,20 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
     return Loaded(engine, fingerprints.of_weights(target, config.quantization, native=native), numerics, adaptable)
 
 
+def _held_format(config: EngineConfig, checkpoint: StoredWeights | None, *, native: bool) -> str | None:
+    """What the weights will be quantized in, whether or not the flag names it. None if they will be plain."""
+    stored, quantized = (checkpoint.quantization, bool(checkpoint.num_quantized)) if checkpoint else (None, False)
+    check_flag(config.quantization, stored, quantized=quantized)
+    if config.quantization in ROUNDINGS:
+        return config.quantization
+    return stored if quantized and native else None
+
+
 def _refuse_native_flags(config: EngineConfig) -> None:
     for flag, is_set in (
         ("--deterministic", config.deterministic),
         ("--load-format dummy", config.load_format == "dummy"),
-        ("--quantization", config.quantization),
+        (f"--quantization {config.quantization}", config.quantization in ROUNDINGS),
     ):
         if is_set:
             raise StartupError(f"{flag} needs one of the native architectures; drop it.")

@@ -3,8 +3,10 @@
 import hashlib
 from typing import NamedTuple
 
+import torch
 from tqdm import tqdm
 
+from tercet.model.checkpoint import gguf_parts
 from tercet.model.config import ModelConfig
 from tercet.model.pooling.sentence_modules import Dense
 from tercet.runtime.errors import StartupError
@@ -13,29 +15,41 @@ from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, load_head_linear
 from tercet_worker.layers.weights import WeightLoader, WeightSource
+from tercet_worker.loading import gguf
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.weights import DummyWeights, SafetensorsWeights
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel, PoolingModel
+from tercet_worker.quantization.registry import ROUNDINGS
 
 
 class LoadedModel(NamedTuple):
     model: CausalModel | PoolingModel
     config: ModelConfig
     num_values: int
+    quantized: bool  # as it is held
     checkpoint_digest: str | None  # None for random weights
     modules_digest: str | None  # of the weights that sentence-transformers saved apart; None unless it pools
 
 
 def open_checkpoint(config: EngineConfig) -> StoredWeights | None:
     """None if the weights are to be random."""
-    return None if config.load_format == "dummy" else SafetensorsWeights(config.model.folder, config.model.hf_config)
+    if config.load_format == "dummy":
+        return None
+    if gguf_parts(config.model.folder):
+        return gguf.open_weights(config.model.folder)
+    return SafetensorsWeights(config.model.folder, config.model.hf_config)
 
 
 def load_model(
     config: EngineConfig, checkpoint: StoredWeights | None, kernels: Kernels, group: ParallelGroup
 ) -> LoadedModel:
     weights = checkpoint or DummyWeights(kernels.device, kernels.dtype)
+    if checkpoint and config.dtype != "auto":
+        checkpoint.dtype = getattr(torch, config.dtype)
+    stays_quantized = bool(checkpoint and checkpoint.num_quantized) and registry.is_native(config.model)
+    # A draft model may be quantized on disk where the model that it serves is not.
+    rounding = config.quantization if config.quantization in ROUNDINGS and not stays_quantized else None
     hidden = True if group.rank or not checkpoint else None  # None shows it on a terminal
     with tqdm(
         desc="Loading weights", total=weights.num_values, unit="", unit_scale=True, leave=False, disable=hidden
@@ -43,12 +57,13 @@ def load_model(
         if checkpoint:
             checkpoint.on_read = bar.update
         try:
-            model = registry.build(config.model, WeightLoader(weights, kernels, group, config.quantization))
+            model = registry.build(config.model, WeightLoader(weights, kernels, group, rounding))
         except KeyError as error:
             raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
     modules_digest = _add_sentence_modules(model.pooler, config, weights) if isinstance(model, PoolingModel) else None
     checkpoint_digest = checkpoint.finish() if checkpoint else None
-    return LoadedModel(model, config.model, weights.num_values, checkpoint_digest, modules_digest)
+    quantized = stays_quantized or bool(rounding)
+    return LoadedModel(model, config.model, weights.num_values, quantized, checkpoint_digest, modules_digest)
 
 
 def _add_sentence_modules(pooler: Pooler, config: EngineConfig, weights: WeightSource) -> str:

@@ -15,6 +15,7 @@ from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.kernels.base import Matrix
 from tercet_worker.kv_cache.tensors import bytes_per_block
+from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel
 from tercet_worker.models.base import CausalModel, PoolingModel
 
@@ -24,6 +25,7 @@ _CPU_CACHE_BYTES = 4 << 30
 _CPU_PREFILL_TOKENS_WITH_DECODES = 96
 """Enough rows to keep a CPU's arithmetic busy, and few enough that a stream hardly stalls."""
 _GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
+_ROUNDED_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 _TOO_BIG = "raise --gpu-memory-utilization or --tensor-parallel-size, or choose a smaller model"
 
 
@@ -38,18 +40,29 @@ def too_big(weight_bytes: int) -> StartupError:
 
 
 def check_fit(
-    config: EngineConfig, num_values: int, dtype: torch.dtype, device: torch.device, group: ParallelGroup
+    config: EngineConfig,
+    checkpoint: StoredWeights | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    group: ParallelGroup,
 ) -> int:
-    """Before any weight is read. Returns an estimate of this rank's bytes."""
-    estimate = num_values * (1 if config.quantization else dtype.itemsize) // group.size
-    if estimate >= allowed_bytes(config, device, group):
+    """Before any weight is read. Returns the fewest bytes that this rank can need."""
+    if not checkpoint:
+        return 0
+    if bits := _ROUNDED_BITS.get(config.quantization):
+        total = checkpoint.num_values * bits // 8
+    elif config.quantization:
+        total = checkpoint.quantized_bytes + (checkpoint.num_values - checkpoint.num_quantized) * dtype.itemsize
+    else:
+        total = checkpoint.num_values * dtype.itemsize
+    if (estimate := total // group.size) >= allowed_bytes(config, device, group):
         raise too_big(estimate)
     return estimate
 
 
-def loaded_bytes(config: EngineConfig, loaded: LoadedModel, dtype: torch.dtype, group: ParallelGroup) -> int:
-    """Of this rank. Quantization leaves some weights as they were, so then the tensors themselves are counted."""
-    if not config.quantization:
+def loaded_bytes(loaded: LoadedModel, dtype: torch.dtype, group: ParallelGroup) -> int:
+    """Of this rank. Quantized weights differ in size, so then what the back end holds is counted."""
+    if not loaded.quantized:
         return loaded.num_values * dtype.itemsize // group.size
     parts = (part for module in loaded.model.modules() for part in _weights_in(list(vars(module).values())))
     return sum({id(part): part.nbytes for part in parts}.values())

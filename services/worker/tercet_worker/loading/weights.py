@@ -1,11 +1,13 @@
 """The sources of weights: a safetensors checkpoint, or random numbers."""
 
-import math
+import json
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,18 +15,22 @@ from torch import Tensor
 
 from tercet.model.checkpoint import weight_files
 from tercet.runtime.errors import StartupError
-from tercet_worker.layers.weights import missing_tensor
 from tercet_worker.loading.checkpoint import StoredTensor, StoredWeights
-from tercet_worker.quantization.base import unsupported
+from tercet_worker.quantization.base import CHECK_CONFIG, FileTensor, FileTensors, QuantizedFormat, unsupported
 from tercet_worker.quantization.registry import format_of
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _STATED_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _WEIGHT_ENDINGS = ("weight", "weight_packed", "_blocks")
-# Activations and the cache are never quantized here.
+# They say how another engine rounds activations and the cache.
 _UNUSED_SCALES = (
-    *(f".{part}_scale" for part in ("input", "output", "q", "k", "v", "kv", "prob")),
-    *("activation_scale", ".input_scale_ub", "_zero_point"),
+    *(
+        f".{part}_{kind}"
+        for part in ("input", "output", "q", "k", "v", "kv", "prob")
+        for kind in ("scale", "zero_point", "global_scale")
+    ),
+    *("activation_scale", "_input_scale", ".input_scale_ub", "k_proj.k_bias", "v_proj.v_bias"),
 )
 
 
@@ -32,58 +38,79 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except (OSError, SafetensorError):
-        raise StartupError(f"{path} is missing or cut off; download it again.") from None
+        cause = f"cut off within {name}" if (name := _first_incomplete(path)) else "missing or cut off"
+        raise StartupError(f"{path} is {cause}; download it again.") from None
 
 
-class _Stored(NamedTuple):
-    path: Path
-    name: str
-    dtype: str
-    shape: list[int]
-
-    def read(self) -> Tensor:
-        # Opened anew each time: pages of a file that stays mapped would count towards the process's memory.
-        with _open(self.path) as file:
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
+def _first_incomplete(path: Path) -> str | None:
+    """The library does not say which tensor a file ends in, but its header shows it."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
+        size = path.stat().st_size
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), size, _MAX_HEADER_BYTES)))
+        ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
+        return str(min((end, name) for end, name in ends if file.tell() + end > size)[1])
+    return None
 
 
-def _list_tensors(paths: Sequence[Path]) -> dict[str, _Stored]:
-    tensors = {}
+def _read(path: Path, name: str) -> Tensor:
+    # Opened anew each time: pages of a file that stays mapped would count towards the process's memory.
+    with _open(path) as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
+
+
+def _list_tensors(paths: Sequence[Path]) -> FileTensors:
+    tensors = FileTensors()
     for path in paths:
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                header = file.get_slice(name)
-                tensors[name] = _Stored(path, name, header.get_dtype(), header.get_shape())
+                header, read = file.get_slice(name), partial(_read, path, name)
+                tensors[name] = FileTensor(name, header.get_dtype(), tuple(header.get_shape()), read)
     return tensors
 
 
+def _claim_quantized(format: QuantizedFormat, files: FileTensors) -> dict[str, StoredTensor]:
+    """Takes out of `files` every part of a quantized weight, and the scales that are of no use."""
+    tensors = {}
+    for name in [name for name in files if name.endswith(_UNUSED_SCALES)]:
+        del files[name]
+    for name in sorted(files):  # codes come before their scales
+        before = files.claimed_bytes
+        if name in files and (packed := format.find(name, files)):
+            if packed.name in files:
+                raise StartupError(f"The checkpoint has both {packed.name} and {name}; save the model again.")
+            size = files.claimed_bytes - before
+            tensors[packed.name] = StoredTensor(name, packed.shape, None, size, packed.read, packed.transposed)
+    for name, stored in list(files.items()):
+        module, _, part = name.rpartition(".")
+        if f"{module}.weight" not in tensors:
+            continue
+        if part != "bias":  # such as a scale of each input, without which the answers would be wrong
+            raise unsupported(f"{format.name} with a {part} (such as {name})")
+        if format.name == "gptq" and not stored.read().any():  # AutoGPTQ gives every module one
+            tensors[name] = replace(_plain(files.pop(name), format), optional=True)
+    return tensors
+
+
+def _plain(stored: FileTensor, format: QuantizedFormat | None) -> StoredTensor:
+    name, dtype, shape, read = stored
+    if dtype not in _DTYPES and (dtype.startswith("F") or name.endswith(_WEIGHT_ENDINGS)):
+        if format:
+            raise StartupError(f"{name} is {dtype}, which is no weight in the {format.name} format; {CHECK_CONFIG}.")
+        raise unsupported(f"bare {dtype} with no quantization_config (such as {name})")
+    return StoredTensor(name, shape, _DTYPES.get(dtype, torch.int64), stored.nbytes, read)
+
+
 class SafetensorsWeights(StoredWeights):
+    """A quantized weight has the name and the shape that it had before, and its other parts are hidden."""
+
     def __init__(self, folder: Path, hf_config: Mapping[str, Any]) -> None:
-        format, files, tensors = format_of(hf_config), _list_tensors(weight_files(folder, hf_config)), {}
-        dtypes = {name: stored.dtype for name, stored in files.items()}
-
-        def widened(codes: _Stored, scales: _Stored) -> Tensor:
-            assert format
-            return format.dequantize(codes.name, codes.read(), scales.read(), self.dtype)
-
-        for name, stored in list(files.items()):
-            if format and (found := format.match(name, stored.shape, dtypes)):
-                if not (scales := files.pop(found[1], None)):
-                    raise missing_tensor(found[1])
-                shape = (*stored.shape[:-1], stored.shape[-1] * format.values_per_byte)
-                read = partial(widened, files.pop(name), scales)
-                tensors[found[0]] = StoredTensor(name, shape, None, math.prod(stored.shape), read)
-        for name, stored in files.items():
-            if format and name.endswith(_UNUSED_SCALES):
-                continue
-            if stored.dtype not in _DTYPES and (stored.dtype.startswith("F") or name.endswith(_WEIGHT_ENDINGS)):
-                raise unsupported(f"bare {stored.dtype} (such as {name})")
-            dtype = _DTYPES.get(stored.dtype, torch.int64)
-            tensors[name] = StoredTensor(name, tuple(stored.shape), dtype, 0, stored.read)
+        format, files = format_of(hf_config), _list_tensors(weight_files(folder, hf_config))
+        tensors = _claim_quantized(format, files) if format else {}
+        tensors |= {name: _plain(stored, format) for name, stored in files.items()}
         # transformers casts to the stated dtype; widening to float32 would change no value.
         stated = _STATED_DTYPES.get(str(hf_config.get("dtype") or hf_config.get("torch_dtype")))
-        super().__init__(tensors, dtype=stated)
+        super().__init__(tensors, format.name if format else None, stated)
 
 
 class DummyWeights:

@@ -100,7 +100,7 @@ class Decoder(CausalModel):
         name, shape = f"{self.body}.embed_tokens.weight", (self.vocab_size, self.hidden_size)
         self.tied = bool(self.config.get("tie_word_embeddings")) and _tie(loader.weights, name)
         table = loader.take_weight(name, *shape)
-        self.embedding = loader.matrix(table)  # every rank holds all of it
+        self.embedding = (loader.for_head() if self.tied else loader).matrix(table)  # every rank holds all of it
         if with_head and self.tied:
             self.lm_head = ParallelLMHead(loader, table, tied_to=self.embedding)
             loader.weights.discard(LM_HEAD)

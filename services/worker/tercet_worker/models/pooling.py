@@ -8,6 +8,7 @@ from torch import Tensor
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kernels.quantized_weight import widen
 from tercet_worker.layers.pooler import Pooler, head_linear, load_head_linear
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import PoolingModel
@@ -58,7 +59,8 @@ class DecoderForPooling(PoolingModel):
 
     def _lm_head_rows(self, loader: WeightLoader, tokens: list[int]) -> Tensor:
         if not self.decoder.tied:
-            return loader.take(LM_HEAD, self.vocab_size, self.hidden_size)[tokens]
+            head = loader.take_weight(LM_HEAD, self.vocab_size, self.hidden_size)
+            return widen(head[torch.tensor(tokens)], torch.float32)
         ids = torch.tensor(tokens, device=self.kernels.device)
         return self.kernels.embed(self.decoder.embedding, Batch(ids, ids, ids, ids, ids, ids))
 

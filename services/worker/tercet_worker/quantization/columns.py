@@ -1,11 +1,13 @@
-"""Takes some of a weight's input features, as a row-parallel layer does, without changing any value."""
+"""Chooses and orders a weight's columns, for act-order and for row-parallel layers, without changing any value."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight, Weight
+from tercet_worker.quantization.base import CHECK_CONFIG
 
 _GROUP_SIZES = 128, 64, 32  # those that every back end is fast on
 
@@ -18,7 +20,7 @@ def take_inputs(weight: Weight, start: int, stop: int) -> Weight:
         return weight[:, start:stop]
     if (inputs := weight.column_inputs) is not None:
         columns = ((start <= inputs) & (inputs < stop)).nonzero()[:, 0]
-        return regroup(weight, columns, inputs[columns] - start, columns // weight.scales[0].size)
+        return _regroup(weight, columns, inputs[columns] - start, columns // weight.scales[0].size)
     width = weight.codes.shape[1]
     first = start - start % max((size for _, size in weight.scales if size < width), default=1)
 
@@ -33,7 +35,18 @@ def take_inputs(weight: Weight, start: int, stop: int) -> Weight:
     return replace(weight.map_groups(cut), codes=codes, column_inputs=inputs if first < start else None)
 
 
-def regroup(weight: QuantizedWeight, columns: Tensor, inputs: Tensor, group_ids: Tensor) -> QuantizedWeight:
+def with_group_index(weight: QuantizedWeight, index: Tensor, name: str) -> QuantizedWeight:
+    """The tensor `name` gives each column's group. With act-order, a group's columns are scattered along the row."""
+    (scales, size), index = weight.scales[0], index.long()
+    if torch.equal(index, torch.arange(len(index)) // size):
+        return weight
+    group_ids, columns = index.sort(stable=True)
+    if (wrong := int(group_ids[0] if group_ids[0] < 0 else group_ids[-1])) not in range(scales.shape[1]):
+        raise StartupError(f"{name} names group {wrong}, but there are {scales.shape[1]}; {CHECK_CONFIG}.")
+    return _regroup(weight, columns, columns, group_ids)
+
+
+def _regroup(weight: QuantizedWeight, columns: Tensor, inputs: Tensor, group_ids: Tensor) -> QuantizedWeight:
     """Only these `columns`, which multiply these `inputs`, and have the scales of these of the finest groups.
 
     The ids must ascend. Groups of one size are made from those of any: each of the old becomes as many as it needs,
@@ -54,4 +67,6 @@ def regroup(weight: QuantizedWeight, columns: Tensor, inputs: Tensor, group_ids:
     sources[places], column_inputs[places] = columns, inputs
     old_starts = ids.repeat_interleave(repeats) * finest
     weight = weight.map_groups(lambda groups: Groups(groups.values[:, old_starts // groups.size], size))
-    return replace(weight, codes=weight.codes[:, sources], column_inputs=column_inputs)
+    return replace(
+        weight, codes=weight.codes.gather(1, sources.expand(len(weight.codes), -1)), column_inputs=column_inputs
+    )

@@ -1,52 +1,48 @@
-"""FP8 weights, with a scale for each tensor, row or block."""
+"""FP8 weights, with a scale for each tensor, row or block: `fp8` and `fbgemm_fp8`, and inside other formats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from tercet_worker.quantization.base import mismatched_scales, unsupported
+from tercet_worker.kernels.quantized_weight import CodeType, QuantizedWeight
+from tercet_worker.quantization.base import (
+    BY_ROW,
+    BY_TENSOR,
+    FLOATS,
+    Block,
+    FileTensors,
+    Grid,
+    Packed,
+    block_structure,
+    unsupported,
+)
+
+FP8_CODES: dict[str, CodeType] = {"F8_E4M3": "fp8_e4m3", "F8_E5M2": "fp8_e5m2"}
 
 
 class Fp8:
-    values_per_byte = 1
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.name: str = settings["quant_method"]
+        if (stored := settings.get("store_dtype")) not in (None, "fp8"):
+            raise unsupported(f"FP8 with a store_dtype of {stored}")
+        block = settings.get("weight_block_size")
+        self._blocks = [*([] if block is None else [block_structure(block, "FP8")]), BY_TENSOR, BY_ROW]
 
-    def __init__(self, block: object) -> None:
-        """`block` is from config.json: the rows and columns that share a scale, where scales are by block."""
-        match block:
-            case None:
-                self.block = None
-            case [int(rows), int(columns)] if rows > 0 and columns > 0:
-                self.block = rows, columns
-            case _:
-                raise unsupported(f"FP8 blocks of {block}")
-
-    def match(self, name: str, shape: Sequence[int], dtypes: Mapping[str, str]) -> tuple[str, str] | None:
-        if dtypes[name] not in ("F8_E4M3", "F8_E5M2") or len(shape) < 2:
-            return None
+    def find(self, name: str, files: FileTensors) -> Packed | None:
         # Despite its name, `scale_inv` multiplies too.
-        scales = f"{name}_scale_inv" if f"{name}_scale_inv" in dtypes else f"{name}_scale"
-        if dtypes.get(scales) == "U8":
-            raise unsupported("FP8 with U8 scales")
-        return name, scales
+        scales = f"{name}_scale_inv" if f"{name}_scale_inv" in files else f"{name}_scale"
+        holds_codes = files[name].dtype in FP8_CODES or (scales in files and name.endswith(".weight"))
+        return find_fp8(name, scales, files, *self._blocks) if holds_codes else None
 
-    def dequantize(self, name: str, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """`codes` is a matrix, or a stack of them. It has one scale, one for each row, or one for each block."""
-        *stack, rows, columns = codes.shape
-        if (block := self.block) and scales.shape == (*stack, -(-rows // block[0]), -(-columns // block[1])):
-            height, width = block
-        elif scales.numel() == 1:
-            scales, height, width = scales.reshape(()).expand(*stack, 1, 1), rows, columns
-        elif scales.shape in ((*stack, rows), (*stack, rows, 1)):
-            scales, height, width = scales.reshape(*stack, rows, 1), 1, columns
-        else:
-            raise mismatched_scales(name, codes, scales)
-        out = torch.empty(codes.shape, dtype=dtype)
-        # A matrix at a time, so that a stack of experts is never whole in float32.
-        for target, matrix, grid in zip(*(x.reshape(-1, *x.shape[-2:]) for x in (out, codes, scales)), strict=True):
-            by_row = grid.float().repeat_interleave(height, dim=0)[:rows]
-            wide = matrix.float()
-            for part, scale in zip(wide.split(width, dim=1), by_row.split(1, dim=1), strict=True):
-                part *= scale
-            target.copy_(wide)
-        return out
+
+def find_fp8(name: str, scales_name: str, files: FileTensors, *blocks: Block) -> Packed:
+    """A matrix, or a stack of them, whose scales are for one of these `blocks`."""
+    codes, scales = files.claim(name, *FP8_CODES), files.claim(scales_name, *FLOATS, "F8_E8M0", "U8")
+    grid = Grid.fit(scales, codes.shape if len(codes.shape) > 2 else codes.matrix_shape(), *blocks)
+
+    def read() -> QuantizedWeight:
+        values = codes.read().view(torch.uint8).flatten(0, -2)
+        return QuantizedWeight(values, 8, (grid.scales(scales),), FP8_CODES[codes.dtype])
+
+    return Packed(name, codes.shape, read)
