@@ -62,7 +62,7 @@ soak: install tools  ## Ten minutes of mixed traffic and kills; SOAK_SECONDS cha
 compare-commits: install  ## Check that this checkout gives the very replies that the commit BASE gives
 	BASE=$(or $(BASE),HEAD) "$(BIN)/pytest" -n 0 tests/compare_commits.py $(ARGS)
 
-gpu-check: export PYTHONPATH := shared:services/worker
+gpu-check: export PYTHONPATH := shared:services/worker:.
 gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
 	$(PYTHON) -m pytest -q tests/worker/kernels/test_operations.py tests/worker/gpu -k 'triton or cuda' --ignore tests/worker/gpu/test_compile.py
