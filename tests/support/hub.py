@@ -8,6 +8,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from huggingface_hub import constants, hf_api
+
+from tercet.model.hub import snapshot
+
 SILENCE = "silence"
 RETRY_AFTER_S = 37
 
@@ -80,3 +84,18 @@ def hub(folders, listing=None):
         finally:
             server.state.closed.set()
             server.shutdown()
+
+
+@contextlib.contextmanager
+def mirror_of(folders, monkeypatch, cache):
+    """A hub that this process fetches from."""
+    with hub(folders) as served:
+        monkeypatch.setattr(constants, "ENDPOINT", served.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", served.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(hf_api.api, "endpoint", served.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+        monkeypatch.setattr(snapshot, "_RETRY_WAITS_S", (0, 0))
+        yield served

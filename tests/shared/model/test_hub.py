@@ -7,7 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from tercet.model import checkpoint
 from tercet.model.fetch import fetch_draft, fetch_folder, fetch_lora_modules, fetch_model
@@ -15,7 +15,7 @@ from tercet.model.hub import snapshot
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import WorkerSettings
 from tests.support.adapters import save_adapter
-from tests.support.hub import SILENCE, hub
+from tests.support.hub import SILENCE, mirror_of
 from tests.support.models import save_tiny_llama
 from tests.support.tokenizers import save_sentencepiece_style
 
@@ -65,15 +65,7 @@ def published(tmp_path_factory):
 
 @pytest.fixture
 def mirror(published, monkeypatch, tmp_path):
-    with hub(dict(published)) as served:
-        monkeypatch.setattr(constants, "ENDPOINT", served.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", served.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(hf_api.api, "endpoint", served.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", tmp_path / "cache")
-        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
-        monkeypatch.setattr(snapshot, "_RETRY_WAITS_S", (0, 0))
+    with mirror_of(dict(published), monkeypatch, tmp_path / "cache") as served:
         yield served
 
 
