@@ -1,5 +1,6 @@
 """Small parts of LLVM code that the generators share. An address is an int64 that counts bytes."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ F32 = ir.FloatType()
 BYTE_LANES = ir.VectorType(I8, 4 * LANES)
 
 
+@functools.cache  # llvmlite is slow to make and to print one
 def filled(kind: Any, value: float) -> Value:
     return kind([value] * kind.count)
 
@@ -29,6 +31,13 @@ def at(builder: Builder, address: Value, *terms: int | Value | tuple[int | Value
 
 def load(builder: Builder, address: Value, kind: Any, offset: int = 0) -> Value:
     return builder.load(_pointer(builder, address, kind, offset), align=1)
+
+
+def load_constant(builder: Builder, address: Value, kind: Any, offset: int = 0) -> Value:
+    """Of memory that the function never writes, so that a store between two such loads does not force the second."""
+    value = load(builder, address, kind, offset)
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
 
 
 def store(builder: Builder, address: Value, value: Value, offset: int = 0) -> None:

@@ -43,7 +43,9 @@ class Dot:
     run = 8  # the most steps in a run
     narrow = False  # a run has a sum of its own, in 16 bits
     bias = 0  # `prepare` takes this from each level
-    registers = 10 if LANES == 8 else 20  # how many running sums fit beside the operands
+    # How many running sums a tile keeps. More would fit in 32 registers, but the processor could then not overlap the
+    # scaling of one group with the products of the next.
+    registers = 10 if LANES == 8 else 16
 
     def prepare(self, builder: Builder, levels: Value) -> Any:
         """What `add` takes as weights, and all rows share."""
@@ -61,7 +63,7 @@ class Dot:
 
 class _Floats(Dot):
     kind = FLOAT_LANES
-    registers = 12 if LANES == 8 else 24
+    registers = 12 if LANES == 8 else 16
 
     def add(self, builder: Builder, partial: Value, weights: Value, x: Value) -> Value:
         return emit_fma(builder, x, weights, partial)
@@ -106,8 +108,6 @@ class _LargePairs(Dot):
 
 
 class _SignedDot(Dot):
-    registers = 24
-
     def __init__(self, level_limit: int) -> None:
         self.bias = 128 * (level_limit > 127)
 
@@ -117,8 +117,6 @@ class _SignedDot(Dot):
 
 class _Portable(_SignedDot):
     """Widening products and pairwise sums, which every vector unit has."""
-
-    registers = 16
 
     def add(self, builder: Builder, partial: Value, weights: Value, x: Value) -> Value:
         def pairs(vector: Value) -> list[Value]:

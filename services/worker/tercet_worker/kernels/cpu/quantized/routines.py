@@ -28,7 +28,16 @@ EMITTERS: Emitters = {
     "multiply_unpacked": (tiles.emit_multiply_unpacked, len(tiles.Operands._fields)),
 }
 # No pass may unroll or vectorize: the generators have done so, as far as the registers allow.
-_PASSES = "sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "sccp", "simplify_cfg", "instruction_combine"
+_PASSES = (
+    "sroa",
+    "instruction_combine",
+    "simplify_cfg",
+    "loop_rotate",
+    "sccp",
+    "new_gvn",
+    "simplify_cfg",
+    "instruction_combine",
+)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numba.core import cgutils
 
-from tercet_worker.kernels.cpu.quantized.emit import BYTE_LANES, F32, at, filled, load, repeat, store
+from tercet_worker.kernels.cpu.quantized.emit import BYTE_LANES, F32, at, filled, load, load_constant, repeat, store
 from tercet_worker.kernels.cpu.quantized.instructions import Dot, Processor, choose_dot, pinned
 from tercet_worker.kernels.cpu.quantized.layout import PANEL, Layout
 from tercet_worker.kernels.cpu.quantized.panel import VECTORS, Unit, each_unit
@@ -38,8 +38,7 @@ class Operands(NamedTuple):
 
 def unpacked_rows(processor: Processor, layout: Layout) -> int:
     """The height of a tile on unpacked weights."""
-    registers = choose_dot(processor, layout).registers
-    return registers // (VECTORS if registers >= 16 else VECTORS // 2)
+    return min(6, choose_dot(processor, layout).registers // 2)
 
 
 def emit_multiply_packed(builder: Builder, processor: Processor, layout: Layout, *arguments: Value) -> None:
@@ -76,9 +75,11 @@ def emit_add_group(
     """Add one group's corrected integer sums to the float32 ones. Every integer tile does so here."""
     term = builder.sitofp(whole, FLOAT_LANES)
     term = builder.fmul(term, scale) if scale else term
-    total = emit_fma(builder, term, emit_splat(builder, load(builder, statistics, F32, SCALE)), total)
+    total = emit_fma(builder, term, emit_splat(builder, load_constant(builder, statistics, F32, SCALE)), total)
     if offset:
-        total = emit_fma(builder, builder.fneg(offset), emit_splat(builder, load(builder, statistics, F32, SUM)), total)
+        total = emit_fma(
+            builder, builder.fneg(offset), emit_splat(builder, load_constant(builder, statistics, F32, SUM)), total
+        )
     return total
 
 
