@@ -36,7 +36,7 @@ def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> K
             raise StartupError("--kernels triton needs an NVIDIA GPU, and torch sees none; use --kernels cpu.")
         kernels = _triton(config, torch.device("cpu"), asked or stored)
     else:
-        kernels = _for_cpu(config, asked, stored, threads)
+        kernels = _for_cpu(config, asked, stored, threads, group)
     if config.block_size % kernels.block_multiple:
         raise StartupError(f"--block-size must be a multiple of {kernels.block_multiple} with {kernels.name} kernels.")
     return kernels
@@ -84,7 +84,9 @@ def _checked_triton(
     return (None, f"give wrong results in {wrong}") if wrong else (kernels, None)
 
 
-def _for_cpu(config: EngineConfig, asked: torch.dtype | None, stored: torch.dtype, threads: int) -> Kernels:
+def _for_cpu(
+    config: EngineConfig, asked: torch.dtype | None, stored: torch.dtype, threads: int, group: ParallelGroup
+) -> Kernels:
     if config.kernels != "reference":
         try:
             from tercet_worker.kernels.cpu.backend import CpuKernels
@@ -95,8 +97,26 @@ def _for_cpu(config: EngineConfig, asked: torch.dtype | None, stored: torch.dtyp
         else:
             # For a native model the kernels have the only thread pool.
             torch.set_num_threads(1 if registry.is_native(config.model) else threads)
-            return CpuKernels(asked or stored, threads)
+            return _with_amx(config, asked or stored, threads, group) or CpuKernels(asked or stored, threads)
     if config.deterministic:
         raise StartupError("--deterministic needs the cpu or triton kernels; drop it, or set --kernels auto.")
     torch.set_num_threads(threads)
     return ReferenceKernels(torch.device("cpu"), asked or torch.float32)  # most CPUs only emulate 16-bit arithmetic
+
+
+def _with_amx(config: EngineConfig, dtype: torch.dtype, threads: int, group: ParallelGroup) -> Kernels | None:
+    """Ranks must agree on the bfloat16 tiles. They may differ on the integer ones, which change no result."""
+    from tercet_worker.kernels.cpu.amx import backend, instructions
+
+    if config.amx == "off":
+        return None
+    if config.amx == "bfloat16" and dtype != torch.bfloat16:
+        raise StartupError("--amx bfloat16 needs bfloat16 weights; add --dtype bfloat16, or set --amx auto.")
+    problem = instructions.why_unavailable()
+    if config.amx == "auto":
+        return None if problem else backend.AmxKernels(dtype, threads)
+    problem = problem or backend.check_bfloat16()
+    if group.all_reduce_min(not problem, torch.device("cpu")):
+        return backend.AmxKernels(dtype, threads, for_bfloat16=True)
+    _log.warning("Serving without AMX tiles: %s.", problem or "they failed on another rank")
+    return None
