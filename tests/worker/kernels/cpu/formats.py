@@ -80,6 +80,14 @@ def shuffled(weight, unused=0):
     return replace(weight, column_inputs=(torch.randperm(weight.codes.shape[1]) - unused).clamp(min=-1))
 
 
+def with_extremes(weight, x):
+    """The first rows of each hold one value throughout, so that their products are the largest there can be."""
+    codes, x = weight.codes.clone(), x.clone()
+    codes[:3] = torch.tensor([0, codes.max(), min(7, codes.max())])[:, None]  # 7 is the top of FP4's table
+    x[:2] = torch.tensor([[1.0], [-1.0]])
+    return replace(weight, codes=codes), x
+
+
 def rounded(x, size):
     """To 8 bits, with a scale for each `size` columns of a row."""
     groups = torch.nn.functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))

@@ -8,10 +8,9 @@ import torch
 from tercet_worker.kernels.base import NO_ADAPTER, AttentionParams, CacheShape, LayerNorm, QKNorm, SamplingMetadata
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tests.support.batches import make_batch, shuffled_tables
-from tests.worker.kernels.cpu.formats import random_weight
+from tests.worker.kernels.cpu.formats import random_weight, with_extremes
 
 ROWS, WIDTH = 29, 203  # no multiple of any vector or tile
-QUANTIZED = "Q4_K", "Q6_K", "IQ4_NL", "E4M3 by block"  # between them, each way to multiply
 
 
 def linear_layers(kernels, quantized=None):
@@ -33,6 +32,14 @@ def linear_layers(kernels, quantized=None):
         for slot in range(2):
             kernels.load_lora(lora, slot, torch.randn(48, WIDTH) / 14, torch.randn(height, 48) / 7)
         yield "lora_linear", kernels.lora_linear(x, base, lora, batch)
+
+
+def quantized_products(kernels):
+    """Between them, these formats take each way to multiply."""
+    for name in ("Q4_K", "Q6_K", "IQ4_NL", "E4M3 by block"):
+        weight, x = with_extremes(random_weight(name, 101, 3 * WIDTH), torch.randn(ROWS, 3 * WIDTH))
+        matrix = kernels.matrix(weight)
+        yield from ((name, kernels.linear(x[:rows], matrix)) for rows in (*range(1, 12), ROWS))
 
 
 def norms(kernels):
@@ -86,7 +93,7 @@ def compute():
         results += linear_layers(kernels)
         if dtype == torch.float32:
             results += [*norms(kernels), *attention(kernels), *logits(kernels)]
-            results += [result for name in QUANTIZED for result in linear_layers(kernels, name)]
+            results += [*linear_layers(kernels, "Q4_K"), *quantized_products(kernels)]
         kernels.close()
     outputs = {}
     for name, result in results:

@@ -8,7 +8,7 @@ import torch
 
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.kernels.cpu.simd import target
-from tests.worker.kernels.cpu import outputs
+from tests.worker.kernels.cpu import outputs, test_dot_products
 from tests.worker.kernels.cpu.as_target import TARGETS, run_as
 
 NOT_OPERATIONS = {"matrix", "new_cache", "new_lora", "load_lora"}
@@ -32,6 +32,12 @@ def test_every_operation_gives_the_same_bits(results, one, other):
 def test_another_instruction_set_passes_the_back_ends_tests(name):
     here = Path(__file__).parent
     # Only matrices depend on the weights' format, and the threads' protocol does not depend on the width.
-    chosen = "cpu-bfloat16 or (cpu- and (linear or embed)) or (test_backend.py and not more_threads)"
-    files = here / "test_backend.py", here.parent / "test_operations.py"
+    chosen = (
+        "cpu-bfloat16 or (cpu- and (linear or embed)) or (test_backend.py and not more_threads) or test_dot_products"
+    )
+    files = here / "test_backend.py", here / "test_dot_products.py", here.parent / "test_operations.py"
     run_as(name, "pytest", "-q", "-n0", "-p", "no:cacheprovider", "-k", chosen, *files)
+
+
+def test_the_quantized_tiles_compile_to_neons_own_instructions():
+    run_as("neon", test_dot_products.__name__)

@@ -1,7 +1,6 @@
 """The kernels on packed weights, against `dequantize()` and a plain model of how activations are rounded."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.nn import functional
 from tercet_worker.kernels.base import NO_ADAPTER
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tests.support.batches import make_batch
-from tests.worker.kernels.cpu.formats import ALL_FORMATS, FORMATS, product, random_weight, shuffled
+from tests.worker.kernels.cpu.formats import ALL_FORMATS, FORMATS, product, random_weight, shuffled, with_extremes
 
 COLUMNS = 640  # more than two slabs, and no whole number of a K-quant's blocks
 
@@ -58,11 +57,8 @@ def test_embed_gives_the_rows_of_the_table(cpu, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_largest_codes_and_activations_do_not_saturate(cpu, name):
-    weight = random_weight(name, 64, COLUMNS)
-
-    ends = [0, 15, 7, int(weight.codes.max())] if weight.bits >= 4 else [0, (1 << weight.bits) - 1] * 2
-    weight = replace(weight, codes=torch.tensor(ends, dtype=torch.uint8).repeat(16)[:, None].expand(-1, COLUMNS))
-    x, matrix = torch.tensor([1.0, -1.0]).repeat(5)[:, None].repeat(1, COLUMNS), cpu.matrix(weight)
+    weight, x = with_extremes(random_weight(name, 20, COLUMNS), torch.randn(10, COLUMNS))
+    matrix = cpu.matrix(weight)
     for rows in (2, 10):
         assert_close(cpu.linear(x[:rows], matrix), product(x[:rows], weight, FORMATS[name].rounded_by))
 
