@@ -10,7 +10,7 @@ from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.engine import profiling
 from tercet_worker.engine.model_runner import ModelRunner
 from tercet_worker.engine.scheduler import SchedulerConfig
-from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_INT8_COSTS, GPU_COSTS, AttentionCost
+from tercet_worker.engine.speculation.costs import CPU_COSTS, CPU_QUANTIZED_COSTS, GPU_COSTS, AttentionCost
 from tercet_worker.engine.speculation.draft_model import DraftModelProposer
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tercet_worker.engine.speculation.planner import SpeculationPlanner
@@ -49,7 +49,7 @@ def make_planner(
     asked = config.speculation or SpeculativeConfig("ngram" if by_default else "none")
     if asked.method == "none":
         return None
-    costs = GPU_COSTS if overlap else CPU_INT8_COSTS if config.quantization else CPU_COSTS
+    costs = GPU_COSTS if overlap else CPU_QUANTIZED_COSTS if target.quantized else CPU_COSTS
 
     def attention_cost(loaded: LoadedModel) -> AttentionCost:
         """The unit is a step of the target."""

@@ -16,7 +16,9 @@ class CostModel:
     key_weight: float = 0.0
 
 
-CPU_COSTS, CPU_INT8_COSTS = CostModel(6, 0.1, 0.5, 0.5), CostModel(3, 0.1, 1, 1)
+CPU_COSTS = CostModel(6, 0.1, 0.5, 0.5)
+# Measured with 4-bit and FP8 weights. 8-bit integers take twice as long to read, so for them it is on the safe side.
+CPU_QUANTIZED_COSTS = CostModel(4, 0.1, 1.5, 1.5)
 # A step with draft tokens cannot overlap its neighbours. Attention there costs only the reading of keys and values.
 GPU_COSTS = CostModel(100, 0.3, 0, 2)
 
