@@ -2,6 +2,7 @@
 
 Decode is bound by memory, so its share is of the bandwidth of a large copy. Prefill is bound by arithmetic, so its
 share is of the rate of a large matrix product. The peer is transformers' continuous batching, on the same requests.
+Each quantized format is timed by itself too, in the matrices of an MLP, against bfloat16 in cuBLAS.
 """
 
 import argparse
@@ -22,7 +23,10 @@ from tercet.model.config import ModelConfig
 from tercet_worker.config import EngineConfig
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import Request, SamplingParams
+from tercet_worker.kernels.quantized_weight import Weight
+from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.loading.loader import load
+from tests.worker.gpu.formats import FORMATS, random_weight
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA_3: dict[str, Any] = _LLAMA | {"max_position_embeddings": 8192, "rope_theta": 5e5, "rms_norm_eps": 1e-5}
@@ -34,6 +38,7 @@ SHAPES = {
 }
 STREAMS, PROMPT, REPLY = (1, 32, 256), 128, 128
 LONG_PROMPTS, LONG_PROMPT = 16, 2048
+MLP, PART_ROWS, FORMAT_ROWS = ((14336, 4096), (4096, 14336)), 512, (1, 16, 2048)
 
 
 def seconds(work: Callable[[], object], rounds: int = 1) -> float:
@@ -54,6 +59,33 @@ def card_limits() -> tuple[float, float]:
     copy_s = seconds(lambda: [target.copy_(source) for _ in range(20)], 5) / 20
     product_s = seconds(lambda: [a @ b.T for _ in range(20)], 5) / 20
     return 2 * source.nbytes / copy_s, 2 * 8192**3 / product_s
+
+
+def time_matrices(kernels: TritonKernels, weight: Callable[[int, int], Weight]) -> list[float]:
+    """Seconds for each number of rows, in a graph. The matrices are together too large to stay in the card's cache."""
+    matrices = [kernels.matrix([weight(PART_ROWS, columns)] * (rows // PART_ROWS)) for rows, columns in 3 * MLP]
+
+    def step(inputs: list[torch.Tensor]) -> torch.Tensor:
+        return [kernels.linear(x, matrix) for _ in range(5) for x, matrix in zip(inputs, matrices, strict=True)][-1]
+
+    steps = [
+        partial(step, [torch.randn(rows, one.in_features, dtype=kernels.dtype, device="cuda") for one in matrices])
+        for rows in FORMAT_ROWS
+    ]
+    replays = [kernels.graph(one) for one in steps]
+    return [seconds(replay, 9) for replay in replays]
+
+
+def measure_formats(deterministic: bool) -> None:
+    card = torch.device("cuda", 0)
+    plain = time_matrices(TritonKernels(card, torch.bfloat16), torch.randn)
+    print(f"{'Speed against cuBLAS, rows:':28}" + "".join(f"{rows:7}" for rows in FORMAT_ROWS))
+    for name in FORMATS:
+        free_memory()
+        kernels = TritonKernels(card, torch.bfloat16, deterministic=deterministic)
+        ours = time_matrices(kernels, partial(random_weight, name))
+        ratios = "".join(f"{theirs / own:6.2f}x" for theirs, own in zip(plain, ours, strict=True))
+        print(f"  {name:26}{ratios}", flush=True)
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
@@ -158,6 +190,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--no-int8", action="store_true")
+    parser.add_argument("--no-formats", action="store_true")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--peer-attention", default="sdpa", help="flash_attention_3, say, where it is installed")
     arguments = parser.parse_args()
@@ -174,6 +207,8 @@ def main() -> None:
             print(f"{name} with --quantization int8", flush=True)
             free_memory()
             measure_ours(SHAPES[name], limits, arguments.deterministic, "int8")
+    if not arguments.no_formats:
+        measure_formats(arguments.deterministic)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from tests.worker.gpu.formats import FORMATS, random_weight
 
 # Heads, key and value heads, head size, sinks and head norms of gpt-oss, Phi-3, Qwen3 and Gemma 3.
 SHAPES = [(64, 8, 64, True, False), (32, 32, 96, False, False), (32, 8, 128, False, True), (8, 4, 256, False, True)]
-seen = set()
+seen = {}
 
 
 class Compiling(TritonKernels):
@@ -38,8 +38,9 @@ class Compiling(TritonKernels):
         options, *specialization = kernel._pack_args(backend, named, *bound)
         if (key := repr((kernel.__name__, specialization, options))) in seen:
             return
-        seen.add(key)
         compiled = triton.compile(ASTSource(kernel, *specialization), target=self.target, options=vars(options))
+        assert compiled.hash not in seen.values(), "Triton's cache takes two kernels for one"
+        seen[key] = compiled.hash
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(compiled.asm["cubin"])
             cubin.flush()
@@ -91,3 +92,5 @@ if __name__ == "__main__":
             launch_everything(kernels, SHAPES) if name == "plain" else launch_quantized(kernels, name)
     if "plain" in names:
         launch_everything(Compiling(architecture, torch.float16), SHAPES[2:3])
+        for columns in (120, 128):  # their kernels differ in one field of a constant, which the cache must notice
+            kernels.embed(kernels.matrix(random_weight("int8", 8, columns)), make_batch([([0], 0, 1)]))

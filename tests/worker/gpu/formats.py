@@ -1,6 +1,7 @@
-"""Random weights in the layout of each format."""
+"""Random weights in the layout of each format, for the tests here and for bench/gpu.py."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -11,8 +12,10 @@ IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 1
 F32, F16, BF16, ROW = torch.float32, torch.float16, torch.bfloat16, None
 
 # A factor is its group's size, and a dtype or a range of whole numbers.
-FORMATS = {
-    "int8": {"bits": 8, "zero_point": 128, "scales": [(ROW, F32)]},
+FORMATS: dict[str, dict[str, Any]] = {
+    "int8": {"bits": 8, "zero_point": 128, "scales": [(128, BF16)]},
+    "int4": {"bits": 4, "scales": [(64, F16)], "offsets": [(64, F16)]},
+    "W8A8": {"bits": 8, "zero_point": 128, "scales": [(ROW, F32)]},
     "W4A16": {"bits": 4, "zero_point": 8, "scales": [(128, BF16)]},
     "AWQ": {"bits": 4, "zero_point": (128, range(16)), "scales": [(128, F16)]},
     "GPTQ 8-bit": {"bits": 8, "zero_point": (64, range(256)), "scales": [(64, F16)]},
@@ -30,7 +33,7 @@ FORMATS = {
     "Q5_K": {"bits": 5, "scales": [(32, range(64)), (256, F16)], "offsets": [(32, range(64)), (256, F16)]},
     "Q6_K": {"bits": 6, "zero_point": 32, "scales": [(16, range(-128, 128)), (256, F16)]},
 }
-UNUSUAL = {
+UNUSUAL: dict[str, dict[str, Any]] = {
     "E5M2": {"bits": 8, "code_type": "fp8_e5m2", "scales": [(ROW, F32)]},
     "MXFP8": {"bits": 8, "code_type": "fp8_e4m3", "scales": [(32, torch.float8_e8m0fnu)]},
     "a table of fractions": {
@@ -45,11 +48,11 @@ UNUSUAL = {
 }
 
 
-def random_weight(name, rows, columns):
+def random_weight(name: str, rows: int, columns: int) -> QuantizedWeight:
     """Its values are near `columns ** -0.5` in size."""
     spec = (FORMATS | UNUSUAL)[name]
 
-    def groups(size, kind, typical=1.0):
+    def groups(size: int | None, kind: range | torch.dtype, typical: float = 1.0) -> Groups:
         shape = rows, math.ceil(columns / (size or columns))
         if isinstance(kind, range):
             values = torch.randint(kind.start, kind.stop, shape, dtype=torch.int8 if kind.start else torch.uint8)
@@ -57,12 +60,12 @@ def random_weight(name, rows, columns):
             values = (typical * 2 ** (2 * torch.rand(shape) - 1)).to(kind)
         return Groups(values, size or columns)
 
-    def factors(kinds, typical):
+    def factors(kinds: list[Any], typical: float) -> tuple[Groups, ...]:
         inner = [groups(*kind) for kind in kinds[:-1]]
         typical /= math.prod(float(one.values.float().abs().max()) or 1 for one in inner)
-        return (*inner, groups(*kinds[-1], typical)) if kinds else ()
+        return (*inner, groups(kinds[-1][0], kinds[-1][1], typical)) if kinds else ()
 
-    code_type = "table" if "table" in spec else spec.get("code_type", "int")
+    code_type: Any = "table" if "table" in spec else spec.get("code_type", "int")
     codes = torch.randint(1 << spec["bits"], (rows, columns), dtype=torch.uint8)
     largest = max(spec.get("table", [1 << spec["bits"] - 1]))
     if dtype := FP8_DTYPES.get(code_type):

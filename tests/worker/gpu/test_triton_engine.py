@@ -55,7 +55,7 @@ def tiny(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=needs_gpu)])
+@pytest.mark.parametrize("quantization", [None, *(pytest.param(name, marks=needs_gpu) for name in ("int8", "int4"))])
 def test_the_engine_gives_the_tokens_of_the_reference(tiny, quantization):
     options = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "quantization": quantization}
     with open_engine(tiny, kernels="reference", dtype="float32", **options) as engine:
@@ -71,7 +71,9 @@ def test_the_engine_gives_the_tokens_of_the_reference(tiny, quantization):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("dtype", "quantization"), [("bfloat16", None), ("float16", None), ("bfloat16", "int8")])
+@pytest.mark.parametrize(
+    ("dtype", "quantization"), [("bfloat16", None), ("float16", None), ("bfloat16", "int8"), ("float16", "int4")]
+)
 def test_deterministic_answers_have_the_same_bits(tmp_path, dtype, quantization):
     save_tiny_llama(
         tmp_path, **SHAPE | {"hidden_size": 1024, "head_dim": 128, "num_attention_heads": 8, "initializer_range": 0.03}

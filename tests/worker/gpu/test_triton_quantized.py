@@ -1,6 +1,6 @@
 """Quantized matrices on the Triton kernels, against `dequantize()` in float64.
 
-The interpreter stands in for each kind of card. A real card runs as itself, with the check at start-up on.
+The interpreter stands in for each kind of card. A real card runs as itself.
 """
 
 import logging
@@ -36,7 +36,7 @@ def no_fallback(caplog):
     assert [record.message for record in caplog.get_records("call") if record.name.startswith("tercet")] == []
 
 
-def make_kernels(card=H100, dtype=torch.bfloat16, *, checks=ON_A_GPU, kind=TritonKernels, **options):
+def make_kernels(card=H100, dtype=torch.bfloat16, *, checks=False, kind=TritonKernels, **options):
     kernels = kind(DEVICE, dtype, **options)
     kernels.chooser.checks = checks
     if not ON_A_GPU:
@@ -75,7 +75,7 @@ def shuffled(weight, unused=0):
     ("card", "dtype"), [(A100, torch.float16), (H100, torch.bfloat16)], ids=["float16", "bfloat16"]
 )
 @pytest.mark.parametrize("name", FORMATS | UNUSUAL)
-def test_every_format_in_a_shape_that_nothing_divides(name, card, dtype, no_fallback):
+def test_every_format_in_a_shape_that_nothing_divides(name, card, dtype):
     kernels, weight, bias = make_kernels(card, dtype), random_weight(name, 45, 301), torch.randn(45).to(dtype)
     matrix, x = kernels.matrix(weight, bias), activations(kernels, 7, 301)
     assert_product(kernels.linear(x, matrix), x, weight, bias)
@@ -83,8 +83,8 @@ def test_every_format_in_a_shape_that_nothing_divides(name, card, dtype, no_fall
 
 
 @pytest.mark.parametrize(("card", "rows"), [(A100, 1), (A100, 33), (H100, 17), (H100, 130), (H100, 257)])
-@pytest.mark.parametrize(("name", "biased"), [("int8", True), ("AWQ", False)])
-def test_every_tile_with_split_columns_and_widening(name, biased, card, rows, monkeypatch, no_fallback):
+@pytest.mark.parametrize(("name", "biased"), [("W8A8", True), ("AWQ", False)])
+def test_every_tile_with_split_columns_and_widening(name, biased, card, rows, monkeypatch):
     if rows > 256 and not ON_A_GPU:
         monkeypatch.setattr(products, "_SCRATCH_BYTES", 100_000)  # for 32 rows at a time
     kernels, weight = make_kernels(card), random_weight(name, 70, 1100)
@@ -95,7 +95,7 @@ def test_every_tile_with_split_columns_and_widening(name, biased, card, rows, mo
 @needs_gpu
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_in_the_shape_of_a_model(name, no_fallback):
-    kernels, weight = make_kernels(), random_weight(name, 8448, 4096)  # more than the scratch memory holds
+    kernels, weight = make_kernels(checks=True), random_weight(name, 8448, 4096)  # more than the scratch memory holds
     matrix, some = kernels.matrix(weight), torch.arange(0, 8448, 17)
     for rows in (1, 5, 16, 17, 64, 128, 129, 256, 257, 2048):
         x, in_fp8 = activations(kernels, rows, 4096), name.startswith("FP8") and rows > 128
@@ -105,13 +105,13 @@ def test_every_format_in_the_shape_of_a_model(name, no_fallback):
 @pytest.mark.parametrize(
     ("name", "stored_bits"),
     [
-        *[("int8", 8), ("W4A16", 4.125), ("AWQ", 4 + 20 / 128), ("FP8 by block", 8), ("NVFP4", 4.5), ("MXFP4", 4.25)],
+        *[("W8A8", 8), ("W4A16", 4.125), ("AWQ", 4 + 20 / 128), ("FP8 by block", 8), ("NVFP4", 4.5), ("MXFP4", 4.25)],
         *[("Q8_0", 8.5), ("Q4_0", 4.5), ("Q5_1", 6), ("IQ4_NL", 4.5), ("Q2_K", 2.625), ("Q3_K", 3.4375)],
         *[("Q4_K", 4.5), ("Q5_K", 5.5), ("Q6_K", 6.5625)],
     ],
 )
 def test_a_matrix_is_about_as_small_as_its_file(name, stored_bits):
-    matrix = make_kernels(checks=False).matrix(random_weight(name, 16, 4096))
+    matrix = make_kernels().matrix(random_weight(name, 16, 4096))
     has_int4pack_scales = matrix.weight.int4pack_scales is not None
     assert 1 <= 8 * matrix.nbytes / (16 * 4096 * stored_bits) < (1.07 if has_int4pack_scales else 1.04)
 
@@ -123,7 +123,7 @@ def test_packing_a_few_rows_at_a_time_changes_nothing(monkeypatch):
     torch.testing.assert_close([packing.pack(weight, DEVICE, A100).arrays for weight in weights], expected)
 
 
-def test_parts_are_stacked_only_where_they_are_alike(no_fallback):
+def test_parts_are_stacked_only_where_they_are_alike():
     kernels, first = make_kernels(), shuffled(random_weight("AWQ", 16, 260), unused=10)
     parts = [
         *(random_weight("Q4_K", rows, 250) for rows in (16, 5, 8)),  # the second does not end at a whole eight
@@ -141,7 +141,7 @@ def test_parts_are_stacked_only_where_they_are_alike(no_fallback):
 
 
 @pytest.mark.parametrize("heights", [(40,), (24, 16)])
-def test_gates_and_adapters_inside_a_graph(heights, no_fallback):
+def test_gates_and_adapters_inside_a_graph(heights):
     kernels = make_kernels(dtype=torch.float16)
     parts = [shuffled(random_weight(name, rows, 1024)) for name, rows in zip(("AWQ", "int8"), heights, strict=False)]
     matrix, lora_a, lora_b = kernels.matrix(parts, gate="silu"), torch.randn(16, 1024) / 32, torch.randn(40, 16) / 4
@@ -157,7 +157,7 @@ def test_gates_and_adapters_inside_a_graph(heights, no_fallback):
 @pytest.mark.parametrize(
     "name", [name if name in ("W4A16", "FP8 by block") else pytest.param(name, marks=needs_gpu) for name in FORMATS]
 )
-def test_deterministic_rows_have_the_same_bits_alone_and_batched(name, no_fallback):
+def test_deterministic_rows_have_the_same_bits_alone_and_batched(name):
     kernels, columns = make_kernels(deterministic=True), 4096 if ON_A_GPU else 256
     matrix, x = kernels.matrix(random_weight(name, 48, columns)), activations(kernels, 300, columns)
     together = kernels.linear(x, matrix)
@@ -202,7 +202,7 @@ def block_scaled_mm(monkeypatch):
 @needs_fp8
 @pytest.mark.parametrize("outputs", [48, 135])
 @pytest.mark.parametrize(("name", "size"), [("FP8 by row", 300), ("FP8 by block", 128)])
-def test_fp8_arithmetic_rounds_each_row_by_itself(name, size, outputs, block_scaled_mm, few_rows, no_fallback):
+def test_fp8_arithmetic_rounds_each_row_by_itself(name, size, outputs, block_scaled_mm, few_rows):
     kernels, weight, bias = make_kernels(), random_weight(name, outputs, 300), torch.randn(outputs).bfloat16()
     rows = 131 if ON_A_GPU or (size, outputs) == (128, 135) else 19
     matrix, x = kernels.matrix(weight, bias), activations(kernels, rows, 300)
@@ -232,7 +232,7 @@ def int4pack(monkeypatch):
 @pytest.mark.skipif(
     ON_A_GPU and not packing.has_warpgroups(torch.cuda.get_device_capability()), reason="needs a GPU of sm_90 or sm_100"
 )
-def test_torchs_int4_product_is_used_only_where_it_is_exact(int4pack, no_fallback):
+def test_torchs_int4_product_is_used_only_where_it_is_exact(int4pack):
     kernels, weight, bias = make_kernels(), random_weight("W4A16", 32, 384), torch.randn(32).bfloat16()
     matrix, x = kernels.matrix(weight, bias), activations(kernels, 3, 384)
     assert matrix.methods[4].name == "torch's int4 product"

@@ -61,12 +61,13 @@ def dequantizing_linear(
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def sum_splits(
-    out: tl.tensor, sums: tl.tensor, bias: tl.tensor, rows: int, outputs: int, splits: int, BLOCK: tl.constexpr
-) -> None:
+    out: tl.tensor, sums: tl.tensor, bias: tl.tensor, rows: int, outputs: int, splits: int,
+    MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, inside = tl.zeros([BLOCK], tl.float32), columns < outputs
-    for split in range(splits):
-        total += tl.load(sums + (split * rows + row) * outputs + columns, inside, 0.0)
+    for split in tl.static_range(MAX_SPLITS):  # so that no load waits for another
+        total += tl.load(sums + (split * rows + row) * outputs + columns, inside & (split < splits), 0.0)
     if bias is not None:
         total += tl.load(bias + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * outputs + columns, rounded(total, out.dtype.element_ty), inside)

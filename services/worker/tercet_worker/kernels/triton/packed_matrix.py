@@ -89,13 +89,13 @@ class MethodChooser:
 
     def _give_up(self, layout: Layout) -> None:
         if self._deterministic:
-            raise StartupError(f"The triton kernels fail their check on {layout}; mend that, or drop --deterministic.")
+            raise StartupError(f"The triton kernels fail on {layout.description}; mend that, or drop --deterministic.")
         self._warn(logging.ERROR, layout, "THE MUCH SLOWER REFERENCE KERNELS ARE USED")
 
     def _warn(self, level: int, layout: Layout, message: str) -> None:
-        if (key := (str(layout), message)) not in self._warned:
+        if (key := (layout.description, message)) not in self._warned:
             self._warned.add(key)
-            _log.log(level, "For %s, %s.", layout, message)
+            _log.log(level, "For %s, %s.", *key)
 
 
 class _Sample:

@@ -42,7 +42,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Layout:
-    """What a kernel is specialized by."""
+    """What a kernel is specialized by. Triton's cache names a kernel by its `str`, so that must show every field."""
 
     columns: int
     steps: int
@@ -64,7 +64,8 @@ class Layout:
         """Then 16 bits hold every level exactly, and the scale can multiply the sum."""
         return not (self.scales.size or self.outer_scales or self.offsets or self.levels == "table")
 
-    def __str__(self) -> str:
+    @property
+    def description(self) -> str:
         groups = f"groups of {self.scales.size}" if self.scales.size else "rows"
         return f"{self.low_bits + self.high_bits}-bit {self.levels} weights, scaled by {groups}"
 

@@ -14,7 +14,7 @@ from tercet_worker.kernels.triton import dequantize, fp8, matmul
 from tercet_worker.kernels.triton.packing import STEP, PackedWeight, has_warpgroups
 
 _SCRATCH_BYTES = 64 << 20
-_MIN_STEPS_PER_SPLIT = 4
+_MIN_STEPS_PER_SPLIT, _MAX_SPLITS = 4, 8
 _INT4PACK_ROWS = 4
 """torch's kernel reads every row again for each eight outputs."""
 _MEMORY_BOUND_ROWS = 128
@@ -98,7 +98,7 @@ class Products:
         tile = self._tile(rows)
         tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(weight.rows, tile.outputs)
         wanted = self._num_sms * (4 if tile.rows == 16 else 2) // tiles
-        return self._fused(tile, max(1, min(wanted, weight.layout.steps // _MIN_STEPS_PER_SPLIT)))
+        return self._fused(tile, max(1, min(wanted, weight.layout.steps // _MIN_STEPS_PER_SPLIT, _MAX_SPLITS)))
 
     def _fused(self, tile: Tile, splits: int) -> Method:
         return Method("the dequantizing kernel", partial(self._dequantizing, tile, splits))
@@ -118,7 +118,9 @@ class Products:
         )
         if splits > 1:
             grid = rows, triton.cdiv(outputs, 512)
-            self._launch(matmul.sum_splits, grid, out, sums, bias, rows, outputs, splits, BLOCK=512)
+            self._launch(
+                matmul.sum_splits, grid, out, sums, bias, rows, outputs, splits, MAX_SPLITS=_MAX_SPLITS, BLOCK=512
+            )
         return out
 
     def _scratch_for(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
