@@ -183,12 +183,12 @@ async def _announce(settings: ServeSettings, models: list[ModelConfig], workers:
 
 def _is_ready(url: str, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
     try:
+        for worker in workers:  # one of them makes a model healthy; each listens once it is warm
+            socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
         # The certificate is for the server's public name, so it cannot be verified from here.
         with httpx.Client(base_url=url, verify=False, timeout=2, trust_env=False) as http:
             for model in models:
                 http.get("/health", params={"model": model.served_names[0]}).raise_for_status()
-        for worker in workers:  # one of them makes a model healthy; each listens once it is warm
-            socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
     except (OSError, httpx.HTTPError):
         return False
     return True
