@@ -156,7 +156,7 @@ def _in_place_of_weights(folder: Path) -> str:
 
     if first("model-*-of-*.safetensors") and not first("*.safetensors.index*.json"):
         return f", and its shards have no {_INDEX}; download it again"
-    if other := first("*.safetensors.index*.json") or first("model*.safetensors"):
+    if other := first("*.safetensors.index*.json") or first("model*.safetensors") or first("gptq_*.safetensors"):
         return f"; if its variant {other} is the one to serve, pass {_choosing(other)}"
     if other := first("*.gguf"):
         return f"; to serve a GGUF file, name it, as in {folder / other}"

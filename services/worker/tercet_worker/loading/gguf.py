@@ -20,7 +20,7 @@ def open_weights(folder: Path) -> StoredWeights:
     for name, tensor in read_tensors(folder).items():
         stored, read = tensor.stored, partial(_read, tensor)
         tensors[name] = StoredTensor(stored.name, stored.shape, _DTYPES.get(stored.type), stored.nbytes, read)
-    return StoredWeights(tensors, "gguf" if any(stored.dtype is None for stored in tensors.values()) else None)
+    return StoredWeights(tensors, "gguf")
 
 
 def _read(tensor: ModelTensor) -> Weight:

@@ -174,6 +174,8 @@ def _rope(keys: _Keys, config: _Config, *, partial: bool) -> _Config:
         rope |= {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
         stated = {name: keys.optional(f"rope.scaling.{key}", float) for name, key in _YARN_KEYS.items()}
         rope |= {name: value for name, value in stated.items() if value}
+        if rope.get("attention_factor", 1) < 1:  # it was `attn_factor`, which llama.cpp and transformers both ignore
+            del rope["attention_factor"]
         rope["attention_factor"] = amplitude * rope.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
         return rope | {"truncate": file.get(f"{scaling}yarn_truncate", bool, True)}
     if not factors and amplitude == 1:

@@ -97,12 +97,11 @@ def _added_tokens(file: GgufFile, vocabulary: Vocabulary, pieces: list[str]) -> 
     # No key says that Phi-3's tokens swallow the whitespace after them. llama.cpp goes by the model's name.
     names = file.get("general.architecture", str, "") + file.get("general.name", str, "")
     strips = vocabulary.is_sentencepiece and bool(re.search("phi-?3", names, re.I))
-    ends = set(vocabulary.end_ids)
     return [
         {
             "id": index,
             "content": piece,
-            "special": kind != TokenType.USER_DEFINED or index in ends,
+            "special": kind != TokenType.USER_DEFINED,
             "rstrip": strips and piece not in _PHI3_KEEPS_SPACE_AFTER,
             **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
         }

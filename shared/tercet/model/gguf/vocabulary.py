@@ -33,8 +33,9 @@ class Vocabulary:
         ends = {self.token_id(role) for role in ("eos", "eot", "eom")}
         for index, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
             # In Gemma's vocabulary, `</s>` is a user-defined tag of HTML.
-            if kind != TokenType.NORMAL and (token in _END_TOKENS or (token, kind) == ("</s>", TokenType.CONTROL)):
+            if token in _END_TOKENS or (token, kind) == ("</s>", TokenType.CONTROL):
                 ends.add(index)
+                self.types[index] = TokenType.CONTROL  # some published files mislabel it
         self.end_ids = sorted(index for index in ends if index is not None)
 
     def for_each_token(self, key: str, default: int) -> list[Any]:

@@ -21,7 +21,7 @@ _SOURCE_VOCABULARIES = set(_VOCABULARIES) - {"tokenizer.json", "added_tokens.jso
 """What a tokenizer.json was made from. Other programs may leave them out of the cache where there is one."""
 _TEMPLATES = "additional_chat_templates"
 _USUAL_FILES = (
-    *("config.json", "generation_config.json", checkpoint.ADAPTER_CONFIG, *checkpoint.QUANTIZATION_FILES),
+    *("config.json", "generation_config.json", checkpoint.ADAPTER_CONFIG),
     *("tokenizer_config.json", "special_tokens_map.json", *_VOCABULARIES),
     *("chat_template.jinja", "chat_template.json", f"{_TEMPLATES}/tool_use.jinja", f"{_TEMPLATES}/rag.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
@@ -50,6 +50,8 @@ def gather(
     top_level = (name for name in snapshot.known if "/" not in name)
     snapshot.fetch_optional([name for name in top_level if any(fnmatch(name, kind) for kind in _SMALL_FILES)])
     config = checkpoint.read_optional_json(snapshot.folder / "config.json")
+    if "quant_method" not in str(config.get("quantization_config")):  # other programs' caches may lack needless ones
+        snapshot.fetch_if_present(checkpoint.QUANTIZATION_FILES)
     tokenizer = checkpoint.read_optional_json(snapshot.folder / "tokenizer_config.json")
     _gather_code(snapshot, [*_modules_of(config), *_modules_of(tokenizer)])
     if "model" in parts:

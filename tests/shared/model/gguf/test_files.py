@@ -228,6 +228,13 @@ def test_the_largest_gemma_scales_its_queries_as_its_config_does(tmp_path):
         assert [index for index, kind in enumerate(config["layer_types"]) if kind == "full_attention"][:2] == [5, 11]
 
 
+@pytest.mark.parametrize(("stated", "amplitude"), [(None, 1.1386), (1.25, 1.25), (0.878, 1.1386)])
+def test_yarns_attention_factor_applies_unless_it_was_a_multiplier(tmp_path, stated, amplitude):
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 16, "yarn_attn_factor": stated}
+    config = config_of(saved(tmp_path / "m.gguf", {f"llama.rope.scaling.{key}": value for key, value in keys.items()}))
+    assert config["rope_parameters"]["attention_factor"] == pytest.approx(amplitude, abs=1e-4)
+
+
 def test_sampling_defaults_and_end_tokens_come_from_the_file(tmp_path):
     metadata, _ = tiny()
     tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
@@ -238,7 +245,7 @@ def test_sampling_defaults_and_end_tokens_come_from_the_file(tmp_path):
         saved(tmp_path / "m.gguf", keys | {f"general.sampling.{key}": value for key, value in sampling.items()})
     )
     config = fetch_model(settings := RenderSettings(model=model), weights=False)
-    assert defaults.eos_token_ids(config, settings, None) == [2, 5, 6, 7, 10]
+    assert defaults.eos_token_ids(config, settings, None) == [2, 5, 6, 7, 10, 11]
     with pytest.raises(StartupError, match=r"--override-generation-config '(.*general.sampling.mirostat.*)'") as caught:
         defaults.sampling_defaults(config, settings)
     settings = RenderSettings(model=model, override_generation_config=str(caught.value).split("'")[1])

@@ -90,8 +90,8 @@ def test_text_is_split_as_the_models_own_library_splits_it(tmp_path, byte_level,
     assert tokenizer.encode("", add_special_tokens=True) == [len(vocab)] * (pre in ("llama-bpe", "tekken"))
 
 
-def test_each_type_of_token_keeps_its_role(tmp_path, byte_level):
-    added = {"<|im_end|>": TokenType.CONTROL, "<think>": TokenType.USER_DEFINED, "[PAD9]": TokenType.UNUSED}
+def test_each_token_has_the_role_of_its_type_and_a_mislabelled_end_is_mended(tmp_path, byte_level):
+    added = {"<|im_end|>": TokenType.NORMAL, "<think>": TokenType.USER_DEFINED, "[PAD9]": TokenType.UNUSED}
     end, think, padding = range(len(byte_level[1]), len(byte_level[1]) + 3)
     keys = byte_level_keys(byte_level, "qwen2", added, eos_token_id=end, add_eos_token=True)
     tokenizer, _ = load(tmp_path, keys | tokenizer_keys(bos_token_id=None) | {"tokenizer.chat_template.tool_use": "t"})
