@@ -30,7 +30,7 @@ def _small_float(top_aligned: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.co
 
 @triton.jit
 def factor(values: tl.tensor, rows: tl.tensor, step: int, FACTOR: tl.constexpr) -> tl.tensor:
-    """float32 `[rows, FACTOR.per_step]`"""
+    """float32 `[rows, FACTOR.per_step]`. Triton 3.6 takes `FACTOR` only from a name that is declared a constexpr."""
     groups = tl.arange(0, FACTOR.per_step)
     if FACTOR.size * FACTOR.per_step == STEP:
         groups += step * FACTOR.per_step
@@ -57,8 +57,10 @@ def _spread(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _product(
-    inner: tl.tensor, outer: tl.tensor, rows: tl.tensor, step: int, INNER: tl.constexpr, OUTER: tl.constexpr
+    inner: tl.tensor, outer: tl.tensor, rows: tl.tensor, step: int, OFFSETS: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
+    INNER: tl.constexpr = LAYOUT.offsets if OFFSETS else LAYOUT.scales
+    OUTER: tl.constexpr = LAYOUT.outer_offsets if OFFSETS else LAYOUT.outer_scales
     values = _spread(factor(inner, rows, step, INNER))
     if OUTER is not None:
         values *= _spread(factor(outer, rows, step, OUTER))
@@ -155,7 +157,8 @@ def _levels(weight: tl.tuple, rows: tl.tensor, step: int, LAYOUT: tl.constexpr) 
     if LAYOUT.high_bits > 0:
         values += _plane(weight[1], rows, step, True, LAYOUT)
     if LAYOUT.zero_points is not None:
-        values -= _spread(factor(weight[4], rows, step, LAYOUT.zero_points) * _UNIT)
+        ZERO_POINTS: tl.constexpr = LAYOUT.zero_points
+        values -= _spread(factor(weight[4], rows, step, ZERO_POINTS) * _UNIT)
     return values
 
 
@@ -169,10 +172,10 @@ def levels(weight: tl.tuple, rows: tl.tensor, step: int, LAYOUT: tl.constexpr) -
 def weights(weight: tl.tuple, rows: tl.tensor, step: int, LAYOUT: tl.constexpr) -> tl.tensor:
     """float32 `[rows, STEP]`. `weight` is `packing.Arrays`, and every one of `rows` must exist."""
     values = _levels(weight, rows, step, LAYOUT)
-    values *= _product(weight[2], weight[3], rows, step, LAYOUT.scales, LAYOUT.outer_scales) * (1 / _unit(LAYOUT))
+    values *= _product(weight[2], weight[3], rows, step, False, LAYOUT) * (1 / _unit(LAYOUT))
     if LAYOUT.offsets is not None:
         offsets = weight[2] if LAYOUT.offsets.encoding == "high_nibble" else weight[5]
-        values -= _product(offsets, weight[6], rows, step, LAYOUT.offsets, LAYOUT.outer_offsets)
+        values -= _product(offsets, weight[6], rows, step, True, LAYOUT)
     return values
 
 

@@ -52,7 +52,8 @@ def dequantizing_linear(
             values = dequantize.weights(weight, clamped, step, LAYOUT)
         total = dot(rounded(values, inputs.dtype), inputs, total)
     if LAYOUT.scaled_by_row:
-        total *= dequantize.factor(weight[2], clamped, 0, LAYOUT.scales)
+        SCALES: tl.constexpr = LAYOUT.scales
+        total *= dequantize.factor(weight[2], clamped, 0, SCALES)
     if bias is not None:
         total += tl.load(bias + clamped).to(tl.float32)[:, None]
     places = (split * rows + row_ids) * outputs + columns[:, None]
