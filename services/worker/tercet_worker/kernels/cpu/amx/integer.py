@@ -9,15 +9,15 @@ from tercet_worker.kernels.cpu.amx import instructions as amx
 from tercet_worker.kernels.cpu.amx.instructions import CACHE_LINE, ROW_BYTES, TILE_ROWS
 from tercet_worker.kernels.cpu.quantized.emit import at, load, repeat, store
 from tercet_worker.kernels.cpu.quantized.instructions import Processor, choose_dot
-from tercet_worker.kernels.cpu.quantized.layout import PANEL, Layout
+from tercet_worker.kernels.cpu.quantized.layout import Layout
 from tercet_worker.kernels.cpu.quantized.panel import VECTORS, Unit, each_unit
 from tercet_worker.kernels.cpu.quantized.rounding import CORRECTION
 from tercet_worker.kernels.cpu.quantized.tiles import Operands, emit_add_group
 from tercet_worker.kernels.cpu.simd.intrinsics import I32, I64, Builder, Value
-from tercet_worker.kernels.cpu.simd.target import LANES, STATISTICS_BYTES
+from tercet_worker.kernels.cpu.simd.target import LANES, QUANTIZED_PANEL, STATISTICS_BYTES
 from tercet_worker.kernels.cpu.simd.vectors import FLOAT_LANES, WORD_LANES, emit_splat
 
-_VECTOR_BYTES, _PANEL_BYTES = 4 * LANES, 4 * PANEL  # of a word for each output
+_VECTOR_BYTES, _PANEL_BYTES = 4 * LANES, 4 * QUANTIZED_PANEL  # of a word for each output
 _X, _WEIGHTS = 4, 6
 PROBE = Operands(None, None, None, pitch=17, rows=17, weights=None, columns=256, prefetch=None, prefetch_bytes=64)
 """Arguments that reach each of `emit_multiply`'s instructions."""
@@ -62,13 +62,13 @@ def _multiply_group(builder: Builder, plain: Layout, operands: Operands, number:
     size, per_unit = plain.group, I64(plain.unit // plain.group)
     x = at(builder, operands.codes, (builder.mul(number, operands.pitch), size))
     unit, group = builder.udiv(number, per_unit), builder.urem(number, per_unit)
-    weights = at(builder, operands.weights, (unit, plain.unit_bytes), (group, size * PANEL))
+    weights = at(builder, operands.weights, (unit, plain.unit_bytes), (group, size * QUANTIZED_PANEL))
     for step, column in enumerate(range(0, size, ROW_BYTES)):
         amx.load_tile(builder, _X + step % 2, at(builder, x, column), size)
         for vector in range(VECTORS):
             if not step:
                 amx.zero_tile(builder, vector)
-            levels = at(builder, weights, column * PANEL + vector * _VECTOR_BYTES)
+            levels = at(builder, weights, column * QUANTIZED_PANEL + vector * _VECTOR_BYTES)
             amx.load_tile(builder, _WEIGHTS + vector % 2, levels, _PANEL_BYTES)
             amx.add_product(builder, "tdpbsud", vector, _X + step % 2, _WEIGHTS + vector % 2)
 
