@@ -17,6 +17,8 @@ from tercet_worker.models import registry
 _log = logging.getLogger(__name__)
 _OLDEST_GPU = 8, 0
 """By compute capability: Ampere. Older cards have too little shared memory for the triton kernels' tiles."""
+_OVERFLOW_FLOAT16 = "gemma2", "gemma3", "gemma3_text", "glm4"
+"""Model types whose hidden states can pass float16's largest number, whatever their weights are stored in."""
 
 
 def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> Kernels:
@@ -30,6 +32,7 @@ def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> K
         # A vector is an encoder's whole answer, so it needs float16's precision more than bfloat16's range.
         pooling = config.model.pooling
         precise = stored == torch.float16 or (stored == torch.float32 and pooling and not pooling.causal)
+        precise = precise and config.model.hf_config.get("model_type") not in _OVERFLOW_FLOAT16
         kernels = _for_gpu(config, device, asked or (torch.float16 if precise else wide), group)
     elif config.kernels == "triton":
         if os.environ.get("TRITON_INTERPRET") != "1":
