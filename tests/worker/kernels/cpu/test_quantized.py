@@ -1,6 +1,7 @@
 """The kernels on packed weights, against `dequantize()` and a plain model of how activations are rounded."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -146,6 +147,14 @@ def test_stacked_parts_take_an_activation_and_serve_as_a_table(cpu, names):
 @pytest.mark.parametrize("name", FORMATS)
 def test_packed_weights_are_about_as_small_as_their_file(cpu, name):
     assert cpu.matrix(random_weight(name, 64, 4096)).nbytes < 1.05 * 64 * 4096 * FORMATS[name].bits_on_disk / 8
+
+
+def test_weights_that_fit_no_layout_are_widened_with_one_warning(cpu, caplog):
+    weight = random_weight("groups of 3", 32, 30)
+    weight = replace(weight, codes=weight.codes // 2, bits=3)
+    assert [cpu.matrix(weight).nbytes for _ in range(2)] == [4 * 32 * 30] * 2
+    [warning] = caplog.messages
+    assert "3-bit int weights in groups of 3" in warning
 
 
 def test_parts_of_unlike_widths_are_refused(cpu):

@@ -1,7 +1,10 @@
 """Packs a linear layer's weights, fusing those of its parts that are alike."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +17,9 @@ from tercet_worker.kernels.cpu.quantized import packing, routines, tiles
 from tercet_worker.kernels.cpu.quantized.layout import Layout
 from tercet_worker.kernels.cpu.quantized.packing import Part
 from tercet_worker.kernels.cpu.simd.target import PANEL, QUANTIZED_PANEL
-from tercet_worker.kernels.quantized_weight import Weight, widen
+from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, widen
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,16 +55,25 @@ def padded_rows(matrix: Matrix) -> int:
 
 
 def fuse(weights: Sequence[Weight], dtype: torch.dtype) -> list[Tensor | list[Part]]:
-    """Runs of rows that can be packed together. What no layout can hold is widened to float32, which loses nothing."""
-    runs: list[list[Tensor] | list[Part]] = []
+    """Runs of rows that can be packed together."""
+    runs: list[list[Any]] = []
     for weight in weights:
-        part = weight.detach().to(dtype) if isinstance(weight, Tensor) else packing.describe(weight)
-        part = widen(weight, torch.float32) if part is None else part
-        if runs and _alike(runs[-1][0], part):
-            runs[-1].append(part)  # type: ignore[arg-type]
-        else:
-            runs.append([part])  # type: ignore[arg-type]
-    return [run if isinstance(run[0], Part) else widen(run, run[0].dtype) for run in runs]  # type: ignore[arg-type,misc]
+        part = weight.detach().to(dtype) if isinstance(weight, Tensor) else packing.describe(weight) or _widened(weight)
+        if not runs or not _alike(runs[-1][0], part):
+            runs.append([])
+        runs[-1].append(part)
+    return [run if isinstance(run[0], Part) else widen(run, run[0].dtype) for run in runs]
+
+
+def _widened(weight: QuantizedWeight) -> Tensor:
+    """To float32, which loses nothing."""
+    _warn_once(f"{weight.bits}-bit {weight.code_type} weights in groups of {weight.scales[0].size}")
+    return widen(weight, torch.float32)
+
+
+@functools.cache
+def _warn_once(kind: str) -> None:
+    _log.warning("The cpu kernels cannot pack these %s, and hold them in float32", kind)
 
 
 def _alike(one: Tensor | Part, other: Tensor | Part) -> bool:

@@ -17,11 +17,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tercet_worker.kernels.cpu.simd.target import QUANTIZED_PANEL as PANEL
+from tercet_worker.kernels.cpu.simd import target
 from tercet_worker.kernels.quantized_weight import CodeType
 
 FieldName = Literal["scale", "offset", "zero_point", "scale_and_offset"]  # the last has four bits of each
 Fields = tuple[tuple[FieldName, torch.dtype], ...]
+PANEL = target.QUANTIZED_PANEL
 COARSE_GROUP = 256
 
 

@@ -94,7 +94,8 @@ class Routines:
     """Loaded machine code, whose addresses are good for as long as this lives."""
 
     def __init__(self, code: bytes) -> None:
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(host()))
+        # The code reaches its constants by short offsets, and only llvmlite's memory manager keeps the two together.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(host()), use_lmm=True)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
