@@ -29,7 +29,8 @@ class Processor(NamedTuple):
     def family(self) -> str | None:
         """The instructions that handle a whole vector of bytes, if it has any."""
         if self.triple.startswith("x86_64"):
-            return "avx2" if LANES == 8 else "avx512" if LANES == 16 and self.has("avx512bw") else None
+            family, feature = ("avx2", "avx2") if LANES == 8 else ("avx512", "avx512bw")
+            return family if LANES > 4 and self.has(feature) else None
         return "neon" if LANES == 4 else None
 
 
