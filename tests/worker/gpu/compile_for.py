@@ -87,10 +87,12 @@ def launch_quantized(kernels, name):
 if __name__ == "__main__":
     architecture, names = int(sys.argv[1]), FORMATS if sys.argv[2:] == ["formats"] else sys.argv[2:]
     for name in names:
+        if name != "plain":  # its deterministic tile is one of these
+            launch_quantized(Compiling(architecture, torch.bfloat16), name)
+            continue
         for deterministic in (False, True):
-            kernels = Compiling(architecture, torch.bfloat16, deterministic=deterministic)
-            launch_everything(kernels, SHAPES) if name == "plain" else launch_quantized(kernels, name)
-    if "plain" in names:
+            launch_everything(Compiling(architecture, torch.bfloat16, deterministic=deterministic), SHAPES)
         launch_everything(Compiling(architecture, torch.float16), SHAPES[2:3])
+        kernels = Compiling(architecture, torch.bfloat16)
         for columns in (120, 128):  # their kernels differ in one field of a constant, which the cache must notice
             kernels.embed(kernels.matrix(random_weight("int8", 8, columns)), make_batch([([0], 0, 1)]))

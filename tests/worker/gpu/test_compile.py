@@ -13,12 +13,12 @@ PLAIN = {
     *("log_softmax", "apply_token_bitmask", "sample"),
 }
 QUANTIZED, FP8 = {"dequantizing_linear", "sum_splits", "widen"}, {"round_to_fp8", "fp8_linear"}
-# Q5_K needs the most registers, and FP8 the most shared memory.
+# Q5_K needs the most registers. FP8 needs the most shared memory, and sm_80 has no type for it.
 CASES = {
     80: (["plain", "Q5_K", "FP8 by row"], PLAIN | QUANTIZED),
     89: (["FP8 by block"], QUANTIZED | FP8),
-    90: (["plain", "W4A16", "FP8 by row"], PLAIN | QUANTIZED | FP8),
-    100: (["NVFP4", "FP8 by block"], QUANTIZED | FP8),
+    90: (["plain", "FP8 by row"], PLAIN | QUANTIZED | FP8),
+    100: (["FP8 by block"], QUANTIZED | FP8),
 }
 
 

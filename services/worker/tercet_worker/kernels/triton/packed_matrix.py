@@ -57,6 +57,8 @@ class MethodChooser:
         weight, key = self._products.with_int4pack_scales(weight), (weight.layout, weight.rows, bias is None)
         if key not in self._chosen:
             self._chosen[key] = self._choose(weight, parts, bias)
+            if self._chosen[key] is None:
+                self._give_up(weight.layout)
         methods = self._chosen[key]
         return PackedMatrix(parts[0].shape[1], weight.rows, None, weight, bias, methods) if methods else None
 
@@ -70,10 +72,10 @@ class MethodChooser:
             rows = _MANY_ROWS if most == math.inf else int(most) - 1  # so that a tile is partly filled
             right = (method for method in methods if passes(method.name, partial(sample.multiplies, method, rows)))
             if (method := next(right, None)) is None:
-                return self._give_up(weight.layout)
+                return None
             chosen[most] = method
         embeds = passes("the embedding kernel", partial(sample.looks_up, self._products))
-        return chosen if embeds else self._give_up(weight.layout)
+        return chosen if embeds else None
 
     def _passes(self, layout: Layout, name: str, is_right: Callable[[], bool]) -> bool:
         try:

@@ -109,11 +109,8 @@ def pack(weight: QuantizedWeight, device: torch.device, capability: tuple[int, i
     # The run that Triton picks. On other cards it goes by the narrowest type that the kernel loads.
     run = 2 if has_warpgroups(capability) else 8 if any(array.itemsize == 1 for array in values.values()) else 4
     zero_point = 0 if isinstance(weight.zero_point, Groups) else weight.zero_point
-    layout = Layout(
-        *(columns, math.ceil(columns / STEP), weight.code_type, table, low_bits, high_bits, zero_point, run),
-        card_has_fp8=capability >= (8, 9),
-        **factors,
-    )
+    steps, has_fp8 = math.ceil(columns / STEP), capability >= (8, 9)
+    layout = Layout(columns, steps, weight.code_type, table, low_bits, high_bits, zero_point, run, has_fp8, **factors)
     if table == _E2M1:
         layout = replace(layout, levels="e2m1")
     elif table and all(level in range(-128, 128) for level in table):

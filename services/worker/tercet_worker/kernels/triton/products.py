@@ -32,6 +32,7 @@ class Tile(NamedTuple):
     rows: int
     outputs: int
     warps: int
+    registers: int | None = None  # the most for a thread. None leaves it to the assembler
 
 
 class Products:
@@ -91,7 +92,8 @@ class Products:
             return Tile(16, 64, 4)
         if not has_warpgroups(self.capability):  # with more rows, several warps would each decode the same weights
             return Tile(32, 128, 4)
-        return Tile(64, 64, 4) if rows <= 64 else Tile(128, 128, 8)
+        registers = 255 if self.capability[0] == 10 else None  # there the assembler would spill to stay under 128
+        return Tile(64, 64, 4, registers) if rows <= 64 else Tile(128, 128, 8, registers)
 
     def _fused_for(self, weight: PackedWeight, rows: int) -> Method:
         """With few tiles, the columns are split too, so that every SM has a part of the reading."""
@@ -114,6 +116,7 @@ class Products:
             BLOCK_ROWS=tile.rows,
             BLOCK_OUTPUTS=tile.outputs,
             num_warps=tile.warps,
+            maxnreg=tile.registers,
             num_stages=3,
         )
         if splits > 1:
@@ -177,14 +180,15 @@ class Products:
 
     def _fp8(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         (rounded, x_scales), out = self._round_to_fp8(x, weight), x.new_empty(len(x), weight.rows)
+        width = 64 if self.capability[0] == 10 else 128  # there a thread holds part of one row, and a scale for each
         self._launch(
-            *(fp8.fp8_linear, (triton.cdiv(len(x), 128), triton.cdiv(weight.rows, 128))),
+            *(fp8.fp8_linear, (triton.cdiv(len(x), 128), triton.cdiv(weight.rows, width))),
             *(out, rounded, x_scales, weight.arrays.low.view(torch.float8_e4m3fn), weight.arrays.scales, bias),
             *(len(x), len(rounded), weight.rows),
             STEPS=weight.layout.steps,
             SCALES=weight.layout.scales,
             BLOCK_ROWS=128,
-            BLOCK_OUTPUTS=128,
+            BLOCK_OUTPUTS=width,
             num_warps=8,
             num_stages=3,
         )
