@@ -12,7 +12,12 @@ from tests.support.hub import hub
 from tests.support.processes import serve
 from tests.support.tools import QUESTION
 
-CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Oslo"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 
 
 def test_a_repositorys_quantization_chats_and_follows_a_schema(tmp_path, chat_folder, hf_model, hf_tokenizer):

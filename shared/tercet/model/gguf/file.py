@@ -60,7 +60,7 @@ class GgufFile:
             raise self.error(f"lacks the key {key}; convert the model again")
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (type(value) is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.unsupported(key, f"it must be {_KINDS.get(kind, 'a list of numbers')}")
         return value
 
