@@ -1,196 +1,271 @@
-"""Quantized checkpoints, made here and held to weights that are widened by other code."""
+"""Checkpoints that their makers' libraries wrote, held to those libraries' own decoding."""
 
-import itertools
 import json
+import logging
+import math
+import re
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tercet.model import checkpoint
 from tercet.runtime.errors import StartupError
-from tercet_worker.engine.messages import Request, SamplingParams
+from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.quantized_weight import QuantizedWeight
+from tercet_worker.layers.linear import ParallelLinear
+from tercet_worker.loading.loader import load
 from tercet_worker.loading.weights import SafetensorsWeights
-from tests.support.models import open_engine, run, save_tiny_llama, worst_error
-from tests.support.other_decoders import save_tiny
+from tests.support.models import build_model, engine_config
+from tests.support.quantized import FORMATS, Checkpoints, checks
+from tests.support.quantized.files import editing
 
-BLOCK = (16, 32)  # neither divides the tiny models' sizes
-
-
-def compressed(strategy, **changes):
-    scheme = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True} | changes
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": scheme}}}
+# Of any logprob. The cpu back end rounds activations to 8 bits, and compressed-tensors decodes FP4 to bfloat16.
+BOUNDS = {"reference": 0.02, "cpu": 0.1}
+DOWN = "model.layers.0.mlp.down_proj"
 
 
-# quantization_config, what the scales are called, and the rows and columns that share one (None: all)
-FP8 = {
-    "tensor": ({"quant_method": "fp8"}, "_scale", (None, None)),
-    "block": ({"quant_method": "fp8", "weight_block_size": BLOCK}, "_scale_inv", BLOCK),
-    "compressed-tensor": (compressed("tensor"), "_scale", (None, None)),
-    "compressed-channel": (compressed("channel"), "_scale", (1, None)),
-    "compressed-block": (compressed("block", block_structure=BLOCK), "_scale", BLOCK),
-    "fbgemm": ({"quant_method": "fbgemm_fp8"}, "_scale", (1, None)),
-}
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    return Checkpoints(tmp_path_factory.mktemp("formats"))
 
 
-def read(folder):
-    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-
-
-def write(folder, tensors, config):
-    folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+@pytest.fixture
+def copy(made, tmp_path):
+    return lambda name: shutil.copytree(made.folder(name), tmp_path / name)
 
 
 def open_weights(folder):
     return SafetensorsWeights(folder, checkpoint.read_config(folder, {}))
 
 
-def to_fp8(folder, scheme):
-    """A quantized copy of the checkpoint, and a plain one that holds the same numbers."""
-    settings, suffix, (height, width) = FP8[scheme]
-    plain, packed = read(folder), read(folder)
-    for name in [name for name in plain if name.endswith("_proj.weight")]:
-        weight = plain[name].float()
-        rows, columns = range(0, len(weight), height or 999), range(0, weight.shape[1], width or 999)
-        scales, values = torch.empty(len(rows), len(columns)), torch.empty_like(weight)
-        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
-            tile = slice(row, row + rows.step), slice(column, column + columns.step)
-            scales[i, j] = weight[tile].abs().max() / 448
-            values[tile] = (weight[tile] / scales[i, j]).to(torch.float8_e4m3fn).float()
-            plain[name][tile] = values[tile] * scales[i, j]
-        packed[name] = values.to(torch.float8_e4m3fn)
-        packed[name + suffix] = scales.reshape(()) if scheme == "tensor" else scales
-        packed[name.replace(".weight", ".input_scale")] = torch.ones(1)
-    packed["model.layers.0.self_attn.k_scale"] = torch.ones(())
-    config = checkpoint.read_config(folder, {})
-    quantized = write(folder / "quantized", packed, config | {"quantization_config": settings})
-    return quantized, write(folder / "plain", plain, config)
+def start(folder, **options):
+    return load(engine_config(folder, kernels="reference", num_gpu_blocks_override=16, **options))
 
 
-def to_mxfp4(folder):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    plain, packed = read(folder), read(folder)
-    for name in [name for name in plain if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        experts, columns, rows = packed.pop(name).shape
-        blocks = packed[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
-        scales = packed[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
-        plain[name] = convert_moe_packed_tensors(blocks, scales)
-    config = checkpoint.read_config(folder, {})
-    quantized = write(folder / "quantized", packed, config | {"quantization_config": {"quant_method": "mxfp4"}})
-    return quantized, write(folder / "plain", plain, config)
+def layer_bytes(model):
+    return sum(module.matrix.nbytes for module in model.modules() if isinstance(module, ParallelLinear))
 
 
-def assert_same_weights(quantized, plain, dtype):
-    weights, expected, sizes = open_weights(quantized), read(plain), []
-    weights.on_read = sizes.append
-    for name, tensor in expected.items():
-        torch.testing.assert_close(weights.take(name, *tensor.shape), tensor, rtol=0, atol=0)
-    assert weights.dtype == dtype
-    assert weights.num_values == sum(sizes) == sum(tensor.numel() for tensor in expected.values())
-    weights.finish()
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_are_those_that_the_maker_decodes(made, name):
+    weights, tolerance, num_quantized = open_weights(made.folder(name)), 2**-7 if name == "ct-nvfp4" else 1e-6, 0
+    for key, expected in made.decoded(name).items():
+        if expected.dim() == 2 and isinstance(weight := weights.take_weight(key, *expected.shape), QuantizedWeight):
+            torch.testing.assert_close(weight.dequantize(), expected, rtol=tolerance, atol=0)
+            num_quantized += expected.numel()
+    assert num_quantized == weights.num_quantized > 0.7 * weights.num_values
 
 
-def assert_serves(quantized, plain):
-    from transformers import AutoModelForCausalLM
-
-    reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).requires_grad_(False)
-    prompt = list(range(3, 40))
-    with open_engine(quantized, kernels="reference") as engine:
-        [answer] = run(engine, Request(0, prompt, SamplingParams(5, logprobs=3, prompt_logprobs=3)))
-    assert worst_error(reference, prompt, answer) < 1e-3
+@pytest.mark.parametrize("name", FORMATS)
+def test_logprobs_are_the_makers_with_an_adapter_or_none(made, name):
+    assert max(checks.adapter_errors(made.folder(name), made.reference(name))) < BOUNDS["cpu"]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scheme", FP8)
-def test_fp8_is_widened_exactly(tmp_path, scheme, dtype):
-    save_tiny_llama(tmp_path, dtype)
-    assert_same_weights(*to_fp8(tmp_path, scheme), dtype)
+@pytest.mark.parametrize("name", FORMATS)
+def test_answers_have_the_same_bits_whatever_surrounds_them(made, name):
+    checks.assert_same_bits(made.folder(name))
 
 
-def test_a_stack_of_fp8_experts_is_widened(tmp_path):
-    values, scales = torch.randn(3, 20, 40).to(torch.float8_e4m3fn), torch.rand(3, 2, 2)
-    write(tmp_path, {"experts.down_proj": values, "experts.down_proj_scale_inv": scales}, {})
-    weights = SafetensorsWeights(tmp_path, {"quantization_config": FP8["block"][0]})
-    expected = values.float() * torch.kron(scales, torch.ones(1, *BLOCK))[:, :20, :40]
-    assert torch.equal(weights.take("experts.down_proj", 3, 20, 40), expected.bfloat16())
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_an_fp8_checkpoint_is_served(tmp_path, family):
-    save_tiny(tmp_path, family, torch.bfloat16)
-    assert_serves(*to_fp8(tmp_path, "block"))
-
-
-def test_mxfp4_is_widened_as_transformers_does_and_served(tmp_path):
-    save_tiny(tmp_path, "gpt_oss", torch.bfloat16)
-    folders = to_mxfp4(tmp_path)
-    assert_same_weights(*folders, torch.bfloat16)
-    assert_serves(*folders)
+@pytest.mark.parametrize("name", FORMATS)
+def test_two_ranks_give_the_makers_logits(made, name):
+    assert checks.rank_errors(made.folder(name), made.reference(name))[0] < BOUNDS["reference"]
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        *(({"quant_method": name}, f"the {name} format") for name in ("awq", "gptq", "bitsandbytes", "modelopt")),
-        ({"load_in_8bit": True}, "unnamed"),
-        ("fp8", "JSON object"),
-        ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "FP8 blocks"),
-        (compressed("channel", type="int"), "int8 by channel"),
-        (compressed("tensor_group", num_bits=4), "float4"),
-        (compressed("group"), "float8 by group"),
-        (compressed("tensor") | {"transform_config": {"config_groups": {}}}, "rotated"),
-        (compressed("tensor") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
-    ],
+    ("name", "most"), [("awq", 0.65), ("ct-fp8-block", 0.65), ("ct-nvfp4", 0.55), ("gptq-act-order", 0.65)]
 )
-def test_other_quantizations_are_refused(tmp_path, settings, message):
-    with pytest.raises(StartupError, match=message):
-        SafetensorsWeights(tmp_path, {"quantization_config": settings})
+def test_a_rank_on_the_cpu_holds_about_its_share_of_the_file(made, name, most):
+    def make_kernels():
+        return CpuKernels(torch.bfloat16, 1)
 
-
-EIGHT_BITS = torch.zeros(4, 4).to(torch.float8_e4m3fn)
-BYTES = torch.zeros(1, 4, 2, 16, dtype=torch.uint8)
+    error, models = checks.rank_errors(made.folder(name), made.reference(name), make_kernels=make_kernels)
+    assert error < BOUNDS["cpu"]
+    assert max(map(layer_bytes, models)) < most * open_weights(made.folder(name)).quantized_bytes
 
 
 @pytest.mark.parametrize(
-    ("method", "tensors", "message"),
+    ("name", "part", "change"),
     [
-        (None, {"a.weight": EIGHT_BITS}, "bare F8_E4M3"),
-        (None, {"a.qweight": torch.zeros(4, dtype=torch.int32)}, "bare I32"),
-        (None, {"a_blocks": BYTES}, "bare U8"),
-        ("fp8", {"a.weight": EIGHT_BITS}, "lacks a.weight_scale"),
-        ("fp8", {"a.weight": EIGHT_BITS, "a.weight_scale": torch.ones(2, 2)}, r"scales of \[2, 2\] do not fit"),
-        ("fp8", {"a.weight": EIGHT_BITS, "a.weight_scale": BYTES}, "U8 scales"),
-        ("mxfp4", {"a_blocks": BYTES}, "lacks a_scales"),
-        ("mxfp4", {"a_blocks": BYTES, "a_scales": torch.zeros(1, 4, 2)}, "MXFP4 with F32 scales"),
-        ("mxfp4", {"a_blocks": BYTES, "a_scales": torch.zeros(1, 4, 3, dtype=torch.uint8)}, "do not fit"),
+        ("w4a16", "weight_scale", lambda scales: scales * 1.2),
+        ("w4a16-asymmetric", "weight_zero_point", lambda zeros: zeros.roll(1, 0)),
+        ("w4a16-act-order", "weight_g_idx", lambda index: index.sort().values),
+        ("ct-nvfp4", "weight_global_scale", lambda scale: scale * 1.2),
+        ("modelopt-nvfp4", "weight_scale_2", lambda scale: scale * 1.2),
+        ("fp8-block", "weight_scale_inv", lambda scales: scales * 1.2),
+        ("awq", "qzeros", lambda zeros: zeros + 0x11111111),
+        ("gptq-3", "scales", lambda scales: scales.roll(1, 0)),
     ],
 )
-def test_tensors_that_do_not_fit_the_format_are_refused(tmp_path, method, tensors, message):
-    write(tmp_path, tensors, {"vocab_size": 1, "quantization_config": method and {"quant_method": method}})
-    with pytest.raises(StartupError, match=message):
-        (weights := open_weights(tmp_path)).read(weights.names[0])
+def test_one_wrong_tensor_of_scales_or_zero_points_breaks_the_bounds(made, copy, name, part, change):
+    folder, reference = copy(name), made.reference(name)
+    assert checks.logprob_error(folder, reference, kernels="reference") < BOUNDS["reference"]
+    with editing(folder) as (tensors, _):
+        tensors[f"{DOWN}.{part}"] = change(tensors[f"{DOWN}.{part}"])
+    assert checks.logprob_error(folder, reference, kernels="reference") > BOUNDS["cpu"]
+    assert start(folder).weights_fingerprint != start(made.folder(name)).weights_fingerprint
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model-q4.gguf").touch()
-    with pytest.raises(StartupError, match="GGUF"):
-        SafetensorsWeights(tmp_path, {})
+def change(part, new):
+    def apply(tensors, _):
+        name = f"{DOWN}.{part}"
+        if new is None:
+            del tensors[name]
+        else:
+            tensors[name] = new(tensors.get(name))
+
+    return apply
 
 
-def test_old_buffers_are_neither_quantization_nor_left_over(tmp_path):
-    buffers = {"attn.bias": torch.ones(9, 9, dtype=torch.uint8), "mask": torch.ones(9).bool(), "ids": torch.arange(9)}
-    weights = SafetensorsWeights(write(tmp_path, buffers | {"a.weight": torch.ones(2).half()}, {}), {})
-    assert (weights.dtype, weights.num_values) == (torch.float16, 2)
-    weights.take("a.weight", 2)
+def with_first(value):
+    def apply(tensor):
+        (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).view(-1)[0] = value
+        return tensor
+
+    return apply
+
+
+def relabel(**settings):
+    def apply(_, config):
+        groups = config.get("config_groups") if config["quant_method"] == "compressed-tensors" else None
+        for target in [group["weights"] for group in groups.values()] if groups else [config]:
+            target.update(settings)
+
+    return apply
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("w4a16", relabel(num_bits=8), "weight_packed is [256, 48], but 8 bits for a weight of [256, 384]"),
+        ("w4a16", relabel(group_size=64), "weight_scale is [256, 3], but groups of 64"),
+        ("w4a16", relabel(symmetric=False), "weight_zero_point; check"),
+        ("w4a16", relabel(actorder="group"), "weight_g_idx; check"),
+        ("w4a16", change("weight_scale", None), "weight_scale; check"),
+        ("w4a16", change("weight_scale", with_first(math.nan)), "weight_packed has scales that are NaN"),
+        ("w4a16", change("weight_packed", lambda codes: codes[:-1]), "weight_packed is [255, 48]"),
+        ("w4a16", change("weight_packed", lambda codes: codes.long()), "weight_packed is I64, but its format has I32"),
+        ("w4a16-asymmetric", relabel(symmetric=True), "weight_zero_point is not zero, but its scheme is symmetric"),
+        ("w4a16-act-order", change("weight_g_idx", with_first(-1)), "weight_g_idx names group -1, but there are 3"),
+        ("w8a8", relabel(num_bits=4), "weight has values that 4 bits cannot hold"),
+        ("w8a8", relabel(type="float"), "weight is I8, but its format has F8_E4M3"),
+        ("w8a8", change("weight", lambda codes: codes.bfloat16()), "weight is BF16, but its format has I8"),
+        ("ct-fp8-block", relabel(block_structure=[64, 64]), "weight_scale is [2, 3], but blocks of 64 by 64"),
+        ("ct-fp8-channel", change("weight", with_first(0xFF)), "weight has FP8 values that are NaN"),
+        ("ct-fp8-channel", change("weight", with_first(0x7F)), "weight has FP8 values that are NaN"),
+        ("ct-mxfp4", change("weight_scale", with_first(0xFF)), "weight_packed has scales that are NaN"),
+        ("ct-nvfp4", change("weight_global_scale", with_first(0)), "weight_packed has scales that are NaN or inf"),
+        ("ct-nvfp4", change("weight_global_scale", with_first(math.inf)), "weight_global_scale is NaN or infinite"),
+        ("ct-nvfp4", relabel(strategy="group", group_size=32), "weight_scale is F8_E4M3, but its format has U8"),
+        ("fp8-block", relabel(weight_block_size=None), "weight_scale_inv is [2, 3], but blocks of 256 by 384"),
+        ("fp8-block", change("weight_scale_inv", None), "weight_scale; check"),
+        ("fp8-block", change("weight", lambda codes: codes.bfloat16()), "weight is BF16, but its format has F8_E4M3"),
+        ("modelopt-fp8", relabel(quant_algo="NVFP4"), "weight is F8_E4M3, but its format has U8"),
+        ("modelopt-nvfp4", relabel(quant_algo="FP8"), "weight is U8, but its format has F8_E4M3"),
+        ("modelopt-nvfp4", change("pre_quant_scale", lambda _: torch.ones(384)), "pre_quant_scale) are not supported"),
+        ("awq", relabel(group_size=32), "qzeros is [3, 32], but 4 bits in groups of 32 make it [12, 32]"),
+        ("awq", relabel(quant_method="gptq"), "qzeros is [3, 32], but 4 bits in groups of 128 make it [24, 4]"),
+        ("awq", relabel(quant_method="fp8"), "qweight is I32, which is no weight in the fp8 format"),
+        ("awq", change("g_idx", lambda _: torch.zeros(384).int()), "g_idx) are not supported"),
+        ("awq", change("weight", lambda _: torch.zeros(256, 384)), "weight and model"),
+        ("gptq", relabel(bits=8), "qzeros is [3, 32], but 8 bits in groups of 128 make it [2, 64]"),
+        ("gptq", relabel(checkpoint_format="gptq_v2"), "qzeros gives symmetric weights of 4 bits a zero point of 7"),
+        ("gptq", change("scales", with_first(math.inf)), "qweight has scales that are NaN or infinite"),
+        ("gptq", change("bias", lambda _: torch.ones(256)), "bias; check"),
+        ("gptq-act-order", change("g_idx", with_first(3)), "g_idx names group 3, but there are 3"),
+        ("gptq-act-order", change("g_idx", lambda index: index[1:]), "g_idx is [383]"),
+        ("gptq-act-order", change("g_idx", None), "g_idx; check"),
+    ],
+)
+def test_a_mislabelled_or_damaged_tensor_is_named_with_the_cause(copy, name, damage, message):
+    with editing(folder := copy(name)) as (tensors, config):
+        damage(tensors, config)
+    with pytest.raises(StartupError, match=re.escape(f"{DOWN}.{message}")):
+        read_in_full(folder)
+
+
+def read_in_full(folder):
+    (weights := open_weights(folder)).read(f"{DOWN}.weight")
+    weights.discard(*(name for name in weights.names if not name.startswith(DOWN)))
     weights.finish()
 
 
-def test_a_missing_shard_is_named(tmp_path):
-    save_tiny_llama(tmp_path, shard="100KB")
-    (shard := max(tmp_path.glob("*.safetensors"))).unlink()
-    with pytest.raises(StartupError, match=f"{shard.name} is missing"):
-        open_weights(tmp_path)
+def test_a_cut_off_file_names_the_first_tensor_that_it_lacks(copy):
+    path = copy("awq") / "model.safetensors"
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    path.write_bytes(content[: start + json.loads(content[8:start])[f"{DOWN}.qweight"]["data_offsets"][1] - 1])
+    with pytest.raises(StartupError, match=f"model.safetensors is cut off within {DOWN}.qweight"):
+        open_weights(path.parent)
+
+
+def test_gptqs_blank_biases_and_zero_points_of_zero(made, copy):
+    """AutoGPTQ saves a bias for every module, and GPTQModel makes version 1 by subtracting from whole words."""
+    with editing(folder := copy("gptq-v2")) as (tensors, _):
+        tensors[f"{DOWN}.qzeros"] &= ~0x0F0F00F0
+    expected = start(folder).weights_fingerprint
+    with editing(folder) as (tensors, config):
+        config["checkpoint_format"] = "gptq"
+        tensors |= {name: zeros - 0x11111111 for name, zeros in tensors.items() if name.endswith("qzeros")}
+        tensors[f"{DOWN}.bias"] = torch.zeros(256)
+    assert start(folder).weights_fingerprint == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "settings"),
+    [
+        ("modelopt-nvfp4", "hf_quant_config.json", None),  # which ModelOpt has written
+        ("gptq-3", "quantize_config.json", {"bits": 3, "group_size": 64, "desc_act": False, "sym": False}),
+        ("awq", "quant_config.json", {"zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM"}),
+    ],
+)
+def test_settings_may_be_in_a_file_of_their_own(made, copy, name, file, settings):
+    with editing(folder := copy(name)) as (_, config):
+        config.clear()
+    if settings:
+        (folder / file).write_text(json.dumps(settings))
+    assert start(folder).weights_fingerprint == start(made.folder(name)).weights_fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "taken", "refused"),
+    [
+        ("awq", ["awq", "awq_marlin"], "gptq"),
+        ("gptq", ["gptq", "gptq_marlin"], "awq_marlin"),
+        ("w4a16", ["compressed-tensors"], "gptq"),
+        ("fp8-block", ["fp8"], "mxfp4"),
+        ("modelopt-fp8", ["modelopt"], "modelopt_fp4"),
+        ("modelopt-nvfp4", ["modelopt", "modelopt_fp4"], "gguf"),
+    ],
+)
+def test_the_flag_may_name_only_the_checkpoints_own_format(made, name, taken, refused):
+    folder = made.folder(name)
+    assert len({start(folder, quantization=flag)[1:3] for flag in (None, *taken)}) == 1
+    with pytest.raises(StartupError, match=f"--quantization is {refused}, but the checkpoint is in"):
+        start(folder, quantization=refused)
+    with pytest.raises(StartupError, match=r"--quantization int4 rounds 16-bit weights, and these are quantized"):
+        start(folder, quantization="int4")
+    with pytest.raises(StartupError, match=f"--quantization is {refused}, but the checkpoint is not quantized"):
+        start(made.source, quantization=refused)
+
+
+def test_dtype_is_for_what_is_not_quantized(made):
+    model = start(made.folder("awq"), dtype="bfloat16").engine.model
+    assert model.embedding.weight.dtype == torch.bfloat16
+    assert layer_bytes(model) < 0.6 * layer_bytes(start(made.source, dtype="bfloat16").engine.model)
+
+
+def test_memory_is_counted_as_the_back_end_holds_it(made, monkeypatch, caplog):
+    folder = made.folder("w4a16")
+    file_bytes = (folder / "model.safetensors").stat().st_size
+    model = build_model(folder, kernels=CpuKernels(torch.bfloat16, 1))
+    model.kernels.close()
+    assert layer_bytes(model) == pytest.approx(open_weights(folder).quantized_bytes, rel=0.05)
+    monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: int(0.9 * file_bytes))
+    with pytest.raises(StartupError, match="The weights need"):
+        start(folder, dtype="bfloat16", gpu_memory_utilization=1)
+    monkeypatch.undo()
+    with caplog.at_level(logging.INFO):
+        start(folder)
+    assert "MB of compressed-tensors weights" in caplog.text
+    assert "Widened" not in caplog.text

@@ -11,6 +11,7 @@ from tercet_worker.distributed.group import Partition
 from tercet_worker.kernels.base import Activation, Batch, Gate, LoraSlots, Matrix
 from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.quantization.columns import take_inputs
 
 Outputs = Mapping[str, Sequence[Partition]]
 """The checkpoint's modules that a layer stacks. One with several partitions stores that many projections end to end."""
@@ -28,7 +29,7 @@ class ReplicatedLinear(nn.Module):
         super().__init__()
         weights = [loader.take_weight(f"{module}.weight", out_features, in_features) for module in modules]
         bias = torch.cat([loader.take(f"{module}.bias", out_features) for module in modules])
-        self.kernels, self.matrix = loader.kernels, loader.matrix(weights, bias)
+        self.kernels, self.matrix = loader.kernels, loader.kernels.matrix(weights, bias)
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         return self.kernels.linear(x, self.matrix, activation)
@@ -86,7 +87,7 @@ class ColumnParallelLinear(ParallelLinear):
             if bias:
                 whole = loader.take(f"{module}.bias", height)
                 biases += [whole[rows] for rows in own]
-        matrix = loader.matrix(weights, torch.cat(biases) if bias else None, gate)
+        matrix = loader.kernels.matrix(weights, torch.cat(biases) if bias else None, gate)
         super().__init__(loader, matrix, Partition(0, in_features, in_features), outputs)
 
 
@@ -96,7 +97,8 @@ class RowParallelLinear(ParallelLinear):
     def __init__(self, loader: WeightLoader, module: str, inputs: Partition, out_features: int, bias: bool) -> None:
         weight = loader.take_weight(f"{module}.weight", out_features, inputs.total)
         biases = loader.take(f"{module}.bias", out_features) if bias else None
-        matrix = loader.matrix(weight, biases if loader.group.rank == 0 else None, inputs=inputs)
+        own = take_inputs(weight, inputs.start, inputs.stop)
+        matrix = loader.kernels.matrix(own, biases if loader.group.rank == 0 else None)
         super().__init__(loader, matrix, inputs, {module: [Partition(0, out_features, out_features)]})
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -114,7 +116,7 @@ class ParallelLMHead(nn.Module):
         own = table[first : first + height]
         if own.shape[0] < height:  # all_gather needs equal parts, so the last row is repeated
             own = table[torch.arange(first, first + height).clamp(max=self.vocab_size - 1)]
-        self.matrix = tied_to if tied_to and self.group.size == 1 else loader.for_head().matrix(own)
+        self.matrix = tied_to if tied_to and self.group.size == 1 else self.kernels.matrix(own)
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.group.all_gather(self.kernels.linear(hidden, self.matrix))

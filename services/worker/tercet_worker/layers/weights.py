@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup, Partition
-from tercet_worker.kernels.base import Gate, Kernels, Matrix
-from tercet_worker.kernels.quantized_weight import Weight, as_parts
-from tercet_worker.quantization.columns import take_inputs
+from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.kernels.base import Kernels
+from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.quantization.registry import ROUNDINGS
 
 
@@ -70,30 +68,15 @@ class WeightLoader:
         return self.weights.take(self.prefix + name, *shape)
 
     def take_weight(self, name: str, rows: int, columns: int) -> Weight:
-        return (self.weights.take if self.widened else self.weights.take_weight)(self.prefix + name, rows, columns)
+        """Rounded if --quantization asks. That is done before any rank takes its part, so all have the same weights."""
+        weight = (self.weights.take if self.widened else self.weights.take_weight)(self.prefix + name, rows, columns)
+        if self.rounding and isinstance(weight, Tensor):
+            return ROUNDINGS[self.rounding](weight, self.kernels.device)
+        return weight
 
     def copy(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor to keep, on the device."""
         return self.take(name, *shape).to(self.kernels.device, dtype, copy=True)
-
-    def matrix(
-        self,
-        weights: Weight | Sequence[Weight],
-        bias: Tensor | None = None,
-        gate: Gate | None = None,
-        inputs: Partition | None = None,
-    ) -> Matrix:
-        """These input features of `weights`, as the back end holds them, and quantized if --quantization asks.
-
-        Whole rows are quantized, so that the weights are the same however many ranks share them.
-        """
-        parts = as_parts(weights)
-        if self.rounding:
-            quantize = partial(ROUNDINGS[self.rounding], device=self.kernels.device)
-            parts = [quantize(part) if isinstance(part, Tensor) else part for part in parts]
-        if inputs:
-            parts = [take_inputs(part, inputs.start, inputs.stop) for part in parts]
-        return self.kernels.matrix(parts, bias, gate)
 
 
 def missing_tensor(name: str) -> StartupError:

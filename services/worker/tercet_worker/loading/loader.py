@@ -59,6 +59,9 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
 
 def _held_format(config: EngineConfig, checkpoint: StoredWeights | None, *, native: bool) -> str | None:
     """What the weights will be quantized in, whether or not the flag names it. None if they will be plain."""
+    if not checkpoint and config.quantization not in ROUNDINGS and config.model.hf_config.get("quantization_config"):
+        _log.warning("--load-format dummy makes 16-bit weights for this quantized model; -q int8 or int4 rounds them")
+        return None
     stored, quantized = (checkpoint.quantization, bool(checkpoint.num_quantized)) if checkpoint else (None, False)
     check_flag(config.quantization, stored, quantized=quantized)
     if config.quantization in ROUNDINGS:

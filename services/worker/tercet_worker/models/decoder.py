@@ -99,14 +99,14 @@ class Decoder(CausalModel):
     def _load_vocabulary(self, loader: WeightLoader, with_head: bool) -> None:
         name, shape = f"{self.body}.embed_tokens.weight", (self.vocab_size, self.hidden_size)
         self.tied = bool(self.config.get("tie_word_embeddings")) and _tie(loader.weights, name)
-        table = loader.take_weight(name, *shape)
-        self.embedding = (loader.for_head() if self.tied else loader).matrix(table)  # every rank holds all of it
+        table = (loader.for_head() if self.tied else loader).take_weight(name, *shape)
+        self.embedding = self.kernels.matrix(table)  # every rank holds all of it
         if with_head and self.tied:
             self.lm_head = ParallelLMHead(loader, table, tied_to=self.embedding)
             loader.weights.discard(LM_HEAD)
         elif with_head:
             del table
-            self.lm_head = ParallelLMHead(loader, loader.take_weight(LM_HEAD, *shape))
+            self.lm_head = ParallelLMHead(loader, loader.for_head().take_weight(LM_HEAD, *shape))
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
         x, residual = self.kernels.embed(self.embedding, batch), None

@@ -59,7 +59,7 @@ class DecoderForPooling(PoolingModel):
 
     def _lm_head_rows(self, loader: WeightLoader, tokens: list[int]) -> Tensor:
         if not self.decoder.tied:
-            head = loader.take_weight(LM_HEAD, self.vocab_size, self.hidden_size)
+            head = loader.weights.take_weight(LM_HEAD, self.vocab_size, self.hidden_size)
             return widen(head[torch.tensor(tokens)], torch.float32)
         ids = torch.tensor(tokens, device=self.kernels.device)
         return self.kernels.embed(self.decoder.embedding, Batch(ids, ids, ids, ids, ids, ids))

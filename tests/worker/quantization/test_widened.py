@@ -1,0 +1,67 @@
+"""Quantized weights that no kernel takes: those of models that run through transformers, and of vision towers."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tercet_worker.loading.weights import SafetensorsWeights
+from tests.support.models import build_model
+from tests.support.other_decoders import save_tiny
+from tests.support.quantized import checks, transformers_fp8
+from tests.support.quantized.files import editing, load_source
+from tests.worker.models.multimodal.test_idefics3 import saved  # noqa: F401
+
+
+def assert_served_widened(folder, source, decoded, caplog):
+    with editing(source) as (tensors, _):
+        tensors |= {name: weight.bfloat16() for name, weight in decoded.items()}
+    assert checks.logprob_error(folder, load_source(source, torch.float32), kernels="reference") < 1e-3
+    assert f"Widened {len(decoded)} quantized tensors" in caplog.text
+
+
+def test_fp8_experts_are_served(tmp_path, caplog):
+    save_tiny(source := tmp_path / "source", "qwen3_moe", torch.bfloat16)
+    decoded = transformers_fp8.write(source, tmp_path / "fp8", {"weight_block_size": (2, 4)})
+    assert_served_widened(tmp_path / "fp8", source, decoded, caplog)
+
+
+def test_a_vision_tower_is_widened_and_its_language_model_is_not(saved, tmp_path, caplog):  # noqa: F811
+    decoded = transformers_fp8.write(saved("idefics3")[0], tmp_path / "fp8", {"weight_block_size": None})
+    model = build_model(tmp_path / "fp8")
+    assert f"Widened {sum('vision' in name for name in decoded)} quantized tensors" in caplog.text
+    [expected] = (weight for name, weight in decoded.items() if name.endswith("0.self_attn.out_proj.weight"))
+    assert torch.equal(model.vision.layers[0].attention.o_proj.matrix.weight, expected.bfloat16().float())
+    assert model.layers[0].mixer.o_proj.matrix.nbytes < 1.1 * 64 * 64
+
+
+def test_gpt_oss_is_served(tmp_path, caplog):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    save_tiny(source := tmp_path / "source", "gpt_oss", torch.bfloat16)
+    decoded = {}
+    with editing(folder := shutil.copytree(source, tmp_path / "mxfp4")) as (tensors, config):
+        config["quant_method"] = "mxfp4"
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16)).byte()
+            scales = tensors[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:-1]).byte()
+            decoded[name] = convert_moe_packed_tensors(blocks, scales)
+    assert_served_widened(folder, source, decoded, caplog)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "block"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [16, 32]}, (3, 2, 2), (16, 32)),
+        ({"quant_method": "fp8"}, (3,), (20, 40)),
+        ({"quant_method": "fbgemm_fp8"}, (3, 20, 1), (1, 40)),
+    ],
+)
+def test_a_stack_of_fp8_experts_in_blocks_that_may_not_divide_it(tmp_path, settings, shape, block):
+    values, scales = torch.randn(3, 20, 40).to(torch.float8_e4m3fn), torch.rand(shape)
+    save_file({"experts.down_proj": values, "experts.down_proj_scale": scales}, tmp_path / "model.safetensors")
+    weights = SafetensorsWeights(tmp_path, {"quantization_config": settings})
+    factors = torch.kron(scales.view(3, -(-20 // block[0]), -1), torch.ones(1, *block))[:, :20, :40]
+    assert torch.equal(weights.take("experts.down_proj", 3, 20, 40), (values.float() * factors).bfloat16())
