@@ -153,7 +153,7 @@ def test_refused_by_name(line, capsys):
         ("--hf-overrides.a.b 2 --hf-overrides.a 1", "each key once"),
         ("--nothing-like-it", "--help"),
         ("-dp 2", "use --num-workers"),
-        ("-q bitsandbytes", "own format needs no flag"),
+        ("-q bitsandbytes", "should be .int8., .int4."),
         ("--limit-mm-per-prompt image=2", "must be a JSON object"),
         ("--hf-overrides.a", "needs a value"),
         ("--hf-overrides.a --port 1", "needs a value"),
