@@ -52,6 +52,7 @@ bench: install  ## Measure MODEL, beside the OpenAI server at PEER if one is giv
 	"$(BIN)/python" bench/compare.py $(MODEL) $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 bench-%: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+bench-amx: MODEL =
 bench-embeddings: MODEL = sentence-transformers/all-MiniLM-L6-v2
 bench-%: install  ## Run bench/%.py: docs/performance.md lists them
 	"$(BIN)/python" bench/$*.py $(MODEL) $(ARGS)

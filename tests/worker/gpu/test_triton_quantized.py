@@ -212,6 +212,17 @@ def test_fp8_arithmetic_rounds_each_row_by_itself(name, size, outputs, block_sca
     assert_product(kernels.linear(x, matrix), in_fp8(x, size), weight, bias)
 
 
+def test_a_weight_only_checkpoint_gets_no_fp8_activations():
+    kernels, weight = make_kernels(), random_weight("FP8 by row", 48, 256)
+
+    def uses_fp8(weight):
+        candidates = kernels.products.candidates(packing.pack(weight, DEVICE, (9, 0)))
+        return any("FP8" in method.name for methods in candidates.values() for method in methods)
+
+    assert uses_fp8(weight)
+    assert not uses_fp8(replace(weight, weight_only=True))
+
+
 @pytest.fixture
 def int4pack(monkeypatch):
     """torch's layout for a CPU is another. This reads a card's, and leaves the arithmetic to torch's CPU kernel."""

@@ -53,6 +53,7 @@ class Layout:
     zero_point: int
     run: int
     card_has_fp8: bool
+    weight_only: bool
     scales: Factor
     outer_scales: Factor | None = None
     zero_points: Factor | None = None
@@ -110,7 +111,19 @@ def pack(weight: QuantizedWeight, device: torch.device, capability: tuple[int, i
     run = 2 if has_warpgroups(capability) else 8 if any(array.itemsize == 1 for array in values.values()) else 4
     zero_point = 0 if isinstance(weight.zero_point, Groups) else weight.zero_point
     steps, has_fp8 = math.ceil(columns / STEP), capability >= (8, 9)
-    layout = Layout(columns, steps, weight.code_type, table, low_bits, high_bits, zero_point, run, has_fp8, **factors)
+    layout = Layout(
+        columns,
+        steps,
+        weight.code_type,
+        table,
+        low_bits,
+        high_bits,
+        zero_point,
+        run,
+        has_fp8,
+        weight.weight_only,
+        **factors,
+    )
     if table == _E2M1:
         layout = replace(layout, levels="e2m1")
     elif table and all(level in range(-128, 128) for level in table):

@@ -152,6 +152,7 @@ class Products:
         if (
             not (layout.card_has_fp8 and layout.levels == "fp8_e4m3" and scales.size in (0, STEP))
             or layout.outer_scales
+            or layout.weight_only
         ):
             return []
         ours = Method("the FP8 kernel", self._fp8)
