@@ -57,6 +57,20 @@ def test_weights_are_those_that_the_maker_decodes(made, name):
     assert num_quantized == weights.num_quantized > 0.7 * weights.num_values
 
 
+def test_fp8_is_weight_only_where_the_checkpoint_leaves_activations_alone(made, copy):
+    def weight_only(folder, name):
+        shape = made.decoded(name)[f"{DOWN}.weight"].shape
+        return open_weights(folder).take_weight(f"{DOWN}.weight", *shape).weight_only
+
+    for name in ("ct-fp8-channel", "fp8-block", "modelopt-fp8", "modelopt-fp8-block"):
+        assert weight_only(made.folder(name), name) == (name == "modelopt-fp8-block")
+    config = checkpoint.read_json(path := copy("ct-fp8-channel") / "config.json")
+    for group in config["quantization_config"]["config_groups"].values():
+        group["input_activations"] = None
+    path.write_text(json.dumps(config))
+    assert weight_only(path.parent, "ct-fp8-channel")
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_logprobs_are_the_makers_with_an_adapter_or_none(made, name):
     assert max(checks.adapter_errors(made.folder(name), made.reference(name))) < BOUNDS["cpu"]

@@ -44,6 +44,8 @@ class QuantizedWeight:
     column_inputs: Tensor | None = None
     """int64 `[columns]`: the input feature that each column multiplies, or -1 for none. Every feature has one column.
     GPTQ's act-order gives one, and so does a rank's part that starts within a group. None takes them in order."""
+    weight_only: bool = False
+    """Of FP8 codes whose checkpoint leaves activations unrounded, so that a GPU must not round them to FP8."""
 
     @property
     def shape(self) -> tuple[int, int]:

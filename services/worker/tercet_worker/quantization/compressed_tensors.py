@@ -42,6 +42,7 @@ class _Scheme(NamedTuple):
     block: Block
     symmetric: bool
     act_order: bool  # so that each column's group is stored
+    weight_only: bool = False
 
 
 def _read_scheme(weights: Mapping[str, Any]) -> _Scheme:
@@ -87,7 +88,7 @@ class CompressedTensors:
             if not isinstance(group, Mapping):
                 raise unsupported(f"compressed-tensors with only the name {label} for its scheme")
             if group.get("weights"):  # or else only activations are quantized
-                scheme = _read_scheme(group["weights"])
+                scheme = _read_scheme(group["weights"])._replace(weight_only=not group.get("input_activations"))
                 if (layout := group.get("format") or settings.get("format")) not in _LAYOUTS:
                     raise unsupported(f"compressed-tensors' {layout} format")
                 self._schemes |= dict.fromkeys(group.get("targets") or ["Linear"], scheme)
@@ -113,7 +114,8 @@ class CompressedTensors:
         if part != "weight" and part != "weight_packed":  # a stack of experts has no module of its own
             if files[name].dtype not in FP8_CODES or not has_scales:
                 return None
-            return find_fp8(name, f"{name}_scale", files, self._scheme(name).block)
+            scheme = self._scheme(name)
+            return find_fp8(name, f"{name}_scale", files, scheme.block, weight_only=scheme.weight_only)
         if part == "weight" and files[name].dtype in FLOATS and not has_scales:
             return None
         if (scheme := self._scheme(module)).kind == "int":
@@ -121,7 +123,7 @@ class CompressedTensors:
         if zeros := files.claim_any(f"{module}.weight_zero_point", *FP8_CODES, *FLOATS, "I8", "U8"):
             _check_all_zero(zeros, zeros.read().float())
         if scheme.kind == "fp8":
-            return find_fp8(name, f"{name}_scale", files, scheme.block)
+            return find_fp8(name, f"{name}_scale", files, scheme.block, weight_only=scheme.weight_only)
         codes = files.claim(name, "U8")
         if scheme.kind == "mxfp4":
             return find_mxfp4(module, codes, files)

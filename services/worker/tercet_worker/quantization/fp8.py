@@ -36,13 +36,13 @@ class Fp8:
         return find_fp8(name, scales, files, *self._blocks) if holds_codes else None
 
 
-def find_fp8(name: str, scales_name: str, files: FileTensors, *blocks: Block) -> Packed:
+def find_fp8(name: str, scales_name: str, files: FileTensors, *blocks: Block, weight_only: bool = False) -> Packed:
     """A matrix, or a stack of them, whose scales are for one of these `blocks`."""
     codes, scales = files.claim(name, *FP8_CODES), files.claim(scales_name, *FLOATS, "F8_E8M0", "U8")
     grid = Grid.fit(scales, codes.shape if len(codes.shape) > 2 else codes.matrix_shape(), *blocks)
 
     def read() -> QuantizedWeight:
         values = codes.read().view(torch.uint8).flatten(0, -2)
-        return QuantizedWeight(values, 8, (grid.scales(scales),), FP8_CODES[codes.dtype])
+        return QuantizedWeight(values, 8, (grid.scales(scales),), FP8_CODES[codes.dtype], weight_only=weight_only)
 
     return Packed(name, codes.shape, read)

@@ -24,6 +24,7 @@ class ModelOpt:
             elif algorithm not in _FP8_BLOCKS:
                 raise unsupported(f"ModelOpt's {algorithm}")
         self._fp8_blocks = [block for algorithm, block in _FP8_BLOCKS.items() if algorithm in algorithms]
+        self._weight_only = "FP8_PB_WO" in algorithms
         self._has_fp4 = not algorithms.isdisjoint(_NVFP4)
         self.name = "modelopt_mixed" if mixed else "modelopt_fp4" if self._has_fp4 else "modelopt"
 
@@ -34,4 +35,6 @@ class ModelOpt:
             return None
         if self._has_fp4 and not (is_fp8 and self._fp8_blocks):
             return find_nvfp4(module, files.claim(name, "U8"), files, "weight_scale_2", lambda scale: scale)
-        return find_fp8(name, f"{name}_scale", files, *self._fp8_blocks) if self._fp8_blocks else None
+        if not self._fp8_blocks:
+            return None
+        return find_fp8(name, f"{name}_scale", files, *self._fp8_blocks, weight_only=self._weight_only)

@@ -13,6 +13,8 @@ from tests.worker.kernels.cpu.as_target import TARGETS, run_as
 
 NOT_OPERATIONS = {"matrix", "new_cache", "new_lora", "load_lora"}
 
+pytestmark = pytest.mark.timeout(900)  # with an empty cache, the kernels are compiled for each instruction set
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
