@@ -39,6 +39,13 @@ def activations(kernels, rows, columns, scale=1):
     return (scale * torch.randn(rows, columns)).to(kernels.activation_dtype)
 
 
+def int8_activations(kernels, rows, columns):
+    """Rounding these to 8 bits changes nothing, whatever the groups."""
+    values = torch.randint(-127, 128, (rows, columns))
+    values[:, ::4] = 127 * (2 * torch.randint(2, values[:, ::4].shape) - 1)
+    return (values / 128).to(kernels.activation_dtype)
+
+
 def int8_weight(values, scales):
     return QuantizedWeight((values.int() + 128).byte(), 8, (Groups(scales[:, None], values.shape[1]),), zero_point=128)
 
@@ -70,7 +77,7 @@ def test_linear(kernels, rows, inputs, outputs):
 )
 def test_int8_linear(kernels, rows, inputs, outputs):
     (stored, weight), bias = int8_weights(outputs, inputs), torch.randn(outputs).to(kernels.dtype)
-    x = activations(kernels, rows, inputs)
+    x = int8_activations(kernels, rows, inputs)
     product = x.double() @ weight.T
     check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(stored)), product)
     check(kernels, kernels.linear(x.to(kernels.device), kernels.matrix(stored, bias)), product + bias)
@@ -79,7 +86,7 @@ def test_int8_linear(kernels, rows, inputs, outputs):
 @pytest.mark.parametrize("heights", [(16, 17), (*range(1, 16), *range(18, 26))], ids=["16-and-17", "the-rest"])
 @pytest.mark.parametrize("int8", [False, True])
 def test_linear_in_tiles_of_every_height(kernels, int8, heights):
-    values, x = torch.randint(-127, 128, (70, 3), dtype=torch.int8), activations(kernels, 25, 3)
+    values, x = torch.randint(-127, 128, (70, 3), dtype=torch.int8), int8_activations(kernels, 25, 3)
     matrix = kernels.matrix(int8_weight(values, torch.full((70,), 2.0**-7)) if int8 else values * 2.0**-7)
     for rows in heights:
         check(kernels, kernels.linear(x[:rows].to(kernels.device), matrix), x[:rows].double() @ values.double().T / 128)
@@ -88,7 +95,7 @@ def test_linear_in_tiles_of_every_height(kernels, int8, heights):
 @pytest.mark.parametrize("rows", [1, 25])
 def test_int8_gated_linear_and_embed(kernels, rows):
     (stored, weight), bias = int8_weights(202, 40), torch.randn(202).to(kernels.dtype)
-    x, token_ids = activations(kernels, rows, 40), list(range(201, 0, -8))[:rows]
+    x, token_ids = int8_activations(kernels, rows, 40), list(range(201, 0, -8))[:rows]
     gate, up = (x.double() @ weight.T + bias).chunk(2, dim=1)
     out = kernels.linear(x.to(kernels.device), kernels.matrix(stored, bias, "silu"))
     check(kernels, out, gate * gate.sigmoid() * up, roundings=4)
@@ -131,7 +138,7 @@ def test_linear_with_an_activation(kernels, activation):
 @pytest.mark.parametrize(("gate", "int8"), [(None, False), ("silu", False), (None, True), ("silu", True)])
 def test_lora_linear(kernels, gate, int8):
     slots = [2, NO_ADAPTER, 0, *[1] * 27, NO_ADAPTER, NO_ADAPTER, 0]
-    weight, x = weights(kernels, 1098, 37), activations(kernels, len(slots), 37)
+    weight, x = weights(kernels, 1098, 37), int8_activations(kernels, len(slots), 37)
     stored, weight = int8_weights(1098, 37) if int8 else (weight, weight)
     matrix = kernels.matrix(stored, gate=gate)
     lora = kernels.new_lora(matrix, 48, 3)
