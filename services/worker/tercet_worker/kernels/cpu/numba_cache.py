@@ -11,7 +11,6 @@ import logging
 import os
 import pickle
 import sys
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +19,8 @@ import llvmlite
 import numba
 from numba.core import serialize
 from numba.core.compiler import CompileResult
+
+from tercet.model.checkpoint import write_atomically
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
@@ -60,7 +61,7 @@ def read_or_build(path: Path, what: str, build: Callable[[], bytes], load: Calla
     _log.info("Compiling %s; later starts reuse them", what)
     code = build()
     try:
-        _write(path, gzip.compress(code))
+        write_atomically(path, gzip.compress(code))
     except OSError as failure:
         problems.append(f"cannot be written ({failure.strerror}), so every start will compile; set NUMBA_CACHE_DIR")
     if problems:
@@ -72,13 +73,3 @@ def _read(path: Path) -> bytes:
     if not (code := gzip.decompress(path.read_bytes())):  # gzip takes an empty file for a sound one
         raise ValueError("it is empty")
     return code
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
