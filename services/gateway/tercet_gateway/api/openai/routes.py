@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from tercet_gateway.api.openai.chat import BatchChatRequest, ChatRequest
 from tercet_gateway.api.openai.chat_writer import BatchChatFormat, ChatFormat
-from tercet_gateway.api.openai.chunks import ChunkWriter
+from tercet_gateway.api.openai.chunks import ChoiceFormat, ChunkWriter
 from tercet_gateway.api.openai.completions import CompletionRequest
 from tercet_gateway.api.openai.completions_writer import CompletionFormat
 from tercet_gateway.api.openai.responses import truncation
@@ -21,23 +21,20 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatRequest, http: Request) -> Response:
-    pipeline = get_pipeline(http)
-    request = await offload(body.to_request, headers.overrides(http))
-    planned = await pipeline.plan(request)
-    generation = await pipeline.generate(planned)
-    writer = ChunkWriter(ChatFormat, generation, pipeline.settings)
-    if body.stream:
-        return EventStreamResponse(writer.stream())
-    return json_response(await writer.body(), headers=headers.load_metrics(http, generation.worker_load))
+    return await _complete(body, ChatFormat, http)
 
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionRequest, http: Request) -> Response:
+    return await _complete(body, CompletionFormat, http)
+
+
+async def _complete(body: ChatRequest | CompletionRequest, form: type[ChoiceFormat], http: Request) -> Response:
     pipeline = get_pipeline(http)
     request = await offload(body.to_request, headers.overrides(http))
     planned = await pipeline.plan(request)
     generation = await pipeline.generate(planned)
-    writer = ChunkWriter(CompletionFormat, generation, pipeline.settings)
+    writer = ChunkWriter(form, generation, pipeline.settings)
     if body.stream:
         return EventStreamResponse(writer.stream())
     return json_response(await writer.body(), headers=headers.load_metrics(http, generation.worker_load))
