@@ -51,7 +51,7 @@ class Compiling(TritonKernels):
 
 
 def launch_everything(kernels, shapes):
-    kernels._num_sms = 132
+    kernels.num_sms = 132
     for heads, kv_heads, size, has_sinks, has_norms in shapes:
         [cache] = kernels.new_cache(CacheShape(1, kv_heads, size, 32), 2)
         norms = QKNorm(torch.ones(size), torch.ones(size), 1e-6) if has_norms else None

@@ -13,8 +13,8 @@ import torch
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import NO_ADAPTER
 from tercet_worker.kernels.quantized_weight import Groups, widen
-from tercet_worker.kernels.triton import packed_matrix, packing, products
 from tercet_worker.kernels.triton.backend import TritonKernels
+from tercet_worker.kernels.triton.quantized import packed_matrix, packing, products
 from tests.support.batches import make_batch
 from tests.support.models import DEVICE, needs_gpu
 from tests.worker.gpu.formats import FORMATS, UNUSUAL, random_weight

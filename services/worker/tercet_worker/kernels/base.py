@@ -4,9 +4,10 @@ Activations are `[rows, features]`: one row for each token of the step, whicheve
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,10 @@ from tercet_worker.kernels.quantized_weight import Weight
 
 
 class Batch(NamedTuple):
-    """The tokens of one step. A sequence's rows are adjacent, and their positions consecutive."""
+    """The tokens of one step. A sequence's rows are adjacent, and their positions consecutive.
+
+    `slots` and `block_starts` have a part for each cache group, end to end. `of_group` picks one.
+    """
 
     token_ids: Tensor  # [rows] like the next five, int64. -1 - r stands for row r of `embeds`
     positions: Tensor  # [rows]
@@ -29,6 +33,17 @@ class Batch(NamedTuple):
     max_query_len: int = 0  # of any one sequence
     adapter_slots: Tensor | None = None  # [rows] int64, or NO_ADAPTER. None if no row has one
     rotary_rows: Tensor | None = None  # [rows] int64, the row of the rotary table for each. None means `positions`
+
+    def of_group(self, group: int) -> "Batch":
+        """With the `slots` and `block_starts` of that cache group alone."""
+        rows, edges = self.positions.shape[0], self.row_starts.shape[0]
+        if self.slots.shape[0] == rows:
+            return self
+        slots, block_starts = (
+            self.slots.narrow(0, group * rows, rows),
+            self.block_starts.narrow(0, group * edges, edges),
+        )
+        return self._replace(slots=slots, block_starts=block_starts)
 
 
 NO_ADAPTER = -1
@@ -125,18 +140,69 @@ class CacheShape:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's keys and values. The block id comes first; the rest of the layout is the back end's."""
+    """One layer's keys and values. The block id comes first; the rest of the layout is the back end's.
+
+    In every kind of cache a block is contiguous, and blocks lie `stride(0)` apart. What has not been written, or has
+    left a window, may hold anything, NaN included.
+    """
 
     keys: Tensor
     values: Tensor
     shape: CacheShape
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class LatentCache:
+    """One layer's compressed keys, in `cache_dtype`. A back end may order the values within a block as it likes."""
+
+    latents: Tensor  # [blocks, block_size, width]
+    index_keys: Tensor | None = None  # [blocks, block_size, size], if the layer has an indexer
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One layer's recurrent states. A back end may order the values within a slot as it likes.
+
+    In its group, a sequence's block table is two numbers: the slot to start from, or `NO_STATE` for zeros, and how many
+    rows to run from the sequence's first. That is usually its own rows. Draft tokens are sequences of one row that
+    follow their parent: it runs their rows too, and they run none. `slots` says where to keep the state after each row,
+    or is `NO_STATE`. A sequence may write to the slot that it starts from, but not to one that another starts from.
+    """
+
+    states: tuple[Tensor, ...]  # float32 [slots, ...]
+    group: int = 0
+
+
+NO_STATE = -1
+Cache = LayerCache | LatentCache | StateCache
 
 
 Forward = Callable[[Batch], Tensor]
 
 
+class Operations:
+    """Operations that only some models use. The class that declares them has them in plain torch, as the reference."""
+
+    graphable: ClassVar[bool] = False
+    """They read no tensor's values on the host, so `Kernels.graph` can take them."""
+
+    def __init__(self, kernels: "Kernels") -> None:
+        self.kernels = kernels
+
+    def sample_results(self) -> dict[str, Tensor]:
+        """Of every operation, on fixed random inputs. At start-up a GPU's are compared with the reference's."""
+        raise NotImplementedError
+
+
+_Operations = TypeVar("_Operations", bound=Operations)
+
+
 class Kernels(ABC):
     name: ClassVar[str]
+    overrides: ClassVar[Mapping[type[Operations], type[Operations]]] = {}
+    """The back end's own subclass of each kind."""
     block_multiple: ClassVar[int] = 1
     """The cache's block size must be a multiple of this."""
 
@@ -147,6 +213,18 @@ class Kernels(ABC):
     cache_dtype: torch.dtype
     hardware: str
     """What the kernels run on, as far as it can change their results."""
+
+    @cached_property
+    def operations_in_use(self) -> dict[type[Operations], Operations]:
+        return {}
+
+    def operations(self, kind: type[_Operations]) -> _Operations:
+        if kind not in self.operations_in_use:
+            self.operations_in_use[kind] = self._new_operations(kind)
+        return cast(_Operations, self.operations_in_use[kind])
+
+    def _new_operations(self, kind: type[Operations]) -> Operations:
+        return self.overrides.get(kind, kind)(self)
 
     @abstractmethod
     def matrix(

@@ -1,4 +1,4 @@
-"""What a layer keeps in the cache. A model states one spec for each of its layers."""
+"""What a layer keeps in the cache. A model states one spec for each of its layers. Sizes are of this rank's part."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,37 @@ from dataclasses import dataclass
 class FullAttentionSpec:
     """A key and a value for every token."""
 
-    num_kv_heads: int  # on this rank
+    num_kv_heads: int
     head_size: int
 
     def values_per_block(self, block_size: int) -> int:
         return 2 * self.num_kv_heads * self.head_size * block_size
 
 
-KVCacheSpec = FullAttentionSpec
-"""Any kind of spec. Specs are values: layers whose specs are equal form a cache group."""
+@dataclass(frozen=True)
+class SlidingWindowSpec(FullAttentionSpec):
+    """The same, for the last `window` tokens."""
+
+    window: int
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """One compressed vector for every token, and a key for the layer's indexer if it has one."""
+
+    width: int
+    index_size: int = 0
+
+    def values_per_block(self, block_size: int) -> int:
+        return (self.width + self.index_size) * block_size
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Some float32 tensors for each sequence, however long it is."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+
+KVCacheSpec = FullAttentionSpec | LatentSpec | StateSpec
+"""Specs are values: layers whose specs are equal form a cache group."""

@@ -22,9 +22,10 @@ from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, as_p
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
-from tercet_worker.kernels.triton.packed_matrix import MethodChooser, PackedMatrix
-from tercet_worker.kernels.triton.packing import PackedWeight, pack, stack
-from tercet_worker.kernels.triton.products import Products
+from tercet_worker.kernels.triton.operations import OVERRIDES
+from tercet_worker.kernels.triton.quantized.packed_matrix import MethodChooser, PackedMatrix
+from tercet_worker.kernels.triton.quantized.packing import PackedWeight, pack, stack
+from tercet_worker.kernels.triton.quantized.products import Products
 
 _NO_WINDOW = 2**30
 _MAX_SPLITS = 32
@@ -53,14 +54,15 @@ class TritonKernels(ReferenceKernels):
     """With `deterministic`, a token's bits depend on nothing but its own sequence."""
 
     name = "triton"
+    overrides = OVERRIDES
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False) -> None:
         super().__init__(device, dtype)
         install_cache()
-        self._deterministic = deterministic
-        self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+        self.deterministic = deterministic
+        self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
         self._graph_pool: Any = None
-        self.products = Products(self.launch, device, dtype, self._num_sms, deterministic=deterministic)
+        self.products = Products(self.launch, device, dtype, self.num_sms, deterministic=deterministic)
         self.chooser = MethodChooser(self.products, dtype, checks=device.type == "cuda", deterministic=deterministic)
         self.hardware += ", deterministic" if deterministic else ""
 
@@ -136,7 +138,7 @@ class TritonKernels(ReferenceKernels):
             return matrix.multiply(x)
         if isinstance(matrix, _MixedMatrix):
             return torch.cat([self._matmul(x, part) for part in matrix.parts], dim=1)
-        if not (self._deterministic and isinstance(matrix, DenseMatrix)):
+        if not (self.deterministic and isinstance(matrix, DenseMatrix)):
             return super()._matmul(x, matrix)
         rows, (outputs, inputs) = len(x), matrix.weight.shape
         out, grid = x.new_empty(rows, outputs), (triton.cdiv(rows, 64), triton.cdiv(outputs, 64))
@@ -203,7 +205,7 @@ class TritonKernels(ReferenceKernels):
             attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)))
         if decodes:
             # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
-            splits = 1 if self._deterministic else min(triton.cdiv(2 * self._num_sms, decodes * kv_heads), _MAX_SPLITS)
+            splits = 1 if self.deterministic else min(triton.cdiv(2 * self.num_sms, decodes * kv_heads), _MAX_SPLITS)
             if splits == 1:
                 attend(decode_tile, 0, (decodes * kv_heads, 1))
             else:
@@ -217,7 +219,7 @@ class TritonKernels(ReferenceKernels):
     def tiles(self, group: int, head_block: int, *, causal: bool = True) -> tuple[Tile, Tile]:
         """For decode and for prefill. Each has room for a whole group of query heads."""
         narrow = head_block <= 128
-        if self._deterministic:
+        if self.deterministic:
             keys = 64 if narrow and (causal or head_block <= 64) else 32  # more would spill registers
             tile = Tile(max(64, _power_of_two(group)), keys, 4 if head_block <= 64 else 8, 2)
             return tile, tile

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tercet_worker.kernels.triton import dequantize
-from tercet_worker.kernels.triton.dequantize import STEP
 from tercet_worker.kernels.triton.numerics import dot, rounded
+from tercet_worker.kernels.triton.quantized import dequantize
+from tercet_worker.kernels.triton.quantized.dequantize import STEP
 
 
 @triton.jit(do_not_specialize=["rows"])

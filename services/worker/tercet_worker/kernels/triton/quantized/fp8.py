@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tercet_worker.kernels.triton import dequantize
-from tercet_worker.kernels.triton.dequantize import STEP
 from tercet_worker.kernels.triton.numerics import rounded
+from tercet_worker.kernels.triton.quantized import dequantize
+from tercet_worker.kernels.triton.quantized.dequantize import STEP
 
 _LARGEST = tl.constexpr(448.0)
 _LEAST_TOP = tl.constexpr(1e-20)  # keeps a row of zeros from being divided by zero

@@ -14,8 +14,8 @@ from torch.nn import functional
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Matrix
 from tercet_worker.kernels.quantized_weight import QuantizedWeight
-from tercet_worker.kernels.triton.packing import STEP, Layout, PackedWeight
-from tercet_worker.kernels.triton.products import Method, Products
+from tercet_worker.kernels.triton.quantized.packing import STEP, Layout, PackedWeight
+from tercet_worker.kernels.triton.quantized.products import Method, Products
 
 _log = logging.getLogger(__name__)
 _SAMPLED_OUTPUTS, _MANY_ROWS = 256, 300

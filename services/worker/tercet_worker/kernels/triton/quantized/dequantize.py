@@ -7,8 +7,8 @@ addition, and cards before sm_89 have none from FP8.
 import triton
 import triton.language as tl
 
-from tercet_worker.kernels.triton import packing
 from tercet_worker.kernels.triton.numerics import rounded
+from tercet_worker.kernels.triton.quantized import packing
 
 STEP = tl.constexpr(packing.STEP)
 _UNIT = tl.constexpr(2.0**-30)

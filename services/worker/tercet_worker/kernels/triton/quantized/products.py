@@ -10,8 +10,9 @@ import torch
 import triton
 from torch import Tensor
 
-from tercet_worker.kernels.triton import dequantize, fp8, matmul
-from tercet_worker.kernels.triton.packing import STEP, PackedWeight, has_warpgroups
+from tercet_worker.kernels.triton import matmul
+from tercet_worker.kernels.triton.quantized import dequantize, fp8
+from tercet_worker.kernels.triton.quantized.packing import STEP, PackedWeight, has_warpgroups
 
 _SCRATCH_BYTES = 64 << 20
 _MIN_STEPS_PER_SPLIT, _MAX_SPLITS = 4, 8
