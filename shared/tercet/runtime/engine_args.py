@@ -25,6 +25,8 @@ class EngineArgs:
     deterministic: bool = False
     load_format: str = "auto"
     tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    cpu_experts: bool = False
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True

@@ -216,6 +216,12 @@ class WorkerSettings(ModelSettings, RedisSettings):
     tensor_parallel_size: PositiveInt = _flag(
         EngineArgs.tensor_parallel_size, "Devices, or CPU processes, that share each layer"
     )
+    enable_expert_parallel: bool = _flag(
+        EngineArgs.enable_expert_parallel, "Give each tensor-parallel rank whole experts, rather than a slice of each"
+    )
+    cpu_experts: bool = _flag(
+        EngineArgs.cpu_experts, "Keep the routed experts in main memory and run them on the CPU, beside the GPU"
+    )
     pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
     data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
     enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")

@@ -32,6 +32,8 @@ ACCEPTED = {
     "--kv-cache-dtype auto": "auto",
     "--gpu-memory-utilization 0.5": 0.5,
     "--tensor-parallel-size 2": 2,
+    "--enable-expert-parallel": True,
+    "--cpu-experts": True,
     "--pipeline-parallel-size 1": 1,
     "--data-parallel-size 1": 1,
     "--max-num-seqs 3": 3,
