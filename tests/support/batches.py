@@ -1,6 +1,7 @@
 import torch
 
-from tercet_worker.kernels.base import Batch
+from tercet_worker.kernels.base import NO_STATE, Batch, StateCache
+from tercet_worker.kv_cache.tensors import allocate_kv_cache
 
 
 def make_batch(spans, block_size=16, device="cpu", token_ids=None):
@@ -21,3 +22,17 @@ def make_batch(spans, block_size=16, device="cpu", token_ids=None):
 def shuffled_tables(lengths, block_size):
     counts = [-(-length // block_size) for length in lengths]
     return [table.tolist() for table in torch.randperm(sum(counts)).split(counts)], sum(counts)
+
+
+def with_empty_caches(model, batch, block_size=16, num_blocks=16):
+    """The arguments of `model.forward`, for a `make_batch` of whole prompts. It gains a part for each cache group."""
+    caches = allocate_kv_cache(model.kernels, model.cache_specs, block_size, num_blocks)
+    if not any(isinstance(cache, StateCache) for cache in caches):
+        return batch, caches
+    rows = batch.row_starts.diff()
+    starts = len(batch.block_ids) + 2 * torch.arange(len(rows) + 1, device=rows.device)
+    return batch._replace(
+        slots=torch.cat([batch.slots, torch.full_like(batch.slots, NO_STATE)]),
+        block_starts=torch.cat([batch.block_starts, starts]),
+        block_ids=torch.cat([batch.block_ids, torch.stack([torch.full_like(rows, NO_STATE), rows], 1).flatten()]),
+    ), caches

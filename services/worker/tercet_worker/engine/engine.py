@@ -121,6 +121,11 @@ class Engine:
         """Run each chunk alone, in the order scheduled, since one may read blocks that an earlier one writes."""
         self._finish_in_flight()
         chunks, results = [chunk for chunk in scheduled if not chunk.sequence.finished], []
+        if self.scheduler.config.has_states:  # the failed step may have changed them
+            for chunk in chunks:
+                self.scheduler.abort(chunk.sequence.request.id)
+                self.reject(chunk.sequence.request.id, "the model failed on this sequence")
+            return
         with contextlib.suppress(Exception):
             for chunk in chunks:
                 results += self._runner.execute([chunk])

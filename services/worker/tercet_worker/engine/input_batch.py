@@ -8,7 +8,7 @@ from torch import Tensor
 from tercet_worker.engine.messages import Request
 from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.sequence import Chunk
-from tercet_worker.kernels.base import NO_ADAPTER, Batch, Kernels
+from tercet_worker.kernels.base import NO_ADAPTER, NO_STATE, Batch, Kernels
 
 
 class InputBatch:
@@ -18,11 +18,13 @@ class InputBatch:
         block_size: int,
         short_rotary: range = range(0),
         adapter_slots: list[int] | None = None,
+        has_states: bool = False,
     ) -> None:
         """`short_rotary` is the model's. `adapter_slots` has one for each chunk."""
         self._parts = [array("q") for _ in range(8)]
         token_ids, positions, slots, adapters, rotary_rows, row_starts, block_starts, block_ids = self._parts
         self._block_size, self._short_rotary = block_size, short_rotary
+        self._chunks = chunks if has_states else None
         self.has_lora = adapter_slots is not None
         self.embed_ids: list[tuple[Request, list[int]]] = []  # the negative ids, in the order of `Batch.embeds`
         self._num_embeds = 0
@@ -82,6 +84,8 @@ class InputBatch:
 
     def upload(self, kernels: Kernels, previous: SamplerOutput | None = None, buffer: Tensor | None = None) -> Batch:
         """In a `buffer`, the number of rows and `has_lora` fix each tensor's place, as only the last varies."""
+        if self._chunks is not None:
+            self._add_states(self._chunks)
         joined = kernels.upload(torch.frombuffer(bytearray().join(self._parts), dtype=torch.int64))
         sizes = [len(part) for part in self._parts]
         if buffer is not None:
@@ -108,6 +112,19 @@ class InputBatch:
             adapter_slots=adapters if self.has_lora else None,
             rotary_rows=rotary_rows if self._short_rotary else None,
         )
+
+    def _add_states(self, chunks: list[Chunk]) -> None:
+        _, positions, slots, _, _, _, block_starts, block_ids = self._parts
+        block_starts.append(len(block_ids))
+        for sequence, start, end, _ in chunks:
+            slot = sequence.block_table.state_slot
+            block_ids.extend((slot if start else NO_STATE, end - start))
+            slots.extend([NO_STATE] * (end - start - 1) + [slot])
+            block_starts.append(len(block_ids))
+        for _ in range(len(positions) - self.num_rows):
+            block_ids.extend((NO_STATE, 1))
+            slots.append(NO_STATE)
+            block_starts.append(len(block_ids))
 
     def _collect_embed_ids(self, count: int, request: Request) -> None:
         """Move the negative ones of the last `count` ids to `embed_ids`, and renumber them by their rows there."""

@@ -77,18 +77,22 @@ class ModelRunner(ModelRunnerBase):
     @torch.inference_mode()
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
         self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
-        self._padding_block = config.num_blocks
-        cache = allocate_kv_cache(model.kernels, model.cache_specs, config.block_size, config.num_blocks + 1)
+        self._padding_block, self._has_states = config.num_blocks, config.has_states
+        cache = allocate_kv_cache(
+            model.kernels, model.cache_specs, config.block_size, config.num_blocks + 1, config.max_running
+        )
         self._forward: Forward = partial(model, cache=cache)
         self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether any row has an adapter
         self._encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
         most = max(self._graph_sizes, default=0)
-        buffer_len = 2 + most * (8 + config.context_len // config.block_size)
+        buffer_len = 3 + most * (12 + config.context_len // config.block_size)
         self._buffer = torch.zeros(buffer_len, dtype=torch.int64, device=self._kernels.device)
         for size in reversed(self._graph_sizes):  # the largest first, so that the others fit in the memory that it took
             for has_lora in (True, False) if config.max_loras else (False,):
-                inputs = InputBatch([], self._block_size, model.short_rotary, [] if has_lora else None)
+                inputs = InputBatch(
+                    [], self._block_size, model.short_rotary, [] if has_lora else None, self._has_states
+                )
                 inputs.pad(size, self._padding_block)
                 self._graphs[size, has_lora] = self._kernels.graph(
                     partial(self._forward, inputs.upload(self._kernels, None, self._buffer))
@@ -99,7 +103,9 @@ class ModelRunner(ModelRunnerBase):
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
         adapters = [chunk.sequence.request.adapter for chunk in chunks] if self._loras.num_slots else []
-        inputs = InputBatch(chunks, self._block_size, self._model.short_rotary, self._loras.activate(adapters))
+        inputs = InputBatch(
+            chunks, self._block_size, self._model.short_rotary, self._loras.activate(adapters), self._has_states
+        )
         if inputs.only_decodes and (index := bisect_left(self._graph_sizes, inputs.num_rows)) < len(self._graph_sizes):
             inputs.pad(self._graph_sizes[index], self._padding_block)
             inputs.upload(self._kernels, previous, self._buffer)
@@ -141,15 +147,19 @@ class PoolingRunner(ModelRunnerBase):
 
     @torch.inference_mode()
     def __init__(self, model: PoolingModel, config: SchedulerConfig, *, record: bool) -> None:
-        self._model, self._block_size = model, config.block_size
-        cache = allocate_kv_cache(model.kernels, model.cache_specs, config.block_size, config.num_blocks)
+        self._model, self._block_size, self._has_states = model, config.block_size, config.has_states
+        cache = allocate_kv_cache(
+            model.kernels, model.cache_specs, config.block_size, config.num_blocks, config.max_running
+        )
         self._forward: Forward = partial(model, cache=cache)
         if record and model.recordable:
             self._forward = model.kernels.capture(self._forward, config.max_num_batched_tokens)
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
-        batch = InputBatch(chunks, self._block_size, self._model.short_rotary).upload(self._model.kernels)
+        batch = InputBatch(chunks, self._block_size, self._model.short_rotary, None, self._has_states).upload(
+            self._model.kernels
+        )
         return self._forward(self._model.prepare(batch, [_pooling_params(chunk) for chunk in chunks]))
 
     @torch.inference_mode()

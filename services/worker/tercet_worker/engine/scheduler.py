@@ -30,6 +30,7 @@ class SchedulerConfig:
     max_loras: int = 0  # different adapters among the running sequences
     max_prefill_tokens_with_decodes: int = 0  # if set, a lower budget for prompts in a step that also decodes
     short_rotary_len: int = 0  # a sequence of up to this many tokens gets the model's short rotary factors
+    has_states: bool = False
 
     def __post_init__(self) -> None:
         # With these, any one sequence can run alone, so none can block the queue for ever.
@@ -54,7 +55,10 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.kv_cache_manager = KVCacheManager(
-            config.num_blocks, config.block_size, prefix_caching=config.prefix_caching
+            config.num_blocks,
+            config.block_size,
+            prefix_caching=config.prefix_caching,
+            num_states=config.max_running * config.has_states,
         )
         self.running: list[Sequence] = []  # both are ordered by `sort_key`
         self.waiting: list[Sequence] = []

@@ -181,19 +181,23 @@ class ReferenceKernels(Kernels):
             low, high, rest = qk.tensor_split([half, 2 * half], dim=-1)
             qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
         rotated = qk.to(qkv.dtype)
-        cache.keys.flatten(0, 1)[batch.slots] = rotated[:, -kv_heads:]
-        cache.values.flatten(0, 1)[batch.slots] = heads[:, -kv_heads:]
+        slots = batch.of_group(cache.group).slots
+        places = slots // cache.shape.block_size, slots % cache.shape.block_size
+        cache.keys[places], cache.values[places] = rotated[:, -kv_heads:], heads[:, -kv_heads:]
         return torch.flatten(rotated[:, :-kv_heads], 1)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
         scale, window, sinks, causal = params
         heads = queries.unflatten(1, (-1, cache.shape.head_size))
         out: Tensor = torch.empty_like(heads)
-        positions, block_starts = batch.positions.tolist(), batch.block_starts.tolist()
+        positions, block_starts = batch.positions.tolist(), batch.of_group(cache.group).block_starts.tolist()
         for sequence, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
             length = positions[end - 1] + 1
             blocks = batch.block_ids[block_starts[sequence] : block_starts[sequence + 1]]
             keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
+            if window and causal:  # what has left the window may be NaN, which no mask would hide
+                gone = max(0, positions[start] + 1 - window)
+                keys[:gone] = values[:gone] = 0
             if sinks is not None:  # a key and a value of zeros, whose score comes from the mask
                 keys, values = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (keys, values))
             chunk_rows = max(1, _MAX_SCORES // (length * heads.shape[1]))

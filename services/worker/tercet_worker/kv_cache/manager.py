@@ -12,11 +12,12 @@ from tercet_worker.kv_cache.block_pool import BlockPool
 class BlockTable:
     """One sequence's part of the cache. Only the manager changes it."""
 
-    __slots__ = ("_hasher", "block_ids", "num_published", "token_ids")
+    __slots__ = ("_hasher", "block_ids", "num_published", "state_slot", "token_ids")
 
     def __init__(self, token_ids: "array[int]", hasher: BlockHasher) -> None:
         self.token_ids, self._hasher = token_ids, hasher  # the sequence's own array, which grows
         self.block_ids = array("q")
+        self.state_slot = 0
         self.num_published = 0  # leading blocks that came from the prefix cache, or were offered to it
 
     def block_hash(self, index: int, block_size: int) -> bytes:
@@ -39,7 +40,8 @@ class KVCacheManager:
     Every cache group is of full attention, so a block id names a block in each, and one table serves them all.
     """
 
-    def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool) -> None:
+    def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool, num_states: int = 0) -> None:
+        self._has_states, self._free_states = bool(num_states), list(reversed(range(num_states)))
         self.block_pool = BlockPool(num_blocks)
         self._block_size, self._prefix_caching = block_size, prefix_caching
 
@@ -71,6 +73,8 @@ class KVCacheManager:
         num_new = self._num_new_blocks(num_tokens, prefix) - len(table.block_ids)
         if (block_ids := self.block_pool.acquire(num_new, prefix.block_ids)) is None:
             return False
+        if self._has_states and not table.block_ids:
+            table.state_slot = self._free_states.pop()
         table.block_ids.extend(block_ids)
         table.num_published += len(prefix.block_ids)
         return True
@@ -96,6 +100,8 @@ class KVCacheManager:
 
     def free(self, table: BlockTable) -> None:
         self.block_pool.release(table.block_ids)
+        if self._has_states and table.block_ids:
+            self._free_states.append(table.state_slot)
         del table.block_ids[:]
         table.num_published = 0
 

@@ -1,6 +1,5 @@
 """The cache's memory, laid out by the back end from a model's specs."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,19 +11,18 @@ from tercet_worker.kv_cache.spec import KVCacheSpec, LatentSpec, StateSpec
 
 def bytes_per_block(kernels: Kernels, specs: Sequence[KVCacheSpec], block_size: int) -> int:
     """What one block id stands for, over all layers."""
-    return sum(
-        4 * sum(map(math.prod, spec.shapes))
-        if isinstance(spec, StateSpec)
-        else spec.values_per_block(block_size) * kernels.cache_dtype.itemsize
-        for spec in specs
-    )
+    values = sum(spec.values_per_block(block_size) for spec in specs if not isinstance(spec, StateSpec))
+    return max(1024, values * kernels.cache_dtype.itemsize)
 
 
-def allocate_kv_cache(kernels: Kernels, specs: Sequence[KVCacheSpec], block_size: int, num_blocks: int) -> list[Cache]:
+def allocate_kv_cache(
+    kernels: Kernels, specs: Sequence[KVCacheSpec], block_size: int, num_blocks: int, num_states: int = 0
+) -> list[Cache]:
     """One cache for each layer, in the order of `specs`. The layers of a group share one allocation."""
     groups = {
-        spec: iter(_allocate_group(kernels, spec, num_layers, block_size, num_blocks))
+        spec: iter(_allocate_group(kernels, spec, num_layers, block_size, count))
         for spec, num_layers in Counter(specs).items()
+        for count in [num_states if num_states and isinstance(spec, StateSpec) else num_blocks]
     }
     return [next(groups[spec]) for spec in specs]
 
@@ -37,7 +35,8 @@ def _allocate_group(
 
     if isinstance(spec, StateSpec):
         return [
-            StateCache(tuple(empty(*shape, dtype=torch.float32) for shape in spec.shapes)) for _ in range(num_layers)
+            StateCache(tuple(empty(*shape, dtype=torch.float32) for shape in spec.shapes), group=1)
+            for _ in range(num_layers)
         ]
     if isinstance(spec, LatentSpec):
         return [

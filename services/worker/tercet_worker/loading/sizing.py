@@ -14,6 +14,7 @@ from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.kernels.base import Matrix
+from tercet_worker.kv_cache.spec import StateSpec
 from tercet_worker.kv_cache.tensors import bytes_per_block
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel
@@ -89,6 +90,7 @@ def scheduler_config(
         raise StartupError(
             f"A step must hold a whole prompt, so --max-num-batched-tokens must be at least {context_len}; raise it."
         )
+    has_states = any(isinstance(spec, StateSpec) for spec in model.cache_specs)
     limits = SchedulerConfig(
         context_len=context_len,
         num_blocks=-(-context_len // block_size),
@@ -96,12 +98,13 @@ def scheduler_config(
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=budget,
         chunked_prefill=chunked,
-        prefix_caching=config.enable_prefix_caching and not whole,
+        prefix_caching=config.enable_prefix_caching and not whole and not has_states,
         by_priority=config.scheduling_policy == "priority",
         max_tiles=1 if device.type == "cpu" else 16,
         max_loras=config.max_loras if config.enable_lora else 0,
         max_prefill_tokens_with_decodes=_CPU_PREFILL_TOKENS_WITH_DECODES if caps_prefill else 0,
         short_rotary_len=len(model.short_rotary),
+        has_states=has_states,
     )
 
     block_bytes = sum(bytes_per_block(one.kernels, one.cache_specs, block_size) for one in (model, draft) if one)

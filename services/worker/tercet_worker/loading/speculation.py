@@ -47,7 +47,7 @@ def make_planner(
     same_bits = registry.is_native(config.model) and target.model.kernels.name == "cpu"
     by_default = same_bits and not config.model.pooling and config.tensor_parallel_size <= 2
     asked = config.speculation or SpeculativeConfig("ngram" if by_default else "none")
-    if asked.method == "none":
+    if asked.method == "none" or limits.has_states:
         return None
     costs = GPU_COSTS if overlap else CPU_QUANTIZED_COSTS if target.quantized else CPU_COSTS
 

@@ -23,11 +23,13 @@ class PagedCache(NamedTuple):
     block_size: int
     num_kv_heads: int
     head_size: int
+    group: int
 
     @classmethod
     def of(cls, cache: LayerCache) -> "PagedCache":
         keys, shape = cache.keys, cache.shape
-        return cls(keys, cache.values, keys.stride(0), shape.block_size, shape.num_kv_heads, shape.head_size)
+        sizes = shape.block_size, shape.num_kv_heads, shape.head_size
+        return cls(keys, cache.values, keys.stride(0), *sizes, cache.group)
 
 
 def scratch_sizes(head_size: int, max_length: int) -> tuple[int, int]:
@@ -61,7 +63,7 @@ class Attention(NamedTuple):
             while row_starts[sequence + 1] <= row:
                 sequence += 1
             end = min(last, row_starts[sequence + 1])
-            block_ids = step.block_ids + step.block_starts[sequence]
+            block_ids = step.block_ids + step.block_starts[self.cache.group * (step.num_sequences + 1) + sequence]
             horizon = 0 if self.causal else positions[row_starts[sequence + 1] - 1]  # every query sees this far
             length = max(positions[end - 1], horizon) + 1
             _locate_keys(self.cache, offsets, block_ids, _oldest_visible(self.window, positions[row]), length)

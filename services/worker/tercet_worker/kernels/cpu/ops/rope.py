@@ -29,7 +29,8 @@ class RopeAndCache(NamedTuple):
             x, angles = row_at(self.qkv, row), row_at(self.rotary, (step.rotary_rows or step.positions)[row])
             for start in range(0, self.out.width, size):
                 _rotate(self, row_at(self.out, row) + start, x + start, angles, self.query_norm_weight)
-            block_id, offset = step.slots[row] // cache.block_size, step.slots[row] % cache.block_size
+            slot = step.slots[cache.group * step.num_rows + row]
+            block_id, offset = slot // cache.block_size, slot % cache.block_size
             for head in range(cache.num_kv_heads):
                 block = block_id * cache.block_stride + head * size * cache.block_size
                 keys, values = cache.keys + block + offset, cache.values + block + offset * size
