@@ -1,10 +1,15 @@
-"""The ranks that split a model, as one of them sees it. The default process group must exist if there are several."""
+"""The ranks that split a stage's layers, as one of them sees it. A model that is not a pipeline is one stage.
 
-from dataclasses import dataclass
+If the worker has several ranks, torch.distributed's default group must hold them all, stage after stage.
+"""
+
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
+
+from tercet_worker.distributed.stage import Stage
 
 
 class Partition(NamedTuple):
@@ -19,6 +24,22 @@ class Partition(NamedTuple):
 class ParallelGroup:
     rank: int
     size: int
+    stage: Stage = field(default_factory=Stage)
+    stages_per_node: int = 1
+    handle: "distributed.ProcessGroup | None" = None  # of these ranks, if they are not the default group
+
+    @property
+    def local_rank(self) -> int:
+        """Among all the ranks on this machine, so also the number of its GPU."""
+        return self.stage.index % self.stages_per_node * self.size + self.rank
+
+    @property
+    def local_size(self) -> int:
+        return self.stages_per_node * self.size
+
+    @property
+    def world_size(self) -> int:
+        return self.stage.count * self.size
 
     def partition(self, count: int, unit: int = 1) -> Partition:
         """Of `count` units of `unit` features each. With fewer units than ranks, neighbours hold the same one."""
@@ -29,7 +50,7 @@ class ParallelGroup:
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
         if self.size > 1:
-            distributed.all_reduce(x := x.contiguous())
+            distributed.all_reduce(x := x.contiguous(), group=self.handle)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -37,12 +58,13 @@ class ParallelGroup:
         if self.size == 1:
             return x
         parts = [torch.empty_like(x) for _ in range(self.size)]
-        distributed.all_gather(parts, x.contiguous())
+        distributed.all_gather(parts, x.contiguous(), group=self.handle)
         return torch.cat(parts, dim=-1)
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
+        """Over the ranks of all stages, so whether it is called may not depend on which layers a rank holds."""
         tensor = torch.tensor(value, device=device)
-        if self.size > 1:
+        if self.world_size > 1:
             distributed.all_reduce(tensor, distributed.ReduceOp.MIN)
         return int(tensor)
 
