@@ -16,8 +16,8 @@ from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.cpu.amx import bfloat16, instructions, integer, probe
 from tercet_worker.kernels.cpu.amx.backend import AmxKernels, AmxMatrix
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.cpu.machine_code import Processor, host
 from tercet_worker.kernels.cpu.quantized import packing, routines
-from tercet_worker.kernels.cpu.quantized.instructions import Processor
 from tercet_worker.kernels.cpu.simd.intrinsics import call
 from tercet_worker.loading import backends, fingerprints
 from tests.support.batches import make_batch
@@ -29,7 +29,7 @@ from tests.worker.kernels.cpu.tile_model import TileModel
 HAS_AMX = instructions.why_unavailable() is None
 SAPPHIRE_RAPIDS = Processor("x86_64-unknown-linux-gnu", "sapphirerapids", "+avx512bw,+avx512vnni")
 PARTS = {name: packing.describe(random_weight(name, 1, 384)) for name in ALL_FORMATS}
-SUITED = [name for name, part in PARTS.items() if part and integer.suits(routines.host(), part.layout)]
+SUITED = [name for name, part in PARTS.items() if part and integer.suits(host(), part.layout)]
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import torch
 from llvmlite import binding
 
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.cpu.machine_code import Processor, host
 from tercet_worker.kernels.cpu.quantized import packing, routines, tiles
-from tercet_worker.kernels.cpu.quantized.instructions import Processor
 from tercet_worker.kernels.cpu.simd import target
 from tests.worker.kernels.cpu.formats import random_weight, with_extremes
 
@@ -17,11 +17,11 @@ FEATURE = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}[target.
 
 def processors():
     """With the feature and without, as far as this host can run them."""
-    host = routines.host()
-    present = binding.get_host_cpu_features().get(FEATURE) or host.has(FEATURE)
-    others = [feature for feature in host.features.split(",") if feature[1:] != FEATURE]
-    other = host._replace(features=",".join([*others, "-+"[not host.has(FEATURE)] + FEATURE]))
-    return [host, other] if present else [host]
+    own = host()
+    present = binding.get_host_cpu_features().get(FEATURE) or own.has(FEATURE)
+    others = [feature for feature in own.features.split(",") if feature[1:] != FEATURE]
+    other = own._replace(features=",".join([*others, "-+"[not own.has(FEATURE)] + FEATURE]))
+    return [own, other] if present else [own]
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "IQ4_NL"])

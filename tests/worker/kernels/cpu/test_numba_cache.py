@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import random
 import resource
 import subprocess
 import sys
@@ -10,16 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from numba import njit, types
 
 from tercet_worker.kernels import base
-from tercet_worker.kernels.cpu import numba_cache, thread_pool
-from tercet_worker.kernels.cpu.operation import REGISTRY
-from tercet_worker.kernels.cpu.simd import tiles
+from tercet_worker.kernels.cpu import numba_cache
+from tercet_worker.kernels.cpu.ops import attention, linear, rope
+from tercet_worker.kernels.cpu.quantized import rounding, routines
+from tercet_worker.kernels.cpu.simd import target, tiles, vectors
 
-
-def triple(number):
-    return 3 * number
+CODE = bytes(range(256)) * 9 + random.Random(0).randbytes(2000)
 
 
 def flip_a_bit(data):
@@ -35,9 +34,10 @@ def start(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     caplog.set_level(logging.INFO, numba_cache.__name__)
 
-    def start(source=Path(__file__)):
+    def start(source=Path(__file__), name="test"):
         caplog.clear()
-        assert numba_cache.load_or_compile(njit(triple), types.int64(types.int64), [source], "test")(14) == 42
+        path = numba_cache.path_for(name, [source], None)
+        assert numba_cache.read_or_build(path, "a test", lambda: CODE, bytes) == CODE
         return "Compiling" in caplog.text, [one.message for one in caplog.records if one.levelno > logging.INFO]
 
     yield start
@@ -60,6 +60,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(start, tmp_path):
     compiled, [warning] = start()
     assert compiled
     assert "set NUMBA_CACHE_DIR" in warning
+    assert start(name="another") == (True, [])
 
 
 def test_a_write_that_fails_midway_leaves_nothing_behind(start, tmp_path):
@@ -80,22 +81,27 @@ def test_other_sources_do_not_share_a_file_and_another_install_does(start, tmp_p
     assert [start(copy)[0], start()[0]] == [True, False]
 
 
-def test_the_key_covers_the_source_of_every_operation_and_of_what_they_share():
-    used = {Path(inspect.getfile(part)) for part in (*REGISTRY, tiles, base, thread_pool)}
-    assert REGISTRY
-    assert used <= set(thread_pool.source_files())
+def test_a_key_covers_what_a_module_imports_and_no_other_operation():
+    def files(*modules):
+        return {Path(inspect.getfile(module)) for module in modules}
+
+    sources = numba_cache.sources_of(rope.__name__)
+    assert sources >= files(rope, attention, tiles, vectors, target, base)
+    assert not sources & files(linear, routines)
+    assert numba_cache.sources_of(routines.__name__) >= files(rounding)  # imported as a member of its package
 
 
 def test_unlike_processors_that_start_at_once_each_get_their_own_code(tmp_path):
     program = """
-import logging, pathlib, sys
+import logging, sys
 from llvmlite import binding
 if sys.argv[1] == "older":  # as Numba would find it, rather than by a setting
     binding.get_host_cpu_name = lambda: "generic"
-from numba import njit, types
-from tercet_worker.kernels.cpu.numba_cache import load_or_compile
+import ctypes
+from tercet_worker.kernels.cpu import compiler
 logging.basicConfig(level="INFO")
-print(load_or_compile(njit(lambda number: 3 * number), types.int64(types.int64), [], "test")(14))
+code = compiler.load("Triple", compiler.__name__, {"triple": (lambda number: 3 * number, [int])})
+print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(code.address("triple"))(14))
 """
 
     def start(processor):

@@ -27,6 +27,7 @@ from tercet_worker.kernels.cpu import matrices
 from tercet_worker.kernels.cpu.matrices import QuantizedMatrix, StackedMatrix, parts_of
 from tercet_worker.kernels.cpu.memory import ActivationPool, Arena, huge_pages
 from tercet_worker.kernels.cpu.operation import Operation, Rows, checked
+from tercet_worker.kernels.cpu.operations import OVERRIDES
 from tercet_worker.kernels.cpu.ops import attention, linear, quantized, sampling
 from tercet_worker.kernels.cpu.ops.attention import Attention, PagedCache
 from tercet_worker.kernels.cpu.ops.embedding import Embed, InputEmbeds
@@ -35,7 +36,7 @@ from tercet_worker.kernels.cpu.ops.logits import ApplyTokenBitmask, LogSoftmax
 from tercet_worker.kernels.cpu.ops.norm import Norm
 from tercet_worker.kernels.cpu.ops.quantized import QuantizedEmbed, QuantizedLinear, RoundRows
 from tercet_worker.kernels.cpu.ops.rope import RopeAndCache
-from tercet_worker.kernels.cpu.program import Program
+from tercet_worker.kernels.cpu.program import Program, prepare
 from tercet_worker.kernels.cpu.quantized.packing import Part
 from tercet_worker.kernels.cpu.simd import target
 from tercet_worker.kernels.cpu.simd.activations import ACTIVATIONS
@@ -54,13 +55,14 @@ class CpuKernels(Kernels):
     name = "cpu"
     block_multiple = 16
     hardware = target.NAME
+    overrides = OVERRIDES
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self.device = torch.device("cpu")
         self.dtype, self.activation_dtype, self.cache_dtype = dtype, torch.float32, torch.float16
         self._weights = Arena()
         self._pool = ThreadPool(threads)
-        self._pool.reserve(linear.SCRATCH_FLOATS)
+        self.reserve(linear.SCRATCH_FLOATS)
         self._recording: _Recording | None = None
 
     def close(self) -> None:
@@ -80,14 +82,20 @@ class CpuKernels(Kernels):
         heights = [len(run) if isinstance(run, Tensor) else sum(len(part.codes) for part in run) for run in runs]
         biases = [None] * len(runs) if bias is None else bias.split(heights)
         packed = tuple(self._pack(run, depth, own, None) for run, own in zip(runs, biases, strict=True))
+        if gate:
+            prepare(ApplyGate)
         return StackedMatrix(depth, rows // 2 if gate else rows, gate, packed)
 
     def _pack(self, run: Tensor | list[Part], depth: int, bias: Tensor | None, gate: Gate | None) -> Matrix:
+        """Warming up does not reach every matrix (a vision tower's, say), so this prepares their operations."""
         if isinstance(run, Tensor):
+            prepare(Linear)
             return matrices.pack_dense(self._weights, run, bias, gate)
+        prepare(RoundRows)
+        prepare(QuantizedLinear)
         matrix = matrices.pack_quantized(self._weights, run, depth, bias, gate)
         slab = matrix.layout.unpacked().unit_bytes * matrix.layout.slab // matrix.layout.unit
-        self._pool.reserve(quantized.scratch_floats(matrix.panels.columns, slab))
+        self.reserve(quantized.scratch_floats(matrix.panels.columns, slab))
         return matrix
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
@@ -98,7 +106,7 @@ class CpuKernels(Kernels):
         stride = shape.num_layers * layer + max(head, target.ATTENTION_WIDTH)
         blocks = huge_pages(2 * num_blocks * stride).view(torch.float16).view(num_blocks, stride)
         layers = blocks[:, : shape.num_layers * layer].unflatten(1, (shape.num_layers, 2, -1))
-        self._pool.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
+        self.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:
@@ -120,9 +128,9 @@ class CpuKernels(Kernels):
         return replay
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        out = self._output(len(batch.token_ids), table.in_features)
+        out = self.output(len(batch.token_ids), table.in_features)
         for first, part in parts_of(table):
-            self._submit(self._embed(out, first, part), batch)
+            self.submit(self._embed(out, first, part), batch)
         return out.data  # type: ignore[no-any-return]
 
     def _embed(self, out: Rows, first_token: int, table: Matrix) -> Operation:
@@ -132,7 +140,7 @@ class CpuKernels(Kernels):
         return Embed(out, first_token, table.out_features, PackedMatrix.of(table.weight))
 
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
-        return self._submit(InputEmbeds(self._output(len(batch.token_ids), width)), batch)
+        return self.submit(InputEmbeds(self.output(len(batch.token_ids), width)), batch)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self._norm(x, residual, weight, None, eps)
@@ -144,11 +152,11 @@ class CpuKernels(Kernels):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
-        norm = Norm(self._output(rows, width), Rows.of(x), checked(weight, width), checked(bias, width), eps)
+        norm = Norm(self.output(rows, width), Rows.of(x), checked(weight, width), checked(bias, width), eps)
         if residual is None:
-            return self._submit(norm), x
-        norm = norm._replace(residual=Rows.of(checked(residual, rows, width)), total=self._output(rows, width))
-        return self._submit(norm), norm.total.data
+            return self.submit(norm), x
+        norm = norm._replace(residual=Rows.of(checked(residual, rows, width)), total=self.output(rows, width))
+        return self.submit(norm), norm.total.data
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
         return self._linear(x, matrix, activation, Rows(), None)
@@ -157,29 +165,30 @@ class CpuKernels(Kernels):
         self, x: Tensor, matrix: Matrix, activation: Activation | None, lora_output: Rows, batch: Batch | None
     ) -> Tensor:
         inputs, code = Rows.of(x, matrix.in_features), ACTIVATIONS.index(matrix.gate or activation)
-        out = self._output(len(x), matrix.out_features)
+        out = self.output(len(x), matrix.out_features)
         if not isinstance(matrix, StackedMatrix):
             epilogue = Epilogue(None, lora_output, None, code, matrix.gate is not None)
             return self._multiply(out, inputs, matrix, epilogue, batch)
-        stacked = self._output(len(x), 2 * out.width) if matrix.gate else out
+        stacked = self.output(len(x), 2 * out.width) if matrix.gate else out
         for first, part in parts_of(matrix):
             added, own = (rows.columns(first, part.out_features) for rows in (lora_output, stacked))
             self._multiply(own, inputs, part, Epilogue(None, added, None, 0 if matrix.gate else code, False), batch)
-        return self._submit(ApplyGate(out, stacked, code)) if matrix.gate else out.data
+        return self.submit(ApplyGate(out, stacked, code)) if matrix.gate else out.data
 
     def _multiply(self, out: Rows, x: Rows, matrix: Matrix, epilogue: Epilogue, batch: Batch | None) -> Tensor:
         """The epilogue is still without the matrix's own scales and bias."""
         if isinstance(matrix, DenseMatrix):
             epilogue = epilogue._replace(bias=matrix.bias)
-            return self._submit(Linear(out, x, PackedMatrix.of(matrix.weight), epilogue), batch)
+            return self.submit(Linear(out, x, PackedMatrix.of(matrix.weight), epilogue), batch)
         assert isinstance(matrix, QuantizedMatrix)
-        rounded = self._output(*quantized.rounded_shape(matrix.panels, len(out.data)))
-        self._submit(RoundRows(rounded._replace(data=rounded.data[: len(out.data)]), x, matrix.panels))
+        rounded = self.output(*quantized.rounded_shape(matrix.panels, len(out.data)))
+        self.submit(RoundRows(rounded._replace(data=rounded.data[: len(out.data)]), x, matrix.panels))
         epilogue = epilogue._replace(scales=matrix.row_scales, bias=matrix.bias)
-        return self._submit(QuantizedLinear(out, rounded.data, matrix.panels, epilogue), batch)
+        return self.submit(QuantizedLinear(out, rounded.data, matrix.panels, epilogue), batch)
 
     def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
         """`lora_b` has the matrix's own columns, padding and all, so that its result adds straight onto their sums."""
+        prepare(LoraMatmul)
         width, panels = matrix.in_features, -(-matrices.padded_rows(matrix) // target.PANEL)
         lora_a = self._weights.allocate((num_slots, -(-rank // target.PANEL), width, target.PANEL), torch.float32)
         lora_b = self._weights.allocate((num_slots, panels, rank, target.PANEL), torch.float32)
@@ -195,8 +204,8 @@ class CpuKernels(Kernels):
     def lora_linear(self, x: Tensor, matrix: Matrix, lora: LoraSlots, batch: Batch) -> Tensor:
         added = Rows.of(x, lora.lora_a.weight.shape[2])
         for slots in (lora.lora_a, lora.lora_b):
-            product = LoraMatmul(self._output(len(x), slots.out_features), added, slots.weight, slots.weight.stride(0))
-            self._submit(product, batch)
+            product = LoraMatmul(self.output(len(x), slots.out_features), added, slots.weight, slots.weight.stride(0))
+            self.submit(product, batch)
             added = product.out
         return self._linear(x, matrix, None, added, batch)
 
@@ -210,21 +219,21 @@ class CpuKernels(Kernels):
             raise ValueError(f"a rotary table of width {rotary_width} does not fit heads of size {size}")
         table = Rows.of(rotary) if rotary_width else Rows()
         qk_norm = (checked(norms.query_weight, size), checked(norms.key_weight, size), norms.eps) if norms else ()
-        out = self._output(len(qkv), width)
-        return self._submit(RopeAndCache(out, inputs, table, PagedCache.of(cache), *qk_norm), batch)
+        out = self.output(len(qkv), width)
+        return self.submit(RopeAndCache(out, inputs, table, PagedCache.of(cache), *qk_norm), batch)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
         scale, window, sinks, causal = params
         if window < 0:
             raise ValueError(f"a window of {window} tokens")
         inputs = Rows.of(queries)
-        sinks, out = checked(sinks, _count_query_heads(inputs.width, cache.shape)), self._output(*queries.shape)
-        return self._submit(Attention(out, inputs, PagedCache.of(cache), scale, window, sinks, causal), batch)
+        sinks, out = checked(sinks, _count_query_heads(inputs.width, cache.shape)), self.output(*queries.shape)
+        return self.submit(Attention(out, inputs, PagedCache.of(cache), scale, window, sinks, causal), batch)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
-        self._pool.reserve(width + target.LANES)
-        return self._submit(LogSoftmax(self._output(rows, width), Rows.of(logits)))
+        self.reserve(width + target.LANES)
+        return self.submit(LogSoftmax(self.output(rows, width), Rows.of(logits)))
 
     def apply_token_bitmask(self, logits: Tensor, rows: list[int], bitmask: bytearray) -> None:
         indices = np.array(rows, np.int64)
@@ -235,12 +244,16 @@ class CpuKernels(Kernels):
         rows, width = logits.shape
         if len(metadata) != rows:
             raise ValueError(f"sampling metadata for {len(metadata)} of {rows} rows")
-        self._pool.reserve(width + sampling.PADDING, width)
+        self.reserve(width + sampling.PADDING, width)
         records, token_ids = np.array(metadata, sampling.METADATA), torch.empty(rows, dtype=torch.int64)
         self._pool.run(Program(sampling.Sample(token_ids, Rows.of(logits), records.ctypes.data)), rows)
         return token_ids
 
-    def _output(self, rows: int, width: int) -> Rows:
+    def reserve(self, floats: int, ints: int = 0) -> None:
+        """Give each thread's `Scratch` at least this much, from now on."""
+        self._pool.reserve(floats, ints)
+
+    def output(self, rows: int, width: int) -> Rows:
         """Memory for an operation's result. A recorded step reuses it once the model has dropped the tensor."""
         if self._recording:
             out = self._recording.activations.allocate(rows, width)
@@ -248,7 +261,7 @@ class CpuKernels(Kernels):
             out = torch.empty((rows, width), dtype=torch.float32)
         return Rows(out, out.stride(0), width)
 
-    def _submit(self, operation: Any, batch: Batch | None = None) -> Tensor:
+    def submit(self, operation: Any, batch: Batch | None = None) -> Tensor:
         """Run or record an operation, and return its `out`. One that reads the step's arrays needs the `batch`."""
         out: Tensor = operation.out.data
         rows, width = out.shape

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tercet_worker.kernels.base import DenseMatrix, Gate, Matrix
+from tercet_worker.kernels.cpu.machine_code import host
 from tercet_worker.kernels.cpu.memory import Arena
 from tercet_worker.kernels.cpu.ops import linear
 from tercet_worker.kernels.cpu.ops.quantized import Panels
@@ -102,7 +103,7 @@ def pack_quantized(
     rows, arranged, processor = (
         sum(len(part.codes) for part in parts),
         arranger(gate, QUANTIZED_PANEL),
-        routines.host(),
+        host(),
     )
     order, code = arranged(torch.arange(rows)), routines.load(processor, layout)  # row 0 serves as padding
     packed = arena.allocate((len(order) // QUANTIZED_PANEL, columns // layout.block, layout.block_bytes), torch.uint8)

@@ -5,43 +5,50 @@ processors that write at once can leave its index pointing at each other's code.
 all that decides its content and replaced in one step. gzip's checksum shows any damage.
 """
 
+import functools
 import gzip
 import hashlib
+import inspect
 import logging
 import os
-import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import llvmlite
 import numba
-from numba.core import serialize
-from numba.core.compiler import CompileResult
 
 from tercet.model.checkpoint import write_atomically
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
+_IMPORT = re.compile(r"\n(?:from (tercet_worker\S*) import (\([^)]*|.*)|import (tercet_worker\S*))")
+_unwritable: set[Path] = set()  # folders that have had their warning
 
 
-def load_or_compile(dispatcher: Any, signature: Any, sources: Iterable[Path], target: str) -> Callable[..., Any]:
-    """The entry point of a function under `njit`. `sources` are all the files whose code it includes."""
-    context = dispatcher.targetctx
-    context.refresh()
-    path = path_for(f"kernels-{target}", sources, context.codegen().magic_tuple())  # the system, model and features
+def sources_of(*modules: str) -> set[Path]:
+    """The files of these modules, and of all the worker's modules that they import, however indirectly."""
+    found, waiting = set(), list(modules)
+    while waiting:
+        if (module := waiting.pop()) not in found:
+            found.add(module)
+            waiting += _imports_of(module)
+    return set(map(_file_of, found))
 
-    def build() -> bytes:
-        dispatcher.compile(signature)
-        return bytes(serialize.dumps(dispatcher.overloads[signature.args]._reduce()))
 
-    def load(stored: bytes) -> None:
-        if not dispatcher.overloads:
-            dispatcher.add_overload(CompileResult._rebuild(context, *pickle.loads(stored)))
+def _file_of(module: str) -> Path:
+    return Path(inspect.getfile(sys.modules[module]))
 
-    read_or_build(path, f"the cpu kernels for {target}", build, load)
-    return dispatcher.compile(signature)  # type: ignore[no-any-return]
+
+@functools.cache
+def _imports_of(module: str) -> list[str]:
+    """A search of the text, since parsing it would add a tenth of a second to every start."""
+    names = []
+    for package, members, plain in _IMPORT.findall(_file_of(module).read_text("utf-8")):
+        names += [plain, package, *(f"{package}.{member}" for member in re.findall(r"\w+", members))]
+    return [name for name in names if name in sys.modules]
 
 
 def path_for(name: str, sources: Iterable[Path], key: object) -> Path:
@@ -49,7 +56,8 @@ def path_for(name: str, sources: Iterable[Path], key: object) -> Path:
     settings = {name: value for name, value in os.environ.items() if name.startswith("NUMBA_")}
     root = settings.pop("NUMBA_CACHE_DIR", None) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
     versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, sys.abiflags
-    parts = [path.read_bytes() for path in sorted(sources)], sorted(settings.items()), versions, key
+    digests = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(sources)]
+    parts = digests, sorted(settings.items()), versions, key
     return Path(os.path.expanduser(root), f"{name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.nbc")
 
 
@@ -58,12 +66,14 @@ def read_or_build(path: Path, what: str, build: Callable[[], bytes], load: Calla
         return load(_read(path))
     except Exception as error:  # damaged bytes can raise anything
         problems = [f"could not be read ({error})"] if os.path.exists(path) else []
-    _log.info("Compiling %s; later starts reuse them", what)
+    _log.info("Compiling %s; later starts reuse the code", what)
     code = build()
     try:
         write_atomically(path, gzip.compress(code))
     except OSError as failure:
-        problems.append(f"cannot be written ({failure.strerror}), so every start will compile; set NUMBA_CACHE_DIR")
+        if path.parent not in _unwritable:
+            problems.append(f"cannot be written ({failure.strerror}), so every start will compile; set NUMBA_CACHE_DIR")
+        _unwritable.add(path.parent)
     if problems:
         _log.warning("Compiled the kernels, as their cache %s %s", path, ", and ".join(problems))
     return load(code)

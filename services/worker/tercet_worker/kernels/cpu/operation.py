@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """A thread's own working memory, as large as `ThreadPool.reserve` has been asked for."""
+    """A thread's own working memory, as large as `CpuKernels.reserve` has been asked for."""
 
     floats: Floats
     ints: Ints

@@ -11,15 +11,16 @@ import time
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Scratch, Step
-from tercet_worker.kernels.cpu.program import LENGTH_WORD, num_tasks, run_task
 from tercet_worker.kernels.cpu.simd.intrinsics import (
+    INT,
     Ints,
+    address_of_ints,
     atomic_add,
     atomic_load,
     atomic_swap,
+    caller,
     ceil_div,
     clock_ns,
-    floats_at,
     ints_at,
     kernel,
     numba_type,
@@ -38,13 +39,14 @@ class Job(NamedTuple):
     program: Ints
     num_operations: int
     counters: Ints  # for each operation, the tasks that are finished, and those taken from each thread's part
-    scratch_address: int
-    scratch_bytes: int  # of each thread: its floats, then its ints
-    float_bytes: int
+    scratches: int  # the address of a `Scratch` for each thread
     step: Step
 
 
-_job_at, _JOB_WORDS = tuple_reader(Job), len(word_format(numba_type(Job)))
+_job_at = tuple_reader(Job)
+_JOB_WORDS, _STEP_WORDS, _SCRATCH_WORDS = (len(word_format(numba_type(kind))) for kind in (Job, Step, Scratch))
+_NUM_TASKS, _RUN, _LENGTH, _ARGUMENTS = range(4)  # an operation's words in a `Program`
+_num_tasks, _run_task = caller(2, INT), caller(4)
 
 # The pool's state is an array of int64, with these fields.
 THREADS, WAKE_READER, WAKE_WRITER, _LAUNCHES = range(4)
@@ -67,7 +69,7 @@ def thread_main(state_address: int, thread: int, job_address: int) -> None:
         atomic_add(state + _ACTIVE, 1)
         launch = atomic_load(state + _CURRENT_LAUNCH)
         if launch:
-            _run(_job_at(state + _JOB), thread, state[THREADS])
+            _run(state + _JOB, thread, state[THREADS])
             seen = launch
         atomic_add(state + _ACTIVE, -1)
         if thread == 0:
@@ -117,12 +119,13 @@ def _await_value(counter: Ints, value: int) -> None:
 
 
 @kernel
-def _run(job: Job, thread: int, threads: int) -> None:
-    address, op = job.scratch_address + thread * job.scratch_bytes, job.program
-    scratch = Scratch(floats_at(address), ints_at(address + job.float_bytes))
+def _run(words: Ints, thread: int, threads: int) -> None:
+    job, step = _job_at(words), address_of_ints(words + (_JOB_WORDS - _STEP_WORDS))
+    op, scratch = job.program, job.scratches + 8 * _SCRATCH_WORDS * thread
     for index in range(job.num_operations):
         finished = job.counters + index * (threads + 1) * LINE
-        tasks, done = num_tasks(op, job.step), 0
+        arguments, done = address_of_ints(op + _ARGUMENTS), 0
+        tasks = _num_tasks(op[_NUM_TASKS], arguments, step)
         for offset in range(threads):
             owner = (thread + offset) % threads
             taken = finished + (owner + 1) * LINE
@@ -131,9 +134,9 @@ def _run(job: Job, thread: int, threads: int) -> None:
                 task = first + atomic_add(taken, 1)
                 if task >= end:
                     break
-                run_task(op, job.step, task, scratch)
+                _run_task(op[_RUN], arguments, step, task, scratch)
                 done += 1
         if done:
             atomic_add(finished, done)
         _await_value(finished, tasks)
-        op = op + op[LENGTH_WORD]
+        op = op + op[_LENGTH]

@@ -5,41 +5,30 @@ import operator
 import os
 import threading
 from array import array
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
-from numba import njit
 
 from tercet_worker.kernels.base import Batch
-from tercet_worker.kernels.cpu import task_loop
-from tercet_worker.kernels.cpu.numba_cache import load_or_compile
+from tercet_worker.kernels.cpu import compiler, task_loop
+from tercet_worker.kernels.cpu.machine_code import Routines
 from tercet_worker.kernels.cpu.operation import Step
 from tercet_worker.kernels.cpu.program import Program
-from tercet_worker.kernels.cpu.simd import target
-from tercet_worker.kernels.cpu.simd.intrinsics import INT, OPTIONS, VOID
 
 _BATCH_ARRAYS = [name for name in Step._fields if name in Batch._fields]
 _NO_BATCH = (0,) * (1 + len(_BATCH_ARRAYS))
 _arrays_of = operator.attrgetter(*_BATCH_ARRAYS)
 
 
-def source_files() -> list[Path]:
-    """All that the machine code is made from."""
-    package = Path(__file__).parent
-    return [*package.glob("*.py"), *package.glob("ops/*.py"), *package.glob("simd/*.py"), package.parent / "base.py"]
-
-
 @functools.cache
-def _compile() -> Callable[[int, int, int], None]:
-    return load_or_compile(njit(**OPTIONS)(task_loop.thread_main), VOID(INT, INT, INT), source_files(), target.NAME)
+def _compile() -> Routines:
+    return compiler.load("TaskLoop", task_loop.__name__, {"thread_main": (task_loop.thread_main, (int, int, int))})
 
 
 class ThreadPool:
     """The calling thread and `threads - 1` helpers, which stay in native code and never take the GIL."""
 
     def __init__(self, threads: int) -> None:
-        self._thread_main = _compile()
+        self._thread_main = _compile().function("thread_main", 3)
         self._threads = threads
         self._wake_reader, self._wake_writer = os.pipe()
         self._state = torch.zeros(task_loop.STATE_WORDS, dtype=torch.int64)
@@ -48,6 +37,7 @@ class ThreadPool:
         self._state[task_loop.WAKE_WRITER] = self._wake_writer
         self._counters = torch.empty(0, dtype=torch.int64)
         self._scratch = torch.empty((threads, 0), dtype=torch.uint8)
+        self._scratches = array("q", [0, 0] * threads)  # each thread's `Scratch`
         self._float_bytes = self._int_bytes = 0
         self._last_job: object = None
         self._helpers = [threading.Thread(target=self._help, args=(n,), daemon=True) for n in range(1, threads)]
@@ -63,11 +53,14 @@ class ThreadPool:
             self._float_bytes = max(self._float_bytes, -(-floats // 16) * 64)
             self._int_bytes = max(self._int_bytes, -(-ints // 8) * 64)
             self._scratch = torch.empty((self._threads, self._float_bytes + self._int_bytes), dtype=torch.uint8)
+            for thread, own in enumerate(self._scratch):
+                self._scratches[2 * thread] = own.data_ptr()
+                self._scratches[2 * thread + 1] = own.data_ptr() + self._float_bytes
 
     def run(self, program: Program, rows: int, batch: Batch | None = None) -> None:
         if (needed := program.length * (self._threads + 1) * task_loop.LINE) > self._counters.numel():
             self._counters = torch.empty(needed, dtype=torch.int64)
-        memory = (self._counters.data_ptr(), self._scratch.data_ptr(), self._scratch.stride(0), self._float_bytes)
+        memory = (self._counters.data_ptr(), self._scratches.buffer_info()[0])
         arrays = (
             (batch.row_starts.numel() - 1, *(0 if part is None else part.data_ptr() for part in _arrays_of(batch)))
             if batch

@@ -14,10 +14,12 @@ from tercet_worker.kernels.base import Batch, Gate, Matrix
 from tercet_worker.kernels.cpu import matrices
 from tercet_worker.kernels.cpu.amx import bfloat16, integer, probe
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.cpu.machine_code import Routines, host
 from tercet_worker.kernels.cpu.matrices import QuantizedMatrix
 from tercet_worker.kernels.cpu.operation import Operation, Rows
 from tercet_worker.kernels.cpu.ops.amx import SCRATCH_FLOATS, AmxEmbed, AmxLinear, SplitRows, split_shape
 from tercet_worker.kernels.cpu.ops.linear import Epilogue
+from tercet_worker.kernels.cpu.program import prepare
 from tercet_worker.kernels.cpu.quantized import routines
 from tercet_worker.kernels.cpu.quantized.layout import Layout
 from tercet_worker.kernels.cpu.quantized.packing import Part
@@ -38,19 +40,21 @@ class AmxKernels(CpuKernels):
     """Quantized weights go to the tiles where those are faster. With `for_bfloat16`, such weights always do."""
 
     def __init__(self, dtype: torch.dtype, threads: int, *, for_bfloat16: bool = False) -> None:
-        self._code: list[routines.Routines] = []
+        self._code: list[Routines] = []
         self._bfloat16 = self._compile(bfloat16.emit_multiply, bfloat16.PROBE) if for_bfloat16 else 0
         self._integer: dict[Layout, tuple[int, int]] = {}  # a routine, and the fewest rows that it takes
         self._failed = False
         super().__init__(dtype, threads)
         if for_bfloat16:
             self.hardware += " and amx bfloat16"
-            self._pool.reserve(SCRATCH_FLOATS)
+            self.reserve(SCRATCH_FLOATS)
+            prepare(SplitRows)
+            prepare(AmxLinear)
 
     def _compile(self, emit: Callable[..., None], arguments: Sequence[int | None]) -> int:
-        code = routines.compile_functions(routines.host(), {probe.ROUTINE: (emit, len(arguments))})
+        code = routines.compile_functions(host(), {probe.ROUTINE: (emit, len(arguments))})
         probe.run(code, arguments)
-        self._code.append(routines.Routines(code))
+        self._code.append(Routines(code))
         return self._code[-1].address(probe.ROUTINE)
 
     def _pack(self, run: Tensor | list[Part], depth: int, bias: Tensor | None, gate: Gate | None) -> Matrix:
@@ -62,7 +66,7 @@ class AmxKernels(CpuKernels):
             bias = None if bias is None else arranged(bias)
             return AmxMatrix(depth, len(run) // 2 if gate else len(run), gate, packed, bias)
         matrix = super()._pack(run, depth, bias, gate)
-        if not isinstance(matrix, QuantizedMatrix) or self._failed or not integer.suits(routines.host(), matrix.layout):
+        if not isinstance(matrix, QuantizedMatrix) or self._failed or not integer.suits(host(), matrix.layout):
             return matrix
         if matrix.layout not in self._integer:
             try:
@@ -76,7 +80,7 @@ class AmxKernels(CpuKernels):
     def _try_tiles(self, matrix: QuantizedMatrix) -> tuple[int, int]:
         """Compile a layout's routine, and compare its bits and its speed with the vector kernels' on a few panels."""
         layout, least = matrix.layout, 0
-        routine = self._compile(partial(integer.emit_multiply, routines.host(), layout), integer.PROBE)
+        routine = self._compile(partial(integer.emit_multiply, host(), layout), integer.PROBE)
         on_vectors = replace(matrix, out_features=min(matrix.out_features, _TRIAL_OUTPUTS))
         on_tiles, x = _with_tiles(on_vectors, routine, 0), _random(max(_TRIAL_ROWS), matrix.in_features)
         what = f"{layout.bits}-bit weights in groups of {layout.group}"
@@ -107,10 +111,10 @@ class AmxKernels(CpuKernels):
     def _multiply(self, out: Rows, x: Rows, matrix: Matrix, epilogue: Epilogue, batch: Batch | None) -> Tensor:
         if not isinstance(matrix, AmxMatrix):
             return super()._multiply(out, x, matrix, epilogue, batch)
-        split = self._output(*split_shape(len(out.data), x.width))
-        self._submit(SplitRows(split._replace(data=split.data[: len(out.data)]), x))
+        split = self.output(*split_shape(len(out.data), x.width))
+        self.submit(SplitRows(split._replace(data=split.data[: len(out.data)]), x))
         steps, epilogue = matrix.weight.shape[1], epilogue._replace(bias=matrix.bias)
-        return self._submit(AmxLinear(out, split.data, matrix.weight, steps, self._bfloat16, epilogue), batch)
+        return self.submit(AmxLinear(out, split.data, matrix.weight, steps, self._bfloat16, epilogue), batch)
 
 
 class WrongResults(Exception):

@@ -9,7 +9,7 @@ from typing import Literal
 from llvmlite import ir
 
 from tercet_worker.kernels.cpu.amx import probe
-from tercet_worker.kernels.cpu.quantized import routines
+from tercet_worker.kernels.cpu.machine_code import host
 from tercet_worker.kernels.cpu.quantized.emit import at, repeat
 from tercet_worker.kernels.cpu.simd.intrinsics import I8, I64, Builder, Value, call, emit_prefetch
 
@@ -21,7 +21,7 @@ _PALETTE = 1
 
 def why_unavailable() -> str | None:
     """None if the processor has tiles, and Linux has granted them to this process."""
-    if sys.platform != "linux" or not all(map(routines.host().has, _FEATURES)):
+    if sys.platform != "linux" or not all(map(host().has, _FEATURES)):
         return "this machine has none"
     if reason := probe.request_tiles():
         return f"Linux refuses them ({reason}); they need version 5.16 or later"

@@ -7,8 +7,9 @@ A last block of fewer rows is multiplied whole, and the sums of whatever lies pa
 
 from tercet_worker.kernels.cpu.amx import instructions as amx
 from tercet_worker.kernels.cpu.amx.instructions import CACHE_LINE, ROW_BYTES, TILE_ROWS
+from tercet_worker.kernels.cpu.machine_code import Processor
 from tercet_worker.kernels.cpu.quantized.emit import at, load, repeat, store
-from tercet_worker.kernels.cpu.quantized.instructions import Processor, choose_dot
+from tercet_worker.kernels.cpu.quantized.instructions import choose_dot
 from tercet_worker.kernels.cpu.quantized.layout import Layout
 from tercet_worker.kernels.cpu.quantized.panel import VECTORS, Unit, each_unit
 from tercet_worker.kernels.cpu.quantized.rounding import CORRECTION

@@ -1,1 +1,1 @@
-"""The operations, each a class under `@operation`. Every module in this folder is found and compiled."""
+"""The operations, each a class under `@operation`. Each is compiled and cached by itself, when first used."""

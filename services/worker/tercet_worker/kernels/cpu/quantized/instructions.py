@@ -1,10 +1,11 @@
 """Each instruction set's way to multiply bytes, and to look them up in a table. The sums are exact in all of them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
+from tercet_worker.kernels.cpu.machine_code import Processor
 from tercet_worker.kernels.cpu.quantized.emit import BYTE_LANES, filled, pick_lanes
 from tercet_worker.kernels.cpu.quantized.layout import Layout
 from tercet_worker.kernels.cpu.simd.intrinsics import I16, I32, Builder, Value, call
@@ -13,25 +14,6 @@ from tercet_worker.kernels.cpu.simd.vectors import FLOAT_LANES, WORD_LANES, emit
 
 SHORT_LANES = ir.VectorType(I16, 2 * LANES)
 _BITS = 32 * LANES
-
-
-class Processor(NamedTuple):
-    """As LLVM names it."""
-
-    triple: str
-    name: str
-    features: str
-
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
-
-    @property
-    def family(self) -> str | None:
-        """The instructions that handle a whole vector of bytes, if it has any."""
-        if self.triple.startswith("x86_64"):
-            family, feature = ("avx2", "avx2") if LANES == 8 else ("avx512", "avx512bw")
-            return family if LANES > 4 and self.has(feature) else None
-        return "neon" if LANES == 4 else None
 
 
 class Dot:

@@ -9,8 +9,8 @@ from llvmlite import ir
 from torch import Tensor
 from torch.nn import functional
 
+from tercet_worker.kernels.cpu.machine_code import Processor
 from tercet_worker.kernels.cpu.quantized.emit import at, load, repeat, store
-from tercet_worker.kernels.cpu.quantized.instructions import Processor
 from tercet_worker.kernels.cpu.quantized.layout import COARSE_GROUP, PANEL, FieldName, Layout
 from tercet_worker.kernels.cpu.quantized.panel import E4M3_GAIN, byte_mask, each_unit
 from tercet_worker.kernels.cpu.simd.intrinsics import I64, Builder, Value

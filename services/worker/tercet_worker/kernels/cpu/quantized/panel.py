@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
+from tercet_worker.kernels.cpu.machine_code import Processor
 from tercet_worker.kernels.cpu.quantized.emit import BYTE_LANES, at, filled, load, repeat, store
-from tercet_worker.kernels.cpu.quantized.instructions import Processor, look_up
+from tercet_worker.kernels.cpu.quantized.instructions import look_up
 from tercet_worker.kernels.cpu.quantized.layout import PANEL, FieldName, Layout
 from tercet_worker.kernels.cpu.simd.intrinsics import I8, I16, I64, Builder, Value
 from tercet_worker.kernels.cpu.simd.target import LANES

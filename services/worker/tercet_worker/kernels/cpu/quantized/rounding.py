@@ -10,8 +10,9 @@ The correction turns a dot product with the levels into one with the levels less
 
 from llvmlite import ir
 
+from tercet_worker.kernels.cpu.machine_code import Processor
 from tercet_worker.kernels.cpu.quantized.emit import F32, at, filled, load, repeat, store
-from tercet_worker.kernels.cpu.quantized.instructions import Processor, choose_dot
+from tercet_worker.kernels.cpu.quantized.instructions import choose_dot
 from tercet_worker.kernels.cpu.quantized.layout import Layout
 from tercet_worker.kernels.cpu.simd.intrinsics import I8, I32, I64, Builder, Value, call
 from tercet_worker.kernels.cpu.simd.target import STATISTICS_BYTES

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from numba.core import cgutils
 
+from tercet_worker.kernels.cpu.machine_code import Processor
 from tercet_worker.kernels.cpu.quantized.emit import BYTE_LANES, F32, at, filled, load, load_constant, repeat, store
-from tercet_worker.kernels.cpu.quantized.instructions import Dot, Processor, choose_dot, pinned
+from tercet_worker.kernels.cpu.quantized.instructions import Dot, choose_dot, pinned
 from tercet_worker.kernels.cpu.quantized.layout import PANEL, Layout
 from tercet_worker.kernels.cpu.quantized.panel import VECTORS, Unit, each_unit
 from tercet_worker.kernels.cpu.quantized.rounding import CORRECTION, SCALE, SUM

@@ -99,15 +99,15 @@ ints_at = _pointer_to(INTS, I64)
 _pointer_to(BYTES, I8)
 
 
-@intrinsic(INT, FLOATS)
-def address_of(builder: Builder, pointer: Value) -> Value:
-    return builder.ptrtoint(pointer, I64)
+address_of, address_of_ints = (
+    intrinsic(INT, kind)(lambda builder, pointer: builder.ptrtoint(pointer, I64)) for kind in (FLOATS, INTS)
+)
 
 
-def caller(arguments: int) -> Callable[..., None]:
-    """Return the intrinsic that calls the function at an address, with so many int64 arguments."""
-    kind = ir.FunctionType(ir.VoidType(), [I64] * arguments).as_pointer()
-    return intrinsic(VOID, *[INT] * (1 + arguments))(
+def caller(arguments: int, result: Any = VOID) -> Callable[..., Any]:
+    """Return the intrinsic that calls the function at an address, with so many int64 arguments. It may return `INT`."""
+    kind = ir.FunctionType(ir.VoidType() if result is VOID else I64, [I64] * arguments).as_pointer()
+    return intrinsic(result, *[INT] * (1 + arguments))(
         lambda builder, address, *values: builder.call(builder.inttoptr(address, kind), values)
     )
 
