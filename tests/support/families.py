@@ -3,53 +3,10 @@
 `FAMILIES[name](folder, **config_changes)` saves one and returns the model to compare with, in float32.
 """
 
-from copy import deepcopy
 from functools import partial
 
-import torch
-
-WINDOW = 24
-VOCAB_SIZE = 301  # no number of ranks divides it
-_SIZES = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 256,
-    "intermediate_size": 160,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.05,
-    "pad_token_id": None,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-
-
-def _save(config, folder):
-    from transformers import AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").requires_grad_(False).eval()
-    for name, parameter in model.named_parameters():
-        if "bias" in name or "norm" in name:  # these start as zeros and ones, which would hide mistakes
-            parameter += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return model
-
-
-def _text_config(model_type, **settings):
-    from transformers import AutoConfig
-
-    return AutoConfig.for_model(model_type, **deepcopy(_SIZES | settings))  # it edits the rotary settings in place
-
-
-def _text_model(model_type, folder, **settings):
-    return _save(_text_config(model_type, **settings), folder)
-
-
-def _rope(kind, **settings):
-    return {"rope_type": kind, "rope_theta": 5000.0, **settings}
-
+from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
+from tests.support.tiny import GRANITE, WINDOW, rope, save, text_config, text_model
 
 _GEMMA3 = {
     "hidden_size": 192,
@@ -60,8 +17,8 @@ _GEMMA3 = {
     "query_pre_attn_scalar": 48,
     "rms_norm_eps": 1e-3,  # large enough to show if it is not scaled with the stream
     "rope_parameters": {
-        "full_attention": _rope("linear", factor=8.0),
-        "sliding_attention": _rope("default", rope_theta=100.0),
+        "full_attention": rope("linear", factor=8.0),
+        "sliding_attention": rope("default", rope_theta=100.0),
     },
 }
 
@@ -71,14 +28,14 @@ def _gemma3_with_vision(folder, **settings):
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 8, "patch_size": 4, "vision_use_head": False}
-    text = _text_config("gemma3_text", **_GEMMA3 | settings)
-    return _save(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4), folder)
+    text = text_config("gemma3_text", **_GEMMA3 | settings)
+    return save(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4), folder)
 
 
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
-_LLAMA3 = _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
-_YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=128)
-_LONGROPE = _rope(
+_LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+_YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
+_LONGROPE = rope(
     "longrope",
     partial_rotary_factor=0.75,
     short_factor=[1 + index / 20 for index in range(24)],
@@ -86,15 +43,16 @@ _LONGROPE = _rope(
 )
 
 FAMILIES = {
-    "llama": partial(_text_model, "llama", rope_parameters=_LLAMA3, tie_word_embeddings=True),
-    "llama_yarn": partial(_text_model, "llama", rope_parameters=_YARN, attention_bias=True, mlp_bias=True),
-    "mistral": partial(_text_model, "mistral", sliding_window=WINDOW),
-    "qwen2": partial(_text_model, "qwen2", **_QWEN_WINDOW),
-    "qwen3": partial(_text_model, "qwen3", hidden_size=128, head_dim=64, **_QWEN_WINDOW),
+    "llama": partial(text_model, "llama", rope_parameters=_LLAMA3, tie_word_embeddings=True),
+    "llama_yarn": partial(text_model, "llama", rope_parameters=_YARN, attention_bias=True, mlp_bias=True),
+    "mistral": partial(text_model, "mistral", sliding_window=WINDOW),
+    "qwen2": partial(text_model, "qwen2", **_QWEN_WINDOW),
+    "qwen3": partial(text_model, "qwen3", hidden_size=128, head_dim=64, **_QWEN_WINDOW),
     # transformers takes the long factors, as Tercet does, only for sequences of more than 8 tokens.
     "phi3": partial(
-        _text_model, "phi3", sliding_window=WINDOW, rope_parameters=_LONGROPE, original_max_position_embeddings=8
+        text_model, "phi3", sliding_window=WINDOW, rope_parameters=_LONGROPE, original_max_position_embeddings=8
     ),
-    "gemma3_text": partial(_text_model, "gemma3_text", **_GEMMA3),
+    "gemma3_text": partial(text_model, "gemma3_text", **_GEMMA3),
     "gemma3": _gemma3_with_vision,
+    "granite": partial(text_model, "granite", **GRANITE, attention_bias=True, mlp_bias=True),
 }

@@ -13,9 +13,9 @@ from tercet.model.fetch import fetch_folder
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.kernels.reference import ReferenceKernels
-from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.loading.loader import load
 from tercet_worker.loading.model import load_model, open_checkpoint
+from tests.support.batches import with_empty_caches
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -81,7 +81,7 @@ def build_model(folder, overrides=None, *, kernels=None, group=SINGLE_RANK, **fl
 
 def forward_logits(model, batch, block_size=16, num_blocks=16):
     """Of every row, from an empty cache."""
-    return model.logits(model(batch, allocate_kv_cache(model.kernels, model.cache_specs, block_size, num_blocks)))
+    return model.logits(model(*with_empty_caches(model, batch, block_size, num_blocks)))
 
 
 @contextlib.contextmanager

@@ -13,12 +13,16 @@ AS_SAVED = "wrapper_config"
 
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "llava": "llama",
     "idefics3": "llama",
     "smolvlm": "llama",
 }
-_TIED_BY_DEFAULT = ("gemma3", "mistral3")
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "lfm2_vl", "mistral3")
 _LLAMA = {
     "vocab_size": 32000,
     "hidden_size": 4096,

@@ -156,7 +156,7 @@ def test_a_published_gemma_config_gets_its_defaults(tmp_path):
         {},
         {"model_type": "gpt2"},
         {"model_type": "llama", "hidden_act": "gelu"},
-        {"model_type": "llama", "rope_scaling": {"type": "proportional"}},
+        {"model_type": "llama", "rope_scaling": {"type": "unheard_of"}},
         {"model_type": "qwen3", "layer_types": ["chunked_attention"]},
         {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0},
         {"model_type": "gemma3_text", "final_logit_softcapping": 30.0},

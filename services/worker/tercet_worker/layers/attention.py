@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tercet.runtime.errors import StartupError
+from tercet_worker.distributed.group import Partition
 from tercet_worker.kernels.base import AttentionParams, Batch, LayerCache, QKNorm
-from tercet_worker.kv_cache.spec import FullAttentionSpec
-from tercet_worker.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from tercet_worker.kernels.operations.elementwise import Columns, ElementwiseOperations, Normalized
+from tercet_worker.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
+from tercet_worker.layers.linear import ColumnParallelLinear, Outputs, ReplicatedLinear, RowParallelLinear, Selection
 from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.weights import WeightLoader
 
@@ -39,29 +41,109 @@ class Attention(nn.Module):
         loader: WeightLoader,
         hidden_size: int,
         heads: Heads,
-        rotary: Tensor,
+        rotary: Tensor | None,  # it may be narrower than a head
         *,
         window: int = 0,
         scale: float | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norms: Sequence[RMSNorm] = (),  # of each query head and of each key head
+        joint_norms: Sequence[RMSNorm] = (),  # of all the query heads together, and of all the key heads
+        value_norm_eps: float | None = None,  # each value head is normalized, with no weights
+        query_scales: Tensor | None = None,  # float32, one for each position
+        sinks: bool = False,  # the checkpoint has `sinks`: see `AttentionParams`
+        gated: bool = False,  # each head of q_proj is a query and a gate, whose sigmoid multiplies the head's result
         fused: bool = False,  # the checkpoint has one qkv_proj
+        keys_as_values: bool = False,  # it has no v_proj
+        output_name: str = "o_proj",
     ) -> None:
         super().__init__()
         heads.check_divisible(loader.group.size)
-        self.kernels, self.rotary, self.window = loader.kernels, rotary, window
-        self.params = AttentionParams(heads.head_size**-0.5 if scale is None else scale, window)
-        q, kv = (loader.group.partition(count, heads.head_size) for count in (heads.num_heads, heads.num_kv_heads))
-        outputs = {"qkv_proj": [q, kv, kv]} if fused else {"q_proj": [q], "k_proj": [kv], "v_proj": [kv]}
-        self.qkv_proj = ColumnParallelLinear(loader, outputs, hidden_size, qkv_bias)
-        self.o_proj = RowParallelLinear(loader, "o_proj", q, hidden_size, output_bias)
+        self.kernels, self.group, size = loader.kernels, loader.group, heads.head_size
+        self.rotary = torch.empty(0, 0, device=self.kernels.device) if rotary is None else rotary
+        q, kv = (loader.group.partition(count, size) for count in (heads.num_heads, heads.num_kv_heads))
+        own_sinks = loader.copy("sinks", heads.num_heads)[q.start // size : q.stop // size].clone() if sinks else None
+        self.params = AttentionParams(size**-0.5 if scale is None else scale, window, own_sinks)
+
+        values: Outputs = {} if keys_as_values else {"v_proj": [kv]}
+        separate: Outputs = {"q_proj": _gates_then_queries(q, size) if gated else [q], "k_proj": [kv], **values}
+        self.qkv_proj = ColumnParallelLinear(
+            loader, {"qkv_proj": [q, kv, kv]} if fused else separate, hidden_size, qkv_bias
+        )
+        self.o_proj = RowParallelLinear(loader, output_name, q, hidden_size, output_bias)
         self.qk_norm = QKNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
-        self.cache_spec = FullAttentionSpec((kv.stop - kv.start) // heads.head_size, heads.head_size)
+        shape = (kv.stop - kv.start) // size, size
+        self.cache_spec = SlidingWindowSpec(*shape, window) if window else FullAttentionSpec(*shape)
+
+        self._query_width, self._key_width = q.stop - q.start, kv.stop - kv.start
+        self._gated, self._keys_as_values, self._query_scales = gated, keys_as_values, query_scales
+        self._joint_norms = [
+            (norm.weight[part.start : part.stop].repeat(self.group.size), norm.eps)
+            for norm, part in zip(joint_norms, (q, kv), strict=False)
+        ]
+        self._value_norm = None
+        if value_norm_eps is not None:
+            self._value_norm = torch.ones(size, device=self.kernels.device), float(value_norm_eps)
+        self._rearranges = bool(gated or keys_as_values or joint_norms or self._value_norm)
+        if self._rearranges or query_scales is not None:
+            self.elementwise = self.kernels.operations(ElementwiseOperations)
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        queries = self.kernels.rope_and_cache(self.qkv_proj.forward(x, batch), self.rotary, cache, batch, self.qk_norm)
-        return self.o_proj.forward(self.kernels.attention(queries, cache, batch, self.params), batch)
+        projected = self.qkv_proj.forward(x, batch)
+        qkv = self._rearrange(projected) if self._rearranges else projected
+        x = self.kernels.rope_and_cache(qkv, self.rotary, cache, batch, self.qk_norm)
+        if self._query_scales is not None:
+            x = self.elementwise.scale_by_position(x, self._query_scales, batch)
+        x = self.kernels.attention(x, cache, batch, self.params)
+        if self._gated:
+            x = self.elementwise.multiply(x, Columns(projected, 0, self._query_width), "sigmoid")
+        return self.o_proj.forward(x, batch)
+
+    def _rearrange(self, projected: Tensor) -> Tensor:
+        """Into the queries, keys and values that `rope_and_cache` takes."""
+        q, kv = self._query_width, self._key_width
+        first = q if self._gated else 0
+        parts: list[Columns | Normalized] = [Columns(projected, first, q + kv)]
+        if self._joint_norms:
+            both = Columns(projected, first, q), Columns(projected, first + q, kv)
+            parts = [self._normalize_jointly(own, *norm) for own, norm in zip(both, self._joint_norms, strict=True)]
+        values = Columns(projected, first + q + (0 if self._keys_as_values else kv), kv)
+        return self.elementwise.join([*parts, Normalized(values, *self._value_norm) if self._value_norm else values])
+
+    def _normalize_jointly(self, own: Columns, weight: Tensor, eps: float) -> Columns | Normalized:
+        """Where ranks hold the same key head, every head is gathered equally often, which leaves the mean as it is."""
+        if self.group.size == 1:
+            return Normalized(own, weight, eps)
+        normalized, _ = self.kernels.rms_norm(self.group.all_gather(own.values), weight, eps)
+        return Columns(normalized, self.group.rank * own.width, own.width)
+
+
+def _gates_then_queries(queries: Partition, head_size: int) -> Selection:
+    rows = torch.arange(2 * queries.start, 2 * queries.stop).view(-1, 2, head_size)
+    return Selection(2 * queries.total, rows.flip(1).transpose(0, 1).flatten())
+
+
+class SharedCacheAttention(nn.Module):
+    """Its queries attend to the keys and values of an earlier layer. It turns whole heads."""
+
+    cache_spec = None
+
+    def __init__(
+        self, loader: WeightLoader, hidden_size: int, heads: Heads, source: Attention, query_norm: RMSNorm, bias: bool
+    ) -> None:
+        super().__init__()
+        self.kernels, self.elementwise = loader.kernels, loader.kernels.operations(ElementwiseOperations)
+        self.rotary, self.params, self.query_norm = source.rotary, source.params, query_norm
+        assert self.rotary.shape[1] == heads.head_size
+        queries = loader.group.partition(heads.num_heads, heads.head_size)
+        self.q_proj = ColumnParallelLinear(loader, {"q_proj": [queries]}, hidden_size, bias)
+        self.o_proj = RowParallelLinear(loader, "o_proj", queries, hidden_size, bias)
+
+    def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        x = self.q_proj.forward(x, batch)
+        x = self.elementwise.join([Normalized(Columns.of(x), self.query_norm.weight, self.query_norm.eps)])
+        x = self.elementwise.rotate(x, self.rotary, batch)
+        return self.o_proj.forward(self.kernels.attention(x, cache, batch, self.params), batch)
 
 
 class EncoderAttention(nn.Module):

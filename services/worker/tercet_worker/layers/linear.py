@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +14,29 @@ from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.quantization.columns import take_inputs
 
-Outputs = Mapping[str, Sequence[Partition]]
+
+class Selection(NamedTuple):
+    """Of a module's `total` rows, those that this rank holds, in the order in which it wants them."""
+
+    total: int
+    own: Tensor  # int64
+
+
+Outputs = Mapping[str, Sequence[Partition] | Selection]
 """The checkpoint's modules that a layer stacks. One with several partitions stores that many projections end to end."""
 
 
-def _own_rows(parts: Sequence[Partition]) -> list[slice]:
+def _height(parts: Sequence[Partition] | Selection) -> int:
+    return parts.total if isinstance(parts, Selection) else sum(part.total for part in parts)
+
+
+def _own_height(parts: Sequence[Partition] | Selection) -> int:
+    return len(parts.own) if isinstance(parts, Selection) else sum(part.stop - part.start for part in parts)
+
+
+def _own_rows(parts: Sequence[Partition] | Selection) -> Sequence[slice | Tensor]:
+    if isinstance(parts, Selection):
+        return [parts.own]
     firsts = accumulate((part.total for part in parts), initial=0)
     return [slice(first + part.start, first + part.stop) for first, part in zip(firsts, parts, strict=False)]
 
@@ -55,12 +74,12 @@ class ParallelLinear(nn.Module):
         """Returns each module's shape before it is split."""
         self._lora_rank = -(-rank * len(self._outputs) // 16) * 16
         self._lora = self.kernels.new_lora(self.matrix, self._lora_rank, count)
-        return {name: (sum(part.total for part in parts), self._inputs.total) for name, parts in self._outputs.items()}
+        return {name: (_height(parts), self._inputs.total) for name, parts in self._outputs.items()}
 
     def load_adapter(self, slot: int, adapter: LoraWeights) -> None:
         """Each stacked module takes its own range of the LoRA rank, so `up` is block-diagonal."""
         assert self._lora is not None
-        heights = [sum(part.stop - part.start for part in parts) for parts in self._outputs.values()]
+        heights = [_own_height(parts) for parts in self._outputs.values()]
         start, stop, _ = self._inputs
         down, up, first = torch.zeros(self._lora_rank, stop - start), torch.zeros(sum(heights), self._lora_rank), 0
         for (name, parts), block in zip(self._outputs.items(), up.split(heights), strict=True):
@@ -81,7 +100,7 @@ class ColumnParallelLinear(ParallelLinear):
         weights: list[Weight] = []
         biases: list[Tensor] = []
         for module, parts in outputs.items():
-            height, own = sum(part.total for part in parts), _own_rows(parts)
+            height, own = _height(parts), _own_rows(parts)
             weight = loader.take_weight(f"{module}.weight", height, in_features)
             weights += [weight[rows] for rows in own]
             if bias:
@@ -103,6 +122,13 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.group.all_reduce(super().forward(x, batch))
+
+
+class UnsplitLinear(ColumnParallelLinear):
+    """Every rank computes all the outputs."""
+
+    def __init__(self, loader: WeightLoader, module: str, in_features: int, out_features: int) -> None:
+        super().__init__(loader, {module: [Partition(0, out_features, out_features)]}, in_features, bias=False)
 
 
 class ParallelLMHead(nn.Module):

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from tercet_worker.kernels.base import LayerNorm
+from tercet_worker.kernels.operations.elementwise import ElementwiseOperations
 from tercet_worker.layers.weights import WeightLoader
 
 
@@ -17,6 +18,18 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of `x`, or of `x + residual`, and what was normalized."""
         return self.kernels.rms_norm(x, self.weight, self.eps, residual)
+
+
+class NoNorm(nn.Module):
+    """In a norm's place, for a layer that reads the residual stream as it is."""
+
+    def __init__(self, loader: WeightLoader) -> None:
+        super().__init__()
+        self.elementwise = loader.kernels.operations(ElementwiseOperations)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else self.elementwise.add(x, residual)
+        return total, total
 
 
 def load_layer_norm(loader: WeightLoader, size: int, eps: float) -> LayerNorm:

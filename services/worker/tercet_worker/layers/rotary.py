@@ -50,6 +50,12 @@ def _linear(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, fl
     return frequencies / rope["factor"], 1.0
 
 
+def _proportional(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
+    """The waves are those of a whole head, and the slowest stand still."""
+    turning = torch.arange(len(frequencies)) < int(rope["partial_rotary_factor"] * len(frequencies))
+    return frequencies * turning / rope.get("factor", 1.0), 1.0
+
+
 def _llama3(rope: Rope, frequencies: Tensor, positions: int) -> tuple[Tensor, float]:
     """Waves that turn often within the original context stay, slow ones are stretched, and the rest are blended."""
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
@@ -89,11 +95,17 @@ SCALINGS: dict[str, Callable[[Rope, Tensor, int], tuple[Tensor, float]]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # it starts to scale past max_position_embeddings, where no context reaches
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
 }
 """Each gives the scaled frequencies and the waves' amplitude."""
+
+
+def rotated_share(rope: Rope) -> float:
+    """Of a head, the part that its table covers."""
+    return 1.0 if rope["rope_type"] == "proportional" else rope["partial_rotary_factor"]
 
 
 def short_length(config: Mapping[str, Any]) -> int:
@@ -113,7 +125,7 @@ def rotary_table(config: Mapping[str, Any], head_size: int, positions: int, laye
     rope = read_rope(config, layer_type)
     if (scaling := SCALINGS.get(rope["rope_type"])) is None:
         raise StartupError(f"Rotary scaling {rope['rope_type']!r} is not supported; use one of: {', '.join(SCALINGS)}.")
-    width = int(head_size * rope["partial_rotary_factor"])
+    width = int(head_size * rotated_share(rope))
     # In float32, as the models were trained: at long positions, exact angles would be different ones.
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     frequencies, amplitude = scaling(rope, frequencies, positions)
@@ -131,5 +143,11 @@ class RotaryTables(dict[str, Tensor]):
         self._lengths = max_model_len, len(self.short_rows)
 
     def __missing__(self, layer_type: str) -> Tensor:
-        tables = [rotary_table(self._config, self._head_size, length, layer_type) for length in self._lengths]
+        return self.for_heads(layer_type, self._head_size)
+
+    def for_heads(self, layer_type: str, head_size: int) -> Tensor:
+        """For a type of layer whose heads have a size of their own."""
+        if layer_type in self:
+            return self[layer_type]
+        tables = [rotary_table(self._config, head_size, length, layer_type) for length in self._lengths]
         return self.setdefault(layer_type, torch.cat(tables).to(self._device))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tercet.model.config import ModelConfig
 from tercet_worker.config import LoraWeights, PoolingParams
-from tercet_worker.kernels.base import Batch, Kernels, LayerCache
+from tercet_worker.kernels.base import Batch, Cache, Kernels
 from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.linear import ParallelLinear
 from tercet_worker.layers.pooler import Pooler
@@ -29,7 +29,7 @@ class Model(nn.Module, ABC):
     """How many tokens each layer's attention sees, or 0 for all. Empty if that is not known."""
 
     @abstractmethod
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
         """Hidden states, `[rows, hidden_size]`."""
 
 

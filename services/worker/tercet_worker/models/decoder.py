@@ -8,15 +8,17 @@ from torch import Tensor, nn
 
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kernels.base import Batch, Cache
+from tercet_worker.kernels.operations.elementwise import ElementwiseOperations
+from tercet_worker.kv_cache.spec import SlidingWindowSpec
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.decoder_layer import DecoderLayer
 from tercet_worker.layers.linear import ParallelLMHead
 from tercet_worker.layers.norm import RMSNorm
-from tercet_worker.layers.rotary import FULL, SCALINGS, SLIDING, RotaryTables, read_rope
+from tercet_worker.layers.rotary import FULL, SCALINGS, SLIDING, RotaryTables, read_rope, rotated_share
 from tercet_worker.layers.weights import Checkpoint, WeightLoader, WeightSource
 from tercet_worker.models.base import CausalModel
-from tercet_worker.models.tensor_names import LM_HEAD
+from tercet_worker.models.tensor_names import LM_HEAD, is_draft_tensor
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -33,18 +35,32 @@ class Decoder(CausalModel):
     """What transformers assumes for a key that config.json lacks."""
     requires: ClassVar[dict[str, Any]] = {"hidden_act": "silu"}
     """A checkpoint that gives one of these keys another value is left to the fallback."""
+    features: ClassVar[tuple[str, ...]] = ()
+    """Those of `_UNSUPPORTED` that the family has."""
+    layer_types: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
+    """What config.json's list of that name may hold."""
     partial_rotary: ClassVar[bool] = False
     """The family can turn only a part of each head."""
     body: ClassVar[str] = "model"
     """The module that holds all the tensors but the head's."""
+    embedding_name: ClassVar[str] = "embed_tokens"
+    final_norm_name: ClassVar[str] = "norm"
+    embedding_multiplier: float = 1.0
+    """Makes the residual stream of the embeddings. A family sets it before `Decoder.__init__` runs."""
 
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        """A family that has other names for the common settings translates them here."""
         for types, wanted, keys in _VALUE_TYPES:
             for key in keys:
                 if (value := hf_config.get(key)) is not None and type(value) not in types:
                     raise StartupError(f"{key} is {value!r} in the model's configuration; make it {wanted}.")
         return {**cls.defaults, **hf_config}
+
+    @classmethod
+    def tensor_name(cls, name: str) -> str | None:
+        """What the family calls a checkpoint's tensor, once any wrapper's prefix is off. None discards it."""
+        return name
 
     @classmethod
     def supports(cls, hf_config: Mapping[str, Any]) -> bool:
@@ -53,16 +69,16 @@ class Decoder(CausalModel):
         return (
             all(config.get(key, value) == value for key, value in cls.requires.items())
             and config.get("is_causal") is not False
-            and not any(config.get(feature) for feature in _UNSUPPORTED)
-            and set(config.get("layer_types") or ()) <= {FULL, SLIDING}
+            and not any(config.get(feature) for feature in _UNSUPPORTED if feature not in cls.features)
+            and set(config.get("layer_types") or ()) <= set(cls.layer_types)
             and all(rope["rope_type"] in SCALINGS for rope in ropes)
-            and (cls.partial_rotary or all(rope["partial_rotary_factor"] == 1 for rope in ropes))
+            and (cls.partial_rotary or all(rotated_share(rope) == 1 for rope in ropes))
         )
 
     def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
         super().__init__()
         self.config = config = self.with_defaults(model.hf_config)
-        self.kernels, self.recordable = loader.kernels, loader.group.size == 1
+        self.kernels, self.max_model_len = loader.kernels, model.max_model_len
         num_heads, self.vocab_size = config["num_attention_heads"], model.vocab_size
         self.hidden_size, self.eps = config["hidden_size"], config.get("rms_norm_eps", 1e-6)
         head_size = config.get("head_dim") or self.hidden_size // num_heads
@@ -70,13 +86,22 @@ class Decoder(CausalModel):
         self.rotary = RotaryTables(config, head_size, model.max_model_len, loader.kernels.device)
         self.short_rotary = self.rotary.short_rows
 
+        if isinstance(loader.weights, Checkpoint):
+            loader.weights.rename(lambda name: None if is_draft_tensor(name, config) else self.tensor_name(name))
         self._load_vocabulary(loader, with_head=not model.pooling)
         body, indices = loader.under(self.body), range(config["num_hidden_layers"])
         layers = [self.build_layer(body.under(f"layers.{index}"), index) for index in indices]
-        self.layers, self.final_norm = nn.ModuleList(layers), self.build_norm(body.under("norm"))
-        self.windows = tuple(layer.mixer.window for layer in layers)
-        self.cache_specs = [layer.mixer.cache_spec for layer in layers]
+        self.layers, self.final_norm = nn.ModuleList(layers), self.build_norm(body.under(self.final_norm_name))
+        specs = {i: spec for i, layer in enumerate(layers) if layer.mixer and (spec := layer.mixer.cache_spec)}
+        places = {index: place for place, index in enumerate(specs)}
+        self.cache_specs, self._cache_places = list(specs.values()), [places.get(self.cache_source(i)) for i in indices]
+        self.windows = tuple(spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in self.cache_specs)
         loader.weights.discard("rotary_emb.inv_freq")
+
+        if self.embedding_multiplier != 1:
+            self.elementwise = self.kernels.operations(ElementwiseOperations)
+        self.graphable = all(kind.graphable for kind in self.kernels.operations_in_use.values())
+        self.recordable = self.graphable and loader.group.size == 1
 
     @abstractmethod
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
@@ -85,6 +110,10 @@ class Decoder(CausalModel):
     def build_norm(self, loader: WeightLoader) -> RMSNorm:
         """A norm of the residual stream."""
         return RMSNorm(loader, self.hidden_size, self.eps)
+
+    def cache_source(self, index: int) -> int:
+        """The layer whose cache this one uses."""
+        return index
 
     def layer_type(self, index: int, slides: bool) -> str:
         """As config.json lists it. Older files have no list, and `slides` is the family's rule for them."""
@@ -97,7 +126,7 @@ class Decoder(CausalModel):
         return (self.config.get("sliding_window") or 0) if layer_type == SLIDING else 0
 
     def _load_vocabulary(self, loader: WeightLoader, with_head: bool) -> None:
-        name, shape = f"{self.body}.embed_tokens.weight", (self.vocab_size, self.hidden_size)
+        name, shape = f"{self.body}.{self.embedding_name}.weight", (self.vocab_size, self.hidden_size)
         self.tied = bool(self.config.get("tie_word_embeddings")) and _tie(loader.weights, name)
         table = (loader.for_head() if self.tied else loader).take_weight(name, *shape)
         self.embedding = self.kernels.matrix(table)  # every rank holds all of it
@@ -108,14 +137,25 @@ class Decoder(CausalModel):
             del table
             self.lm_head = ParallelLMHead(loader, loader.for_head().take_weight(LM_HEAD, *shape))
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        x, residual = self.kernels.embed(self.embedding, batch), None
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
+    def embed(self, batch: Batch) -> Tensor:
+        x = self.kernels.embed(self.embedding, batch)
+        return x if self.embedding_multiplier == 1 else self.elementwise.add(x, scale=self.embedding_multiplier)
+
+    def layer_caches(self, cache: list[Cache]) -> list[Cache | None]:
+        return [None if place is None else cache[place] for place in self._cache_places]
+
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
+        x, residual = self.embed(batch), None
+        for layer, layer_cache in zip(self.layers, self.layer_caches(cache), strict=True):
             x, residual = layer.forward(x, residual, layer_cache, batch)
         return self.final_norm.forward(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head.forward(hidden)
+        return self.finish_logits(self.lm_head.forward(hidden))
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        """What the family does to the head's float32 products, in place. It is never recorded."""
+        return logits
 
 
 def _tie(weights: WeightSource, embeddings: str) -> bool:

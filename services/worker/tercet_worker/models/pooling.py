@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kernels.base import Batch, Cache
 from tercet_worker.kernels.quantized_weight import widen
 from tercet_worker.layers.pooler import Pooler, head_linear, load_head_linear
 from tercet_worker.layers.weights import WeightLoader
@@ -53,6 +53,7 @@ class DecoderForPooling(PoolingModel):
         self.cache_specs, self.whole_prompts = self.decoder.cache_specs, spec.modes != ("lasttoken",)
         if tokens:
             pooler.head.append(head_linear(self.kernels, self._lm_head_rows(loader, tokens)))
+            pooler.head.append(self.decoder.finish_logits)
             if len(tokens) > spec.output_size:
                 pooler.head.append(torch.diff)
         loader.weights.discard(LM_HEAD, "score.weight", "score.bias")
@@ -64,5 +65,5 @@ class DecoderForPooling(PoolingModel):
         ids = torch.tensor(tokens, device=self.kernels.device)
         return self.kernels.embed(self.decoder.embedding, Batch(ids, ids, ids, ids, ids, ids))
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
         return self.decoder.forward(batch, cache)

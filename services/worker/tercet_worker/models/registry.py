@@ -11,7 +11,7 @@ from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.decoder import Decoder
-from tercet_worker.models.dense import gemma3, llama, mistral, phi3, qwen2, qwen3
+from tercet_worker.models.dense import gemma3, granite, llama, mistral, phi3, qwen2, qwen3
 from tercet_worker.models.encoders import bert, distilbert, roberta
 from tercet_worker.models.multimodal import idefics3
 from tercet_worker.models.pooling import DecoderForPooling
@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 # All three are by config.json's `model_type`.
 DECODERS: dict[str, type[Decoder]] = {
     "gemma3_text": gemma3.Gemma3,
+    "granite": granite.Granite,
     "idefics3": idefics3.Idefics3,
     "llama": llama.Llama,
     "mistral": mistral.Mistral,
@@ -37,18 +38,28 @@ ENCODERS: dict[str, type[bert.Bert]] = {
     "roberta": roberta.Roberta,
     "xlm-roberta": roberta.Roberta,
 }
-TEXT_ONLY_WRAPPERS = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
-"""Multimodal models that are served for text alone, and the decoder that each must hold."""
+TEXT_ONLY_WRAPPERS = {
+    "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
+    "kimi_k25": ("deepseek_v3",),
+    "lfm2_vl": ("lfm2",),
+    "llava": ("llama",),
+    "mistral3": ("mistral", "ministral3"),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
+}
+"""Multimodal models that are served for text alone, and the decoders that each may hold."""
 
 
 def _decoder_family(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
     model_type = hf_config.get("model_type", "")
-    return DECODERS.get(TEXT_ONLY_WRAPPERS.get(model_type, model_type))
+    wrapped = text_type(hf_config)
+    return DECODERS.get(wrapped if wrapped and wrapped in TEXT_ONLY_WRAPPERS.get(model_type, ()) else model_type)
 
 
 def native_decoder(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
-    family, wrapped = _decoder_family(hf_config), TEXT_ONLY_WRAPPERS.get(hf_config.get("model_type", ""))
-    return family if family and family.supports(hf_config) and wrapped in (None, text_type(hf_config)) else None
+    family = _decoder_family(hf_config)
+    return family if family and family.supports(hf_config) else None
 
 
 def _runs_own_code(model: ModelConfig) -> bool:
