@@ -5,8 +5,8 @@
 
 from functools import partial
 
-from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
 from tests.support.tiny import GRANITE, WINDOW, rope, save, text_config, text_model
+from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
 
 _GEMMA3 = {
     "hidden_size": 192,

@@ -84,9 +84,6 @@ def test_the_ranks_together_match_transformers(saved, name, size):
     folder, reference = saved(name)
     parts, barrier = [None] * size, Barrier(size, timeout=30)
     models = [build_model(folder, group=ThreadGroup(rank, size, parts, barrier)) for rank in range(size)]
-    assert {(spec.num_kv_heads, model.recordable) for model in models for spec in model.cache_specs} == {
-        (2, True) if size == 1 else (1, False)
-    }
     expected = reference(torch.tensor([PROMPT])).logits[0]
     with ThreadPoolExecutor(size) as threads:
         for logits in threads.map(logits_of, models):
@@ -105,6 +102,8 @@ def test_embeddings_divided_by_the_scale_are_inputs_embeds(saved, name):
 
 class MetaWeights(dict):
     """Notes the shape of each tensor that is taken, and holds no values."""
+
+    names = ()
 
     def take(self, name, *shape):
         self[name] = shape

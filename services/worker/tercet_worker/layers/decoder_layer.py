@@ -40,7 +40,8 @@ class DecoderLayer(nn.Module):
         `output_norms` follow the two, before their results join the residual stream.
         """
         super().__init__()
-        assert (mixer is None) == (mixer_norm is None) and (feed_forward is None) == (feed_forward_norm is None)
+        assert (mixer is None) == (mixer_norm is None)
+        assert (feed_forward is None) == (feed_forward_norm is None)
         self.mixer_norm, self.mixer = mixer_norm, mixer
         self.feed_forward_norm, self.feed_forward = feed_forward_norm, feed_forward
         self.mixer_output_norm, self.feed_forward_output_norm = output_norms

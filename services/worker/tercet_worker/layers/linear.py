@@ -121,7 +121,11 @@ class RowParallelLinear(ParallelLinear):
         super().__init__(loader, matrix, inputs, {module: [Partition(0, out_features, out_features)]})
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.group.all_reduce(super().forward(x, batch))
+        return self.group.all_reduce(self.partial(x, batch))
+
+    def partial(self, x: Tensor, batch: Batch) -> Tensor:
+        """This rank's term of the sum."""
+        return super().forward(x, batch)
 
 
 class UnsplitLinear(ColumnParallelLinear):

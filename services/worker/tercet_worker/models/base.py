@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tercet.model.config import ModelConfig
 from tercet_worker.config import LoraWeights, PoolingParams
+from tercet_worker.distributed.stage import Stage
 from tercet_worker.kernels.base import Batch, Cache, Kernels
 from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.linear import ParallelLinear
@@ -27,6 +28,12 @@ class Model(nn.Module, ABC):
     """Where rotary factors depend on a sequence's length: the `Batch.rotary_rows` of one no longer than this range."""
     windows: tuple[int, ...] = ()
     """How many tokens each layer's attention sees, or 0 for all. Empty if that is not known."""
+    stage: Stage = Stage()
+
+    @property
+    def stage_specs(self) -> list[list[KVCacheSpec]]:
+        """The `cache_specs` of each stage of the pipeline that this model is a part of."""
+        return [self.cache_specs]
 
     @abstractmethod
     def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:

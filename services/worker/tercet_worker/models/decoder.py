@@ -14,7 +14,7 @@ from tercet_worker.kv_cache.spec import SlidingWindowSpec
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.decoder_layer import DecoderLayer
 from tercet_worker.layers.linear import ParallelLMHead
-from tercet_worker.layers.norm import RMSNorm
+from tercet_worker.layers.norm import NoNorm, RMSNorm
 from tercet_worker.layers.rotary import FULL, SCALINGS, SLIDING, RotaryTables, read_rope, rotated_share
 from tercet_worker.layers.weights import Checkpoint, WeightLoader, WeightSource
 from tercet_worker.models.base import CausalModel
@@ -88,11 +88,15 @@ class Decoder(CausalModel):
 
         if isinstance(loader.weights, Checkpoint):
             loader.weights.rename(lambda name: None if is_draft_tensor(name, config) else self.tensor_name(name))
-        self._load_vocabulary(loader, with_head=not model.pooling)
-        body, indices = loader.under(self.body), range(config["num_hidden_layers"])
+        self.stage, body = loader.group.stage, loader.under(self.body)
+        indices = self.stage.layers(config["num_hidden_layers"], self.can_start_stage)
+        if self.stage.is_first:
+            self._load_vocabulary(loader, with_head=not model.pooling)
         layers = [self.build_layer(body.under(f"layers.{index}"), index) for index in indices]
-        self.layers, self.final_norm = nn.ModuleList(layers), self.build_norm(body.under(self.final_norm_name))
-        specs = {i: spec for i, layer in enumerate(layers) if layer.mixer and (spec := layer.mixer.cache_spec)}
+        self.layers = nn.ModuleList(layers)
+        self.final_norm = self.build_norm(body.under(self.final_norm_name)) if self.stage.is_last else NoNorm(loader)
+        mixers = {index: layer.mixer for index, layer in zip(indices, layers, strict=True) if layer.mixer}
+        specs = {index: spec for index, mixer in mixers.items() if (spec := mixer.cache_spec)}
         places = {index: place for place, index in enumerate(specs)}
         self.cache_specs, self._cache_places = list(specs.values()), [places.get(self.cache_source(i)) for i in indices]
         self.windows = tuple(spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in self.cache_specs)
@@ -110,6 +114,10 @@ class Decoder(CausalModel):
     def build_norm(self, loader: WeightLoader) -> RMSNorm:
         """A norm of the residual stream."""
         return RMSNorm(loader, self.hidden_size, self.eps)
+
+    def can_start_stage(self, index: int) -> bool:
+        """Whether this layer and those after it need nothing from earlier ones but the residual stream."""
+        return True
 
     def cache_source(self, index: int) -> int:
         """The layer whose cache this one uses."""
@@ -138,6 +146,8 @@ class Decoder(CausalModel):
             self.lm_head = ParallelLMHead(loader, loader.for_head().take_weight(LM_HEAD, *shape))
 
     def embed(self, batch: Batch) -> Tensor:
+        if not self.stage.is_first:
+            return self.kernels.input_embeds(batch, self.hidden_size)
         x = self.kernels.embed(self.embedding, batch)
         return x if self.embedding_multiplier == 1 else self.elementwise.add(x, scale=self.embedding_multiplier)
 

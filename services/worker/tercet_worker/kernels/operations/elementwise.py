@@ -46,7 +46,7 @@ class ElementwiseOperations(Operations):
         return ((x.float() if other is None else x.float() + other) * scale).to(x.dtype)
 
     def multiply(self, x: Tensor | Columns, other: Tensor | Columns, activation: Factor) -> Tensor:
-        """`x * activation(other)`, of one width. `multiply(x, x, "relu")` is the squared ReLU."""
+        """`x * activation(other)`. `other` is as wide as `x`, or one column. `(x, x, "relu")` is the squared ReLU."""
         values, function = Columns.of(x).values, torch.sigmoid if activation == "sigmoid" else ACTIVATIONS[activation]
         return (values * function(Columns.of(other).values.float())).to(values.dtype)
 
@@ -78,6 +78,7 @@ class ElementwiseOperations(Operations):
             "add": self.add(x, other, 0.3),
             "scale": self.add(x, scale=-2.0),
             "sigmoid": self.multiply(Columns(x, 48, 72), some, "sigmoid"),
+            "one_factor": self.multiply(x, Columns(other, 3, 1), "sigmoid"),
             "gelu_tanh": self.multiply(x, other, "gelu_tanh"),
             "relu": self.multiply(x, x, "relu"),
             "join": self.join(

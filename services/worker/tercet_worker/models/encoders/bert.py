@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tercet.model.config import ModelConfig
 from tercet_worker.config import PoolingParams
-from tercet_worker.kernels.base import Activation, Batch, LayerCache
+from tercet_worker.kernels.base import Activation, Batch, Cache, LayerCache
 from tercet_worker.layers.attention import EncoderAttention
 from tercet_worker.layers.mlp import EncoderMLP
 from tercet_worker.layers.norm import load_layer_norm
@@ -96,7 +96,8 @@ class Bert(PoolingModel):
         x += self.positions.index_select(0, self.position_ids(batch))
         return batch._replace(embeds=x)
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
+        assert isinstance(cache[0], LayerCache)
         x, _ = self.kernels.layer_norm(self.kernels.input_embeds(batch, self.hidden_size), self.norm)
         for layer in self.layers:
             x = layer.forward(x, cache[0], batch)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tercet.model.config import ModelConfig
 from tercet.model.pooling.spec import PoolingSpec
 from tercet_worker.config import PoolingParams
-from tercet_worker.kernels.base import Batch, LayerCache
+from tercet_worker.kernels.base import Batch, Cache
 from tercet_worker.kv_cache.spec import FullAttentionSpec
 from tercet_worker.layers import rotary
 from tercet_worker.layers.pooler import type_ids
@@ -83,7 +83,7 @@ class TransformersForPooling(PoolingModel):
         self._types = type_ids(inputs, batch, self._num_types, self.kernels)
         return batch
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
         hidden = torch.empty(len(batch.token_ids), self.hidden_size, device=self.kernels.device)
         for group in _groups([range(*bounds) for bounds in pairwise(batch.row_starts.tolist())], self._short_len):
             for span, rows in zip(group, self._run(batch.token_ids, group), strict=True):

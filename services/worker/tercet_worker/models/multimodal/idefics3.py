@@ -16,6 +16,6 @@ class Idefics3(Llama):
             wrapper = model.hf_config["model_type"]
             raise StartupError(f"Tercet runs {wrapper} models whose text model is a llama, not a {kind}.")
         super().__init__(model, loader)
-        if model.vision and not model.pooling:
+        if model.vision and not model.pooling and self.stage.is_first:
             whole = WeightLoader(loader.weights, loader.kernels, widened=True)  # neither split nor quantized
             self.vision = SiglipEncoder(whole.under("model"), model.vision, self.hidden_size)
