@@ -1,6 +1,6 @@
 """Where layers get their tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self, runtime_checkable
 
@@ -16,8 +16,8 @@ from tercet_worker.quantization.registry import ROUNDINGS
 
 class WeightSource(Protocol):
     @property
-    def names(self) -> list[str]:
-        """Of the tensors that are neither taken nor discarded yet. Random weights list none, and have any."""
+    def names(self) -> Collection[str]:
+        """A live view of the tensors that are neither taken nor discarded. Random weights list none, and have any."""
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The whole tensor, on any device. It may be a view of a file, to be sliced, copied and dropped."""
@@ -36,6 +36,12 @@ class Checkpoint(WeightSource, Protocol):
     def read(self, name: str) -> Tensor:
         """As `take`, for a caller that checks the shape itself."""
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """As `read` would give it."""
+
+    def take_stack(self, name: str, count: int, rows: int, columns: int, transposed: bool) -> Iterator[Weight]:
+        """As `WeightLoader.take_stack`."""
+
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """None discards a tensor."""
 
@@ -53,6 +59,7 @@ class WeightLoader:
     rounding: str | None = None  # one of `ROUNDINGS`
     prefix: str = ""
     widened: bool = False  # even matrices that are quantized on disk
+    expert_parallel: bool = False  # each rank holds some of the experts whole, and not a part of every one
 
     def under(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -69,7 +76,18 @@ class WeightLoader:
 
     def take_weight(self, name: str, rows: int, columns: int) -> Weight:
         """Rounded if --quantization asks. That is done before any rank takes its part, so all have the same weights."""
-        weight = (self.weights.take if self.widened else self.weights.take_weight)(self.prefix + name, rows, columns)
+        return self.rounded(self.take_unrounded(name, rows, columns))
+
+    def take_unrounded(self, name: str, rows: int, columns: int) -> Weight:
+        return (self.weights.take if self.widened else self.weights.take_weight)(self.prefix + name, rows, columns)
+
+    def take_stack(self, name: str, count: int, rows: int, columns: int, transposed: bool) -> Iterator[Weight]:
+        """The unrounded `[rows, columns]` matrices of a tensor that has the two swapped if it is `transposed`."""
+        if isinstance(self.weights, Checkpoint) and not self.widened:
+            return self.weights.take_stack(self.prefix + name, count, rows, columns, transposed)
+        return iter(self.take(name, count, columns, rows).mT if transposed else self.take(name, count, rows, columns))
+
+    def rounded(self, weight: Weight) -> Weight:
         if self.rounding and isinstance(weight, Tensor):
             return ROUNDINGS[self.rounding](weight, self.kernels.device)
         return weight

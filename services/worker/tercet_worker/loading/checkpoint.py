@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight, Weight, widen
 from tercet_worker.layers.weights import missing_tensor, unused_tensor, wrong_shape
+from tercet_worker.quantization.columns import transpose
 
 _log = logging.getLogger(__name__)
 _CHECKSUM_WIDTH = 509  # a prime, so that it lines up with no matrix
@@ -46,7 +47,8 @@ class StoredWeights:
     ) -> None:
         """`tensors` go by transformers' names, and `quantization` is their format's name in `--quantization`."""
         self.on_read: Callable[[int], object] = lambda _: None  # told the size of each tensor that is taken
-        self._unread = dict(tensors)
+        self._unread = {name: stored for name, stored in tensors.items() if not stored.optional}
+        self._optional = {name: stored for name, stored in tensors.items() if stored.optional}
         self._checksums: dict[str, bytes] = {}
         self._widened: list[str] = []
         counts = Counter[torch.dtype | None]()
@@ -60,17 +62,27 @@ class StoredWeights:
         self.dtype = dtype or commonest  # to serve in, and to widen to
 
     @property
-    def names(self) -> list[str]:
-        return [name for name, stored in self._unread.items() if not stored.optional]
+    def names(self) -> Collection[str]:
+        return self._unread.keys()
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         renamed: dict[str, StoredTensor] = {}
-        for name, stored in self._unread.items():
+        for name, stored in (self._unread | self._optional).items():
             if (new := new_name(name)) in renamed:
                 raise StartupError(f"The checkpoint has both {renamed[new].name} and {name}; save the model again.")
             if new is not None:
                 renamed[new] = stored
-        self._unread = renamed
+        self._unread.clear()
+        self._optional.clear()
+        for name, stored in renamed.items():
+            self._table_of(stored)[name] = stored
+
+    def _table_of(self, stored: StoredTensor) -> dict[str, StoredTensor]:
+        return self._optional if stored.optional else self._unread
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        shape = (stored := self._find(name)).shape
+        return (*shape[:-2], shape[-1], shape[-2]) if stored.transposed else shape
 
     def are_equal(self, first: str, second: str) -> bool:
         one, other = (self._find(name).read() for name in (first, second))
@@ -79,7 +91,7 @@ class StoredWeights:
         return _checksum(one) == _checksum(other)
 
     def _find(self, name: str) -> StoredTensor:
-        if not (stored := self._unread.get(name)):
+        if not (stored := self._unread.get(name) or self._optional.get(name)):
             raise missing_tensor(name)
         return stored
 
@@ -87,7 +99,7 @@ class StoredWeights:
         stored = self._find(name)
         if isinstance(weight := stored.read(), QuantizedWeight):
             _check_finite(stored.name, weight)
-        del self._unread[name]
+        del self._table_of(stored)[name]
         self._checksums[name] = _checksum(weight)
         self.on_read(math.prod(stored.shape) if stored.is_weight else 0)
         return weight
@@ -110,8 +122,31 @@ class StoredWeights:
             raise wrong_shape(name, shape, (rows, columns))
         return self._take(name)
 
+    def take_stack(self, name: str, count: int, rows: int, columns: int, transposed: bool) -> Iterator[Weight]:
+        wanted = (count, columns, rows) if transposed else (count, rows, columns)
+        if (shape := self.shape_of(name)) != wanted:
+            raise wrong_shape(name, shape, wanted)
+        stored, stack = self._find(name), self._take(name)
+        if isinstance(stack, Tensor):
+            return iter(stack.mT if transposed else stack)
+        height = stored.shape[1]
+        matrices = (stack[first : first + height] for first in range(0, count * height, height))
+        return matrices if stored.transposed == transposed else map(transpose, matrices)
+
     def discard(self, *suffixes: str) -> None:
-        self._unread = {name: stored for name, stored in self._unread.items() if not name.endswith(suffixes)}
+        for name in [name for name in self._unread if name.endswith(suffixes)]:
+            del self._unread[name]
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Of the tensors taken so far, in hex."""
+        return {name: checksum.hex() for name, checksum in self._checksums.items()}
+
+    def merge(self, checksums: Mapping[str, str], unread: Collection[str]) -> None:
+        """Count what another stage of a pipeline has taken or discarded, given its `checksums` and its `names`."""
+        self._checksums |= {name: bytes.fromhex(checksum) for name, checksum in checksums.items()}
+        for name in self._unread.keys() - unread:
+            del self._unread[name]
 
     def finish(self) -> str:
         """Check that every weight was used, and return a digest made from a checksum of each."""

@@ -22,6 +22,7 @@ from tercet_worker.quantization.registry import format_of
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _STATED_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
+_BYTES_PER_ENTRY = 16 << 10  # they take about as long to load as a header's entry does to parse, times ten
 _WEIGHT_ENDINGS = ("weight", "weight_packed", "_blocks")
 # They say how another engine rounds activations and the cache.
 _UNUSED_SCALES = (
@@ -52,19 +53,31 @@ def _first_incomplete(path: Path) -> str | None:
     return None
 
 
-def _read(path: Path, name: str) -> Tensor:
-    # Opened anew each time: pages of a file that stays mapped would count towards the process's memory.
-    with _open(path) as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+class _File:
+    """Pages of a file that stays mapped count towards the process's memory, and each opening parses the whole header.
+    So it is closed whenever so much has been read that opening it again takes little time in comparison."""
+
+    def __init__(self, path: Path, num_tensors: int) -> None:
+        self._path, self._bytes_per_opening = path, num_tensors * _BYTES_PER_ENTRY
+        self._opened: Any = None
+        self._bytes_read = 0
+
+    def read(self, name: str) -> Tensor:
+        self._opened = self._opened or _open(self._path)
+        tensor: Tensor = self._opened.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read >= self._bytes_per_opening:
+            self._opened, self._bytes_read = None, 0
+        return tensor
 
 
 def _list_tensors(paths: Sequence[Path]) -> FileTensors:
     tensors = FileTensors()
     for path in paths:
         with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                header, read = file.get_slice(name), partial(_read, path, name)
+            reader = _File(path, len(names := file.keys()))
+            for name in names:
+                header, read = file.get_slice(name), partial(reader.read, name)
                 tensors[name] = FileTensor(name, header.get_dtype(), tuple(header.get_shape()), read)
     return tensors
 

@@ -1,5 +1,6 @@
 """Chooses and orders a weight's columns, for act-order and for row-parallel layers, without changing any value."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -33,6 +34,18 @@ def take_inputs(weight: Weight, start: int, stop: int) -> Weight:
     inputs = torch.arange(first - start, stop - start, device=weight.codes.device).clamp(min=-1)
     codes = weight.codes[:, first:stop]
     return replace(weight.map_groups(cut), codes=codes, column_inputs=inputs if first < start else None)
+
+
+def transpose(weight: QuantizedWeight) -> QuantizedWeight:
+    """Of FP8 codes from a stack that has its inputs first. Rows that share their scales become a group of columns."""
+    (rows, columns), [(scales, width)] = weight.shape, weight.scales
+    raw = scales.view(torch.uint8)  # FP8 has no comparison
+    changes = (raw[1:] != raw[:-1]).any(1).nonzero()[:, 0] + 1
+    height = math.gcd(*changes.tolist()) or rows
+    if height % width == 0:  # neighbouring blocks of a square grid may have the same scales by chance
+        height = width
+    by_row = scales[::height].T[torch.arange(columns) // width]
+    return replace(weight, codes=weight.codes.T, scales=(Groups(by_row.contiguous(), height),))
 
 
 def with_group_index(weight: QuantizedWeight, index: Tensor, name: str) -> QuantizedWeight:
