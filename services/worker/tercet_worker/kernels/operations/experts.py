@@ -113,6 +113,34 @@ class ExpertOperations(Operations):
         total = results.sum(1)
         return (total if added is None else total + added).to(x.dtype)
 
+    def sample_results(self) -> dict[str, Tensor]:
+        generator, device, count, width = torch.Generator().manual_seed(0), self.kernels.device, 8, 128
+
+        def random(*sizes: int, scale: float = 1.0) -> Tensor:
+            return (scale * torch.randn(sizes, generator=generator)).bfloat16().float().to(device)
+
+        def expert(activation: ExpertActivation, bias: bool) -> Expert:
+            up = [random(width, width, scale=0.1) for _ in range(1 + activation.gated)]
+            biases = (random(len(up) * width), random(width)) if bias else ()
+            return Expert(up, random(width, width, scale=0.1), *biases)
+
+        grouped = Routing(3, "sigmoid", True, random(count).abs(), random(count, scale=0.1), num_groups=4, top_groups=2)
+        cases = {
+            "experts": (Routing(2), ExpertActivation(), False),
+            "experts with gelu": (Routing(2, renormalize=False), ExpertActivation("gelu_tanh"), False),
+            "experts with biases": (Routing(4), ExpertActivation("clamped_swiglu", 1.702, 1.5), True),
+            "experts in groups": (grouped, ExpertActivation("relu2"), False),
+        }
+        results = {}
+        for name, (routing, activation, bias) in cases.items():
+            router = self.router(random(count, width, scale=0.1), random(count) if bias else None)
+            matrices = self.pack((expert(activation, bias) for _ in range(count)), count, activation)
+            for rows in (1, 70):
+                x, added = random(2, rows, width).to(self.kernels.activation_dtype)
+                routes = self.route(x, router, routing)
+                results[f"{name} for {rows} rows"] = self.experts(x, matrices, routes, added if bias else None)
+        return results
+
 
 def _ranked(scores: Tensor) -> Tensor:
     return scores.sort(dim=1, descending=True, stable=True).indices
