@@ -30,10 +30,11 @@ class Compiling(TritonKernels):
     def __init__(self, architecture, dtype, **options):
         super().__init__(torch.device("cpu"), dtype, **options)
         self.target, self.products.capability = GPUTarget("cuda", architecture, 32), divmod(architecture, 10)
+        self.overlaps = architecture >= 90
 
     def launch(self, kernel, grid, *arguments, **constants):
         """Specialized by Triton's own rules, so that it is the kernel that would run."""
-        backend, named = make_backend(self.target), constants | {"enable_fp_fusion": True}
+        backend, named = make_backend(self.target), self.launch_options(kernel) | constants
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **named)
         options, *specialization = kernel._pack_args(backend, named, *bound)
         if (key := repr((kernel.__name__, specialization, options))) in seen:

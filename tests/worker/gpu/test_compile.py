@@ -9,8 +9,8 @@ import pytest
 # The most for one block. An A100 runs the same tiles as an A10 or an L4, which have the least.
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 PLAIN = {
-    *("rms_norm", "act_and_mul", "rope_and_cache", "paged_attention", "merge_splits", "linear"),
-    *("log_softmax", "apply_token_bitmask", "sample"),
+    *("rms_norm", "act_and_mul", "rope_and_cache", "paged_attention", "merge_segments", "linear"),
+    *("log_softmax", "apply_token_bitmask", "summarize", "sample"),
 }
 QUANTIZED, FP8 = {"dequantizing_linear", "sum_splits", "widen"}, {"round_to_fp8", "fp8_linear"}
 # Q5_K needs the most registers. FP8 needs the most shared memory, and sm_80 has no type for it.

@@ -13,10 +13,11 @@ logging.basicConfig()
 cache.install()
 hits = []
 triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
-signature = {"out": "*fp16", "x": "*fp16", "WIDTH": "constexpr", "BLOCK": "constexpr", "GELU": "constexpr"}
+constants = {"WIDTH": 64, "BLOCK": 64, "GELU": False, "OVERLAP": False}
+signature = {"out": "*fp16", "x": "*fp16", **dict.fromkeys(constants, "constexpr")}
 for line in open(0):
     triton.knobs.cache.dir, cache.CheckedCache.warned = line.strip(), False
-    source = triton.compiler.ASTSource(rowwise.act_and_mul, signature, {"WIDTH": 64, "BLOCK": 64, "GELU": False})
+    source = triton.compiler.ASTSource(rowwise.act_and_mul, signature, constants)
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     print(hashlib.sha256(kernel.kernel).hexdigest(), hits.pop(), cache.CheckedCache.warned, flush=True)
 """

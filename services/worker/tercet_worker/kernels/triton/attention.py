@@ -1,41 +1,104 @@
-"""Paged attention. The cache is `[slots, kv_heads, head_size]`, and scores are kept in units of log 2.
+"""Paged attention. A block is `[slots, kv_heads, head_size]`, and scores are kept in units of log 2.
 
 A program takes one key and value head for a tile of queries: a few tokens of one sequence, times the query heads that
-share that head. A decode step has too few such tiles to fill a GPU, so it also splits the keys, for `merge_splits`.
+share that head. A token gets the same bits from any tile, in prefill or decode:
 
-Tiles of keys start at multiples of their size, and one that a query cannot see leaves its sums exactly as they were. So
-without splits, and with one shape of tile, a token gets the same bits from prefill as from decode.
+- Keys come in tiles that start at multiples of their size. One that a query cannot see leaves its sums as they were.
+- Every sum is a tensor core's, whose order does not depend on how the warps share a tile.
+- Tiles form segments at fixed positions. Each segment is summed from zero, and they are merged in order. A decode step
+  with too few sequences to fill the card spreads its segments over programs, and `merge_segments` merges them.
 """
 
 import triton
 import triton.language as tl
 
 from tercet_worker.kernels.triton.numerics import dot
+from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
+NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _INITIAL_MAX = tl.constexpr(-1e30)
 """The top score before any has been seen. It is finite, so that the difference of two is never NaN."""
+_SHORTEST = tl.constexpr(7)
+"""The first sixteen segments have `2 ** _SHORTEST` keys. From there on, each doubling of the length adds eight."""
+
+
+def window_shift(window: int) -> int:
+    """With a window, all segments have `2 ** shift` keys. 0 stands for no window."""
+    return max(int(_SHORTEST.value), (window - 1).bit_length() - 4) if window < NO_WINDOW else 0
+
+
+def max_segments(length: int, window: int) -> int:
+    """That one query can see."""
+    return 17 if window < NO_WINDOW else 16 + 8 * max(0, length.bit_length() - 4 - int(_SHORTEST.value))
+
+
+@triton.jit
+def _segment(position: tl.tensor, WINDOW_SHIFT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Its number and its size."""
+    position = tl.cast(position, tl.int32)
+    if WINDOW_SHIFT > 0:
+        level = position * 0
+        shift = level + WINDOW_SHIFT
+    else:
+        log2 = ((position >> _SHORTEST).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+        level = tl.maximum(log2 - 3, 0)
+        shift = level + _SHORTEST
+    return 8 * level + (position >> shift), tl.full([], 1, tl.int32) << shift
+
+
+@triton.jit
+def _next_edge(position: tl.tensor, WINDOW_SHIFT: tl.constexpr) -> tl.tensor:
+    _, size = _segment(position, WINDOW_SHIFT)
+    return (position + size - 1) & -size
+
+
+@triton.jit
+def _no_keys(sinks: tl.tensor, heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The top score and the total weight to merge the first segment into."""
+    top, total = tl.full(heads.shape, _INITIAL_MAX, tl.float32), tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        top, total = tl.maximum(tl.load(sinks + heads) * _LOG2_E, top), total + 1.0
+    return top, total
+
+
+@triton.jit
+def _merge(merged: tl.tuple, top: tl.tensor, total: tl.tensor, acc: tl.tensor) -> tl.tuple:
+    new_top = tl.maximum(merged[0], top)
+    old, new = tl.exp2(merged[0] - new_top), tl.exp2(top - new_top)
+    return new_top, tl.fma(total, new, merged[1] * old), tl.fma(acc, new[:, None], merged[2] * old[:, None])
+
+
+@triton.jit
+def _normalized(merged: tl.tuple) -> tl.tensor:
+    return merged[2] * (1.0 / tl.where(merged[1] > 0, merged[1], 1.0))[:, None]
 
 
 @triton.jit(
-    do_not_specialize=["positions", "row_starts", "block_starts", "block_ids", "first_sequence", "window", "splits"]
+    do_not_specialize=["positions", "row_starts", "block_starts", "block_ids", "first_sequence", "window", "segments"]
 )
 def paged_attention(
-    out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    sinks: tl.tensor, positions: tl.tensor, row_starts: tl.tensor, block_starts: tl.tensor, block_ids: tl.tensor,
-    scale: float, first_sequence: int, window: int, splits: int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, SINKS: tl.constexpr,
-    SPLIT: tl.constexpr, CAUSAL: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    out: tl.tensor, masses: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
+    positions: tl.tensor, row_starts: tl.tensor, block_starts: tl.tensor, block_ids: tl.tensor,
+    scale: float, first_sequence: int, window: int, block_stride: int, segments: int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    WINDOW_SHIFT: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `masses`, nothing is merged: `out` is `[rows, heads, segments, size]`, and `masses` has two for each."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
+    wait_for_inputs(OVERLAP)
     kv_head, sequence = tl.program_id(0) % KV_HEADS, first_sequence + tl.program_id(0) // KV_HEADS
-    first_row, end_row = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    if not SPLIT:  # a prompt's last tiles have the most keys, so they start first
-        first_row += (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS
-    if first_row >= end_row:
-        return
+    table = block_ids + tl.load(block_starts + sequence)
+    if masses is None:  # a prompt's last tiles have the most keys, so they start first
+        first_row = tl.load(row_starts + sequence) + (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS
+        end_row = tl.load(row_starts + sequence + 1)
+        if first_row >= end_row:
+            return
+    else:  # decodes come first
+        first_row = sequence.to(tl.int64)
+        end_row = first_row + 1
 
     lanes, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_SIZE)
     tokens, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
@@ -49,50 +112,72 @@ def paged_attention(
     if not CAUSAL:  # every query sees what the last one does
         length = tl.load(positions + end_row - 1).to(tl.int32) + 1
         own = length - 1
-    begin, end = tl.maximum(first_position + 1 - window, 0) // BLOCK_KEYS * BLOCK_KEYS, length
-    if SPLIT:
-        split_len = tl.cdiv(length - begin, splits * BLOCK_KEYS) * BLOCK_KEYS
-        begin += tl.program_id(1) * split_len
-        end = tl.minimum(begin + split_len, length)
+    lowest = tl.maximum(first_position + 1 - window, 0)
+    begin, end = lowest // BLOCK_KEYS * BLOCK_KEYS, length
+    first_segment, _ = _segment(lowest, WINDOW_SHIFT)
+    if masses is not None:  # the segments that start in this program's share of the keys
+        share = tl.cdiv(length - begin, tl.num_programs(1))
+        mine = begin + tl.program_id(1) * share
+        end = tl.minimum(_next_edge(mine + share, WINDOW_SHIFT), length)
+        begin = tl.where(tl.program_id(1) == 0, begin, _next_edge(mine, WINDOW_SHIFT))
 
-    top, total = tl.full([BLOCK_QUERIES], _INITIAL_MAX, tl.float32), tl.zeros([BLOCK_QUERIES], tl.float32)
-    if SINKS:  # noqa: SIM102 (this condition is settled at compile time, and the next is not)
-        if not SPLIT or tl.program_id(1) == 0:
-            top, total = tl.maximum(tl.load(sinks + heads) * _LOG2_E, _INITIAL_MAX), total + 1.0
-    acc = tl.zeros([BLOCK_QUERIES, BLOCK_SIZE], tl.float32)
-    table = block_ids + tl.load(block_starts + sequence)
+    top, totals = tl.full([BLOCK_QUERIES], _INITIAL_MAX, tl.float32), tl.zeros([BLOCK_QUERIES, 16], tl.float32)
+    acc, ones = tl.zeros([BLOCK_QUERIES, BLOCK_SIZE], tl.float32), tl.full([BLOCK_KEYS, 16], 1.0, tl.float32)
+    merged_top, merged_total = _no_keys(sinks, heads)
+    merged_acc, scale = acc, scale * _LOG2_E
     for start in range(begin, end, BLOCK_KEYS):
         key_positions = start + tl.arange(0, BLOCK_KEYS)
-        slots = tl.load(table + key_positions // PAGE, key_positions < length, 0) * PAGE + key_positions % PAGE
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * SIZE + dims[None, :]
-        written = (key_positions < length)[:, None] & in_head
-        key, value = tl.load(keys + offsets, written, 0.0), tl.load(values + offsets, written, 0.0)
-        scores = dot(query, tl.trans(key), tl.zeros([BLOCK_QUERIES, BLOCK_KEYS], tl.float32)) * (scale * _LOG2_E)
-        distance = (own - key_positions[None, :]).to(tl.uint32)  # a later key wraps around to a huge distance
-        scores = tl.where(distance < tl.cast(window, tl.uint32), scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * rescale + tl.sum(weights, 1)
-        acc = dot(weights.to(value.dtype), value, acc * rescale[:, None])
+        written = (key_positions >= lowest) & (key_positions < length)
+        blocks = tl.load(table + key_positions // PAGE, written, 0)
+        offsets = (blocks * block_stride + (key_positions % PAGE * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
+        key = tl.load(keys + offsets, written[:, None] & in_head, 0.0)
+        value = tl.load(values + offsets, written[:, None] & in_head, 0.0)
+        scores = dot(query, tl.trans(key), tl.zeros([BLOCK_QUERIES, BLOCK_KEYS], tl.float32))
+        if (start + BLOCK_KEYS > first_position + 1) | (start < length - window):  # else every query sees every key
+            distance = (own - key_positions[None, :]).to(tl.uint32)  # a later key wraps around to a huge distance
+            scores = tl.where(distance < tl.cast(window, tl.uint32), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(value.dtype)
+        top, rescale = new_top, tl.exp2(top - new_top)[:, None]
+        totals = dot(weights, ones.to(value.dtype), totals * rescale)
+        acc = dot(weights, value, acc * rescale)
 
-    acc /= tl.where(total > 0, total, 1.0)[:, None]
-    if SPLIT:
-        out_rows = out_rows * splits + tl.program_id(1)
-        tl.store(parts + out_rows[:, None] * SIZE + dims[None, :], acc, live)
-        tl.store(part_lse + out_rows, top + tl.log2(tl.maximum(total, 1e-30)), tokens < count)
-    else:
-        tl.store(out + out_rows[:, None] * SIZE + dims[None, :], acc, live)
+        segment, size = _segment(start, WINDOW_SHIFT)
+        if (((start + BLOCK_KEYS) & (size - 1)) == 0) | (start + BLOCK_KEYS >= end):
+            total = tl.max(totals, 1)  # its columns are equal
+            if masses is None:
+                merged_top, merged_total, merged_acc = _merge((merged_top, merged_total, merged_acc), top, total, acc)
+            else:
+                places = out_rows * segments + (segment - first_segment)
+                tl.store(out + places[:, None] * SIZE + dims[None, :], acc, live)
+                tl.store(masses + 2 * places, top, tokens < count)
+                tl.store(masses + 2 * places + 1, total, tokens < count)
+            top, totals, acc = tl.full(top.shape, _INITIAL_MAX, tl.float32), tl.zeros_like(totals), tl.zeros_like(acc)
+
+    if masses is None:
+        result = _normalized((merged_top, merged_total, merged_acc))
+        tl.store(out + out_rows[:, None] * SIZE + dims[None, :], result, live)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor, splits: int,
-    SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+@triton.jit(do_not_specialize=["positions", "window", "segments"])
+def merge_segments(
+    out: tl.tensor, parts: tl.tensor, masses: tl.tensor, sinks: tl.tensor, positions: tl.tensor,
+    window: int, segments: int,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW_SHIFT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of one row: its splits, each weighted by its mass in the softmax."""
-    head, indices, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
-    out_rows, used = head * splits + indices, indices < splits
-    lse = tl.load(part_lse + out_rows, used, -float("inf"))
-    weights = tl.exp2(lse - tl.max(lse))
-    acc = tl.load(parts + out_rows[:, None] * SIZE + dims[None, :], used[:, None] & (dims < SIZE)[None, :], 0.0)
-    tl.store(out + head * SIZE + dims, tl.sum(acc * weights[:, None], 0) / tl.sum(weights), dims < SIZE)
+    """One head of one row."""
+    wait_for_inputs(OVERLAP)
+    head, dims = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, BLOCK_SIZE)[None, :]
+    position = tl.load(positions + tl.program_id(0) // HEADS).to(tl.int32)
+    first, _ = _segment(tl.maximum(position + 1 - window, 0), WINDOW_SHIFT)
+    last, _ = _segment(position, WINDOW_SHIFT)
+    merged_top, merged_total = _no_keys(sinks, head % HEADS)
+    merged_acc = tl.zeros([1, BLOCK_SIZE], tl.float32)
+    for start in range(0, last - first + 1, 8):
+        for offset in tl.static_range(8):  # so that no load waits for another
+            place, used = head * segments + start + offset, start + offset <= last - first
+            top, total = tl.load(masses + 2 * place, used, _INITIAL_MAX), tl.load(masses + 2 * place + 1, used, 0.0)
+            acc = tl.load(parts + place[:, None] * SIZE + dims, used & (dims < SIZE), 0.0)
+            merged_top, merged_total, merged_acc = _merge((merged_top, merged_total, merged_acc), top, total, acc)
+    tl.store(out + head[:, None] * SIZE + dims, _normalized((merged_top, merged_total, merged_acc)), dims < SIZE)

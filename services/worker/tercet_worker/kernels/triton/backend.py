@@ -27,7 +27,6 @@ from tercet_worker.kernels.triton.quantized.packed_matrix import MethodChooser, 
 from tercet_worker.kernels.triton.quantized.packing import PackedWeight, pack, stack
 from tercet_worker.kernels.triton.quantized.products import Products
 
-_NO_WINDOW = 2**30
 _MAX_SPLITS = 32
 _VOCABULARY_BLOCK = 4096
 
@@ -63,12 +62,18 @@ class TritonKernels(ReferenceKernels):
         self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
         self._graph_pool: Any = None
         self.products = Products(self.launch, device, dtype, self.num_sms, deterministic=deterministic)
+        self.overlaps = self.products.capability >= (9, 0)
         self.chooser = MethodChooser(self.products, dtype, checks=device.type == "cuda", deterministic=deterministic)
         self.hardware += ", deterministic" if deterministic else ""
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Every launch passes through here, so that a test can compile them for cards that it does not have."""
-        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        kernel[grid](*arguments, **self.launch_options(kernel) | constants)
+
+    def launch_options(self, kernel: Any) -> dict[str, bool]:
+        if "OVERLAP" not in kernel.arg_names:
+            return {"enable_fp_fusion": True}
+        return {"enable_fp_fusion": True, "OVERLAP": self.overlaps, "launch_pdl": self.overlaps}
 
     def graph(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self.device.type != "cuda":
@@ -161,8 +166,9 @@ class TritonKernels(ReferenceKernels):
         queries, block_heads = qkv.new_empty(len(qkv), heads * size), max(1, min(1024 // block, 16))
         self.launch(
             *(rowwise.rope_and_cache, (len(qkv), triton.cdiv(heads + kv_heads, block_heads))),
-            *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, rotary_rows(batch), batch.slots),
-            *(norms or (rotary, rotary, 0.0)),
+            *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, rotary_rows(batch)),
+            *(batch.of_group(cache.group).slots, cache.keys.stride(0), *(norms or (rotary, rotary, 0.0))),
+            PAGE=cache.shape.block_size,
             HEADS=heads,
             KV_HEADS=kv_heads,
             SIZE=size,
@@ -178,53 +184,49 @@ class TritonKernels(ReferenceKernels):
         queries, size, kv_heads = queries.contiguous(), cache.shape.head_size, cache.shape.num_kv_heads
         out, heads, block = torch.empty_like(queries), queries.shape[1] // size, _power_of_two(size)
         decodes, prefills = batch.num_decodes, batch.row_starts.shape[0] - 1 - batch.num_decodes
+        batch, window = batch.of_group(cache.group), min(window or attention.NO_WINDOW, attention.NO_WINDOW)
+        segments = attention.max_segments(len(batch.block_ids) * cache.shape.block_size, window)
+        # A fused multiply-add rounds once, so the compiler must not choose where there is one.
+        shared = {"HEADS": heads, "SIZE": size, "BLOCK_SIZE": block, "enable_fp_fusion": False}
+        shared["WINDOW_SHIFT"] = attention.window_shift(window)
 
-        def attend(tile: Tile, first: int, grid: tuple[int, int], parts: Tensor = out, lse: Tensor = out) -> None:
+        def attend(tile: Tile, first: int, grid: tuple[int, int], out: Tensor, masses: Tensor | None = None) -> None:
             self.launch(
-                *(attention.paged_attention, grid, out, parts, lse, queries, cache.keys, cache.values),
-                out if sinks is None else sinks,
+                *(attention.paged_attention, grid, out, masses, queries, cache.keys, cache.values, sinks),
                 *(batch.positions, batch.row_starts, batch.block_starts, batch.block_ids),
-                *(scale, first, min(window or _NO_WINDOW, _NO_WINDOW), grid[1]),
-                HEADS=heads,
+                *(scale, first, window, cache.keys.stride(0), segments),
                 KV_HEADS=kv_heads,
-                SIZE=size,
                 PAGE=cache.shape.block_size,
-                SINKS=sinks is not None,
-                SPLIT=parts is not out,
                 CAUSAL=causal,
-                BLOCK_SIZE=block,
                 BLOCK_QUERIES=tile.queries,
                 BLOCK_KEYS=tile.keys,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                **shared,
             )
 
-        decode_tile, prefill_tile = self.tiles(heads // kv_heads, block, causal=causal)
+        decode_tile, prefill_tile = self.tiles(heads // kv_heads, block)
         if prefills:
             tokens = prefill_tile.queries // (heads // kv_heads)
-            attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)))
-        if decodes:
-            # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
-            splits = 1 if self.deterministic else min(triton.cdiv(2 * self.num_sms, decodes * kv_heads), _MAX_SPLITS)
-            if splits == 1:
-                attend(decode_tile, 0, (decodes * kv_heads, 1))
-            else:
-                lse = queries.new_empty(decodes * heads * splits, dtype=torch.float32)
-                parts = lse.new_empty(len(lse), size)
-                attend(decode_tile, 0, (decodes * kv_heads, splits), parts, lse)
-                shape = {"SIZE": size, "BLOCK_SPLITS": _MAX_SPLITS, "BLOCK_SIZE": block}
-                self.launch(attention.merge_splits, (decodes * heads,), out, parts, lse, splits, **shape)
+            attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)), out)
+        # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
+        splits = min(2 * self.num_sms // (decodes * kv_heads), _MAX_SPLITS) if decodes else 0
+        if splits > 1:
+            masses = queries.new_empty(decodes * heads * segments, 2, dtype=torch.float32)
+            attend(decode_tile, 0, (decodes * kv_heads, splits), parts := masses.new_empty(len(masses), size), masses)
+            arguments = out, parts, masses, sinks, batch.positions, window, segments
+            self.launch(attention.merge_segments, (decodes * heads,), *arguments, **shared)
+        elif decodes:
+            attend(decode_tile, 0, (decodes * kv_heads, 1), out)
         return out
 
-    def tiles(self, group: int, head_block: int, *, causal: bool = True) -> tuple[Tile, Tile]:
-        """For decode and for prefill. Each has room for a whole group of query heads."""
-        narrow = head_block <= 128
-        if self.deterministic:
-            keys = 64 if narrow and (causal or head_block <= 64) else 32  # more would spill registers
-            tile = Tile(max(64, _power_of_two(group)), keys, 4 if head_block <= 64 else 8, 2)
-            return tile, tile
-        decode = Tile(_power_of_two(group), 64 if narrow else 32, 4, 3)
-        return decode, Tile(128, 64, 8, 3) if narrow else Tile(max(64, _power_of_two(group)), 32, 8, 2)
+    def tiles(self, group: int, head_block: int) -> tuple[Tile, Tile]:
+        """For decode and for prefill. Each has room for a whole group of query heads. Only `keys` changes any bits."""
+        least, keys = _power_of_two(group), 64 if head_block <= 128 else 32
+        decode = Tile(least, keys, 4, 3 if head_block <= 256 else 2)
+        if head_block <= 128:
+            return decode, Tile(max(128, least), keys, 8, 3)
+        return decode, Tile(max(8192 // head_block, least), keys, 8, 2)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out, (rows, width) = torch.empty_like(logits := logits.contiguous()), logits.shape
@@ -238,12 +240,13 @@ class TritonKernels(ReferenceKernels):
         self.launch(rowwise.apply_token_bitmask, grid, logits, indices, masks, WIDTH=logits.shape[1], BLOCK=2048)
 
     def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
-        rows, width = logits.shape
-        block = min(_power_of_two(width), _VOCABULARY_BLOCK)
-        padded_width = triton.cdiv(width, block) * block
-        out = logits.new_empty(rows, dtype=torch.int64)
-        settings = self.upload(torch.tensor(metadata, dtype=torch.float32))
-        scratch = logits.new_empty(rows, padded_width), logits.new_empty(rows, padded_width, dtype=torch.int32)
-        shape = {"WIDTH": width, "PADDED_WIDTH": padded_width, "BLOCK": block, "num_warps": 16}
-        self.launch(sampling.sample, (rows,), out, logits.contiguous(), settings, *scratch, **shape)
+        (rows, width), logits, size = logits.shape, logits.contiguous(), int(sampling.GROUP.value)
+        groups, settings = triton.cdiv(width, size), self.upload(torch.tensor(metadata, dtype=torch.float32))
+        out, summaries = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, 2, groups)
+        grid, shape = (rows, triton.cdiv(groups, sampling.GROUPS_AT_ONCE.value)), {"WIDTH": width, "GROUPS": groups}
+        self.launch(sampling.summarize, grid, summaries, logits, settings, **shape)
+        weights = logits.new_empty(rows, groups * size)
+        scratch = weights, *(logits.new_empty(rows, count, dtype=torch.int32) for count in (groups * size, groups))
+        shape |= {"BLOCK_GROUPS": _power_of_two(groups), "num_warps": 8}
+        self.launch(sampling.sample, (rows,), out, logits, settings, summaries, *scratch, **shape)
         return out

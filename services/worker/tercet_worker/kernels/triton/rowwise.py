@@ -3,25 +3,32 @@
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton.overlap import wait_for_inputs
+
 
 @triton.jit
 def rms_norm(
     out: tl.tensor, total: tl.tensor, x: tl.tensor, residual: tl.tensor, weight: tl.tensor, eps: float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    factors = tl.load(weight + columns, inside, 0.0)
+    wait_for_inputs(OVERLAP)
     values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     if ADD:
         summed = (values + tl.load(residual + offsets, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
         tl.store(total + offsets, summed, inside)
         values = summed.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + offsets, values * scale * tl.load(weight + columns, inside, 0.0), inside)
+    tl.store(out + offsets, values * scale * factors, inside)
 
 
 @triton.jit
-def act_and_mul(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr) -> None:
+def act_and_mul(
+    out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    wait_for_inputs(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
@@ -35,18 +42,22 @@ def act_and_mul(out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.con
 @triton.jit(do_not_specialize=["rotary_rows", "slots"])
 def rope_and_cache(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor, rotary: tl.tensor,
-    rotary_rows: tl.tensor, slots: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
+    rotary_rows: tl.tensor, slots: tl.tensor, block_stride: int,
+    query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A few of one row's query and key heads. Whoever has a key head copies its value too."""
+    wait_for_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
+    slot, rotary_row = tl.load(slots + row), tl.load(rotary_rows + row)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dims = tl.arange(0, BLOCK_SIZE)[None, :]
     in_head = dims < SIZE
     is_query, is_key = (heads < HEADS) & in_head, (heads >= HEADS) & (heads < HEADS + KV_HEADS) & in_head
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * SIZE
     x = tl.load(source + dims, is_query | is_key, 0.0).to(tl.float32)
+    value = tl.load(source + KV_HEADS * SIZE + dims, is_key, 0.0)
     if NORM:
         scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
         weight = tl.where(heads < HEADS, query_weight, key_weight)
@@ -57,13 +68,13 @@ def rope_and_cache(
         y = tl.load(source + partners, (is_query | is_key) & rotates, 0.0).to(tl.float32)
         if NORM:
             y = y * scale * tl.load(weight + partners, rotates, 0.0)
-        angles = rotary + tl.load(rotary_rows + row) * 2 * HALF + tl.where(low, dims, partners)
+        angles = rotary + rotary_row * 2 * HALF + tl.where(low, dims, partners)
         cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + HALF, rotates, 0.0)
         x = x * cos + y * tl.where(low, -sin, sin)
     tl.store(queries + (row * HEADS + heads) * SIZE + dims, x, is_query)
-    offsets = (tl.load(slots + row) * KV_HEADS + heads - HEADS) * SIZE + dims
+    offsets = slot // PAGE * block_stride + (slot % PAGE * KV_HEADS + heads - HEADS) * SIZE + dims
     tl.store(keys + offsets, x, is_key)
-    tl.store(values + offsets, tl.load(source + KV_HEADS * SIZE + dims, is_key, 0.0), is_key)
+    tl.store(values + offsets, value, is_key)
 
 
 @triton.jit
