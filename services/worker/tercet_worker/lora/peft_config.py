@@ -50,6 +50,7 @@ class LoraConfig(BaseModel, extra="allow", frozen=True):
     layers_to_transform: Annotated[list[int], BeforeValidator(_listed)] = []
     layers_pattern: Annotated[list[str], BeforeValidator(_listed)] = []
     modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None  # how PEFT reaches stacks of experts, and routers
 
     def targets(self, path: str) -> bool:
         if self.exclude_modules and _names(self.exclude_modules, path, "exclude_modules"):
@@ -115,6 +116,11 @@ def read(content: bytes) -> LoraConfig:
     except ValidationError as error:
         first = error.errors()[0]
         raise BadAdapter(f"its {first['loc'][0]} cannot be {quoted(json.dumps(first['input']))}") from None
+    if config.target_parameters:
+        raise BadAdapter(
+            f"its target_parameters names {quoted(config.target_parameters[0])}, and only attention and MLP modules "
+            "take an adapter; merge it into the model"
+        )
     if config.task_type in _TASKS_WITH_A_HEAD:
         raise BadAdapter(f"its task_type is {config.task_type}, which needs a head that a language model lacks")
     if isinstance(method := config.init_lora_weights, str) and method.lower() not in _PLAIN_INITIALIZATIONS:

@@ -15,7 +15,7 @@ from tercet.runtime.errors import quoted
 from tercet_worker.config import LoraWeights
 from tercet_worker.lora import peft_config
 from tercet_worker.lora.base_weights import FORMATS, BaseWeights, to_float32
-from tercet_worker.lora.errors import BadAdapter
+from tercet_worker.lora.errors import BadAdapter, not_adaptable
 from tercet_worker.lora.peft_config import LoraConfig
 from tercet_worker.models.tensor_names import canonical_name, is_vision_tensor
 
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _Pair = dict[str, NDArray[np.float32]]  # by side, A or B
 _MAX_NAME_LEN = 256
 _LORA = regex.compile(r"(?P<path>[\w.]+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<side>[AB]))")
-_PROJECTION = regex.compile(r"model\.(?:text_model\.)?(layers\.\d+\.\w+\.\w+)")
+_PROJECTION = regex.compile(r"(?:model|backbone)\.(?:text_model\.)?(layers\.\d+\.[\w.]+)")
 _PEFT_WRAPPERS = regex.compile(r"\.(?:base_layer|modules_to_save|original_module)(?=\.)")
 
 
@@ -64,7 +64,7 @@ def read(files: Files, model: BaseModelInfo) -> LoraWeights:
         elif projection and projection[1] in model.shapes and projection[1] not in paths:
             paths[projection[1]] = path
         elif all(side.any() for side in pair.values()):  # a pair with a side of zeros adds nothing
-            raise BadAdapter(f"{quoted(path)} is not one of this model's attention or MLP projections")
+            raise not_adaptable(path)
     if not paths:
         raise BadAdapter("its target_modules names none of its weights" if untargeted else "it has no weights")
     if not config.init_lora_weights:
