@@ -44,6 +44,11 @@ _Projections = list[_Projection]
 """One expert's: the gate if it has one, up, and down."""
 
 
+def is_routed_expert(name: str) -> bool:
+    """Of a tensor in a checkpoint."""
+    return ".experts." in name or name.endswith(tuple(f".block_sparse_moe.{stack}" for stack in _GRANITE_STACKS))
+
+
 def load_experts(loader: WeightLoader, shape: ExpertShape) -> ExpertMatrices:
     """Every rank reads every expert, so that all get one fingerprint."""
     group, count = loader.group, shape.num_experts

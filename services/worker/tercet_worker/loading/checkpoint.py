@@ -65,6 +65,11 @@ class StoredWeights:
     def names(self) -> Collection[str]:
         return self._unread.keys()
 
+    def subset(self, wanted: Callable[[str], bool]) -> "StoredWeights":
+        """Of the tensors with such names, to count them."""
+        tensors = {name: stored for name, stored in self._unread.items() if wanted(name)}
+        return StoredWeights(tensors, self.quantization, self.dtype)
+
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         renamed: dict[str, StoredTensor] = {}
         for name, stored in (self._unread | self._optional).items():
