@@ -5,6 +5,7 @@
 
 from functools import partial
 
+from tests.support import families_moe
 from tests.support.tiny import GRANITE, WINDOW, rope, save, text_config, text_model
 from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
 
@@ -35,6 +36,14 @@ def _gemma3_with_vision(folder, **settings):
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
 _LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
 _YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
+_MINISTRAL3 = rope("yarn", factor=32.0, original_max_position_embeddings=16, mscale=1.0, mscale_all_dim=0.5)
+_MINISTRAL3 |= {"llama_4_scaling_beta": 0.3}
+_OLMO3 = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {"full_attention": _YARN, "sliding_attention": rope("default")},
+    "attention_bias": True,
+}
 _LONGROPE = rope(
     "longrope",
     partial_rotary_factor=0.75,
@@ -55,4 +64,10 @@ FAMILIES = {
     "gemma3_text": partial(text_model, "gemma3_text", **_GEMMA3),
     "gemma3": _gemma3_with_vision,
     "granite": partial(text_model, "granite", **GRANITE, attention_bias=True, mlp_bias=True),
+    "ministral3": partial(text_model, "ministral3", head_dim=32, rope_parameters=_MINISTRAL3),
+    "smollm3": partial(
+        text_model, "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=WINDOW, mlp_bias=True
+    ),
+    "olmo3": partial(text_model, "olmo3", **_OLMO3),
 }
+FAMILIES |= families_moe.FAMILIES

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import random
+import re
 import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -125,12 +126,21 @@ def run(engine, *requests):
     return [answers[request.id] for request in requests]
 
 
-def worst_error(reference_model, prompt, answer):
-    """The largest gap to transformers among all the logprobs reported, the alternatives included."""
+def logprob_errors(reference_model, prompt, answer):
+    """At each position, the largest gap to transformers among the logprobs reported, the alternatives included."""
     expected = reference_model(torch.tensor([[*prompt, *answer.token_ids]])).logits[0].log_softmax(-1)
     positions = answer.prompt_logprobs + answer.logprobs
     assert [position.token_ids[0] for position in positions] == [*prompt[1:], *answer.token_ids]
-    return max(
-        (row[position.token_ids] - torch.tensor(position.logprobs)).abs().max().item()
-        for row, position in zip(expected, positions, strict=False)
-    )
+    gaps = [row[one.token_ids] - torch.tensor(one.logprobs) for row, one in zip(expected, positions, strict=False)]
+    return torch.stack([gap.abs().max() for gap in gaps])
+
+
+def worst_error(reference_model, prompt, answer):
+    return logprob_errors(reference_model, prompt, answer).max().item()
+
+
+def worst_error_but_for_ties(reference_model, prompts_and_answers):
+    """Rounding can turn a near tie in a router or an indexer, so a model with one is excused a tenth of its tokens."""
+    errors = torch.cat([logprob_errors(reference_model, *pair) for pair in prompts_and_answers])
+    chooses = any(re.search("Router|Experts|Indexer", type(module).__name__) for module in reference_model.modules())
+    return errors.quantile(0.9 if chooses else 1.0).item()

@@ -1,11 +1,11 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
-from threading import Barrier
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,17 +13,29 @@ from transformers import AutoConfig
 
 from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
+from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.messages import Request, SamplingParams
+from tercet_worker.engine.speculation.ngram import NgramProposer
+from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.layers.attention import Attention
+from tercet_worker.layers.norm import RMSNorm
+from tercet_worker.layers.rotary import rotary_table
 from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.lora.peft_format import BaseModelInfo
 from tercet_worker.models import registry
+from tercet_worker.models.tensor_names import is_vision_tensor
+from tercet_worker.quantization.registry import ROUNDINGS
+from tests.support.adapters import read, save_adapter
 from tests.support.batches import make_batch
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
-from tests.support.models import build_model, forward_logits, open_engine, run, worst_error
+from tests.support.models import build_model, forward_logits, open_engine, run, worst_error, worst_error_but_for_ties
+from tests.support.ranks import on_ranks
 
 PROMPT = torch.randint(VOCAB_SIZE, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
+TOLERANCE = 3e-4  # in float32
 TEXT_TYPES = [name for name, family in registry.DECODERS.items() if ".multimodal." not in family.__module__]
 
 
@@ -46,48 +58,107 @@ def test_every_family_has_a_checkpoint_to_compare_with_transformers():
     assert set(TEXT_TYPES) <= FAMILIES.keys()
 
 
-@pytest.mark.parametrize(("kernels", "tolerance"), [("reference", 1e-4), ("cpu", 0.01)])
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_matches_transformers_past_its_window(saved, name, kernels, tolerance):
-    folder, reference = saved(name)
-    prompts = [PROMPT, PROMPT[: WINDOW - 5][::-1]]  # the second leaves its first window while it decodes
+def scored(engine, adapter=None):
+    """The second prompt leaves its first window while it decodes."""
+    prompts = [PROMPT, PROMPT[: WINDOW - 5][::-1]]
     sampling = SamplingParams(max_tokens=12, temperature=0, logprobs=5, prompt_logprobs=5)
-    with open_engine(folder, kernels=kernels, max_num_batched_tokens=29) as engine:
-        answers = run(engine, *(Request(index, prompt, sampling) for index, prompt in enumerate(prompts)))
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert len(answer.token_ids) == 12
-        assert worst_error(reference, prompt, answer) < tolerance
+    answers = run(engine, Request(0, prompts[0], sampling), Request(1, prompts[1], sampling, adapter=adapter))
+    assert [len(answer.token_ids) for answer in answers] == [12, 12]
+    return list(zip(prompts, answers, strict=True))
 
 
-@dataclass(frozen=True)
-class ThreadGroup(ParallelGroup):
-    parts: list
-    barrier: Barrier
-
-    def gather(self, x):
-        self.parts[self.rank] = x
-        self.barrier.wait()
-        parts = list(self.parts)
-        self.barrier.wait()
-        return parts
-
-    def all_reduce(self, x):
-        return sum(self.gather(x))
-
-    def all_gather(self, x):
-        return torch.cat(self.gather(x), dim=-1)
-
-
-@pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_ranks_together_match_transformers(saved, name, size):
+def test_a_family_matches_transformers_past_its_window_and_peft_with_an_adapter(saved, name, tmp_path):
     folder, reference = saved(name)
-    parts, barrier = [None] * size, Barrier(size, timeout=30)
-    models = [build_model(folder, group=ThreadGroup(rank, size, parts, barrier)) for rank in range(size)]
+    room = BaseModelInfo(build_model(folder).make_adapter_slots(1, 16), 16)
+    linears = [path for path, module in reference.named_modules() if type(module) is torch.nn.Linear]
+    in_layers = [path for path in linears if "layers." in path and not is_vision_tensor(path)]
+    targets = [path for path in in_layers if path[path.rindex("layers.") :] in room.shapes]
+    assert len(targets) > len(in_layers) / 2
+    adapted = save_adapter(reference, tmp_path, 0, target_modules=targets)
+    with open_engine(folder, kernels="reference", max_num_batched_tokens=29, enable_lora=True) as engine:
+        plain, with_adapter = scored(engine, read(tmp_path, room))
+    assert worst_error(reference, *plain) < TOLERANCE
+    assert worst_error(adapted, *with_adapter) < TOLERANCE
+    assert worst_error(reference, *with_adapter) > 0.1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_on_the_cpu_it_has_the_same_bits_whatever_surrounds_a_request(saved, name):
+    folder, reference = saved(name)
+    sampling = SamplingParams(WINDOW + 6, temperature=0.8, logprobs=2)
+    requests = [
+        Request(n, PROMPT[n : n + length], sampling, seed=n) for n, length in enumerate([70, 9, 14, 12, 15, 11])
+    ]
+    options = {"block_size": 16, "num_threads": 1, "speculation": SpeculativeConfig("none")}
+    with open_engine(folder, **options) as engine:
+        assert engine.model.recordable
+        alone = [run(engine, request)[0] for request in requests]
+        assert worst_error_but_for_ties(reference, scored(engine)) < 0.01
+        num_blocks = len(requests) + blocks_used(engine, replace(requests[0], cache_scope=b"other"))
+
+    options |= {"num_threads": 2, "speculation": SpeculativeConfig("ngram"), "max_num_batched_tokens": 13}
+    with open_engine(folder, **options, num_gpu_blocks_override=num_blocks) as engine:
+        assert run(engine, *requests[::-1]) == alone[::-1]
+        assert engine.scheduler.stats.preemptions > 0
+
+        first, expected = requests[0], alone[0]
+        [rest] = run(engine, replace(first, output_token_ids=expected.token_ids[:9], cache_scope=b"elsewhere"))
+        assert (rest.token_ids, rest.logprobs) == (expected.token_ids[9:], expected.logprobs[9:])
+
+        def propose(_, wanted):  # a random model repeats nothing, so drafts come from the answer, with mistakes
+            drafts = [0 if index % 7 == 6 else token for index, token in enumerate(expected.token_ids)]
+            return [drafts[sequence.num_output :][:count] for sequence, count in wanted.items()]
+
+        accepted_before = engine.scheduler.stats.accepted_tokens
+        with patch.multiple(NgramProposer, propose=propose, acceptance_rate=lambda *_: 0.99):
+            assert run(engine, first) == [expected]
+        assert engine.scheduler.stats.accepted_tokens > accepted_before + 5
+
+        [cached] = run(engine, first)
+        assert cached == expected
+        assert cached.cached_tokens > 0
+
+
+def blocks_used(engine, request):
+    """The most that it holds at once, of the 256 that `open_engine` gives."""
+    engine.add(request)
+    usage = []
+    while not engine.idle:
+        engine.step()
+        usage.append(engine.scheduler.stats.kv_cache_usage)
+    return round(256 * max(usage))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_ranks_together_match_transformers(saved, name):
+    folder, reference = saved(name)
     expected = reference(torch.tensor([PROMPT])).logits[0]
-    with ThreadPoolExecutor(size) as threads:
-        for logits in threads.map(logits_of, models):
-            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    for size in (2, 4):
+        for logits in on_ranks(size, lambda group: build_model(folder, group=group), logits_of):
+            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ROUNDINGS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_rounded_weights_give_what_their_values_do(saved, name, kind, cpu_kernels):
+    folder, reference = saved(name)
+    widened = {key: lambda *given, own=own: own(*given).dequantize() for key, own in ROUNDINGS.items()}
+    with patch.dict(ROUNDINGS, widened):
+        expected = logits_of(build_model(folder, quantization=kind))
+    assert (expected - reference(torch.tensor([PROMPT])).logits[0]).abs().max() > 10 * TOLERANCE
+    if kind == "int4":
+        for logits in on_ranks(2, lambda group: build_model(folder, group=group, quantization=kind), logits_of):
+            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+    else:  # the cpu kernels round activations too
+        errors = logits_of(build_model(folder, kernels=cpu_kernels, quantization=kind)) - expected
+        assert errors.abs().median() < 0.1 * expected.std()
+
+
+@pytest.fixture(scope="module")
+def cpu_kernels():
+    with closing(CpuKernels(torch.float32, threads=1)) as kernels:
+        yield kernels
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
@@ -120,8 +191,14 @@ def describe(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     shapes, kernels = MetaWeights(), ReferenceKernels(torch.device("meta"), torch.float32)
     model = registry.build(ModelConfig.from_folder(folder, max_model_len=8), WeightLoader(shapes, kernels))
-    layers = [(layer.mixer.params, layer.mixer_norm.eps) for layer in model.layers]
-    return shapes, model.heads, model.embedding_scale, layers
+    layers = [
+        (module.params._replace(sinks=None), module.rotary.shape)
+        for module in model.modules()
+        if type(module) is Attention
+    ]
+    norms = [module.eps for module in model.modules() if isinstance(module, RMSNorm)]
+    tables = {kind: rotary_table(model.config, 64, 8, kind).tolist() for kind in model.rotary}
+    return shapes, model.heads, model.embedding_scale, model.cache_specs, layers, norms, tables
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import Partition
 from tercet_worker.kernels.base import AttentionParams, Batch, LayerCache, QKNorm
-from tercet_worker.kernels.operations.elementwise import Columns, ElementwiseOperations, Normalized
+from tercet_worker.kernels.operations.elementwise import Columns, ElementwiseOperations, Normalized, columns_of
 from tercet_worker.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
 from tercet_worker.layers.linear import ColumnParallelLinear, Outputs, ReplicatedLinear, RowParallelLinear, Selection
 from tercet_worker.layers.norm import RMSNorm
@@ -141,7 +141,7 @@ class SharedCacheAttention(nn.Module):
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         x = self.q_proj.forward(x, batch)
-        x = self.elementwise.join([Normalized(Columns.of(x), self.query_norm.weight, self.query_norm.eps)])
+        x = self.elementwise.join([Normalized(columns_of(x), self.query_norm.weight, self.query_norm.eps)])
         x = self.elementwise.rotate(x, self.rotary, batch)
         return self.o_proj.forward(self.kernels.attention(x, cache, batch, self.params), batch)
 

@@ -26,6 +26,16 @@ _VALUE_TYPES: list[tuple[set[type], str, tuple[str, ...]]] = [
     ({int}, "a whole number", (*_SIZES, "head_dim", "max_position_embeddings", "sliding_window", "max_window_layers")),
     ({int, float}, "a number", ("rms_norm_eps", "rope_theta", "query_pre_attn_scalar", "partial_rotary_factor")),
     ({bool}, "true or false", ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")),
+    ({int}, "a whole number", ("decoder_sparse_step", "first_k_dense_replace", "n_shared_experts", "rotary_dim")),
+    ({int}, "a whole number", ("moe_intermediate_size", "num_kv_shared_layers", "no_rope_layer_interval")),
+    ({int, float}, "a number", ("swiglu_alpha", "swiglu_limit", "routed_scaling_factor", "final_logit_softcapping")),
+    (
+        {int, float},
+        "a number",
+        ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
+    ),
+    ({bool}, "true or false", ("norm_topk_prob", "use_qk_norm")),
+    ({list}, "a JSON list", ("layer_types", "no_rope_layers")),
     ({dict}, "a JSON object", ("rope_parameters", "rope_scaling")),
 ]
 
@@ -33,6 +43,8 @@ _VALUE_TYPES: list[tuple[set[type], str, tuple[str, ...]]] = [
 class Decoder(CausalModel):
     defaults: ClassVar[dict[str, Any]] = {}
     """What transformers assumes for a key that config.json lacks."""
+    default_rope: ClassVar[dict[str, Any]] = {}
+    """The `rope_parameters` that it assumes if there are none in either spelling."""
     requires: ClassVar[dict[str, Any]] = {"hidden_act": "silu"}
     """A checkpoint that gives one of these keys another value is left to the fallback."""
     features: ClassVar[tuple[str, ...]] = ()
@@ -55,7 +67,8 @@ class Decoder(CausalModel):
             for key in keys:
                 if (value := hf_config.get(key)) is not None and type(value) not in types:
                     raise StartupError(f"{key} is {value!r} in the model's configuration; make it {wanted}.")
-        return {**cls.defaults, **hf_config}
+        unstated = cls.default_rope and not (hf_config.get("rope_parameters") or hf_config.get("rope_scaling"))
+        return {**cls.defaults, **hf_config, **({"rope_parameters": cls.default_rope} if unstated else {})}
 
     @classmethod
     def tensor_name(cls, name: str) -> str | None:

@@ -9,9 +9,10 @@ from tercet.model.hf_config import text_type
 from tercet.runtime.errors import StartupError
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
+from tercet_worker.models import moe
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.decoder import Decoder
-from tercet_worker.models.dense import gemma3, granite, llama, mistral, phi3, qwen2, qwen3
+from tercet_worker.models.dense import gemma3, granite, llama, ministral3, mistral, olmo3, phi3, qwen2, qwen3, smollm3
 from tercet_worker.models.encoders import bert, distilbert, roberta
 from tercet_worker.models.multimodal import idefics3
 from tercet_worker.models.pooling import DecoderForPooling
@@ -25,12 +26,16 @@ DECODERS: dict[str, type[Decoder]] = {
     "granite": granite.Granite,
     "idefics3": idefics3.Idefics3,
     "llama": llama.Llama,
+    "ministral3": ministral3.Ministral3,
     "mistral": mistral.Mistral,
+    "olmo3": olmo3.Olmo3,
     "phi3": phi3.Phi3,
     "qwen2": qwen2.Qwen2,
     "qwen3": qwen3.Qwen3,
+    "smollm3": smollm3.SmolLM3,
     "smolvlm": idefics3.Idefics3,
 }
+DECODERS |= moe.FAMILIES
 ENCODERS: dict[str, type[bert.Bert]] = {
     "bert": bert.Bert,
     "camembert": roberta.Roberta,

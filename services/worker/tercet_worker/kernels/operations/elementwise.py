@@ -20,13 +20,6 @@ class Columns(NamedTuple):
     first: int
     width: int
 
-    @classmethod
-    def of(cls, x: "Tensor | Columns") -> "Columns":
-        columns = x if isinstance(x, Columns) else cls(x, 0, x.shape[1])
-        if not 0 <= columns.first <= columns.x.shape[1] - columns.width:
-            raise ValueError(f"{columns.width} columns from {columns.first} on, of {columns.x.shape[1]}")
-        return columns
-
     @property
     def values(self) -> Tensor:
         return self.x[:, self.first : self.first + self.width]
@@ -40,6 +33,16 @@ class Normalized(NamedTuple):
     eps: float
 
 
+def columns_of(x: Tensor | Columns | Normalized) -> Columns:
+    """Checked, since kernels trust their pointers."""
+    columns = Columns(x, 0, x.shape[1]) if isinstance(x, Tensor) else x if isinstance(x, Columns) else x.columns
+    if not 0 <= columns.first <= columns.x.shape[1] - columns.width:
+        raise ValueError(f"{columns.width} columns from {columns.first} on, of {columns.x.shape[1]}")
+    if isinstance(x, Normalized) and columns.width % len(x.weight):
+        raise ValueError(f"runs of {len(x.weight)} do not fit {columns.width} columns")
+    return columns
+
+
 class ElementwiseOperations(Operations):
     def add(self, x: Tensor, other: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """`(x + other) * scale`"""
@@ -47,8 +50,8 @@ class ElementwiseOperations(Operations):
 
     def multiply(self, x: Tensor | Columns, other: Tensor | Columns, activation: Factor) -> Tensor:
         """`x * activation(other)`. `other` is as wide as `x`, or one column. `(x, x, "relu")` is the squared ReLU."""
-        values, function = Columns.of(x).values, torch.sigmoid if activation == "sigmoid" else ACTIVATIONS[activation]
-        return (values * function(Columns.of(other).values.float())).to(values.dtype)
+        values, function = columns_of(x).values, torch.sigmoid if activation == "sigmoid" else ACTIVATIONS[activation]
+        return (values * function(columns_of(other).values.float())).to(values.dtype)
 
     def join(self, parts: Sequence[Columns | Normalized]) -> Tensor:
         """Side by side."""

@@ -19,5 +19,7 @@ class Phi3(Decoder):
             self.build_norm(loader.under("input_layernorm")),
             Attention(loader.under("self_attn"), size, self.heads, rotary, window=window, fused=True),
             self.build_norm(loader.under("post_attention_layernorm")),
-            GatedMLP(loader.under("mlp"), size, self.config["intermediate_size"], fused=True),
+            GatedMLP(
+                loader.under("mlp"), size, self.config["intermediate_size"], modules=("gate_up_proj", "down_proj")
+            ),
         )

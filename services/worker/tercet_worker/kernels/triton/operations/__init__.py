@@ -1,5 +1,9 @@
 """This back end's subclass of each kind of `Operations`, with its kernels."""
 
 from tercet_worker.kernels.base import Operations
+from tercet_worker.kernels.operations.elementwise import ElementwiseOperations
+from tercet_worker.kernels.triton.operations.elementwise import TritonElementwiseOperations
 
-OVERRIDES: dict[type[Operations], type[Operations]] = {}
+OVERRIDES: dict[type[Operations], type[Operations]] = {
+    ElementwiseOperations: TritonElementwiseOperations,
+}
