@@ -18,6 +18,7 @@ from tercet_worker.loading.loader import load
 from tercet_worker.loading.weights import SafetensorsWeights
 from tests.support.models import build_model, engine_config
 from tests.support.quantized import FORMATS, Checkpoints, checks
+from tests.support.quantized.experts import mlps_as_experts
 from tests.support.quantized.files import editing
 
 # Of any logprob. The cpu back end rounds activations to 8 bits, and compressed-tensors decodes FP4 to bfloat16.
@@ -84,6 +85,18 @@ def test_answers_have_the_same_bits_whatever_surrounds_them(made, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_two_ranks_give_the_makers_logits(made, name):
     assert checks.rank_errors(made.folder(name), made.reference(name))[0] < BOUNDS["reference"]
+
+
+@pytest.mark.parametrize(
+    "name", ["w4a16-asymmetric", "ct-mixed", "ct-mxfp4", "fp8-block", "modelopt-nvfp4", "awq", "gptq-act-order"]
+)
+def test_experts_in_a_makers_format(made, tmp_path, name):
+    folder, reference = mlps_as_experts(made, name, tmp_path)
+    assert checks.logprob_error(folder, reference) < BOUNDS["cpu"]
+    for size, whole in ((2, False), (4, False), (2, True)):  # there are three groups of 128 to split
+        error, models = checks.rank_errors(folder, reference, size, enable_expert_parallel=whole)
+        assert error < BOUNDS["reference"]
+        assert sum(model.layers[0].feed_forward.experts.nbytes for model in models) < 2 * (2 * 3 * 256 * 384)
 
 
 @pytest.mark.parametrize(

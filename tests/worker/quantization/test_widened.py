@@ -1,7 +1,5 @@
 """Quantized weights that no kernel takes: those of models that run through transformers, and of vision towers."""
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -10,6 +8,7 @@ from tercet_worker.loading.weights import SafetensorsWeights
 from tests.support.models import build_model
 from tests.support.other_decoders import save_tiny
 from tests.support.quantized import checks, transformers_fp8
+from tests.support.quantized.experts import write_mxfp4
 from tests.support.quantized.files import editing, load_source
 from tests.worker.models.multimodal.test_idefics3 import saved  # noqa: F401
 
@@ -22,7 +21,7 @@ def assert_served_widened(folder, source, decoded, caplog):
 
 
 def test_fp8_experts_are_served(tmp_path, caplog):
-    save_tiny(source := tmp_path / "source", "qwen3_moe", torch.bfloat16)
+    save_tiny(source := tmp_path / "source", "qwen2_moe", torch.bfloat16)
     decoded = transformers_fp8.write(source, tmp_path / "fp8", {"weight_block_size": (2, 4)})
     assert_served_widened(tmp_path / "fp8", source, decoded, caplog)
 
@@ -36,19 +35,9 @@ def test_a_vision_tower_is_widened_and_its_language_model_is_not(saved, tmp_path
     assert model.layers[0].mixer.o_proj.matrix.nbytes < 1.1 * 64 * 64
 
 
-def test_gpt_oss_is_served(tmp_path, caplog):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    save_tiny(source := tmp_path / "source", "gpt_oss", torch.bfloat16)
-    decoded = {}
-    with editing(folder := shutil.copytree(source, tmp_path / "mxfp4")) as (tensors, config):
-        config["quant_method"] = "mxfp4"
-        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-            experts, columns, rows = tensors.pop(name).shape
-            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16)).byte()
-            scales = tensors[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:-1]).byte()
-            decoded[name] = convert_moe_packed_tensors(blocks, scales)
-    assert_served_widened(folder, source, decoded, caplog)
+def test_mxfp4_experts_are_served(tmp_path, caplog):
+    save_tiny(source := tmp_path / "source", "gpt_oss", torch.bfloat16, attn_logit_softcapping=1.0)  # so not native
+    assert_served_widened(tmp_path / "mxfp4", source, write_mxfp4(source, tmp_path / "mxfp4"), caplog)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _STATED_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _BYTES_PER_ENTRY = 16 << 10  # they take about as long to load as a header's entry does to parse, times ten
-_WEIGHT_ENDINGS = ("weight", "weight_packed", "_blocks")
+_WEIGHT_ENDINGS = ("weight", "weight_packed", "_blocks", "_proj")
 # They say how another engine rounds activations and the cache.
 _UNUSED_SCALES = (
     *(
