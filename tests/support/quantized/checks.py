@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
-from threading import Barrier
 from unittest.mock import patch
 
 import torch
@@ -13,7 +12,8 @@ from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tests.support.models import build_model, open_engine, run, worst_error
-from tests.worker.models.test_families import ThreadGroup, logits_of
+from tests.support.ranks import thread_groups
+from tests.worker.models.test_families import logits_of
 
 PROMPT = torch.randint(3, 250, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 SCORED = SamplingParams(4, logprobs=3, prompt_logprobs=3)
@@ -53,10 +53,8 @@ def assert_same_bits(folder, **options):
 
 def rank_errors(folder, reference, size=2, **options):
     """The largest gap in any rank's logits, and the ranks' models."""
-    parts, barrier = [None] * size, Barrier(size, timeout=60)
     kernels = options.pop("make_kernels", lambda: None)
-    groups = [ThreadGroup(rank, size, parts, barrier) for rank in range(size)]
-    models = [build_model(folder, group=group, kernels=kernels(), **options) for group in groups]
+    models = [build_model(folder, group=group, kernels=kernels(), **options) for group in thread_groups(size)]
     expected = reference(torch.tensor([PROMPT])).logits[0]
     with ThreadPoolExecutor(size) as threads:
         gaps = [(logits - expected).abs().max() for logits in threads.map(logits_of, models, [PROMPT] * size)]

@@ -157,8 +157,8 @@ def test_every_rank_has_the_whole_checkpoints_digest(saved):
 
 
 def test_more_ranks_than_experts_are_refused(saved):
+    options = {"group": ParallelGroup(0, 4), "enable_expert_parallel": True, "load_format": "dummy"}
     with pytest.raises(StartupError, match="3 experts are too few for 4 ranks"):
-        options = {"group": ParallelGroup(0, 4), "enable_expert_parallel": True, "load_format": "dummy"}
         build_model(saved("mixtral")[0], {"num_local_experts": 3}, **options)
 
 

@@ -40,11 +40,9 @@ class GatedMLP(MLP):
         activation: Gate = "silu",
         *,
         bias: bool = False,
-        fused: bool = False,  # the checkpoint has one gate_up_proj
         modules: Sequence[str] = _USUAL_MODULES,  # gate, up and down. If there are two, the first is gate and up
     ) -> None:
         super().__init__()
-        modules = ("gate_up_proj", "down_proj") if fused else modules
         *inputs, down = _USUAL_MODULES if loader.has("gate_proj.weight") else modules
         part = loader.group.partition(intermediate_size)
         outputs = dict.fromkeys(inputs, [part] * (2 // len(inputs)))
