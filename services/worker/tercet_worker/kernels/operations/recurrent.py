@@ -165,7 +165,7 @@ class RecurrentOperations(Operations):
         def random(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator).to(device)
 
-        recurrence, width = Recurrence(2, 4, 128, 64, -random(4).abs(), random(4) - 2), 768
+        recurrence, width = Recurrence(2, 4, 124, 70, -random(4).abs(), random(4) - 2), 776
         convolution, skip = Convolution(random(TAPS, width) / 2, random(width)), random(4)
         shapes = [convolution.state_shape] * 2 + [recurrence.state_shape] * 2
         plain, gated, delta, mamba = (StateCache((random(2, *shape),)) for shape in shapes)
@@ -179,7 +179,7 @@ class RecurrentOperations(Operations):
             results[f"gated_convolve {step}"] = self.gated_convolve(x, convolution, gated, batch)
             results[f"delta_rule {step}"] = self.delta_rule(mixed, x, recurrence, delta, batch)
             results[f"mamba_scan {step}"] = self.mamba_scan(mixed, x, recurrence, skip, mamba, batch)
-            results[f"gated_norm {step}"] = self.gated_norm(mixed, x, 0, GatedNorm(random(width), 128, 1e-6, step > 0))
+            results[f"gated_norm {step}"] = self.gated_norm(mixed, x, 0, GatedNorm(random(width), 97, 1e-6, step > 0))
         return results
 
 
