@@ -16,11 +16,9 @@ import httpx
 import httpx_sse
 
 from tercet import __version__
-from tercet.cli.terminal import one_line
+from tercet.cli.terminal import DEFAULT_URL, one_line
 from tercet.runtime.argument_types import base_url, word_list
 from tercet.runtime.errors import StartupError
-
-DEFAULT_URL = "http://127.0.0.1:8000"
 
 _SHORT_TIMEOUT_S = 10  # for connecting, and for the routes that run no model
 _MAX_BODY_BYTES = 16 << 20

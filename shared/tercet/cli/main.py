@@ -101,7 +101,8 @@ def _with_dashes(arguments: list[str]) -> list[str]:
 def _run_service(arguments: list[str]) -> None:
     from tercet.runtime import lifecycle, logs
 
-    name, settings = parse(arguments)
+    with lifecycle.importing():
+        name, settings = parse(arguments)
     _require_auth(name, settings)
     logs.configure(name, settings.log_level, settings.log_format)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log

@@ -7,17 +7,18 @@ import logging
 import secrets
 import shlex
 import socket
+import ssl
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import httpx
+from urllib.parse import urlencode
 
 from tercet.cli import flags
-from tercet.cli.client import DEFAULT_URL
 from tercet.cli.supervisor import ChildProcess, supervise
+from tercet.cli.terminal import DEFAULT_URL
 from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
 from tercet.model.fetch import fetch_draft, fetch_lora_modules, fetch_weights, hub_commit
@@ -176,22 +177,28 @@ async def _announce(settings: ServeSettings, models: list[ModelConfig], workers:
     started = time.monotonic()
     host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
     url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(host, settings.port)}"
-    while not await asyncio.to_thread(_is_ready, url, models, workers):  # noqa: ASYNC110 (it is another process)
-        await asyncio.sleep(0.1)
+    while not await asyncio.to_thread(_is_ready, host, settings, models, workers):  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
     print(_banner(url, settings, models, time.monotonic() - started), flush=True)
 
 
-def _is_ready(url: str, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
+def _is_ready(host: str, settings: ServeSettings, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
+    """httpx would take a tenth of a second to import, before any child could start."""
     try:
         for worker in workers:  # one of them makes a model healthy; each listens once it is warm
             socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
-        # The certificate is for the server's public name, so it cannot be verified from here.
-        with httpx.Client(base_url=url, verify=False, timeout=2, trust_env=False) as http:
-            for model in models:
-                http.get("/health", params={"model": model.served_names[0]}).raise_for_status()
-    except (OSError, httpx.HTTPError):
+        return all(_is_healthy(host, settings, model.served_names[0]) for model in models)
+    except (OSError, HTTPException):
         return False
-    return True
+
+
+def _is_healthy(host: str, settings: ServeSettings, model: str) -> bool:
+    gateway = HTTPConnection(host, settings.port, timeout=2)
+    if settings.ssl_certfile:  # it is for the server's public name, so it cannot be verified from here
+        gateway = HTTPSConnection(host, settings.port, timeout=2, context=ssl._create_unverified_context())
+    with contextlib.closing(gateway):
+        gateway.request("GET", f"/health?{urlencode({'model': model})}")
+        return gateway.getresponse().status == 200
 
 
 def _banner(url: str, settings: ServeSettings, models: list[ModelConfig], elapsed_s: float) -> str:

@@ -8,6 +8,7 @@ from typing import TextIO
 # The C0 and C1 controls, with which every escape sequence starts, and the marks that reorder a line.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MAX_LINE = 500
+DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def escape_controls(text: str) -> str:

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import cache
-from threading import Barrier
 
 import gguf
 import numpy as np
@@ -23,7 +22,8 @@ from tests.support.adapters import read, save_adapter
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import describe, load_dequantized, quantize, write
 from tests.support.models import build_model, engine_config, open_engine, run, worst_error
-from tests.worker.models.test_families import PROMPT, ThreadGroup, logits_of
+from tests.support.ranks import thread_groups
+from tests.worker.models.test_families import PROMPT, logits_of
 
 SCORED = SamplingParams(max_tokens=4, temperature=0, logprobs=5, prompt_logprobs=5)
 EXACT = {"kernels": "reference", "dtype": "float32"}

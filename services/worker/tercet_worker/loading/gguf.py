@@ -25,7 +25,7 @@ def open_weights(folder: Path) -> StoredWeights:
 
 def _read(tensor: ModelTensor) -> Weight:
     stored, heads, added = tensor
-    stored.read_into(raw := np.empty(stored.nbytes, np.uint8))
+    raw = np.frombuffer(stored.map(), np.uint8)
     rows = stored.shape[0]
     if heads:  # a row is whole blocks, so it moves with its scales
         raw = np.ascontiguousarray(raw.reshape(heads, rows // heads // 2, 2, -1).swapaxes(1, 2))

@@ -200,10 +200,8 @@ def _rope_factors(file: GgufFile, count: int) -> dict[str, list[float]]:
     for name in names:
         if (tensor := file.tensors[name]).type != "F32" or tensor.shape != (count,):
             raise file.error(f"has {name} as {tensor.type} {list(tensor.shape)}, and it must be F32 [{count}]")
-        values = array("f", [1.0]) * count
-        if file.has_data:
-            tensor.read_into(values)
+        values = tensor.map().cast("f").tolist() if file.has_data else [1.0] * count
         if not all(0 < value < math.inf for value in values):
             raise file.error(f"has a value in {name} that is no positive number; download it again")
-        factors[name] = values.tolist()
+        factors[name] = values
     return factors

@@ -1,9 +1,10 @@
 """The record in a derived folder of the GGUF file that it stands for, from which the tensors can be read."""
 
 import json
+import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tercet.model.checkpoint import GGUF_SOURCE, locate_errors, read_json
 from tercet.runtime.errors import StartupError
@@ -20,12 +21,17 @@ class TensorInfo(NamedTuple):
     nbytes: int
     block_values: int
 
-    def read_into(self, buffer: Any) -> None:
-        """Not through a mapping, whose pages would count towards the process's memory."""
+    def map(self) -> memoryview:
+        """Its bytes. Each tensor has a mapping of its own, whose pages count as the process's only while it is held."""
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
         with locate_errors(self.path), self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(buffer) < self.nbytes:
+            if self.path.stat().st_size < self.offset + self.nbytes:
                 raise StartupError(f"{self.path} is cut off in {self.name}; download it again.")
+            pages = mmap.mmap(
+                file.fileno(), skipped + self.nbytes, offset=self.offset - skipped, access=mmap.ACCESS_COPY
+            )
+        pages.madvise(mmap.MADV_WILLNEED)
+        return memoryview(pages)[skipped:]
 
 
 class ModelTensor(NamedTuple):
