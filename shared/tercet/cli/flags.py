@@ -22,15 +22,18 @@ _SHORT = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
+    "enable_expert_parallel": "-ep",
+    "nnodes": "-n",
+    "node_rank": "-r",
 }
 _ADVICE = {
     "data_parallel_size": "use --num-workers",
-    "pipeline_parallel_size": "only 1 is supported; use --tensor-parallel-size",
 }
 _VLLM_VARIABLES = {
     "api_key": "VLLM_API_KEY",
     "max_stop_strings": "VLLM_MAX_STOP_STRINGS",
     "keep_alive_timeout": "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
+    "pipeline_layers": "VLLM_PP_LAYER_PARTITION",
 }
 
 

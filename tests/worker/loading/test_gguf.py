@@ -149,8 +149,7 @@ def test_an_adapters_copy_of_a_quantized_table_is_refused(saved, tmp_path):
 def test_two_ranks_match_transformers(saved):
     path, model = saved("llama")
     reference, _ = dequantized(model, path := quantize(path, "Q4_K_M"))
-    parts, barrier = [None] * 2, Barrier(2, timeout=30)
-    ranks = [build_model(folder_of(path), group=ThreadGroup(rank, 2, parts, barrier)) for rank in range(2)]
+    ranks = [build_model(folder_of(path), group=group) for group in thread_groups(2)]
     with ThreadPoolExecutor(2) as threads:
         for logits in threads.map(logits_of, ranks):
             torch.testing.assert_close(logits, reference(torch.tensor([PROMPT])).logits[0], atol=1e-4, rtol=0)
