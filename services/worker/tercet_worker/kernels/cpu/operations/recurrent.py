@@ -44,6 +44,7 @@ class CpuRecurrentOperations(CpuOperations, RecurrentOperations):
             checked(recurrence.step_bias, heads),
             *recurrence.step_limits,
             L2_EPS,
+            heads // recurrence.num_key_heads,
             recurrence.key_size,
             recurrence.value_size,
             shape[1],

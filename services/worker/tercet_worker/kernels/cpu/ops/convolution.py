@@ -7,13 +7,26 @@ from torch import Tensor
 from tercet_worker.kernels.base import NO_STATE, StateCache
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, checked, operation, row_at
 from tercet_worker.kernels.cpu.simd.activations import ACTIVATIONS, activate
-from tercet_worker.kernels.cpu.simd.intrinsics import Floats, Ints, ceil_div, kernel
+from tercet_worker.kernels.cpu.simd.intrinsics import (
+    FLOATS,
+    VOID,
+    Floats,
+    Ints,
+    ceil_div,
+    emit_prefetch,
+    intrinsic,
+    kernel,
+)
 from tercet_worker.kernels.cpu.simd.target import LANES
 from tercet_worker.kernels.cpu.simd.vectors import fma, load, load_first, splat, store, store_first
 
 SILU = ACTIVATIONS.index("silu")
 _CHANNELS = 512  # of one task
 SCRATCH_FLOATS = 3 * _CHANNELS
+_ROWS_AHEAD = 2
+
+prefetch = intrinsic(VOID, FLOATS)(emit_prefetch)
+"""A task takes a short piece of each row, which the processor does not foresee."""
 
 
 class States(NamedTuple):
@@ -64,12 +77,16 @@ class Convolve(NamedTuple):
                 store(scratch.floats + age * _CHANNELS + i, inputs)
         oldest, older, old = scratch.floats, scratch.floats + _CHANNELS, scratch.floats + 2 * _CHANNELS
         for row in range(first, end):
-            slot = slots[row]
+            slot, ahead = slots[row], min(row + _ROWS_AHEAD, end - 1)
             for i in range(0, count, LANES):
                 column, live = channel + i, count - i
+                prefetch(row_at(self.x, ahead) + column)
+                prefetch(row_at(self.out, ahead) + column)
                 a, b, c = load(oldest + i), load(older + i), load(old + i)
                 d = load_first(row_at(self.x, row) + column, live, 0.0)
                 if self.before.data:
+                    prefetch(row_at(self.before, ahead) + column)
+                    prefetch(row_at(self.after, ahead) + column)
                     d = d * load_first(row_at(self.before, row) + column, live, 0.0)
                 store(oldest + i, d)
                 taps = self.weight + column

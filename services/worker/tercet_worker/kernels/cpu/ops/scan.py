@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tercet_worker.kernels.base import NO_STATE
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.ops.convolution import SILU, States, sequence_run
+from tercet_worker.kernels.cpu.ops.convolution import SILU, States, prefetch, sequence_run
 from tercet_worker.kernels.cpu.simd.activations import activate
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.reductions import rms_normalize
@@ -54,6 +54,7 @@ class Scan(NamedTuple):
     least_step: float
     most_step: float
     l2_eps: float
+    heads_per_key: int
     key_size: int
     value_size: int
     height: int  # those two sizes in whole vectors, as a slot has them
@@ -81,6 +82,8 @@ class Scan(NamedTuple):
                     target = (spare if slots[row] == NO_STATE else kept + slots[row] * stride) + column * height
                     value = load_first(row_at(self.values, row) + head * size + column, size - column, 0.0)
                     token = tokens + (row - begin) * token_size
+                    if row + _TOKENS < end:
+                        _prefetch(self, row + _TOKENS, head, column)
                     result = _advance(target, source, token, height, value, bool(self.betas.data))
                     if self.skip:
                         result = fma(value, splat(self.skip[head]), result)
@@ -90,10 +93,30 @@ class Scan(NamedTuple):
 
 
 @kernel
+def _key_column(op: Scan, head: int) -> int:
+    return head // op.heads_per_key * op.key_size
+
+
+@kernel
+def _prefetch(op: Scan, row: int, head: int, column: int) -> None:
+    """One tile's share of what a later token needs."""
+    prefetch(row_at(op.values, row) + head * op.value_size + column)
+    prefetch(row_at(op.out, row) + head * op.value_size + column)
+    prefetch(row_at(op.steps, row) + head)
+    if op.betas.data:
+        prefetch(row_at(op.betas, row) + head)
+    first = _key_column(op, head)
+    while column < op.key_size:
+        prefetch(row_at(op.keys, row) + first + column)
+        prefetch(row_at(op.queries, row) + first + column)
+        column += op.width
+
+
+@kernel
 def _prepare(op: Scan, token: Floats, row: int, head: int) -> None:
     """A token's key and query, padded with zeros, then a vector of its decay and one of its update's strength."""
     size, height, zero, one = op.key_size, op.height, splat(0.0), splat(1.0)
-    column = head // (op.steps.width * size // op.keys.width) * size
+    column = _key_column(op, head)
     step = _softplus(splat(row_at(op.steps, row)[head]) + splat(op.step_bias[head]))
     step = zero - maximum(splat(-op.most_step), zero - maximum(splat(op.least_step), step))
     key, query, key_scale, query_scale = row_at(op.keys, row) + column, row_at(op.queries, row) + column, 1.0, 1.0
