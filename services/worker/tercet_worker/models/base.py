@@ -22,6 +22,8 @@ class Model(nn.Module, ABC):
     """One for each layer's cache, in the order in which `forward` gets them."""
     embedding_scale: float = 1.0
     """Prompt embeddings are divided by this before `forward` sees them."""
+    takes_embeds: bool = True
+    """Embeddings can stand in for tokens."""
     recordable: bool = True
     """`forward` touches activations through `kernels` alone, so `Kernels.capture` can take it."""
     short_rotary: range = range(0)
