@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import config, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from tercet_worker.kernels.cpu import numba_cache
@@ -26,6 +27,7 @@ def load(name: str, module: str, entries: Entries) -> Routines:
     return numba_cache.read_or_build(path, f"the cpu kernel {name}", lambda: _compile(entries), Routines)
 
 
+@global_compiler_lock  # type: ignore[untyped-decorator]
 def _compile(entries: Entries) -> bytes:
     context, machine = cpu_target.target_context, host().machine(config.OPT)
     source, libraries = context.create_module("entries"), []
@@ -37,7 +39,8 @@ def _compile(entries: Entries) -> bytes:
         builder = ir.IRBuilder(entry.append_basic_block())
         arguments = [_emit_argument(builder, *pair) for pair in zip(entry.args, kinds, strict=True)]
         _, result = context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, arguments)
-        builder.ret(result if compiled.signature.return_type == types.int64 else I64(0))
+        returns = compiled.signature.return_type
+        builder.ret(I64(0) if returns == types.void else context.cast(builder, result, returns, types.int64))
         libraries.append(compiled.library)
     module = binding.parse_assembly(str(source))
     for library in libraries:
@@ -45,6 +48,10 @@ def _compile(entries: Entries) -> bytes:
     for symbol in module.functions:
         if not symbol.is_declaration and symbol.name not in entries:
             symbol.linkage = "internal"
+    options = binding.create_pipeline_tuning_options(speed_level=config.OPT)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
 
 

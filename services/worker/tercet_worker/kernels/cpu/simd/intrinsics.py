@@ -10,6 +10,8 @@ from numba.core import cgutils, datamodel
 from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import lower_builtin
 
+from tercet_worker.kernels.cpu.simd.lowering import LoweringPipeline
+
 INT, FLOAT, VOID = types.int64, types.float32, types.void
 FLOATS, HALVES, INTS, BYTES = (types.CPointer(kind) for kind in (FLOAT, types.uint16, INT, types.uint8))
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -25,7 +27,7 @@ Builder: TypeAlias = Any
 Value: TypeAlias = Any
 
 # No reference counting and no division checks. Never fastmath: it would let LLVM reorder sums.
-OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tuple = TypeVar("_Tuple")
@@ -33,7 +35,7 @@ _Tuple = TypeVar("_Tuple")
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that only other kernels call."""
-    dispatcher = njit(no_cpython_wrapper=True, **OPTIONS)(function)
+    dispatcher = njit(pipeline_class=LoweringPipeline, **_OPTIONS)(function)
     # Numba would compile it, and all that it calls, anew for each constant that an argument holds or starts out as.
     template = dispatcher.get_call_template
     dispatcher.get_call_template = lambda arguments, named: template(tuple(map(types.unliteral, arguments)), named)
