@@ -4,13 +4,15 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor
 
 _SLAB_BYTES = 256 << 20
 _LINE_BYTES = 64
+_TOUCH_BYTES = 2 << 20  # a huge page
 
 
 def huge_pages(size: int) -> Tensor:
@@ -26,9 +28,21 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._touches = deque[tuple[int, Future[Tensor]]]()  # each with its page's address
+
+    def expect(self, size: int) -> None:
+        """Have a thread touch this many bytes ahead. On a virtual machine that takes longer than filling them."""
+        self._free, thread = huge_pages(size + _SLAB_BYTES), ThreadPoolExecutor(1)
+        pages = self._free[:size].split(_TOUCH_BYTES)
+        self._touches = deque((page.data_ptr(), thread.submit(page[:: mmap.PAGESIZE].zero_)) for page in pages)
+        thread.shutdown(wait=False)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
+        touches = []
+        while self._touches and self._touches[0][0] < self._free.data_ptr() + size:
+            touches.append(self._touches.popleft()[1])
+        wait([touch for touch in touches if not touch.cancel()])  # none may write once the block is given out
         if size > len(self._free):
             self._free = huge_pages(max(size, _SLAB_BYTES))
         block, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
