@@ -11,7 +11,7 @@ from tercet_worker.kernels.cpu.simd import target
 from tests.worker.kernels.cpu import outputs, test_dot_products
 from tests.worker.kernels.cpu.as_target import TARGETS, run_as
 
-NOT_OPERATIONS = {"matrix", "new_cache", "new_lora", "load_lora"}
+NOT_OPERATIONS = {"matrix", "new_cache", "new_cache_memory", "new_lora", "load_lora"}
 
 pytestmark = pytest.mark.timeout(900)  # with an empty cache, the kernels are compiled for each instruction set
 

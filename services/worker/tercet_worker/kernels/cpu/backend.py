@@ -1,6 +1,6 @@
 """Makes operations from torch tensors. They run at once, or are recorded to be replayed in one native call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,23 +65,44 @@ class CpuKernels(Kernels):
         self.reserve(linear.SCRATCH_FLOATS)
         self._recording: _Recording | None = None
 
+    def expect_weights(self, size: int) -> None:
+        self._weights.expect(size)
+
     def close(self) -> None:
         self._pool.close()
 
     def matrix(
         self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
-        parts = as_parts(weights)
+        return self._stack(as_parts(weights), bias, gate, self.dtype, self._pack)
+
+    def plain_matrix(self, weights: Weight | Sequence[Weight], bias: Tensor | None, dtype: torch.dtype) -> Matrix:
+        """As `matrix`, but what is not quantized is a `DenseMatrix` in `dtype`, whatever a subclass prefers."""
+
+        def pack(run: Tensor | list[Part], depth: int, bias: Tensor | None, gate: Gate | None) -> Matrix:
+            packer = CpuKernels if isinstance(run, Tensor) else type(self)
+            return packer._pack(self, run, depth, bias, gate)
+
+        return self._stack(as_parts(weights), bias, None, dtype, pack)
+
+    def _stack(
+        self,
+        parts: list[Weight],
+        bias: Tensor | None,
+        gate: Gate | None,
+        dtype: torch.dtype,
+        pack: Callable[[Tensor | list[Part], int, Tensor | None, Gate | None], Matrix],
+    ) -> Matrix:
         rows, depth = sum(part.shape[0] for part in parts), parts[0].shape[1]
         if any(part.shape[1] != depth for part in parts):
             raise ValueError(f"parts of shapes {[tuple(part.shape) for part in parts]} cannot be stacked")
         bias = None if bias is None else checked(bias.detach().to(torch.float32, copy=True), rows)
-        runs = matrices.fuse(parts, self.dtype)
+        runs = matrices.fuse(parts, dtype)
         if len(runs) == 1:
-            return self._pack(runs[0], depth, bias, gate)
+            return pack(runs[0], depth, bias, gate)
         heights = [len(run) if isinstance(run, Tensor) else sum(len(part.codes) for part in run) for run in runs]
         biases = [None] * len(runs) if bias is None else bias.split(heights)
-        packed = tuple(self._pack(run, depth, own, None) for run, own in zip(runs, biases, strict=True))
+        packed = tuple(pack(run, depth, own, None) for run, own in zip(runs, biases, strict=True))
         if gate:
             prepare(ApplyGate)
         return StackedMatrix(depth, rows // 2 if gate else rows, gate, packed)
@@ -98,14 +119,18 @@ class CpuKernels(Kernels):
         self.reserve(quantized.scratch_floats(matrix.panels.columns, slab))
         return matrix
 
-    def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
-        # A block's layers lie together, so memory is touched only as blocks come into use. The spare head at the end
-        # of each keeps blocks out of each other's cache sets, and gives value tiles room to read past a narrow head.
+    def new_cache_memory(self, num_bytes: int) -> Tensor:
+        return huge_pages(num_bytes + 2 * target.ATTENTION_WIDTH)[:num_bytes]  # value tiles read past a narrow head
+
+    def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
         head = shape.head_size * shape.block_size
-        layer = 2 * shape.num_kv_heads * head
-        stride = shape.num_layers * layer + max(head, target.ATTENTION_WIDTH)
-        blocks = huge_pages(2 * num_blocks * stride).view(torch.float16).view(num_blocks, stride)
-        layers = blocks[:, : shape.num_layers * layer].unflatten(1, (shape.num_layers, 2, -1))
+        width = shape.num_layers * 2 * shape.num_kv_heads * head
+        if memory is None:
+            # A block's layers lie together, so memory is touched only as blocks come into use. The spare head at the
+            # end of each keeps blocks out of each other's cache sets.
+            stride = width + max(head, target.ATTENTION_WIDTH)
+            memory = self.new_cache_memory(2 * num_blocks * stride).view(torch.float16).view(num_blocks, stride)
+        layers = memory[:, :width].unflatten(1, (shape.num_layers, 2, -1))
         self.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
 
@@ -182,7 +207,7 @@ class CpuKernels(Kernels):
             return self.submit(Linear(out, x, PackedMatrix.of(matrix.weight), epilogue), batch)
         assert isinstance(matrix, QuantizedMatrix)
         rounded = self.output(*quantized.rounded_shape(matrix.panels, len(out.data)))
-        self.submit(RoundRows(rounded._replace(data=rounded.data[: len(out.data)]), x, matrix.panels))
+        self.submit(RoundRows(rounded, x, matrix.panels), rows=len(out.data))
         epilogue = epilogue._replace(scales=matrix.row_scales, bias=matrix.bias)
         return self.submit(QuantizedLinear(out, rounded.data, matrix.panels, epilogue), batch)
 
@@ -261,10 +286,14 @@ class CpuKernels(Kernels):
             out = torch.empty((rows, width), dtype=torch.float32)
         return Rows(out, out.stride(0), width)
 
-    def submit(self, operation: Any, batch: Batch | None = None) -> Tensor:
-        """Run or record an operation, and return its `out`. One that reads the step's arrays needs the `batch`."""
+    def submit(self, operation: Any, batch: Batch | None = None, *, rows: int | None = None) -> Tensor:
+        """Run or record an operation, and return its `out`. One that reads the step's arrays needs the `batch`.
+
+        `rows` is the step's number of rows, where `out` has another.
+        """
         out: Tensor = operation.out.data
-        rows, width = out.shape
+        height, width = out.shape
+        rows = height if rows is None else rows
         if batch and batch.positions.shape[0] != rows:
             raise ValueError(f"{rows} rows for a batch of {batch.positions.shape[0]}")
         if self._recording:

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 class QuantizedMatrix(Matrix):
     layout: Layout
     panels: Panels
-    row_scales: Tensor
+    row_scales: Tensor | None  # None if all are one
     bias: Tensor | None
 
 
@@ -120,4 +120,5 @@ def pack_quantized(
         **{name: code.address(name) for name in Panels._fields if name in routines.EMITTERS},
     )
     row_scales, bias = torch.cat([part.row_scales for part in parts])[order], None if bias is None else arranged(bias)
-    return QuantizedMatrix(in_features, rows // 2 if gate else rows, gate, layout, panels, row_scales, bias)
+    scales = row_scales if (row_scales != 1).any() else None
+    return QuantizedMatrix(in_features, rows // 2 if gate else rows, gate, layout, panels, scales, bias)

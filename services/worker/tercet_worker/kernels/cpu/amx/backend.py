@@ -112,7 +112,7 @@ class AmxKernels(CpuKernels):
         if not isinstance(matrix, AmxMatrix):
             return super()._multiply(out, x, matrix, epilogue, batch)
         split = self.output(*split_shape(len(out.data), x.width))
-        self.submit(SplitRows(split._replace(data=split.data[: len(out.data)]), x))
+        self.submit(SplitRows(split, x), rows=len(out.data))
         steps, epilogue = matrix.weight.shape[1], epilogue._replace(bias=matrix.bias)
         return self.submit(AmxLinear(out, split.data, matrix.weight, steps, self._bfloat16, epilogue), batch)
 

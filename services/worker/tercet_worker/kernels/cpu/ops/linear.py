@@ -73,21 +73,10 @@ class Linear(NamedTuple):
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         """One panel of columns, for one band of rows."""
-        depth, weight_format, sums = self.x.width, self.matrix.format, scratch.floats
-        panels, band_rows = _panels(self), _band_rows(depth, step.num_rows)
+        panels, band_rows = _panels(self), _band_rows(self.x.width, step.num_rows)
         panel, row = task % panels, task // panels * band_rows
         end = min(row + band_rows, step.num_rows)
-        row_bytes = PANEL * (4 if weight_format == FLOAT32 else 2)
-        weights, tiles = self.matrix.weight + panel * depth * row_bytes, ceil_div(end - row, LINEAR_ROWS)
-        # One tile is bound by memory, and prefetches just ahead of itself. Several share the next panel's fetching.
-        prefetch_step = ceil_div(row_bytes, tiles)
-        prefetch = weights + (_PREFETCH_BYTES if tiles == 1 else depth * row_bytes)
-        for tile in range(tiles):
-            rows = ceil_div(end - row, tiles - tile)
-            _multiply(sums, self.x, row, rows, weights, weight_format, prefetch, prefetch_step)
-            finish_sums(self.out, self.epilogue, step.adapter_slots, sums, row, rows, panel * PANEL, PANEL)
-            prefetch += depth * prefetch_step
-            row += rows
+        multiply_band(self.out, self.x, self.matrix, self.epilogue, step.adapter_slots, scratch.floats, panel, row, end)
 
 
 @operation
@@ -153,6 +142,32 @@ def _band_rows(depth: int, rows: int) -> int:
     """Bands of equal height, so that none is left with too few rows to pay for reading the weights."""
     bands = ceil_div(rows, max(_BAND_FLOATS // depth, 4 * LINEAR_ROWS))
     return ceil_div(rows, bands * LINEAR_ROWS) * LINEAR_ROWS
+
+
+@kernel
+def multiply_band(
+    out: Rows,
+    x: Rows,
+    matrix: PackedMatrix,
+    epilogue: Epilogue,
+    adapter_slots: Ints,
+    sums: Floats,
+    panel: int,
+    row: int,
+    end: int,
+) -> None:
+    """One panel's outputs for the rows from `row` to `end`."""
+    depth, row_bytes = x.width, PANEL * (4 if matrix.format == FLOAT32 else 2)
+    weights, tiles = matrix.weight + panel * depth * row_bytes, ceil_div(end - row, LINEAR_ROWS)
+    # One tile is bound by memory, and prefetches just ahead of itself. Several share the next panel's fetching.
+    prefetch_step = ceil_div(row_bytes, tiles)
+    prefetch = weights + (_PREFETCH_BYTES if tiles == 1 else depth * row_bytes)
+    for tile in range(tiles):
+        rows = ceil_div(end - row, tiles - tile)
+        _multiply(sums, x, row, rows, weights, matrix.format, prefetch, prefetch_step)
+        finish_sums(out, epilogue, adapter_slots, sums, row, rows, panel * PANEL, PANEL)
+        prefetch += depth * prefetch_step
+        row += rows
 
 
 @kernel

@@ -9,8 +9,8 @@ from tercet_worker.kernels.cpu.simd.intrinsics import Address, Floats, Ints, add
 from tercet_worker.kernels.cpu.simd.target import LANES, PACKED_ROWS, QUANTIZED_PANEL, STATISTICS_BYTES
 from tercet_worker.kernels.cpu.simd.vectors import splat, store
 
-_BAND_ROWS = 96
-_SUMS = _BAND_ROWS * QUANTIZED_PANEL
+BAND_ROWS = 96
+_SUMS = BAND_ROWS * QUANTIZED_PANEL
 _unpack, _read_row, _round_row, _multiply = caller(3), caller(4), caller(5), caller(9)
 
 
@@ -54,15 +54,8 @@ class RoundRows(NamedTuple):
         return num_row_tasks(step)
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
-        panels, inputs = self.panels, self.panels.column_inputs
         for row in task_rows(step, task):
-            x = row_at(self.x, row)
-            if inputs:
-                for column in range(panels.columns):
-                    scratch.floats[column] = x[inputs[column]] if inputs[column] >= 0 else 0
-                x = scratch.floats
-            codes, statistics, pitch = _rounded_at(panels, self.out.data, step.num_rows, row, 0)
-            _round_row(panels.round_row, codes, statistics, pitch, address_of(x), panels.columns)
+            round_row(self.panels, self.out.data, step.num_rows, row, row_at(self.x, row), scratch.floats)
 
 
 @operation
@@ -73,15 +66,15 @@ class QuantizedLinear(NamedTuple):
     epilogue: Epilogue
 
     def num_tasks(self, step: Step) -> int:
-        return ceil_div(step.num_rows, _BAND_ROWS) * _count_panels(self)
+        return ceil_div(step.num_rows, BAND_ROWS) * _count_panels(self)
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         """One panel of columns, for one band of rows. The bands are of equal height."""
-        count, bands = _count_panels(self), ceil_div(step.num_rows, _BAND_ROWS)
+        count, bands = _count_panels(self), ceil_div(step.num_rows, BAND_ROWS)
         panel, band = task % count, task // count
         row = step.num_rows * band // bands
         rows, sums = step.num_rows * (band + 1) // bands - row, scratch.floats
-        _multiply_panel(sums, self.panels, panel, self.rounded, step.num_rows, row, rows)
+        multiply_panel(sums, self.panels, panel, self.rounded, step.num_rows, row, rows)
         first = panel * QUANTIZED_PANEL
         finish_sums(self.out, self.epilogue, step.adapter_slots, sums, row, rows, first, QUANTIZED_PANEL)
 
@@ -92,7 +85,7 @@ class QuantizedEmbed(NamedTuple):
     first_token: int
     num_tokens: int
     panels: Panels
-    row_scales: Floats
+    row_scales: Floats  # or null for ones
 
     def num_tasks(self, step: Step) -> int:
         return num_row_tasks(step)
@@ -110,7 +103,7 @@ class QuantizedEmbed(NamedTuple):
                 for column in range(panels.columns):
                     feature = inputs[column] if inputs else column
                     if feature >= 0:
-                        out[feature] = values[column] * self.row_scales[index]
+                        out[feature] = values[column] * self.row_scales[index] if self.row_scales else values[column]
 
 
 @kernel
@@ -128,10 +121,22 @@ def _rounded_at(panels: Panels, rounded: Floats, num_rows: int, row: int, column
 
 
 @kernel
-def _multiply_panel(
+def round_row(panels: Panels, rounded: Floats, num_rows: int, row: int, x: Floats, spare: Floats) -> None:
+    """`spare` has room for the columns."""
+    inputs = panels.column_inputs
+    if inputs:
+        for column in range(panels.columns):
+            spare[column] = x[inputs[column]] if inputs[column] >= 0 else 0
+        x = spare
+    codes, statistics, pitch = _rounded_at(panels, rounded, num_rows, row, 0)
+    _round_row(panels.round_row, codes, statistics, pitch, address_of(x), panels.columns)
+
+
+@kernel
+def multiply_panel(
     sums: Floats, panels: Panels, panel: int, rounded: Floats, num_rows: int, first_row: int, rows: int
 ) -> None:
-    """`sums[rows, QUANTIZED_PANEL]`, for up to `_BAND_ROWS` of the rounded rows. `sums` is all the scratch memory."""
+    """`sums[rows, QUANTIZED_PANEL]`, for up to `BAND_ROWS` of the rounded rows. `sums` is all the scratch memory."""
     for index in range(0, rows * QUANTIZED_PANEL, LANES):
         store(sums + index, splat(0.0))
     weights, start = panels.weights + panel * panels.panel_bytes, address_of(sums)
