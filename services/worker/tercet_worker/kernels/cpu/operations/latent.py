@@ -1,0 +1,111 @@
+"""Latent attention and its indexer."""
+
+import torch
+from torch import Tensor
+
+from tercet_worker.kernels.base import Batch, Kernels, LatentCache, LayerNorm
+from tercet_worker.kernels.cpu.operation import Rows, checked
+from tercet_worker.kernels.cpu.operations.base import CpuOperations
+from tercet_worker.kernels.cpu.ops import indexer, latent_attention, linear
+from tercet_worker.kernels.cpu.ops.indexer import CacheIndexKeys, ChooseKeys, ScoreKeys, Scoring
+from tercet_worker.kernels.cpu.ops.latent_attention import (
+    FEW_ROWS,
+    PARTS,
+    Attend,
+    Blocks,
+    CacheLatents,
+    Context,
+    MergeParts,
+    MultiplyHeads,
+    Turning,
+)
+from tercet_worker.kernels.cpu.simd.target import ATTENTION_WIDTH, LANES, PANEL
+from tercet_worker.kernels.operations.latent import HeadMatrices, LatentNorms, LatentOperations, Rotation
+
+
+class CpuLatentOperations(CpuOperations, LatentOperations):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__(kernels)
+        self._shared = torch.empty(0)
+
+    def _shared_floats(self, count: int) -> Tensor:
+        """For what passes between two adjacent operations in a step of `FEW_ROWS`. All layers use the same memory."""
+        if len(self._shared) < count:
+            self._shared = torch.empty(count, dtype=torch.float32)
+        return self._shared[:count]
+
+    def head_matrices(self, weight: Tensor) -> HeadMatrices:
+        heads, outputs, inputs = weight.shape
+        padded = torch.nn.functional.pad(weight.to(self.kernels.dtype), (0, 0, 0, -outputs % PANEL)).flatten(0, 1)
+        linear.pack(padded, packed := padded.new_empty(len(padded) // PANEL, inputs, PANEL))
+        return HeadMatrices(inputs, outputs, None, heads, packed)
+
+    def cache_latents(
+        self, x: Tensor, norms: LatentNorms, rotation: Rotation, cache: LatentCache, batch: Batch
+    ) -> Tensor:
+        blocks, query_size = _blocks(cache.latents, cache.group), len(norms.query_weight)
+        query_weight = checked(norms.query_weight) if query_size else None
+        weights = query_weight, checked(norms.latent_weight, blocks.width - rotation.width), norms.eps
+        out = self.kernels.output(len(x), query_size or 1)  # an operation with no output would not run
+        self.kernels.reserve(blocks.width)
+        inputs = Rows.of(x, query_size + blocks.width)
+        queries = self.kernels.submit(CacheLatents(out, inputs, *weights, _turning(rotation), blocks), batch)
+        return queries if query_size else queries[:, :0]
+
+    def absorb(self, queries: Tensor, matrices: HeadMatrices, rotation: Rotation, batch: Batch) -> Tensor:
+        return self._multiply_heads(queries, matrices, _turning(rotation), batch)
+
+    def expand(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
+        return self._multiply_heads(x, matrices, Turning(), None)
+
+    def _multiply_heads(self, x: Tensor, matrices: HeadMatrices, turning: Turning, batch: Batch | None) -> Tensor:
+        heads, rotary = matrices.num_heads, turning.table.width
+        inputs = Rows.of(x, heads * (matrices.in_features + rotary))
+        out, packed = self.kernels.output(len(x), heads * (matrices.out_features + rotary)), matrices.weight
+        return self.kernels.submit(MultiplyHeads(out, inputs, *linear.PackedMatrix.of(packed), heads, turning), batch)
+
+    def attend(
+        self, queries: Tensor, cache: LatentCache, batch: Batch, scale: float, size: int, chosen: Tensor | None = None
+    ) -> Tensor:
+        blocks = _blocks(cache.latents, cache.group)
+        heads, state = queries.shape[1] // blocks.width, latent_attention.state_floats(size)
+        parts = self._shared_floats(FEW_ROWS * -(-heads // PANEL) * PARTS * state)
+        context = Context(blocks, Rows() if chosen is None else Rows.of(chosen), heads, size, scale, state, parts)
+        self.kernels.reserve(latent_attention.scratch_floats(blocks.width, size), 1)
+        out = self.kernels.output(len(queries), heads * size)
+        self.kernels.submit(Attend(out, Rows.of(queries, heads * blocks.width), context), batch)
+        return self.kernels.submit(MergeParts(out, context), batch)
+
+    def choose_keys(
+        self,
+        queries: Tensor,
+        x: Tensor,
+        norm: LayerNorm,
+        rotation: Rotation,
+        cache: LatentCache,
+        batch: Batch,
+        top_k: int,
+    ) -> Tensor:
+        assert cache.index_keys is not None
+        kernels, blocks = self.kernels, _blocks(cache.index_keys, cache.group)
+        size, context = blocks.width, -(-len(rotation.table) // ATTENTION_WIDTH) * ATTENTION_WIDTH
+        if rotation.width > size or blocks.block_size % LANES:
+            raise ValueError(f"index keys of {size} values, of which {rotation.width} turn, in blocks of {blocks[2]}")
+        kernels.reserve(max(size, indexer.scratch_floats(context)), indexer.SCRATCH_INTS)
+        rotated, out = kernels.output(*queries.shape), kernels.output(len(x), top_k)
+        inputs = Rows.of(queries, (x.shape[1] - size) * size), Rows.of(x)
+        weights = checked(norm.weight, size), checked(norm.bias, size), norm.eps
+        kernels.submit(CacheIndexKeys(rotated, *inputs, *weights, _turning(rotation), blocks), batch)
+        scoring = Scoring(rotated, inputs[1], blocks, Rows(self._shared_floats(FEW_ROWS * context), context, context))
+        kernels.submit(ScoreKeys(out, scoring), batch)
+        return kernels.submit(ChooseKeys(out, scoring), batch)
+
+
+def _blocks(tensor: Tensor, group: int) -> Blocks:
+    if tensor.dtype != torch.float16 or not tensor[0].is_contiguous():
+        raise TypeError("the cpu kernels take a float16 cache with unbroken blocks")
+    return Blocks(tensor, tensor.stride(0), tensor.shape[1], tensor.shape[2], group)
+
+
+def _turning(rotation: Rotation) -> Turning:
+    return Turning(Rows.of(rotation.table), rotation.interleaved)

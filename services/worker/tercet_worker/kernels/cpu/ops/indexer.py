@@ -1,0 +1,146 @@
+"""The indexer of sparse attention. A block holds its float16 keys as `[size, block_size]`, so keys lie along the lanes.
+
+A step of a few rows shares out each row's scores, and keeps them for `ChooseKeys`. In a larger one a task does both.
+"""
+
+import math
+from typing import NamedTuple
+
+from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
+from tercet_worker.kernels.cpu.ops.latent_attention import FEW_ROWS, PARTS, Blocks, Turning, first_block, rotate
+from tercet_worker.kernels.cpu.ops.norm import _layer_norm as layer_normalize
+from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
+from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
+from tercet_worker.kernels.cpu.simd.tiles import key_tile
+from tercet_worker.kernels.cpu.simd.vectors import float_from_bits, fma, load, maximum, splat, store, to_half
+
+SCRATCH_INTS = 2 * ATTENTION_VECTORS
+_INFINITY_BITS, _SIGN_BIT = 0x7F800000, 0x80000000
+
+
+def scratch_floats(scores_width: int) -> int:
+    return scores_width + ATTENTION_ROWS * ATTENTION_WIDTH
+
+
+@operation
+class CacheIndexKeys(NamedTuple):
+    out: Rows  # the queries, rotated
+    queries: Rows
+    x: Rows
+    weight: Floats
+    bias: Floats
+    eps: float
+    turning: Turning
+    cache: Blocks
+
+    def num_tasks(self, step: Step) -> int:
+        return num_row_tasks(step)
+
+    def run(self, step: Step, task: int, scratch: Scratch) -> None:
+        cache, key = self.cache, scratch.floats
+        for row in task_rows(step, task):
+            layer_normalize(key, row_at(self.x, row), self.weight, self.bias, cache.width, self.eps)
+            rotate(key, key, self.turning, step, row)
+            slot = step.slots[cache.group * step.num_rows + row]
+            target = cache.data + (slot // cache.block_size * cache.stride + slot % cache.block_size)
+            for i in range(cache.width):
+                target[i * cache.block_size] = to_half(key[i])
+            out, queries = row_at(self.out, row), row_at(self.queries, row)
+            for i in range(self.out.width):
+                out[i] = queries[i]
+            for start in range(0, self.out.width, cache.width):
+                rotate(out + start, out + start, self.turning, step, row)
+
+
+class Scoring(NamedTuple):
+    queries: Rows
+    x: Rows  # a key, and then the heads' weights
+    cache: Blocks
+    scores: Rows  # of a step of `FEW_ROWS`. It is as wide as the context, in whole tiles
+
+
+@operation
+class ScoreKeys(NamedTuple):
+    out: Rows  # that of `ChooseKeys`, which this leaves alone
+    scoring: Scoring
+
+    def num_tasks(self, step: Step) -> int:
+        return step.num_rows * PARTS if step.num_rows <= FEW_ROWS else 0
+
+    def run(self, step: Step, task: int, scratch: Scratch) -> None:
+        part, row = divmod(task, step.num_rows)
+        if step.positions[row] >= self.out.width:
+            _score(self.scoring, row_at(self.scoring.scores, row), step, row, part, PARTS, scratch)
+
+
+@operation
+class ChooseKeys(NamedTuple):
+    out: Rows  # positions, as floats
+    scoring: Scoring
+
+    def num_tasks(self, step: Step) -> int:
+        return step.num_rows
+
+    def run(self, step: Step, task: int, scratch: Scratch) -> None:
+        out, length, top_k = row_at(self.out, task), step.positions[task] + 1, self.out.width
+        if length <= top_k:
+            for position in range(length):
+                out[position] = position
+        elif step.num_rows <= FEW_ROWS:
+            _select(out, row_at(self.scoring.scores, task), length, top_k)
+        else:
+            scores = scratch.floats + ATTENTION_ROWS * ATTENTION_WIDTH
+            _score(self.scoring, scores, step, task, 0, 1, scratch)
+            _select(out, scores, length, top_k)
+
+
+@kernel
+def _score(scoring: Scoring, scores: Floats, step: Step, row: int, part: int, parts: int, scratch: Scratch) -> None:
+    """One tile of keys in every `parts`. A NaN becomes the lowest score, so that all scores compare."""
+    cache, size, length = scoring.cache, scoring.cache.width, step.positions[row] + 1
+    table, products, offsets = step.block_ids + first_block(step, cache.group, row), scratch.floats, scratch.ints
+    queries, weights, heads = row_at(scoring.queries, row), row_at(scoring.x, row) + size, scoring.x.width - size
+    for start in range(part * ATTENTION_WIDTH, length, parts * ATTENTION_WIDTH):
+        for index in range(2 * ATTENTION_VECTORS):  # this tile's vectors, and the next one's to prefetch
+            tile, vector = divmod(index, ATTENTION_VECTORS)
+            place = min(start + tile * parts * ATTENTION_WIDTH + vector * LANES, (length - 1) // LANES * LANES)
+            offsets[index] = table[place // cache.block_size] * cache.stride + place % cache.block_size
+        for i in range(start, start + ATTENTION_WIDTH, LANES):
+            store(scores + i, splat(0.0))
+        for head in range(0, heads, ATTENTION_ROWS):
+            rows = min(ATTENTION_ROWS, heads - head)
+            key_tile(
+                products, ATTENTION_WIDTH, queries + head * size, rows, size, cache.data, offsets, cache.block_size
+            )
+            for i in range(0, ATTENTION_WIDTH, LANES):
+                total = load(scores + start + i)
+                for index in range(rows):
+                    positive = maximum(load(products + index * ATTENTION_WIDTH + i), splat(0.0))
+                    total = fma(positive, splat(weights[head + index]), total)
+                store(scores + start + i, maximum(total, splat(-math.inf)))
+
+
+@kernel
+def _select(out: Floats, scores: Floats, length: int, top_k: int) -> None:
+    """Bisects the floats, numbered in order, for the lowest score to keep."""
+    low, high, reaching, above = -_INFINITY_BITS, _INFINITY_BITS + 1, length, 0  # so many reach `low`, and `high`
+    while high - low > 1 and reaching > top_k:
+        middle, count = (low + high) // 2, 0
+        floor = _numbered_float(middle)
+        for i in range(length):
+            count += scores[i] >= floor
+        if count >= top_k:
+            low, reaching = middle, count
+        else:
+            high, above = middle, count
+    floor, ties_left, listed = _numbered_float(low), top_k - above, 0
+    for position in range(length):
+        if scores[position] > floor or (scores[position] == floor and ties_left > 0):
+            ties_left -= scores[position] == floor
+            out[listed] = position
+            listed += 1
+
+
+@kernel
+def _numbered_float(number: int) -> float:
+    return float_from_bits(number if number >= 0 else _SIGN_BIT - number)  # type: ignore[no-any-return]
