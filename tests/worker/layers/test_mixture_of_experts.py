@@ -217,7 +217,7 @@ def test_a_file_of_many_tensors_is_not_opened_for_each(tmp_path, monkeypatch):
 def test_an_adapter_of_attention_and_of_dense_and_shared_mlps(saved, tmp_path):
     folder, model = saved("glm4_moe")
     linears = [name for name, module in model.model.named_modules() if isinstance(module, torch.nn.Linear)]
-    reference = save_adapter(model, tmp_path, 0, target_modules=f"model\\.({'|'.join(linears)})")
+    reference = save_adapter(model, tmp_path, 0, target_modules=linears)
     adapter = read(tmp_path, room_of(folder))
     assert "layers.1.mlp.shared_experts.down_proj" in adapter.modules
     with open_engine(folder, enable_lora=True, kernels="reference") as engine:
