@@ -16,6 +16,7 @@ PATH = Path(__file__).parent / "tercet" / "values.schema.json"
 SET_BY_THE_CHART = {
     *("model", "port", "http_port", "render", "workers", "tenants_file"),
     *("api_key", "grpc_token", "redis_url", "redis_password", "allow_unauthenticated", "expected_models"),
+    *("node_rank", "headless", "master_addr", "master_port"),
 }
 
 TEXT: Schema = {"type": "string"}

@@ -20,6 +20,20 @@ class EngineConfig(EngineArgs):
     like_a_gpu: bool = False
     """Overlap steps and pad them to graph sizes even on a CPU, where neither is faster, so that both can be tested."""
 
+    @property
+    def local_ranks(self) -> range:
+        """Those on this machine. Ranks are numbered stage after stage."""
+        count = self.tensor_parallel_size * self.pipeline_parallel_size // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
+
+
+class Network(NamedTuple):
+    """Where the ranks of several machines meet, and this machine's interface towards the others."""
+
+    host: str
+    port: int
+    interface: str
+
 
 class LoraWeights(NamedTuple):
     """A module, such as `layers.0.mlp.up_proj`, adds `x @ down.T @ up.T` to its output."""

@@ -1,5 +1,6 @@
 """`tercet worker`"""
 
+import asyncio
 import logging
 import secrets
 import sys
@@ -20,35 +21,38 @@ from tercet.runtime.transport.health import Health
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker.config import EngineConfig
-from tercet_worker.executor import ipc
+from tercet_worker.executor import ipc, node_links, nodes
 from tercet_worker.executor.engine_client import EngineClient
+from tercet_worker.executor.nodes import Nodes
 from tercet_worker.lora.base_weights import BaseWeights
 from tercet_worker.server import metrics
 from tercet_worker.server.lora_registry import LoraRegistry
 from tercet_worker.server.service import WorkerService
 
 _log = logging.getLogger(__name__)
+_LEADER_GRACE_S = 5
 
 
 def run(settings: WorkerServerSettings) -> None:
     store, health = RedisStore(settings) if settings.redis_url else None, Health()
     if settings.http_port:
         health.serve_http(settings.host, settings.http_port)
-    servers.check(settings)
-    model = fetch_weights(settings)
-    if failure := uvloop.run(_serve(settings, model, health, store)):
+    if not settings.node_rank:
+        servers.check(settings)
+    config = engine_config(settings, fetch_weights(settings))
+    arguments = settings, config, nodes.join(settings, config), health
+    if failure := uvloop.run(_follow(*arguments) if settings.node_rank else _serve(*arguments, store)):
         _log.error(failure)
         sys.exit(1)
 
 
 async def _serve(
-    settings: WorkerServerSettings, model: ModelConfig, health: Health, store: RedisStore | None
+    settings: WorkerServerSettings, config: EngineConfig, joined: Nodes, health: Health, store: RedisStore | None
 ) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
-    shutdown = lifecycle.Shutdown(settings)
-    init = ipc.EngineInit(engine_config(settings, model), settings.log_level, settings.log_format)
-    adapters = LoraRegistry(settings)
-    async with EngineClient.spawn(init) as engine:
+    shutdown, init = lifecycle.Shutdown(settings), ipc.EngineInit(config, settings.log_level, settings.log_format)
+    model, adapters = config.model, LoraRegistry(settings)
+    async with EngineClient.spawn(init, joined) as engine, node_links.keep(joined, settings, engine, health, shutdown):
         tracing.configure("worker", settings.otlp_traces_endpoint)  # its threads and channel must not meet a fork
         if settings.enable_prompt_embeds:
             from tercet_worker.server import embeds  # the one reason for this process to load torch
@@ -83,8 +87,25 @@ async def _serve(
         finally:
             await server.stop(None)
         if engine.dead.is_set():
-            return "The engine process died."
+            return "The engine process died." if settings.nnodes == 1 else "The worker has failed."
         return None if shutdown.requested.is_set() else "The engine is stuck."
+
+
+async def _follow(settings: WorkerServerSettings, config: EngineConfig, joined: Nodes, health: Health) -> str | None:
+    """A node after the first has no gRPC port. Asked to stop, it asks node 0, and serves until that has drained."""
+    shutdown, init = lifecycle.Shutdown(settings), ipc.EngineInit(config, settings.log_level, settings.log_format)
+    async with EngineClient.spawn(init, joined) as engine, node_links.keep(joined, settings, engine, health, shutdown):
+        await lifecycle.first_of(engine.ready, shutdown.requested.wait())
+        if shutdown.requested.is_set():
+            return None
+        _log.info("Node %d of %d is ready", settings.node_rank, settings.nnodes)
+
+        async def until_drained() -> None:
+            await shutdown.requested.wait()
+            await shutdown.drain(asyncio.Future(), settings.shutdown_timeout + _LEADER_GRACE_S)
+
+        await lifecycle.first_of(until_drained(), engine.dead.wait(), health.run())
+        return "The worker has failed." if engine.dead.is_set() and not shutdown.requested.is_set() else None
 
 
 def engine_config(settings: WorkerServerSettings, model: ModelConfig) -> EngineConfig:

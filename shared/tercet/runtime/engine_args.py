@@ -27,6 +27,10 @@ class EngineArgs:
     tensor_parallel_size: int = 1
     enable_expert_parallel: bool = False
     cpu_experts: bool = False
+    pipeline_parallel_size: int = 1
+    pipeline_layers: str | None = None
+    nnodes: int = 1
+    node_rank: int = 0
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True

@@ -40,14 +40,14 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def listen(host: str, port: int, port_flag: str = "--port") -> socket.socket:
+def listen(host: str, port: int, port_flag: str = "--port", host_flag: str = "--host") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:  # the second, on a machine without IPv6
         number = getattr(error, "errno", errno.EAFNOSUPPORT)
         reason = os.strerror(number) if number and number > 0 else "unknown host"
-        advice = f"choose another --host or {port_flag}"
+        advice = f"choose another {host_flag} or {port_flag}"
         raise StartupError(f"Cannot listen on {host} port {port} ({reason}); {advice}.") from None
 
 
@@ -76,17 +76,17 @@ class Shutdown:
         loop = asyncio.get_running_loop()
         if os.environ.get(SUPERVISED) == HOLD:
             # systemd signals every process at once. Then `tercet serve` has had it too, and is about to say so.
-            loop.add_signal_handler(signal.SIGTERM, loop.call_later, _HOLD_NOTICE_S, self._begin)
+            loop.add_signal_handler(signal.SIGTERM, loop.call_later, _HOLD_NOTICE_S, self.begin)
         else:
-            loop.add_signal_handler(signal.SIGTERM, self._begin)
-        loop.add_signal_handler(signal.SIGINT, self._stop_now)
+            loop.add_signal_handler(signal.SIGTERM, self.begin)
+        loop.add_signal_handler(signal.SIGINT, self.stop_now)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         if not (self.requested.is_set() or _held.is_set()):
             self.requested.set()
             exit_within(self._drain_s)
 
-    def _stop_now(self) -> None:
+    def stop_now(self) -> None:
         if not self.urgent.is_set():
             self.requested.set()
             self.urgent.set()

@@ -3,15 +3,24 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Self, cast
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tercet.runtime import keys
 from tercet.runtime.argument_types import size, word_list
 from tercet.runtime.engine_args import EngineArgs, parse_speculative_config
+from tercet.runtime.errors import StartupError
 
 
 def _parse_addresses(texts: list[str]) -> list[str]:
@@ -44,6 +53,13 @@ def _check_otlp_url(url: str) -> str:
     return url
 
 
+def _check_layer_counts(text: str) -> str:
+    counts = [count.strip() for count in text.split(",")]
+    if not all(count.isdecimal() and int(count) for count in counts):
+        raise ValueError("it must be whole numbers above 0 between commas, such as 14,18")
+    return ",".join(counts)
+
+
 def _check_speculation(config: dict[str, Any]) -> dict[str, Any]:
     parse_speculative_config(config)
     return config
@@ -59,6 +75,7 @@ Quantization = Literal[
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
 _Object = Annotated[dict[str, Any], BeforeValidator(_parse_object)]
+_Host = Annotated[str, AfterValidator(lambda host: host.strip("[] "))]
 _Size = Annotated[PositiveInt, BeforeValidator(size)]
 _Key = Annotated[str, AfterValidator(keys.clean_key)]
 _Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -84,7 +101,7 @@ def _vllm_switch(variable: str) -> bool:
 class ServiceSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TERCET_", env_ignore_empty=True, enable_decoding=False, frozen=True)
 
-    host: Annotated[str, AfterValidator(lambda host: host.strip("[] "))] = _flag("127.0.0.1", "Address to listen on")
+    host: _Host = _flag("127.0.0.1", "Address to listen on")
     port: int = _flag(8000, "Port to listen on", ge=1, le=65535)
     shutdown_timeout: NonNegativeFloat = _flag(30, "Seconds that requests get to finish after SIGTERM")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _Lowercase] = _flag("info", "Least level to log")
@@ -222,7 +239,19 @@ class WorkerSettings(ModelSettings, RedisSettings):
     cpu_experts: bool = _flag(
         EngineArgs.cpu_experts, "Keep the routed experts in main memory and run them on the CPU, beside the GPU"
     )
-    pipeline_parallel_size: int = _flag(1, "Devices that share the layers; only 1", ge=1, le=1)
+    pipeline_parallel_size: PositiveInt = _flag(
+        EngineArgs.pipeline_parallel_size, "Stages, each with some of the layers and its own tensor-parallel ranks"
+    )
+    pipeline_layers: Annotated[str, AfterValidator(_check_layer_counts)] | None = Field(
+        default_factory=lambda: os.environ.get("VLLM_PP_LAYER_PARTITION") or None,
+        description="Layers of each stage, such as 14,18; by default VLLM_PP_LAYER_PARTITION, or an even split",
+    )
+    nnodes: PositiveInt = _flag(EngineArgs.nnodes, "Machines that share the stages, and together are one worker")
+    node_rank: int = _flag(EngineArgs.node_rank, "Which of them this is; node 0 takes the requests", ge=0)
+    master_addr: _Host = _flag("127.0.0.1", "Node 0's address, on which it listens for the other nodes")
+    master_port: int = _flag(29501, "Its port for them", ge=1, le=65535)
+    headless: bool = _flag(False, "Take no requests; a --node-rank above 0 implies it")
+    distributed_timeout_seconds: float = _flag(600, "Seconds that a node waits for the others to join", gt=0, le=10**6)
     data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
     enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")
     enable_lora: bool = _flag(EngineArgs.enable_lora, "Make room for LoRA adapters; the next two flags imply it")
@@ -242,6 +271,25 @@ class WorkerSettings(ModelSettings, RedisSettings):
     )
     step_timeout: PositiveFloat = _flag(60, "Seconds without a step after which the engine counts as stuck")
     disable_log_stats: bool = _flag(False, "Do not log throughput and load every ten seconds")
+
+    @model_validator(mode="after")
+    def _check_pipeline(self) -> Self:
+        stages, nodes = self.pipeline_parallel_size, self.nnodes
+        if stages % nodes:
+            raise StartupError(
+                f"With --nnodes {nodes}, set --pipeline-parallel-size to {nodes} or a multiple of it; "
+                "tensor parallelism stays within a node."
+            )
+        if self.node_rank >= nodes:
+            raise StartupError(f"--node-rank counts from 0, so it must be below --nnodes, which is {nodes}.")
+        if self.headless and not self.node_rank:
+            raise StartupError("--headless is for the nodes after the first; give --node-rank, or drop it.")
+        if self.pipeline_layers and (counts := self.pipeline_layers.count(",") + 1) != stages:
+            raise StartupError(
+                f"--pipeline-layers (or VLLM_PP_LAYER_PARTITION) names {counts} stages; "
+                f"make that --pipeline-parallel-size, which is {stages}."
+            )
+        return self
 
 
 class HttpSettings(RedisSettings):
@@ -316,3 +364,9 @@ class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
     num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores, memory and GPUs among them")
     other_models: _Words = _flag([], "More models to serve behind the same gateway")
     per_model: _Object = _flag({}, 'Flags for one model alone, as JSON: {"MODEL": {"max_model_len": 512}}')
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if self.nnodes > 1 and self.num_workers > 1:
+            raise StartupError("--nnodes makes one worker; drop --num-workers, and start more with `tercet worker`.")
+        return self

@@ -3,12 +3,13 @@
 If the worker has several ranks, torch.distributed's default group must hold them all, stage after stage.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
+from tercet_worker.distributed.ring import Ring
 from tercet_worker.distributed.stage import Stage
 
 
@@ -24,9 +25,11 @@ class Partition(NamedTuple):
 class ParallelGroup:
     rank: int
     size: int
+    _: KW_ONLY
     stage: Stage = field(default_factory=Stage)
     stages_per_node: int = 1
     handle: "distributed.ProcessGroup | None" = None  # of these ranks, if they are not the default group
+    ring: Ring | None = None  # if there are several stages
 
     @property
     def local_rank(self) -> int:

@@ -1,4 +1,4 @@
-"""Joins the ranks of one worker in torch.distributed's default group. Nothing of it can be reached from outside."""
+"""Joins the ranks of one worker in torch.distributed's default group. On one node, nothing listens beyond loopback."""
 
 import os
 from datetime import timedelta
@@ -7,28 +7,67 @@ import torch
 from torch import distributed
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.config import EngineConfig
+from tercet_worker.config import EngineConfig, Network
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.distributed.ring import Ring
+from tercet_worker.distributed.stage import Stage
 
 _TIMEOUT = timedelta(hours=1)
 """Long enough to wait for a rank that loads slowly. Dead and frozen ranks are for the gRPC process to notice."""
 
 
-def init(config: EngineConfig, rank: int, rendezvous_fd: int | None) -> ParallelGroup:
-    if (size := config.tensor_parallel_size) == 1:
+def init(config: EngineConfig, rank: int, rendezvous_fd: int | None, network: Network | None = None) -> ParallelGroup:
+    """`rendezvous_fd` is a file that all ranks share; or, over a `network`, rank 0's listening socket."""
+    size, num_stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    if (world_size := size * num_stages) == 1:
         return SINGLE_RANK
-    device = None
-    if config.kernels != "cpu" and torch.cuda.is_available():
-        if (num_gpus := torch.cuda.device_count()) < size:
-            raise StartupError(f"--tensor-parallel-size {size} needs {size} GPUs and finds {num_gpus}; lower it.")
-        torch.cuda.set_device(device := torch.device("cuda", rank))
-    # The file has no name, so that no way of dying leaves it behind. Only Linux can open such a file again.
-    if not os.path.exists(path := f"/proc/self/fd/{rendezvous_fd}"):
-        raise StartupError("--tensor-parallel-size above 1 needs Linux; leave it out.")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    store = distributed.FileStore(path, size)  # type: ignore[attr-defined]
-    store.set_timeout(_TIMEOUT)
+    device = _choose_device(config, rank)
+    store = _network_store(network, world_size, rendezvous_fd) if network else _file_store(world_size, rendezvous_fd)
+    backend = "nccl" if device else "gloo"
+    if rank == 0:
+        store.set("backend", backend)
+    elif store.get("backend").decode() != backend:
+        raise StartupError("Some nodes have GPUs and others find none; check their drivers, or set --kernels cpu.")
     distributed.init_process_group(
-        "nccl" if device else "gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=device
+        backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT, device_id=device
     )
-    return ParallelGroup(rank, size)
+    if num_stages == 1:
+        return ParallelGroup(rank, size)
+    stages = [[*range(first, first + size)] for first in range(0, world_size, size)]
+    handle = distributed.new_subgroups_by_enumeration(stages, _TIMEOUT)[0] if size > 1 else None  # type: ignore[no-untyped-call]
+    sizes = tuple(map(int, config.pipeline_layers.split(","))) if config.pipeline_layers else ()
+    stage, ring = Stage(rank // size, num_stages, sizes), Ring(num_stages, device or torch.device("cpu"), _TIMEOUT)
+    return ParallelGroup(
+        rank % size, size, stage=stage, stages_per_node=num_stages // config.nnodes, handle=handle, ring=ring
+    )
+
+
+def _choose_device(config: EngineConfig, rank: int) -> torch.device | None:
+    if config.kernels == "cpu" or not torch.cuda.is_available():
+        return None
+    if (found := torch.cuda.device_count()) < (needed := len(config.local_ranks)):
+        raise StartupError(
+            f"This machine's ranks need {needed} GPUs and find {found}; "
+            "lower --tensor-parallel-size or --pipeline-parallel-size, or raise --nnodes."
+        )
+    torch.cuda.set_device(device := torch.device("cuda", config.local_ranks.index(rank)))
+    return device
+
+
+def _file_store(world_size: int, descriptor: int | None) -> "distributed.Store":  # type: ignore[name-defined]
+    # The file has no name, so that no way of dying leaves it behind. Only Linux can open such a file again.
+    if not os.path.exists(path := f"/proc/self/fd/{descriptor}"):
+        raise StartupError("--tensor-parallel-size and --pipeline-parallel-size need Linux; leave them out.")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    store = distributed.FileStore(path, world_size)  # type: ignore[attr-defined]
+    store.set_timeout(_TIMEOUT)
+    return store
+
+
+def _network_store(network: Network, world_size: int, listener: int | None) -> "distributed.Store":  # type: ignore[name-defined]
+    # Left alone, gloo would go by the machine's name, which often resolves to loopback.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", network.interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={network.interface}")
+    return distributed.TCPStore(  # type: ignore[attr-defined]
+        network.host, network.port, world_size, listener is not None, _TIMEOUT, master_listen_fd=listener
+    )

@@ -1,4 +1,4 @@
-"""The gRPC process's handle on the engine: one process for each rank, which all end as soon as one does."""
+"""The gRPC process's handle on the engine: a process for each rank on this machine. All end as soon as one does."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,13 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
+from typing import Any
 
 from tercet.runtime.errors import StartupError
+from tercet_worker.config import EngineConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.channel import ChannelProtocol, frame
+from tercet_worker.executor.nodes import Nodes
 
 _log = logging.getLogger(__name__)
 # Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
@@ -20,16 +23,21 @@ _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @contextlib.contextmanager
-def _connect_ranks(size: int) -> Iterator[list[ipc.RankInfo]]:
-    """Their file descriptors close on leaving, by when the ranks must have inherited them."""
-    if size == 1:
+def _connect_ranks(config: EngineConfig, nodes: Nodes) -> Iterator[list[ipc.RankInfo]]:
+    """This machine's. Their file descriptors close on leaving, by when the ranks must have inherited them."""
+    if len(ranks := config.local_ranks) == 1 and not nodes.network:
         yield [ipc.RankInfo()]
         return
     with contextlib.ExitStack() as stack:
-        rendezvous_fd = stack.enter_context(tempfile.TemporaryFile()).fileno()
-        pairs = [[stack.enter_context(end).fileno() for end in socket.socketpair()] for _ in range(1, size)]
-        driver = ipc.RankInfo(0, tuple(near for near, _ in pairs), rendezvous_fd)
-        yield [driver, *(ipc.RankInfo(rank, (far,), rendezvous_fd) for rank, (_, far) in enumerate(pairs, 1))]
+        if nodes.network:
+            rendezvous_fds = {0: stack.enter_context(nodes.listener).fileno()} if nodes.listener else {}
+        else:
+            rendezvous_fds = dict.fromkeys(ranks, stack.enter_context(tempfile.TemporaryFile()).fileno())
+        peer_fds: dict[int, list[int]] = {rank: [] for rank in ranks}
+        for rank in range(1, config.tensor_parallel_size) if 0 in ranks else ():
+            for holder, end in zip((0, rank), socket.socketpair(), strict=True):
+                peer_fds[holder].append(stack.enter_context(end).fileno())
+        yield [ipc.RankInfo(rank, tuple(peer_fds[rank]), rendezvous_fds.get(rank), nodes.network) for rank in ranks]
 
 
 class EngineClient:
@@ -37,21 +45,24 @@ class EngineClient:
 
     program: tuple[str, ...] = ("-m", "tercet_worker.executor.engine_process")  # a benchmark replaces it
 
-    def __init__(self, size: int) -> None:
-        self.ready: asyncio.Future[ipc.EngineReady] = asyncio.get_running_loop().create_future()
+    def __init__(self, config: EngineConfig) -> None:
+        self.ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        """An `EngineReady`; or on a node after the first, a `StageReady`."""
+        self.failure = ""
         self.dead = asyncio.Event()
         self.outputs = asyncio.Queue[ipc.EngineOutput]()
-        self._size = size
-        self._ready_ranks: dict[int, ipc.EngineReady] = {}
+        self._ranks = config.local_ranks
+        self._has_several_ranks = len(self._ranks) * config.nnodes > 1
+        self._ready_ranks: dict[int, object] = {}
         self._processes: list[asyncio.subprocess.Process] = []
         self._transports: list[asyncio.WriteTransport] = []
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def spawn(cls, init: ipc.EngineInit) -> AsyncIterator["EngineClient"]:
-        client = cls(size := init.config.tensor_parallel_size)
+    async def spawn(cls, init: ipc.EngineInit, nodes: Nodes) -> AsyncIterator["EngineClient"]:
+        client = cls(init.config)
         try:
-            with _connect_ranks(size) as ranks:
+            with _connect_ranks(init.config, nodes) as ranks:
                 for info in ranks:
                     await client._start(init, info)
             yield client
@@ -63,7 +74,7 @@ class EngineClient:
             driver.write(frame(message))
 
     async def _start(self, init: ipc.EngineInit, info: ipc.RankInfo) -> None:
-        inherited = [] if info.rendezvous_fd is None else [info.rendezvous_fd, *info.peer_fds]
+        inherited = [fd for fd in (info.rendezvous_fd, *info.peer_fds) if fd is not None]
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
@@ -89,25 +100,36 @@ class EngineClient:
         for process in self._processes:
             await process.wait()
 
-    def _receive(self, rank: int, message: object) -> None:
+    def fail(self, reason: str) -> None:
+        """The worker cannot go on, for a reason in one or two sentences."""
         if self.dead.is_set():  # the first failure is the cause of any others
+            return
+        self.dead.set()
+        self.failure = reason
+        if self.ready.done():
+            _log.error(reason)
+        else:
+            self.ready.set_exception(StartupError(reason))
+
+    def _receive(self, rank: int, message: object) -> None:
+        if self.dead.is_set():
             return
         if isinstance(message, ipc.EngineOutput):
             self.outputs.put_nowait(message)
-        elif isinstance(message, ipc.EngineReady):
+        elif isinstance(message, ipc.EngineReady | ipc.StageReady):
             self._ready_ranks[rank] = message
-            if len(self._ready_ranks) == self._size and not self.ready.done():
-                self.ready.set_result(self._ready_ranks[0])
+            if len(self._ready_ranks) == len(self._ranks) and not self.ready.done():
+                self.ready.set_result(self._ready_ranks[self._ranks[0]])
         else:
-            self._fail(rank, message)
+            self._report(rank, message)
 
-    def _fail(self, rank: int, reason: object) -> None:
-        self.dead.set()
-        who = f"Rank {rank} of the engine" if self._size > 1 else "The engine"
+    def _report(self, rank: int, reason: object) -> None:
+        who = f"Rank {rank} of the engine" if self._has_several_ranks else "The engine"
         if isinstance(reason, ipc.EngineCrash):
             _log.error("%s failed\n%s", who, reason.traceback.rstrip())
-        elif self.ready.done():
-            _log.error("%s has stopped%s", who, f": {reason}" if reason else "")
-        if not self.ready.done():
-            unexplained = StartupError(f"{who} died while loading; if it gave no reason, add memory.")
-            self.ready.set_exception(reason if isinstance(reason, StartupError) else unexplained)
+        if self.ready.done():
+            self.fail(f"{who} has stopped{f': {reason}' if isinstance(reason, StartupError) else '.'}")
+        elif isinstance(reason, StartupError):
+            self.fail(str(reason))
+        else:
+            self.fail(f"{who} died while loading; if it gave no reason, add memory.")

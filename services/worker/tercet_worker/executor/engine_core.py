@@ -1,8 +1,9 @@
-"""The engine's loop. Every rank runs a whole engine, and they stay equal because all get rank 0's input at each step.
+"""The engine's loop. Every rank of the first stage runs a whole engine, and all get rank 0's input, so they stay equal.
 
 That input goes over sockets rather than a collective, so an idle rank sleeps in the kernel, with no timeout.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import NoReturn
@@ -22,8 +23,8 @@ _IDLE_STEP_S = 0.5
 
 
 class EngineCore:
-    def __init__(self, engine: Engine, compiler: GuideCompiler) -> None:
-        self._engine, self._compiler = engine, compiler
+    def __init__(self, engine: Engine, compiler: GuideCompiler, ping_stages: Callable[[], None] | None = None) -> None:
+        self._engine, self._compiler, self._ping_stages = engine, compiler, ping_stages
         self._compiling: dict[int, tuple[Request, Future[Guide]]] = {}  # requests that wait for their guides, by id
         self._adapters: dict[str, LoraWeights] = {}  # by digest
 
@@ -35,8 +36,9 @@ class EngineCore:
             self._handle_inputs(inputs := client.receive(wait_s))
             compiled = {request.id: _error(guide) for request, guide in self._compiling.values() if guide.done()}
             self._add_compiled(compiled)
+            if (ping := wait_s == _IDLE_STEP_S and not inputs) and self._ping_stages:
+                self._ping_stages()
             if followers:
-                ping = wait_s == _IDLE_STEP_S and not inputs
                 _broadcast(ipc.StepBroadcast(inputs, compiled, _checksum(outputs), ping), followers)
             outputs = engine.step()
             added, removed = ([*map(short_hash, hashes)] for hashes in engine.scheduler.kv_cache_manager.take_events())
@@ -47,6 +49,8 @@ class EngineCore:
         while True:
             for step in driver.receive(FOREVER):
                 if step.ping:
+                    if self._ping_stages:
+                        self._ping_stages()
                     driver.send(None)
                 if step.last_checksum != _checksum(outputs):
                     raise RuntimeError("This rank's tokens differ from rank 0's.")

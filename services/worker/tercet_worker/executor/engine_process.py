@@ -16,24 +16,30 @@ from tercet_worker.executor.channel import FOREVER, Channel
 
 
 def _serve(client: Channel) -> None:
-    [((config, log_level, log_format), (rank, peer_fds, rendezvous_fd))] = client.receive(FOREVER)
+    [((config, log_level, log_format), (rank, peer_fds, rendezvous_fd, network))] = client.receive(FOREVER)
     logs.configure(f"rank {rank}" if rank else "worker", log_level, log_format)
-    if rank and log_level.lower() == "info":
-        logging.disable(logging.INFO)  # rank 0 says the same
+    if rank % config.tensor_parallel_size and log_level.lower() == "info":
+        logging.disable(logging.INFO)  # its stage's first rank says the same
     # These import torch, which takes long enough for a signal to arrive.
     with lifecycle.importing():
         from tercet_worker.distributed import process_group
         from tercet_worker.executor.engine_core import EngineCore
-        from tercet_worker.loading.loader import load
+        from tercet_worker.loading.loader import load, load_later_stage
+        from tercet_worker.models.pipeline_stage import PipelineStage
         from tercet_worker.structured_output.guidance import GuideCompiler
 
-    group = process_group.init(config, rank, rendezvous_fd)
+    group = process_group.init(config, rank, rendezvous_fd, network)
+    if not group.stage.is_first:
+        follow = load_later_stage(config, group)
+        _freeze_objects()
+        client.send(ipc.StageReady())
+        follow()
     engine, weights_fingerprint, numerics_fingerprint, lora_shapes = load(config, group)
     tokenizer_folder = None if config.model.pooling else config.model.tokenizer_folder
-    core = EngineCore(engine, GuideCompiler(tokenizer_folder, engine.model.vocab_size))
+    ping_stages = engine.model.ping if isinstance(engine.model, PipelineStage) else None
+    core = EngineCore(engine, GuideCompiler(tokenizer_folder, engine.model.vocab_size), ping_stages)
     engine.warm_up()
-    gc.collect()
-    gc.freeze()  # torch's and Numba's millions of objects would make each full collection stall a step
+    _freeze_objects()
     vision = getattr(engine.model, "vision", None)
     client.send(
         ipc.EngineReady(
@@ -52,6 +58,12 @@ def _serve(client: Channel) -> None:
         core.run_follower(*peers)
     else:
         core.run_driver(client, peers)
+
+
+def _freeze_objects() -> None:
+    """torch's and Numba's millions would make each full collection stall a step."""
+    gc.collect()
+    gc.freeze()
 
 
 def _die_with_parent() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tercet_worker.config import EngineConfig, LoraWeights
+from tercet_worker.config import EngineConfig, LoraWeights, Network
 from tercet_worker.engine.messages import EngineStats, Request, RequestOutput
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.structured_output.base import GuideSpec
@@ -13,8 +13,9 @@ class RankInfo(NamedTuple):
     """A rank, and the file descriptors that it inherits to reach the others. A lone rank has none."""
 
     rank: int = 0
-    peer_fds: tuple[int, ...] = ()  # rank 0's sockets to the others, or another's to rank 0
-    rendezvous_fd: int | None = None  # a file that all ranks share
+    peer_fds: tuple[int, ...] = ()  # within the first stage: rank 0's sockets to the others, or another's to rank 0
+    rendezvous_fd: int | None = None  # a file that all ranks share, or rank 0's listening socket on the `network`
+    network: Network | None = None
 
 
 class EngineInit(NamedTuple):
@@ -26,7 +27,7 @@ class EngineInit(NamedTuple):
 
 
 class EngineReady(NamedTuple):
-    """The first message from each rank, unless that is a `StartupError` or an `EngineCrash`."""
+    """The first message from each rank of the first stage, unless that is a `StartupError` or an `EngineCrash`."""
 
     config: SchedulerConfig
     hidden_size: int
@@ -35,6 +36,10 @@ class EngineReady(NamedTuple):
     lora_shapes: dict[str, tuple[int, int]]  # of the modules that adapters may add to
     tile_size: int  # 0 if the model takes no images
     rows_per_tile: int
+
+
+class StageReady(NamedTuple):
+    """The same, from a rank of a later stage."""
 
 
 class EngineCrash(NamedTuple):

@@ -36,9 +36,14 @@ def of_weights(loaded: LoadedModel, quantization: str | None, *, native: bool) -
     )
 
 
-def of_numerics(kernels: Kernels, dtype: torch.dtype, ranks: int, *, native: bool) -> str:
+def of_numerics(kernels: Kernels, dtype: torch.dtype, ranks: int, *, native: bool, whole_experts: bool = False) -> str:
     modules = None if native else importlib.metadata.version("transformers")
-    return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules)
+    return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules, whole_experts)
+
+
+def of_stages(numerics: list[str]) -> str:
+    """Where a model is cut changes no bit, so a pipeline of like stages has the numerics of one."""
+    return numerics[0] if len(set(numerics)) == 1 else _digest(numerics)
 
 
 def _is_irrelevant(key: str, value: object) -> bool:

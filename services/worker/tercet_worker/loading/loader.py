@@ -1,9 +1,12 @@
 """Builds an engine from a model's folder."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -11,11 +14,14 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
-from tercet_worker.loading import backends, fingerprints, sizing, speculation
+from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.kv_cache.tensors import allocate_kv_cache
+from tercet_worker.loading import backends, cpu_experts, fingerprints, pipeline, sizing, speculation
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel, Model
+from tercet_worker.models.pipeline_stage import PipelineStage
 from tercet_worker.quantization.registry import ROUNDINGS, check_flag
 
 _log = logging.getLogger(__name__)
@@ -28,33 +34,83 @@ class Loaded(NamedTuple):
     adaptable: dict[str, tuple[int, int]]  # the shapes of the modules that adapters may add to
 
 
+class _Weights(NamedTuple):
+    """All that this rank holds."""
+
+    target: LoadedModel
+    draft: LoadedModel | None
+    adaptable: dict[str, tuple[int, int]]
+    quantization: str | None
+    dtype: torch.dtype
+    nbytes: int
+    numerics_fingerprint: str
+
+
 def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
-    started, native = time.monotonic(), registry.is_native(config.model)
-    if not native:
+    """For a whole model, or the first stage of a pipeline."""
+    started, weights = time.monotonic(), _load_weights(config, group)
+    with _reporting_no_room(weights.nbytes):
+        engine = _build_engine(config, weights, limits := _choose_limits(config, weights, group), group)
+    _log_loaded(weights, limits, started)
+    fingerprint = fingerprints.of_weights(weights.target, weights.quantization, native=registry.is_native(config.model))
+    return Loaded(engine, fingerprint, weights.numerics_fingerprint, weights.adaptable)
+
+
+def load_later_stage(config: EngineConfig, group: ParallelGroup) -> Callable[[], NoReturn]:
+    """Returns its loop."""
+    started, weights = time.monotonic(), _load_weights(config, group)
+    model = weights.target.model
+    assert isinstance(model, PipelineStage)
+    with _reporting_no_room(weights.nbytes), torch.inference_mode():
+        limits = _choose_limits(config, weights, group)
+        cache = allocate_kv_cache(
+            model.kernels, model.cache_specs, limits.block_size, limits.num_blocks + 1, limits.max_running
+        )
+    _log_loaded(weights, limits, started)
+    return partial(model.follow, cache)
+
+
+def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
+    if not (native := registry.is_native(config.model)):
         _refuse_native_flags(config)
+    if group.ring:
+        pipeline.check_flags(config, native=native)
     checkpoint = open_checkpoint(config)
     config = replace(config, quantization=_held_format(config, checkpoint, native=native))
     kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group)
     dtype = kernels.dtype if native else kernels.activation_dtype
-    weight_bytes = sizing.check_fit(config, checkpoint, dtype, kernels.device, group)
-    try:
+    on_device = cpu_experts.attach(config, checkpoint, kernels, group) if config.cpu_experts else checkpoint
+    with _reporting_no_room(sizing.check_fit(config, on_device, dtype, kernels.device, group)):
         target = load_model(config, checkpoint, kernels, group)
+        if config.cpu_experts:
+            cpu_experts.report(kernels, group)
         adaptable = _make_adapter_slots(config, target.model)
-        weight_bytes = sizing.loaded_bytes(target, dtype, group)
+        nbytes = sizing.loaded_bytes(target, dtype, group)
         if draft := speculation.load_draft(config, kernels):
-            weight_bytes += sizing.loaded_bytes(draft, dtype, SINGLE_RANK)
-        engine = _build_engine(config, target, draft, weight_bytes, group)
+            nbytes += sizing.loaded_bytes(draft, dtype, SINGLE_RANK)
+    whole_experts = config.enable_expert_parallel and group.size > 1
+    numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=native, whole_experts=whole_experts)
+    if group.ring:
+        numerics = fingerprints.of_stages(group.ring.gather(numerics))
+    return _Weights(target, draft, adaptable, config.quantization, dtype, nbytes, numerics)
+
+
+@contextlib.contextmanager
+def _reporting_no_room(weight_bytes: int) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise sizing.too_big(weight_bytes) from None
 
-    limits = engine.scheduler.config
+
+def _log_loaded(weights: _Weights, limits: SchedulerConfig, started: float) -> None:
+    model, held = weights.target.model, weights.quantization or str(weights.dtype).removeprefix("torch.")
     _log.info(
-        "Loaded %.0f MB of %s weights in %.1f s: %s kernels (%s), a context of %d tokens and a cache of %d",
-        *(weight_bytes / 1e6, config.quantization or str(dtype).removeprefix("torch."), time.monotonic() - started),
-        *(kernels.name, kernels.hardware, limits.context_len, limits.num_blocks * limits.block_size),
+        "Loaded %.0f MB of %s weights%s in %.1f s: %s kernels (%s), a context of %d tokens and a cache of %d",
+        *(weights.nbytes / 1e6, held, f" for stage {model.stage.index}" if model.stage.count > 1 else ""),
+        *(time.monotonic() - started, model.kernels.name, model.kernels.hardware),
+        *(limits.context_len, limits.num_blocks * limits.block_size),
     )
-    numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=native)
-    return Loaded(engine, fingerprints.of_weights(target, config.quantization, native=native), numerics, adaptable)
 
 
 def _held_format(config: EngineConfig, checkpoint: StoredWeights | None, *, native: bool) -> str | None:
@@ -72,6 +128,7 @@ def _held_format(config: EngineConfig, checkpoint: StoredWeights | None, *, nati
 def _refuse_native_flags(config: EngineConfig) -> None:
     for flag, is_set in (
         ("--deterministic", config.deterministic),
+        ("--cpu-experts", config.cpu_experts),
         ("--load-format dummy", config.load_format == "dummy"),
         (f"--quantization {config.quantization}", config.quantization in ROUNDINGS),
     ):
@@ -87,11 +144,16 @@ def _make_adapter_slots(config: EngineConfig, model: Model) -> dict[str, tuple[i
     raise StartupError("LoRA needs one of the native architectures, served for generation; drop its flags.")
 
 
-def _build_engine(
-    config: EngineConfig, target: LoadedModel, draft: LoadedModel | None, weight_bytes: int, group: ParallelGroup
-) -> Engine:
-    kernels = target.model.kernels
-    limits = sizing.scheduler_config(config, target.model, draft.model if draft else None, weight_bytes, group)
+def _choose_limits(config: EngineConfig, weights: _Weights, group: ParallelGroup) -> SchedulerConfig:
+    model, draft = weights.target.model, weights.draft.model if weights.draft else None
+    limits = sizing.scheduler_config(config, model, draft, weights.nbytes, group)
+    if isinstance(model, PipelineStage):
+        model.connect(limits.max_num_batched_tokens, record=not config.enforce_eager)
+    return limits
+
+
+def _build_engine(config: EngineConfig, weights: _Weights, limits: SchedulerConfig, group: ParallelGroup) -> Engine:
+    target, kernels = weights.target, weights.target.model.kernels
     # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
     on_a_gpu = config.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
     overlap = on_a_gpu and not config.model.pooling
@@ -100,6 +162,6 @@ def _build_engine(
         limits,
         enforce_eager=config.enforce_eager,
         async_scheduling=overlap,
-        isolate_failures=group.size == 1,  # ranks that each looked for the failing sequence could come to disagree
-        speculation=speculation.make_planner(config, target, draft, limits, overlap),
+        isolate_failures=group.world_size == 1,  # other ranks would be left in the middle of the failed step
+        speculation=speculation.make_planner(config, target, weights.draft, limits, overlap),
     )

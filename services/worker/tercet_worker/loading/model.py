@@ -15,7 +15,7 @@ from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, load_head_linear
 from tercet_worker.layers.weights import WeightLoader, WeightSource
-from tercet_worker.loading import gguf
+from tercet_worker.loading import gguf, pipeline
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.weights import DummyWeights, SafetensorsWeights
 from tercet_worker.models import registry
@@ -26,8 +26,8 @@ from tercet_worker.quantization.registry import ROUNDINGS
 class LoadedModel(NamedTuple):
     model: CausalModel | PoolingModel
     config: ModelConfig
-    num_values: int
-    quantized: bool  # as it is held
+    num_values: int  # of this stage, if it is one
+    quantized: bool  # as it is held; or it has experts on the CPU. Either way `num_values` does not tell its size
     checkpoint_digest: str | None  # None for random weights
     modules_digest: str | None  # of the weights that sentence-transformers saved apart; None unless it pools
 
@@ -50,20 +50,26 @@ def load_model(
     stays_quantized = bool(checkpoint and checkpoint.num_quantized) and registry.is_native(config.model)
     # A draft model may be quantized on disk where the model that it serves is not.
     rounding = config.quantization if config.quantization in ROUNDINGS and not stays_quantized else None
-    hidden = True if group.rank or not checkpoint else None  # None shows it on a terminal
+    hidden = True if group.rank or group.ring or not checkpoint else None  # None shows it on a terminal
+    taken: list[int] = []
     with tqdm(
         desc="Loading weights", total=weights.num_values, unit="", unit_scale=True, leave=False, disable=hidden
     ) as bar:
         if checkpoint:
-            checkpoint.on_read = bar.update
+            checkpoint.on_read = lambda size: (taken.append(size), bar.update(size))
+        loader = WeightLoader(weights, kernels, group, rounding, expert_parallel=config.enable_expert_parallel)
         try:
-            model = registry.build(config.model, WeightLoader(weights, kernels, group, rounding))
+            model = registry.build(config.model, loader)
         except KeyError as error:
             raise StartupError(f"The model's config.json lacks {error}; add it, or use --hf-overrides.") from None
     modules_digest = _add_sentence_modules(model.pooler, config, weights) if isinstance(model, PoolingModel) else None
+    if group.ring:
+        assert isinstance(model, CausalModel)
+        model = pipeline.join_stages(model, checkpoint, group.ring)
+    num_values = sum(taken) if group.ring and checkpoint else weights.num_values
     checkpoint_digest = checkpoint.finish() if checkpoint else None
-    quantized = stays_quantized or bool(rounding)
-    return LoadedModel(model, config.model, weights.num_values, quantized, checkpoint_digest, modules_digest)
+    quantized = stays_quantized or bool(rounding) or config.cpu_experts
+    return LoadedModel(model, config.model, num_values, quantized, checkpoint_digest, modules_digest)
 
 
 def _add_sentence_modules(pooler: Pooler, config: EngineConfig, weights: WeightSource) -> str:

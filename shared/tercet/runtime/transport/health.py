@@ -28,13 +28,17 @@ class Health:
         self._last_heartbeat: float | None = None
 
     @property
+    def started(self) -> bool:
+        return self._last_heartbeat is not None
+
+    @property
     def live(self) -> bool:
         loop_runs = self._last_heartbeat is None or time.monotonic() - self._last_heartbeat < _LOOP_TIMEOUT_S
         return loop_runs and self.progressing()
 
     @property
     def ready(self) -> bool:
-        return self._last_heartbeat is not None and self.live and not self.draining
+        return self.started and self.live and not self.draining
 
     async def start(self, server: grpc.aio.Server) -> None:
         """Start a server that is warm. Then `run` must run."""
