@@ -5,7 +5,7 @@
 
 from functools import partial
 
-from tests.support import families_moe
+from tests.support import families_hybrid, families_moe
 from tests.support.tiny import GRANITE, WINDOW, rope, save, text_config, text_model
 from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
 
@@ -31,6 +31,45 @@ def _gemma3_with_vision(folder, **settings):
     vision |= {"image_size": 8, "patch_size": 4, "vision_use_head": False}
     text = text_config("gemma3_text", **_GEMMA3 | settings)
     return save(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4), folder)
+
+
+_GEMMA4 = {
+    "hidden_size": 128,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 2.0,
+    "rms_norm_eps": 1e-3,
+    "initializer_range": 0.04,
+}
+_GEMMA4_SMALL = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_GEMMA4_LARGE = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 128,
+}
+
+
+def _gemma4_with_media(folder, **settings):
+    from transformers import Gemma4Config
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = sizes | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
+    audio = sizes | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 16}
+    text = text_config("gemma4_text", **_GEMMA4 | _GEMMA4_LARGE | {"pad_token_id": 0} | settings)
+    return save(Gemma4Config(text_config=text, vision_config=vision, audio_config=audio), folder)
 
 
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
@@ -69,5 +108,7 @@ FAMILIES = {
         text_model, "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=WINDOW, mlp_bias=True
     ),
     "olmo3": partial(text_model, "olmo3", **_OLMO3),
+    "gemma4_text": partial(text_model, "gemma4_text", **_GEMMA4 | _GEMMA4_SMALL),
+    "gemma4": _gemma4_with_media,
 }
-FAMILIES |= families_moe.FAMILIES
+FAMILIES |= families_moe.FAMILIES | families_hybrid.FAMILIES

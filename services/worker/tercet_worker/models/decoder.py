@@ -21,22 +21,27 @@ from tercet_worker.models.base import CausalModel
 from tercet_worker.models.tensor_names import LM_HEAD, is_draft_tensor
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_WHOLE_NUMBERS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "global_head_dim", "rotary_dim", "max_position_embeddings", "sliding_window", "max_window_layers"),
+    *("moe_intermediate_size", "decoder_sparse_step", "first_k_dense_replace", "n_shared_experts"),
+    *("num_kv_shared_layers", "hidden_size_per_layer_input", "no_rope_layer_interval", "num_nextn_predict_layers"),
+)
+_NUMBERS = (
+    *("rms_norm_eps", "rope_theta", "query_pre_attn_scalar", "partial_rotary_factor", "final_logit_softcapping"),
+    *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
+    *("swiglu_alpha", "swiglu_limit", "routed_scaling_factor"),
+)
+_SWITCHES = (
+    *("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "norm_topk_prob", "use_qk_norm"),
+    *("attention_k_eq_v", "enable_moe_block", "use_double_wide_mlp"),
+)
 _VALUE_TYPES: list[tuple[set[type], str, tuple[str, ...]]] = [
-    ({int}, "a whole number", (*_SIZES, "head_dim", "max_position_embeddings", "sliding_window", "max_window_layers")),
-    ({int, float}, "a number", ("rms_norm_eps", "rope_theta", "query_pre_attn_scalar", "partial_rotary_factor")),
-    ({bool}, "true or false", ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")),
-    ({int}, "a whole number", ("decoder_sparse_step", "first_k_dense_replace", "n_shared_experts", "rotary_dim")),
-    ({int}, "a whole number", ("moe_intermediate_size", "num_kv_shared_layers", "no_rope_layer_interval")),
-    ({int, float}, "a number", ("swiglu_alpha", "swiglu_limit", "routed_scaling_factor", "final_logit_softcapping")),
-    (
-        {int, float},
-        "a number",
-        ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
-    ),
-    ({bool}, "true or false", ("norm_topk_prob", "use_qk_norm")),
+    ({int}, "a whole number", _WHOLE_NUMBERS),
+    ({int, float}, "a number", _NUMBERS),
+    ({bool}, "true or false", _SWITCHES),
     ({list}, "a JSON list", ("layer_types", "no_rope_layers")),
-    ({dict}, "a JSON object", ("rope_parameters", "rope_scaling")),
+    ({dict}, "a JSON object", ("rope_parameters", "rope_scaling", "per_layer_config")),
 ]
 
 

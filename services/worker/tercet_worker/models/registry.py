@@ -9,10 +9,22 @@ from tercet.model.hf_config import text_type
 from tercet.runtime.errors import StartupError
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
-from tercet_worker.models import moe
+from tercet_worker.models import hybrid, moe
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.decoder import Decoder
-from tercet_worker.models.dense import gemma3, granite, llama, ministral3, mistral, olmo3, phi3, qwen2, qwen3, smollm3
+from tercet_worker.models.dense import (
+    gemma3,
+    gemma4,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from tercet_worker.models.encoders import bert, distilbert, roberta
 from tercet_worker.models.multimodal import idefics3
 from tercet_worker.models.pooling import DecoderForPooling
@@ -23,6 +35,7 @@ _log = logging.getLogger(__name__)
 # All three are by config.json's `model_type`.
 DECODERS: dict[str, type[Decoder]] = {
     "gemma3_text": gemma3.Gemma3,
+    "gemma4_text": gemma4.Gemma4,
     "granite": granite.Granite,
     "idefics3": idefics3.Idefics3,
     "llama": llama.Llama,
@@ -35,7 +48,7 @@ DECODERS: dict[str, type[Decoder]] = {
     "smollm3": smollm3.SmolLM3,
     "smolvlm": idefics3.Idefics3,
 }
-DECODERS |= moe.FAMILIES
+DECODERS |= moe.FAMILIES | hybrid.FAMILIES
 ENCODERS: dict[str, type[bert.Bert]] = {
     "bert": bert.Bert,
     "camembert": roberta.Roberta,
@@ -54,6 +67,8 @@ TEXT_ONLY_WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
 """Multimodal models that are served for text alone, and the decoders that each may hold."""
+_SAME_AS_OWN_CODE = "nemotron_h", "phi3"
+"""Types whose published checkpoints come with an old copy of transformers' code."""
 
 
 def _decoder_family(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
@@ -68,11 +83,11 @@ def native_decoder(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
 
 
 def _runs_own_code(model: ModelConfig) -> bool:
-    """Such a model often keeps the type of the one that it changes. Phi-3's is an old copy of transformers' own."""
+    """Such a model often keeps the type of the one that it changes."""
     classes = (model.hf_config.get("auto_map") or {}) if model.trust_remote_code else {}
     if model.pooling:
         return "AutoModel" in classes
-    return "AutoModelForCausalLM" in classes and model.hf_config.get("model_type") != "phi3"
+    return "AutoModelForCausalLM" in classes and model.hf_config.get("model_type") not in _SAME_AS_OWN_CODE
 
 
 def is_native(model: ModelConfig) -> bool:

@@ -25,12 +25,10 @@ class Ministral3(Decoder):
     _query_scales: Tensor | None = None
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
-        size, window, scales = self.hidden_size, self.window(SLIDING), self.query_scales()
+        size, rotary, window, scales = self.hidden_size, self.rotary[FULL], self.window(SLIDING), self.query_scales()
         return DecoderLayer(
             self.build_norm(loader.under("input_layernorm")),
-            Attention(
-                loader.under("self_attn"), size, self.heads, self.rotary[FULL], window=window, query_scales=scales
-            ),
+            Attention(loader.under("self_attn"), size, self.heads, rotary, window=window, query_scales=scales),
             self.build_norm(loader.under("post_attention_layernorm")),
             GatedMLP(loader.under("mlp"), size, self.config["intermediate_size"]),
         )
