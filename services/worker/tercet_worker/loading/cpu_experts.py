@@ -8,8 +8,8 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.kernels.base import Kernels
-from tercet_worker.kernels.operations.cpu_experts import CpuExperts
 from tercet_worker.kernels.operations.experts import ExpertOperations
+from tercet_worker.kernels.operations.host_experts import HostExperts
 from tercet_worker.layers.expert_weights import is_routed_expert
 from tercet_worker.loading import backends, sizing
 from tercet_worker.loading.checkpoint import StoredWeights
@@ -38,7 +38,7 @@ def attach(
             f"The experts need more than this machine's {resources.memory_bytes() / 1e9:.0f} GB of memory; "
             "quantize them, or drop --cpu-experts and raise --tensor-parallel-size."
         ) from None
-    kernels.operations_in_use[ExpertOperations] = CpuExperts(kernels, host)
+    kernels.operations_in_use[ExpertOperations] = HostExperts(kernels, host)
     kernels.hardware += f", experts on {host.hardware}"  # the numerics fingerprint covers this
     return checkpoint and checkpoint.subset(lambda name: not is_routed_expert(name))
 
@@ -46,7 +46,7 @@ def attach(
 def report(kernels: Kernels, group: ParallelGroup) -> None:
     """After it is built: random weights have no names to tell by. A stage of a pipeline may be all dense layers."""
     operations = kernels.operations(ExpertOperations)
-    assert isinstance(operations, CpuExperts)
+    assert isinstance(operations, HostExperts)
     if group.all_reduce_min(not operations.host_bytes, kernels.device):
         raise StartupError(_NO_EXPERTS)
     _log.info("Holding %.0f MB of experts in host memory", operations.host_bytes / 1e6)

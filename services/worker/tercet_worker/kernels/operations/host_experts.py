@@ -35,7 +35,7 @@ class _Experts(_OnHost, ExpertMatrices):
     matrices: ExpertMatrices
 
 
-class CpuExperts(ExpertOperations):
+class HostExperts(ExpertOperations):
     """The host routes too, since one back end cannot read another's routes. Only a layer's input and result travel."""
 
     def __init__(self, kernels: Kernels, host: Kernels) -> None:
