@@ -5,7 +5,7 @@
 
 from functools import partial
 
-from tests.support import families_hybrid, families_moe
+from tests.support import families_hybrid, families_latent, families_moe
 from tests.support.tiny import GRANITE, WINDOW, rope, save, text_config, text_model
 from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
 
@@ -111,4 +111,4 @@ FAMILIES = {
     "gemma4_text": partial(text_model, "gemma4_text", **_GEMMA4 | _GEMMA4_SMALL),
     "gemma4": _gemma4_with_media,
 }
-FAMILIES |= families_moe.FAMILIES | families_hybrid.FAMILIES
+FAMILIES |= families_moe.FAMILIES | families_hybrid.FAMILIES | families_latent.FAMILIES

@@ -39,6 +39,8 @@ def save(config, folder, auto_class="AutoModelForCausalLM"):
             tensor += (2 if name.endswith("sinks") else 0.2) * torch.randn_like(tensor)
         elif tensor.is_floating_point() and not tensor.any():
             tensor.normal_(std=_SIZES["initializer_range"])
+        if name.endswith("k_norm.weight") and config.model_type.startswith("gemma4"):
+            tensor *= 0.25  # as when it is trained, since nothing else scales its scores down
     model.save_pretrained(folder)
     return model.requires_grad_(False).eval()
 

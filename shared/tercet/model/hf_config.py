@@ -16,13 +16,15 @@ _TEXT_TYPES = {
     "gemma4": "gemma4_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "kimi_k25": "deepseek_v3",
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "llava": "llama",
     "idefics3": "llama",
     "smolvlm": "llama",
 }
-_TIED_BY_DEFAULT = ("gemma3", "gemma4", "lfm2_vl", "mistral3")
+_OLD_TEXT_TYPES = {"kimi_k2": "deepseek_v3"}
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "kimi_k25", "lfm2_vl", "mistral3")
 _LLAMA = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -54,7 +56,8 @@ _ROTARY_BASICS = {"rope_theta": 10000, "partial_rotary_factor": 1}
 
 def text_type(config: Mapping[str, Any]) -> str | None:
     """None for a model that is no wrapper."""
-    return (config.get("text_config") or {}).get("model_type") or _TEXT_TYPES.get(config.get("model_type", ""))
+    stated = (config.get("text_config") or {}).get("model_type")
+    return _OLD_TEXT_TYPES.get(stated, stated) if stated else _TEXT_TYPES.get(config.get("model_type", ""))
 
 
 def resolve(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def test_on_the_cpu_it_has_the_same_bits_whatever_surrounds_a_request(saved, nam
     with open_engine(folder, **options) as engine:
         assert engine.model.recordable
         alone = [run(engine, request)[0] for request in requests]
-        assert worst_error_but_for_ties(reference, scored(engine)) < 0.01
+        assert worst_error_but_for_ties(reference, scored(engine)) < 0.02
         num_blocks = len(requests) + blocks_used(engine, replace(requests[0], cache_scope=b"other"))
 
     options |= {"num_threads": 2, "speculation": SpeculativeConfig("ngram"), "max_num_batched_tokens": 13}

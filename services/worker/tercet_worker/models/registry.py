@@ -9,7 +9,7 @@ from tercet.model.hf_config import text_type
 from tercet.runtime.errors import StartupError
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
-from tercet_worker.models import hybrid, moe
+from tercet_worker.models import hybrid, latent, moe
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.dense import (
@@ -48,7 +48,7 @@ DECODERS: dict[str, type[Decoder]] = {
     "smollm3": smollm3.SmolLM3,
     "smolvlm": idefics3.Idefics3,
 }
-DECODERS |= moe.FAMILIES | hybrid.FAMILIES
+DECODERS |= moe.FAMILIES | hybrid.FAMILIES | latent.FAMILIES
 ENCODERS: dict[str, type[bert.Bert]] = {
     "bert": bert.Bert,
     "camembert": roberta.Roberta,
@@ -67,7 +67,7 @@ TEXT_ONLY_WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
 """Multimodal models that are served for text alone, and the decoders that each may hold."""
-_SAME_AS_OWN_CODE = "nemotron_h", "phi3"
+_SAME_AS_OWN_CODE = "deepseek_v3", "kimi_k25", "minimax_m2", "nemotron_h", "phi3"
 """Types whose published checkpoints come with an old copy of transformers' code."""
 
 

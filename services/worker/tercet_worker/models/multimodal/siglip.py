@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from tercet.model.vision import VisionSpec
 from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.base import Activation, Batch, LayerCache
-from tercet_worker.kv_cache.tensors import allocate_kv_cache
+from tercet_worker.kernels.base import Activation, Batch, CacheShape, LayerCache
 from tercet_worker.layers.attention import EncoderAttention
 from tercet_worker.layers.mlp import EncoderMLP
 from tercet_worker.layers.norm import load_layer_norm
@@ -60,7 +59,8 @@ class SiglipEncoder(VisionEncoder):
 
         self.batch = _one_sequence(self.side**2, device)
         cache_spec = layers[0].attention.cache_spec
-        [self.cache] = allocate_kv_cache(kernels, [cache_spec], _BLOCK_SIZE, len(self.batch.block_ids))
+        shape = CacheShape(1, cache_spec.num_kv_heads, cache_spec.head_size, _BLOCK_SIZE)
+        [self.cache] = kernels.new_cache(shape, len(self.batch.block_ids))
 
     def forward(self, pixels: Tensor) -> Tensor:
         x, residual = self.kernels.linear(self._patches(pixels), self.patch_embedding), self.positions
