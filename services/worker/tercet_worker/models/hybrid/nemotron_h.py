@@ -45,7 +45,7 @@ class NemotronH(Decoder):
         "norm_topk_prob": True,
         "routed_scaling_factor": 1,
     }
-    requires = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
+    requires = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "sliding_window": None}
     layer_types = tuple(_LETTERS.values())
     embedding_name, final_norm_name = "embeddings", "norm_f"
 
@@ -59,7 +59,7 @@ class NemotronH(Decoder):
 
     @classmethod
     def tensor_name(cls, name: str) -> str:
-        return name.replace("backbone.", "model.")
+        return name.replace("backbone.", "model.").replace("model.embedding.", "model.embeddings.")
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, norm, mixer = self.config, self.build_norm(loader.under("norm")), loader.under("mixer")
