@@ -30,7 +30,7 @@ def examples():
 
 def settings(container):
     """What the command line makes of a container's arguments and variables."""
-    variables = {one["name"]: expand(one["value"], {}) if "value" in one else "2" for one in container["env"]}
+    variables = {one["name"]: expand(one["value"], {}) if "value" in one else "1" for one in container["env"]}
     with mock.patch.dict(os.environ, variables, clear=True):
         parsed = main.parse(container["args"])[1]
     known = {f"TERCET_{name.upper()}" for name in type(parsed).model_fields}

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.chart import CHART, EXAMPLES
+from tests.support.chart import CHART, EXAMPLES, render
 from tests.support.cluster import control_plane
 from tests.support.processes import eventually
 
@@ -17,6 +17,7 @@ PODS = {
     "cpu": {"gateway": 2, "render": 1, "worker": 2, "redis": 1},
     "one-gpu": {"gateway": 2, "render": 1, "worker": 1, "redis": 1},
     "production": {"gateway": 1, "render": 1, "worker": 1},  # the rest is for the autoscalers
+    "several-nodes": {"gateway": 2, "render": 1, "redis": 1},  # the rest is for the LeaderWorkerSet's controller
     "small": {"gateway": 1, "render": 1, "worker": 1},
     "tensor-parallel": {"gateway": 2, "render": 1, "worker": 2, "redis": 1},
 }
@@ -29,6 +30,7 @@ def cluster(tmp_path_factory):
         cluster.declare("monitoring.coreos.com", "v1", "ServiceMonitor")
         cluster.declare("monitoring.coreos.com", "v1", "PrometheusRule")
         cluster.declare("gateway.networking.k8s.io", "v1", "HTTPRoute")
+        cluster.declare("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet")
         yield cluster
 
 
@@ -108,6 +110,17 @@ def test_an_example_is_accepted_and_gets_every_pod(cluster, example):
     namespace.helm("install", "llm", CHART, "--values", example)
     eventually(lambda: namespace.refusals() or census(namespace) == PODS[example.stem], 90)
     assert namespace.refusals() == []
+
+
+def test_the_pods_of_a_leader_worker_set_are_valid_and_restricted(cluster):
+    namespace = cluster.restricted_namespace("nodes")
+    values = {"worker": {"profile": "gpu", "flags": {"nnodes": 2, "pipeline-parallel-size": 2}}}
+    namespace.helm("install", "llm", CHART, values=values)
+    made = render(values).one("LeaderWorkerSet")["spec"]["leaderWorkerTemplate"]
+    for field in ("leaderTemplate", "workerTemplate"):
+        made[field]["metadata"]["name"] = field.lower()
+        cluster.create(f"{namespace.path('pods')}?fieldValidation=Strict", made[field])
+    assert len(namespace.list("pods", WORKERS)) == 2
 
 
 def test_the_longest_names_are_accepted_and_so_is_the_pod_of_helm_test(cluster):

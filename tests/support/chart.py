@@ -10,6 +10,7 @@ import yaml
 CHART = Path(__file__).parents[2] / "deploy" / "helm" / "tercet"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
 OFFLINE = "--set", "generateSecretsOffline=true"
+LEADER_WORKER_SETS = "--api-versions", "leaderworkerset.x-k8s.io/v1"
 
 
 def helm(*arguments, values=None, kubeconfig=os.devnull):
@@ -20,7 +21,8 @@ def helm(*arguments, values=None, kubeconfig=os.devnull):
 
 
 def render(values=None, *arguments, release="llm"):
-    done = helm("template", release, CHART, "--namespace", "serving", *OFFLINE, *arguments, values=values)
+    arguments = "--namespace", "serving", *OFFLINE, *LEADER_WORKER_SETS, *arguments
+    done = helm("template", release, CHART, *arguments, values=values)
     assert done.returncode == 0, done.stderr
     return Manifests(filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader)))
 
@@ -36,7 +38,12 @@ class Manifests(list):
     def templates(self):
         """By name, every Pod that the release would run."""
         deployments = {one["metadata"]["name"]: one["spec"]["template"] for one in self.of("Deployment")}
-        return deployments | {pod["metadata"]["name"]: pod for pod in self.of("Pod")}
+        nodes = {
+            f"{one['metadata']['name']}-{role}": one["spec"]["leaderWorkerTemplate"][field]
+            for one in self.of("LeaderWorkerSet")
+            for role, field in (("leader", "leaderTemplate"), ("follower", "workerTemplate"))
+        }
+        return deployments | nodes | {pod["metadata"]["name"]: pod for pod in self.of("Pod")}
 
     def pod(self, ending):
         return self.one("Deployment", ending)["spec"]["template"]["spec"]

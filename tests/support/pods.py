@@ -20,6 +20,10 @@ from tests.support.chart import selects
 from tests.support.processes import Process, eventually, free_port
 
 
+# What Kubernetes and a LeaderWorkerSet's controller tell the Pods of a worker of two nodes.
+_FIELDS = {"status.podIP": "127.0.0.1", "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']": "1"}
+
+
 def expand(text, variables):
     """As a kubelet does."""
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
@@ -30,6 +34,7 @@ class Node(contextlib.ExitStack):
         """`secrets` are the texts, by name and key, of those that the release does not make. `claims` are folders."""
         super().__init__()
         self.manifests, self._claims, self.secrets = manifests, claims, dict(secrets)
+        self.master_port = free_port()
         for secret in manifests.of("Secret"):
             texts = {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
             self.secrets[secret["metadata"]["name"]] = texts
@@ -84,11 +89,15 @@ class Pod:
 
     def environment(self):
         declared = {}
+        if "tercet/node" in self.template["metadata"]["labels"]:
+            declared = {"LWS_LEADER_ADDRESS": "127.0.0.1", "TERCET_MASTER_PORT": str(self._node.master_port)}
         for variable in self.container["env"]:
             if "value" in variable:
                 value = self._localize(expand(variable["value"], declared))
             elif secret := variable["valueFrom"].get("secretKeyRef"):
                 value = self._node.secrets[secret["name"]][secret["key"]]
+            elif field := variable["valueFrom"].get("fieldRef"):
+                value = _FIELDS[field["fieldPath"]]
             else:
                 kind, resource = variable["valueFrom"]["resourceFieldRef"]["resource"].split(".")
                 amount = str(self.container["resources"][kind][resource])

@@ -125,9 +125,10 @@ render:
 # For every model's workers.
 worker:
   # cpu: the CPU image, with a thread for each core in resources.requests.
-  # gpu: the CUDA image, with as many of gpuResource as the flag tensor-parallel-size says, and a toleration for its taint.
+  # gpu: the CUDA image, with a gpuResource for each of the Pod's ranks, and a toleration for its taint.
   profile: cpu
   gpuResource: nvidia.com/gpu
+  # With the flag nnodes above 1, a worker is that many Pods of a LeaderWorkerSet. Resources are of each Pod.
   flags:
     shutdown-timeout: 120 # streams that outlast it resume on another worker
   replicas: 1

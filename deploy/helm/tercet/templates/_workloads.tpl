@@ -1,10 +1,11 @@
 {{/*
-The values, resolved. A workload is a Deployment of one of Tercet's services: its section of the values, with a model's
-overrides merged in, and these added:
+The values, resolved. A workload is a Deployment or a LeaderWorkerSet: its service's section of the values, with a
+model's overrides merged in, and these added:
 
   name, component   of its objects
   key, servedName   of its model
   flags, env        all that its process gets, but for secrets
+  group             for a worker of several nodes, the name of its LeaderWorkerSet
   graceSeconds      longer than preStop and the drain together
 */}}
 
@@ -123,8 +124,20 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- end }}
 {{- end }}
 
+{{- $nodes := get .flags "nnodes" | default 1 | int }}
+{{- $stages := get .flags "pipeline-parallel-size" | default 1 | int }}
+{{- if mod $stages $nodes }}
+{{- fail (printf "models.%s: with nnodes %d, set the flag pipeline-parallel-size to that or a multiple of it." .key $nodes) }}
+{{- end }}
+{{- if gt $nodes 1 }}
+{{- /* Not the name of the worker's Service, since a LeaderWorkerSet makes one of its own name. */}}
+{{- $_ = set . "group" (print (trimSuffix "worker" .name) "nodes") }}
+{{- $_ = merge .flags (dict "distributed-timeout-seconds" .startupSeconds) }}
+{{- end }}
+
 {{- if $gpu }}
-{{- $_ = merge .resources (dict "limits" (dict .gpuResource (get .flags "tensor-parallel-size" | default 1))) }}
+{{- $ranks := mul (get .flags "tensor-parallel-size" | default 1) (div $stages $nodes) }}
+{{- $_ = merge .resources (dict "limits" (dict .gpuResource $ranks)) }}
 {{- $toleration := dict "key" .gpuResource "operator" "Exists" "effect" "NoSchedule" }}
 {{- $_ = set . "tolerations" (append (.tolerations | default list) $toleration | uniq) }}
 {{- /* On auto, a worker that cannot see its GPU would serve on the CPU. Triton takes no float32. */}}
@@ -139,6 +152,9 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- $exclusive := and .cache.claimName (ne .cache.accessMode "ReadWriteMany") }}
 {{- if and $exclusive (gt (int (ternary .autoscaling.maxReplicas .replicas .autoscaling.enabled)) 1) }}
 {{- fail (printf "models.%s: several workers cannot share a %s cache. Use ReadWriteMany, or one worker." .key .cache.accessMode) }}
+{{- end }}
+{{- if and $exclusive .group }}
+{{- fail (printf "models.%s: a worker's nodes cannot share a %s cache. Use ReadWriteMany." .key .cache.accessMode) }}
 {{- end }}
 {{- $_ = set . "stopsFirst" (or $gpu $exclusive) }}
 {{- end }}

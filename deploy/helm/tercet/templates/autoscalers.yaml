@@ -30,7 +30,11 @@ kind: ScaledObject
 metadata:
   {{- $metadata | nindent 2 }}
 spec:
+  {{- if .group }}
+  scaleTargetRef: {apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet, name: {{ .group }}}
+  {{- else }}
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .name }}}
+  {{- end }}
   minReplicaCount: {{ int .autoscaling.minReplicas }}
   maxReplicaCount: {{ int .autoscaling.maxReplicas }}
   {{- with .autoscaling.behavior }}

@@ -29,6 +29,18 @@
 {{- $workloads := include "tercet.workloads" . | fromJsonArray }}
 {{- range $w := $workloads }}
 {{- $where := ternary "gateway" (print "models." .key "." .component) (eq .component "gateway") }}
+{{- if .group }}
+{{- if not ($.Capabilities.APIVersions.Has "leaderworkerset.x-k8s.io/v1") }}
+{{- fail (print $where " has several nodes, and the cluster has no LeaderWorkerSet. Install its controller (lws.sigs.k8s.io), or give `helm template` --api-versions leaderworkerset.x-k8s.io/v1.") }}
+{{- end }}
+{{- /* It names StatefulSets after itself and a worker's number, and their names may have 52 characters. */}}
+{{- if gt (len .group) 48 }}
+{{- fail (printf "%s: the name %s is over 48 characters. Shorten the model's key, or set fullnameOverride." $where .group) }}
+{{- end }}
+{{- if eq (dig "type" "" (.strategy | default dict)) "Recreate" }}
+{{- fail (print $where ".strategy: a worker of several nodes takes only RollingUpdate.") }}
+{{- end }}
+{{- end }}
 {{- if .autoscaling.enabled }}
 {{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
 {{- fail (print $where ".autoscaling: minReplicas is above maxReplicas.") }}

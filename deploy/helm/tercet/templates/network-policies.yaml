@@ -64,4 +64,26 @@ spec:
     {{- end }}
   {{- end }}
 {{- end }}
+{{- range include "tercet.workloads" . | fromJsonArray }}
+{{- if .group }}
+{{- $nodes := dict "podSelector" (dict "matchLabels" (include "tercet.selector" (list $ "worker" .key) | fromYaml)) }}
+---
+{{- /* On every port, since ranks listen on those that the system picks. */}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "tercet.metadata" (dict "root" $ "name" .group "component" "worker" "key" .key) | nindent 2 }}
+spec:
+  {{- toYaml $nodes | nindent 2 }}
+  policyTypes: [Ingress{{ if $policy.restrictEgress }}, Egress{{ end }}]
+  ingress:
+    - from:
+        {{- list $nodes | toYaml | nindent 8 }}
+  {{- if $policy.restrictEgress }}
+  egress:
+    - to:
+        {{- list $nodes | toYaml | nindent 8 }}
+  {{- end }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -8,6 +8,9 @@ metadata:
 spec:
   selector:
     {{- include "tercet.selector" (list $ .component .key) | nindent 4 }}
+    {{- if .group }}
+    tercet/node: leader
+    {{- end }}
   {{- if eq .component "gateway" }}
   type: {{ .service.type }}
   ports:
