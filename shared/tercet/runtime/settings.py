@@ -284,7 +284,8 @@ class WorkerSettings(ModelSettings, RedisSettings):
             raise StartupError(f"--node-rank counts from 0, so it must be below --nnodes, which is {nodes}.")
         if self.headless and not self.node_rank:
             raise StartupError("--headless is for the nodes after the first; give --node-rank, or drop it.")
-        if self.pipeline_layers and (counts := self.pipeline_layers.count(",") + 1) != stages:
+        applies = stages > 1 or "pipeline_layers" in self.model_fields_set  # the variable may be for another model
+        if applies and self.pipeline_layers and (counts := self.pipeline_layers.count(",") + 1) != stages:
             raise StartupError(
                 f"--pipeline-layers (or VLLM_PP_LAYER_PARTITION) names {counts} stages; "
                 f"make that --pipeline-parallel-size, which is {stages}."

@@ -11,7 +11,7 @@ import traceback
 
 from tercet.runtime import lifecycle, logs
 from tercet.runtime.errors import StartupError
-from tercet_worker.executor import ipc
+from tercet_worker.executor import heap, ipc
 from tercet_worker.executor.channel import FOREVER, Channel
 
 
@@ -30,11 +30,13 @@ def _serve(client: Channel) -> None:
 
     group = process_group.init(config, rank, rendezvous_fd, network)
     if not group.stage.is_first:
-        follow = load_later_stage(config, group)
+        with heap.reusing_freed_memory():
+            follow = load_later_stage(config, group)
         _freeze_objects()
         client.send(ipc.StageReady())
         follow()
-    engine, weights_fingerprint, numerics_fingerprint, lora_shapes = load(config, group)
+    with heap.reusing_freed_memory():
+        engine, weights_fingerprint, numerics_fingerprint, lora_shapes = load(config, group)
     tokenizer_folder = None if config.model.pooling else config.model.tokenizer_folder
     ping_stages = engine.model.ping if isinstance(engine.model, PipelineStage) else None
     core = EngineCore(engine, GuideCompiler(tokenizer_folder, engine.model.vocab_size), ping_stages)

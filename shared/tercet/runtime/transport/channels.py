@@ -17,7 +17,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # a proxy set for model downloads is not for traffic between services
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.max_reconnect_backoff_ms", 200),
 ]
 
 
