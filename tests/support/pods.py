@@ -19,7 +19,6 @@ import httpx
 from tests.support.chart import selects
 from tests.support.processes import Process, eventually, free_port
 
-
 # What Kubernetes and a LeaderWorkerSet's controller tell the Pods of a worker of two nodes.
 _FIELDS = {"status.podIP": "127.0.0.1", "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']": "1"}
 
