@@ -17,7 +17,7 @@ from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.channel import FOREVER, Channel
 
-_CONFIG: dict[str, Any] = {"context_len": 8192, "max_num_batched_tokens": 8192, "num_blocks": 8192}
+_CONFIG: dict[str, Any] = {"context_len": 8192, "max_num_batched_tokens": 8192, "num_pages": 8192}
 _IDLE_STEP_S = 0.25
 
 
@@ -53,7 +53,7 @@ class Replay:
                 RequestOutput(request.id, token_ids, finish_reason=finish, queued_s=1e-6 if made == 1 else 0.0)
             )
         self._blocks += added
-        removed = [self._blocks.popleft() for _ in range(len(self._blocks) - self._config.num_blocks)]
+        removed = [self._blocks.popleft() for _ in range(len(self._blocks) - self._config.num_pages)]
         self._generated += len(outputs)
         return ipc.EngineOutput(
             outputs, EngineStats(len(self.running), generated_tokens=self._generated), added, removed

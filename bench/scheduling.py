@@ -30,10 +30,10 @@ def steps() -> Iterator[tuple[float, float, float]]:
     for number in range(_SEQUENCES):
         prompt = random.choices(range(30000), k=random.randint(500, 1500))
         scheduler.add(Request(number, prompt, SamplingParams(2 * _STEPS, temperature=1, top_k=40), seed=number))
-    sampled, last = None, list[Chunk]()
+    sampled, last, plan = None, list[Chunk](), scheduler.config.cache_plan
     for _ in range(_STEPS):
         started = time.perf_counter()
-        InputBatch(chunks := scheduler.schedule(), _BLOCK_SIZE).upload(kernels, sampled)
+        InputBatch(chunks := scheduler.schedule(), plan).upload(kernels, sampled)
         prepared = time.perf_counter()
         scheduler.update_from_output(last, sampled.results() if sampled else [])
         updated = time.perf_counter()

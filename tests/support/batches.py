@@ -1,6 +1,7 @@
 import torch
 
-from tercet_worker.kernels.base import NO_STATE, Batch, StateCache
+from tercet_worker.kernels.base import NO_STATE, Batch
+from tercet_worker.kv_cache.plan import plan_cache
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
 
 
@@ -26,13 +27,19 @@ def shuffled_tables(lengths, block_size):
 
 def with_empty_caches(model, batch, block_size=16, num_blocks=16):
     """The arguments of `model.forward`, for a `make_batch` of whole prompts. It gains a part for each cache group."""
-    caches = allocate_kv_cache(model.kernels, model.cache_specs, block_size, num_blocks)
-    if not any(isinstance(cache, StateCache) for cache in caches):
-        return batch, caches
-    rows = batch.row_starts.diff()
-    starts = len(batch.block_ids) + 2 * torch.arange(len(rows) + 1, device=rows.device)
-    return batch._replace(
-        slots=torch.cat([batch.slots, torch.full_like(batch.slots, NO_STATE)]),
-        block_starts=torch.cat([batch.block_starts, starts]),
-        block_ids=torch.cat([batch.block_ids, torch.stack([torch.full_like(rows, NO_STATE), rows], 1).flatten()]),
-    ), caches
+    itemsize = model.kernels.cache_dtype.itemsize
+    plan = plan_cache([model.cache_specs], block_size, itemsize, block_size * num_blocks)
+    caches = allocate_kv_cache(model.kernels, model.cache_specs, plan, num_blocks * len(plan.groups))
+    rows, slots, block_starts, block_ids = batch.row_starts.diff(), [], [], []
+    for index, group in enumerate(plan.groups):
+        before, first_block = sum(map(len, block_ids)), index * num_blocks * group.blocks_per_page
+        if group.holds_states:
+            slots.append(torch.full_like(batch.slots, NO_STATE))
+            block_starts.append(before + 2 * torch.arange(len(rows) + 1, device=rows.device))
+            block_ids.append(torch.stack([torch.full_like(rows, NO_STATE), rows], 1).flatten())
+        else:
+            slots.append(batch.slots + first_block * block_size)
+            block_starts.append(before + batch.block_starts)
+            block_ids.append(batch.block_ids + first_block)
+    parts = {"slots": slots, "block_starts": block_starts, "block_ids": block_ids}
+    return batch._replace(**{name: torch.cat(part) for name, part in parts.items()}), caches

@@ -2,7 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+from typing import TypeVar
+
+_Hash = TypeVar("_Hash")
 
 
 def scope_hash(scope: bytes) -> bytes:
@@ -27,6 +31,27 @@ def locate_row(token_id: int, rows_per_tile: int) -> tuple[int, int]:
 def short_hash(digest: bytes) -> int:
     """Enough to route by, where a collision costs only a cache miss."""
     return int.from_bytes(digest[:8], "little")
+
+
+def group_hash(digest: bytes, group: int) -> bytes:
+    """Names a block in one cache group. Its `short_hash` is the block's own, XOR the group's number."""
+    return bytes([digest[0] ^ group]) + digest[1:]
+
+
+def reusable_blocks(hashes: Sequence[_Hash], spans: Sequence[int], has: Sequence[Callable[[_Hash], bool]]) -> int:
+    """The most leading blocks that need not be computed.
+
+    To go on from a block's edge, each cache group must have the `span` blocks before it, or all of them if that is 0.
+    """
+    count, groups = len(hashes), list(zip(spans, has, strict=True))
+    for span, has_block in groups:
+        if not span:
+            count = len(list(takewhile(has_block, hashes[:count])))
+    while True:
+        needed = ((index, has_block) for span, has_block in groups for index in range(max(0, count - span), count))
+        if (missing := next((index for index, has_block in needed if not has_block(hashes[index])), None)) is None:
+            return count
+        count = missing
 
 
 class BlockHasher:
@@ -58,6 +83,11 @@ class BlockHasher:
             tokens = token_ids[known * block_size : (known + 1) * block_size]
             self._hashes.append(block_hash(self._hashes[-1], self._content(tokens)))
         return self._hashes[index + 1]
+
+    def hashes(self, token_ids: "array[int]", count: int, block_size: int) -> list[bytes]:
+        """Of the first `count` blocks."""
+        self.hash_of_block(token_ids, count - 1, block_size)
+        return self._hashes[1 : count + 1]
 
     def _content(self, tokens: "array[int]") -> bytes:
         """A row of an image goes by its tile's pixels, not by the number that this request has given the tile."""

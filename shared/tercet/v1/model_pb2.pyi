@@ -65,7 +65,7 @@ class ModelCard(_message.Message):
     """A digest of the tokenizer's files. A gateway pairs a render with a worker only where these are equal."""
     task: Global___Task.ValueType
     protocol_revision: _builtins.int
-    """1. It rises when a service that ignored a new field would answer wrongly. A gateway uses only those with its own."""
+    """2. It rises when a service that ignored a new field would answer wrongly. A gateway uses only those with its own."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that requests may use. The first is the one that replies carry."""

@@ -493,7 +493,9 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class CacheChange(_message.Message):
-    """Blocks of the prefix cache, each by the first 8 bytes of its chained hash, little-endian."""
+    """Blocks of the prefix cache, each by the first 8 bytes of its chained hash, little-endian, XOR the number of its
+    cache group.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -536,6 +538,7 @@ class WorkerInfo(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     ROWS_PER_TILE_FIELD_NUMBER: _builtins.int
     SHORT_ROTARY_LEN_FIELD_NUMBER: _builtins.int
+    CACHE_SPANS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made at start-up. It names the worker's load report in Redis."""
     weights_fingerprint: _builtins.str
@@ -551,7 +554,7 @@ class WorkerInfo(_message.Message):
     max_num_batched_tokens: _builtins.int
     """The most tokens in one step."""
     block_size: _builtins.int
-    """Tokens in a cache block, and blocks in the cache."""
+    """Tokens in a cache block, and how many blocks' tokens the cache holds of sequences as long as the context."""
     num_blocks: _builtins.int
     prefix_caching: _builtins.bool
     by_priority: _builtins.bool
@@ -566,6 +569,12 @@ class WorkerInfo(_message.Message):
     """
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
+    @_builtins.property
+    def cache_spans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each cache group. A prefix is reusable if each group has this many of its last blocks, or all of them if
+        this is 0. A sliding window needs those that it covers, and a recurrent state the snapshot at the last one's end.
+        """
+
     def __init__(
         self,
         *,
@@ -584,10 +593,11 @@ class WorkerInfo(_message.Message):
         max_loras: _builtins.int = ...,
         rows_per_tile: _builtins.int = ...,
         short_rotary_len: _builtins.int = ...,
+        cache_spans: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "rows_per_tile", b"rows_per_tile", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "rows_per_tile", b"rows_per_tile", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -701,7 +711,7 @@ class Load(_message.Message):
     num_running: _builtins.int
     num_waiting: _builtins.int
     kv_cache_usage: _builtins.float
-    """The share of cache blocks that running sequences hold, from 0 to 1."""
+    """The share of the cache that running sequences hold, from 0 to 1."""
     draining: _builtins.bool
     """The worker is shutting down: give it no new request, and close the stream after the last one."""
     prompt_tokens: _builtins.int

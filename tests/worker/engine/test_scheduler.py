@@ -1,7 +1,4 @@
-"""The scheduler drives a toy model whose cache slots record which prefix wrote them, so any misuse of a block shows."""
-
-import zlib
-from collections import defaultdict
+"""The scheduler and the cache manager, on a model of the memory."""
 
 import pytest
 from hypothesis import given, settings
@@ -11,113 +8,26 @@ from tercet_worker.config import LoraWeights
 from tercet_worker.engine.messages import FinishReason, Images, Request, SamplingParams, Tile
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import ChunkResult
-from tercet_worker.engine.speculation.costs import AttentionCost, CostModel
-from tercet_worker.engine.speculation.planner import SpeculationPlanner
-from tercet_worker.engine.speculation.proposer import Proposer
-
-
-def next_token(tokens):
-    return zlib.crc32(bytes(list(tokens))) % 3
-
-
-class Oracle(Proposer):
-    """Right but for every fifth position, and hopeful at two steps in three."""
-
-    def acceptance_rate(self, sequence):
-        return 0.9 if len(sequence.token_ids) % 3 else 0
-
-    def propose(self, wanted):
-        for sequence, count in wanted.items():
-            tokens = list(sequence.token_ids)
-            for _ in range(count):
-                tokens.append((next_token(tokens) + (len(tokens) % 5 == 0)) % 3)
-            yield tokens[-count:]
-
-
-class Simulation:
-    def __init__(self, async_scheduling=False, speculate=False, **config):
-        self.planner = SpeculationPlanner(Oracle(), 3, CostModel(1000, 0), AttentionCost()) if speculate else None
-        self.async_scheduling, self.in_flight, self.latest = async_scheduling, ([], []), {}
-        defaults = {
-            "context_len": 24,
-            "num_blocks": 64,
-            "block_size": 4,
-            "max_num_seqs": 8,
-            "max_num_batched_tokens": 64,
-        }
-        self.config = SchedulerConfig(**defaults | config)
-        self.scheduler, self.memory, self.computed = Scheduler(self.config), {}, 0
-        self.tokens, self.scores, self.finish = defaultdict(list), defaultdict(list), {}
-
-    def slots(self, sequence, start, end):
-        size, tokens = self.config.block_size, [*sequence.token_ids, self.latest.get(sequence)]
-        assert sequence.short_rotary == (max(end, len(sequence.token_ids)) <= self.config.short_rotary_len)
-        for position in range(start, end):
-            yield (
-                (sequence.block_table.block_ids[position // size], position % size),
-                (sequence.request.cache_scope, sequence.short_rotary, *tokens[: position + 1]),
-            )
-
-    def step(self):
-        """In the engine's order: compute this step, finish the last, then sample."""
-        if self.planner and self.planner.is_promising(self.scheduler.running):
-            self.finish_in_flight()
-        chunks = self.scheduler.schedule()
-        chunks += (
-            drafts := self.planner.schedule_drafts(self.scheduler, chunks)
-            if self.planner and not self.in_flight[0]
-            else []
-        )
-        assert chunks or self.in_flight[0] or self.scheduler.idle
-        assert len(chunks) <= self.config.max_num_seqs
-        assert all(chunk.start < chunk.end for chunk in chunks)
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.config.max_num_batched_tokens
-        assert self.config.chunked_prefill or all(chunk.end >= len(chunk.sequence.token_ids) for chunk in chunks)
-        for sequence, start, end, _ in chunks:
-            self.memory.update(self.slots(sequence, start, end))
-            self.computed += end - start
-        for sequence, _, end, _ in chunks:
-            assert all(self.memory[slot] == content for slot, content in self.slots(sequence, 0, end))
-        self.finish_in_flight()
-        results = []
-        for sequence, start, end, samples in chunks:
-            scored = tuple(position for position in sequence.unscored if start <= position < end)
-            self.latest[sequence] = next_token(sequence.token_ids) if samples else None
-            results.append(ChunkResult(self.latest[sequence], None, scored))
-        self.in_flight = chunks, results
-        if drafts or not self.async_scheduling:
-            self.finish_in_flight()
-        return chunks
-
-    def finish_in_flight(self):
-        for output in self.scheduler.update_from_output(*self.in_flight):
-            assert output.id not in self.finish
-            self.tokens[output.id] += output.token_ids
-            self.scores[output.id] += output.prompt_logprobs
-            if output.finish_reason:
-                self.finish[output.id] = output.finish_reason
-        self.in_flight = [], []
-
-    def drain(self, *requests):
-        for request in requests:
-            self.scheduler.add(request)
-        for _ in range(2000):
-            self.step()
-            if self.scheduler.idle:
-                return
-        raise AssertionError("the scheduler makes no progress")
+from tercet_worker.kv_cache.plan import CacheGroup, CachePlan
+from tests.worker.engine.simulation import Simulation, next_token
 
 
 @st.composite
 def configs(draw):
     block_size, chunked = draw(st.integers(1, 5)), draw(st.booleans())
+    kinds = draw(st.sets(st.sampled_from([(0, False), (1, False), (3, False), (1, True)]), min_size=1))
+    groups = tuple(
+        CacheGroup(*kind, draw(st.sampled_from([1, 1, 2, 5]))) for kind in sorted(kinds, key=lambda kind: kind[::-1])
+    )
+    spare_pages = draw(st.sampled_from([0, 0, 1, 2, 4, 6, 12, 40]))
     return {
         "block_size": block_size,
-        "num_blocks": -(-24 // block_size) + draw(st.integers(0, 6)),
+        "cache_groups": groups,
+        "num_pages": CachePlan(block_size, groups, whole_prompts=not chunked).pages_for(24) + spare_pages,
         "max_num_seqs": draw(st.integers(1, 8)),
         "max_num_batched_tokens": draw(st.integers(1 if chunked else 24, 40)),
         "chunked_prefill": chunked,
-        "prefix_caching": draw(st.booleans()),
+        "prefix_caching": draw(st.sampled_from([True, True, False])),
         "by_priority": draw(st.booleans()),
         "async_scheduling": draw(st.booleans()),
         "speculate": draw(st.booleans()),
@@ -160,13 +70,12 @@ def test_every_request_gets_the_answer_it_would_get_alone(config, script):
         elif action == "reset":
             simulation.finish_in_flight()
             simulation.scheduler.reset_cache()
-            simulation.memory.clear()
+            simulation.memory.pages.clear()
         else:
             simulation.step()
     simulation.drain()
 
     assert simulation.finish.keys() == live.keys()
-    assert simulation.scheduler.kv_cache_manager.block_pool.num_free == config["num_blocks"]
     for number, request in live.items():
         prompt, sampling, output = request.prompt_token_ids, request.sampling, []
         while len(output) < min(sampling.max_tokens, 24 - len(prompt)) and not sampling.stop_token_ids & set(output):
@@ -211,7 +120,7 @@ def test_order_of_service(by_priority, order):
 
 
 def test_the_lowest_priority_is_preempted():
-    simulation = Simulation(num_blocks=6, by_priority=True)
+    simulation = Simulation(num_pages=6, by_priority=True)
     simulation.scheduler.add(Request(0, [0], SamplingParams(20), priority=1))
     simulation.step()
     simulation.drain(Request(1, [1], SamplingParams(20), priority=0))
@@ -221,10 +130,10 @@ def test_the_lowest_priority_is_preempted():
 
 def test_a_cache_smaller_than_the_context_is_refused():
     with pytest.raises(ValueError, match="smaller than the context"):
-        Simulation(num_blocks=5)
+        Simulation(num_pages=5)
 
 
-@pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"num_blocks": 6}])
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"num_pages": 6}])
 def test_a_higher_priority_does_not_wait_for_a_lower(scarce):
     simulation = Simulation(by_priority=True, **scarce)
     simulation.scheduler.add(Request(0, [0] * 14, SamplingParams(9)))
@@ -239,20 +148,20 @@ def test_a_higher_priority_evicts_only_for_what_is_not_cached(scale):
     """The prompt is 9 blocks to scale, all but the last held by a running sequence, and the cache is full."""
     shared = [1] * (36 * scale - 4)
     simulation = Simulation(
-        by_priority=True, context_len=40 * scale, num_blocks=19 * scale, max_num_seqs=200, max_num_batched_tokens=999
+        by_priority=True, context_len=40 * scale, num_pages=19 * scale, max_num_seqs=200, max_num_batched_tokens=999
     )
     simulation.scheduler.add(Request(0, [*shared, 2], SamplingParams(3), priority=-1))
     for number in range(1, 10 * scale + 1):
         simulation.scheduler.add(Request(number, [number + 2], SamplingParams(3)))
     simulation.step()
-    assert simulation.scheduler.kv_cache_manager.block_pool.num_free == 0
+    assert simulation.scheduler.kv_cache_manager.pages.num_free == 0
     simulation.scheduler.add(Request(999, [*shared, 0, 0], SamplingParams(1), priority=-1))
     simulation.step()
     assert (list(simulation.finish), simulation.scheduler.stats.preemptions) == ([999], 1)
 
 
 def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
-    simulation = Simulation(by_priority=True, num_blocks=6)
+    simulation = Simulation(by_priority=True, num_pages=6)
     simulation.scheduler.add(Request(0, [0] * 13, SamplingParams(3), priority=-1))
     simulation.scheduler.add(Request(1, [2], SamplingParams(3)))
     simulation.step()

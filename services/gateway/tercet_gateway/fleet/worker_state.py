@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tercet.model.block_hashes import reusable_blocks
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.fleet.model import ModelKey, pairing_key, worker_version
 
@@ -38,7 +39,8 @@ class WorkerState:
         self.pairing_key, self.version = pairing_key(self.info.model), worker_version(self.info)
         self.engine = "0"  # its number among its model's workers, for metrics
         self.retired = self.broken = self.silent = False
-        self.cached: set[int] = set()
+        self._spans = list(self.info.cache_spans) or [0]
+        self.cached: set[int] = set()  # as `CacheChange` names them
         self.pending_blocks: Counter[int] = Counter()  # blocks of prompts that are on their way to the cache
         self.reservations: dict[str, set[Reservation[WorkerState]]] = {}  # by tenant
         self.own_sequences = self.own_unread = 0
@@ -94,9 +96,15 @@ class WorkerState:
     def match(self, blocks: Sequence[int]) -> int:
         """How many of these it would not have to compute."""
         cached, pending_blocks = self.cached, self.pending_blocks
-        return next(
-            (n for n, block in enumerate(blocks) if block not in cached and block not in pending_blocks), len(blocks)
-        )
+
+        def has(group: int) -> Callable[[int], bool]:
+            return lambda block: block ^ group in cached or block ^ group in pending_blocks
+
+        return reusable_blocks(blocks, self._spans, [has(group) for group in range(len(self._spans))])
+
+    def kept_of(self, blocks: Sequence[int]) -> list[int]:
+        """What it is sure to cache of a prompt: in each group, what is needed to go on from the end."""
+        return [block ^ group for group, span in enumerate(self._spans) for block in blocks[-span:]]
 
     def update(self, response: pb.GenerateResponse) -> None:
         self.load, self.others, self.silent = response.load, response.others, False
@@ -130,8 +138,11 @@ class Reservation(Generic[Worker]):
         self.worker, self.routing = worker, routing
         self.sequences = self.unread_tokens = 0
         self.held_back = 0  # sequences that wait for the request's others to finish
-        self._cached_tokens, self._pending_blocks = worker.match(blocks) * worker.info.block_size, blocks
-        worker.pending_blocks.update(blocks)
+        self._cached_tokens, self._pending_blocks = (
+            worker.match(blocks) * worker.info.block_size,
+            worker.kept_of(blocks),
+        )
+        worker.pending_blocks.update(self._pending_blocks)
         worker.reservations.setdefault(routing.tenant, set()).add(self)
         at_once = min(routing.sequences, worker.max_parallel)
         self.resize(at_once, routing.prompt_tokens * at_once // routing.sequences, routing.sequences - at_once)
@@ -151,7 +162,7 @@ class Reservation(Generic[Worker]):
             pending_blocks[block] -= 1
             if not pending_blocks[block]:
                 del pending_blocks[block]
-        self._pending_blocks, self._cached_tokens = (), 0
+        self._pending_blocks, self._cached_tokens = [], 0
 
     def close(self) -> None:
         if self in (reservations := self.worker.reservations.get(self.routing.tenant, set())):

@@ -1,13 +1,12 @@
 """The step: schedule, compute, update. A failure ends the request that caused it, never the loop."""
 
-import contextlib
 import logging
 
 from tercet_worker.engine import profiling
 from tercet_worker.engine.messages import FinishReason, Request, RequestOutput
 from tercet_worker.engine.model_runner import ModelRunner, PendingStep, PoolingRunner
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
-from tercet_worker.engine.sequence import Chunk
+from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.models.base import CausalModel, PoolingModel
 
@@ -39,6 +38,8 @@ class Engine:
         self._speculation = speculation
         self._in_flight = PendingStep()
         self._outputs: list[RequestOutput] = []
+        self._suspects: dict[Sequence, int] = {}  # of a failed step, each with how far it is computed alone
+        self._suspect_margin = 0
 
     @property
     def idle(self) -> bool:
@@ -59,6 +60,8 @@ class Engine:
             self.reject(request.id, error)
         elif (request.pooling is not None) != isinstance(model, PoolingModel):
             self.reject(request.id, "the model is served for another task")
+        elif request.embeds and not model.takes_embeds:
+            self.reject(request.id, "the model looks each token up in a second table, so it takes no prompt_embeds")
         elif not (request.sampling.max_tokens or request.pooling or request.sampling.prompt_logprobs is not None):
             self._outputs.append(RequestOutput(request.id, finish_reason=FinishReason.LENGTH))
         else:
@@ -73,20 +76,27 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """With async scheduling, the outputs are those of the step before."""
+        if self._suspects and self._has_suspects():
+            self._run_one_by_one(self.scheduler.schedule())
+        else:
+            self._run_together()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def _run_together(self) -> None:
         if self._speculation and self._in_flight.chunks and self._speculation.is_promising(self.scheduler.running):
             self._finish_in_flight()
         scheduled = self.scheduler.schedule()
-        scheduled += (drafts := self._schedule_drafts(scheduled))
+        if drafts := self._schedule_drafts(scheduled):
+            scheduled = [row for chunk in scheduled for row in (chunk, *drafts.get(chunk.sequence, ()))]
         if scheduled and not self._launch(scheduled):
             self._recover(scheduled)
         if drafts or not (scheduled and self._async_scheduling):
             self._finish_in_flight()
-        outputs, self._outputs = self._outputs, []
-        return outputs
 
-    def _schedule_drafts(self, scheduled: list[Chunk]) -> list[Chunk]:
+    def _schedule_drafts(self, scheduled: list[Chunk]) -> dict[Sequence, list[Chunk]]:
         if self._speculation is None or self._in_flight.chunks:
-            return []
+            return {}
         try:
             return self._speculation.schedule_drafts(self.scheduler, scheduled)
         except Exception:
@@ -94,7 +104,7 @@ class Engine:
                 raise
             _log.exception("Speculation failed, and is off from now on")
             self._speculation = None
-            return []
+            return {}
 
     def _launch(self, scheduled: list[Chunk]) -> bool:
         """Reports a failure rather than handling it, since the traceback holds on to the step's memory."""
@@ -118,23 +128,36 @@ class Engine:
             self._in_flight = PendingStep()
 
     def _recover(self, scheduled: list[Chunk]) -> None:
-        """Run each chunk alone, in the order scheduled, since one may read blocks that an earlier one writes."""
         self._finish_in_flight()
-        chunks, results = [chunk for chunk in scheduled if not chunk.sequence.finished], []
-        if self.scheduler.config.has_states:  # the failed step may have changed them
-            for chunk in chunks:
-                self.scheduler.abort(chunk.sequence.request.id)
-                self.reject(chunk.sequence.request.id, "the model failed on this sequence")
+        if not self.scheduler.config.cache_plan.has_states:
+            self._run_one_by_one(scheduled)
             return
-        with contextlib.suppress(Exception):
+        # The step may have updated some layers' states, so its sequences start again, and go alone until past it.
+        self._suspects = {chunk.sequence: chunk.end + self._suspect_margin for chunk in scheduled}
+        self._suspect_margin = 2 * self._suspect_margin + 1  # or a step that kept failing would waste ever more
+        self.scheduler.reset_cache()
+
+    def _has_suspects(self) -> bool:
+        self._suspects = {
+            one: end for one, end in self._suspects.items() if not one.finished and one.num_computed < end
+        }
+        return bool(self._suspects)
+
+    def _run_one_by_one(self, scheduled: list[Chunk]) -> None:
+        """In the order scheduled, since a chunk may read blocks that an earlier one writes."""
+        chunks, results = [chunk for chunk in scheduled if not chunk.sequence.finished], []
+        try:
             for chunk in chunks:
                 results += self._runner.execute([chunk])
-        if len(results) == len(chunks):
+        except Exception as error:
+            _log.error("The sequence at fault raised %r", error)
+        else:
             self._outputs += self.scheduler.update_from_output(chunks, results)
             return
         failed_id = chunks[len(results)].sequence.request.id
         self.scheduler.abort(failed_id)
         self.scheduler.reset_cache()
+        self._suspects = {}
         # If this raises too, the device is at fault, and the worker must die to be replaced.
         profiling.dummy_run(self._runner, self.model, self.scheduler.config)
         self.reject(failed_id, "the model failed on this sequence")

@@ -18,14 +18,19 @@ from tercet_worker.engine.sampling import logprobs
 from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, ChunkResult
-from tercet_worker.kernels.base import Forward
+from tercet_worker.kernels.base import Cache, Forward
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.lora.manager import LoraManager
-from tercet_worker.models.base import CausalModel, PoolingModel
+from tercet_worker.models.base import CausalModel, Model, PoolingModel
 
 _PROMPT_LOGPROBS_ROWS = 64
 """Prompt rows whose logits exist at one time. A whole chunk's could be gigabytes."""
 _MAX_GRAPH_SIZE = 512
+
+
+def allocate_caches(model: Model, config: SchedulerConfig) -> list[Cache]:
+    """With one more page than the scheduler gives out, for padding."""
+    return allocate_kv_cache(model.kernels, model.cache_specs, config.cache_plan, config.num_pages + 1)
 
 
 def _capture_sizes(config: SchedulerConfig) -> list[int]:
@@ -55,7 +60,7 @@ class PendingStep:
 
 
 class ModelRunnerBase(ABC):
-    """A runner writes to the cache and changes nothing else, so a step can be run again."""
+    """A runner writes to the cache and changes nothing else, so a step can be run again, unless it updates states."""
 
     @abstractmethod
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
@@ -76,24 +81,18 @@ class ModelRunnerBase(ABC):
 class ModelRunner(ModelRunnerBase):
     @torch.inference_mode()
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
-        self._model, self._kernels, self._block_size = model, model.kernels, config.block_size
-        self._padding_block, self._has_states = config.num_blocks, config.has_states
-        cache = allocate_kv_cache(
-            model.kernels, model.cache_specs, config.block_size, config.num_blocks + 1, config.max_running
-        )
-        self._forward: Forward = partial(model, cache=cache)
+        self._model, self._kernels, self._plan = model, model.kernels, config.cache_plan
+        self._padding_page = config.num_pages
+        self._forward: Forward = partial(model, cache=allocate_caches(model, config))
         self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether any row has an adapter
         self._encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
-        most = max(self._graph_sizes, default=0)
-        buffer_len = 3 + most * (12 + config.context_len // config.block_size)
+        buffer_len = InputBatch.buffer_len(max(self._graph_sizes, default=0), self._plan, config.context_len)
         self._buffer = torch.zeros(buffer_len, dtype=torch.int64, device=self._kernels.device)
         for size in reversed(self._graph_sizes):  # the largest first, so that the others fit in the memory that it took
             for has_lora in (True, False) if config.max_loras else (False,):
-                inputs = InputBatch(
-                    [], self._block_size, model.short_rotary, [] if has_lora else None, self._has_states
-                )
-                inputs.pad(size, self._padding_block)
+                inputs = InputBatch([], self._plan, model.short_rotary, [] if has_lora else None)
+                inputs.pad(size, self._padding_page)
                 self._graphs[size, has_lora] = self._kernels.graph(
                     partial(self._forward, inputs.upload(self._kernels, None, self._buffer))
                 )
@@ -103,11 +102,9 @@ class ModelRunner(ModelRunnerBase):
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
         adapters = [chunk.sequence.request.adapter for chunk in chunks] if self._loras.num_slots else []
-        inputs = InputBatch(
-            chunks, self._block_size, self._model.short_rotary, self._loras.activate(adapters), self._has_states
-        )
+        inputs = InputBatch(chunks, self._plan, self._model.short_rotary, self._loras.activate(adapters))
         if inputs.only_decodes and (index := bisect_left(self._graph_sizes, inputs.num_rows)) < len(self._graph_sizes):
-            inputs.pad(self._graph_sizes[index], self._padding_block)
+            inputs.pad(self._graph_sizes[index], self._padding_page)
             inputs.upload(self._kernels, previous, self._buffer)
             return self._graphs[self._graph_sizes[index], inputs.has_lora]()[: inputs.num_rows]
         batch = inputs.upload(self._kernels, previous)
@@ -147,19 +144,14 @@ class PoolingRunner(ModelRunnerBase):
 
     @torch.inference_mode()
     def __init__(self, model: PoolingModel, config: SchedulerConfig, *, record: bool) -> None:
-        self._model, self._block_size, self._has_states = model, config.block_size, config.has_states
-        cache = allocate_kv_cache(
-            model.kernels, model.cache_specs, config.block_size, config.num_blocks, config.max_running
-        )
-        self._forward: Forward = partial(model, cache=cache)
+        self._model, self._plan = model, config.cache_plan
+        self._forward: Forward = partial(model, cache=allocate_caches(model, config))
         if record and model.recordable:
             self._forward = model.kernels.capture(self._forward, config.max_num_batched_tokens)
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
-        batch = InputBatch(chunks, self._block_size, self._model.short_rotary, None, self._has_states).upload(
-            self._model.kernels
-        )
+        batch = InputBatch(chunks, self._plan, self._model.short_rotary).upload(self._model.kernels)
         return self._forward(self._model.prepare(batch, [_pooling_params(chunk) for chunk in chunks]))
 
     @torch.inference_mode()

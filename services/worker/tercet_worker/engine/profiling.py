@@ -1,5 +1,6 @@
 """Steps of dummy requests. Nothing may be cached while they run, since they write all their keys to block 0."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def dummy_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) ->
     """One short prefill, one decode and one mask."""
     length = max(1, min(config.block_size, config.max_num_batched_tokens, config.context_len) - 1)
     request = Request(0, [0] * length, SamplingParams(max_tokens=1, temperature=1.0, logprobs=1))
-    prefill = _dummy_chunk(request, config.block_size)
+    prefill = _dummy_chunk(request, config)
     runner.execute([prefill])
     if isinstance(model, CausalModel):
         runner.execute([prefill._replace(start=length - 1)])
@@ -45,7 +46,7 @@ def profile_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) 
     memory to leave beside the cache, and they compile every kernel before a request needs it."""
     try:
         for requests in _largest_steps(model, config):
-            runner.execute([_dummy_chunk(request, config.block_size) for request in requests])
+            runner.execute([_dummy_chunk(request, config) for request in requests])
     except torch.OutOfMemoryError:
         raise StartupError(
             "The largest step does not fit in the device's free memory; "
@@ -69,7 +70,8 @@ def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Reque
     scoring = replace(_SAMPLING, prompt_logprobs=_TOP_LOGPROBS)
     yield [replace(request, prompt_token_ids=[0] * length, sampling=scoring) for length in lengths]
     naming, embeds = replace(_SAMPLING, logprob_token_ids=[0]), Embeds(bytearray(4 * model.hidden_size), b"")
-    yield [replace(request, prompt_token_ids=[-1] * length, sampling=naming, embeds=embeds) for length in lengths]
+    request, token_id = (replace(request, embeds=embeds), -1) if model.takes_embeds else (request, 0)
+    yield [replace(request, prompt_token_ids=[token_id] * length, sampling=naming) for length in lengths]
 
 
 def _lengths(config: SchedulerConfig) -> list[int]:
@@ -81,7 +83,9 @@ def _lengths(config: SchedulerConfig) -> list[int]:
     return sorted(lengths)
 
 
-def _dummy_chunk(request: Request, block_size: int) -> Chunk:
+def _dummy_chunk(request: Request, config: SchedulerConfig) -> Chunk:
+    """It keeps no state, since that would lie over its keys."""
     sequence = Sequence(request)
-    sequence.block_table.block_ids.extend([0] * -(-sequence.length // block_size))
+    blocks = array("q", [0] * -(-sequence.length // config.block_size))
+    sequence.block_table.block_ids = [blocks] * len(config.cache_groups)
     return Chunk(sequence, 0, sequence.length, samples=request.pooling is None)

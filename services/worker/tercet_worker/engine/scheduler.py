@@ -11,7 +11,9 @@ from tercet.runtime import fairness
 from tercet_worker.engine.messages import EngineStats, Request, RequestOutput
 from tercet_worker.engine.sequence import Chunk, ChunkResult, DraftSequence, Sequence, SortKey
 from tercet_worker.kv_cache.manager import CachedPrefix, KVCacheManager
+from tercet_worker.kv_cache.plan import CacheGroup, CachePlan
 
+_MAX_BLOCKS = 2**32 - 1  # that a worker can report. States alone hold almost any number of tokens
 _sort_key = attrgetter("sort_key")
 _new = tuple.__new__  # makes a named tuple in a third of the time that calling its class takes
 
@@ -19,7 +21,7 @@ _new = tuple.__new__  # makes a named tuple in a third of the time that calling 
 @dataclass(frozen=True)
 class SchedulerConfig:
     context_len: int
-    num_blocks: int
+    num_pages: int
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -30,14 +32,23 @@ class SchedulerConfig:
     max_loras: int = 0  # different adapters among the running sequences
     max_prefill_tokens_with_decodes: int = 0  # if set, a lower budget for prompts in a step that also decodes
     short_rotary_len: int = 0  # a sequence of up to this many tokens gets the model's short rotary factors
-    has_states: bool = False
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
 
     def __post_init__(self) -> None:
         # With these, any one sequence can run alone, so none can block the queue for ever.
-        if self.num_blocks * self.block_size < self.context_len:
+        if self.num_pages < self.cache_plan.pages_for(self.context_len):
             raise ValueError("the cache is smaller than the context")
         if not self.chunked_prefill and self.max_num_batched_tokens < self.context_len:
             raise ValueError("without chunked prefill, a step must hold the whole context")
+
+    @property
+    def cache_plan(self) -> CachePlan:
+        return CachePlan(self.block_size, self.cache_groups, whole_prompts=not self.chunked_prefill)
+
+    @property
+    def num_blocks(self) -> int:
+        """The tokens that the cache holds of sequences as long as the context, in blocks."""
+        return min(self.cache_plan.num_tokens(self.num_pages, self.context_len) // self.block_size, _MAX_BLOCKS)
 
     @property
     def max_running(self) -> int:
@@ -55,14 +66,12 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.kv_cache_manager = KVCacheManager(
-            config.num_blocks,
-            config.block_size,
-            prefix_caching=config.prefix_caching,
-            num_states=config.max_running * config.has_states,
+            config.cache_plan, config.num_pages, prefix_caching=config.prefix_caching
         )
         self.running: list[Sequence] = []  # both are ordered by `sort_key`
         self.waiting: list[Sequence] = []
         self._by_id: dict[int, Sequence] = {}
+        self._unsettled: dict[Sequence, None] = {}  # running ones that may hold what their last step left behind
         self._arrivals, self._clock = count(), fairness.VirtualClock()
         self._token_budget = self._tile_budget = 0  # what is left of the step that is being scheduled
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._preemptions = 0
@@ -97,6 +106,9 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Every running sequence gets a token, and prompts share what is left of the budget, in order."""
+        if self._unsettled:
+            settle = self.kv_cache_manager.settle
+            self._unsettled = {one: None for one in self._unsettled if not settle(one.block_table, one.num_computed)}
         if self.config.short_rotary_len:
             self._requeue_outgrown()
         self._preempt_for_priority()
@@ -110,9 +122,9 @@ class Scheduler:
         """For draft tokens after a scheduled decode, at no other sequence's expense. Returns how many fit."""
         length = len(sequence.token_ids)
         end = min(length + num_tokens, self._max_computed(sequence))
-        if not self.waiting:
-            self.kv_cache_manager.allocate_slots(sequence.block_table, end)
-        return max(0, min(end, self.kv_cache_manager.num_slots(sequence.block_table)) - length)
+        end = self.kv_cache_manager.allocate_draft_slots(sequence.block_table, length, end, grow=not self.waiting)
+        self._settle_later(sequence)
+        return max(0, end - length)
 
     def update_from_output(self, chunks: list[Chunk], results: list[ChunkResult]) -> list[RequestOutput]:
         outputs = []
@@ -184,11 +196,11 @@ class Scheduler:
         return chunks
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Take slots for all its tokens at once, so that a prompt is never begun only to be preempted for room."""
-        prefix = self._cached_prefix(sequence)
+        if (prefix := self._cached_prefix(sequence)).grows:
+            return False
         if not self.config.chunked_prefill and sequence.length - prefix.num_tokens > self._token_budget:
             return False
-        if not self.kv_cache_manager.allocate_slots(sequence.block_table, sequence.length, prefix):
+        if not self.kv_cache_manager.admit(sequence.block_table, sequence.length, prefix):
             return False
         sequence.running, sequence.num_computed = True, prefix.num_tokens
         if sequence.cached_tokens is None:
@@ -209,16 +221,22 @@ class Scheduler:
     def _schedule_chunk(self, sequence: Sequence) -> Chunk:
         start, table = sequence.num_computed, sequence.block_table
         sequence.num_computed = end = start + self._spend_budget(sequence)
-        self.kv_cache_manager.publish(table, end)
+        self.kv_cache_manager.schedule(table, start, end)
+        self._settle_later(sequence)
         if samples := end == sequence.length and sequence.request.sampling.max_tokens > 0:
             sequence.num_placeholders += 1
             sequence.fast_decode_until = min(self.kv_cache_manager.next_boundary(table), self._max_computed(sequence))
         return Chunk(sequence, start, end, samples)
 
+    def _settle_later(self, sequence: Sequence) -> None:
+        if not self.kv_cache_manager.keeps_everything:
+            self._unsettled[sequence] = None
+
     def _spend_budget(self, sequence: Sequence) -> int:
         """Returns the size of its chunk."""
         start = sequence.num_computed
-        size = min(sequence.length - start, self._token_budget)
+        if (size := min(sequence.length - start, self._token_budget)) > 1:
+            size = self.kv_cache_manager.extend(sequence.block_table, start + size) - start
         if (images := sequence.request.images) and self.config.chunked_prefill:
             last_tile = None
             for offset, token_id in enumerate(sequence.token_ids[start : start + size]):
@@ -243,7 +261,8 @@ class Scheduler:
 
     def _allocate_or_preempt(self, sequence: Sequence) -> bool:
         """Find a slot for its newest token, by preempting the last sequences. False if it is one of them."""
-        while sequence.running and not self.kv_cache_manager.allocate_slots(sequence.block_table, sequence.length):
+        table, start = sequence.block_table, sequence.num_computed
+        while sequence.running and not self.kv_cache_manager.allocate_slots(table, start, sequence.length):
             self._preempt(self.running[-1])
         return sequence.running
 
@@ -253,9 +272,9 @@ class Scheduler:
         while self.waiting and running and (first := self.waiting[0]).sort_key.priority < running[-1].sort_key.priority:
             priority, prefix = first.sort_key.priority, self._cached_prefix(first)
             lower = (other.block_table for other in running if other.sort_key.priority > priority)
-            if not cache.might_allocate_after_freeing(first.length, prefix, lower):
+            if not cache.might_admit_after_freeing(first.length, prefix, lower):
                 return
-            if cache.can_allocate(first.length, prefix) and len(running) < self.config.max_running:
+            if cache.can_admit(first.length, prefix) and len(running) < self.config.max_running:
                 if not self._has_lora_slot(first):
                     self._free_a_lora_slot(priority)
                 return
@@ -289,9 +308,10 @@ class Scheduler:
         """Take it out of its queue, and free its cache."""
         queue = self.running if sequence.running else self.waiting
         del queue[bisect_left(queue, sequence.sort_key, key=_sort_key)]
-        self.kv_cache_manager.free(sequence.block_table)
+        self.kv_cache_manager.free(sequence.block_table, sequence.num_computed)
+        self._unsettled.pop(sequence, None)
         sequence.running = False
-        sequence.num_computed = sequence.fast_decode_until = sequence.num_draft_computed = 0
+        sequence.num_computed = sequence.fast_decode_until = 0
 
 
 def _loras(sequences: Iterable[Sequence]) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tercet.model.block_hashes import BlockHasher
 from tercet_worker.engine.messages import FinishReason, Request, TokenLogprobs
-from tercet_worker.kv_cache.manager import BlockTable
+from tercet_worker.kv_cache.block_table import BlockTable
 
 
 class SortKey(NamedTuple):
@@ -36,7 +36,6 @@ class Sequence:
     num_placeholders: int = 0  # tokens that those steps will sample
     fast_decode_until: int = 0  # a decode step before this position needs nothing of the cache manager
     num_scored: int = 0  # prompt positions whose logprobs have been reported
-    num_draft_computed: int = 0  # as `num_computed`, in a draft model's cache
     draft_state: Any = None  # the proposer's own
     arrival_time: float = field(default_factory=time.monotonic)
     # The next output reports these three, and clears them.
@@ -63,7 +62,7 @@ class Sequence:
             images.rows_per_tile if images else 0,
             short_rotary=short,
         )
-        self.block_table = BlockTable(self.token_ids, hasher)
+        self.block_table = BlockTable(self.token_ids, hasher, self.num_prompt)
 
     @property
     def num_output(self) -> int:
@@ -97,7 +96,10 @@ class Sequence:
 
 
 class DraftSequence(Sequence):
-    """A sequence as it would be with some draft tokens. It has its parent's blocks, and all else that a step reads."""
+    """A sequence as it would be with some draft tokens. It has its parent's blocks, and all else that a step reads.
+
+    In a step that verifies them, their chunks follow their parent's, in order.
+    """
 
     __slots__ = ("parent",)
 

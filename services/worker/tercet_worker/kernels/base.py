@@ -237,8 +237,13 @@ class Kernels(ABC):
         The tensors may be views that are not contiguous.
         """
 
+    def new_cache_memory(self, num_bytes: int) -> Tensor:
+        """uint8. On a CPU it takes up memory only as it is written."""
+        return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
+
     @abstractmethod
-    def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]: ...
+    def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
+        """In `memory`, if given: a part of some `new_cache_memory`, in `cache_dtype`, with a row for each block."""
 
     @abstractmethod
     def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
@@ -324,6 +329,9 @@ class Kernels(ABC):
             return host.tolist()
 
         return wait
+
+    def expect_weights(self, size: int) -> None:  # noqa: B027
+        """Matrices of about this many bytes are about to be made."""
 
     def close(self) -> None:  # noqa: B027 (most back ends hold nothing)
         """Stop any threads."""

@@ -1,5 +1,6 @@
 """Every operation in plain torch, on any device: the definition that the other back ends are held to."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -99,10 +100,13 @@ class ReferenceKernels(Kernels):
             token_ids = token_ids - height
         return out
 
-    def new_cache(self, shape: CacheShape, num_blocks: int) -> list[LayerCache]:
-        size = (shape.num_layers, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
-        memory = torch.empty(size, dtype=self.cache_dtype, device=self.device)
-        return [LayerCache(keys, values, shape) for keys, values in memory]
+    def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
+        size = (shape.num_layers, 2, shape.block_size, shape.num_kv_heads, shape.head_size)
+        if memory is None:
+            layers = torch.empty((*size[:2], num_blocks, *size[2:]), dtype=self.cache_dtype, device=self.device)
+        else:
+            layers = memory[:, : math.prod(size)].unflatten(1, size).movedim(0, 2)
+        return [LayerCache(keys, values, shape) for keys, values in layers]
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         x = self._rows(table, batch.token_ids.clamp(min=0))

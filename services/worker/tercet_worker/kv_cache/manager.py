@@ -2,115 +2,239 @@
 
 import sys
 from array import array
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tercet.model.block_hashes import BlockHasher
-from tercet_worker.kv_cache.block_pool import BlockPool
+from tercet.model.block_hashes import group_hash, reusable_blocks
+from tercet_worker.kv_cache.block_pool import BlockPool, PagePool, SplitBlockPool
+from tercet_worker.kv_cache.block_table import REWRITTEN_TOKENS, BlockTable
+from tercet_worker.kv_cache.plan import CachePlan
+from tercet_worker.kv_cache.states import StateKeeper
 
-
-class BlockTable:
-    """One sequence's part of the cache. Only the manager changes it."""
-
-    __slots__ = ("_hasher", "block_ids", "num_published", "state_slot", "token_ids")
-
-    def __init__(self, token_ids: "array[int]", hasher: BlockHasher) -> None:
-        self.token_ids, self._hasher = token_ids, hasher  # the sequence's own array, which grows
-        self.block_ids = array("q")
-        self.state_slot = 0
-        self.num_published = 0  # leading blocks that came from the prefix cache, or were offered to it
-
-    def block_hash(self, index: int, block_size: int) -> bytes:
-        return self._hasher.hash_of_block(self.token_ids, index, block_size)
+_MAX_SEEN_BLOCKS = 1 << 16
 
 
 class CachedPrefix(NamedTuple):
-    """Nobody holds these blocks for the finder, so they are valid only until the next allocation."""
+    """Nobody holds these blocks for the finder, so they are valid only until the manager is next changed."""
 
-    num_tokens: int = 0
-    block_ids: Sequence[int] = ()
-
-
-_NO_PREFIX = CachedPrefix()
+    num_tokens: int
+    block_ids: Sequence[Sequence[int]]  # for each group, those that it needs to go on
+    grows: bool = False  # a longer one can be found after the step that is being scheduled
 
 
 class KVCacheManager:
-    """Its callers count in tokens, and only it counts in blocks.
+    """Its callers count in tokens, and only it knows of blocks and groups.
 
-    Every cache group is of full attention, so a block id names a block in each, and one table serves them all.
+    A table is given to `admit`. For each chunk it then goes to `allocate_slots`, `extend` and `schedule`, and once that
+    step is on its way, to `settle`. In the end it goes to `free`.
     """
 
-    def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool, num_states: int = 0) -> None:
-        self._has_states, self._free_states = bool(num_states), list(reversed(range(num_states)))
-        self.block_pool = BlockPool(num_blocks)
-        self._block_size, self._prefix_caching = block_size, prefix_caching
+    def __init__(self, plan: CachePlan, num_pages: int, *, prefix_caching: bool) -> None:
+        self._plan, self._block_size, self._prefix_caching = plan, plan.block_size, prefix_caching
+        self.pages = pages = PagePool(num_pages)
+        self.pools = [BlockPool(pages) if n == 1 else SplitBlockPool(pages, n) for _, _, n in plan.groups]
+        self._largest_first = sorted(enumerate(self.pools), key=lambda pair: pair[1].blocks_per_page)
+        self._spans = [group.span for group in plan.groups if not group.holds_states]  # of the groups of tokens
+        self._states = None
+        if plan.has_states:
+            self._states = StateKeeper(self.pools[-1], pages, plan.block_size, prefix_caching=prefix_caching)
+        self.keeps_everything = not any(plan.spans)
+        """Then a sequence can go on from any block, and `settle` has nothing to release."""
+        self._seen: OrderedDict[bytes, None] = OrderedDict()  # the blocks of recent prompts, to tell where they part
 
     @property
     def usage(self) -> float:
         """The fraction of the cache that sequences hold."""
-        return 1 - self.block_pool.num_free / self.block_pool.num_blocks
+        return sum(pool.num_held / pool.blocks_per_page for pool in self.pools) / self.pages.num_pages
 
     def find_cached_prefix(self, table: BlockTable, max_tokens: int) -> CachedPrefix:
+        size, spans, nothing = self._block_size, self._plan.spans, CachedPrefix(0, [()] * len(self.pools))
         if not self._prefix_caching:
-            return _NO_PREFIX
-        size = self._block_size
-        block_ids = self.block_pool.find(table.block_hash(index, size) for index in range(max_tokens // size))
-        return CachedPrefix(len(block_ids) * size, block_ids)
+            return nothing
+        hashes = table.hasher.hashes(table.token_ids, max_tokens // size, size)
+        has = [pool.by_hash.__contains__ for pool in self.pools]
+        count = later = reusable_blocks(hashes, spans, has)
+        if (states := self._states) and states.planned:
+            later = reusable_blocks(hashes, spans, [*has[:-1], states.planned.__contains__])
+        block_ids = [
+            list(map(pool.by_hash.__getitem__, hashes[_first_needed(span, count) : count]))
+            for pool, span in zip(self.pools, spans, strict=True)
+        ]
+        prefix = CachedPrefix(count * size, block_ids, later > count)
+        # Cached blocks may lie in more pages than new ones would, and then leave too few even in an idle cache.
+        idle = self.pages.num_free == self.pages.num_pages
+        return nothing if idle and not self.can_admit(len(table.token_ids), prefix) else prefix
 
-    def can_allocate(self, num_tokens: int, prefix: CachedPrefix) -> bool:
-        """Whether `allocate_slots` would succeed for an empty table."""
-        return self.block_pool.has_room(self._num_new_blocks(num_tokens, prefix), prefix.block_ids)
+    def can_admit(self, length: int, prefix: CachedPrefix) -> bool:
+        return self._has_room(self._counts_to_admit(length, prefix), prefix.block_ids)
 
-    def might_allocate_after_freeing(self, num_tokens: int, prefix: CachedPrefix, tables: Iterable[BlockTable]) -> bool:
+    def might_admit_after_freeing(self, length: int, prefix: CachedPrefix, tables: Iterable[BlockTable]) -> bool:
         """False is certain. True is not, since a shared block comes free only when its last holder is freed."""
-        num_held = sum(len(table.block_ids) for table in tables)
-        return self._num_new_blocks(num_tokens, prefix) <= self.block_pool.num_free + num_held
+        counts = [
+            num_new + pool.num_held
+            for num_new, pool in zip(self._counts_to_admit(length, prefix), self.pools, strict=True)
+        ]
+        for table in tables:
+            counts = [max(0, count - len(held)) for count, held in zip(counts, self._held(table), strict=True)]
+        pages = (-(-count // pool.blocks_per_page) for count, pool in zip(counts, self.pools, strict=True))
+        return sum(pages) <= self.pages.num_pages
 
-    def allocate_slots(self, table: BlockTable, num_tokens: int, prefix: CachedPrefix = _NO_PREFIX) -> bool:
-        """Give the table slots for its first `num_tokens`, or change nothing. Only an empty table takes a `prefix`."""
-        if num_tokens <= self.num_slots(table):
-            return True
-        num_new = self._num_new_blocks(num_tokens, prefix) - len(table.block_ids)
-        if (block_ids := self.block_pool.acquire(num_new, prefix.block_ids)) is None:
+    def admit(self, table: BlockTable, length: int, prefix: CachedPrefix) -> bool:
+        """Take all that it must have to reach `length`, so that it is never begun only to be preempted, or nothing."""
+        if not self._has_room(counts := self._counts_to_admit(length, prefix), prefix.block_ids):
             return False
-        if self._has_states and not table.block_ids:
-            table.state_slot = self._free_states.pop()
-        table.block_ids.extend(block_ids)
-        table.num_published += len(prefix.block_ids)
+        for pool, cached in zip(self.pools, prefix.block_ids, strict=True):
+            pool.hold(cached)
+        table.held, table.slid_to = True, prefix.num_tokens // self._block_size
+        table.num_published = table.slid_to
+        for cached in prefix.block_ids[: len(self._spans)]:
+            table.block_ids.append(array("q", [0] * (table.slid_to - len(cached)) + [*cached]))
+        if self._states and prefix.num_tokens:
+            table.states[prefix.num_tokens] = prefix.block_ids[-1][0]
+        self._take(table, counts)
+        if self._prefix_caching and not self.keeps_everything:
+            table.reuse_points = self._reuse_points(table, prefix)
         return True
 
-    def num_slots(self, table: BlockTable) -> int:
-        return len(table.block_ids) * self._block_size
+    def allocate_slots(self, table: BlockTable, start: int, length: int) -> bool:
+        """As `admit`, for a table that has computed `start` tokens. At least the next one can then be computed."""
+        if length <= table.num_slots:
+            return True
+        if not self.keeps_everything:
+            self.settle(table, start)
+        return self._grow(table, self._blocks_to_reach(start, length))
 
-    def publish(self, table: BlockTable, num_tokens: int) -> None:
-        """Offer the prefix cache the full blocks among the first `num_tokens`, which the next step completes.
+    def extend(self, table: BlockTable, end: int) -> int:
+        """How far a chunk can go towards `end` with the room that is free."""
+        while end > table.num_slots and not self._grow(table, [-(-end // self._block_size)] * len(self._spans)):
+            end = (table.num_slots + end) // 2
+        return end
+
+    def allocate_draft_slots(self, table: BlockTable, start: int, end: int, *, grow: bool) -> int:
+        """As `extend`, for tokens from `start` on that `settle` can take back. They get new blocks only with `grow`."""
+        end = self.extend(table, end) if grow else min(end, table.num_slots)
+        if self._states:
+            return next((at for at in range(start, end) if not self._states.keep(table, at + 1)), end)
+        return end
+
+    def schedule(self, table: BlockTable, start: int, end: int) -> None:
+        """The next step computes these tokens, so offer the prefix cache the blocks that they fill.
 
         Each layer writes all of a step's keys before it reads any, so prompts that arrive together can share a prefix
-        within the one step that computes it.
+        within the one step that computes it. That is not so of states, which wait for `settle`.
         """
-        num_full = min(num_tokens, len(table.token_ids)) // self._block_size if self._prefix_caching else 0
-        for index in range(table.num_published, num_full):
-            self.block_pool.publish(table.block_ids[index], table.block_hash(index, self._block_size))
-            table.num_published += 1
+        if self._prefix_caching:
+            self._publish(table, end)
+            if self._states:
+                self._states.plan_snapshots(table, start, end)
+
+    def settle(self, table: BlockTable, num_computed: int) -> bool:
+        """The steps so far have computed that many tokens, and the next goes on from there. Releases what it will not
+        read. False if that should be done again after the next step."""
+        if self._prefix_caching:
+            self._publish(table, num_computed)
+        if (edge := num_computed // self._block_size) > table.slid_to:
+            for pool, span, block_ids in zip(self.pools, self._spans, table.block_ids, strict=False):
+                for index in range(_first_needed(span, table.slid_to), _first_needed(span, edge)):
+                    # Twice the window, so that a prompt which parts a little before a reuse point finds its own.
+                    valued = any(0 < point // self._block_size - index <= 2 * span for point in table.reuse_points)
+                    pool.release([block_ids[index]], evict_first=not valued)
+            table.slid_to = edge
+        if self._states:
+            self._states.settle(table, num_computed)
+        return not table.states and len(table.snapshots) < 2
 
     def next_boundary(self, table: BlockTable) -> int:
-        """The first position that needs `allocate_slots` or `publish`. Those before it can be computed unannounced."""
+        """The first position that needs `allocate_slots` or `schedule`. Those before it can be computed unannounced."""
         fills_a_block = (table.num_published + 1) * self._block_size - 1 if self._prefix_caching else sys.maxsize
-        return min(self.num_slots(table), fills_a_block)
+        return min(table.num_slots, fills_a_block)
 
-    def free(self, table: BlockTable) -> None:
-        self.block_pool.release(table.block_ids)
-        if self._has_states and table.block_ids:
-            self._free_states.append(table.state_slot)
-        del table.block_ids[:]
-        table.num_published = 0
+    def free(self, table: BlockTable, num_computed: int) -> None:
+        if not table.held:
+            return
+        if not self.keeps_everything:  # a step that failed may have left out the row of a sequence's last token
+            self.settle(table, min(num_computed, len(table.token_ids) - 1))
+        for pool, blocks in zip(self.pools, self._held(table), strict=True):
+            pool.release(blocks)
+        table.clear()
 
     def reset_prefix_cache(self) -> None:
-        self.block_pool.reset_prefix_cache()
+        for pool in self.pools:
+            pool.reset_prefix_cache()
 
     def take_events(self) -> tuple[list[bytes], list[bytes]]:
-        """The hashes that the prefix cache has gained and lost since the last call."""
-        return self.block_pool.take_events()
+        """The `group_hash`es that the prefix cache has gained and lost since the last call."""
+        added, removed = list[bytes](), list[bytes]()
+        for group, pool in enumerate(self.pools):
+            for digest, is_added in pool.take_events().items():
+                (added if is_added else removed).append(group_hash(digest, group) if group else digest)
+        return added, removed
 
-    def _num_new_blocks(self, num_tokens: int, prefix: CachedPrefix) -> int:
-        return -(-num_tokens // self._block_size) - len(prefix.block_ids)
+    def _blocks_to_reach(self, start: int, length: int) -> list[int]:
+        """How long each table must be. A window holds its own length, and slides along the prompt."""
+        every, current, whole = -(-length // self._block_size), start // self._block_size, self._plan.whole_prompts
+        return [min(every, max(current, span) + 1) if span and not whole else every for span in self._spans]
+
+    def _counts_to_admit(self, length: int, prefix: CachedPrefix) -> list[int]:
+        num_cached = prefix.num_tokens // self._block_size
+        counts = [total - num_cached for total in self._blocks_to_reach(prefix.num_tokens, length)]
+        return [*counts, 1] if self._states else counts
+
+    def _has_room(self, counts: list[int], cached: Sequence[Sequence[int]]) -> bool:
+        needed = sum(pool.pages_needed(*wanted) for pool, *wanted in zip(self.pools, counts, cached, strict=True))
+        return needed <= self.pages.num_free
+
+    def _grow(self, table: BlockTable, totals: list[int]) -> bool:
+        counts, needed = [0] * len(self.pools), 0
+        for group, total in enumerate(totals):
+            if (count := total - len(table.block_ids[group])) > 0:
+                counts[group] = count
+                needed += self.pools[group].pages_needed(count)
+        if fits := needed <= self.pages.num_free:
+            self._take(table, counts)
+        return fits
+
+    def _take(self, table: BlockTable, counts: list[int]) -> None:
+        for group, pool in self._largest_first:
+            pool.reserve(counts[group])
+        for group, pool in self._largest_first:
+            for _ in range(counts[group]):
+                if group < len(table.block_ids):
+                    table.block_ids[group].append(pool.take())
+                else:
+                    table.state_slot = pool.take()
+        table.num_slots = min(map(len, table.block_ids)) * self._block_size if table.block_ids else sys.maxsize
+
+    def _held(self, table: BlockTable) -> list[Sequence[int]]:
+        held: list[Sequence[int]] = [
+            block_ids[_first_needed(span, table.slid_to) :]
+            for span, block_ids in zip(self._spans, table.block_ids, strict=True)
+        ]
+        return [*held, [*table.states.values(), table.state_slot]] if self._states else held
+
+    def _publish(self, table: BlockTable, num_tokens: int) -> None:
+        size, token_ids = self._block_size, table.token_ids
+        for index in range(table.num_published, min(num_tokens, len(token_ids)) // size):
+            digest = table.hasher.hash_of_block(token_ids, index, size)
+            for group, block_ids in enumerate(table.block_ids):
+                self.pools[group].publish(block_ids[index], digest)
+            table.num_published += 1
+
+    def _reuse_points(self, table: BlockTable, prefix: CachedPrefix) -> tuple[int, ...]:
+        """Where it was found, where it parts from the prompts before it, and where its own prompt ends."""
+        size, seen, last = self._block_size, self._seen, table.num_prompt - 1
+        hashes = table.hasher.hashes(table.token_ids, last // size, size)
+        parting = next((count for count in range(len(hashes), 0, -1) if hashes[count - 1] in seen), 0) * size
+        for digest in reversed(hashes):
+            seen[digest] = None
+            seen.move_to_end(digest)
+        while len(seen) > _MAX_SEEN_BLOCKS:
+            seen.popitem(last=False)
+        points = {point - point % size for point in (prefix.num_tokens, parting, last - REWRITTEN_TOKENS, last)}
+        return tuple(sorted(point for point in points if point >= max(1, prefix.num_tokens)))
+
+
+def _first_needed(span: int, edge: int) -> int:
+    """The first block that a group needs to go on from the start of block `edge`."""
+    return max(0, edge - span) if span else 0

@@ -10,9 +10,6 @@ class FullAttentionSpec:
     num_kv_heads: int
     head_size: int
 
-    def values_per_block(self, block_size: int) -> int:
-        return 2 * self.num_kv_heads * self.head_size * block_size
-
 
 @dataclass(frozen=True)
 class SlidingWindowSpec(FullAttentionSpec):
@@ -28,9 +25,6 @@ class LatentSpec:
     width: int
     index_size: int = 0
 
-    def values_per_block(self, block_size: int) -> int:
-        return (self.width + self.index_size) * block_size
-
 
 @dataclass(frozen=True)
 class StateSpec:
@@ -40,4 +34,4 @@ class StateSpec:
 
 
 KVCacheSpec = FullAttentionSpec | LatentSpec | StateSpec
-"""Specs are values: layers whose specs are equal form a cache group."""
+"""Specs are values: `plan_cache` makes the cache groups from them."""

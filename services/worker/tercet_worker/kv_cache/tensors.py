@@ -1,46 +1,60 @@
-"""The cache's memory, laid out by the back end from a model's specs."""
+"""The cache's memory. Every group's tensors are views of one allocation, each with its own distance between blocks."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from tercet_worker.kernels.base import Cache, CacheShape, Kernels, LatentCache, StateCache
-from tercet_worker.kv_cache.spec import KVCacheSpec, LatentSpec, StateSpec
+from tercet_worker.kv_cache.plan import CachePlan, tensor_bytes
+from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec, LatentSpec
 
 
-def bytes_per_block(kernels: Kernels, specs: Sequence[KVCacheSpec], block_size: int) -> int:
-    """What one block id stands for, over all layers."""
-    values = sum(spec.values_per_block(block_size) for spec in specs if not isinstance(spec, StateSpec))
-    return max(1024, values * kernels.cache_dtype.itemsize)
+def allocate_kv_cache(kernels: Kernels, specs: Sequence[KVCacheSpec], plan: CachePlan, num_pages: int) -> list[Cache]:
+    """One cache for each layer, in the order of `specs`."""
+    size, itemsize, pool = plan.block_size, kernels.cache_dtype.itemsize, None
+    if len(plan.groups) > 1 or not all(isinstance(spec, FullAttentionSpec) for spec in specs):
+        pool = kernels.new_cache_memory(num_pages * plan.page_bytes(specs, itemsize))
+    caches, used = dict[KVCacheSpec, Iterator[Cache]](), [0] * len(plan.groups)
+    for spec, num_layers in Counter(specs).items():
+        group, memory = plan.group_of(spec), None
+        num_blocks = num_pages * plan.groups[group].blocks_per_page
+        if pool is not None:
+            width = num_layers * sum(tensor_bytes(spec, size, itemsize))
+            memory = pool.view(num_blocks, -1).narrow(1, used[group], width)
+            used[group] += width
+        layers = _layers(kernels, spec, num_layers, size, num_blocks, memory)
+        caches[spec] = iter([replace(cache, group=group) for cache in layers])
+    return [next(caches[spec]) for spec in specs]
 
 
-def allocate_kv_cache(
-    kernels: Kernels, specs: Sequence[KVCacheSpec], block_size: int, num_blocks: int, num_states: int = 0
-) -> list[Cache]:
-    """One cache for each layer, in the order of `specs`. The layers of a group share one allocation."""
-    groups = {
-        spec: iter(_allocate_group(kernels, spec, num_layers, block_size, count))
-        for spec, num_layers in Counter(specs).items()
-        for count in [num_states if num_states and isinstance(spec, StateSpec) else num_blocks]
-    }
-    return [next(groups[spec]) for spec in specs]
-
-
-def _allocate_group(
-    kernels: Kernels, spec: KVCacheSpec, num_layers: int, block_size: int, num_blocks: int
+def _layers(
+    kernels: Kernels, spec: KVCacheSpec, num_layers: int, block_size: int, num_blocks: int, memory: Tensor | None
 ) -> Sequence[Cache]:
-    def empty(*shape: int, dtype: torch.dtype = kernels.cache_dtype) -> torch.Tensor:
-        return torch.empty(num_blocks, *shape, dtype=dtype, device=kernels.device)
-
-    if isinstance(spec, StateSpec):
-        return [
-            StateCache(tuple(empty(*shape, dtype=torch.float32) for shape in spec.shapes), group=1)
-            for _ in range(num_layers)
-        ]
+    """`memory` has a row of bytes for each block. Where keys and values are all there is, the back end has its own."""
+    dtype = kernels.cache_dtype
+    if isinstance(spec, FullAttentionSpec):
+        shape = CacheShape(num_layers, spec.num_kv_heads, spec.head_size, block_size)
+        return kernels.new_cache(shape, num_blocks, None if memory is None else memory.view(dtype))
+    assert memory is not None
+    layers = [layer.split(tensor_bytes(spec, block_size, dtype.itemsize), 1) for layer in memory.chunk(num_layers, 1)]
     if isinstance(spec, LatentSpec):
         return [
-            LatentCache(empty(block_size, spec.width), empty(block_size, spec.index_size) if spec.index_size else None)
-            for _ in range(num_layers)
+            LatentCache(
+                _view(parts[0], dtype, (block_size, spec.width)),
+                _view(parts[1], dtype, (block_size, spec.index_size)) if spec.index_size else None,
+            )
+            for parts in layers
         ]
-    return kernels.new_cache(CacheShape(num_layers, spec.num_kv_heads, spec.head_size, block_size), num_blocks)
+    return [
+        StateCache(tuple(_view(part, torch.float32, shape) for part, shape in zip(parts, spec.shapes, strict=True)))
+        for parts in layers
+    ]
+
+
+def _view(memory: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    blocks: Tensor = memory.view(dtype)[:, : math.prod(shape)].unflatten(1, shape)
+    return blocks

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,8 +15,7 @@ from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.kernels.base import Matrix
-from tercet_worker.kv_cache.spec import StateSpec
-from tercet_worker.kv_cache.tensors import bytes_per_block
+from tercet_worker.kv_cache.plan import CachePlan, plan_cache
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel
 from tercet_worker.models.base import CausalModel, PoolingModel
@@ -27,12 +27,14 @@ _CPU_PREFILL_TOKENS_WITH_DECODES = 96
 """Enough rows to keep a CPU's arithmetic busy, and few enough that a stream hardly stalls."""
 _GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
 _ROUNDED_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
-_TOO_BIG = "raise --gpu-memory-utilization or --tensor-parallel-size, or choose a smaller model"
+_TOO_BIG = (
+    "raise --gpu-memory-utilization, --tensor-parallel-size or --pipeline-parallel-size, or choose a smaller model"
+)
 
 
 def allowed_bytes(config: EngineConfig, device: torch.device, group: ParallelGroup) -> int:
     """Of this rank's device."""
-    total = resources.memory_bytes() // group.size if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    total = resources.memory_bytes() // group.local_size if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
     return int(config.gpu_memory_utilization * total)
 
 
@@ -56,7 +58,7 @@ def check_fit(
         total = checkpoint.quantized_bytes + (checkpoint.num_values - checkpoint.num_quantized) * dtype.itemsize
     else:
         total = checkpoint.num_values * dtype.itemsize
-    if (estimate := total // group.size) >= allowed_bytes(config, device, group):
+    if (estimate := total // group.world_size) >= allowed_bytes(config, device, group):
         raise too_big(estimate)
     return estimate
 
@@ -90,49 +92,84 @@ def scheduler_config(
         raise StartupError(
             f"A step must hold a whole prompt, so --max-num-batched-tokens must be at least {context_len}; raise it."
         )
-    has_states = any(isinstance(spec, StateSpec) for spec in model.cache_specs)
+    plan = _plan(model, block_size, context_len, chunked=chunked)
     limits = SchedulerConfig(
         context_len=context_len,
-        num_blocks=-(-context_len // block_size),
+        num_pages=plan.pages_for(context_len),
         block_size=block_size,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=budget,
         chunked_prefill=chunked,
-        prefix_caching=config.enable_prefix_caching and not whole and not has_states,
+        prefix_caching=config.enable_prefix_caching and not whole,
         by_priority=config.scheduling_policy == "priority",
         max_tiles=1 if device.type == "cpu" else 16,
         max_loras=config.max_loras if config.enable_lora else 0,
         max_prefill_tokens_with_decodes=_CPU_PREFILL_TOKENS_WITH_DECODES if caps_prefill else 0,
         short_rotary_len=len(model.short_rotary),
-        has_states=has_states,
+        cache_groups=plan.groups,
     )
+    return _with_cache(config, model, draft, limits, allowed_bytes(config, device, group) - weight_bytes, group)
 
-    block_bytes = sum(bytes_per_block(one.kernels, one.cache_specs, block_size) for one in (model, draft) if one)
-    size_given = bool(config.num_gpu_blocks_override or config.kv_cache_memory_bytes)
-    spare = allowed_bytes(config, device, group) - weight_bytes
-    if size_given:
-        num_blocks = config.num_gpu_blocks_override or (config.kv_cache_memory_bytes or 0) // block_bytes
-    elif whole:  # nothing outlives its step
-        num_blocks = min(budget // block_size + min(config.max_num_seqs, budget), spare // 2 // block_bytes)
+
+def draft_config(draft: _Model, limits: SchedulerConfig) -> SchedulerConfig:
+    """Its cache holds as many contexts as that of the model which it serves."""
+    plan = _plan(draft, limits.block_size, limits.context_len, chunked=limits.chunked_prefill)
+    own, target = (one.pages_for(limits.context_len) for one in (plan, limits.cache_plan))
+    return replace(limits, num_pages=-(-limits.num_pages * own // target), cache_groups=plan.groups, max_loras=0)
+
+
+def _plan(model: _Model, block_size: int, context_len: int, *, chunked: bool) -> CachePlan:
+    itemsize = model.kernels.cache_dtype.itemsize
+    return plan_cache(model.stage_specs, block_size, itemsize, context_len, whole_prompts=not chunked)
+
+
+def _page_bytes(model: _Model, plan: CachePlan) -> int:
+    return plan.page_bytes(model.cache_specs, model.kernels.cache_dtype.itemsize)
+
+
+def _with_cache(
+    config: EngineConfig, model: _Model, draft: _Model | None, limits: SchedulerConfig, spare: int, group: ParallelGroup
+) -> SchedulerConfig:
+    """`spare` is the bytes that the weights leave. The context is cut if it was not asked for and does not fit."""
+    device, plan, page_bytes = model.kernels.device, limits.cache_plan, _page_bytes(model, limits.cache_plan)
+
+    def with_pages(num_pages: int) -> SchedulerConfig | None:
+        context_len = plan.longest(num_pages, limits.context_len)
+        return replace(limits, num_pages=num_pages, context_len=context_len) if context_len else None
+
+    def cache_bytes(num_pages: int) -> int:
+        own = draft_config(draft, sized) if draft and (sized := with_pages(num_pages)) else None
+        return num_pages * page_bytes + (own.num_pages * _page_bytes(draft, own.cache_plan) if draft and own else 0)
+
+    def pages_in(num_bytes: int) -> int:
+        return bisect_right(range(1, num_bytes // page_bytes + 1), num_bytes, key=cache_bytes)
+
+    if config.num_gpu_blocks_override:
+        num_pages = plan.pages_holding(config.num_gpu_blocks_override, config.num_gpu_blocks_override)
+    elif config.kv_cache_memory_bytes:
+        num_pages = pages_in(config.kv_cache_memory_bytes)
+    elif isinstance(model, PoolingModel) and model.whole_prompts:  # nothing outlives its step
+        num_blocks = limits.max_num_batched_tokens // limits.block_size + limits.max_running
+        num_pages = min(plan.pages_holding(num_blocks, limits.max_running + 1), pages_in(spare // 2))
     elif device.type == "cpu":  # a CPU's memory is shared with everything else on the machine
-        num_blocks = min(spare // 2, _CPU_CACHE_BYTES // group.size) // block_bytes
+        num_pages = pages_in(min(spare // 2, _CPU_CACHE_BYTES // group.local_size))
     else:
-        num_blocks = _spare_after_a_step(config, model, draft, limits, group) // block_bytes - 1  # one is for padding
-    if num_blocks * block_bytes > spare:
-        raise StartupError(
-            f"A cache of {num_blocks * block_bytes / 1e9:.1f} GB does not fit beside the weights; lower it."
-        )
-    num_blocks = max(0, group.all_reduce_min(num_blocks, device))
+        padding = page_bytes + (_page_bytes(draft, draft_config(draft, limits).cache_plan) if draft else 0)
+        num_pages = pages_in(_spare_after_a_step(config, model, draft, limits, group) - padding)
+    if (num_bytes := cache_bytes(num_pages)) > max(0, spare):
+        raise StartupError(f"A cache of {num_bytes / 1e9:.1f} GB does not fit beside the weights; lower it.")
 
-    if (capacity := num_blocks * block_size) < context_len:
+    sized = with_pages(group.all_reduce_min(num_pages, device))
+    if (capacity := sized.context_len if sized else 0) < limits.context_len:
         if config.model.max_model_len_given or capacity < 2:
-            advice = "raise it" if size_given else _TOO_BIG
+            advice = "raise it" if config.num_gpu_blocks_override or config.kv_cache_memory_bytes else _TOO_BIG
             raise StartupError(
-                f"The cache holds {capacity} tokens, less than one context of {context_len}; "
+                f"The cache holds {capacity} tokens, less than one context of {limits.context_len}; "
                 f"lower --max-model-len, or {advice}."
             )
         _log.warning("The cache holds only %d tokens, so the context is cut to that", capacity)
-    return replace(limits, num_blocks=num_blocks, context_len=min(context_len, capacity))
+    assert sized
+    return sized
 
 
 def _spare_after_a_step(
@@ -140,8 +177,8 @@ def _spare_after_a_step(
 ) -> int:
     """Run the largest steps on a cache just large enough for them, and see how much memory they took."""
     device, length = model.kernels.device, min(limits.context_len, limits.max_num_batched_tokens)
-    small = replace(limits, context_len=length, num_blocks=-(-length // limits.block_size))
-    step_bytes = _profiled_bytes(model, small) + (_profiled_bytes(draft, replace(small, max_loras=0)) if draft else 0)
+    small = replace(limits, context_len=length, num_pages=limits.cache_plan.pages_for(length))
+    step_bytes = _profiled_bytes(model, small) + (_profiled_bytes(draft, draft_config(draft, small)) if draft else 0)
     if model.kernels.name == "reference":  # a long context takes more than these prompts did
         step_bytes += _REFERENCE_ATTENTION_BYTES
     if not config.enforce_eager:  # adapters and a draft model each have graphs of their own

@@ -16,6 +16,8 @@ from tercet_worker.engine.speculation.ngram import NgramProposer
 from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.engine.speculation.proposer import Proposer
 from tercet_worker.kernels.base import Kernels
+from tercet_worker.kv_cache.spec import SlidingWindowSpec, StateSpec
+from tercet_worker.loading import sizing
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel
@@ -47,7 +49,7 @@ def make_planner(
     same_bits = registry.is_native(config.model) and target.model.kernels.name == "cpu"
     by_default = same_bits and not config.model.pooling and config.tensor_parallel_size <= 2
     asked = config.speculation or SpeculativeConfig("ngram" if by_default else "none")
-    if asked.method == "none" or limits.has_states:
+    if asked.method == "none":
         return None
     costs = GPU_COSTS if overlap else CPU_QUANTIZED_COSTS if target.quantized else CPU_COSTS
 
@@ -55,12 +57,13 @@ def make_planner(
         """The unit is a step of the target."""
         heads, kv_heads, head_size = registry.estimate_heads(loaded.config.hf_config)
         per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / target.num_values
-        return AttentionCost(per_token, loaded.model.windows or [0] * len(loaded.model.cache_specs))
+        specs = [spec for stage in loaded.model.stage_specs for spec in stage if not isinstance(spec, StateSpec)]
+        return AttentionCost(per_token, [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in specs])
 
     proposer: Proposer
     if draft:
         assert isinstance(draft.model, CausalModel)
-        limits, record = replace(limits, max_loras=0), not config.enforce_eager
+        limits, record = sizing.draft_config(draft.model, limits), not config.enforce_eager
         runner = ModelRunner(draft.model, limits, record=record, graphs=overlap and record)
         if overlap:
             profiling.profile_run(runner, draft.model, limits)

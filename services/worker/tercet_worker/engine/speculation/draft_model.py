@@ -1,9 +1,10 @@
-"""Draft tokens from a smaller model. It has a cache of its own, under the target model's block ids.
+"""Draft tokens from a smaller model. It has a cache and a manager of its own.
 
 It samples with the sequence's own settings and random numbers, so it often picks the same token even when sampling. It
 reads a sequence only when a draft is wanted, so it costs nothing while speculation has backed off.
 """
 
+from array import array
 from collections import abc
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
 from tercet_worker.engine.speculation.proposer import DraftState, Proposer
+from tercet_worker.kv_cache.block_table import BlockTable
+from tercet_worker.kv_cache.manager import KVCacheManager
 
 _PRIOR_HITS, _FIRST_RETRY_TOKENS = 6, 16
 
@@ -24,12 +27,15 @@ class _DraftModelState(DraftState):
             request, adapter=None, sampling=replace(request.sampling, logprobs=None, prompt_logprobs=None)
         )
         self.retry_after = _FIRST_RETRY_TOKENS
+        self.num_read = 0  # tokens in the draft model's cache that are the sequence's own
+        self.num_computed = 0  # those, and the draft tokens after them that are not known to be wrong
 
 
 class DraftModelProposer(Proposer):
     def __init__(self, runner: ModelRunner, config: SchedulerConfig, cost: float, attention: AttentionCost) -> None:
         self._runner, self._config, self.cost, self.attention = runner, config, cost, attention
-        self._block_hashes: dict[int, bytes] = {}  # by block id, of the full blocks that this model has computed too
+        self._cache = KVCacheManager(config.cache_plan, config.num_pages, prefix_caching=config.prefix_caching)
+        self._tables: dict[Sequence, BlockTable] = {}
 
     def acceptance_rate(self, sequence: Sequence) -> float:
         if sequence.request.embeds or sequence.request.images:
@@ -37,50 +43,76 @@ class DraftModelProposer(Proposer):
         state: _DraftModelState = sequence.draft_state or _DraftModelState(sequence.request)
         sequence.draft_state, length = state, len(sequence.token_ids)
         if state.token_ids and length > state.start:
-            sequence.num_draft_computed = min(sequence.num_draft_computed, state.start + state.score(sequence))
+            state.num_computed = min(state.num_computed, state.start + state.score(sequence))
         elif state.start and length > state.start + state.retry_after:  # only a draft shows whether it pays again
             state.hits, state.misses, state.start = _PRIOR_HITS, 0, length
             state.retry_after *= 2
         return state.acceptance_rate
 
     def propose(self, wanted: dict[Sequence, int]) -> list[abc.Sequence[int]]:
-        drafts = {sequence: DraftSequence(sequence, (), sequence.draft_state.request) for sequence in wanted}
-        chunks = self._catch_up(drafts.values())
+        self._settle(wanted)
+        chunks, limits = self._catch_up(wanted)
+        drafts = dict.fromkeys(wanted, array("q"))
         while chunks:
             chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
             results, unfinished = self._runner.execute(chunks), []
-            for (draft, start, end, _), result in zip(chunks, results, strict=True):
+            for (draft, _, end, _), result in zip(chunks, results, strict=True):
                 assert isinstance(draft, DraftSequence)
-                self._mark_computed(parent := draft.parent, start, end)
+                draft.parent.draft_state.num_computed = end
                 if result.token_id is not None:
                     draft.token_ids.append(result.token_id)
-                    if len(draft.token_ids) - len(parent.token_ids) < wanted[parent]:
+                    drafts[draft.parent] = draft.token_ids[len(draft.parent.token_ids) :]
+                    if end < limits[draft.parent]:
                         unfinished.append(Chunk(draft, end, end + 1, samples=True))
             chunks = unfinished
-        for sequence, draft in drafts.items():
-            sequence.draft_state.start = start = len(sequence.token_ids)
-            sequence.draft_state.token_ids = draft.token_ids[start:]
-        return [sequence.draft_state.token_ids for sequence in wanted]
+        for sequence, token_ids in drafts.items():
+            sequence.draft_state.start, sequence.draft_state.token_ids = len(sequence.token_ids), token_ids
+        return list(drafts.values())
 
-    def _catch_up(self, drafts: abc.Iterable[DraftSequence]) -> list[Chunk]:
-        """A step's worth of what it has not read yet. A sequence that is left behind gets no draft this time."""
-        chunks, budget, size = [], self._config.max_num_batched_tokens, self._config.block_size
-        for draft in drafts:
-            table, length = draft.block_table, len(draft.token_ids)
-            start = min(draft.parent.num_draft_computed, length - 1)
-            while (index := start // size) < (length - 1) // size:
-                if self._block_hashes.get(table.block_ids[index]) != table.block_hash(index, size):
-                    break
-                start = (index + 1) * size
-            if (end := min(length, start + budget)) > start:
-                chunks.append(Chunk(draft, start, end, samples=end == length))
-                budget -= end - start
-        return chunks
+    def _settle(self, wanted: abc.Container[Sequence]) -> None:
+        """Take back the draft tokens that were wrong, and free what the scheduler has."""
+        for sequence, table in list(self._tables.items()):
+            state, length = sequence.draft_state, len(sequence.token_ids)
+            # Its last token must be read for the logits, and a state cannot go back before the draft.
+            has_read_all = sequence in wanted and state.num_read == length
+            if not sequence.running or table.hasher is not sequence.block_table.hasher or has_read_all:
+                self._free(sequence)
+            elif sequence in wanted:
+                state.num_computed = state.num_read = min(state.num_computed, length - 1)
+                self._cache.settle(table, state.num_read)
 
-    def _mark_computed(self, parent: Sequence, start: int, end: int) -> None:
-        parent.num_draft_computed, table, size = end, parent.block_table, self._config.block_size
-        for index in range(start // size, -(-end // size)):
-            self._block_hashes.pop(table.block_ids[index], None)
-        num_full = min(end, len(parent.token_ids)) // size if self._config.prefix_caching else 0
-        for index in range(max(0, start // size - 1), num_full):  # the one before may have been filled by draft tokens
-            self._block_hashes[table.block_ids[index]] = table.block_hash(index, size)
+    def _free(self, sequence: Sequence) -> None:
+        self._cache.free(self._tables.pop(sequence), sequence.draft_state.num_read)
+
+    def _catch_up(self, wanted: dict[Sequence, int]) -> tuple[list[Chunk], dict[Sequence, int]]:
+        """A step's worth of what it has not read yet, and how far each may then be computed. A sequence that is left
+        behind, or finds no room, gets no draft this time."""
+        chunks, limits, cache, budget = [], {}, self._cache, self._config.max_num_batched_tokens
+        for sequence, count in wanted.items():
+            if budget and not self._allocate(sequence):
+                for other in [other for other in self._tables if other not in wanted]:
+                    self._free(other)
+            if not (budget and self._allocate(sequence)):
+                continue
+            state, table, length = sequence.draft_state, self._tables[sequence], len(sequence.token_ids)
+            start = state.num_read
+            state.num_read = end = cache.extend(table, min(length, start + budget))
+            cache.schedule(table, start, end)
+            if end == length:
+                limits[sequence] = cache.allocate_draft_slots(table, length, length + count - 1, grow=True)
+            draft = DraftSequence(sequence, (), state.request)
+            draft.block_table = table
+            chunks.append(Chunk(draft, start, end, samples=end == length))
+            budget -= end - start
+        return chunks, limits
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        state, length = sequence.draft_state, len(sequence.token_ids)
+        if table := self._tables.get(sequence):
+            return self._cache.allocate_slots(table, state.num_read, length)
+        table = BlockTable(sequence.token_ids, sequence.block_table.hasher, sequence.num_prompt)
+        prefix = self._cache.find_cached_prefix(table, length - 1)
+        if self._cache.admit(table, length, prefix):
+            self._tables[sequence] = table
+            state.num_read = state.num_computed = prefix.num_tokens
+        return table.held

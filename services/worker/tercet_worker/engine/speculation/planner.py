@@ -5,6 +5,7 @@ tokens alone and never on a clock, so every rank makes the same ones.
 """
 
 import math
+from collections import abc
 
 from tercet_worker.engine.scheduler import Scheduler
 from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
@@ -26,16 +27,16 @@ class SpeculationPlanner:
         throughput = self._throughput(rows, sum(self._attention(sequence.length) for sequence in running))
         return any(self._num_draft_tokens(sequence, throughput, rows) for sequence in running if sequence.num_output)
 
-    def schedule_drafts(self, scheduler: Scheduler, scheduled: list[Chunk]) -> list[Chunk]:
-        """More rows for a scheduled step. No earlier step may be in flight."""
+    def schedule_drafts(self, scheduler: Scheduler, scheduled: list[Chunk]) -> dict[Sequence, list[Chunk]]:
+        """More rows for a scheduled step, to follow their sequences' own. No earlier step may be in flight."""
         if self._is_busy(len(scheduled)):  # as in most busy steps, so this is all that they pay
-            return []
+            return {}
         decodes = [
             one for one, start, end, _ in scheduled if one.num_prompt <= start == end - 1 == len(one.token_ids) - 1
         ]
         rows, config = sum(chunk.end - chunk.start for chunk in scheduled), scheduler.config
         if self._break_even(self._throughput(rows), len(decodes)) >= 1:
-            return []
+            return {}
         attention = sum((end - start) * self._attention(end) for _, start, end, _ in scheduled)
         throughput = self._throughput(rows, attention)
         budget, wanted = min(config.max_num_batched_tokens - rows, config.max_num_seqs - len(scheduled)), {}
@@ -43,11 +44,8 @@ class SpeculationPlanner:
             count = min(budget, self._num_draft_tokens(sequence, throughput, len(decodes)))
             if count and (count := scheduler.allocate_draft_slots(sequence, count)):
                 wanted[sequence], budget = count, budget - count
-        return [
-            Chunk(DraftSequence(sequence, draft[: index + 1]), position, position + 1, samples=True)
-            for sequence, draft in zip(wanted, self._proposer.propose(wanted) if wanted else (), strict=True)
-            for index, position in enumerate(range(len(sequence.token_ids), len(sequence.token_ids) + len(draft)))
-        ]
+        proposed = zip(wanted, self._proposer.propose(wanted) if wanted else (), strict=True)
+        return {sequence: _draft_chunks(sequence, draft) for sequence, draft in proposed if draft}
 
     def _is_busy(self, num_decodes: int) -> bool:
         return self._break_even(self._throughput(num_decodes), num_decodes) >= 1
@@ -69,3 +67,11 @@ class SpeculationPlanner:
         if needed >= 1 or sequence.request.guide or (rate := self._proposer.acceptance_rate(sequence)) < needed:
             return 0
         return min(self._max_draft_tokens, int(math.log(needed) / math.log(rate)))
+
+
+def _draft_chunks(sequence: Sequence, draft: abc.Sequence[int]) -> list[Chunk]:
+    start = len(sequence.token_ids)
+    return [
+        Chunk(DraftSequence(sequence, draft[: index + 1]), start + index, start + index + 1, samples=True)
+        for index in range(len(draft))
+    ]

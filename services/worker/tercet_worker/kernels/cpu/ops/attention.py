@@ -58,7 +58,7 @@ class Attention(NamedTuple):
         head, row = task // per_head, task % per_head * height
         last = min(row + height, step.num_rows)
         group = self.out.width // (self.cache.head_size * self.cache.num_kv_heads)
-        positions, row_starts, offsets, sequence = step.positions, step.row_starts, scratch.ints, 0
+        positions, row_starts, sequence = step.positions, step.row_starts, 0
         while row < last:
             while row_starts[sequence + 1] <= row:
                 sequence += 1
@@ -66,7 +66,10 @@ class Attention(NamedTuple):
             block_ids = step.block_ids + step.block_starts[self.cache.group * (step.num_sequences + 1) + sequence]
             horizon = 0 if self.causal else positions[row_starts[sequence + 1] - 1]  # every query sees this far
             length = max(positions[end - 1], horizon) + 1
-            _locate_keys(self.cache, offsets, block_ids, _oldest_visible(self.window, positions[row]), length)
+            oldest = _oldest_visible(self.window, positions[row])
+            # Only the window's part is in the scratch memory, since a sequence may be longer than its group's blocks.
+            offsets = scratch.ints + -((oldest - oldest % self.cache.block_size) // LANES)
+            _locate_keys(self.cache, offsets, block_ids, oldest, length)
             for first in range(row * group, end * group, ATTENTION_ROWS):
                 count = min(ATTENTION_ROWS, end * group - first)
                 _attend_tile(self, positions, horizon, head, group, first, count, block_ids, offsets, scratch.floats)
