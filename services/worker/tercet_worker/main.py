@@ -126,6 +126,7 @@ def _describe(model: ModelConfig, ready: ipc.EngineReady, adapters: LoraRegistry
         max_num_batched_tokens=config.max_num_batched_tokens,
         block_size=config.block_size,
         num_blocks=config.num_blocks,
+        cache_spans=config.cache_plan.spans,
         prefix_caching=config.prefix_caching,
         by_priority=config.by_priority,
         short_rotary_len=config.short_rotary_len,

@@ -228,7 +228,7 @@ class WorkerSettings(ModelSettings, RedisSettings):
         EngineArgs.kv_cache_memory_bytes, "Size of the cache; by default up to 4G on a CPU"
     )
     num_gpu_blocks_override: PositiveInt | None = _flag(
-        EngineArgs.num_gpu_blocks_override, "Size of the cache in blocks, on any device"
+        EngineArgs.num_gpu_blocks_override, "Blocks in the cache, on any device; that many for each cache group"
     )
     tensor_parallel_size: PositiveInt = _flag(
         EngineArgs.tensor_parallel_size, "Devices, or CPU processes, that share each layer"

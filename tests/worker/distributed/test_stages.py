@@ -95,8 +95,15 @@ def answers(engine):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("gemma3_text", 3), ("granite", 2), ("gemma4", 2), ("gpt_oss", 2), ("qwen3_next", 2), ("nemotron_h", 4)]
-    + [("glm_moe_dsa", 2)],
+    [
+        ("gemma3_text", 3),
+        ("granite", 2),
+        ("gemma4", 2),
+        ("gpt_oss", 2),
+        ("qwen3_next", 2),
+        ("nemotron_h", 4),
+        ("glm_moe_dsa", 2),
+    ],
 )
 def test_stages_have_the_bits_and_the_fingerprints_of_one_rank(tmp_path, name, count):
     FAMILIES[name](tmp_path)
@@ -137,6 +144,12 @@ def test_a_tensor_that_no_stage_uses_is_refused(tmp_path):
 def test_what_cannot_be_a_pipeline_is_refused_by_name(tmp_path, hf_config, flags, complaint):
     config = weightless_config(tmp_path, hf_config, **flags)
     with pytest.raises(StartupError, match=f"{complaint}.*--pipeline-parallel-size"), open_pipeline(config, 2):
+        pass
+
+
+def test_a_gemma_with_per_layer_inputs_is_refused(tmp_path):
+    FAMILIES["gemma4_text"](tmp_path)
+    with pytest.raises(StartupError, match="cannot make 2 stages"), open_pipeline(engine_config(tmp_path, **FLAGS), 2):
         pass
 
 

@@ -23,6 +23,11 @@ class Stage:
     def is_last(self) -> bool:
         return self.index == self.count - 1
 
+    @property
+    def share(self) -> float:
+        """Roughly, of the model's weights."""
+        return self.sizes[self.index] / sum(self.sizes) if self.sizes else 1 / self.count
+
     def layers(self, num_layers: int, can_start: Callable[[int], bool]) -> range:
         """`can_start` says whether a layer, with those after it, needs nothing from before but the residual stream."""
         if self.count == 1:

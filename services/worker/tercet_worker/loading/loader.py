@@ -14,8 +14,8 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
+from tercet_worker.engine.model_runner import allocate_caches
 from tercet_worker.engine.scheduler import SchedulerConfig
-from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.loading import backends, cpu_experts, fingerprints, pipeline, sizing, speculation
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
@@ -63,9 +63,7 @@ def load_later_stage(config: EngineConfig, group: ParallelGroup) -> Callable[[],
     assert isinstance(model, PipelineStage)
     with _reporting_no_room(weights.nbytes), torch.inference_mode():
         limits = _choose_limits(config, weights, group)
-        cache = allocate_kv_cache(
-            model.kernels, model.cache_specs, limits.block_size, limits.num_blocks + 1, limits.max_running
-        )
+        cache = allocate_caches(model, limits)
     _log_loaded(weights, limits, started)
     return partial(model.follow, cache)
 
@@ -80,7 +78,9 @@ def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
     kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group)
     dtype = kernels.dtype if native else kernels.activation_dtype
     on_device = cpu_experts.attach(config, checkpoint, kernels, group) if config.cpu_experts else checkpoint
-    with _reporting_no_room(sizing.check_fit(config, on_device, dtype, kernels.device, group)):
+    estimate = sizing.check_fit(config, on_device, dtype, kernels.device, group)
+    kernels.expect_weights(estimate if native and not group.ring else 0)  # a stage may hold less than its share
+    with _reporting_no_room(estimate):
         target = load_model(config, checkpoint, kernels, group)
         if config.cpu_experts:
             cpu_experts.report(kernels, group)
