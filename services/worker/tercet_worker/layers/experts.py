@@ -48,6 +48,7 @@ class MixtureOfExperts(nn.Module):
         )
         shape = ExpertShape(num_experts, hidden_size, intermediate_size, activation, bias, interleaved)
         self.experts = load_experts(loader, shape)
+        self.num_experts, self.values_per_expert = num_experts, (shape.num_up + 1) * hidden_size * intermediate_size
         self.shared_gate: Matrix | None = None
         if shared_gate:
             self.elementwise = loader.kernels.operations(ElementwiseOperations)
