@@ -88,7 +88,7 @@ def test_two_ranks_give_the_makers_logits(made, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["w4a16-asymmetric", "ct-mixed", "ct-mxfp4", "fp8-block", "modelopt-nvfp4", "awq", "gptq-act-order"]
+    "name", ["w4a16-asymmetric", "w8a8", "ct-mxfp4", "fp8-block", "modelopt-nvfp4", "awq", "gptq-act-order"]
 )
 def test_experts_in_a_makers_format(made, tmp_path, name):
     folder, reference = mlps_as_experts(made, name, tmp_path)

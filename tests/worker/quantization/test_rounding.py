@@ -11,7 +11,6 @@ from tercet.cli import main
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, SamplingParams
-from tercet_worker.kv_cache.tensors import bytes_per_block
 from tercet_worker.loading.loader import load
 from tercet_worker.quantization import int4, int8
 from tercet_worker.quantization.registry import ROUNDINGS
@@ -131,11 +130,9 @@ def test_the_cache_gets_the_bytes_saved_and_the_fingerprint_changes(tmp_path, mo
         monkeypatch.setattr("tercet.runtime.resources.memory_bytes", lambda: memory)
         loaded = load(engine_config(tmp_path, kernels="cpu", gpu_memory_utilization=1, **options))
         loaded.engine.model.kernels.close()
-        block_bytes = bytes_per_block(loaded.engine.model.kernels, loaded.engine.model.cache_specs, 32)
-        return (
-            loaded.weights_fingerprint,
-            memory - 2 * loaded.engine.scheduler.kv_cache_manager.block_pool.num_blocks * block_bytes,
-        )
+        model, limits = loaded.engine.model, loaded.engine.scheduler.config
+        page_bytes = limits.cache_plan.page_bytes(model.cache_specs, model.kernels.cache_dtype.itemsize)
+        return loaded.weights_fingerprint, memory - 2 * limits.num_pages * page_bytes
 
     threads = torch.get_num_threads()
     (stored, stored_bytes), (small, small_bytes) = start(3 * values), start(3 * values, quantization="int8")
