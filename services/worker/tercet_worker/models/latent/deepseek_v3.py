@@ -39,7 +39,7 @@ class DeepseekV3(Decoder):
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         """All heads share one key, and the rotary table is as wide as its part that turns."""
         config = super().with_defaults(hf_config)
-        return config | {"num_key_value_heads": 1, "head_dim": latent_sizes(config).qk_rope_head_dim}
+        return config | {"num_key_value_heads": 1, "head_dim": whole_number(config, "qk_rope_head_dim", 2)}
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, mlp, dense = self.config, loader.under("mlp"), self.is_dense(index)

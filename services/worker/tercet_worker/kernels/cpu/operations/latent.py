@@ -89,21 +89,21 @@ class CpuLatentOperations(CpuOperations, LatentOperations):
         assert cache.index_keys is not None
         kernels, blocks = self.kernels, _blocks(cache.index_keys, cache.group)
         size, context = blocks.width, -(-len(rotation.table) // ATTENTION_WIDTH) * ATTENTION_WIDTH
-        if rotation.width > size or blocks.block_size % LANES:
-            raise ValueError(f"index keys of {size} values, of which {rotation.width} turn, in blocks of {blocks[2]}")
-        kernels.reserve(max(size, indexer.scratch_floats(context)), indexer.SCRATCH_INTS)
+        if rotation.width > size:
+            raise ValueError(f"a rotary table of width {rotation.width} does not fit keys of size {size}")
+        kernels.reserve(indexer.scratch_floats(context), indexer.SCRATCH_INTS)
+        keys, weights = Rows.of(kernels.layer_norm(x[:, :size], norm)[0]), Rows.of(x[:, size:])
         rotated, out = kernels.output(*queries.shape), kernels.output(len(x), top_k)
-        inputs = Rows.of(queries, (x.shape[1] - size) * size), Rows.of(x)
-        weights = checked(norm.weight, size), checked(norm.bias, size), norm.eps
-        kernels.submit(CacheIndexKeys(rotated, *inputs, *weights, _turning(rotation), blocks), batch)
-        scoring = Scoring(rotated, inputs[1], blocks, Rows(self._shared_floats(FEW_ROWS * context), context, context))
+        inputs = Rows.of(queries, weights.width * size)
+        kernels.submit(CacheIndexKeys(rotated, inputs, keys, _turning(rotation), blocks), batch)
+        scoring = Scoring(rotated, weights, blocks, Rows(self._shared_floats(FEW_ROWS * context), context, context))
         kernels.submit(ScoreKeys(out, scoring), batch)
         return kernels.submit(ChooseKeys(out, scoring), batch)
 
 
 def _blocks(tensor: Tensor, group: int) -> Blocks:
-    if tensor.dtype != torch.float16 or not tensor[0].is_contiguous():
-        raise TypeError("the cpu kernels take a float16 cache with unbroken blocks")
+    if tensor.dtype != torch.float16 or not tensor[0].is_contiguous() or tensor.shape[1] % LANES:
+        raise TypeError("the cpu kernels take a float16 cache with unbroken blocks of whole vectors")
     return Blocks(tensor, tensor.stride(0), tensor.shape[1], tensor.shape[2], group)
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
 from tercet_worker.kernels.cpu.ops.latent_attention import FEW_ROWS, PARTS, Blocks, Turning, first_block, rotate
-from tercet_worker.kernels.cpu.ops.norm import _layer_norm as layer_normalize
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
 from tercet_worker.kernels.cpu.simd.tiles import key_tile
@@ -26,10 +25,7 @@ def scratch_floats(scores_width: int) -> int:
 class CacheIndexKeys(NamedTuple):
     out: Rows  # the queries, rotated
     queries: Rows
-    x: Rows
-    weight: Floats
-    bias: Floats
-    eps: float
+    keys: Rows  # normalized, and rotated where they are
     turning: Turning
     cache: Blocks
 
@@ -37,9 +33,9 @@ class CacheIndexKeys(NamedTuple):
         return num_row_tasks(step)
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
-        cache, key = self.cache, scratch.floats
+        cache = self.cache
         for row in task_rows(step, task):
-            layer_normalize(key, row_at(self.x, row), self.weight, self.bias, cache.width, self.eps)
+            key = row_at(self.keys, row)
             rotate(key, key, self.turning, step, row)
             slot = step.slots[cache.group * step.num_rows + row]
             target = cache.data + (slot // cache.block_size * cache.stride + slot % cache.block_size)
@@ -54,7 +50,7 @@ class CacheIndexKeys(NamedTuple):
 
 class Scoring(NamedTuple):
     queries: Rows
-    x: Rows  # a key, and then the heads' weights
+    weights: Rows
     cache: Blocks
     scores: Rows  # of a step of `FEW_ROWS`. It is as wide as the context, in whole tiles
 
@@ -99,7 +95,7 @@ def _score(scoring: Scoring, scores: Floats, step: Step, row: int, part: int, pa
     """One tile of keys in every `parts`. A NaN becomes the lowest score, so that all scores compare."""
     cache, size, length = scoring.cache, scoring.cache.width, step.positions[row] + 1
     table, products, offsets = step.block_ids + first_block(step, cache.group, row), scratch.floats, scratch.ints
-    queries, weights, heads = row_at(scoring.queries, row), row_at(scoring.x, row) + size, scoring.x.width - size
+    queries, weights, heads = row_at(scoring.queries, row), row_at(scoring.weights, row), scoring.weights.width
     for start in range(part * ATTENTION_WIDTH, length, parts * ATTENTION_WIDTH):
         for index in range(2 * ATTENTION_VECTORS):  # this tile's vectors, and the next one's to prefetch
             tile, vector = divmod(index, ATTENTION_VECTORS)

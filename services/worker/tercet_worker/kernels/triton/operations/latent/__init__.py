@@ -97,6 +97,7 @@ class TritonLatentOperations(LatentOperations):
         # The number of parts fixes the order of the sums, so it depends on the model alone.
         num_parts = min(max(_MAX_PARTS // row_tiles, 8), triton.cdiv(top_k, attention.SEGMENT.value) or _MAX_PARTS)
         shape = {"HEADS": heads, "SIZE": size, "TOP_K": top_k, "PARTS": num_parts, "BLOCK_SIZE": _block(size)}
+        shape["enable_fp_fusion"] = False  # a fused multiply-add rounds once, so the compiler must not choose where
 
         def run(grid: tuple[int, int], first_row: int, by_row: bool, *parts: Tensor | None) -> None:
             self.kernels.launch(

@@ -41,7 +41,6 @@ def _first_tile(sequence: tl.tensor, row_starts: tl.tensor, HEADS: tl.constexpr,
 def _fold(
     top: tl.tensor, total: tl.tensor, sums: tl.tensor, part_top: tl.tensor, part_total: tl.tensor, part_sums: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The multiply-adds are written out, so that no compiler can fuse them one way here and another there."""
     new_top = tl.maximum(top, part_top)
     old, new = tl.exp2(top - new_top), tl.exp2(part_top - new_top)
     return new_top, tl.fma(total, old, part_total * new), tl.fma(sums, old, part_sums * new)
