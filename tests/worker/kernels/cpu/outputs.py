@@ -2,11 +2,15 @@
 
 import math
 import sys
+from unittest import mock
 
 import torch
 
 from tercet_worker.kernels.base import NO_ADAPTER, AttentionParams, CacheShape, LayerNorm, QKNorm, SamplingMetadata
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.cpu.operation import REGISTRY
+from tercet_worker.kernels.cpu.program import Program
+from tercet_worker.kernels.operations.experts import Expert, ExpertActivation, ExpertOperations, Routing
 from tests.support.batches import make_batch, shuffled_tables
 from tests.worker.kernels.cpu.formats import random_weight, with_extremes
 
@@ -40,6 +44,20 @@ def quantized_products(kernels):
         weight, x = with_extremes(random_weight(name, 101, 3 * WIDTH), torch.randn(ROWS, 3 * WIDTH))
         matrix = kernels.matrix(weight)
         yield from ((name, kernels.linear(x[:rows], matrix)) for rows in (*range(1, 12), ROWS))
+
+
+def unlike_formats(kernels):
+    x, parts = torch.randn(ROWS, WIDTH), [random_weight("Q4_K", 37, WIDTH), torch.randn(37, WIDTH) / 14]
+    yield "gated_linear", kernels.linear(x, kernels.matrix(parts, gate="silu"))
+    operations = kernels.operations(ExpertOperations)
+    experts = (Expert(parts, random_weight("Q4_K", WIDTH, 37), torch.randn(74)) for _ in range(5))
+    routes = operations.route(x, operations.router(torch.randn(5, WIDTH) / 14), Routing(2))
+    yield "experts", operations.experts(x, operations.pack(experts, 5, ExpertActivation()), routes)
+
+
+def kinds(kernels):
+    for kind in kernels.overrides:
+        yield from kernels.operations(kind).sample_results().items()
 
 
 def norms(kernels):
@@ -84,21 +102,28 @@ def logits(kernels):
         low, step = low + step * (tokens < middle), step / 2
 
 
+def all_results():
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        kernels = CpuKernels(dtype, threads=2)
+        yield from linear_layers(kernels)
+        if dtype == torch.float32:
+            yield from linear_layers(kernels, "Q4_K")
+            for results in (norms, attention, logits, quantized_products, unlike_formats, kinds):
+                yield from results(kernels)
+        kernels.close()
+
+
 def compute():
     """Each operation's results, as bytes end to end."""
     torch.manual_seed(0)
-    results = []
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        kernels = CpuKernels(dtype, threads=2)
-        results += linear_layers(kernels)
-        if dtype == torch.float32:
-            results += [*norms(kernels), *attention(kernels), *logits(kernels)]
-            results += [*linear_layers(kernels, "Q4_K"), *quantized_products(kernels)]
-        kernels.close()
+    with mock.patch.object(Program, "append", autospec=True, side_effect=Program.append) as append:
+        results = list(all_results())
+    left_out = set(REGISTRY) - {type(call.args[1]) for call in append.call_args_list}
+    assert [kind.__name__ for kind in left_out if not kind.__module__.endswith(".amx")] == []
     outputs = {}
     for name, result in results:
         assert not result.isnan().any(), name
-        outputs.setdefault(name, []).append(result.flatten().view(torch.uint8))
+        outputs.setdefault(name, []).append(result.flatten().contiguous().view(torch.uint8))
     return {name: torch.cat(parts) for name, parts in outputs.items()}
 
 

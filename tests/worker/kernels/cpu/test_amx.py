@@ -19,10 +19,11 @@ from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.cpu.machine_code import Processor, host
 from tercet_worker.kernels.cpu.quantized import packing, routines
 from tercet_worker.kernels.cpu.simd.intrinsics import call
+from tercet_worker.kernels.operations.experts import Routing
 from tercet_worker.loading import backends, fingerprints
 from tests.support.batches import make_batch
 from tests.support.models import engine_config, open_engine, run, save_tiny_llama, worst_error
-from tests.worker.kernels import test_operations
+from tests.worker.kernels import test_experts, test_operations
 from tests.worker.kernels.cpu.formats import ALL_FORMATS, random_weight, shuffled
 from tests.worker.kernels.cpu.tile_model import TileModel
 
@@ -133,18 +134,30 @@ def test_integer_tiles_give_the_very_bits_of_the_vector_kernels(kernels, vectors
         torch.testing.assert_close(kernels.linear(x[:rows], matrix), expected[:rows], rtol=0, atol=0, equal_nan=True)
 
 
+def test_experts_have_the_very_bits_of_the_vector_kernels(kernels, vectors):
+    """Quantized ones go to the tiles, and bfloat16 ones never do."""
+    experts = [
+        test_experts.random_expert(128, 64, gate=partial(random_weight, "Q4_0")),
+        test_experts.random_expert(128, 64),
+    ]
+    router, x = test_experts.plain_weight(2, 128), torch.randn(41, 128)
+    on_tiles, expected = (test_experts.Layer(one, experts, Routing(1), router=router) for one in (kernels, vectors))
+    assert on_tiles.matrices.up.matrices[0].panels.multiply_band
+    assert torch.equal(on_tiles(x), expected(x))
+
+
 @pytest.mark.parametrize("name", ["bfloat16", "Q6_K", "AWQ"])
 def test_tiles_load_no_activations_from_beyond_their_buffer(model, monkeypatch, name):
     monkeypatch.setattr(AmxKernels, "_is_faster", lambda *_: True)
     with closing(AmxKernels(torch.bfloat16, threads=1, for_bfloat16=True)) as kernels:
         matrix = kernels.matrix(torch.randn(8, 129) if name == "bfloat16" else random_weight(name, 8, 129))
-        buffers, ends, output, load_tile = [], [], kernels._output, model.tileloadd64
+        buffers, ends, output, load_tile = [], [], kernels.output, model.tileloadd64
 
         def note_load(number, address, stride):
             ends.extend([address + 15 * stride + model._tile(number).shape[1]] * (number in (4, 5)))
             load_tile(number, address, stride)
 
-        monkeypatch.setattr(kernels, "_output", lambda *shape: buffers.append(output(*shape)) or buffers[-1])
+        monkeypatch.setattr(kernels, "output", lambda *shape: buffers.append(output(*shape)) or buffers[-1])
         monkeypatch.setattr(model, "tileloadd64", note_load)
         for rows in (9, 17):
             ends.clear()

@@ -1,12 +1,14 @@
 """What the cpu back end promises beyond the others: equal bits, whatever surrounds a row."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.operations.experts import Expert, ExpertActivation, ExpertOperations, Routing
 from tests.support.batches import make_batch, shuffled_tables
 from tests.worker.kernels.cpu.formats import random_weight
 
@@ -78,6 +80,38 @@ def test_a_row_has_the_same_bits_however_it_is_computed(captured, variant):
     assert alone.isfinite().all()
     for plan in [(1, 2, 16), (2, 5, 32), (3, 17, 48), (2, 64, 16), (7, LENGTH, 128)]:
         assert torch.equal(compute(*plan, captured, **VARIANTS[variant]), alone), plan
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_recorded_experts_follow_each_steps_own_routes(threads):
+    """The layers share their buffers, which threads that are late must not mistake for their own layer's."""
+    torch.manual_seed(0)
+    kernels, makers = CpuKernels(torch.bfloat16, threads), (partial(random_weight, "Q4_0"), torch.randn)
+    operations = kernels.operations(ExpertOperations)
+
+    def layer(make):
+        experts = (Expert([make(64, 70), make(64, 70)], make(70, 64)) for _ in range(6))
+        return operations.router(torch.randn(8, 70)), operations.pack(experts, 6, ExpertActivation(), first=1)
+
+    layers, weight = [layer(make) for make in makers * 2], torch.ones(70)
+
+    def forward(batch):
+        x = kernels.input_embeds(batch, 70)
+        for router, matrices in layers:
+            mixed = operations.experts(x, matrices, operations.route(x, router, Routing(3)), x)
+            x, _ = kernels.rms_norm(mixed, weight, 1e-5)
+        return x
+
+    def batch_of(embeds):
+        return make_batch([(list(range(19)), 0, len(embeds))])._replace(embeds=embeds)
+
+    x = torch.randn(300, 70)
+    expected, step = forward(batch_of(x)), kernels.capture(forward, 300)
+    layers.clear()  # the recorded step keeps the weights
+    for count in (300, *[1, 2, 9, 40] * 20):
+        rows = torch.randperm(300)[:count]
+        assert torch.equal(step(batch_of(x[rows])), expected[rows])
+    kernels.close()
 
 
 def test_a_window_reads_no_block_before_it(cpu):
