@@ -5,6 +5,7 @@ from `position_ids`, which a probe checks at start-up. Weights are held in `kern
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tercet.model.config import ModelConfig
-from tercet_worker.kernels.base import AttentionParams, Batch, LayerCache
-from tercet_worker.kv_cache.spec import FullAttentionSpec
+from tercet_worker.kernels.base import AttentionParams, Batch, Cache, LayerCache
+from tercet_worker.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
 from tercet_worker.layers.rotary import SLIDING
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.base import CausalModel
-from tercet_worker.models.fallback import modules
+from tercet_worker.models.fallback import masks, modules
 from tercet_worker.models.fallback.modules import as_startup_error, unsupported_model
 
 _ATTENTION = "tercet"  # no mask function has this name, so transformers builds no mask
@@ -57,10 +58,11 @@ def _attention(
 AttentionInterface.register(_ATTENTION, _attention)
 
 
-def _window(call: _AttentionCall, config: Any) -> int:
+def _stated_window(call: _AttentionCall, config: Any) -> int:
+    """For a model whose masks cannot be read."""
     if "sliding_window" in call.settings:
         return call.settings["sliding_window"] or 0
-    # Some families state the window only in the mask, which is not built.
+    # Some families state the window only in the mask.
     if layer_types := getattr(config, "layer_types", None):
         slides = SLIDING in layer_types and layer_types[call.module.layer_idx] == SLIDING
     else:
@@ -68,9 +70,9 @@ def _window(call: _AttentionCall, config: Any) -> int:
     return (config.sliding_window or 0) if slides else 0
 
 
-def _params(call: _AttentionCall, config: Any) -> AttentionParams:
+def _params(call: _AttentionCall, window: int) -> AttentionParams:
     scale, sinks = call.settings.get("scaling") or call.keys.shape[2] ** -0.5, call.settings.get("s_aux")
-    return AttentionParams(scale, _window(call, config), None if sinks is None else sinks.float())
+    return AttentionParams(scale, window, None if sinks is None else sinks.float())
 
 
 def _why_unsupported(call: _AttentionCall) -> str | None:
@@ -107,11 +109,12 @@ class TransformersForCausalLM(CausalModel):
         self._no_rotary = torch.empty(max_len, 0, device=self.kernels.device)  # the modules have rotated already
         self._decoder_forward = self.model.get_decoder().forward
         with as_startup_error("run the model"), torch.inference_mode():
-            self._probe(config, min(_PROBE_ROWS, max_len))
+            self._probe(config, max_len)
 
-    def _probe(self, config: Any, rows: int) -> None:
+    def _probe(self, config: Any, max_len: int) -> None:
         """Learn the layers and the sizes, split the model into decoder and head, and check that all this is sound."""
         calls: list[_AttentionCall] = []
+        rows = min(_PROBE_ROWS, max_len)
 
         def attend_to_self(call: _AttentionCall) -> Tensor:
             if reason := _why_unsupported(call):
@@ -128,14 +131,23 @@ class TransformersForCausalLM(CausalModel):
             input_ids=token_ids[None], position_ids=positions[None], use_cache=False, tercet_attend=attend_to_self
         ).logits[0]
         # In order of call, as a model may run one module several times.
-        self._params = [_params(call, config.get_text_config()) for call in calls]
-        self.cache_specs = [FullAttentionSpec(*call.keys.shape[1:]) for call in calls]
         if not calls:
             raise unsupported_model(config, "it does not use transformers' attention interface")
-        if len(set(self.cache_specs)) > 1:
-            raise unsupported_model(config, "its layers' keys differ in shape")
+        windows = self._masked_windows(config, token_ids, max_len)
+        self._params, self.cache_specs = [], []
+        for index, call in enumerate(calls):
+            window = windows[index] if index in windows else _stated_window(call, config.get_text_config())
+            _, heads, size = call.keys.shape
+            self._params.append(_params(call, window))
+            self.cache_specs.append(
+                SlidingWindowSpec(heads, size, window) if window else FullAttentionSpec(heads, size)
+            )
 
         x = embedding(token_ids)
+        # However little a row takes from its neighbours outside attention, it takes their NaNs.
+        among_nans = torch.where(positions[:, None] == rows // 2, x, torch.nan)
+        if self._decode(among_nans, positions, attend_to_self).last_hidden_state[0, rows // 2].isnan().any():
+            raise unsupported_model(config, "it has recurrent layers, or others that mix tokens outside attention")
         output = self._decode(x.clone(), positions, attend_to_self)
         backwards = self._decode(x.flip(0), positions.flip(0), attend_to_self)
         if _differ(backwards.last_hidden_state.flip(1), output.last_hidden_state):
@@ -148,16 +160,33 @@ class TransformersForCausalLM(CausalModel):
             raise unsupported_model(config, "it does not divide into an embedding, a decoder and a head")
         self.hidden_size, self.vocab_size = x.shape[1], expected.shape[1]
 
+    def _masked_windows(self, config: Any, token_ids: Tensor, max_len: int) -> dict[int, int]:
+        """By the order of attention's calls, for those whose masks can be read."""
+        rules: list[masks.MaskRows | None] = []
+        shapes: dict[masks.MaskRows, int | None] = {}
+
+        def note_mask(call: _AttentionCall) -> Tensor:
+            rules.append(masks.rule_of(call.settings["attention_mask"]))
+            return call.queries
+
+        with masks.built_for(_ATTENTION), suppress(Exception):  # a checkpoint's own code may expect other masks
+            self.model(input_ids=token_ids[None], use_cache=False, tercet_attend=note_mask)
+            shapes = {rule: masks.window_of(rule, max_len) for rule in set(rules) if rule}
+        if None in shapes.values():
+            raise unsupported_model(config, "its attention mask is neither causal nor a sliding window")
+        return {index: shapes[rule] or 0 for index, rule in enumerate(rules) if rule in shapes}
+
     def _decode(self, x: Tensor, positions: Tensor, attend: _Attend) -> Any:
         return self._decoder_forward(
             inputs_embeds=x[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
         )
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
         layers = zip(self._params, cache, strict=True)
 
         def attend(call: _AttentionCall) -> Tensor:
             params, layer_cache = next(layers)
+            assert isinstance(layer_cache, LayerCache)
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1).flatten(1)
             qkv = qkv.to(self.kernels.activation_dtype).contiguous()
             queries = self.kernels.rope_and_cache(qkv, self._no_rotary, layer_cache, batch)

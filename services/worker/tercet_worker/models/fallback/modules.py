@@ -99,6 +99,9 @@ def check_architecture(model_class: Any, config: Any, context_len: int) -> None:
         raise unsupported_model(config, f"it has {' and '.join(sorted(others))} layers")
     if getattr(text, "alibi", False):
         raise unsupported_model(config, "it uses ALiBi")
+    if getattr(text, "attn_temperature_tuning", False) and context_len >= text.floor_scale:
+        reason = "it scales queries by their place in a step and not by their position"
+        raise unsupported_model(config, reason, f"set --max-model-len to {text.floor_scale - 1}")
     if not model_class.is_backend_compatible():
         raise unsupported_model(config, "it does not use transformers' attention interface")
     rotary = getattr(text, "rope_parameters", None) or {}
