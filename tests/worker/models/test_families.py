@@ -1,14 +1,18 @@
+import inspect
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tercet.model import checkpoint
@@ -16,7 +20,7 @@ from tercet.model.config import ModelConfig
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import ParallelGroup
-from tercet_worker.engine.messages import Request, SamplingParams
+from tercet_worker.engine.messages import Embeds, Request, SamplingParams
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.reference import ReferenceKernels
@@ -33,6 +37,7 @@ from tests.support.batches import make_batch
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
 from tests.support.models import build_model, forward_logits, open_engine, run, worst_error, worst_error_but_for_ties
 from tests.support.ranks import on_ranks
+from tests.support.tiny import save
 
 PROMPT = torch.randint(VOCAB_SIZE, (3 * WINDOW,), generator=torch.Generator().manual_seed(0)).tolist()
 TOLERANCE = 3e-4  # in float32
@@ -74,6 +79,7 @@ def test_a_family_matches_transformers_past_its_window_and_peft_with_an_adapter(
     linears = [path for path, module in reference.named_modules() if type(module) is torch.nn.Linear]
     in_layers = [path for path in linears if "layers." in path and not is_vision_tensor(path)]
     targets = [path for path in in_layers if path[path.rindex("layers.") :] in room.shapes]
+    targets = [path for path in targets if not path.endswith(".mixer.out_proj")]  # which PEFT refuses
     assert len(targets) > len(in_layers) / 2
     adapted = save_adapter(reference, tmp_path, 0, target_modules=targets)
     with open_engine(folder, kernels="reference", max_num_batched_tokens=29, enable_lora=True) as engine:
@@ -161,14 +167,75 @@ def cpu_kernels():
         yield kernels
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "granite", "gemma4"])
 def test_embeddings_divided_by_the_scale_are_inputs_embeds(saved, name):
     folder, reference = saved(name)
     model = build_model(folder)
     embeds = torch.randn(9, model.hidden_size)
     logits = logits_of(model, list(range(-1, -10, -1)), embeds / model.embedding_scale)
     torch.testing.assert_close(logits, reference(inputs_embeds=embeds[None]).logits[0], atol=1e-4, rtol=0)
-    assert model.lm_head.matrix is model.embedding
+    assert (model.lm_head.matrix is model.embedding) == (name != "granite")
+
+
+def test_a_model_with_per_layer_inputs_takes_no_embeddings(saved):
+    request = Request(0, [5, -1], SamplingParams(1), embeds=Embeds(bytearray(4 * 128), b""))
+    with open_engine(saved("gemma4_text")[0], kernels="reference") as engine:
+        assert "prompt_embeds" in run(engine, request)[0].error
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "overrides"),
+    [
+        ("gemma4_text", "model.layers.4.self_attn.k_proj.weight", {}),
+        ("qwen3_5_text", "mtp.fc.weight", {}),
+        ("deepseek_v3", "model.layers.2.shared_head.head.weight", {"num_nextn_predict_layers": 1}),
+    ],
+)
+def test_what_published_checkpoints_hold_and_transformers_skips_is_skipped(saved, tmp_path, name, extra, overrides):
+    def build_with(tensor_name):
+        shutil.copy(folder / "config.json", tmp_path)
+        save_file(
+            load_file(folder / "model.safetensors") | {tensor_name: torch.ones(2)}, tmp_path / "model.safetensors"
+        )
+        return build_model(tmp_path, overrides)
+
+    folder, _ = saved(name)
+    assert torch.equal(logits_of(build_with(extra)), logits_of(build_model(folder)))
+    with pytest.raises(StartupError, match="no use for"):
+        build_with("model.layers.7.self_attn.k_proj.weight")
+
+
+SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name", "vision"),
+    [
+        ("mistral3", "ministral3", SIGLIP | {"model_type": "pixtral"}),
+        ("lfm2_vl", "lfm2", SIGLIP | {"model_type": "siglip2_vision_model"}),
+        ("kimi_k25", "deepseek_v3", SIGLIP),
+        ("qwen3_5", "qwen3_5_text", {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}),
+    ],
+)
+def test_a_wrapper_is_served_as_its_text_model(saved, tmp_path, wrapper, name, vision):
+    config = AutoConfig.for_model(wrapper, text_config=deepcopy(saved(name)[1].config), vision_config=vision)
+    expected = save(config, tmp_path, "AutoModelForImageTextToText")(torch.tensor([PROMPT])).logits[0]
+    model = build_model(tmp_path)
+    assert type(model) is registry.DECODERS[name]
+    torch.testing.assert_close(logits_of(model), expected, atol=TOLERANCE, rtol=0)
+
+
+def test_a_setting_that_neither_the_family_nor_the_fallback_can_run_is_named(saved):
+    with pytest.raises(StartupError, match=r"qwen3_next cannot take hidden_act as 'gelu'.* linear_attention layers"):
+        build_model(saved("qwen3_next")[0], {"hidden_act": "gelu"})
+
+
+def test_a_family_is_under_100_lines_and_in_the_manual():
+    manual = (Path(__file__).parents[3] / "docs/models.md").read_text()
+    listed = " ".join(line for line in manual.splitlines() if line.startswith("| "))
+    for model_type, family in registry.DECODERS.items():
+        assert len(Path(inspect.getfile(family)).read_text().splitlines()) < 100, model_type
+    assert [name for name in (*registry.DECODERS, *registry.TEXT_ONLY_WRAPPERS) if f"`{name}`" not in listed] == []
 
 
 class MetaWeights(dict):
@@ -209,12 +276,17 @@ def describe(folder, config):
         ("qwen2", {"sliding_window": 9, "max_window_layers": 2}),
         ("qwen2", {"sliding_window": 9, "max_window_layers": 2, "use_sliding_window": True}),
         ("qwen3", {"use_sliding_window": True}),
+        ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}}),
+        ("smollm3", {"sliding_window": 9, "use_sliding_window": True}),
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "num_kv_shared_layers": 8}),
+        ("gemma4_text", {"num_global_key_value_heads": 2, "global_head_dim": 64, "num_hidden_layers": 8}),
         ("gemma3_text", {"sliding_window": 9, "sliding_window_pattern": 4}),
     ],
 )
 def test_an_old_sparse_config_means_what_transformers_makes_of_it(tmp_path, model_type, settings):
     sizes = {"vocab_size": 40000, "hidden_size": 512, "intermediate_size": 8, "num_attention_heads": 64}
-    old = {"model_type": model_type, "num_hidden_layers": 30} | sizes | settings
+    num_layers = 30 if ".dense." in registry.DECODERS[model_type].__module__ else 4  # hundreds of experts take time
+    old = {"model_type": model_type, "num_hidden_layers": num_layers} | sizes | settings
     assert describe(tmp_path, old) == describe(tmp_path, AutoConfig.for_model(**deepcopy(old)).to_dict())
 
 
@@ -235,6 +307,10 @@ def test_a_published_gemma_config_gets_its_defaults(tmp_path):
         {"model_type": "llama", "rope_scaling": {"type": "unheard_of"}},
         {"model_type": "qwen3", "layer_types": ["chunked_attention"]},
         {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0},
+        {"model_type": "gemma4_text", "use_bidirectional_attention": "all"},
+        {"model_type": "gemma4_text", "vocab_size_per_layer_input": 1000},
+        {"model_type": "gemma4_text", "per_layer_config": {"00": {"head_dim": 64}}},
+        {"model_type": "llava", "text_config": {"model_type": "granite"}},
         {"model_type": "gemma3_text", "final_logit_softcapping": 30.0},
     ],
 )

@@ -1,7 +1,9 @@
 """Picks a checkpoint's implementation: its native family where that can run it, and transformers' otherwise."""
 
 import logging
+import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tercet.model.config import ModelConfig
@@ -111,14 +113,37 @@ def build(model: ModelConfig, loader: WeightLoader) -> CausalModel | PoolingMode
         return DecoderForPooling(family, model, loader) if model.pooling else family(model, loader)
     if model.pooling:
         return _build_unsplit_pooling(model, loader, model_type)
+    return _build_fallback(model, loader, model_type)
+
+
+def _foreign_setting(hf_config: Mapping[str, Any]) -> str | None:
+    """The one key, if one is enough, that keeps a model from its native family."""
+    if (family := _decoder_family(hf_config)) and not family.supports(hf_config):
+        for key in hf_config:
+            with suppress(LookupError, TypeError, StartupError):  # the family cannot do without that key
+                if family.supports({other: value for other, value in hf_config.items() if other != key}):
+                    return key
+    return None
+
+
+def _build_fallback(model: ModelConfig, loader: WeightLoader, model_type: str) -> CausalModel:
+    if setting := _foreign_setting(model.hf_config):
+        lacks = f"The native {model_type} cannot take {setting} as {reprlib.repr(model.hf_config[setting])}"
+        _log.warning("%s, so it is left to transformers' modules", lacks)
     if loader.group.size > 1:
         raise StartupError(
-            f"This {model.hf_config.get('model_type')} model runs through transformers, which Tercet cannot split; "
+            f"This {model_type} model runs through transformers, which Tercet cannot split; "
             "set --tensor-parallel-size to 1."
         )
     from tercet_worker.models.fallback.causal import TransformersForCausalLM  # importing transformers takes seconds
+    from tercet_worker.models.fallback.modules import UnsupportedModel
 
-    return TransformersForCausalLM(model, loader)
+    try:
+        return TransformersForCausalLM(model, loader)
+    except UnsupportedModel as error:
+        if not setting:
+            raise
+        raise StartupError(f"{lacks}, and through transformers t{str(error)[1:]}") from None
 
 
 def _build_unsplit_pooling(model: ModelConfig, loader: WeightLoader, model_type: str) -> PoolingModel:

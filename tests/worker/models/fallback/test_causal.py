@@ -2,11 +2,13 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.masking_utils import create_causal_mask
 
 from tercet.model.fetch import fetch_folder
 from tercet.runtime.errors import StartupError
@@ -46,7 +48,7 @@ def test_real_gpt2(kernels):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen2_moe"])
 def test_sequences_share_steps_and_prefixes(tmp_path, family, kernels):
     reference, rng = save_tiny(tmp_path, family), random.Random(0)
     prompts = [rng.choices(range(301), k=length) for length in (100, 1, 37, 70)]
@@ -94,7 +96,7 @@ class OwnModel(GraniteForCausalLM):
     def __init__(self, config):
         super().__init__(config)
         if config.recurrent:
-            self.model.norm.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+            self.model.norm.register_forward_hook(lambda module, inputs, output: output + 1e-6 * output.cumsum(1))
 """
 
 
@@ -109,6 +111,28 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     torch.testing.assert_close(logits_of(model, [4, 5]), expected)
     with pytest.raises(StartupError, match="recurrent layers"):
         load_model(tmp_path, own | {"recurrent": True}, trust_remote_code=True)
+
+
+def test_a_mask_that_no_setting_shows_is_followed_or_refused(tmp_path, monkeypatch):
+    def mask_with(overlay):
+        masked = partial(create_causal_mask, and_mask_function=overlay)
+        monkeypatch.setattr("transformers.models.granite.modeling_granite.create_causal_mask", masked)
+
+    reference = save_tiny(tmp_path, "granite")
+    mask_with(lambda batch, head, query, key: query - key < 20)
+    model = load_model(tmp_path)
+    assert {spec.window for spec in model.cache_specs} == {20}
+    torch.testing.assert_close(logits_of(model, list(range(60))), reference(torch.arange(60)[None]).logits[0])
+    mask_with(lambda batch, head, query, key: query // 100 == key // 100)
+    with pytest.raises(StartupError, match="neither causal nor a sliding window"):
+        load_model(tmp_path)
+
+
+def test_queries_that_are_scaled_by_their_place_in_a_step_are_refused(tmp_path):
+    settings = {"attention_chunk_size": None, "no_rope_layers": [0, 0], "floor_scale": 64, "moe_layers": []}
+    save_tiny(tmp_path, "llama4_text", **settings, intermediate_size_mlp=32, head_dim=16)
+    with pytest.raises(StartupError, match="set --max-model-len to 63"):
+        load_model(tmp_path)
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, "factor": 8.0}
@@ -134,6 +158,9 @@ LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
         ("granite", {"num_hidden_layers": 3}, "lacks model.layers.2"),
         ("gemma2", {"attn_logit_softcapping": 50.0}, "soft-caps"),
         ("bert", {}, "not causal"),
+        ("roberta", {"is_decoder": True}, "does not count positions from zero"),
+        ("doge", {}, "biases or masks attention scores itself"),
+        *(("granite", {"model_type": hybrid}, "it has .* layers") for hybrid in ("bamba", "falcon_h1", "jamba")),
         ("deepseek_v3", {}, "different head sizes"),
     ],
 )

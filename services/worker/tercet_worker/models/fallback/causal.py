@@ -143,6 +143,9 @@ class TransformersForCausalLM(CausalModel):
                 SlidingWindowSpec(heads, size, window) if window else FullAttentionSpec(heads, size)
             )
 
+        by_itself = self.model(input_ids=token_ids[None], use_cache=False, tercet_attend=attend_to_self).logits[0]
+        if _differ(by_itself, expected):
+            raise unsupported_model(config, "it does not count positions from zero")
         x = embedding(token_ids)
         # However little a row takes from its neighbours outside attention, it takes their NaNs.
         among_nans = torch.where(positions[:, None] == rows // 2, x, torch.nan)

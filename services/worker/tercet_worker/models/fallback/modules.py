@@ -29,8 +29,12 @@ _KINDS = {
 }
 
 
+class UnsupportedModel(StartupError):
+    """The fallback cannot run it rightly."""
+
+
 def unsupported_model(config: Any, reason: str, remedy: str = "choose another model") -> StartupError:
-    return StartupError(f"The model type {config.model_type!r} is not supported, as {reason}; {remedy}.")
+    return UnsupportedModel(f"The model type {config.model_type!r} is not supported, as {reason}; {remedy}.")
 
 
 @contextmanager
