@@ -108,12 +108,14 @@ class Answer:
     cached_tokens: int = field(default=0, compare=False)
 
 
-def run(engine, *requests):
-    """Each request's answer, in order."""
+def run(engine, *requests, late=()):
+    """Each request's answer, in order. The `late` ones arrive once the first has ten tokens."""
     for request in requests:
         engine.add(request)
-    answers = defaultdict(Answer)
+    answers, waiting = defaultdict(Answer), list(late)
     while not engine.idle:
+        while waiting and len(answers[requests[0].id].token_ids) >= 10:
+            engine.add(waiting.pop(0))
         for update in engine.step():
             answer = answers[update.id]
             assert answer.finish is None, "an update came after the last"
@@ -123,7 +125,7 @@ def run(engine, *requests):
             answer.cached_tokens += update.cached_tokens
             answer.finish, answer.error = update.finish_reason, update.error
     assert engine.scheduler.stats.kv_cache_usage == 0
-    return [answers[request.id] for request in requests]
+    return [answers[request.id] for request in (*requests, *late)]
 
 
 def logprob_errors(reference_model, prompt, answer):

@@ -47,11 +47,11 @@ TEXT_TYPES = [name for name, family in registry.DECODERS.items() if ".multimodal
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     @cache
-    def save(name):
+    def checkpoint_of(name, **changes):
         folder = tmp_path_factory.mktemp(name)
-        return folder, FAMILIES[name](folder)
+        return folder, FAMILIES[name](folder, **changes)
 
-    return save
+    return checkpoint_of
 
 
 def logits_of(model, token_ids=PROMPT, embeds=None):
@@ -101,11 +101,15 @@ def test_on_the_cpu_it_has_the_same_bits_whatever_surrounds_a_request(saved, nam
         assert engine.model.recordable
         alone = [run(engine, request)[0] for request in requests]
         assert worst_error_but_for_ties(reference, scored(engine)) < 0.02
-        num_blocks = len(requests) + blocks_used(engine, replace(requests[0], cache_scope=b"other"))
+        [cached] = run(engine, requests[0])
+    assert cached == alone[0]
+    assert cached.cached_tokens > 0
 
     options |= {"num_threads": 2, "speculation": SpeculativeConfig("ngram"), "max_num_batched_tokens": 13}
-    with open_engine(folder, **options, num_gpu_blocks_override=num_blocks) as engine:
-        assert run(engine, *requests[::-1]) == alone[::-1]
+    with open_engine(
+        folder, **options, num_gpu_blocks_override=10, max_num_seqs=4, scheduling_policy="priority"
+    ) as engine:
+        assert run(engine, *requests[:2], late=[replace(request, priority=-1) for request in requests[2:]]) == alone
         assert engine.scheduler.stats.preemptions > 0
 
         first, expected = requests[0], alone[0]
@@ -120,20 +124,6 @@ def test_on_the_cpu_it_has_the_same_bits_whatever_surrounds_a_request(saved, nam
         with patch.multiple(NgramProposer, propose=propose, acceptance_rate=lambda *_: 0.99):
             assert run(engine, first) == [expected]
         assert engine.scheduler.stats.accepted_tokens > accepted_before + 5
-
-        [cached] = run(engine, first)
-        assert cached == expected
-        assert cached.cached_tokens > 0
-
-
-def blocks_used(engine, request):
-    """The most that it holds at once, of the 256 that `open_engine` gives."""
-    engine.add(request)
-    usage = []
-    while not engine.idle:
-        engine.step()
-        usage.append(engine.scheduler.stats.kv_cache_usage)
-    return round(256 * max(usage))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -167,9 +157,9 @@ def cpu_kernels():
         yield kernels
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "granite", "gemma4"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "granite", "gemma4_text"])
 def test_embeddings_divided_by_the_scale_are_inputs_embeds(saved, name):
-    folder, reference = saved(name)
+    folder, reference = saved(name, hidden_size_per_layer_input=0) if name == "gemma4_text" else saved(name)
     model = build_model(folder)
     embeds = torch.randn(9, model.hidden_size)
     logits = logits_of(model, list(range(-1, -10, -1)), embeds / model.embedding_scale)

@@ -7,7 +7,10 @@ from typing import Any
 EMBEDDINGS, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
-_BODY = ("embed_tokens.", "layers.", "norm.", "rotary_emb.", "text_model.", "vision_model.", "connector.")
+_BODY = (
+    *("embed_tokens.", "layers.", "norm.", "embedding_norm.", "rotary_emb.", "embed_tokens_per_layer.", "per_layer_"),
+    *("text_model.", "vision_model.", "connector."),
+)
 _MEDIA_PARTS = re.compile(r"(model\.)?(visual|(vision|audio)_tower|(multi_modal|mm)_projector|embed_(vision|audio))\.")
 _DRAFT_PARTS = re.compile(r"(model\.)?mtp\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -17,7 +20,7 @@ _DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_mod
 def canonical_name(name: str) -> str:
     """As a plain language model has it: `model.layers.0...`, or `lm_head.weight`."""
     if wrapped := _WRAPPED.match(name):
-        name = name[wrapped.end() :]
+        name = re.sub(r"^blocks\.", "layers.", name[wrapped.end() :])  # as transformers saves kimi_k25's
     return f"model.{name}" if name.startswith(_BODY) else name
 
 

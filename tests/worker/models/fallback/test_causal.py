@@ -48,7 +48,7 @@ def test_real_gpt2(kernels):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])
-@pytest.mark.parametrize("family", ["gemma2", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
 def test_sequences_share_steps_and_prefixes(tmp_path, family, kernels):
     reference, rng = save_tiny(tmp_path, family), random.Random(0)
     prompts = [rng.choices(range(301), k=length) for length in (100, 1, 37, 70)]

@@ -55,7 +55,7 @@ class ElementwiseOperations(Operations):
 
     def join(self, parts: Sequence[Columns | Normalized]) -> Tensor:
         """Side by side."""
-        return torch.cat([part.values if isinstance(part, Columns) else _normalize(part) for part in parts], dim=1)
+        return torch.cat([_joined_values(part) for part in parts], dim=1)
 
     def scale_by_position(self, x: Tensor, factors: Tensor, batch: Batch) -> Tensor:
         """`factors` is float32, with one for each position."""
@@ -92,7 +92,10 @@ class ElementwiseOperations(Operations):
         }
 
 
-def _normalize(part: Normalized) -> Tensor:
-    runs = part.columns.values.float().unflatten(1, (-1, len(part.weight)))
+def _joined_values(part: Columns | Normalized) -> Tensor:
+    values = columns_of(part).values
+    if isinstance(part, Columns):
+        return values
+    runs = values.float().unflatten(1, (-1, len(part.weight)))
     normalized = part.weight * (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps))
-    return normalized.flatten(1).to(part.columns.x.dtype)
+    return normalized.flatten(1).to(values.dtype)
