@@ -1,55 +1,17 @@
 """Pipelines whose stages are threads, against one rank. tests/e2e has them as processes."""
 
-import contextlib
-import json
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from queue import Queue
-from threading import Barrier
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tercet.runtime.errors import StartupError
-from tercet_worker.distributed.group import ParallelGroup
-from tercet_worker.distributed.ring import Ring
 from tercet_worker.distributed.stage import Stage
-from tercet_worker.engine.messages import Request, SamplingParams
-from tercet_worker.loading.loader import load, load_later_stage
-from tests.support.families import FAMILIES, VOCAB_SIZE
-from tests.support.models import engine_config, run, save_tiny_llama, weightless_config
+from tercet_worker.loading.loader import load
+from tests.support.families import FAMILIES
+from tests.support.models import engine_config, save_tiny_llama, weightless_config
+from tests.support.stages import answers, open_pipeline, profiling_each_stage
 
-PROMPT = torch.randint(VOCAB_SIZE, (70,), generator=torch.Generator().manual_seed(0)).tolist()
 FLAGS = {"kernels": "cpu", "num_threads": 1, "block_size": 16, "max_num_batched_tokens": 29, "max_model_len": 96}
-
-
-class ThreadRing(Ring):
-    def __init__(self, stage, inboxes, shared, barrier):
-        self._stage, self._device = stage, torch.device("cpu")
-        self.inbox, self._outbox = inboxes[stage], inboxes[(stage + 1) % len(inboxes)]
-        self._shared, self._barrier = shared, barrier
-
-    def gather(self, value):
-        self._shared[self._stage] = json.dumps(value)
-        self._barrier.wait()
-        values = list(map(json.loads, self._shared))
-        self._barrier.wait()
-        return values
-
-    def send_tensor(self, tensor):
-        self._outbox.put(tensor.clone())
-
-    def receive_tensor(self, out):
-        if (tensor := self.inbox.get(timeout=300)) is None:
-            raise EOFError
-        return out.copy_(tensor)
-
-
-@dataclass(frozen=True)
-class ThreadStage(ParallelGroup):
-    def all_reduce_min(self, value, device):
-        return min(self.ring.gather(value))
 
 
 @pytest.fixture(autouse=True)
@@ -57,40 +19,6 @@ def _keep_torchs_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-
-
-@contextlib.contextmanager
-def open_pipeline(config, count):
-    inboxes, shared, barrier = [Queue() for _ in range(count)], [None] * count, Barrier(count, timeout=300)
-    first, *later = [
-        ThreadStage(0, 1, stage=Stage(index, count), ring=ThreadRing(index, inboxes, shared, barrier))
-        for index in range(count)
-    ]
-
-    def follow(group):
-        try:
-            load_later_stage(config, group)()
-        except EOFError:
-            pass
-        finally:
-            inboxes[0].put(None)
-
-    with ThreadPoolExecutor(count) as threads:
-        for group in later:
-            threads.submit(follow, group)
-        try:
-            yield load(config, first)
-        finally:
-            barrier.abort()
-            for inbox in inboxes:
-                inbox.put(None)
-
-
-def answers(engine):
-    """Together and in chunks, and then from the prefix cache."""
-    sampling = SamplingParams(max_tokens=20, temperature=0.8, logprobs=2)
-    requests = [Request(n, PROMPT[n : n + length], sampling, seed=n) for n, length in enumerate([70, 9, 14])]
-    return run(engine, *requests) + run(engine, requests[0])
 
 
 @pytest.mark.parametrize(
@@ -123,6 +51,16 @@ def test_preemption_goes_by_the_stage_with_the_least_room(tmp_path):
         assert split.engine.scheduler.config.num_blocks == 7
         assert answers(split.engine) == expected
         assert split.engine.scheduler.stats.preemptions > 0
+
+
+def test_a_gpus_profile_runs_and_overlapped_steps_change_no_bit(tmp_path):
+    save_tiny_llama(tmp_path)
+    flags = FLAGS | {"num_gpu_blocks_override": 64, "max_num_seqs": 4, "quantization": "int8"}
+    expected = answers(load(engine_config(tmp_path, **flags)).engine)
+    config = engine_config(tmp_path, like_a_gpu=True, enable_lora=True, **flags)
+    with profiling_each_stage(), open_pipeline(config, 2) as split:
+        split.engine.warm_up()
+        assert answers(split.engine) == expected
 
 
 def test_a_tensor_that_no_stage_uses_is_refused(tmp_path):
