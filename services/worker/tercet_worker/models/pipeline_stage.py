@@ -31,7 +31,7 @@ class PipelineStage(CausalModel):
         self.own, self._ring, self._stage_specs = own, ring, stage_specs
         self.kernels, self.stage, self.vision = own.kernels, own.stage, own.vision
         self.vocab_size, self.hidden_size, self.embedding_scale = own.vocab_size, own.hidden_size, own.embedding_scale
-        self.cache_specs, self.windows, self.short_rotary = own.cache_specs, own.windows, own.short_rotary
+        self.cache_specs, self.short_rotary, self.takes_embeds = own.cache_specs, own.short_rotary, own.takes_embeds
         self._connected, self._recorded_rows = False, 0
         self._run: Forward | None = None
         self._later_modules: set[str] = set()  # that adapters may add to
