@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from tercet_worker.kernels.triton.numerics import dot, rounded
+from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
 SEGMENT = tl.constexpr(256)
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -56,8 +57,10 @@ def latent_attention(
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, TOP_K: tl.constexpr, PARTS: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BY_ROW: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """For the rows from `first` on. Given `parts` and `masses`, it leaves each part's sums there, unfolded."""
+    wait_for_inputs(OVERLAP)
     WIDTH: tl.constexpr = SIZE + ROTARY
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles have the most keys, so they start first
     if BY_ROW:
@@ -130,8 +133,10 @@ def _average(sums: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 def merge_parts(
     out: tl.tensor, parts: tl.tensor, masses: tl.tensor, positions: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, PARTS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head of one row."""
+    wait_for_inputs(OVERLAP)
     head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SIZE)
     length = tl.load(positions + head // HEADS).to(tl.int32) + 1
     count = tl.minimum(tl.cdiv(tl.minimum(length, TOP_K) if TOP_K > 0 else length, SEGMENT), PARTS)

@@ -6,6 +6,7 @@ import triton.language as tl
 from tercet_worker.kernels.triton.numerics import dot, rounded
 from tercet_worker.kernels.triton.operations.latent.attention import sequence_of
 from tercet_worker.kernels.triton.operations.latent.projections import load_rotated, partners, rotate
+from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
 _LOWEST = tl.constexpr(-(2**31))
 """Below every score."""
@@ -16,8 +17,9 @@ def cache_index_keys(
     keys: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float,
     rotary: tl.tensor, rotary_rows: tl.tensor, slots: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SIZE)
     source, inside, turns = x + row * (SIZE + HEADS), dims < SIZE, dims < ROTARY
     others = partners(dims, ROTARY, INTERLEAVED)
@@ -44,9 +46,10 @@ def score_keys(
     num_decodes: int, num_sequences: int, first: int, context: int,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, TOP_K: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some tiles of one row's keys. No score depends on another, so any number of programs may share a row."""
+    wait_for_inputs(OVERLAP)
     row = first + tl.program_id(0)
     length = tl.load(positions + row).to(tl.int32) + 1
     if (length <= TOP_K) | (tl.program_id(1) * BLOCK_KEYS >= length):
@@ -70,9 +73,10 @@ def score_keys(
 @triton.jit(do_not_specialize=["positions", "first"])
 def select_keys(
     chosen: tl.tensor, scores: tl.tensor, positions: tl.tensor, first: int, context: int,
-    TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row. It finds the lowest score to keep, two bits in each pass, and then lists the keys that reach it."""
+    wait_for_inputs(OVERLAP)
     row, lanes = (first + tl.program_id(0)).to(tl.int64), tl.arange(0, BLOCK)
     length, scores = tl.load(positions + row).to(tl.int32) + 1, scores + tl.program_id(0).to(tl.int64) * context
     if length <= TOP_K:

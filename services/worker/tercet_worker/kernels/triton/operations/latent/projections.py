@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tercet_worker.kernels.triton.numerics import dot, rounded
+from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
 
 @triton.jit
@@ -50,8 +51,9 @@ def cache_latents(
     rotary: tl.tensor, rotary_rows: tl.tensor, slots: tl.tensor,
     QUERY: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK_QUERY: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
+    BLOCK_QUERY: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_ROTARY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_ROTARY)
     slot, source = tl.load(slots + row), x + row * (QUERY + SIZE + ROTARY)
     target = latents + slot // PAGE * PAGE_STRIDE + slot % PAGE * (SIZE + ROTARY)
@@ -67,9 +69,10 @@ def cache_latents(
 def multiply_heads(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, rotary: tl.tensor, rotary_rows: tl.tensor, rows: int,
     HEADS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_ROTARY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A square tile of one head's product. The first of a row's tiles also rotates the head's last `ROTARY` values."""
+    wait_for_inputs(OVERLAP)
     head, lanes = tl.program_id(1), tl.arange(0, BLOCK)
     row_ids, columns = tl.program_id(2).to(tl.int64) * BLOCK + lanes[:, None], tl.program_id(0) * BLOCK + lanes[None, :]
     source, live = x + (row_ids * HEADS + head) * (INPUTS + ROTARY), row_ids < rows
