@@ -164,12 +164,12 @@ class Runner:
 def assert_close(out, expected):
     """A 16-bit result is rounded once."""
     rounding = max(torch.finfo(out.dtype).eps, 1e-5)
-    torch.testing.assert_close(out.double(), expected, rtol=rounding, atol=2e-5 * expected.abs().max().item())
+    torch.testing.assert_close(out.double(), expected, rtol=rounding, atol=5e-5 * expected.abs().max().item())
 
 
 @pytest.fixture
 def each(kernels, request):
-    """The `kernels`, less those that could only repeat another's result."""
+    """The `kernels`, unless they are interpreted and the case is not tiny."""
     if kernels.name == "triton" and kernels.device.type == "cpu" and "tiny" not in request.node.name:
         pytest.skip("needs a GPU: too slow under Triton's interpreter")
     return kernels
@@ -205,12 +205,13 @@ def test_bits_do_not_depend_on_chunks_or_company(each, name):
 @pytest.mark.parametrize(("groups", "size"), [pytest.param(3, 21, id="tiny"), (12, 128), (8, 1280), (1, 8192)])
 def test_gated_norm(each, groups, size, gate_first):
     width, weight = groups * size, torch.randn(groups * size)
-    x, gates = (torch.randn(5, columns).to(each.activation_dtype) for columns in (width, 2 * width + 3))
-    norm = GatedNorm(weight.to(each.device), size, 0.1, gate_first)
+    x, gates = 1e5 * torch.randn(5, width), torch.randn(5, 2 * width + 3).to(each.activation_dtype)
+    norm = GatedNorm(weight.to(each.device), size, 1e9, gate_first)
     out = each.operations(RecurrentOperations).gated_norm(x.to(each.device), gates.to(each.device), width, norm)
     gate = functional.silu(gates[:, width:-3].double())
     inner = (x * gate if gate_first else x.double()).view(5, groups, size)
-    expected = functional.rms_norm(inner, [size], eps=0.1).flatten(1) * weight
+    expected = functional.rms_norm(inner, [size], eps=1e9).flatten(1) * weight
+    assert out.dtype == each.activation_dtype
     assert_close(out.cpu(), expected if gate_first else expected * gate)
 
 

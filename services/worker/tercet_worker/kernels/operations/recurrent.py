@@ -1,6 +1,8 @@
 """What recurrent mixers compute: a causal convolution, a scan over a matrix of state for each head, and a gated norm.
 
 A scan goes token by token in float32, for prefill and decode alike, so its result never depends on where a chunk ends.
+Its result is float32 too, since float16 may not hold it before the norm.
+
 A back end overrides `_convolve`, `_scan` and `_gated_norm`, whose arguments are ranges of columns.
 """
 
@@ -109,7 +111,7 @@ class RecurrentOperations(Operations):
         return self._scan(ScanInputs(q, k, v, x[:, -recurrence.num_heads :], skip=skip), recurrence, cache, batch)
 
     def gated_norm(self, x: Tensor, gates: Tensor, first: int, norm: GatedNorm) -> Tensor:
-        """The gate is the columns of `gates` from `first` on."""
+        """Of a scan's result. The gate is the columns of `gates` from `first` on, and the result has their dtype."""
         return self._gated_norm(x, gates.narrow(1, first, x.shape[1]), norm)
 
     def _convolve(
@@ -150,13 +152,13 @@ class RecurrentOperations(Operations):
                     states[slot] = state
         if inputs.skip is not None:
             out += inputs.skip[:, None, None] * values
-        return out.flatten(1).to(inputs.values.dtype)
+        return out.flatten(1)
 
     def _gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
-        gate = functional.silu(gate.float())
-        groups = (x * gate if norm.gate_first else x.float()).unflatten(1, (-1, norm.group_size))
+        factor = functional.silu(gate.float())
+        groups = (x * factor if norm.gate_first else x).unflatten(1, (-1, norm.group_size))
         out = (groups * torch.rsqrt(groups.square().mean(2, keepdim=True) + norm.eps)).flatten(1) * norm.weight
-        return (out if norm.gate_first else out * gate).to(x.dtype)
+        return (out if norm.gate_first else out * factor).to(gate.dtype)
 
     def sample_results(self) -> dict[str, Tensor]:
         """In two steps, so that the second shows what the first has kept."""
@@ -179,7 +181,8 @@ class RecurrentOperations(Operations):
             results[f"gated_convolve {step}"] = self.gated_convolve(x, convolution, gated, batch)
             results[f"delta_rule {step}"] = self.delta_rule(mixed, x, recurrence, delta, batch)
             results[f"mamba_scan {step}"] = self.mamba_scan(mixed, x, recurrence, skip, mamba, batch)
-            results[f"gated_norm {step}"] = self.gated_norm(mixed, x, 0, GatedNorm(random(width), 97, 1e-6, step > 0))
+            norm = GatedNorm(random(recurrence.value_width), 70, 1e-6, gate_first=step > 0)
+            results[f"gated_norm {step}"] = self.gated_norm(results[f"mamba_scan {step}"], x, 0, norm)
         return results
 
 

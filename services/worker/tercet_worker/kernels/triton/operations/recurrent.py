@@ -5,6 +5,7 @@ Prefill and decode are the same kernels, and every row takes the same path throu
 
 from typing import TYPE_CHECKING
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -59,7 +60,7 @@ class TritonRecurrentOperations(RecurrentOperations):
 
     def _scan(self, inputs: ScanInputs, recurrence: Recurrence, cache: StateCache, batch: Batch) -> Tensor:
         queries, keys, values, steps, betas, skip = inputs
-        out, states = values.new_empty(values.shape), cache.states[-1]
+        out, states = values.new_empty(values.shape, dtype=torch.float32), cache.states[-1]
         tiles, block_keys = triton.cdiv(recurrence.value_size, _COLUMNS), triton.next_power_of_2(recurrence.key_size)
         self.kernels.launch(
             *(scan, ((len(batch.row_starts) - 1) * recurrence.num_heads * tiles,), out, queries, keys, values, steps),
@@ -80,7 +81,7 @@ class TritonRecurrentOperations(RecurrentOperations):
         return out
 
     def _gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
-        out, (rows, width), block = x.new_empty(x.shape), x.shape, triton.next_power_of_2(norm.group_size)
+        out, (rows, width), block = gate.new_empty(x.shape), x.shape, triton.next_power_of_2(norm.group_size)
         groups = max(1, 1024 // block)
         self.kernels.launch(
             *(gated_norm, (rows, triton.cdiv(width, groups * norm.group_size))),
@@ -209,7 +210,7 @@ def scan(
             result *= tl.rsqrt((tl.sum(query * query) + _L2_EPS) * KEY_SIZE)
         else:
             result += value * skipped
-        tl.store(out + row * HEADS * VALUE_SIZE + columns, rounded(result, out.dtype.element_ty), in_value)
+        tl.store(out + row * HEADS * VALUE_SIZE + columns, result, in_value)
         if slot >= 0:
             tl.store(kept + slot * slot_stride, state, in_key[:, None])
 
@@ -224,7 +225,7 @@ def gated_norm(
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     columns = (tl.program_id(1) * GROUPS + tl.arange(0, GROUPS))[:, None] * SIZE + dims
     inside = (columns < WIDTH) & (dims < SIZE)
-    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(x + row * WIDTH + columns, inside, 0.0)
     gate = tl.load(gates + row * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
     gated = values * (gate * tl.sigmoid(gate))
     if GATE_FIRST:
