@@ -6,6 +6,7 @@ A rank talks to those that hold the same part of the other stages' layers. Each 
 import contextlib
 import json
 import math
+import time
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor, distributed
 from tercet.runtime.errors import StartupError
 
 _ALIGNMENT = 16  # in bytes, of each tensor in a message
+_REPORT_DELAY_S = 2
 
 
 class Ring:
@@ -84,10 +86,11 @@ class Ring:
 
 @contextlib.contextmanager
 def _connected() -> Iterator[None]:
-    """The cause is in another rank, so a traceback from this one would only mislead."""
+    """The cause is nearly always in another rank, which gets time to report it first."""
     try:
         yield
     except RuntimeError as error:
+        time.sleep(_REPORT_DELAY_S)
         raise StartupError(f"The next or the previous stage cannot be reached ({str(error)[:200]}).") from None
 
 
