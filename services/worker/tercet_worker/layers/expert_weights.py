@@ -61,7 +61,7 @@ def load_experts(loader: WeightLoader, shape: ExpertShape) -> ExpertMatrices:
         for index, projections in enumerate(_read(loader, shape))
         if first <= index < stop
     )
-    experts = map(_whole, own) if loader.expert_parallel else _split(own, group)
+    experts = map(_whole, own) if loader.expert_parallel or group.size == 1 else _split(own, group)
     matrices = loader.kernels.operations(ExpertOperations).pack(experts, stop - first, shape.activation, first)
     deque(own, maxlen=0)  # reads those of the later ranks
     return matrices

@@ -92,7 +92,8 @@ class ExpertOperations(Operations):
     ) -> ExpertMatrices:
         """Copy `count` experts of one shape, one at a time. The caller's tensors can be freed."""
         matrix = self.kernels.matrix
-        pairs = tuple((matrix(one.up, one.up_bias), matrix(one.down, one.down_bias)) for one in experts)
+        packed = ((matrix(one.up, one.up_bias), matrix(one.down, one.down_bias)) for one in experts)
+        pairs = (next(packed),) * count if self.kernels.device.type == "meta" else tuple(packed)  # only sizes exist
         return _SeparateMatrices(
             pairs[0][0].in_features, pairs[0][1].out_features, None, first, count, activation, pairs
         )
