@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of architectures that are not native."""
+"""Tiny random checkpoints for the fallback. An engine would serve some of them natively."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM

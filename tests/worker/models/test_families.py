@@ -1,5 +1,4 @@
 import inspect
-import json
 import shutil
 import subprocess
 import sys
@@ -16,18 +15,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tercet.model import checkpoint
-from tercet.model.config import ModelConfig
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.messages import Embeds, Request, SamplingParams
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tercet_worker.kernels.cpu.backend import CpuKernels
-from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.layers.attention import Attention
 from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.rotary import rotary_table
-from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.lora.peft_format import BaseModelInfo
 from tercet_worker.models import registry
 from tercet_worker.models.tensor_names import is_vision_tensor
@@ -35,6 +31,7 @@ from tercet_worker.quantization.registry import ROUNDINGS
 from tests.support.adapters import read, save_adapter
 from tests.support.batches import make_batch
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
+from tests.support.meta import build_on_meta
 from tests.support.models import build_model, forward_logits, open_engine, run, worst_error, worst_error_but_for_ties
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save
@@ -228,31 +225,10 @@ def test_a_family_is_under_100_lines_and_in_the_manual():
     assert [name for name in (*registry.DECODERS, *registry.TEXT_ONLY_WRAPPERS) if f"`{name}`" not in listed] == []
 
 
-class MetaWeights(dict):
-    """Notes the shape of each tensor that is taken, and holds no values."""
-
-    names = ()
-
-    def take(self, name, *shape):
-        self[name] = shape
-        return torch.empty(shape, device="meta")
-
-    take_weight = take
-
-    def discard(self, *suffixes):
-        pass
-
-
 def describe(folder, config):
     """What the model that is built from this config.json reads, and the numbers that it computes with."""
-    (folder / "config.json").write_text(json.dumps(config))
-    shapes, kernels = MetaWeights(), ReferenceKernels(torch.device("meta"), torch.float32)
-    model = registry.build(ModelConfig.from_folder(folder, max_model_len=8), WeightLoader(shapes, kernels))
-    layers = [
-        (module.params._replace(sinks=None), module.rotary.shape)
-        for module in model.modules()
-        if type(module) is Attention
-    ]
+    model, shapes = build_on_meta(folder, config, max_model_len=8)
+    layers = [(one.params._replace(sinks=None), one.rotary.shape) for one in model.modules() if type(one) is Attention]
     norms = [module.eps for module in model.modules() if isinstance(module, RMSNorm)]
     tables = {kind: rotary_table(model.config, 64, 8, kind).tolist() for kind in model.rotary}
     return shapes, model.heads, model.embedding_scale, model.cache_specs, layers, norms, tables
