@@ -28,8 +28,6 @@ class Model(nn.Module, ABC):
     """`forward` touches activations through `kernels` alone, so `Kernels.capture` can take it."""
     short_rotary: range = range(0)
     """Where rotary factors depend on a sequence's length: the `Batch.rotary_rows` of one no longer than this range."""
-    windows: tuple[int, ...] = ()
-    """How many tokens each layer's attention sees, or 0 for all. Empty if that is not known."""
     stage: Stage = Stage()
 
     @property

@@ -10,7 +10,6 @@ from tercet.model.config import ModelConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Batch, Cache
 from tercet_worker.kernels.operations.elementwise import ElementwiseOperations
-from tercet_worker.kv_cache.spec import SlidingWindowSpec
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.decoder_layer import DecoderLayer
 from tercet_worker.layers.linear import ParallelLMHead
@@ -117,7 +116,6 @@ class Decoder(CausalModel):
         specs = {index: spec for index, mixer in mixers.items() if (spec := mixer.cache_spec)}
         places = {index: place for place, index in enumerate(specs)}
         self.cache_specs, self._cache_places = list(specs.values()), [places.get(self.cache_source(i)) for i in indices]
-        self.windows = tuple(spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in self.cache_specs)
         loader.weights.discard("rotary_emb.inv_freq")
 
         if self.embedding_multiplier != 1:

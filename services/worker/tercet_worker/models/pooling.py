@@ -50,6 +50,7 @@ class DecoderForPooling(PoolingModel):
             add_score_head(pooler, loader, self.hidden_size)
         self.decoder = family(model, loader)
         self.recordable, self.short_rotary = self.decoder.recordable, self.decoder.short_rotary
+        self.takes_embeds = self.decoder.takes_embeds
         self.cache_specs, self.whole_prompts = self.decoder.cache_specs, spec.modes != ("lasttoken",)
         if tokens:
             pooler.head.append(head_linear(self.kernels, self._lm_head_rows(loader, tokens)))
