@@ -10,7 +10,7 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +38,8 @@ _FIRST_MODEL_ONLY = (
     *("override_generation_config", "tool_call_parser", "enable_auto_tool_choice", "reasoning_parser"),
     *("enable_lora", "lora_modules", "lora_dir", "num_workers", "tensor_parallel_size", "max_num_batched_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization"),
+    *("pipeline_parallel_size", "pipeline_layers", "nnodes", "node_rank", "headless"),
+    *("enable_expert_parallel", "cpu_experts"),
 )
 """These flags go to the first model alone. The rest go to all."""
 _MIN_WEIGHT = 0.1
@@ -51,6 +53,9 @@ class _WorkerResources(NamedTuple):
 
 
 def run(settings: ServeSettings) -> None:
+    if settings.node_rank:
+        _run_headless(settings)
+        return
     per_model = settings_per_model(settings)
     with contextlib.ExitStack() as taken:
         # All held at once so that they differ. The gateway's is tried now, before a long download rather than after.
@@ -61,11 +66,21 @@ def run(settings: ServeSettings) -> None:
     asyncio.run(supervise(gateway, [*workers, *renders], settings, lambda: _announce(settings, models, workers)))
 
 
+def _run_headless(settings: ServeSettings) -> None:
+    """A node after the first runs a worker and nothing else."""
+    with lifecycle.listen(_LOOPBACK, 0) as free:
+        port = free.getsockname()[1]
+    values = settings.model_dump(mode="json", include=set(WorkerSettings.model_fields))
+    worker = ChildProcess("worker", values | {"host": _LOOPBACK, "port": port, "http_port": port}, {})
+    asyncio.run(supervise(worker, [], settings, lambda: _until(lambda: _is_healthy(_LOOPBACK, port))))
+
+
 def settings_per_model(settings: ServeSettings) -> list[ServeSettings]:
     models = [settings.model, *settings.other_models]
     if unknown := settings.per_model.keys() - set(models):
         raise StartupError(f"--per-model names {min(unknown)!r}, which is not among the models; spell it as MODEL is.")
     defaults = {name: ServeSettings.model_fields[name].default for name in _FIRST_MODEL_ONLY}
+    defaults["pipeline_layers"] = None  # its default comes from a variable, which is for the first model too
     allowed = ServeSettings.model_fields.keys() - {*HttpSettings.model_fields, "model", "other_models", "per_model"}
     per_model: list[ServeSettings] = []
     for model in models:
@@ -151,7 +166,8 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
     gpus = resources.gpus() if len(workers) > 1 else []
     devices, first = [], 0
     for one, _ in workers:
-        ranks = one.tensor_parallel_size if one.kernels != "cpu" and one.tensor_parallel_size <= len(gpus) else 0
+        ranks = one.tensor_parallel_size * one.pipeline_parallel_size // one.nnodes
+        ranks = ranks if one.kernels != "cpu" and ranks <= len(gpus) else 0
         first = first if first + ranks <= len(gpus) else 0
         devices.append(gpus[first : first + ranks])
         first += ranks
@@ -177,28 +193,33 @@ async def _announce(settings: ServeSettings, models: list[ModelConfig], workers:
     started = time.monotonic()
     host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
     url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(host, settings.port)}"
-    while not await asyncio.to_thread(_is_ready, host, settings, models, workers):  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
+    paths = [f"/health?{urlencode({'model': model.served_names[0]})}" for model in models]
+
+    def is_ready() -> bool:
+        for worker in workers:  # one of them makes a model healthy; each listens once it is warm
+            socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
+        return all(_is_healthy(host, settings.port, path, tls=bool(settings.ssl_certfile)) for path in paths)
+
+    await _until(is_ready)
     print(_banner(url, settings, models, time.monotonic() - started), flush=True)
 
 
-def _is_ready(host: str, settings: ServeSettings, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
+async def _until(is_ready: Callable[[], bool]) -> None:
+    while True:
+        with contextlib.suppress(OSError, HTTPException):
+            if await asyncio.to_thread(is_ready):
+                return
+        await asyncio.sleep(0.05)
+
+
+def _is_healthy(host: str, port: int, path: str = "/health", *, tls: bool = False) -> bool:
     """httpx would take a tenth of a second to import, before any child could start."""
-    try:
-        for worker in workers:  # one of them makes a model healthy; each listens once it is warm
-            socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
-        return all(_is_healthy(host, settings, model.served_names[0]) for model in models)
-    except (OSError, HTTPException):
-        return False
-
-
-def _is_healthy(host: str, settings: ServeSettings, model: str) -> bool:
-    gateway = HTTPConnection(host, settings.port, timeout=2)
-    if settings.ssl_certfile:  # it is for the server's public name, so it cannot be verified from here
-        gateway = HTTPSConnection(host, settings.port, timeout=2, context=ssl._create_unverified_context())
-    with contextlib.closing(gateway):
-        gateway.request("GET", f"/health?{urlencode({'model': model})}")
-        return gateway.getresponse().status == 200
+    connection = HTTPConnection(host, port, timeout=2)
+    if tls:  # the certificate is for the server's public name, so it cannot be verified from here
+        connection = HTTPSConnection(host, port, timeout=2, context=ssl._create_unverified_context())
+    with contextlib.closing(connection):
+        connection.request("GET", path)
+        return connection.getresponse().status == 200
 
 
 def _banner(url: str, settings: ServeSettings, models: list[ModelConfig], elapsed_s: float) -> str:
