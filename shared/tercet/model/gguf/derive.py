@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tercet.model.checkpoint import Part
-from tercet.model.gguf import config, tensors, tokenizer
+from tercet.model.gguf import architectures, tensors, tokenizer
 from tercet.model.gguf.file import GgufFile
 from tercet.model.gguf.source import ModelTensor
 from tercet.model.gguf.vocabulary import Vocabulary, generation_config
@@ -16,9 +16,9 @@ def derive(file: GgufFile, parts: Collection[Part]) -> tuple[dict[str, bytes], d
     files: dict[str, Any] = {}
     found: dict[str, ModelTensor] = {}
     if "model" in parts:
-        files["config.json"] = config.derive(file)
+        description = architectures.describe(file)
         file.check_tensors()
-        found = tensors.by_hf_name(file, files["config.json"])
+        files["config.json"], found = description.config, tensors.by_hf_name(file, description)
     vocabulary = Vocabulary(file)
     files["generation_config.json"] = generation_config(file, vocabulary)
     if "tokenizer" in parts:

@@ -1,6 +1,6 @@
 """Keeps the folders that are derived from GGUF files, since transformers and llguidance read files.
 
-    CACHE/v1/NAME-DIGEST/   config.json, generation_config.json, the tokenizer's files, and `checkpoint.GGUF_SOURCE`
+    CACHE/v2/NAME-DIGEST/   config.json, generation_config.json, the tokenizer's files, and `checkpoint.GGUF_SOURCE`
 
 The digest covers the file's path and stamp, and this package's code, so a folder is never out of date.
 """
@@ -37,7 +37,7 @@ class GgufPaths(NamedTuple):
 
 def derived_folder(gguf: GgufPaths, parts: Collection[checkpoint.Part], download_dir: Path | None) -> Path:
     stamps = {path: source.stamp(path) for path in gguf.paths}
-    code = [_checksum(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [_checksum(path.read_bytes()) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     digest = _checksum(repr((stamps, gguf.has_data, sorted(parts), code)).encode())[:24]
     name = f"v{source.VERSION}/{re.sub(r'[^A-Za-z0-9_.-]', '_', gguf.paths[0].stem)[:64]}-{digest}"
     files, failures = dict[str, bytes](), []

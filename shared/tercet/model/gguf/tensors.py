@@ -1,77 +1,66 @@
-"""A GGUF file's tensors under transformers' names, and what llama.cpp's converter did to their values."""
+"""Finds in a GGUF file the tensors that its architecture needs."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
+from tercet.model.gguf.architectures.modules import Description, Wanted
 from tercet.model.gguf.file import FLOAT_TYPES, GgufFile
-from tercet.model.gguf.source import ModelTensor
+from tercet.model.gguf.source import ModelTensor, TensorInfo
 from tercet.runtime.errors import quoted
 
-HEAD = "output.weight"
-ROPE_FREQS, LONG_FACTORS, SHORT_FACTORS = (f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short"))
 _NOT_WEIGHTS = re.compile(r"(v|mm)\.|rope_(freqs|factors_long|factors_short)\.weight$")  # the first are a vision tower
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+"""Tensors that the converter may join, end to end."""
 
 
-class _Module(NamedTuple):
-    name: str
-    hf_name: str
-    shape: tuple[int, ...]  # of its weight
-    bias: bool = False
-    interleaved_heads: int = 0
+def by_hf_name(file: GgufFile, description: Description) -> dict[str, ModelTensor]:
+    """A tensor that is missing, left over or of another shape stops start-up."""
+    found, used = {}, set()
+    groups = [(f"blk.{index}.", f"model.layers.{index}.", layer) for index, layer in enumerate(description.layers)]
+    for prefix, hf_prefix, wanted in [("", "", description.others), *groups]:
+        parts = _unfused(file, prefix, wanted)
+        for name, hf_name, shape, changes in wanted:
+            if hf_name is None:
+                used.add(prefix + name)
+            else:
+                stored = parts.get(name) or _find(file, prefix + name, shape)
+                found[hf_prefix + hf_name] = ModelTensor(stored, changes)
+                used.add(stored.name)
+    blocks = file.get(f"{file.get('general.architecture', str)}.block_count", int)
+    drafts = tuple(f"blk.{index}." for index in range(len(description.layers), blocks))
+    if unused := [
+        name for name in file.tensors.keys() - used if not (_NOT_WEIGHTS.match(name) or name.startswith(drafts))
+    ]:
+        kind = description.config["model_type"]
+        raise file.error(f"has the tensor {quoted(min(unused))}, which a native {kind} has no use for")
+    return found
 
 
-def _layer(config: Mapping[str, Any]) -> Iterator[_Module]:
-    kind, size, inner, head = (config[key] for key in ("model_type", "hidden_size", "intermediate_size", "head_dim"))
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-    yield _Module("attn_norm", "input_layernorm", (size,))
-    if kind == "phi3":
-        yield _Module("attn_qkv", "self_attn.qkv_proj", ((heads + 2 * kv_heads) * head, size))
-        yield _Module("ffn_up", "mlp.gate_up_proj", (2 * inner, size))
-    else:
-        for part, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
-            interleaved = count if kind in ("llama", "mistral") and part != "v" else 0
-            names = f"attn_{part}", f"self_attn.{part}_proj"
-            yield _Module(*names, (count * head, size), bias or kind == "qwen2", interleaved)
-        yield from (_Module(f"ffn_{part}", f"mlp.{part}_proj", (inner, size), mlp_bias) for part in ("gate", "up"))
-    yield _Module("attn_output", "self_attn.o_proj", (size, heads * head), bias)
-    yield _Module("ffn_down", "mlp.down_proj", (size, inner), mlp_bias)
-    if kind in ("qwen3", "gemma3_text"):
-        yield from (_Module(f"attn_{part}_norm", f"self_attn.{part}_norm", (head,)) for part in "qk")
-    if kind == "gemma3_text":
-        yield _Module("post_attention_norm", "post_attention_layernorm", (size,))
-        yield _Module("ffn_norm", "pre_feedforward_layernorm", (size,))
-        yield _Module("post_ffw_norm", "post_feedforward_layernorm", (size,))
-    else:
-        yield _Module("ffn_norm", "post_attention_layernorm", (size,))
+def _find(file: GgufFile, name: str, shape: tuple[int, ...]) -> TensorInfo:
+    """With this shape. The converter adds and drops dimensions of one, and may fold a vector into rows."""
+    if not (stored := file.tensors.get(name)):
+        raise file.error(f"lacks the tensor {name}; convert the model again")
+    found = [math.prod(stored.shape)] if len(shape) == 1 else stored.shape
+    if [size for size in found if size != 1] != [size for size in shape if size != 1]:
+        raise file.error(f"has {name} as {list(stored.shape)}, but its metadata makes it {list(shape)}")
+    if stored.type not in FLOAT_TYPES and (len(shape) == 1 or name.endswith(".bias") or stored.shape[-1] != shape[-1]):
+        raise file.error(f"has {name} as {stored.type}, and only matrices may be quantized; use another file")
+    return stored._replace(shape=shape)
 
 
-def _modules(config: Mapping[str, Any]) -> Iterator[_Module]:
-    table = config["vocab_size"], config["hidden_size"]
-    yield _Module("token_embd", "model.embed_tokens", table)
-    yield _Module("output_norm", "model.norm", table[1:])
-    if not config["tie_word_embeddings"]:
-        yield _Module("output", "lm_head", table)
-    for index in range(config["num_hidden_layers"]):
-        for module in _layer(config):
-            yield module._replace(name=f"blk.{index}.{module.name}", hf_name=f"model.layers.{index}.{module.hf_name}")
-
-
-def by_hf_name(file: GgufFile, config: Mapping[str, Any]) -> dict[str, ModelTensor]:
-    """`config` is the file's own. A tensor that is missing, left over or of another shape stops start-up."""
-    unused = {name: tensor for name, tensor in file.tensors.items() if not _NOT_WEIGHTS.match(name)}
-    found: dict[str, ModelTensor] = {}
-    for module in _modules(config):
-        for suffix, shape in {"weight": module.shape, **({"bias": module.shape[:1]} if module.bias else {})}.items():
-            if not (stored := unused.pop(name := f"{module.name}.{suffix}", None)):
-                raise file.error(f"lacks the tensor {name}; convert the model again")
-            if stored.shape != shape:
-                raise file.error(f"has {name} as {list(stored.shape)}, but its metadata makes it {list(shape)}")
-            if len(shape) == 1 and stored.type not in FLOAT_TYPES:
-                raise file.error(f"has {name} as {stored.type}, and only matrices may be quantized; use another file")
-            added = float(config["model_type"] == "gemma3_text" and name.endswith("norm.weight"))
-            found[f"{module.hf_name}.{suffix}"] = ModelTensor(stored, module.interleaved_heads, added)
-    if unused:
-        raise file.error(f"has the tensor {quoted(min(unused))}, which a native {config['model_type']} has no use for")
+def _unfused(file: GgufFile, prefix: str, wanted: Sequence[Wanted]) -> dict[str, TensorInfo]:
+    """The parts of a layer's fused tensors, by the names that they would have had."""
+    shapes, found = {each.name: each.shape for each in wanted if each.hf_name}, {}
+    for fused, modules in _FUSED.items():
+        for suffix in ("weight", "bias"):
+            names, first = [f"{module}.{suffix}" for module in modules], 0
+            if (name := f"{prefix}{fused}.{suffix}") in file.tensors and shapes.keys() >= set(names):
+                whole = _find(file, name, (sum(shapes[part][0] for part in names), *shapes[names[0]][1:]))
+                for part in names:
+                    found[part] = whole.rows(first, first := first + shapes[part][0])
     return found

@@ -24,15 +24,22 @@ _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese and Japanese
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _WHITESPACE,
+)
 
 
-def _by_letters(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
+def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
 
 
-def _by_case(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_WHITESPACE}"
+def _by_case(digits: str, ending: str = "", *, han_apart: bool = False) -> str:
+    upper, lower = (rf"[{case}&&[^\p{{Han}}]]" if han_apart else case for case in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    han, slash = (r"\p{Han}+|", "") if han_apart else ("", "/")
+    return rf"{han}{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|{_WHITESPACE}"
 
 
 class _PreTokenizer(NamedTuple):
@@ -46,19 +53,23 @@ _ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
 _PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "phi-2"), _PreTokenizer((_GPT2,))),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), _PreTokenizer((_ONE, _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _PreTokenizer((_by_letters(_THREE),), True, True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _PreTokenizer((_by_letters(_THREE),), True, True)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _PreTokenizer((_by_letters(_THREE),))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_by_letters(_ONE),), nfc=True)),
     **dict.fromkeys(("tekken", "pixtral"), _PreTokenizer((_by_case(_ONE),), True, True)),
-    "gpt-4o": _PreTokenizer((_by_case(_THREE, f"{_CONTRACTION}?"),)),
+    **dict.fromkeys(("gpt-4o", "minimax-m2"), _PreTokenizer((_by_case(_THREE, f"{_CONTRACTION}?"),))),
+    "kimi-k2": _PreTokenizer((_by_case(_THREE, f"{_CONTRACTION}?", han_apart=True),), ignore_merges=True),
+    **dict.fromkeys(("glm4", "glm5"), _PreTokenizer((_by_letters(_THREE),), ignore_merges=True)),
+    "qwen35": _PreTokenizer((_by_letters(_ONE, r"\p{L}\p{M}"),), nfc=True),
+    "deepseek-v3": _PreTokenizer(_DEEPSEEK),
 }
 
 
 def derive(file: GgufFile, vocabulary: Vocabulary) -> dict[str, _Json | str]:
     """The files by name."""
-    if file.get(f"{PREFIX}model", str, "none") in ("none", "no_vocab") or not vocabulary.tokens:
+    if vocabulary.model in ("none", "no_vocab") or not vocabulary.tokens:
         raise file.error(f"has no tokenizer; {_WAY_OUT}")
-    if not vocabulary.is_sentencepiece and file.metadata[f"{PREFIX}model"] != "gpt2":
+    if not vocabulary.is_sentencepiece and vocabulary.model != "gpt2":
         raise file.unsupported(f"{PREFIX}model", _WAY_OUT)
     pieces = _pieces(file, vocabulary)
     if vocabulary.is_sentencepiece:
@@ -157,7 +168,7 @@ def _sentencepiece(file: GgufFile, vocabulary: Vocabulary, pieces: list[str]) ->
     scheme = file.get(key := f"{PREFIX}metaspace.prepend_scheme", str, "")
     if scheme not in ("", "first", "always", "never"):
         raise file.unsupported(key, _WAY_OUT)
-    if not file.get(f"{PREFIX}add_space_prefix", bool, True):
+    if not file.get(f"{PREFIX}add_space_prefix", bool, vocabulary.model == "llama"):
         scheme = "never"
 
     def metaspace(replacement: str, scheme: str) -> _Json:
@@ -180,7 +191,7 @@ def _sentencepiece(file: GgufFile, vocabulary: Vocabulary, pieces: list[str]) ->
         "model": {
             "type": "BPE",
             "vocab": {piece: index for index, piece in enumerate(pieces)},
-            "merges": _merges(vocabulary, pieces),
+            "merges": _merges(vocabulary, pieces) if vocabulary.model == "llama" else file.get(f"{PREFIX}merges", list),
             "unk_token": pieces[unknown] if unknown is not None and unknown < len(pieces) else None,
             "fuse_unk": True,
             "byte_fallback": True,

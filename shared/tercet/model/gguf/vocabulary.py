@@ -12,6 +12,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "<end_of_utterance>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "[EOT]", "[EOS]", "[e~["),
 }
 """A file names one end token where the model may have several, so llama.cpp knows the others by their text."""
 _SAMPLING = "general.sampling."
@@ -27,13 +28,16 @@ _SAMPLING_KEYS: dict[str, tuple[str, type]] = {
 class Vocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._file = file
-        self.is_sentencepiece = file.get(f"{PREFIX}model", str, "") == "llama"
+        self.model = file.get(f"{PREFIX}model", str, "none")
+        self.is_sentencepiece = self.model in ("llama", "gemma4")
         self.tokens: list[str] = file.get(f"{PREFIX}tokens", list, [])
         self.types = self.for_each_token("token_type", TokenType.NORMAL)
         ends = {self.token_id(role) for role in ("eos", "eot", "eom")}
+        # In Harmony, `<|end|>` ends each message of a reply but the last.
+        end_tokens = _END_TOKENS - ({"<|end|>"} if "<|return|>" in self.tokens else set())
         for index, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
             # In Gemma's vocabulary, `</s>` is a user-defined tag of HTML.
-            if token in _END_TOKENS or (token, kind) == ("</s>", TokenType.CONTROL):
+            if token in end_tokens or (token, kind) == ("</s>", TokenType.CONTROL):
                 ends.add(index)
                 self.types[index] = TokenType.CONTROL  # some published files mislabel it
         self.end_ids = sorted(index for index in ends if index is not None)
@@ -46,7 +50,7 @@ class Vocabulary:
 
     def token_id(self, role: str) -> int | None:
         """As in llama.cpp, an id that is out of range counts as none."""
-        default = _SENTENCEPIECE_IDS.get(role, -1) if self.is_sentencepiece else -1
+        default = _SENTENCEPIECE_IDS.get(role, -1) if self.model == "llama" else -1
         index = self._file.get(f"{PREFIX}{role}_token_id", int, default)
         return index if index >= 0 and (index < len(self.tokens) or not self.tokens) else None
 

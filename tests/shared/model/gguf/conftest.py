@@ -5,4 +5,4 @@ import pytest
 def cache(monkeypatch, tmp_path):
     """Where derived folders go."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
-    return tmp_path / "home/tercet/gguf/v1"
+    return tmp_path / "home/tercet/gguf/v2"

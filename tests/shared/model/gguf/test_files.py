@@ -42,9 +42,9 @@ def config_of(path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "qwen3moe"),
+        ("general.architecture", "falcon"),
         ("general.type", "adapter"),
-        ("llama.expert_count", 8),
+        ("llama.expert_used_count", 2),
         ("llama.pooling_type", 3),
         ("llama.attention.causal", False),
         ("llama.attention.scale", 0.5),
