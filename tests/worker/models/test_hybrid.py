@@ -6,12 +6,14 @@ import math
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import normalize
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.models import registry
 from tests.support.families_hybrid import FAMILIES
 from tests.support.models import build_model
+from tests.support.pooling_models import assert_match, open_pooler, pool, prompts
 from tests.support.quantized import compressed_tensors
 from tests.support.quantized.checks import PROMPT, logprob_error, rank_errors
 from tests.support.quantized.files import load_source, read_tensors
@@ -75,6 +77,16 @@ def test_nemotron_loads_under_each_of_its_tensor_names(tmp_path, embeddings):
         tensors[f"{embeddings}.weight" if "embedding" in name else name.replace("backbone", body)] = tensor
     save_file(tensors, tmp_path / "model.safetensors")
     assert error(tmp_path, reference) < TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "pooling"), [("lfm2", "MEAN"), ("nemotron_h", "LAST"), ("qwen3_5_text", "MEAN")])
+def test_a_body_without_a_head_embeds(tmp_path, name, pooling):
+    body, inputs = FAMILIES[name](tmp_path / "whole").model, prompts(40, 1, 9)
+    body.save_pretrained(tmp_path)
+    states = [body(torch.tensor([ids])).last_hidden_state[0] for ids in inputs]
+    expected = [normalize(rows.mean(0) if pooling == "MEAN" else rows[-1], dim=0) for rows in states]
+    with open_pooler(tmp_path, convert="embed", pooler_config={"pooling_type": pooling}) as loaded:
+        assert_match(pool(loaded, inputs * 2), expected * 2, tolerance=0.001)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Nemotron-H and Nemotron 3: each layer is only one of Mamba-2, attention without rotation, an MLP or experts."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,7 +60,9 @@ class NemotronH(Decoder):
 
     @classmethod
     def tensor_name(cls, name: str) -> str:
-        return name.replace("backbone.", "model.").replace("model.embedding.", "model.embeddings.")
+        """The body may be `backbone`, `model`, or all that was saved."""
+        name = re.sub(r"^(backbone\.|model\.)?(?=embeddings?\.|layers\.|norm_f\.)", "model.", name)
+        return name.replace(".embedding.", ".embeddings.")
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, norm, mixer = self.config, self.build_norm(loader.under("norm")), loader.under("mixer")
