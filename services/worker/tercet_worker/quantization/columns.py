@@ -42,7 +42,7 @@ def transpose(weight: QuantizedWeight) -> QuantizedWeight:
     raw = scales.view(torch.uint8)  # FP8 has no comparison
     changes = (raw[1:] != raw[:-1]).any(1).nonzero()[:, 0] + 1
     height = math.gcd(*changes.tolist()) or rows
-    if height % width == 0:  # neighbouring blocks of a square grid may have the same scales by chance
+    if width < columns and height % width == 0:  # neighbouring blocks of a square grid may have the same scales by chance
         height = width
     by_row = scales[::height].T[torch.arange(columns) // width]
     return replace(weight, codes=weight.codes.T, scales=(Groups(by_row.contiguous(), height),))
