@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tercet.model import checkpoint
 from tercet.model.config import ModelConfig
-from tercet.model.gguf.source import read_tensors
+from tercet.model.gguf.source import Order, indices, read_tensors
 from tercet_worker.lora.errors import BadAdapter
 from tercet_worker.models.tensor_names import EMBEDDINGS, LM_HEAD, canonical_name
 
@@ -31,9 +31,9 @@ class _Stored(NamedTuple):
     offset: int
     format: str
     shape: list[int]
-    # What llama.cpp's converter did to it, as in `ModelTensor`.
+    # What llama.cpp's converter did to it, as in `Changes`.
     rounded: bool = False
-    interleaved_heads: int = 0
+    rows: Order = ()
     added: float = 0.0
 
 
@@ -49,8 +49,8 @@ def _in_safetensors(paths: Iterable[Path]) -> Iterator[tuple[str, _Stored]]:
 
 
 def _in_gguf(folder: Path) -> Iterator[tuple[str, _Stored]]:
-    for name, (stored, heads, added) in read_tensors(folder).items():
-        yield name, _Stored(stored.path, stored.offset, stored.type, list(stored.shape), True, heads, added)
+    for name, (stored, (rows, _, added, _)) in read_tensors(folder).items():
+        yield name, _Stored(stored.path, stored.offset, stored.type, list(stored.shape), True, rows, added)
 
 
 class BaseWeights:
@@ -85,8 +85,8 @@ class BaseWeights:
         if base.format not in FORMATS:
             raise BadAdapter(f"it has a copy of {name}, which cannot be compared with the model's quantized one")
         copy = np.frombuffer(data, FORMATS[format])
-        if heads := base.interleaved_heads:
-            copy = copy.reshape(heads, 2, shape[0] // heads // 2, -1).swapaxes(1, 2).ravel()
+        if base.rows:
+            copy = copy.reshape(shape[0], -1)[np.argsort(indices(base.rows))].ravel()
         relative, absolute = _ROUNDING["F32" if format == base.format else format]
         if base.rounded:
             relative, absolute = np.add((relative, absolute), _ROUNDING[base.format]) + base.added * 2.0**-23
