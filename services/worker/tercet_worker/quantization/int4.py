@@ -30,7 +30,7 @@ def _importance(weight: Tensor) -> Tensor:
 
     There are no inputs to measure, but training leaves small weights where inputs are large.
     """
-    squares = weight[:: max(1, len(weight) // _SAMPLED_ROWS)].cpu().double().square().mean(0)
+    squares = weight[:: max(1, len(weight) // _SAMPLED_ROWS)].to("cpu", torch.float64, copy=True).square_().mean(0)
     costs = 1 / (squares + squares.mean() / 256 + 1e-100)  # a column that is never used must not outweigh the rest
     groups = functional.pad(costs, (0, -len(costs) % _GROUP_SIZE)).view(-1, _GROUP_SIZE)
     return (groups * (_TOTAL_IMPORTANCE / groups.sum(1, keepdim=True))).floor().float() + 1

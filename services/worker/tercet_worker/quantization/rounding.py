@@ -1,5 +1,7 @@
 """What `--quantization int8` and `int4` share: a matrix is rounded a few rows at a time, in groups along each row."""
 
+import functools
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,12 @@ from tercet.runtime import resources
 from tercet_worker.kernels.quantized_weight import rows_at_once
 
 _MAX_THREADS = 4  # more would mostly wait for the interpreter's lock
+
+
+@functools.cache
+def _threads(process_id: int) -> ThreadPoolExecutor:
+    """Kept, since experts are thousands of small matrices. A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(min(resources.cores(), _MAX_THREADS))
 
 
 def round_groups(
@@ -31,6 +39,6 @@ def round_groups(
         return numbers
 
     height = rows_at_once(columns, device)
-    with ThreadPoolExecutor(min(resources.cores(), _MAX_THREADS) if device.type == "cpu" else 1) as threads:
-        results = list(threads.map(round_rows, weight.split(height), codes.split(height)))
+    each = _threads(os.getpid()).map if device.type == "cpu" and len(weight) > height else map
+    results = list(each(round_rows, weight.split(height), codes.split(height)))
     return [codes, *(torch.cat(parts).flatten(1) for parts in zip(*results, strict=True))]
