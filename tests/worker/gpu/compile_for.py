@@ -18,6 +18,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm, SamplingMetadata
 from tercet_worker.kernels.triton.backend import TritonKernels
+from tercet_worker.kernels.triton.linear.tiles import Card
 from tests.support.batches import make_batch
 from tests.worker.gpu.formats import FORMATS, random_weight
 
@@ -28,8 +29,8 @@ seen = {}
 
 class Compiling(TritonKernels):
     def __init__(self, architecture, dtype, **options):
-        super().__init__(torch.device("cpu"), dtype, **options)
-        self.target, self.products.capability = GPUTarget("cuda", architecture, 32), divmod(architecture, 10)
+        super().__init__(torch.device("cpu"), dtype, card=Card(divmod(architecture, 10), 132), **options)
+        self.target = GPUTarget("cuda", architecture, 32)
         self.overlaps = architecture >= 90
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -52,7 +53,6 @@ class Compiling(TritonKernels):
 
 
 def launch_everything(kernels, shapes):
-    kernels.num_sms = 132
     for heads, kv_heads, size, has_sinks, has_norms in shapes:
         [cache] = kernels.new_cache(CacheShape(1, kv_heads, size, 32), 2)
         norms = QKNorm(torch.ones(size), torch.ones(size), 1e-6) if has_norms else None
@@ -81,7 +81,7 @@ def launch_quantized(kernels, name):
     for methods in kernels.products.candidates(matrix.weight).values():
         for method in methods:
             if not method.name.startswith("torch"):
-                method.multiply(x, matrix.weight, None)
+                method.multiply(x, matrix.weight, None, None)
     kernels.embed(matrix, make_batch([([0], 0, 1)]))
 
 

@@ -13,7 +13,7 @@ logging.basicConfig()
 cache.install()
 hits = []
 triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
-constants = {"WIDTH": 64, "BLOCK": 64, "GELU": False, "OVERLAP": False}
+constants = {"WIDTH": 64, "BLOCK": 64, "GATE": "silu", "OVERLAP": False}
 signature = {"out": "*fp16", "x": "*fp16", **dict.fromkeys(constants, "constexpr")}
 for line in open(0):
     triton.knobs.cache.dir, cache.CheckedCache.warned = line.strip(), False

@@ -14,7 +14,8 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import NO_ADAPTER
 from tercet_worker.kernels.quantized_weight import Groups, widen
 from tercet_worker.kernels.triton.backend import TritonKernels
-from tercet_worker.kernels.triton.quantized import packed_matrix, packing, products
+from tercet_worker.kernels.triton.linear import methods, packing, products
+from tercet_worker.kernels.triton.linear.tiles import Card
 from tests.support.batches import make_batch
 from tests.support.models import DEVICE, needs_gpu
 from tests.worker.gpu.formats import FORMATS, UNUSUAL, random_weight
@@ -37,10 +38,8 @@ def no_fallback(caplog):
 
 
 def make_kernels(card=H100, dtype=torch.bfloat16, *, checks=False, kind=TritonKernels, **options):
-    kernels = kind(DEVICE, dtype, **options)
+    kernels = kind(DEVICE, dtype, card=None if ON_A_GPU else Card(card, 8), **options)
     kernels.chooser.checks = checks
-    if not ON_A_GPU:
-        kernels.products.capability = card
     return kernels
 
 
@@ -179,7 +178,7 @@ def few_rows(monkeypatch):
     if not ON_A_GPU:
         monkeypatch.setattr(products, "_MEMORY_BOUND_ROWS", 8)
         monkeypatch.setattr(products, "_FUSED_ROWS", (8, 12))
-        monkeypatch.setattr(packed_matrix, "_MANY_ROWS", 13)
+        monkeypatch.setattr(methods, "_MANY_ROWS", 13)
 
 
 @pytest.fixture
@@ -207,7 +206,7 @@ def test_fp8_arithmetic_rounds_each_row_by_itself(name, size, outputs, block_sca
     rows = 131 if ON_A_GPU or (size, outputs) == (128, 135) else 19
     matrix, x = kernels.matrix(weight, bias), activations(kernels, rows, 300)
     x[1], x[2], x[3, 128:] = 0, 1e4 * x[2], 1e-5 * x[3, 128:]
-    by_torch = outputs == 48 and (size == 300 or kernels.products.capability[0] == 9)
+    by_torch = outputs == 48 and (size == 300 or kernels.products.card.capability[0] == 9)
     assert matrix.methods[math.inf].name == ("torch's FP8 product" if by_torch else "the FP8 kernel")
     assert_product(kernels.linear(x, matrix), in_fp8(x, size), weight, bias)
 
@@ -217,7 +216,7 @@ def test_a_weight_only_checkpoint_gets_no_fp8_activations():
 
     def uses_fp8(weight):
         candidates = kernels.products.candidates(packing.pack(weight, DEVICE, (9, 0)))
-        return any("FP8" in method.name for methods in candidates.values() for method in methods)
+        return any("FP8" in method.name for some in candidates.values() for method in some)
 
     assert uses_fp8(weight)
     assert not uses_fp8(replace(weight, weight_only=True))
@@ -280,14 +279,14 @@ def test_a_faulty_fast_path_falls_back_alone(monkeypatch, caplog, few_rows, faul
     monkeypatch.setattr(torch, "_scaled_mm", faulty)
     kernels = make_kernels(checks=True)
     matrices = [kernels.matrix(random_weight("FP8 by row", 16, 128)) for _ in range(2)]
-    assert {method.name for method in matrices[1].methods.values()} == {"the dequantizing kernel", "the FP8 kernel"}
+    assert {method.name for method in matrices[1].methods.values()} == {"the general kernel", "the FP8 kernel"}
     assert [(record.levelno, words in record.message) for record in caplog.records] == [(logging.WARNING, True)]
 
 
 class WrongForTables(TritonKernels):
     def launch(self, kernel, grid, *arguments, **constants):
         super().launch(kernel, grid, *arguments, **constants)
-        if "LAYOUT" in constants and constants["LAYOUT"].table:
+        if constants.get("LAYOUT") and constants["LAYOUT"].table:
             arguments[0].neg_()
 
 

@@ -1,12 +1,12 @@
 """A quick comparison of a back end with the reference, on the device and head shape that a worker is about to use.
 
-Quantized formats are not known yet, so the `triton` back end checks each as it packs it.
+The model's matrices and kinds of `Operations` are not known yet, so the `triton` back end checks each as it meets it.
 """
 
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, QKNorm, SamplingMetadata
+from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, Operations, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 
 _LENGTH = 150
@@ -68,9 +68,17 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str,
 def mismatch(kernels: Kernels, heads: int, shape: CacheShape) -> str | None:
     """The first operation that gives wrong results, if any does."""
     expected = run_operations(ReferenceKernels(kernels.device, torch.float32), heads, shape)
-    for name, actual in run_operations(kernels, heads, shape).items():
-        error = (actual.float() - expected[name].float()).norm() / expected[name].float().norm()
-        if not error <= (0.03 if actual.is_floating_point() else 0):
+    return _first_wrong(run_operations(kernels, heads, shape), expected)
+
+
+def operations_mismatch(operations: Operations, reference: Operations) -> str | None:
+    return _first_wrong(operations.sample_results(), reference.sample_results())
+
+
+def _first_wrong(results: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for name, actual in results.items():
+        error = (actual.float() - expected[name].float()).norm()
+        if not error <= (0.03 if actual.is_floating_point() else 0) * expected[name].float().norm():
             return name
     return None
 

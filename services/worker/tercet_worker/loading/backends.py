@@ -27,7 +27,7 @@ def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> K
     threads = max(1, (config.num_threads or resources.cores()) // group.size)
     if config.kernels != "cpu" and torch.cuda.is_available():
         torch.set_num_threads(min(threads, torch.get_num_threads()))
-        torch.cuda.set_device(device := torch.device("cuda", group.rank))
+        torch.cuda.set_device(device := torch.device("cuda", group.local_rank))
         wide = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         # A vector is an encoder's whole answer, so it needs float16's precision more than bfloat16's range.
         pooling = config.model.pooling

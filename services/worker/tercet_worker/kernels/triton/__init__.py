@@ -1,6 +1,5 @@
-"""The `triton` back end, for NVIDIA GPUs: cuBLAS for 16-bit linear layers, Triton for the rest.
+"""The `triton` back end, for NVIDIA GPUs.
 
-`rowwise`, `attention`, `sampling`, `matmul`, `fp8` and `dequantize` hold the kernels. `backend` launches them, and
-`cache` keeps them between starts. A quantized weight is laid out by `packing` and multiplied by one of `products`,
-which `packed_matrix` checks and chooses among.
+`rowwise`, `attention` and `sampling` hold the kernels that every model uses, with those in `linear`. `backend` launches
+them, and `cache` keeps them between starts. `operations` has what only some models use.
 """

@@ -1,31 +1,38 @@
 """Launches the Triton kernels. Plain weights and the cache are laid out as in the reference back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import (
+    Activation,
     AttentionParams,
     Batch,
     DenseMatrix,
     Gate,
     LayerCache,
+    LoraSlots,
     Matrix,
+    Operations,
     QKNorm,
     SamplingMetadata,
 )
+from tercet_worker.kernels.operations.experts import ExpertOperations
 from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, as_parts
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
-from tercet_worker.kernels.triton import attention, matmul, rowwise, sampling
+from tercet_worker.kernels.triton import attention, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
+from tercet_worker.kernels.triton.linear.methods import MethodChooser, Methods, PackedMatrix, multiply
+from tercet_worker.kernels.triton.linear.packing import PackedWeight, pack, stack
+from tercet_worker.kernels.triton.linear.products import Products
+from tercet_worker.kernels.triton.linear.tiles import Card
 from tercet_worker.kernels.triton.operations import OVERRIDES
-from tercet_worker.kernels.triton.quantized.packed_matrix import MethodChooser, PackedMatrix
-from tercet_worker.kernels.triton.quantized.packing import PackedWeight, pack, stack
-from tercet_worker.kernels.triton.quantized.products import Products
+from tercet_worker.kernels.triton.operations.experts import TritonExperts
 
 _MAX_SPLITS = 32
 _VOCABULARY_BLOCK = 4096
@@ -49,20 +56,31 @@ def _power_of_two(least: int) -> int:
     return max(16, 1 << (least - 1).bit_length())
 
 
+def _card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card((8, 0), 8)
+    return Card(
+        torch.cuda.get_device_capability(device), torch.cuda.get_device_properties(device).multi_processor_count
+    )
+
+
 class TritonKernels(ReferenceKernels):
     """With `deterministic`, a token's bits depend on nothing but its own sequence."""
 
     name = "triton"
-    overrides = OVERRIDES
+    overrides = OVERRIDES | {ExpertOperations: TritonExperts}
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False, card: Card | None = None
+    ) -> None:
+        """`card` is one to stand in for, under the interpreter."""
         super().__init__(device, dtype)
         install_cache()
         self.deterministic = deterministic
-        self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
         self._graph_pool: Any = None
-        self.products = Products(self.launch, device, dtype, self.num_sms, deterministic=deterministic)
-        self.overlaps = self.products.capability >= (9, 0)
+        card = card or _card_of(device)
+        self.num_sms, self.overlaps = card.num_sms, device.type == "cuda" and card.capability >= (9, 0)
+        self.products = Products(self.launch, device, dtype, card, deterministic=deterministic)
         self.chooser = MethodChooser(self.products, dtype, checks=device.type == "cuda", deterministic=deterministic)
         self.hardware += ", deterministic" if deterministic else ""
 
@@ -74,6 +92,17 @@ class TritonKernels(ReferenceKernels):
         if "OVERLAP" not in kernel.arg_names:
             return {"enable_fp_fusion": True}
         return {"enable_fp_fusion": True, "OVERLAP": self.overlaps, "launch_pdl": self.overlaps}
+
+    def _new_operations(self, kind: type[Operations]) -> Operations:
+        """A kind that fails its check falls back alone."""
+        own = super()._new_operations(kind)
+        if type(own) is kind or not self.chooser.checks:
+            return own
+        what, reference = kind.__name__, kind(ReferenceKernels(self.device, torch.float32))
+        if self.chooser.passes(what, "a kernel", lambda: not self_check.operations_mismatch(own, reference)):
+            return own
+        self.chooser.give_up(what)
+        return kind(self)
 
     def graph(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self.device.type != "cuda":
@@ -103,24 +132,44 @@ class TritonKernels(ReferenceKernels):
         self, weights: Weight | Sequence[Weight], bias: Tensor | None = None, gate: Gate | None = None
     ) -> Matrix:
         if all(isinstance(part, Tensor) for part in as_parts(weights)):
-            return super().matrix(weights, bias, gate)
-        matrices, first = [], 0
-        for parts, packed in self._runs(as_parts(weights)):
+            return self._plain(weights, bias, gate)
+        matrices, first, runs = [], 0, self._runs(as_parts(weights))
+        own_gate = gate if len(runs) == 1 else None
+        for parts, packed in runs:
             rows = slice(first, first := first + sum(part.shape[0] for part in parts))
             own_bias = None if bias is None else self._copy(bias[rows], self.dtype)
             quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
-            matrix = self.chooser.matrix(stack(packed), quantized, own_bias) if packed else None
-            matrices.append(matrix or super().matrix(parts, own_bias))
-        out_features = first // 2 if gate else first
+            matrix = self.chooser.matrix(stack(packed), quantized, own_bias, own_gate) if packed else None
+            matrices.append(matrix or self._plain(parts, own_bias, own_gate))
         if len(matrices) == 1:
-            return replace(matrices[0], out_features=out_features, gate=gate)
-        return _MixedMatrix(matrices[0].in_features, out_features, gate, tuple(matrices))
+            return matrices[0]
+        return _MixedMatrix(matrices[0].in_features, first // 2 if gate else first, gate, tuple(matrices))
+
+    def _plain(self, weights: Weight | Sequence[Weight], bias: Tensor | None, gate: Gate | None) -> Matrix:
+        """As the reference lays it out."""
+        if isinstance(matrix := super().matrix(weights, bias, gate), DenseMatrix):
+            self._methods(matrix)
+        return matrix
+
+    def _methods(self, matrix: Matrix) -> Methods | None:
+        """None leaves it to the reference."""
+        if isinstance(matrix, DenseMatrix):
+            return self.chooser.for_plain(matrix.weight, matrix.bias, matrix.gate)
+        return matrix.methods if isinstance(matrix, PackedMatrix) else None
+
+    def new_lora(self, matrix: Matrix, rank: int, num_slots: int) -> LoraSlots:
+        lora = super().new_lora(matrix, rank, num_slots)
+        for own in (lora.lora_a, lora.lora_b):  # zeros would pass any check
+            own.weight.normal_(std=0.05, generator=torch.Generator(self.device).manual_seed(0))
+            self._methods(own)
+            own.weight.zero_()
+        return lora
 
     def _runs(self, parts: list[Weight]) -> list[tuple[list[Weight], list[PackedWeight]]]:
         """Adjacent parts that can be stacked, as they were and packed. A plain one stands alone."""
         runs: list[tuple[list[Weight], list[PackedWeight]]] = []
         for part in parts:
-            packed = [] if isinstance(part, Tensor) else [pack(part, self.device, self.products.capability)]
+            packed = [] if isinstance(part, Tensor) else [pack(part, self.device, self.products.card.capability)]
             if not (packed and runs and runs[-1][1] and packed[0].stacks_on(runs[-1][1][-1])):
                 runs.append(([], []))
             runs[-1][0].append(part)
@@ -138,25 +187,20 @@ class TritonKernels(ReferenceKernels):
             out, first = torch.where(token_ids[:, None] >= first, rows, out), first + part.out_features
         return out
 
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        if matrix.gate and isinstance(matrix, DenseMatrix | PackedMatrix) and (methods := self._methods(matrix)):
+            return multiply(methods, x, matrix.weight, matrix.bias, matrix.gate)
+        return super().linear(x, matrix, activation)
+
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if isinstance(matrix, PackedMatrix):
-            return matrix.multiply(x)
         if isinstance(matrix, _MixedMatrix):
             return torch.cat([self._matmul(x, part) for part in matrix.parts], dim=1)
-        if not (self.deterministic and isinstance(matrix, DenseMatrix)):
-            return super()._matmul(x, matrix)
-        rows, (outputs, inputs) = len(x), matrix.weight.shape
-        out, grid = x.new_empty(rows, outputs), (triton.cdiv(rows, 64), triton.cdiv(outputs, 64))
-        tile = {"BLOCK_ROWS": 64, "BLOCK_OUTPUTS": 64, "BLOCK_INPUTS": 128, "num_warps": 4, "num_stages": 3}
-        arguments = out, x.contiguous(), matrix.weight, matrix.bias, rows
-        self.launch(matmul.linear, grid, *arguments, OUTPUTS=outputs, INPUTS=inputs, **tile)
-        return out
+        if isinstance(matrix, DenseMatrix | PackedMatrix) and (methods := self._methods(matrix)):
+            return multiply(methods, x, matrix.weight, matrix.bias, None)
+        return super()._matmul(x, matrix)
 
     def _act_and_mul(self, gate_up: Tensor, activation: Gate) -> Tensor:
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        out, grid = gate_up.new_empty(rows, width), (rows, triton.cdiv(width, 1024))
-        self.launch(rowwise.act_and_mul, grid, out, gate_up, WIDTH=width, BLOCK=1024, GELU=activation == "gelu_tanh")
-        return out
+        return self.products.act_and_mul(gate_up, activation)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton.numerics import rounded
 from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
 
@@ -25,18 +26,23 @@ def rms_norm(
 
 
 @triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    wide = gate.to(tl.float32)
+    logit = wide
+    if GATE == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y), and this factor is 2 * sqrt(2 / pi)
+        logit = 1.5957691216057308 * tl.fma(0.044715 * wide * wide, wide, wide)
+    return rounded(wide * tl.sigmoid(logit) * up.to(tl.float32), gate.dtype)
+
+
+@triton.jit
 def act_and_mul(
-    out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr
+    out: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATE: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
     wait_for_inputs(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    logit = gate
-    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2y), and this factor is 2 * sqrt(2 / pi)
-        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(logit) * up, inside)
+    gate, up = tl.load(x + row * 2 * WIDTH + columns, inside), tl.load(x + (row * 2 + 1) * WIDTH + columns, inside)
+    tl.store(out + row * WIDTH + columns, gated(gate, up, GATE), inside)
 
 
 @triton.jit(do_not_specialize=["rotary_rows", "slots"])

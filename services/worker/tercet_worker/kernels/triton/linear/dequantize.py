@@ -7,8 +7,8 @@ addition, and cards before sm_89 have none from FP8.
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton.linear import packing
 from tercet_worker.kernels.triton.numerics import rounded
-from tercet_worker.kernels.triton.quantized import packing
 
 STEP = tl.constexpr(packing.STEP)
 _UNIT = tl.constexpr(2.0**-30)
@@ -163,19 +163,15 @@ def _levels(weight: tl.tuple, rows: tl.tensor, step: int, LAYOUT: tl.constexpr) 
 
 
 @triton.jit
-def levels(weight: tl.tuple, rows: tl.tensor, step: int, LAYOUT: tl.constexpr) -> tl.tensor:
-    """As `weights`, but not scaled."""
-    return _levels(weight, rows, step, LAYOUT) * (1 / _unit(LAYOUT))
-
-
-@triton.jit
 def weights(weight: tl.tuple, rows: tl.tensor, step: int, LAYOUT: tl.constexpr) -> tl.tensor:
     """float32 `[rows, STEP]`. `weight` is `packing.Arrays`, and every one of `rows` must exist."""
     values = _levels(weight, rows, step, LAYOUT)
-    values *= _product(weight[2], weight[3], rows, step, False, LAYOUT) * (1 / _unit(LAYOUT))
-    if LAYOUT.offsets is not None:
+    scales = _product(weight[2], weight[3], rows, step, False, LAYOUT) * (1 / _unit(LAYOUT))
+    if LAYOUT.offsets is None:
+        values *= scales
+    else:  # it rounds once, in every kernel alike
         offsets = weight[2] if LAYOUT.offsets.encoding == "high_nibble" else weight[5]
-        values -= _product(offsets, weight[6], rows, step, True, LAYOUT)
+        values = tl.fma(values, scales, -_product(offsets, weight[6], rows, step, True, LAYOUT))
     return values
 
 

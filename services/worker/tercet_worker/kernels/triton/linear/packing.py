@@ -61,11 +61,6 @@ class Layout:
     outer_offsets: Factor | None = None
 
     @property
-    def scaled_by_row(self) -> bool:
-        """Then 16 bits hold every level exactly, and the scale can multiply the sum."""
-        return not (self.scales.size or self.outer_scales or self.offsets or self.levels == "table")
-
-    @property
     def description(self) -> str:
         groups = f"groups of {self.scales.size}" if self.scales.size else "rows"
         return f"{self.low_bits + self.high_bits}-bit {self.levels} weights, scaled by {groups}"
