@@ -2,7 +2,7 @@
 
 Decode is bound by memory, so its share is of the bandwidth of a large copy. Prefill is bound by arithmetic, so its
 share is of the rate of a large matrix product. The peer is transformers' continuous batching, on the same requests.
-Each quantized format is timed by itself too, in the matrices of an MLP, against bfloat16 in cuBLAS.
+Each quantized format is timed by itself too, in the matrices of an MLP, against bfloat16.
 """
 
 import argparse
@@ -12,44 +12,51 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import pairwise, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
+from gpu_timing import graph_seconds, seconds
 from tercet.model.config import ModelConfig
 from tercet_worker.config import EngineConfig
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.kernels.triton.backend import TritonKernels
+from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.loading.loader import load
+from tercet_worker.loading.weights import DummyWeights
 from tests.worker.gpu.formats import FORMATS, random_weight
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA_3: dict[str, Any] = _LLAMA | {"max_position_embeddings": 8192, "rope_theta": 5e5, "rms_norm_eps": 1e-5}
+_LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
+_LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False}
+_QWEN_30B: dict[str, Any] = {"model_type": "qwen3_moe", "vocab_size": 151936, "max_position_embeddings": 8192}
+_QWEN_30B |= {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+_QWEN_30B |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+class Shape(NamedTuple):
+    config: dict[str, Any]
+    fp8: bool = False  # by blocks, with a 16-bit head, as such models are published
+
+
 SHAPES = {
-    "Llama-3.2-1B": _LLAMA_3
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "Llama-3.1-8B": _LLAMA_3
-    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
+    "Llama-3.2-1B": Shape(_LLAMA_3 | _LLAMA_1B),
+    "Llama-3.1-8B": Shape(_LLAMA_3 | _LLAMA_8B),
+    "Llama-3.1-8B-FP8": Shape(_LLAMA_3 | _LLAMA_8B, fp8=True),
+    "Qwen3-30B-A3B-FP8": Shape(_QWEN_30B | {"norm_topk_prob": True}, fp8=True),
 }
 STREAMS, PROMPT, REPLY = (1, 32, 256), 128, 128
 LONG_PROMPTS, LONG_PROMPT = 16, 2048
 MLP, PART_ROWS, FORMAT_ROWS = ((14336, 4096), (4096, 14336)), 512, (1, 16, 2048)
-
-
-def seconds(work: Callable[[], object], rounds: int = 1) -> float:
-    timings = []
-    for _ in range(rounds):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        timings.append(time.perf_counter() - started)
-    return statistics.median(timings)
 
 
 def card_limits() -> tuple[float, float]:
@@ -72,14 +79,15 @@ def time_matrices(kernels: TritonKernels, weight: Callable[[int, int], Weight]) 
         partial(step, [torch.randn(rows, one.in_features, dtype=kernels.dtype, device="cuda") for one in matrices])
         for rows in FORMAT_ROWS
     ]
-    replays = [kernels.graph(one) for one in steps]
-    return [seconds(replay, 9) for replay in replays]
+    for one in steps:
+        one()
+    return list(map(graph_seconds, steps))
 
 
-def measure_formats(deterministic: bool) -> None:
+def measure_formats(*, deterministic: bool) -> None:
     card = torch.device("cuda", 0)
     plain = time_matrices(TritonKernels(card, torch.bfloat16), torch.randn)
-    print(f"{'Speed against cuBLAS, rows:':28}" + "".join(f"{rows:7}" for rows in FORMAT_ROWS))
+    print(f"{'Speed against 16 bits, rows:':28}" + "".join(f"{rows:7}" for rows in FORMAT_ROWS))
     for name in FORMATS:
         free_memory()
         kernels = TritonKernels(card, torch.bfloat16, deterministic=deterministic)
@@ -104,44 +112,85 @@ def serve(engine: Engine, batch: list[list[int]], reply: int, step_times: list[f
         raise SystemExit(f"The engine made {tokens} tokens, not {len(batch) * reply}.")
 
 
-def measure_ours(
-    config: dict[str, Any], limits: tuple[float, float], deterministic: bool, quantization: str | None
-) -> dict[int, float]:
-    """Prints its rows, and returns output tokens a second, prefill included, for each number of streams."""
+@cache
+def _fp8_weight(rows: int, columns: int) -> Weight:
+    """Every matrix of one shape is a copy of it."""
+    part = random_weight("FP8 by block", min(rows, PART_ROWS), columns).map_tensors(torch.Tensor.cuda)
+    return part[torch.arange(rows, device="cuda") % min(rows, PART_ROWS)]
+
+
+def _take_fp8(weights: DummyWeights, name: str, rows: int, columns: int) -> Weight:
+    return _fp8_weight(rows, columns) if "_proj" in name else weights.take(name, rows, columns)
+
+
+def load_engine(shape: Shape, *, deterministic: bool) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(shape.config))
         model = ModelConfig.from_folder(Path(folder), runner="generate")
-    engine_config = EngineConfig(
-        model, kernels="triton", load_format="dummy", deterministic=deterministic, quantization=quantization
-    )
-    engine = load(engine_config).engine
+    options: dict[str, Any] = {"kernels": "triton", "load_format": "dummy", "num_gpu_blocks_override": 2400}
+    with ExitStack() as patches:
+        if shape.fp8:  # a checkpoint's experts come one by one
+            patches.enter_context(patch.object(DummyWeights, "take_weight", _take_fp8))
+            patches.enter_context(patch.object(WeightLoader, "take_stack", _take_fp8_stack))
+        engine = load(EngineConfig(model, deterministic=deterministic, **options)).engine
     if engine.model.kernels.name != "triton":
         raise SystemExit("The triton kernels failed their check.")
     engine.warm_up()
+    return engine
+
+
+def _take_fp8_stack(_: object, name: str, count: int, rows: int, columns: int, transposed: bool) -> Iterator[Weight]:
+    return repeat(_fp8_weight(rows, columns), count)
+
+
+def weights_per_token(config: dict[str, Any]) -> tuple[int, int, int]:
+    """Those of the layers' projections, those of the head and any routers, and the width of one token's keys."""
+    hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+    head_size, experts = config.get("head_dim", hidden // heads), config.get("num_experts", 0)
+    inner = config["num_experts_per_tok"] * config["moe_intermediate_size"] if experts else config["intermediate_size"]
+    kv_width = head_size * config["num_key_value_heads"]
+    projections = layers * hidden * (2 * heads * head_size + 2 * kv_width + 3 * inner)
+    return projections, hidden * (config["vocab_size"] + layers * experts), kv_width
+
+
+def measure_ours(shape: Shape, limits: tuple[float, float], *, deterministic: bool, profile: bool) -> dict[int, float]:
+    """Prints its rows, and returns output tokens a second, prefill included, for each number of streams."""
+    engine, config, rates = load_engine(shape, deterministic=deterministic), shape.config, {}
     gc.freeze()
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer_weights = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"])
-    rates = {}
+    (projections, others, kv_width), layers = weights_per_token(config), config["num_hidden_layers"]
     for streams in STREAMS:
         steps: list[float] = []
         elapsed = [seconds(partial(serve, engine, prompts(streams, PROMPT), REPLY, steps)) for _ in range(3)]
         step_s, rates[streams] = statistics.median(steps), streams * REPLY / statistics.median(elapsed)
-        read = (1 if quantization else 2) * (layer_weights + hidden * config["vocab_size"])
+        read = (1 if shape.fp8 else 2) * projections + 2 * others
         read += 2 * streams * (PROMPT + REPLY // 2) * 2 * layers * kv_width
-        utilization = read / step_s / limits[0]
-        print(
-            f"  decode, {streams:3} streams: {1000 * step_s:6.2f} ms a step, "
-            f"{streams / step_s:7.0f} tokens/s, {utilization:4.0%} of bandwidth"
-        )
+        # How many experts several streams read depends on their routes.
+        share = f", {read / step_s / limits[0]:4.0%} of bandwidth" * (streams == 1 or "num_experts" not in config)
+        print(f"  decode, {streams:3} streams: {1000 * step_s:6.3f} ms a step, {streams / step_s:7.0f} tokens/s{share}")
     elapsed = [seconds(partial(serve, engine, prompts(LONG_PROMPTS, LONG_PROMPT), 1, [])) for _ in range(3)]
     rate = LONG_PROMPTS * LONG_PROMPT / statistics.median(elapsed)
-    utilization = rate * 2 * (layer_weights + layers * hidden * LONG_PROMPT) / limits[1]
-    print(
-        f"  prefill, {LONG_PROMPTS} x {LONG_PROMPT} tokens: {rate:.0f} tokens/s, {utilization:.0%} of the matmul rate"
-    )
+    query_width = kv_width * config["num_attention_heads"] // config["num_key_value_heads"]
+    share = f"{rate * 2 * (projections + layers * query_width * LONG_PROMPT) / limits[1]:.0%} of the matmul rate"
+    print(f"  prefill, {LONG_PROMPTS} x {LONG_PROMPT} tokens: {rate:.0f} tokens/s, {share}", flush=True)
+    if profile:
+        print_profile(engine, layers)
     gc.unfreeze()
     return rates
+
+
+def print_profile(engine: Engine, layers: int) -> None:
+    """One stream's step. Kernels overlap, so each is charged from the end of the one before to its own end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        serve(engine, prompts(1, PROMPT), 8, [])
+    on_card = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    events = sorted(on_card, key=lambda event: event.time_range.end)
+    first, last = [index for index, event in enumerate(events) if event.name == "sample"][-3:-1]
+    cells = [
+        f"{event.name[:20]} {event.time_range.end - before.time_range.end:.1f}"
+        for before, event in pairwise(events[first : last + 1])
+    ]
+    shown = 2 * len(cells) // layers + 10
+    print("  microseconds:", ", ".join([*cells[:shown], "...", *cells[-8:]]))
 
 
 def measure_transformers(config: dict[str, Any], ours: dict[int, float], attention: str) -> None:
@@ -188,27 +237,22 @@ def free_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--deterministic", action="store_true")
-    parser.add_argument("--no-int8", action="store_true")
-    parser.add_argument("--no-formats", action="store_true")
-    parser.add_argument("--no-peer", action="store_true")
-    parser.add_argument("--peer-attention", default="sdpa", help="flash_attention_3, say, where it is installed")
+    parser.add_argument("--profile", action="store_true", help="show where one stream's step goes")
+    parser.add_argument("--formats", action="store_true", help="time each quantized format too")
+    parser.add_argument("--peer", metavar="ATTENTION", help="time transformers too: sdpa, or flash_attention_3, say")
     arguments = parser.parse_args()
     limits = card_limits()
     print(f"{torch.cuda.get_device_name()}: {limits[0] / 1e12:.2f} TB/s, {limits[1] / 1e12:.0f} TFLOP/s in bfloat16")
     for name in arguments.only:
-        print(name, flush=True)
-        free_memory()
-        rates = measure_ours(SHAPES[name], limits, arguments.deterministic, None)
-        free_memory()
-        if not arguments.no_peer:
-            measure_transformers(SHAPES[name], rates, arguments.peer_attention)
-        if not arguments.no_int8:
-            print(f"{name} with --quantization int8", flush=True)
+        for deterministic in (False, True):
+            print(name + ", deterministic" * deterministic, flush=True)
             free_memory()
-            measure_ours(SHAPES[name], limits, arguments.deterministic, "int8")
-    if not arguments.no_formats:
-        measure_formats(arguments.deterministic)
+            rates = measure_ours(SHAPES[name], limits, deterministic=deterministic, profile=arguments.profile)
+        if arguments.peer and not SHAPES[name].fp8:
+            free_memory()
+            measure_transformers(SHAPES[name].config, rates, arguments.peer)
+    if arguments.formats:
+        measure_formats(deterministic=True)
 
 
 if __name__ == "__main__":

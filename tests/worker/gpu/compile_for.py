@@ -1,7 +1,7 @@
 """Compiles what the back end would launch, for a card that need not be here. Prints one JSON line for each kernel.
 
-Its arguments are an architecture, such as 90, and then `plain` for the kernels that every model uses, the names of
-quantized formats, or `formats` for all of those.
+Its arguments are an architecture, such as 90, and then any of: `plain` for the kernels that every model uses;
+`operations` for those that only some do; `16-bit` or a quantized format, for its products; `formats` for all formats.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import torch
 import triton
@@ -17,8 +18,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm, SamplingMetadata
+from tercet_worker.kernels.operations.experts import Expert, ExpertActivation, ExpertOperations, Routing
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.kernels.triton.linear.tiles import Card
+from tercet_worker.kernels.triton.operations import OVERRIDES
 from tests.support.batches import make_batch
 from tests.worker.gpu.formats import FORMATS, random_weight
 
@@ -49,6 +52,7 @@ class Compiling(TritonKernels):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
         found = {"shared": compiled.metadata.shared, "spilled": spilled, "registers": registers}
+        found["warpgroups"] = "wgmma" in compiled.asm["ptx"]
         print(json.dumps({"kernel": kernel.__name__, **found, **constants}, default=str), flush=True)
 
 
@@ -75,25 +79,40 @@ def launch_everything(kernels, shapes):
     kernels.sample(logits, [SamplingMetadata(1, 0, 0, 1, 0)] * 2)
 
 
-def launch_quantized(kernels, name):
+def launch_methods(kernels, weight, gate=None):
     """Every method that could be chosen, but torch's own, which are not for a CPU."""
-    matrix, x = kernels.matrix(random_weight(name, 16, 4096)), torch.zeros(1, 4096, dtype=kernels.dtype)
-    for methods in kernels.products.candidates(matrix.weight).values():
+    x = torch.zeros(1, 4096, dtype=kernels.dtype)
+    for methods in kernels.products.candidates(weight).values():
         for method in methods:
-            if not method.name.startswith("torch"):
-                method.multiply(x, matrix.weight, None, None)
+            if method.tile:
+                method.multiply(x, weight, None, gate)
+
+
+def launch_format(architecture, name):
+    make = (lambda *shape: torch.zeros(shape).bfloat16()) if name == "16-bit" else partial(random_weight, name)
+    for deterministic in (False, True):
+        kernels = Compiling(architecture, torch.bfloat16, deterministic=deterministic)
+        launch_methods(kernels, (matrix := kernels.matrix(make(2048, 4096))).weight, "silu" if deterministic else None)
     kernels.embed(matrix, make_batch([([0], 0, 1)]))
+    operations = kernels.operations(ExpertOperations)
+    experts = operations.pack([Expert([make(256, 512)] * 2, make(512, 256))] * 4, 4, ExpertActivation())
+    router = operations.router(torch.zeros(4, 512))
+    for rows in (1, 17, 64, 300):
+        x = torch.zeros(rows, 512, dtype=kernels.dtype)
+        operations.experts(x, experts, operations.route(x, router, Routing(2, num_groups=2)))
 
 
 if __name__ == "__main__":
     architecture, names = int(sys.argv[1]), FORMATS if sys.argv[2:] == ["formats"] else sys.argv[2:]
     for name in names:
-        if name != "plain":  # its deterministic tile is one of these
-            launch_quantized(Compiling(architecture, torch.bfloat16), name)
-            continue
-        for deterministic in (False, True):
-            launch_everything(Compiling(architecture, torch.bfloat16, deterministic=deterministic), SHAPES)
-        launch_everything(Compiling(architecture, torch.float16), SHAPES[2:3])
         kernels = Compiling(architecture, torch.bfloat16)
-        for columns in (120, 128):  # their kernels differ in one field of a constant, which the cache must notice
-            kernels.embed(kernels.matrix(random_weight("int8", 8, columns)), make_batch([([0], 0, 1)]))
+        if name == "operations":
+            for kind in OVERRIDES:
+                kernels.operations(kind).sample_results()
+        elif name == "plain":
+            launch_everything(kernels, SHAPES)
+            launch_everything(Compiling(architecture, torch.float16), SHAPES[2:3])
+            for columns in (120, 128):  # their kernels differ in one field of a constant, which the cache must notice
+                kernels.embed(kernels.matrix(random_weight("int8", 8, columns)), make_batch([([0], 0, 1)]))
+        else:
+            launch_format(architecture, name)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import CacheShape
 from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.kernels.triton.backend import TritonKernels
+from tercet_worker.kv_cache.manager import KVCacheManager
 from tercet_worker.loading import backends
 from tests.support.families import FAMILIES
 from tests.support.models import (
@@ -141,10 +143,10 @@ def test_offsets_beyond_32_bits_and_a_cache_sized_by_profiling(tiny):
     with open_engine(
         tiny, kernels="triton", max_num_seqs=4, num_gpu_blocks_override=None, gpu_memory_utilization=utilization
     ) as engine:
-        pool = engine.scheduler.kv_cache_manager.block_pool
-        held = pool.acquire(pool.num_blocks - 64)  # so that the requests get the last blocks
-        engine.scheduler.kv_cache_manager.block_pool.num_blocks = 64
-        assert run(engine, *requests(3, 8)) == expected
+        [pool], num_pages = engine.scheduler.kv_cache_manager.pools, engine.scheduler.config.num_pages
+        held = [pool.take() for _ in range(num_pages - 64)]  # so that the requests get the last blocks
+        with patch.object(KVCacheManager, "usage", 0):  # `run` checks that nothing is held
+            assert run(engine, *requests(3, 8)) == expected
         assert 0.85 * utilization * total < torch.cuda.memory_reserved() <= utilization * total
     if total < 22e9:
         pytest.skip("sized rightly, but a card under 22 GB has no room for offsets beyond 32 bits")

@@ -9,7 +9,9 @@ from torch import Tensor
 from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, Operations, QKNorm, SamplingMetadata
 from tercet_worker.kernels.reference import ReferenceKernels
 
-_LENGTH = 150
+_LENGTH, _LONG = 150, 700
+_CROWD = 320
+"""So many decodes that attention does not split their keys."""
 _SAMPLING = (0, 0, 0, 1, 0), (1, 0, 20, 0.9, 0.6), (0.5, 0.01, 0, 0.8, 0.3)
 
 
@@ -32,7 +34,7 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str,
     results["apply_token_bitmask"] = logits.isfinite()
     results["gelu"] = kernels.linear(x, kernels.matrix(random(2 * width, width) / 16, gate="gelu_tanh"))
 
-    num_sequences = 16 if kernels.device.type == "cpu" else 320  # so many that attention does not split their keys
+    num_sequences = 16 if kernels.device.type == "cpu" else _CROWD
     steps = {
         "prefill": [(0, 0, _LENGTH - 1)],
         "decode": [(0, _LENGTH - 1, _LENGTH), (1, 0, 1), (2, 0, 70)],
@@ -69,6 +71,28 @@ def mismatch(kernels: Kernels, heads: int, shape: CacheShape) -> str | None:
     """The first operation that gives wrong results, if any does."""
     expected = run_operations(ReferenceKernels(kernels.device, torch.float32), heads, shape)
     return _first_wrong(run_operations(kernels, heads, shape), expected)
+
+
+def attention_varies(kernels: Kernels, heads: int, shape: CacheShape) -> bool:
+    """Whether a token's bits differ between prefill, a lone decode and a crowded one."""
+    generator, per_sequence = torch.Generator().manual_seed(0), -(-_LONG // shape.block_size)
+    [cache] = kernels.new_cache(shape, per_sequence)
+    for part in (cache.keys, cache.values):
+        part.copy_(torch.randn(part.shape, generator=generator))
+    queries = torch.randn(_CROWD, heads * shape.head_size, generator=generator).to(kernels.device, kernels.cache_dtype)
+
+    def attend(spans: list[tuple[int, int, int]], window: int) -> Tensor:
+        batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
+        batch = batch._replace(block_ids=batch.block_ids % per_sequence)
+        params = AttentionParams(shape.head_size**-0.5, window)
+        return kernels.attention(queries[-len(batch.positions) :].clone(), cache, batch, params)
+
+    decodes = [(0, position, position + 1) for position in range(_LONG - _CROWD, _LONG)]
+    for window in (0, 200):
+        prefill = attend([(0, _LONG - _CROWD, _LONG)], window)
+        if not all(torch.equal(attend(some, window), prefill[-len(some) :]) for some in (decodes, decodes[-3:])):
+            return True
+    return False
 
 
 def operations_mismatch(operations: Operations, reference: Operations) -> str | None:

@@ -82,6 +82,8 @@ def _checked_triton(
         kernels = _triton(config, device, dtype)
         own_heads = shape.num_kv_heads * max(1, heads // group.size // shape.num_kv_heads)
         wrong = self_check.mismatch(kernels, own_heads, shape)
+        if config.deterministic and not wrong and self_check.attention_varies(kernels, own_heads, shape):
+            wrong = "attention, whose bits depend on the batch"
     except Exception as error:  # no triton, no C compiler for its launcher, or a card that it cannot compile for
         return None, f"do not run here ({type(error).__name__}: {str(error).strip()[-300:]})"
     return (None, f"give wrong results in {wrong}") if wrong else (kernels, None)

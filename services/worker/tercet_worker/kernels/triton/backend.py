@@ -59,9 +59,8 @@ def _power_of_two(least: int) -> int:
 def _card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card((8, 0), 8)
-    return Card(
-        torch.cuda.get_device_capability(device), torch.cuda.get_device_properties(device).multi_processor_count
-    )
+    found = torch.cuda.get_device_properties(device)
+    return Card((found.major, found.minor), found.multi_processor_count)
 
 
 class TritonKernels(ReferenceKernels):

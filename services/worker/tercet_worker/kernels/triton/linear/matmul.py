@@ -67,15 +67,16 @@ def product(
     since tensor cores keep fewer bits of a sum of FP8 products.
     """
     total, within = tl.zeros([columns.shape[0], row_ids.shape[0]], tl.float32), tl.arange(0, BLOCK_INPUTS)
-    x_starts, weight_starts = x + row_ids.to(tl.int64) * inputs, weight[0] + columns.to(tl.int64) * inputs
+    x_starts = x + row_ids.to(tl.int64) * inputs
+    weight_starts = weight[0].to(x.dtype) + columns.to(tl.int64) * inputs  # unless it must be decoded
     if LAYOUT is not None:
         SCALES: tl.constexpr = LAYOUT.scales
     for step in tl.range(first_step, end_step, num_stages=STAGES if x_scales is not None else None):
         terms = step * BLOCK_INPUTS + within
-        inside = live[None, :] & (terms < inputs)[:, None] if RAGGED else live[None, :]
-        activations = tl.load(x_starts[None, :] + terms[:, None], inside, 0.0)
+        inside = live[:, None] & (terms < inputs)[None, :] if RAGGED else live[:, None]
+        activations = tl.trans(tl.load(x_starts[:, None] + terms[None, :], inside, 0.0))
         if x_scales is not None:
-            sums = tl.dot(tl.load(weight_starts[:, None] + terms[None, :]).to(tl.float8e4nv, bitcast=True), activations)
+            sums = tl.dot(tl.load(weight_starts[:, None] + terms[None, :]), activations)
             if SCALES.size > 0:
                 own = tl.load(x_scales + step * scale_stride + row_ids, live, 0.0)
                 total = tl.fma(sums * own[None, :], dequantize.factor(weight[2], columns, step, SCALES), total)
