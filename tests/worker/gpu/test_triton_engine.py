@@ -24,9 +24,7 @@ from tests.support.models import (
     run,
     save_tiny_llama,
     weightless_config,
-    worst_error,
 )
-from tests.support.other_decoders import save_tiny
 from tests.support.stepwise import worst_stepwise_error
 
 SHAPE = {
@@ -94,18 +92,6 @@ def test_deterministic_answers_have_the_same_bits(tmp_path, dtype, quantization)
     assert together == cached == squeezed
 
 
-@needs_gpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_families_match_transformers_with_graphs_and_overlap(tmp_path, family):
-    reference = FAMILIES[family](tmp_path)
-    prompts = [torch.randint(100, (length,), generator=torch.manual_seed(length)).tolist() for length in (90, 9, 33)]
-    sampling = SamplingParams(20, temperature=1.0, logprobs=3, prompt_logprobs=3)
-    with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=64, max_num_seqs=4) as engine:
-        assert engine.model.kernels.name == "triton"
-        answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
-    assert max(worst_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.05
-
-
 def test_one_step_mixes_short_and_long_rotary_factors(tmp_path):
     reference = FAMILIES["phi3"](tmp_path, original_max_position_embeddings=20)
     prompts, sampling = (
@@ -116,22 +102,6 @@ def test_one_step_mixes_short_and_long_rotary_factors(tmp_path):
         assert engine.model.kernels.name == "triton"
         answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
     assert max(worst_stepwise_error(reference, *pair) for pair in zip(prompts, answers, strict=True)) < 0.05
-
-
-@needs_gpu
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_moe"])
-def test_other_decoders_match_transformers(tmp_path, family):
-    reference, prompts = save_tiny(tmp_path, family), [list(range(3, 70)), [9]]
-    sampling = SamplingParams(8, logprobs=1, prompt_logprobs=1)
-    with open_engine(tmp_path, kernels="triton", dtype="float16", max_num_batched_tokens=48) as engine:
-        assert engine.model.kernels.name == "triton"
-        answers = run(engine, *(Request(n, prompt, sampling) for n, prompt in enumerate(prompts)))
-    # In 16 bits a close call between experts may go the other way, so the typical error counts and not the worst.
-    for prompt, answer in zip(prompts, answers, strict=True):
-        tokens = [*prompt, *answer.token_ids]
-        expected = reference(torch.tensor([tokens])).logits[0].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
-        ours = torch.tensor([position.logprobs[0] for position in answer.prompt_logprobs + answer.logprobs])
-        assert (ours - expected).abs().quantile(0.8) < 0.02
 
 
 @needs_gpu

@@ -12,6 +12,7 @@ import torch
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import NO_ADAPTER
+from tercet_worker.kernels.operations.experts import Expert, ExpertActivation, ExpertOperations
 from tercet_worker.kernels.quantized_weight import Groups, widen
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.kernels.triton.linear import methods, packing, products
@@ -162,6 +163,52 @@ def test_deterministic_rows_have_the_same_bits_alone_and_batched(name):
     together = kernels.linear(x, matrix)
     for rows in (slice(299, 300), slice(60, 77)):
         assert torch.equal(kernels.linear(x[rows], matrix), together[rows])
+
+
+@pytest.mark.parametrize("name", [None, "AWQ"])
+def test_every_deterministic_method_is_right_with_a_gate_and_a_bias(name):
+    kernels, columns = make_kernels(dtype=torch.float16, deterministic=True), 1032 if name else 136
+    weight = random_weight(name, 80, columns) if name else (torch.randn(80, columns) / 12).half()
+    matrix, x = kernels.matrix(weight, torch.randn(80).half()), activations(kernels, 19, columns)
+    candidates = kernels.products.candidates(matrix.weight).values()
+    distinct = {(method.name, method.tile): method for some in candidates for method in some}.values()
+    assert {method.splits for method in distinct} == {2 if name else 1}
+    assert len({method.name for method in distinct}) == 2
+    for method in distinct:
+        sums = method.multiply(x, matrix.weight, matrix.bias, None)
+        assert_product(sums, x, weight, matrix.bias.cpu())
+        gate, up = sums.float().chunk(2, dim=1)
+        gated = method.multiply(x, matrix.weight, matrix.bias, "silu")
+        torch.testing.assert_close(gated.float(), gate * gate.sigmoid() * up, atol=1e-3, rtol=2e-3)
+
+
+class OneUnitOff(TritonKernels):
+    """In the last bit, as another order of sums would be."""
+
+    def launch(self, kernel, grid, out, *arguments, **constants):
+        super().launch(kernel, grid, out, *arguments, **constants)
+        if constants.get("BLOCK_ROWS") == 32:
+            out.view(torch.int16).view(-1)[-1] ^= 1
+
+
+def test_a_tile_that_gives_other_bits_is_replaced(caplog, monkeypatch):
+    monkeypatch.setattr(products, "_PLAIN_ROWS", (16, 32))
+    monkeypatch.setattr(methods, "_MANY_ROWS", 40)
+    kernels = make_kernels(checks=True, kind=OneUnitOff, deterministic=True)
+    weight = (torch.randint(-2, 3, (16, 8)) / 2).to(DEVICE, torch.bfloat16)  # whose sums hardly round
+    chosen = kernels.chooser.for_plain(weight, None, None)
+    assert [chosen[rows].tile.rows for rows in (16, 32)] == [16, 64]
+    assert "16-bit weights, the general kernel gives wrong results" in caplog.text
+
+
+def test_experts_are_checked_in_every_tile_and_fall_back_alone(caplog):
+    expert = Expert([random_weight("MXFP4", 16, 32)] * 2, random_weight("FP8 by block", 32, 16))
+    for kind, graphable in [(TritonKernels, True), (WrongForTables, False)]:
+        operations = (kernels := make_kernels(kind=kind)).operations(ExpertOperations)
+        kernels.chooser.checks, kernels.chooser.matrix = True, lambda *_: None
+        operations.pack([expert] * 2, 2, ExpertActivation())
+        assert operations.graphable == graphable
+        assert ("the experts' kernel gives wrong results" in caplog.text) != graphable
 
 
 def in_fp8(x, size):

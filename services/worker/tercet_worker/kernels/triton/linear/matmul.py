@@ -144,7 +144,7 @@ def large_linear(
     row_tiles, output_tiles = tl.cdiv(rows, BLOCK_ROWS), tl.cdiv(outputs, WIDTH)
     wait_for_inputs(OVERLAP)
     for number in tl.range(tl.program_id(0), row_tiles * output_tiles, tl.num_programs(0), flatten=PERSISTENT):
-        row_tile, tile = _place(number, row_tiles, output_tiles)
+        row_tile, tile = _place(tl.cast(number, tl.int32), row_tiles, output_tiles)
         first_row, first = row_tile * BLOCK_ROWS, tile * WIDTH
         if inputs_per_split is None:
             total = _large_product(x, weight, first_row, first, 0, inputs, BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS)
