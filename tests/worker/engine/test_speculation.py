@@ -8,7 +8,7 @@ from tercet.runtime.engine_args import SpeculativeConfig, parse_speculative_conf
 from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.sequence import Sequence
-from tercet_worker.engine.speculation.costs import AttentionCost
+from tercet_worker.engine.speculation.costs import AttentionCost, CostModel
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tests.support.models import open_engine, prose, run, save_tiny_llama
 
@@ -116,9 +116,18 @@ def test_it_backs_off_where_attention_makes_a_draft_token_cost_a_whole_step(tiny
         assert engine.scheduler.stats.accepted_tokens > 15
 
 
+def test_a_row_costs_the_experts_that_no_other_row_has_read():
+    costs = CostModel(4, 0.1, expert_share=0.8, expert_chance=0.25)
+    assert costs.step_time(1) == pytest.approx(CostModel(4, 0.1).step_time(1))
+    for rows in (1, 5):
+        assert costs.row_time(rows) == pytest.approx(costs.step_time(rows + 1) - costs.step_time(rows))
+    assert [costs.row_time(1), costs.row_time(100)] == pytest.approx([0.7, 0.25])
+
+
 def test_a_window_bounds_what_attention_costs():
     cost = AttentionCost(0.5, [0, 100, 100])
     assert [cost(10), cost(1000)] == [15, 600]
+    assert AttentionCost(0.5, [], states=7)(1000) == 7
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Sets up speculation as the flags ask, with any draft model."""
 
+import math
 from dataclasses import replace
 
 from tercet.model import checkpoint, vision
@@ -17,6 +18,7 @@ from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.engine.speculation.proposer import Proposer
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.kv_cache.spec import SlidingWindowSpec, StateSpec
+from tercet_worker.layers.experts import MixtureOfExperts
 from tercet_worker.loading import sizing
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
 from tercet_worker.models import registry
@@ -52,13 +54,21 @@ def make_planner(
     if asked.method == "none":
         return None
     costs = GPU_COSTS if overlap else CPU_QUANTIZED_COSTS if target.quantized else CPU_COSTS
+    (in_experts, chosen), active = _expert_values(target), _active_values(target)
+    if in_experts:
+        costs = replace(costs, expert_share=chosen / active, expert_chance=chosen / in_experts)
 
     def attention_cost(loaded: LoadedModel) -> AttentionCost:
         """The unit is a step of the target."""
         heads, kv_heads, head_size = registry.estimate_heads(loaded.config.hf_config)
-        per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / target.num_values
-        specs = [spec for stage in loaded.model.stage_specs for spec in stage if not isinstance(spec, StateSpec)]
-        return AttentionCost(per_token, [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in specs])
+        per_token = (costs.query_weight * heads + costs.key_weight * kv_heads) * head_size / active
+        windows, state_values = [], 0
+        for spec in loaded.model.cache_specs:
+            if isinstance(spec, StateSpec):
+                state_values += sum(map(math.prod, spec.shapes))
+            else:
+                windows.append(spec.window if isinstance(spec, SlidingWindowSpec) else 0)
+        return AttentionCost(per_token, windows, (costs.query_weight + costs.key_weight) * state_values / active)
 
     proposer: Proposer
     if draft:
@@ -67,7 +77,20 @@ def make_planner(
         runner = ModelRunner(draft.model, limits, record=record, graphs=overlap and record)
         if overlap:
             profiling.profile_run(runner, draft.model, limits)
-        proposer = DraftModelProposer(runner, limits, draft.num_values / target.num_values, attention_cost(draft))
+        proposer = DraftModelProposer(runner, limits, _active_values(draft) / active, attention_cost(draft))
     else:
         proposer = NgramProposer(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
     return SpeculationPlanner(proposer, asked.num_speculative_tokens, costs, attention_cost(target))
+
+
+def _expert_values(loaded: LoadedModel) -> tuple[int, int]:
+    """The weights in all routed experts, and in those of one token."""
+    layers = [module for module in loaded.model.modules() if isinstance(module, MixtureOfExperts)]
+    total = sum(layer.values_per_expert * layer.num_experts for layer in layers)
+    return total, sum(layer.values_per_expert * layer.routing.top_k for layer in layers)
+
+
+def _active_values(loaded: LoadedModel) -> int:
+    """The weights that a step of one row reads."""
+    in_experts, chosen = _expert_values(loaded)
+    return max(1, loaded.num_values - in_experts) + chosen

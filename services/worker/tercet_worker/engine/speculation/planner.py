@@ -52,12 +52,12 @@ class SpeculationPlanner:
 
     def _throughput(self, rows: int, attention: float = 0.0) -> float:
         """The tokens that a step makes without speculation, in a unit of time."""
-        return rows / (1 + rows / self._costs.rows_per_step + attention)
+        return rows / (self._costs.step_time(rows) + attention)
 
     def _break_even(self, throughput: float, num_decodes: int, attention: float = 0.0) -> float:
         """The acceptance rate at which a draft token pays: the tokens that the step would make in the same time."""
-        per_row = 1 / self._costs.rows_per_step
-        time = per_row + attention + self._proposer.cost * (1 / max(1, num_decodes) + per_row)
+        proposing = self._proposer.cost * (1 / max(1, num_decodes) + 1 / self._costs.rows_per_step)
+        time = self._costs.row_time(num_decodes) + attention + proposing
         return _SAFETY_FACTOR * time * throughput + self._costs.margin
 
     def _num_draft_tokens(self, sequence: Sequence, throughput: float, num_decodes: int) -> int:
