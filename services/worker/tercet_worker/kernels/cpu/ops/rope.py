@@ -21,17 +21,19 @@ class RopeAndCache(NamedTuple):
     norm_eps: float = 0.0
 
     def num_tasks(self, step: Step) -> int:
-        return num_row_tasks(step)
+        return num_row_tasks(step) * _head_parts(self, step)
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         cache, size, key = self.cache, self.cache.head_size, scratch.floats
-        for row in task_rows(step, task):
+        parts = _head_parts(self, step)
+        part, heads, width = task % parts, cache.num_kv_heads // parts, self.out.width // parts
+        for row in task_rows(step, task // parts):
             x, angles = row_at(self.qkv, row), row_at(self.rotary, (step.rotary_rows or step.positions)[row])
-            for start in range(0, self.out.width, size):
+            for start in range(part * width, (part + 1) * width, size):
                 _rotate(self, row_at(self.out, row) + start, x + start, angles, self.query_norm_weight)
             slot = step.slots[cache.group * step.num_rows + row]
             block_id, offset = slot // cache.block_size, slot % cache.block_size
-            for head in range(cache.num_kv_heads):
+            for head in range(part * heads, (part + 1) * heads):
                 block = block_id * cache.block_stride + head * size * cache.block_size
                 keys, values = cache.keys + block + offset, cache.values + block + offset * size
                 _rotate(self, key, x + self.out.width + head * size, angles, self.key_norm_weight)
@@ -40,6 +42,12 @@ class RopeAndCache(NamedTuple):
                     keys[i * cache.block_size] = to_half(key[i])
                 for i in range(size):
                     values[i] = to_half(value[i])
+
+
+@kernel
+def _head_parts(op: RopeAndCache, step: Step) -> int:
+    """Rows too few to share out are split by head. Their time goes to waiting for the cache's memory."""
+    return op.cache.num_kv_heads if num_row_tasks(step) == 1 else 1
 
 
 @kernel
