@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import save_adapter
 from tests.support.clients import named_events, without
+from tests.support.families import FAMILIES
 from tests.support.models import CHAT_MODEL, prose
 from tests.support.processes import QUICK, Tercet, as_messages, eventually
 
@@ -153,6 +154,25 @@ def test_sixteen_streams_outlive_their_worker(real_fleet, name):
         victim.send_signal(signal.SIGCONT) if name == "SIGSTOP" else victim.wait(60)
     assert front.metric("tercet:resumed_sequences_total") > before
     eventually(lambda: front.metric("vllm:kv_cache_usage_perc") == front.server_load() == 0)
+
+
+def test_a_hybrid_is_routed_to_its_snapshots_and_outlives_its_worker(start, gateway, quick_model, tmp_path):
+    model = shutil.copytree(quick_model, tmp_path / "hybrid", ignore=shutil.ignore_patterns("*.safetensors"))
+    FAMILIES["qwen3_5_text"](model, vocab_size=49152, max_position_embeddings=2048, tie_word_embeddings=True)
+    render, *workers = (start(service, model, *QUICK) for service in ("render", "worker", "worker"))
+    front = with_workers(gateway([render], workers), 2)
+    for number in range(6):
+        history = list(range(1000 * number, 1000 * number + 150))
+        [choice] = front.complete(history, max_tokens=50, ignore_eos=True, return_token_ids=True)["choices"]
+        usage = front.complete([*history, *choice["token_ids"], 5, 6], max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 192
+
+    bodies = [LONG | {"prompt": prose(4, seed), "logprobs": 1, "seed": seed} for seed in range(4)]
+    undisturbed = Streams(front, "/v1/completions", bodies).replies()
+    streams = Streams(front, "/v1/completions", bodies).begun()
+    workers[0].kill()
+    assert streams.replies() == undisturbed
+    assert front.metric("tercet:resumed_sequences_total") > 0
 
 
 def test_a_reply_waits_for_its_own_weights_and_is_never_spliced(start, gateway, quick_model, quick_render, tmp_path):

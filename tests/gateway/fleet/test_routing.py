@@ -63,6 +63,26 @@ def test_a_conversation_returns_to_its_worker_even_when_that_is_busier():
     assert one_by_one(Router(), workers, [routing(blocks=range(20 + turn)) for turn in range(1, 9)]) == [1] * 8
 
 
+def test_a_prefix_counts_only_as_far_as_every_cache_group_can_go_on_from():
+    blocks = [100 * number for number in range(1, 21)]
+    snapshots, windows = [blocks[4] ^ 2, blocks[11] ^ 2], [block ^ 1 for block in blocks[2:5] + blocks[10:]]
+    assert worker([*blocks, *windows], cache_spans=[0, 3]).match(blocks) == 20
+    assert worker([*blocks[:12], *windows], cache_spans=[0, 3]).match(blocks) == 5
+    assert worker([*blocks, *windows, *snapshots], cache_spans=[0, 3, 1]).match(blocks) == 5
+    assert worker([*blocks, *windows, *snapshots], cache_spans=[0, 2, 1]).match(blocks) == 12
+    assert worker([blocks[7]], cache_spans=[1]).match(blocks) == 8
+
+
+def test_a_hybrid_goes_to_its_snapshot_or_to_one_that_is_on_its_way():
+    blocks = [100 * number for number in range(1, 21)]
+    workers = [worker(blocks, cache_spans=[0, 1]), worker([*blocks[:9], blocks[8] ^ 1], cache_spans=[0, 1], others=5)]
+    reservation = Router().route(routing(blocks=blocks), workers)
+    assert reservation.worker is workers[1]
+    assert [workers[1].match(blocks[:count]) for count in (19, 20)] == [9, 20]
+    reservation.close()
+    assert not workers[1].pending_blocks
+
+
 def test_a_popular_prefix_spreads():
     workers = [worker(range(60)), worker(), worker()]
     chosen = one_by_one(Router(), workers, [routing(blocks=[*range(60), 100 + n]) for n in range(150)])

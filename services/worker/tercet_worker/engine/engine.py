@@ -39,7 +39,6 @@ class Engine:
         self._in_flight = PendingStep()
         self._outputs: list[RequestOutput] = []
         self._suspects: dict[Sequence, int] = {}  # of a failed step, each with how far it is computed alone
-        self._suspect_margin = 0
 
     @property
     def idle(self) -> bool:
@@ -133,8 +132,11 @@ class Engine:
             self._run_one_by_one(scheduled)
             return
         # The step may have updated some layers' states, so its sequences start again, and go alone until past it.
-        self._suspects = {chunk.sequence: chunk.end + self._suspect_margin for chunk in scheduled}
-        self._suspect_margin = 2 * self._suspect_margin + 1  # or a step that kept failing would waste ever more
+        # That is twice as far past it each time, or steps that kept failing would take the square of the time.
+        for sequence, _, end, _ in scheduled:
+            if type(sequence) is Sequence:
+                self._suspects[sequence] = end + 2**sequence.num_failed_steps - 1
+                sequence.num_failed_steps += 1
         self.scheduler.reset_cache()
 
     def _has_suspects(self) -> bool:

@@ -36,6 +36,7 @@ class Sequence:
     num_placeholders: int = 0  # tokens that those steps will sample
     fast_decode_until: int = 0  # a decode step before this position needs nothing of the cache manager
     num_scored: int = 0  # prompt positions whose logprobs have been reported
+    num_failed_steps: int = 0
     draft_state: Any = None  # the proposer's own
     arrival_time: float = field(default_factory=time.monotonic)
     # The next output reports these three, and clears them.

@@ -17,10 +17,6 @@ class PagePool:
     def num_free(self) -> int:
         return self.num_pages - self._num_touched + len(self.empty) + len(self.idle)
 
-    @property
-    def has_empty(self) -> bool:
-        return bool(self.empty) or self._num_touched < self.num_pages
-
     def take(self) -> int:
         if self.empty:
             return self.empty.pop()
@@ -155,11 +151,10 @@ class SplitBlockPool(BlockPool):
             self._open(self._pages.take())
 
     def take(self) -> int:
-        """Evicting an idle page spares blocks that were used more recently, but puts one more page in use. So that
-        stops once the pages in use have more room than the free ones."""
-        pages = self._pages
-        if not self._empty and (pages.has_empty or pages.num_free * self.blocks_per_page > len(self._evictable)):
-            self._open(pages.take())
+        """A free page spares the cached blocks in the pages that are in use, but is lost to the other groups. So it is
+        taken only while the free pages have the more room."""
+        if not self._empty and self._pages.num_free * self.blocks_per_page > len(self._evictable):
+            self._open(self._pages.take())
         block, _ = self._empty.popitem() if self._empty else self._evictable.popitem(last=False)
         self._unpublish(block)
         self._ref_counts[block] = 1

@@ -58,7 +58,7 @@ def check_fit(
         total = checkpoint.quantized_bytes + (checkpoint.num_values - checkpoint.num_quantized) * dtype.itemsize
     else:
         total = checkpoint.num_values * dtype.itemsize
-    if (estimate := total // group.world_size) >= allowed_bytes(config, device, group):
+    if (estimate := int(total * group.stage.share) // group.size) >= allowed_bytes(config, device, group):
         raise too_big(estimate)
     return estimate
 
