@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 
 import gguf
@@ -11,6 +12,13 @@ from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 _INTERLEAVED = ("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias")
+
+
+def stored_type(name, values, kind):
+    """llama.cpp leaves vectors, routers and convolutions in F32."""
+    plain = values.ndim == 1 or re.search(r"norm|gate_inp|conv1d|conv\.conv|\.bias|ssm_[ad]$", name)
+    fits = values.shape[-1] % gguf.GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0] == 0
+    return GGMLQuantizationType[kind if fits and not plain else "F32"]
 
 
 def write(path, metadata, tensors=None, kind="F32", **options):
@@ -23,8 +31,8 @@ def write(path, metadata, tensors=None, kind="F32", **options):
             writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
     for name, values in (tensors or {}).items():
         if values is not None:
-            stored = GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-            writer.add_tensor(name, gguf.quantize(np.asarray(values, np.float32), stored), raw_dtype=stored)
+            stored = stored_type(name, values, kind)
+            writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

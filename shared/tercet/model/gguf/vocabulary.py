@@ -15,6 +15,8 @@ _END_TOKENS = {
     *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "[EOT]", "[EOS]", "[e~["),
 }
 """A file names one end token where the model may have several, so llama.cpp knows the others by their text."""
+_GEMMA4_CONTROLS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
+"""Special in its own tokenizer. The converter makes them user-defined, so that llama.cpp prints them."""
 _SAMPLING = "general.sampling."
 _SAMPLING_KEYS: dict[str, tuple[str, type]] = {
     "temp": ("temperature", float),
@@ -40,6 +42,8 @@ class Vocabulary:
             if token in end_tokens or (token, kind) == ("</s>", TokenType.CONTROL):
                 ends.add(index)
                 self.types[index] = TokenType.CONTROL  # some published files mislabel it
+            elif self.model == "gemma4" and token in _GEMMA4_CONTROLS:
+                self.types[index] = TokenType.CONTROL
         self.end_ids = sorted(index for index in ends if index is not None)
 
     def for_each_token(self, key: str, default: int) -> list[Any]:

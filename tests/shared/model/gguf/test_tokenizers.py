@@ -72,22 +72,59 @@ def byte_level_keys(byte_level, pre, added=(), **more):
     return tokenizer_keys(model="gpt2", pre=pre, bos_token_id=0, **keys, **more)
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "llama-bpe", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "tekken", "gpt-4o", "kimi-k2"])
 def test_text_is_split_as_the_models_own_library_splits_it(tmp_path, byte_level, pre):
     ranks, vocab, merges = byte_level
-    if pre in ("gpt-2", "qwen2"):
-        own = (transformers.GPT2Tokenizer if pre == "gpt-2" else transformers.Qwen2Tokenizer)(dict(vocab), merges)
+    if name := {"gpt-2": "GPT2", "qwen2": "Qwen2", "qwen35": "Qwen3_5"}.get(pre):
+        own = getattr(transformers, f"{name}Tokenizer")(dict(vocab), merges)
     else:
         pattern = {
             "llama-bpe": lambda: inspect.signature(TikTokenConverter).parameters["pattern"].default,
             "tekken": lambda: json.loads((MISTRAL_DATA / "tekken_240718.json").read_bytes())["config"]["pattern"],
             "gpt-4o": lambda: _O200K_SPLIT,
+            "kimi-k2": lambda: (
+                r"[\p{Han}]+|" + _O200K_SPLIT.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"[\r\n/]", r"[\r\n]")
+            ),
         }[pre]()
         own = tiktoken.Encoding(pre, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     keys = byte_level_keys(byte_level, pre, {"<s>": TokenType.CONTROL}) | tokenizer_keys(bos_token_id=len(vocab))
     tokenizer, _ = load(tmp_path, keys)
     assert_same_ids(tokenizer, own.encode)
     assert tokenizer.encode("", add_special_tokens=True) == [len(vocab)] * (pre in ("llama-bpe", "tekken"))
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [
+        ("deepseek-v3", "a1234 b日本のx.py ($5)\n", ["a", "123", "4", " b", "日本の", "x", ".py", " ($", "5", ")\n"]),
+        ("kimi-k2", "ab日本cdEf's;\n/", ["ab", "日本", "cd", "Ef's", ";\n", "/"]),
+        ("qwen35", "किताब 12", ["किताब", " ", "1", "2"]),
+        ("glm4", "it's 1234", ["it", "'s", " ", "123", "4"]),
+    ],
+)
+def test_words_end_where_a_small_vocabulary_would_not_show_it(tmp_path, byte_level, pre, text, words):
+    tokenizer, _ = load(tmp_path, byte_level_keys(byte_level, pre))
+    found = tokenizer.hf.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:stop] for _, (start, stop) in found] == words
+
+
+def test_in_harmony_the_end_of_a_message_does_not_end_the_reply(tmp_path, byte_level):
+    added, first = dict.fromkeys(("<|return|>", "<|end|>", "<|call|>"), TokenType.CONTROL), len(byte_level[1])
+    _, folder = load(tmp_path, byte_level_keys(byte_level, "gpt-4o", added))
+    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [first, first + 2]
+
+
+def test_gemma4s_kind_follows_its_merges_and_keeps_its_control_tokens(tmp_path):
+    controls, spelled = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"], [f"<0x{byte:02X}>" for byte in range(256)]
+    merges = [("l", "o"), ("▁", "▁"), ("l", "l"), ("\n", "\n"), ("o", "r"), ("▁", "w"), ("▁▁", "▁")]
+    tokens = [*controls, '<|"|>', *spelled, *"lorw▁\n", *map("".join, merges)]
+    types = [TokenType.CONTROL] * 5 + [TokenType.USER_DEFINED] + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * 13
+    keys = {"tokens": tokens, "token_type": list(map(int, types)), "merges": list(map(" ".join, merges))}
+    tokenizer, _ = load(tmp_path, tokenizer_keys(model="gemma4", bos_token_id=2, **keys))
+    own = transformers.GemmaTokenizer({token: index for index, token in enumerate(tokens)}, merges)
+    assert_same_ids(tokenizer, lambda text: own.encode(text, add_special_tokens=False))
+    assert tokenizer.encode('<|"|>', add_special_tokens=True) == [2, 5]
+    assert 5 in tokenizer.vocabulary(len(tokens)).special_token_ids
 
 
 def test_each_token_has_the_role_of_its_type_and_a_mislabelled_end_is_mended(tmp_path, byte_level):
