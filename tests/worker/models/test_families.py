@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +21,7 @@ from tercet_worker.distributed.group import ParallelGroup
 from tercet_worker.engine.messages import Embeds, Request, SamplingParams
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tercet_worker.kernels.quantized_weight import QuantizedWeight
 from tercet_worker.layers.attention import Attention
 from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.rotary import rotary_table
@@ -127,25 +128,29 @@ def test_on_the_cpu_it_has_the_same_bits_whatever_surrounds_a_request(saved, nam
 def test_the_ranks_together_match_transformers(saved, name):
     folder, reference = saved(name)
     expected = reference(torch.tensor([PROMPT])).logits[0]
-    for size in (2, 4):
-        for logits in on_ranks(size, lambda group: build_model(folder, group=group), logits_of):
-            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+    for logits in on_ranks(4, lambda group: build_model(folder, group=group), logits_of):
+        torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ROUNDINGS)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_rounded_weights_give_what_their_values_do(saved, name, kind, cpu_kernels):
-    folder, reference = saved(name)
-    widened = {key: lambda *given, own=own: own(*given).dequantize() for key, own in ROUNDINGS.items()}
-    with patch.dict(ROUNDINGS, widened):
-        expected = logits_of(build_model(folder, quantization=kind))
-    assert (expected - reference(torch.tensor([PROMPT])).logits[0]).abs().max() > 10 * TOLERANCE
-    if kind == "int4":
-        for logits in on_ranks(2, lambda group: build_model(folder, group=group, quantization=kind), logits_of):
-            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
-    else:  # the cpu kernels round activations too
-        errors = logits_of(build_model(folder, kernels=cpu_kernels, quantization=kind)) - expected
-        assert errors.abs().median() < 0.1 * expected.std()
+def test_rounded_weights_give_what_their_values_do_on_two_ranks_and_on_the_cpu(saved, name, cpu_kernels):
+    (folder, reference), known, roundings = saved(name), {}, dict(ROUNDINGS)
+
+    def build(kind, finish=lambda weight: weight, **options):
+        def rounded(bits, weight, device):  # once for all the models, since it takes most of the time
+            if (key := (bits, weight.shape, weight.numpy().tobytes())) not in known:
+                known[key] = roundings[bits](weight, device)
+            return finish(known[key])
+
+        with patch.dict(ROUNDINGS, {bits: partial(rounded, bits) for bits in roundings}):
+            return build_model(folder, quantization=kind, **options)
+
+    expected = {kind: logits_of(build(kind, QuantizedWeight.dequantize)) for kind in ("int8", "int4")}
+    assert (expected["int8"] - reference(torch.tensor([PROMPT])).logits[0]).abs().max() > 10 * TOLERANCE
+    for logits in on_ranks(2, lambda group: build("int4", group=group), logits_of):
+        torch.testing.assert_close(logits, expected["int4"], atol=TOLERANCE, rtol=0)
+    errors = logits_of(build("int8", kernels=cpu_kernels)) - expected["int8"]  # it rounds activations too
+    assert errors.abs().median() < 0.1 * expected["int8"].std()
 
 
 @pytest.fixture(scope="module")
@@ -254,6 +259,16 @@ def test_an_old_sparse_config_means_what_transformers_makes_of_it(tmp_path, mode
     num_layers = 30 if ".dense." in registry.DECODERS[model_type].__module__ else 4  # hundreds of experts take time
     old = {"model_type": model_type, "num_hidden_layers": num_layers} | sizes | settings
     assert describe(tmp_path, old) == describe(tmp_path, AutoConfig.for_model(**deepcopy(old)).to_dict())
+
+
+def test_olmo_scales_only_its_full_layers_in_either_spelling(tmp_path):
+    sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes |= {"model_type": "olmo3", "num_hidden_layers": 4, "max_position_embeddings": 64}
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8}
+    older, newer = {"rope_scaling": yarn, "rope_theta": 90.0}, {"rope_parameters": yarn | {"rope_theta": 90.0}}
+    by_type = {"full_attention": newer["rope_parameters"], "sliding_attention": {"rope_theta": 90.0}}
+    expected = describe(tmp_path, sizes | {"rope_parameters": by_type})
+    assert describe(tmp_path, sizes | older) == describe(tmp_path, sizes | newer) == expected
 
 
 def test_a_published_gemma_config_gets_its_defaults(tmp_path):

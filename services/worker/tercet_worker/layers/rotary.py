@@ -11,6 +11,7 @@ from tercet.runtime.errors import StartupError
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 """Types of layer, by transformers' names."""
+_ROWS_AT_ONCE = 1024  # a long context's whole table would take gigabytes in float64
 Rope = Mapping[str, Any]
 """One kind of layer's rotary settings, under transformers 5's names."""
 
@@ -129,8 +130,12 @@ def rotary_table(config: Mapping[str, Any], head_size: int, positions: int, laye
     # In float32, as the models were trained: at long positions, exact angles would be different ones.
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     frequencies, amplitude = scaling(rope, frequencies, positions)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
-    return (amplitude * torch.cat([angles.cos(), angles.sin()], dim=1)).float()
+    table = torch.empty(positions, 2 * len(frequencies))
+    for first in range(0, positions, _ROWS_AT_ONCE):
+        rows = table[first : first + _ROWS_AT_ONCE]
+        angles = torch.outer(torch.arange(first, first + len(rows), dtype=torch.float32), frequencies).double()
+        rows.copy_(amplitude * torch.cat([angles.cos(), angles.sin()], dim=1))
+    return table
 
 
 class RotaryTables(dict[str, Tensor]):

@@ -7,6 +7,7 @@ from tercet_worker.layers.attention import Attention
 from tercet_worker.layers.decoder_layer import DecoderLayer
 from tercet_worker.layers.mlp import GatedMLP
 from tercet_worker.layers.norm import NoNorm, RMSNorm
+from tercet_worker.layers.rotary import FULL, SLIDING
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.decoder import Decoder
 
@@ -16,8 +17,11 @@ class Olmo3(Decoder):
 
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        """Rotary scaling that is not stated for each type of layer is for the full ones alone."""
         config = super().with_defaults(hf_config)
-        return config | {"rope_local_base_freq": config["rope_theta"]}  # so `rope_scaling` is for the full layers alone
+        if (rope := config.get("rope_parameters")) and not rope.keys() & {FULL, SLIDING}:
+            config |= {"rope_parameters": {FULL: rope}, "rope_theta": rope.get("rope_theta", config["rope_theta"])}
+        return config | {"rope_local_base_freq": config["rope_theta"]}
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         after = (self.build_norm(loader.under(f"post_{name}_layernorm")) for name in ("attention", "feedforward"))
