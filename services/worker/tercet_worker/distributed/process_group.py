@@ -34,7 +34,7 @@ def init(config: EngineConfig, rank: int, rendezvous_fd: int | None, network: Ne
     if num_stages == 1:
         return ParallelGroup(rank, size)
     stages = [[*range(first, first + size)] for first in range(0, world_size, size)]
-    handle = distributed.new_subgroups_by_enumeration(stages, _TIMEOUT)[0] if size > 1 else None  # type: ignore[no-untyped-call]
+    handle = distributed.new_subgroups_by_enumeration(stages, _TIMEOUT)[0] if size > 1 else None
     sizes = tuple(map(int, config.pipeline_layers.split(","))) if config.pipeline_layers else ()
     stage, ring = Stage(rank // size, num_stages, sizes), Ring(num_stages, device or torch.device("cpu"), _TIMEOUT)
     return ParallelGroup(

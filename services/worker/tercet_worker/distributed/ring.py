@@ -25,7 +25,7 @@ class Ring:
         """Every rank of the default group must make its own at the same time."""
         rank, width = distributed.get_rank(), distributed.get_world_size() // num_stages
         rings = [[*range(first, width * num_stages, width)] for first in range(width)]
-        self._host, _ = distributed.new_subgroups_by_enumeration(rings, timeout, "gloo")  # type: ignore[no-untyped-call]
+        self._host, _ = distributed.new_subgroups_by_enumeration(rings, timeout, "gloo")
         self._ranks, self._stage, self._device = rings[rank % width], rank // width, device
         self._next, self._previous = (self._ranks[(self._stage + step) % num_stages] for step in (1, -1))
 
@@ -80,7 +80,7 @@ class Ring:
         body = _bytes(sum(padded), None if on_host else self._device)
         return body, {
             name: part[:size].view(getattr(torch, dtype)).view(shape)
-            for (name, dtype, shape), size, part in zip(layout, sizes, body.split(padded), strict=True)  # type: ignore[no-untyped-call]
+            for (name, dtype, shape), size, part in zip(layout, sizes, body.split(padded), strict=True)
         }
 
 

@@ -55,8 +55,13 @@ def load_model(
     with tqdm(
         desc="Loading weights", total=weights.num_values, unit="", unit_scale=True, leave=False, disable=hidden
     ) as bar:
+
+        def count(size: int) -> None:
+            taken.append(size)
+            bar.update(size)
+
         if checkpoint:
-            checkpoint.on_read = lambda size: (taken.append(size), bar.update(size))
+            checkpoint.on_read = count
         loader = WeightLoader(weights, kernels, group, rounding, expert_parallel=config.enable_expert_parallel)
         try:
             model = registry.build(config.model, loader)
