@@ -78,7 +78,7 @@ class LatentOperations(Operations):
         A row sees the keys that `choose_keys` has `chosen` for it, or else its own and all before.
         """
         heads = queries.unflatten(1, (-1, cache.latents.shape[2]))
-        out = heads.new_empty(*heads.shape[:2], size)
+        out: Tensor = heads.new_empty(*heads.shape[:2], size)
         for rows, keys, visible in _contexts(cache.latents, batch.of_group(cache.group), heads.shape[1]):
             if chosen is not None:  # entries that mean nothing are -1, and fall in an extra first column
                 marks = visible.new_zeros(len(visible), len(keys) + 1)
@@ -136,7 +136,7 @@ class LatentOperations(Operations):
         norms = LatentNorms(random(128, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
         key_norm = LayerNorm(random(128, dtype=torch.float32), random(128, dtype=torch.float32), 1e-6)
         key_up, value_up = (self.head_matrices(random(heads, *shape) / 16) for shape in ((size, 128), (128, size)))
-        cache, results = LatentCache(blocks(size + rotary), blocks(128)), {}
+        cache, results = LatentCache(blocks(size + rotary), blocks(128)), dict[str, Tensor]()
         for step, start, end in (("prefill", 0, length - 1), ("decode", length - 1, length)):
             rows, positions = end - start, torch.arange(start, end)
             arrays = *[positions] * 3, [0, rows], [0, len(cache.latents)], range(len(cache.latents))

@@ -1,6 +1,7 @@
 """GLM-5: DeepSeek V3.2, in which a layer may use the keys that an earlier layer's indexer chose."""
 
 from functools import cached_property
+from typing import Any
 
 from tercet_worker.layers.latent_attention import Indexer
 from tercet_worker.layers.weights import WeightLoader
@@ -25,7 +26,7 @@ class GlmMoeDsa(DeepseekV32):
     @cached_property
     def has_indexer(self) -> list[bool]:
         """For each layer: from a list, or else from a pattern, or else from a period and an offset."""
-        config = {"index_topk_freq": 1, "index_skip_topk_offset": 2} | self.config
+        config: dict[str, Any] = {"index_topk_freq": 1, "index_skip_topk_offset": 2} | self.config
         if key := next((key for key in ("indexer_types", "index_topk_pattern") if config.get(key) is not None), None):
             if isinstance(config[key], str):
                 config[key] = [_LETTERS.get(letter, letter) for letter in config[key]]

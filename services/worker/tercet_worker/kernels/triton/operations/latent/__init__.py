@@ -130,7 +130,7 @@ class TritonLatentOperations(LatentOperations):
 
     def _tile(self, heads: int, sparse: bool) -> _Tile:
         """One for prefill and decode alike. Only cards with 227 KiB of shared memory hold two tiles of 64 latents."""
-        if self.kernels.products.capability not in ((9, 0), (10, 0)):
+        if self.kernels.products.card.capability not in ((9, 0), (10, 0)):
             return _Tile(16, 32, 8, 2)
         return _Tile(16 if sparse and heads <= 16 else 32, 64, 8, 2)
 
