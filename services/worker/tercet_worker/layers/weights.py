@@ -85,7 +85,8 @@ class WeightLoader:
         """The unrounded `[rows, columns]` matrices of a tensor that has the two swapped if it is `transposed`."""
         if isinstance(self.weights, Checkpoint) and not self.widened:
             return self.weights.take_stack(self.prefix + name, count, rows, columns, transposed)
-        return iter(self.take(name, count, columns, rows).mT if transposed else self.take(name, count, rows, columns))
+        stack = self.take(name, count, columns, rows).mT if transposed else self.take(name, count, rows, columns)
+        return iter(stack.unbind())
 
     def rounded(self, weight: Weight) -> Weight:
         if self.rounding and isinstance(weight, Tensor):

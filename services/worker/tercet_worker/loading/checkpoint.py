@@ -133,7 +133,7 @@ class StoredWeights:
             raise wrong_shape(name, shape, wanted)
         stored, stack = self._find(name), self._take(name)
         if isinstance(stack, Tensor):
-            return iter(stack.mT if transposed else stack)
+            return iter((stack.mT if transposed else stack).unbind())
         height = stored.shape[1]
         matrices = (stack[first : first + height] for first in range(0, count * height, height))
         return matrices if stored.transposed == transposed else map(transpose, matrices)
