@@ -182,7 +182,7 @@ def print_profile(engine: Engine, layers: int) -> None:
     """One stream's step. Kernels overlap, so each is charged from the end of the one before to its own end."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         serve(engine, prompts(1, PROMPT), 8, [])
-    on_card = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    on_card = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
     events = sorted(on_card, key=lambda event: event.time_range.end)
     first, last = [index for index, event in enumerate(events) if event.name == "sample"][-3:-1]
     cells = [

@@ -58,7 +58,7 @@ def _name(tile: tuple[Any, ...]) -> str:
 def _plain_methods(kernels: TritonKernels, rows: int, chosen: Method) -> Iterator[Method]:
     products = kernels.products
     if rows <= 32:
-        yield from (products.fused(Tile(max(16, rows), *sizes, prefetch=64 << 10)) for sizes in _NARROW)
+        yield from (products.fused(Tile(max(16, rows), *sizes, None, 64 << 10)) for sizes in _NARROW)
         yield from (products.fused(chosen.tile._replace(prefetch=size)) for size in _PREFETCHES if chosen.tile)
     if products.card.capability[0] != 9:
         yield from (products.fused(Tile(*sizes)) for sizes in _MIDDLE + _WIDE if rows > 32)

@@ -32,4 +32,4 @@ def graph_seconds(work: Callable[[], object]) -> float:
             graph.replay()
             edge.record()
     torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, edges, edges[1:])) / 1000
+    return float(statistics.median(map(torch.cuda.Event.elapsed_time, edges, edges[1:]))) / 1000

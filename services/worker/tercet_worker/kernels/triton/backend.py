@@ -83,7 +83,7 @@ class TritonKernels(ReferenceKernels):
         self.chooser = MethodChooser(self.products, dtype, checks=device.type == "cuda", deterministic=deterministic)
         self.hardware += ", deterministic" if deterministic else ""
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def launch(self, kernel: Any, grid: Any, /, *arguments: Any, **constants: Any) -> None:
         """Every launch passes through here, so that a test can compile them for cards that it does not have."""
         kernel[grid](*arguments, **self.launch_options(kernel) | constants)
 

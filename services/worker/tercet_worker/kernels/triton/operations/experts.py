@@ -38,7 +38,7 @@ class _Stack(NamedTuple):
     """The same rows of some adjacent experts, which are alike enough for one launch."""
 
     first: int  # counted from the layer's first expert on this rank
-    count: int
+    num_experts: int
     first_output: int
     weight: DeviceWeight
     bias: Tensor | None
@@ -259,7 +259,7 @@ def _join(experts: list[list[_Stack]]) -> tuple[_Stack, ...]:
         stacks[-1].append(run)
     return tuple(
         runs[0]._replace(
-            count=len(runs),
+            num_experts=len(runs),
             weight=_stack([run.weight for run in runs]),
             bias=None if runs[0].bias is None else torch.cat([run.bias for run in runs if run.bias is not None]),
         )
