@@ -8,7 +8,7 @@ import functools
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,7 +28,10 @@ class _Compiled(NamedTuple):
 @functools.cache
 def prepare(kind: type[Operation]) -> _Compiled:
     """Compile or load an operation. Its first use does so, so call this only for one that warming up may not reach."""
-    entries = {"num_tasks": (kind.num_tasks, (kind, Step)), "run": (kind.run, (kind, Step, int, Scratch))}
+    entries: compiler.Entries = {
+        "num_tasks": (kind.num_tasks, (kind, Step)),
+        "run": (kind.run, (kind, Step, int, Scratch)),
+    }
     code = compiler.load(kind.__name__, kind.__module__, entries)
     layout = struct.Struct("qqq" + word_format(numba_type(kind)))
     return _Compiled(code, layout, (code.address("num_tasks"), code.address("run"), layout.size // 8))
@@ -38,7 +41,7 @@ class _Words(array):  # type: ignore[type-arg]
     """Keeps alive the memory that it points to."""
 
     def __new__(cls) -> Self:
-        return super().__new__(cls, "q")
+        return cast(Self, super().__new__(cls, "q"))
 
     def __init__(self) -> None:
         # Not the tensors themselves: holding an activation would stop its buffer's reuse.

@@ -107,7 +107,8 @@ class CpuExpertOperations(CpuOperations, ExpertOperations):
         expert_ids, weights = (Rows.of(checked(part.float(), rows, top_k)) for part in routes)
         addend = Rows() if added is None else Rows.of(checked(added, rows, matrices.out_features))
         memory = kernels.output(4, 2 * max(1, 3 * rows * top_k))  # a row of int64 for each of the plan's arrays
-        plan = Plan(*memory.data.unbind(), top_k, matrices.count, quantized.BAND_ROWS)
+        num_bands, bands, sources, places = memory.data
+        plan = Plan(num_bands, bands, sources, places, top_k, matrices.count, quantized.BAND_ROWS)
         kernels.submit(GroupByExpert(memory, expert_ids, matrices.first, plan), rows=rows)
         kind, alpha, limit = matrices.activation
         inner = self._project(Rows.of(x, matrices.in_features), Activation(), matrices.up, plan, rows)

@@ -4,6 +4,7 @@ Each output is one chain of fused multiply-adds from the first term to the last,
 why a row's result does not depend on the rows beside it.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -82,6 +83,27 @@ class _Tile:
                 emit_store(builder, builder.gep(start, [I64(index * LANES)]), builder.load(total))
 
 
+def _outlined(emit: Callable[..., None]) -> Callable[..., None]:
+    """Emit the code as a function that is never inlined.
+
+    LLVM takes a loop behind a switch to run seldom, so it would spill a tile's sums to keep its caller's constants.
+    """
+
+    @functools.wraps(emit)
+    def emit_call(builder: Builder, *arguments: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = ir.Function(builder.module, kind, builder.module.get_unique_name(emit.__name__))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        function.attributes.add("optsize")  # unrolling spills them too
+        inner = ir.IRBuilder(function.append_basic_block())
+        emit(inner, *function.args)
+        inner.ret_void()
+        builder.call(function, arguments)
+
+    return emit_call
+
+
 def _step(builder: Builder, pointer: Value, count: Value, stride: Value) -> Value:
     return builder.gep(pointer, [builder.mul(count, stride)])
 
@@ -110,6 +132,7 @@ _WEIGHT_FORMATS: dict[int, tuple[Any, _LoadRow]] = {
 
 
 @intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, INT, INT, INT)
+@_outlined
 def weight_tile(
     builder: Builder,
     out: Value,
@@ -138,6 +161,7 @@ def weight_tile(
 
 
 @intrinsic(VOID, FLOATS, INT, FLOATS, INT, INT, HALVES, INTS, INT)
+@_outlined
 def key_tile(
     builder: Builder,
     scores: Value,
@@ -169,6 +193,7 @@ def key_tile(
 
 
 @intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, HALVES, INT, INTS, INT, INT)
+@_outlined
 def value_tile(
     builder: Builder,
     out: Value,
