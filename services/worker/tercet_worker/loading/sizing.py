@@ -16,6 +16,7 @@ from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.kernels.base import Matrix
 from tercet_worker.kv_cache.plan import CachePlan, plan_cache
+from tercet_worker.layers.expert_weights import is_routed_expert
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel
 from tercet_worker.models.base import CausalModel, PoolingModel
@@ -38,8 +39,8 @@ def allowed_bytes(config: EngineConfig, device: torch.device, group: ParallelGro
     return int(config.gpu_memory_utilization * total)
 
 
-def too_big(weight_bytes: int) -> StartupError:
-    return StartupError(f"The weights need {weight_bytes / 1e9:.1f} GB, more than a device has free; {_TOO_BIG}.")
+def too_big(weight_bytes: int, advice: str = _TOO_BIG) -> StartupError:
+    return StartupError(f"The weights need {weight_bytes / 1e9:.1f} GB, more than a device has free; {advice}.")
 
 
 def check_fit(
@@ -59,7 +60,8 @@ def check_fit(
     else:
         total = checkpoint.num_values * dtype.itemsize
     if (estimate := int(total * group.stage.share) // group.size) >= allowed_bytes(config, device, group):
-        raise too_big(estimate)
+        can_move = device.type == "cuda" and not config.cpu_experts and any(map(is_routed_expert, checkpoint.names))
+        raise too_big(estimate, f"add --cpu-experts, {_TOO_BIG}" if can_move else _TOO_BIG)
     return estimate
 
 
@@ -87,7 +89,8 @@ def scheduler_config(
     chunked = config.enable_chunked_prefill and not whole
     caps_prefill = device.type == "cpu" and chunked and config.max_num_batched_tokens is None
     min_budget = 1 if chunked else context_len
-    budget = config.max_num_batched_tokens or max(512 if device.type == "cpu" else 8192, min_budget)
+    usual_budget = 512 if device.type == "cpu" else 1024 if config.cpu_experts else 8192
+    budget = config.max_num_batched_tokens or max(usual_budget, min_budget)
     if budget < min_budget:
         raise StartupError(
             f"A step must hold a whole prompt, so --max-num-batched-tokens must be at least {context_len}; raise it."
