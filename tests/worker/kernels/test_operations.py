@@ -272,6 +272,9 @@ def check_attention(kernels, heads, kv_heads, size, block_size, width=None, norm
     for starts, ends in (([0] * len(cuts), cuts), (cuts, lengths)):
         spans = [(n, start, end) for n, (start, end) in enumerate(zip(starts, ends, strict=True)) if start < end]
         batch = make_batch([(tables[n], start, end) for n, start, end in spans], block_size, kernels.device)
+        for n, start, _ in spans if window else ():  # another group may have been given what has left the window
+            gone = tables[n][: max(0, start + 1 - window) // block_size]
+            cache.keys[gone] = cache.values[gone] = math.nan
         qkv = torch.cat([inputs[n][start:end] for n, start, end in spans]).to(kernels.device)
         queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms)
         check(kernels, queries, torch.cat([expected[n][0][start:end] for n, start, end in spans]))

@@ -1,5 +1,6 @@
 """What the manager keeps and finds again. The scheduler's tests run it under random requests."""
 
+import random
 from array import array
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tercet.model.block_hashes import BlockHasher
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kv_cache.block_table import BlockTable
-from tercet_worker.kv_cache.manager import KVCacheManager
+from tercet_worker.kv_cache.manager import CachedPrefix, KVCacheManager
 from tercet_worker.kv_cache.plan import CacheGroup, CachePlan
 from tests.worker.engine.simulation import Simulation
 
@@ -76,3 +77,24 @@ def test_a_preempted_sequence_goes_on_from_its_last_block(groups):
     simulation.drain(Request(1, [7], SamplingParams(1), priority=-1))
     assert simulation.scheduler.stats.preemptions == 1
     assert simulation.computed < 220 + 16
+
+
+@each_mix
+def test_it_never_denies_that_freeing_would_make_room(groups):
+    rng, verdicts = random.Random(0), set()
+    for _ in range(100):
+        manager = KVCacheManager(CachePlan(4, groups), 7, prefix_caching=True)
+        *tables, last = (BlockTable(array("q", prompt(n)), BlockHasher(b""), n) for n in rng.choices(range(1, 40), k=9))
+        for table in tables:
+            length, prefix = table.num_prompt, manager.find_cached_prefix(table, table.num_prompt - 1)
+            if manager.admit(table, length, prefix):
+                manager.schedule(table, prefix.num_tokens, manager.extend(table, length))
+        freed, prefix = (
+            [table for table in tables if table.held and rng.random() < 0.3],
+            CachedPrefix(0, [()] * len(groups)),
+        )
+        verdicts.add(might := manager.might_admit_after_freeing(last.num_prompt, prefix, freed))
+        for table in freed:
+            manager.free(table, 0)
+        assert might or not manager.can_admit(last.num_prompt, prefix)
+    assert verdicts == {True, False}

@@ -114,7 +114,7 @@ class Scheduler:
         self._preempt_for_priority()
         preemptions = self._preemptions
         chunks = self._schedule_running()
-        if self._preemptions == preemptions:  # or the cache has no room for more
+        if self._preemptions == preemptions or not self.running:  # or the cache has no room for more
             chunks += self._schedule_waiting()
         return chunks
 

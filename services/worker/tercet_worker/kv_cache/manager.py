@@ -182,8 +182,8 @@ class KVCacheManager:
         return [*counts, 1] if self._states else counts
 
     def _has_room(self, counts: list[int], cached: Sequence[Sequence[int]]) -> bool:
-        needed = sum(pool.pages_needed(*wanted) for pool, *wanted in zip(self.pools, counts, cached, strict=True))
-        return needed <= self.pages.num_free
+        wanted = zip(self.pools, counts, cached, strict=True)
+        return sum(pool.pages_needed(count, blocks) for pool, count, blocks in wanted) <= self.pages.num_free
 
     def _grow(self, table: BlockTable, totals: list[int]) -> bool:
         counts, needed = [0] * len(self.pools), 0
