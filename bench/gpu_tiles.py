@@ -65,14 +65,14 @@ def _plain_methods(kernels: TritonKernels, rows: int, chosen: Method) -> Iterato
         return
     yield from (products.large(Tile(*sizes)) for sizes in _MIDDLE if 32 <= rows <= 512)
     yield from (products.large(Tile(*sizes)) for sizes in _WIDE if rows >= 128)
-    yield from (products.large(Tile(*sizes[:4], 3, persistent=True)) for sizes in _WIDE[2:] if rows >= 256)
+    yield from (products.large(Tile(*sizes[:4], 3)._replace(persistent=True)) for sizes in _WIDE[2:] if rows >= 256)
 
 
 def _other_methods(kernels: TritonKernels, name: str, rows: int, chosen: Method) -> Iterator[Method]:
     if name == "16-bit":
         yield from _plain_methods(kernels, rows, chosen)
     elif name.startswith("FP8"):
-        few = [Tile(*sizes, prefetch=size) for sizes, size in product(_FP8_FEW, _PREFETCHES[::2])]
+        few = [Tile(*sizes, None, size) for sizes, size in product(_FP8_FEW, _PREFETCHES[::2])]
         some = few if rows == 1 else [Tile(*sizes) for sizes in _FP8_MANY]
         yield from (kernels.products.fused(tile, in_fp8=True) for tile in some)
 

@@ -76,12 +76,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag goes to `tercet serve`.")
     parser.add_argument("file", type=Path)
     parser.add_argument("--llama-cpp", type=Path, required=True, metavar="FOLDER", help="where llama-server is")
+    parser.add_argument("--model", help="what Tercet serves, if not the file; add -q int4, say")
     parser.add_argument("--rounds", default="3")
     arguments, flags = parser.parse_known_args()
-    with serve(str(arguments.file), _CONTEXT + flags) as url, llama_server(arguments.llama_cpp, arguments.file) as peer:
+    model = arguments.model or str(arguments.file)
+    with serve(model, _CONTEXT + flags) as url, llama_server(arguments.llama_cpp, arguments.file) as peer:
         for workload in _WORKLOADS:
             if status := bench.run([url, "--peer", peer, "--rounds", arguments.rounds, *workload.split()]):
                 sys.exit(status)
+    if arguments.model:
+        return
     print(row(["start, s", "MiB over file", "at the peak"]))
     print(row([f"{figure:.1f}" for figure in start_and_memory(arguments.file, _CONTEXT + flags)]))
 

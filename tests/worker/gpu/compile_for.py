@@ -27,6 +27,7 @@ from tests.worker.gpu.formats import FORMATS, random_weight
 
 # Heads, key and value heads, head size, sinks and head norms of gpt-oss, Phi-3, Qwen3 and Gemma 3.
 SHAPES = [(64, 8, 64, True, False), (32, 32, 96, False, False), (32, 8, 128, False, True), (8, 4, 256, False, True)]
+SHAPES += [(32, 4, 512, False, True)]  # and Gemma 4's full layers
 seen = {}
 
 
@@ -41,6 +42,8 @@ class Compiling(TritonKernels):
         backend, named = make_backend(self.target), self.launch_options(kernel) | constants
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **named)
         options, *specialization = kernel._pack_args(backend, named, *bound)
+        absent = [name for name, value in zip(kernel.arg_names, arguments, strict=False) if value is None]
+        assert all(specialization[0][name] == "constexpr" for name in absent), "an `int` annotation hides a None"
         if (key := repr((kernel.__name__, specialization, options))) in seen:
             return
         compiled = triton.compile(ASTSource(kernel, *specialization), target=self.target, options=vars(options))

@@ -133,7 +133,7 @@ def linear(
 @triton.jit(do_not_specialize=["rows"])
 def large_linear(
     out: tl.tensor, x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor,
-    rows: int, outputs: int, inputs: int, out_stride: int, inputs_per_split: int,
+    rows: int, outputs: int, inputs: int, out_stride: int, inputs_per_split: tl.tensor,
     GATE: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
