@@ -28,7 +28,7 @@ def attach(
     experts = checkpoint and checkpoint.subset(is_routed_expert)
     if experts and not experts.num_values:
         raise StartupError(_NO_EXPERTS)
-    threads = max(1, (config.num_threads or resources.cores()) // group.local_size)
+    threads = max(1, (config.num_threads or resources.cores()) // group.size)  # stages compute in turn
     on_host = replace(config, kernels="cpu", num_threads=threads, block_size=16, gpu_memory_utilization=1.0)
     host = backends.choose(on_host, kernels.dtype, SINGLE_RANK)
     try:
