@@ -157,7 +157,7 @@ class RecurrentOperations(Operations):
     def _gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
         factor = functional.silu(gate.float())
         groups = (x * factor if norm.gate_first else x).unflatten(1, (-1, norm.group_size))
-        out = (groups * torch.rsqrt(groups.square().mean(2, keepdim=True) + norm.eps)).flatten(1) * norm.weight
+        out = functional.rms_norm(groups, [norm.group_size], eps=norm.eps).flatten(1) * norm.weight
         return (out if norm.gate_first else out * factor).to(gate.dtype)
 
     def sample_results(self) -> dict[str, Tensor]:
