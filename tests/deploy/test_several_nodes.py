@@ -67,6 +67,7 @@ def test_only_a_models_own_nodes_reach_each_other_on_any_port(made):
         ({}, (), "the cluster has no LeaderWorkerSet"),
         ({"flags": {"nnodes": 2}}, LEADER_WORKER_SETS, "set the flag pipeline-parallel-size"),
         ({"flags": {"node-rank": 1}}, LEADER_WORKER_SETS, "node-rank"),
+        ({"disruptionBudget": {"maxUnavailable": "25%"}}, LEADER_WORKER_SETS, "would count Pods"),
         ({"strategy": {"type": "Recreate"}}, LEADER_WORKER_SETS, "only RollingUpdate"),
         ({"cache": {"persistent": True, "accessMode": "ReadWriteOnce"}}, LEADER_WORKER_SETS, "nodes cannot share"),
         ({}, (*LEADER_WORKER_SETS, "--set", f"fullnameOverride={'x' * 26},models.{'y' * 20}.model=a/b"), "over 48"),

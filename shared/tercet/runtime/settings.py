@@ -284,6 +284,8 @@ class WorkerSettings(ModelSettings, RedisSettings):
             raise StartupError(f"--node-rank counts from 0, so it must be below --nnodes, which is {nodes}.")
         if self.headless and not self.node_rank:
             raise StartupError("--headless is for the nodes after the first; give --node-rank, or drop it.")
+        if stages > 1 and (speculation := parse_speculative_config(self.speculative_config)) and speculation.model:
+            raise StartupError("A draft model cannot go with --pipeline-parallel-size; use the method ngram.")
         applies = stages > 1 or "pipeline_layers" in self.model_fields_set  # the variable may be for another model
         if applies and self.pipeline_layers and (counts := self.pipeline_layers.count(",") + 1) != stages:
             raise StartupError(

@@ -112,6 +112,7 @@ REFUSED = [
     "--quantization bitsandbytes",
     "--nnodes 2 -tp 2",
     "--nnodes 2 -pp 2 --num-workers 2",
+    "--pipeline-parallel-size 2 --speculative-config.model org/draft",
     "--node-rank 1",
     "--headless",
     "--pipeline-layers 3,5",

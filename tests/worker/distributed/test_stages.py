@@ -76,7 +76,6 @@ def test_a_tensor_that_no_stage_uses_is_refused(tmp_path):
     [
         ({"model_type": "gpt2"}, {}, "runs through transformers"),
         ({"model_type": "llama", "hidden_size": 8}, {"runner": "pooling"}, "pools"),
-        ({"model_type": "llama"}, {"draft_folder": "draft"}, "draft model"),
     ],
 )
 def test_what_cannot_be_a_pipeline_is_refused_by_name(tmp_path, hf_config, flags, complaint):

@@ -37,6 +37,9 @@
 {{- if gt (len .group) 48 }}
 {{- fail (printf "%s: the name %s is over 48 characters. Shorten the model's key, or set fullnameOverride." $where .group) }}
 {{- end }}
+{{- if and .disruptionBudget.enabled (hasSuffix "%" (toString .disruptionBudget.maxUnavailable)) }}
+{{- fail (print $where ".disruptionBudget: a percentage would count Pods, each of which stops a whole worker. Give a number.") }}
+{{- end }}
 {{- if eq (dig "type" "" (.strategy | default dict)) "Recreate" }}
 {{- fail (print $where ".strategy: a worker of several nodes takes only RollingUpdate.") }}
 {{- end }}

@@ -12,7 +12,7 @@ from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.distributed.ring import Ring
 from tercet_worker.distributed.stage import Stage
 
-_TIMEOUT = timedelta(hours=1)
+_TIMEOUT = timedelta(days=1)
 """Long enough to wait for a rank that loads slowly. Dead and frozen ranks are for the gRPC process to notice."""
 
 

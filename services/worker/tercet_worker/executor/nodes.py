@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 _OWN_FLAGS = {"node_rank", "num_threads", "gpu_memory_utilization", "kv_cache_memory_bytes"}
 """Of the engine's flags, only these may differ between nodes."""
 _GREETING_S, _RETRY_S, _MAX_LINE_BYTES = 5, 0.5, 1 << 15
-_NUM_SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
+_NUM_SAMPLES, _SAMPLE_BYTES = 1024, 1 << 14  # over all the files
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _sample_files(paths: list[Path]) -> str:
         try:
             with path.open("rb", buffering=0) as file:
                 digest.update(str(size := path.stat().st_size).encode())
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
+                for offset in range(0, size, max(_SAMPLE_BYTES, size * len(paths) // _NUM_SAMPLES)):
                     digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
         except OSError as error:
             raise StartupError(f"Cannot read {path} ({error.strerror}); download it again.") from None
@@ -84,6 +84,8 @@ def _wait_for_followers(settings: WorkerSettings, setup: dict[str, Any]) -> Node
     listener = lifecycle.listen(settings.master_addr, settings.master_port, "--master-port", "--master-addr")
     address, timeout_s = host_port(*listener.getsockname()[:2]), settings.distributed_timeout_seconds
     _log.info("Waiting up to %g s for the other nodes to join at %s", timeout_s, address)
+    if lifecycle.is_loopback(listener.getsockname()[0]):
+        _log.warning("Only nodes on this machine can join there; for others, give --master-addr its network address")
     links, deadline = dict[int, socket.socket](), time.monotonic() + timeout_s
     while missing := [node for node in range(1, settings.nnodes) if not _is_open(links.get(node))]:
         try:

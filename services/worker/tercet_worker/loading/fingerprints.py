@@ -41,9 +41,9 @@ def of_numerics(kernels: Kernels, dtype: torch.dtype, ranks: int, *, native: boo
     return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules, whole_experts)
 
 
-def of_stages(numerics: list[str]) -> str:
-    """Where a model is cut changes no bit, so a pipeline of like stages has the numerics of one."""
-    return numerics[0] if len(set(numerics)) == 1 else _digest(numerics)
+def of_stages(numerics: list[str], chosen_layers: str | None) -> str:
+    """Like stages have the numerics of one. Between unlike ones, the cut decides which hardware computes a layer."""
+    return numerics[0] if len(set(numerics)) == 1 else _digest(numerics, chosen_layers)
 
 
 def _is_irrelevant(key: str, value: object) -> bool:

@@ -72,7 +72,7 @@ def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
     if not (native := registry.is_native(config.model)):
         _refuse_native_flags(config)
     if group.ring:
-        pipeline.check_flags(config, native=native)
+        pipeline.check_model(config, native=native)
     checkpoint = open_checkpoint(config)
     config = replace(config, quantization=_held_format(config, checkpoint, native=native))
     kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group)
@@ -91,7 +91,7 @@ def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
     whole_experts = config.enable_expert_parallel and group.size > 1
     numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=native, whole_experts=whole_experts)
     if group.ring:
-        numerics = fingerprints.of_stages(group.ring.gather(numerics))
+        numerics = fingerprints.of_stages(group.ring.gather(numerics), config.pipeline_layers)
     return _Weights(target, draft, adaptable, config.quantization, dtype, nbytes, numerics)
 
 

@@ -12,7 +12,7 @@ from tercet_worker.models.base import CausalModel
 from tercet_worker.models.pipeline_stage import PipelineStage
 
 
-def check_flags(config: EngineConfig, *, native: bool) -> None:
+def check_model(config: EngineConfig, *, native: bool) -> None:
     if config.model.pooling:
         raise StartupError("A model that pools cannot be a pipeline; set --pipeline-parallel-size to 1.")
     if not native:
@@ -20,8 +20,6 @@ def check_flags(config: EngineConfig, *, native: bool) -> None:
             f"This {config.model.hf_config.get('model_type')} model runs through transformers, which Tercet cannot "
             "split; set --pipeline-parallel-size to 1."
         )
-    if config.draft_folder:
-        raise StartupError("A draft model cannot go with --pipeline-parallel-size; use the method ngram.")
 
 
 def join_stages(own: CausalModel, checkpoint: StoredWeights | None, ring: Ring) -> PipelineStage:
