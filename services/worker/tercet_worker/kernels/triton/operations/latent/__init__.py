@@ -1,6 +1,6 @@
 """Latent attention and its indexer. The caches and the heads' matrices are laid out as in the reference."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -14,18 +14,13 @@ from tercet_worker.kernels.triton.operations.latent import attention, indexer, p
 if TYPE_CHECKING:
     from tercet_worker.kernels.triton.backend import TritonKernels
 
-_MAX_PARTS = 64
+_QUERIES = 16
+"""In a tile of attention, for prefill and decode alike. More would spill registers."""
+_MAX_PARTS, _PROGRAMS_PER_ROW = 64, 128
 _PARTS_BYTES = 256 << 20
 """Decode steps whose parts would need more have enough rows to fill a GPU without sharing out their keys."""
 _SCORES_BYTES = 128 << 20
 """The indexer takes as many rows at a time as have room here for a score of every position in the context."""
-
-
-class _Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
 
 
 def _block(least: int) -> int:
@@ -92,10 +87,12 @@ class TritonLatentOperations(LatentOperations):
     ) -> Tensor:
         queries, batch, width = queries.contiguous(), batch.of_group(cache.group), cache.latents.shape[2]
         rows, heads, decodes = len(queries), queries.shape[1] // width, batch.num_decodes
-        out, tile = queries.new_empty(rows, heads * size), self._tile(heads, sparse=chosen is not None)
-        top_k, row_tiles = 0 if chosen is None else chosen.shape[1], triton.cdiv(heads, tile.queries)
+        out = queries.new_empty(rows, heads * size)
+        keys = 64 if self.kernels.products.card.capability == (9, 0) else 32  # 64 take 164 KiB of shared memory
+        top_k, row_tiles = 0 if chosen is None else chosen.shape[1], triton.cdiv(heads, _QUERIES)
         # The number of parts fixes the order of the sums, so it depends on the model alone.
-        num_parts = min(max(_MAX_PARTS // row_tiles, 8), triton.cdiv(top_k, attention.SEGMENT.value) or _MAX_PARTS)
+        segments = triton.cdiv(top_k, attention.SEGMENT.value) or _MAX_PARTS
+        num_parts = min(triton.cdiv(_PROGRAMS_PER_ROW, row_tiles), segments, _MAX_PARTS)
         shape = {"HEADS": heads, "SIZE": size, "TOP_K": top_k, "PARTS": num_parts, "BLOCK_SIZE": _block(size)}
         shape["enable_fp_fusion"] = False  # a fused multiply-add rounds once, so the compiler must not choose where
 
@@ -106,10 +103,10 @@ class TritonLatentOperations(LatentOperations):
                 ROTARY=width - size,
                 BY_ROW=by_row,
                 BLOCK_ROTARY=_block(width - size),
-                BLOCK_QUERIES=tile.queries,
-                BLOCK_KEYS=tile.keys,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
+                BLOCK_QUERIES=_QUERIES,
+                BLOCK_KEYS=keys,
+                num_warps=8,
+                num_stages=2,
                 **shape,
                 **_paging(cache.latents),
             )
@@ -117,7 +114,7 @@ class TritonLatentOperations(LatentOperations):
         if rows > decodes and top_k:
             run(((rows - decodes) * row_tiles, 1), decodes, True, None, None)
         elif rows > decodes:
-            tiles = triton.cdiv((rows - decodes) * heads, tile.queries) + len(batch.row_starts) - 1 - decodes
+            tiles = triton.cdiv((rows - decodes) * heads, _QUERIES) + len(batch.row_starts) - 1 - decodes
             run((tiles, 1), decodes, False, None, None)
         if decodes and num_parts > 1 and 4 * decodes * heads * num_parts * size <= _PARTS_BYTES:
             sums, masses = (out.new_empty(decodes * heads * num_parts, n, dtype=torch.float32) for n in (size, 2))
@@ -127,12 +124,6 @@ class TritonLatentOperations(LatentOperations):
         elif decodes:
             run((decodes * row_tiles, 1), 0, True, None, None)
         return out
-
-    def _tile(self, heads: int, sparse: bool) -> _Tile:
-        """One for prefill and decode alike. Only cards with 227 KiB of shared memory hold two tiles of 64 latents."""
-        if self.kernels.products.card.capability not in ((9, 0), (10, 0)):
-            return _Tile(16, 32, 8, 2)
-        return _Tile(16 if sparse and heads <= 16 else 32, 64, 8, 2)
 
     def choose_keys(
         self,

@@ -94,18 +94,19 @@ def latent_attention(
     ROUND: tl.constexpr = SEGMENT * PARTS
     all_top = tl.full([1, BLOCK_QUERIES], _INITIAL_MAX, tl.float32)
     all_total, all_sums = tl.zeros([1, BLOCK_QUERIES], tl.float32), tl.zeros([BLOCK_SIZE, BLOCK_QUERIES], tl.float32)
-    for part in range(tl.program_id(1), tl.minimum(tl.cdiv(length, SEGMENT), PARTS), tl.num_programs(1)):
+    used = tl.minimum(tl.cdiv(length, SEGMENT), PARTS)
+    for part in tl.range(tl.program_id(1), used, tl.num_programs(1), disable_licm=True):  # hoisting would spill
         top = tl.full([1, BLOCK_QUERIES], _INITIAL_MAX, tl.float32)
         total, sums = tl.zeros([1, BLOCK_QUERIES], tl.float32), tl.zeros([BLOCK_SIZE, BLOCK_QUERIES], tl.float32)
         left = length - part * SEGMENT
-        for start in range(0, left // ROUND * SEGMENT + tl.minimum(left % ROUND, SEGMENT), BLOCK_KEYS):
-            own = start + tl.arange(0, BLOCK_KEYS)
-            indices = part * SEGMENT + own // SEGMENT * ROUND + own % SEGMENT
+        count = left // ROUND * SEGMENT + tl.minimum(left % ROUND, SEGMENT)
+        for start in tl.range(0, count, BLOCK_KEYS, disable_licm=True):
+            skipped = (part + start // SEGMENT * (PARTS - 1)) * SEGMENT
+            indices = skipped + start + tl.arange(0, BLOCK_KEYS)
             written = indices < length
             places = tl.load(chosen + row * TOP_K + indices, written, 0) if TOP_K > 0 else indices
-            keys = (latents + tl.load(table + places // PAGE, written, 0) * PAGE_STRIDE + places % PAGE * WIDTH)[
-                :, None
-            ]
+            blocks = tl.load(table + places // PAGE, written, 0)
+            keys = (latents + blocks * PAGE_STRIDE + places % PAGE * WIDTH)[:, None]
             latent = tl.load(keys + dims[None, :], written[:, None] & (dims < SIZE)[None, :], 0.0)
             key_end = tl.load(keys + SIZE + turned[None, :], written[:, None] & (turned < ROTARY)[None, :], 0.0)
             scores = dot(latent, query, dot(key_end, query_end, tl.zeros([BLOCK_KEYS, BLOCK_QUERIES], tl.float32)))
