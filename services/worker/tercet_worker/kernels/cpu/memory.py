@@ -27,15 +27,23 @@ class Arena:
     """Lays tensors end to end on huge pages, which most matrices are too small to fill alone."""
 
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free = self._untouched = torch.empty(0, dtype=torch.uint8)
         self._touches = deque[tuple[int, Future[Tensor]]]()  # each with its page's address
+        self._toucher = ThreadPoolExecutor(1)
 
     def expect(self, size: int) -> None:
         """Have a thread touch this many bytes ahead. On a virtual machine that takes longer than filling them."""
-        self._free, thread = huge_pages(size + _SLAB_BYTES), ThreadPoolExecutor(1)
-        pages = self._free[:size].split(_TOUCH_BYTES)
-        self._touches = deque((page.data_ptr(), thread.submit(page[:: mmap.PAGESIZE].zero_)) for page in pages)
-        thread.shutdown(wait=False)
+        self._free = huge_pages(size + _SLAB_BYTES)
+        self._untouched = self._free[:size]
+        self._touch_ahead()
+
+    def _touch_ahead(self) -> None:
+        """By a slab at most, which bounds what a high estimate wastes, and how long a failed start takes to exit."""
+        start = self._free.data_ptr()
+        while len(self._untouched) and (address := self._untouched.data_ptr()) < start + _SLAB_BYTES:
+            page, self._untouched = self._untouched[:_TOUCH_BYTES], self._untouched[_TOUCH_BYTES:]
+            if address >= start:
+                self._touches.append((address, self._toucher.submit(page[:: mmap.PAGESIZE].zero_)))
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -44,8 +52,9 @@ class Arena:
             touches.append(self._touches.popleft()[1])
         wait([touch for touch in touches if not touch.cancel()])  # none may write once the block is given out
         if size > len(self._free):
-            self._free = huge_pages(max(size, _SLAB_BYTES))
+            self._free, self._untouched = huge_pages(max(size, _SLAB_BYTES)), self._untouched[:0]
         block, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
+        self._touch_ahead()
         return block.view(dtype).view(shape)
 
 
