@@ -124,6 +124,8 @@ def _added_tokens(file: GgufFile, vocabulary: Vocabulary, pieces: list[str]) -> 
 def _post_processor(file: GgufFile, roles: dict[str, str], ids: dict[str, int], add_bos: bool) -> _Json:
     defaults = {"bos_token": add_bos, "eos_token": False}
     added = [name for name, default in defaults.items() if file.get(f"{PREFIX}add_{name}", bool, default)]
+    if file.metadata[f"{PREFIX}model"] == "gemma4":  # it needs one, and llama.cpp too overrules a file that adds none
+        added = sorted({"bos_token", *added})
     if missing := [name for name in added if name not in roles]:
         raise file.error(f"adds a {missing[0]} to every text, but names none in {PREFIX}{missing[0]}_id; {_WAY_OUT}")
 

@@ -21,7 +21,7 @@ def published(tmp_path_factory):
     folder, (metadata, tensors) = tmp_path_factory.mktemp("published"), tiny()
     write(folder / "tiny-Q8_0.gguf", metadata, tensors, "Q8_0")
     write(folder / "Q4_0/tiny-Q4_0.gguf", metadata, tensors, "Q4_0", split_max_tensors=4)
-    write(folder / "tiny-F32.gguf", metadata | {"llama.expert_count": 8}, tensors)
+    write(folder / "tiny-F32.gguf", metadata | {"llama.expert_used_count": 8}, tensors)
     write(folder / "mmproj-Q8_0.gguf", {"general.architecture": "clip"})
     (folder / "config.json").write_text('{"model_type": "llama"}')  # as some publishers add
     return folder
@@ -85,7 +85,7 @@ def test_render_reads_only_headers_and_has_the_workers_fingerprint(mirror, monke
         ("siblings", NAME, f"give {NAME}:QUANT, where QUANT is one of F32, Q4_0, Q8_0"),
         ("siblings", f"{NAME}:Q5_K_M", "has no Q5_K_M; .* F32, Q4_0, Q8_0"),
         ("siblings", f"{NAME}/other.gguf", "does not give its other.gguf"),
-        ("siblings", f"{NAME}:F32", "tiny-F32.gguf sets 'llama.expert_count'"),
+        ("siblings", f"{NAME}:F32", "tiny-F32.gguf sets 'llama.expert_used_count'"),
         (None, f"{NAME}:Q8_0", f"list of files.* {NAME}/FILE.gguf"),
         ("siblings", "acme/absent:Q8_0", "check the name"),
     ],

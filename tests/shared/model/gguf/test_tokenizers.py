@@ -120,7 +120,7 @@ def test_gemma4s_kind_follows_its_merges_and_keeps_its_control_tokens(tmp_path):
     tokens = [*controls, '<|"|>', *spelled, *"lorw▁\n", *map("".join, merges)]
     types = [TokenType.CONTROL] * 5 + [TokenType.USER_DEFINED] + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * 13
     keys = {"tokens": tokens, "token_type": list(map(int, types)), "merges": list(map(" ".join, merges))}
-    tokenizer, _ = load(tmp_path, tokenizer_keys(model="gemma4", bos_token_id=2, **keys))
+    tokenizer, _ = load(tmp_path, tokenizer_keys(model="gemma4", bos_token_id=2, add_bos_token=False, **keys))
     own = transformers.GemmaTokenizer({token: index for index, token in enumerate(tokens)}, merges)
     assert_same_ids(tokenizer, lambda text: own.encode(text, add_special_tokens=False))
     assert tokenizer.encode('<|"|>', add_special_tokens=True) == [2, 5]

@@ -61,7 +61,7 @@ def gemma4(keys: Keys) -> Description:
     values = (
         f"blk.{index}.attn_{part}.weight" for index in keys.layers if kinds[index] == FULL for part in ("v", "qkv")
     )
-    config = sliding | {
+    config: Config = sliding | {
         "layer_types": kinds,
         "sliding_window": keys.positive("attention.sliding_window", int),
         "per_layer_config": {
@@ -83,7 +83,7 @@ def gemma4(keys: Keys) -> Description:
     layers = []
     for index, kind in enumerate(kinds):
         sizes = full if kind == FULL else sliding
-        unread = _VALUES if kind == FULL and config["attention_k_eq_v"] else ()
+        unread: tuple[str, ...] = _VALUES if kind == FULL and config["attention_k_eq_v"] else ()
         unread = _KEYS + _VALUES if index >= num_cached else unread
         mixer = [
             each

@@ -106,7 +106,8 @@ def nemotron_h(keys: Keys) -> Description:
 def _nemotron_experts(keys: Keys, size: int, bias: bool) -> tuple[Config, list[Wanted]]:
     keys.expect("expert_shared_count", 1)
     shared, latent = keys.positive("expert_shared_feed_forward_length", int), keys.optional("moe_latent_size", int)
-    own = grouped_sigmoid_routing(keys) | {"moe_shared_expert_intermediate_size": shared, "moe_latent_size": latent}
+    own = grouped_sigmoid_routing(keys)
+    own |= {"moe_shared_expert_intermediate_size": shared, "moe_latent_size": latent}
     tensors = router(keys, "mixer.gate", choice_bias="mixer.gate")
     tensors += experts(keys, latent or size, own["moe_intermediate_size"], "mixer.experts", parts=_UNGATED)
     tensors += mlp(size, shared, "mixer.shared_experts", suffix="_shexp", bias=bias, parts=_UNGATED)

@@ -1,6 +1,6 @@
 """Architectures whose layers are attention and a mixture of experts."""
 
-from tercet.model.gguf.architectures.keys import Keys
+from tercet.model.gguf.architectures.keys import Config, Keys
 from tercet.model.gguf.architectures.modules import (
     SIGMOID,
     Description,
@@ -18,7 +18,7 @@ from tercet.model.gguf.architectures.rope import rotary_sizes
 
 
 def mixtral(keys: Keys) -> Description:
-    config = rotary_sizes(keys) | expert_counts(keys) | {"sliding_window": keys.window()}
+    config: Config = rotary_sizes(keys) | expert_counts(keys) | {"sliding_window": keys.window()}
     routed = experts(keys, config["hidden_size"], config["intermediate_size"])
     layer = [*norms(config), *attention(config, permuted=True), *router(keys), *routed]
     return model("mixtral", "Mixtral", config, [layer])

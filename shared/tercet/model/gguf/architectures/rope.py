@@ -77,11 +77,11 @@ def read_factors(file: GgufFile, count: int) -> dict[str, list[float]]:
     names = [name for name in (ROPE_FREQS, LONG_FACTORS, SHORT_FACTORS) if name in file.tensors]
     if names not in ([], [ROPE_FREQS], [LONG_FACTORS, SHORT_FACTORS]):
         raise file.error(f"has the rotary factors {' and '.join(names)}, which make no set; convert the model again")
-    factors = {}
+    factors: dict[str, list[float]] = {}
     for name in names:
         if (tensor := file.tensors[name]).type != "F32" or tensor.shape != (count,):
             raise file.error(f"has {name} as {tensor.type} {list(tensor.shape)}, and it must be F32 [{count}]")
-        values = tensor.map().cast("f").tolist() if file.has_data else [1.0] * count
+        values = list(map(float, tensor.map().cast("f"))) if file.has_data else [1.0] * count
         if not all(0 < value < math.inf for value in values):
             raise file.error(f"has a value in {name} that is no positive number; download it again")
         factors[name] = values
