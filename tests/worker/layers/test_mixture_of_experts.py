@@ -113,6 +113,14 @@ def test_stacks_in_fp8_are_not_widened(saved, tmp_path, caplog, name, transposed
     assert "Widened" not in caplog.text
 
 
+def test_a_stack_with_a_scale_for_each_input_is_refused(saved, tmp_path):
+    with editing(folder := shutil.copytree(saved("gpt_oss")[0], tmp_path / "fp8")) as (tensors, config):
+        config["quant_method"], name = "fp8", "model.layers.0.mlp.experts.down_proj"
+        tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.rand(6, 96, 1)}
+    with pytest.raises(StartupError, match=f"a scale for each input .such as {name}"):
+        build_model(folder)
+
+
 def test_mxfp4_stays_packed(tmp_path, caplog):
     FAMILIES["gpt_oss"](source := tmp_path / "source", num_local_experts=4, num_experts_per_tok=4)  # with no near ties
     reference = with_weights(source, write_mxfp4(source, folder := tmp_path / "mxfp4"))

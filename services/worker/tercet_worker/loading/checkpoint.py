@@ -136,7 +136,7 @@ class StoredWeights:
             return iter((stack.mT if transposed else stack).unbind())
         height = stored.shape[1]
         matrices = (stack[first : first + height] for first in range(0, count * height, height))
-        return matrices if stored.transposed == transposed else map(transpose, matrices)
+        return matrices if stored.transposed == transposed else (transpose(one, stored.name) for one in matrices)
 
     def discard(self, *suffixes: str) -> None:
         for name in [name for name in self._unread if name.endswith(suffixes)]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight, Weight
-from tercet_worker.quantization.base import CHECK_CONFIG
+from tercet_worker.quantization.base import CHECK_CONFIG, unsupported
 
 _GROUP_SIZES = 128, 64, 32  # those that every back end is fast on
 
@@ -36,13 +36,17 @@ def take_inputs(weight: Weight, start: int, stop: int) -> Weight:
     return replace(weight.map_groups(cut), codes=codes, column_inputs=inputs if first < start else None)
 
 
-def transpose(weight: QuantizedWeight) -> QuantizedWeight:
+def transpose(weight: QuantizedWeight, name: str) -> QuantizedWeight:
     """Of FP8 codes from a stack that has its inputs first. Rows that share their scales become a group of columns."""
     (rows, columns), [(scales, width)] = weight.shape, weight.scales
     raw = scales.view(torch.uint8)  # FP8 has no comparison
     changes = (raw[1:] != raw[:-1]).any(1).nonzero()[:, 0] + 1
     height = math.gcd(*changes.tolist()) or rows
-    if width < columns and height % width == 0:  # neighbouring blocks of a square grid may have the same scales by chance
+    if height == 1 < rows:  # each code would need a scale of its own
+        raise unsupported(f"FP8 with a scale for each input (such as {name})")
+    if (
+        width < columns and height % width == 0
+    ):  # neighbouring blocks of a square grid may have the same scales by chance
         height = width
     by_row = scales[::height].T[torch.arange(columns) // width]
     return replace(weight, codes=weight.codes.T, scales=(Groups(by_row.contiguous(), height),))

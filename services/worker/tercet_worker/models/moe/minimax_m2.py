@@ -25,7 +25,8 @@ class MiniMaxM2(Mixtral):
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         config = super().with_defaults(hf_config)
         if config.get("rotary_dim") is not None:
-            config.setdefault("partial_rotary_factor", config["rotary_dim"] / config["head_dim"])
+            head_size = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+            config.setdefault("partial_rotary_factor", config["rotary_dim"] / head_size)
         return config
 
     def build_attention(self, loader: WeightLoader) -> Attention:
