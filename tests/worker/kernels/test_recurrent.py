@@ -201,6 +201,17 @@ def test_bits_do_not_depend_on_chunks_or_company(each, name):
     torch.testing.assert_close(torch.cat(parts), whole, rtol=0, atol=tolerance)
 
 
+def test_a_tiny_step_keeps_its_precision(each):
+    """With one value in the state, and ones for inputs, the result is the step itself."""
+    inputs = torch.tensor([[-30.0, -17.0, -10.0, -5.5, -5.0, 0.0, 30.0]], device=each.device)
+    zeros, ones = torch.zeros_like(inputs[0]), inputs.new_ones(1, 9, dtype=each.activation_dtype)
+    recurrence = Recurrence(1, 7, 1, 1, zeros, zeros)
+    cache = StateCache((zeros.new_zeros(1, *recurrence.state_shape),), group=1)
+    batch = state_batch([Chunk(0, 0, 1)], each.device)
+    out = each.operations(RecurrentOperations).mamba_scan(ones, inputs.to(ones.dtype), recurrence, zeros, cache, batch)
+    torch.testing.assert_close(out.double(), inputs.double().exp().log1p(), rtol=3e-5, atol=0)
+
+
 @pytest.mark.parametrize("gate_first", [False, True])
 @pytest.mark.parametrize(("groups", "size"), [pytest.param(3, 21, id="tiny"), (12, 128), (8, 1280), (1, 8192)])
 def test_gated_norm(each, groups, size, gate_first):

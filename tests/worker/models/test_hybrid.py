@@ -93,12 +93,13 @@ def test_a_body_without_a_head_embeds(tmp_path, name, pooling):
     ("name", "preset", "plain"),
     [
         ("qwen3_5_text", "W4A16", "re:.*in_proj_[ab]$"),
-        ("qwen3_next", "FP8_DYNAMIC", "re:.*in_proj_ba$"),
+        ("qwen3_next", "FP8_BLOCK", "re:.*in_proj_ba$"),
         ("granitemoehybrid_dense", "W8A16", "re:.*self_attn.*"),
     ],
 )
 def test_a_quantized_checkpoint_may_leave_some_projections_plain(tmp_path, name, preset, plain):
-    FAMILIES[name](source := tmp_path / "source", **{"num_experts": 0} if name == "qwen3_next" else {})
+    whole_blocks = {"num_experts": 0, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    FAMILIES[name](source := tmp_path / "source", **whole_blocks if name == "qwen3_next" else {})
     settings = {preset: ["Linear"], "ignore": ["lm_head", "re:.*mlp.*", plain]}
     decoded = compressed_tensors.write(source, tmp_path, settings)
     assert any("in_proj" in module for module in decoded)

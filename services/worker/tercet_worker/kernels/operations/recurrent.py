@@ -3,7 +3,8 @@
 A scan goes token by token in float32, for prefill and decode alike, so its result never depends on where a chunk ends.
 Its result is float32 too, since float16 may not hold it before the norm.
 
-A back end overrides `_convolve`, `_scan` and `_gated_norm`, whose arguments are ranges of columns.
+A back end overrides `_convolve`, `_scan` and `_gated_norm`, whose arguments are ranges of columns. A
+convolution's gates are columns of the same tensor as its inputs.
 """
 
 import math
@@ -63,6 +64,8 @@ class Recurrence(NamedTuple):
 
 
 class ScanInputs(NamedTuple):
+    """The first three are columns of one tensor, and the steps and betas of another."""
+
     queries: Tensor  # [rows, key_width], like the keys
     keys: Tensor
     values: Tensor  # [rows, value_width]

@@ -31,7 +31,7 @@ class GraniteMoeHybrid(GraniteMoe):
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         config = super().with_defaults(hf_config)
-        return with_layer_types(config, [LINEAR] * config.get("num_hidden_layers", 0))
+        return with_layer_types(config, [LINEAR] * (config.get("num_hidden_layers") or 0))
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         return DecoderLayer(

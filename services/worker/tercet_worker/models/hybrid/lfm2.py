@@ -37,7 +37,7 @@ class Lfm2(Decoder):
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         config = {**cls.defaults, **hf_config}
         config = super().with_defaults(config | {key: config[own] for own, key in _OWN_KEYS.items() if own in config})
-        attending, indices = config.get("full_attn_idxs"), range(config.get("num_hidden_layers", 0))
+        attending, indices = config.get("full_attn_idxs"), range(config.get("num_hidden_layers") or 0)
         return with_layer_types(config, (FULL if attending is None or i in attending else _CONV for i in indices))
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:

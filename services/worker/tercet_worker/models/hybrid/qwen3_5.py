@@ -39,7 +39,7 @@ class Qwen35(Decoder):
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         config = super().with_defaults(hf_config)
-        numbers = range(1, config.get("num_hidden_layers", 0) + 1)
+        numbers = range(1, (config.get("num_hidden_layers") or 0) + 1)
         return with_layer_types(config, (LINEAR if n % config["full_attention_interval"] else FULL for n in numbers))
 
     @classmethod

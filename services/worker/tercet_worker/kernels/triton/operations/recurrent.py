@@ -195,7 +195,8 @@ def scan(
         next_value, next_slot = tl.load(values + ahead * STRIDE, in_value, 0.0), tl.load(slots + ahead)
         next_step, next_beta = tl.load(steps + ahead * STEP_STRIDE + head), tl.load(betas + ahead * STEP_STRIDE + head)
 
-        step = tl.maximum(step, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(step)))
+        small = tl.exp(-tl.abs(step))  # softplus, with a series where adding 1 would lose most of this
+        step = tl.maximum(step, 0.0) + tl.where(small < 0.005, small - small * small / 2, tl.log(1.0 + small))
         step = tl.minimum(tl.maximum(step, least_step), most_step)
         decay = tl.exp(rate * step)
         if DELTA:
