@@ -88,13 +88,16 @@ def assert_both_speculated(servers):
         assert re.search(r"^tercet:worker_accepted_tokens_total\S* [1-9]", metrics, re.MULTILINE)
 
 
+ADAPTED_FAMILIES = "llama", "llama_yarn", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gemma3"
+
+
 def with_tokenizer(folder, chat_folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(chat_folder / name, folder)
     return folder
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mistral3", "llava"])
+@pytest.mark.parametrize("family", [*ADAPTED_FAMILIES, "mistral3", "llava"])
 def test_a_family_with_an_adapter_and_ngram_speculation(both, tmp_path, chat_folder, family):
     if family in FAMILIES:
         model = FAMILIES[family](tmp_path / "model", vocab_size=49152)

@@ -113,8 +113,8 @@ if __name__ == "__main__":
             for kind in OVERRIDES:
                 kernels.operations(kind).sample_results()
         elif name == "plain":
-            launch_everything(kernels, SHAPES)
-            launch_everything(Compiling(architecture, torch.float16), SHAPES[2:3])
+            launch_everything(Compiling(architecture, torch.bfloat16, deterministic=True), SHAPES)
+            launch_everything(Compiling(architecture, torch.float16), SHAPES[2:4])
             for columns in (120, 128):  # their kernels differ in one field of a constant, which the cache must notice
                 kernels.embed(kernels.matrix(random_weight("int8", 8, columns)), make_batch([([0], 0, 1)]))
         else:

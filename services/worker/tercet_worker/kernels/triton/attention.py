@@ -83,9 +83,11 @@ def paged_attention(
     scale: float, first_sequence: int, window: int, block_stride: int, segments: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW_SHIFT: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SEGMENTED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `masses`, nothing is merged: `out` is `[rows, heads, segments, size]`, and `masses` has two for each."""
+    """With `masses`, nothing is merged: `out` is `[rows, heads, segments, size]`, and `masses` has two for each.
+
+    If it is not `SEGMENTED`, it keeps one set of sums, which saves registers and gives other bits."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
     wait_for_inputs(OVERLAP)
@@ -143,7 +145,7 @@ def paged_attention(
         acc = dot(weights, value, acc * rescale)
 
         segment, size = _segment(start, WINDOW_SHIFT)
-        if (((start + BLOCK_KEYS) & (size - 1)) == 0) | (start + BLOCK_KEYS >= end):
+        if SEGMENTED and (((start + BLOCK_KEYS) & (size - 1)) == 0) | (start + BLOCK_KEYS >= end):
             total = tl.max(totals, 1)  # its columns are equal
             if masses is None:
                 merged_top, merged_total, merged_acc = _merge((merged_top, merged_total, merged_acc), top, total, acc)
@@ -154,6 +156,10 @@ def paged_attention(
                 tl.store(masses + 2 * places + 1, total, tokens < count)
             top, totals, acc = tl.full(top.shape, _INITIAL_MAX, tl.float32), tl.zeros_like(totals), tl.zeros_like(acc)
 
+    if not SEGMENTED:
+        merged_top, merged_total, merged_acc = _merge(
+            (merged_top, merged_total, merged_acc), top, tl.max(totals, 1), acc
+        )
     if masses is None:
         result = _normalized((merged_top, merged_total, merged_acc))
         tl.store(out + out_rows[:, None] * SIZE + dims[None, :], result, live)

@@ -28,7 +28,7 @@ from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
 from tercet_worker.kernels.triton.linear.methods import MethodChooser, Methods, PackedMatrix, multiply
-from tercet_worker.kernels.triton.linear.packing import PackedWeight, pack, stack
+from tercet_worker.kernels.triton.linear.packing import PackedWeight, has_warpgroups, pack, stack
 from tercet_worker.kernels.triton.linear.products import Products
 from tercet_worker.kernels.triton.linear.tiles import Card
 from tercet_worker.kernels.triton.operations import OVERRIDES
@@ -241,6 +241,7 @@ class TritonKernels(ReferenceKernels):
                 KV_HEADS=kv_heads,
                 PAGE=cache.shape.block_size,
                 CAUSAL=causal,
+                SEGMENTED=self.deterministic or masses is not None,
                 BLOCK_QUERIES=tile.queries,
                 BLOCK_KEYS=tile.keys,
                 num_warps=tile.warps,
@@ -265,11 +266,13 @@ class TritonKernels(ReferenceKernels):
 
     def tiles(self, group: int, head_block: int) -> tuple[Tile, Tile]:
         """For decode and for prefill. Each has room for a whole group of query heads. Only `keys` changes any bits."""
-        least, keys = _power_of_two(group), 64 if head_block <= 128 else 32
-        decode = Tile(least, keys, 4, 3 if head_block <= 256 else 2)
+        least, roomy = _power_of_two(group), has_warpgroups(self.products.card.capability) or not self.deterministic
         if head_block <= 128:
-            return decode, Tile(max(128, least), keys, 8, 3)
-        return decode, Tile(max(8192 // head_block, least), keys, 8, 2)
+            keys = 64 if roomy or head_block <= 64 else 32  # more would spill registers
+            return Tile(least, keys, 4, 3), Tile(max(128, least), keys, 8, 3)
+        if head_block <= 256:
+            return Tile(least, 32, 4, 3), Tile(max(32 if self.deterministic else 64, least), 32, 8, 2)
+        return Tile(least, 16, 8, 2), Tile(least, 16, 8, 2)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out, (rows, width) = torch.empty_like(logits := logits.contiguous()), logits.shape

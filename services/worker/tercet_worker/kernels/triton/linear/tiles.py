@@ -40,7 +40,7 @@ def narrow(card: Card, rows: int, height: int) -> Tile:
     outputs = next((size for size in (64, 32) if height / size >= 0.9 * card.num_sms), 16)
     inputs, rows = 128 if outputs == 64 else 256, 16 if rows <= 16 else 32
     stages = (96 << 10) // (2 * inputs * (rows + outputs))  # so that the next product has room to start
-    return Tile(rows, outputs, inputs, min(4, rows * outputs // 128), min(stages + 1, 6), prefetch=_PREFETCH)
+    return Tile(rows, outputs, inputs, min(4, rows * outputs // 128), min(stages + 1, 6), 128, _PREFETCH)
 
 
 def large(card: Card, rows: int, height: int, *, split: bool = False) -> Tile:
@@ -88,4 +88,4 @@ def for_experts(card: Card, rows: int, *, plain: bool, fp8: bool) -> Tile:
     if plain:
         return Tile(rows, 128, 64, 4 if rows == 64 else 8, 4)
     registers = 255 if card.capability[0] == 10 else None
-    return Tile(64, 64, STEP, 4, 4 if fp8 else 3, registers) if rows == 64 else Tile(128, 128, STEP, 8, 4 if fp8 else 3)
+    return Tile(64, 64, STEP, 4, 4 if fp8 else 3, registers) if rows == 64 else Tile(128, 128, STEP, 8, 3)
