@@ -1,0 +1,1 @@
+"""JSON schemas: read in one dialect, and rewritten into what llguidance enforces."""
