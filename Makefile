@@ -66,7 +66,7 @@ compare-commits: install  ## Check that this checkout gives the very replies tha
 gpu-check: export PYTHONPATH := shared:services/worker:.
 gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
-	$(PYTHON) -m pytest -q tests/worker/kernels/test_operations.py tests/worker/gpu -k 'triton or cuda' --ignore tests/worker/gpu/test_compile.py
+	$(PYTHON) -m pytest -q tests/worker/kernels/test_*.py tests/worker/gpu -k 'triton or cuda' --ignore tests/worker/gpu/test_compile.py
 	$(PYTHON) bench/gpu.py $(ARGS)
 
 .PHONY: images push

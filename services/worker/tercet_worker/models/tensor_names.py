@@ -33,4 +33,5 @@ def is_draft_tensor(name: str, config: Mapping[str, Any]) -> bool:
     """Of the layers that were trained to predict further tokens, which have a name of their own or follow the last."""
     if not (layer := _LAYER.match(name)):
         return bool(_DRAFT_PARTS.match(name))
-    return 0 <= int(layer[1]) - config["num_hidden_layers"] < max(config.get(key) or 0 for key in _DRAFT_LAYER_COUNTS)
+    beyond: int = int(layer[1]) - config["num_hidden_layers"]
+    return 0 <= beyond < max(config.get(key) or 0 for key in _DRAFT_LAYER_COUNTS)

@@ -97,5 +97,5 @@ def _joined_values(part: Columns | Normalized) -> Tensor:
     if isinstance(part, Columns):
         return values
     runs = values.float().unflatten(1, (-1, len(part.weight)))
-    normalized = part.weight * (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps))
+    normalized: Tensor = part.weight * (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps))
     return normalized.flatten(1).to(values.dtype)

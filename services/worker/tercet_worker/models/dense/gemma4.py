@@ -8,12 +8,12 @@ from torch import Tensor
 from tercet.model.config import ModelConfig
 from tercet_worker.kernels.base import Batch, Cache
 from tercet_worker.layers.attention import Attention, Heads, SharedCacheAttention
+from tercet_worker.layers.gemma4 import Gemma4Layer, PerLayerInputs
 from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.rotary import FULL
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.dense import gemma4_config
-from tercet_worker.models.dense.gemma4_layers import Gemma4Layer, PerLayerInputs
 
 
 class Gemma4(Decoder):
@@ -76,6 +76,7 @@ class Gemma4(Decoder):
         x = self.embed(batch)
         inputs = self.per_layer_inputs.forward(x, batch) if self.per_layer_inputs else None
         for layer, layer_cache in zip(self.layers, self.layer_caches(cache), strict=True):
+            assert isinstance(layer, Gemma4Layer)
             x = layer.finish(*layer.forward(x, None, layer_cache, batch), inputs, batch)
         return self.final_norm.forward(x)[0]
 
