@@ -1,0 +1,1 @@
+"""Reads and writes a model's replies by the `ReplyFormat` that describes them."""
