@@ -72,7 +72,7 @@ def _other_methods(kernels: TritonKernels, name: str, rows: int, chosen: Method)
     if name == "16-bit":
         yield from _plain_methods(kernels, rows, chosen)
     elif name.startswith("FP8"):
-        few = [Tile(*sizes, None, size) for sizes, size in product(_FP8_FEW, _PREFETCHES[::2])]
+        few = [Tile(*sizes)._replace(prefetch=size) for sizes in _FP8_FEW for size in _PREFETCHES[::2]]
         some = few if rows == 1 else [Tile(*sizes) for sizes in _FP8_MANY]
         yield from (kernels.products.fused(tile, in_fp8=True) for tile in some)
 

@@ -136,10 +136,14 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def connect(args: argparse.Namespace) -> Client:
+    return Client(args.url, api_key(args))
+
+
+def api_key(args: argparse.Namespace) -> str:
     key = (_key_from_environment() if args.api_key is None else args.api_key).strip()
     if not re.fullmatch(r"[ -~]*", key):
         raise ClientError("An API key may hold only printable ASCII characters.")
-    return Client(args.url, key)
+    return key
 
 
 def _key_from_environment() -> str:

@@ -10,7 +10,7 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +52,8 @@ class _WorkerResources(NamedTuple):
     environment: dict[str, str]
 
 
-def run(settings: ServeSettings) -> None:
+def run(settings: ServeSettings, job: Callable[[], Awaitable[None]] | None = None) -> None:
+    """With a `job`, the server announces nothing, and stops when that is done."""
     if settings.node_rank:
         _run_headless(settings)
         return
@@ -63,7 +64,14 @@ def run(settings: ServeSettings) -> None:
         _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in addresses)
         models = [_fetch(one, len(per_model)) for one in per_model]
     settings, (gateway, renders, workers) = per_model[0], _plan(per_model, models, iter(ports))
-    asyncio.run(supervise(gateway, [*workers, *renders], settings, lambda: _announce(settings, models, workers)))
+
+    async def until_ready() -> None:
+        started = time.monotonic()
+        await _until(lambda: _is_ready(settings, models, workers))
+        if not job:
+            print(_banner(local_url(settings), settings, models, time.monotonic() - started), flush=True)
+
+    asyncio.run(supervise(gateway, [*workers, *renders], settings, until_ready, job))
 
 
 def _run_headless(settings: ServeSettings) -> None:
@@ -188,20 +196,20 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
     return allocations
 
 
-async def _announce(settings: ServeSettings, models: list[ModelConfig], workers: list[ChildProcess]) -> None:
-    """Wait until the server is ready. Then print where it is, and commands to try."""
-    started = time.monotonic()
-    host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
-    url = f"{'https' if settings.ssl_certfile else 'http'}://{host_port(host, settings.port)}"
-    paths = [f"/health?{urlencode({'model': model.served_names[0]})}" for model in models]
+def local_url(settings: ServeSettings) -> str:
+    return f"{'https' if settings.ssl_certfile else 'http'}://{host_port(_local_host(settings), settings.port)}"
 
-    def is_ready() -> bool:
-        for worker in workers:  # one of them makes a model healthy; each listens once it is warm
-            socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
-        return all(_is_healthy(host, settings.port, path, tls=bool(settings.ssl_certfile)) for path in paths)
 
-    await _until(is_ready)
-    print(_banner(url, settings, models, time.monotonic() - started), flush=True)
+def _local_host(settings: ServeSettings) -> str:
+    return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+
+
+def _is_ready(settings: ServeSettings, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
+    for worker in workers:  # one of them makes a model healthy; each listens once it is warm
+        socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
+    paths = (f"/health?{urlencode({'model': model.served_names[0]})}" for model in models)
+    host, tls = _local_host(settings), bool(settings.ssl_certfile)
+    return all(_is_healthy(host, settings.port, path, tls=tls) for path in paths)
 
 
 async def _until(is_ready: Callable[[], bool]) -> None:

@@ -73,14 +73,15 @@ async def supervise(
     backends: list[ChildProcess],
     settings: ServeSettings,
     wait_until_ready: Callable[[], Awaitable[None]],
+    job: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """Until a signal says to stop, or a child exits before the server is ready."""
+    """Until a signal says to stop, the job is done, or a child exits before the server is ready."""
     shutdown, ready = lifecycle.Shutdown(settings), asyncio.Event()
 
     async def serve() -> None:
         await wait_until_ready()
         ready.set()
-        await shutdown.requested.wait()
+        await (job or shutdown.requested.wait)()
 
     try:
         running = (child.run(ready) for child in (*backends, gateway))

@@ -68,6 +68,11 @@ class Fleet:
         """Whether that model, or else any, can be served."""
         return any(self._selector.model(served, self._has_workers) for served in ([name] if name else self.cards()))
 
+    def version(self, name: str, adapter: str = "") -> str | None:
+        """That takes new requests, if any does. `adapter` is a digest."""
+        model, worker = self._selector.model(name, True), self._selector.active_worker(name)
+        return replace(model, adapter=adapter).version(worker.info) if model and worker else None
+
     def model(
         self, requested: str | None, tasks: Collection[Task.ValueType] = (TASK_GENERATE,), *, needs_worker: bool = True
     ) -> Model:

@@ -45,8 +45,10 @@ class Model:
 
     def fingerprint(self, worker: WorkerInfo) -> str:
         """What a reply says of where it came from: the model's version, and then that worker's numerics."""
-        version = _digest(worker.weights_fingerprint, self.render_version, self.adapter)
-        return f"fp_{version[:12]}_{worker.numerics_fingerprint[:8]}"
+        return f"fp_{self.version(worker)}_{worker.numerics_fingerprint[:8]}"
+
+    def version(self, worker: WorkerInfo) -> str:
+        return _digest(worker.weights_fingerprint, self.render_version, self.adapter)[:12]
 
     def output_shape(self, num_tokens: int, dimensions: int) -> list[int]:
         """Of what a pooling model makes of one input: one vector, or one for each token."""

@@ -82,8 +82,10 @@ class VersionSelector:
         return Model(render.description.model.names[0], name, min(card.context_len for card in cards), *render)
 
     def worker_version(self, name: str) -> str | None:
-        _, workers = self._paired(name)
-        return active.version if (active := self._active(name, workers)) else None
+        return active.version if (active := self.active_worker(name)) else None
+
+    def active_worker(self, name: str) -> WorkerState | None:
+        return self._active(name, self._paired(name)[1])
 
     def of_one_version(self, name: str, eligible: list[Worker]) -> list[Worker]:
         """The version in use, unless it cannot serve this request: it may lack its adapter, say."""

@@ -75,7 +75,10 @@ def _cards(gateway: Gateway) -> dict[str, Json]:
     bases, adapters = gateway.fleet.cards(), gateway.fleet.adapters()
     cards = [_card(name, card.root, None, card) for name, card in bases.items()]
     cards += [_card(name, adapter.path, base, bases[base]) for name, (base, adapter) in adapters.items()]
-    return {card["id"]: card | {"ready": gateway.healthy(card["parent"] or card["id"])} for card in cards}
+    for card in cards:
+        base, digest = card["parent"] or card["id"], adapters[card["id"]][1].digest if card["parent"] else ""
+        card |= {"ready": gateway.healthy(base), "version": gateway.fleet.version(base, digest)}
+    return {card["id"]: card for card in cards}
 
 
 def _card(name: str, root: str, parent: str | None, base: ModelCard) -> Json:
