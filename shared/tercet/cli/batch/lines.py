@@ -17,7 +17,6 @@ _STREAMING = "stream", "stream_options"
 
 
 class Line(NamedTuple):
-    number: int
     custom_id: str | None
     url: str = ""
     body: bytes = b""
@@ -47,9 +46,9 @@ def read_lines(path: Path) -> Iterator[Line]:
                 custom_id = _custom_id(fields)
                 if (first := seen.setdefault(custom_id, number)) != number:
                     raise _BadLine("duplicate_custom_id", f"line {first} has the same custom_id")
-                yield Line(number, custom_id, *_request(fields))
+                yield Line(custom_id, *_request(fields))
             except _BadLine as bad:
-                yield Line(number, custom_id, error={"code": bad.args[0], "message": f"Line {number}: {bad.args[1]}."})
+                yield Line(custom_id, error={"code": bad.args[0], "message": f"Line {number}: {bad.args[1]}."})
 
 
 def _fields(text: str) -> dict[str, Any]:
@@ -92,5 +91,5 @@ def result(line: Line, result_id: str, response: dict[str, Any] | None) -> dict[
     if response and response["status_code"] != 200:
         found = response["body"].get("error") if isinstance(response["body"], dict) else None
         message = found.get("message") if isinstance(found, dict) else found
-        error = {"code": f"http_{response['status_code']}", "message": f"Line {line.number}: {message}"}
+        error = {"code": f"http_{response['status_code']}", "message": str(message)}
     return {"id": result_id, "custom_id": line.custom_id, "response": response, "error": error}

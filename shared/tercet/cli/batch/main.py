@@ -39,10 +39,8 @@ def run(argv: list[str]) -> int:
             else:
                 target = Target(args.url, client.api_key(args), args.max_concurrency or _SHARED_CONCURRENCY)
                 asyncio.run(BatchRunner(source, results, target).run())
-    failed = results.num_failed
-    print_note(
-        f"{len(results) - failed} succeeded and {failed} failed" + "; see each one's `error`" * bool(failed) + "."
-    )
+    failed, advice = results.num_failed, "; see each one's `error`" if results.num_failed else ""
+    print_note(f"{len(results) - failed} succeeded and {failed} failed{advice}.")
     return 0
 
 
@@ -100,7 +98,7 @@ def _serve_settings(flags: list[str], args: argparse.Namespace) -> "ServeSetting
 def _serve_and_run(settings: "ServeSettings", source: Path, results: ResultsFile, concurrency: int | None) -> None:
     from tercet.cli import serve
 
-    most = concurrency or 2 * settings.num_workers * (settings.max_num_seqs or 256)
+    most = concurrency or 2 * settings.num_workers * settings.max_num_seqs
     runner = BatchRunner(source, results, Target(serve.local_url(settings), settings.api_key[0], most))
     serve.run(settings, runner.run)
     if not runner.finished:
