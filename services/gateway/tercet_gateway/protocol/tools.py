@@ -23,6 +23,7 @@ class Function(TypedDict, total=False):
     name: Required[ToolName]
     description: str | None
     parameters: dict[str, Any] | None
+    strict: bool | None
 
 
 class _Tool(TypedDict, total=False):
@@ -78,6 +79,23 @@ class Tools:
         if isinstance(choice, str):
             return cls(functions, "required", "", parallel)
         return cls(functions, "named", _named(functions, [cast(_Tool, choice)])[0]["name"])
+
+    @property
+    def forced(self) -> bool:
+        return self.choice in ("required", "named")
+
+    def callable(self) -> dict[str, dict[str, Any]]:
+        """The functions that the reply may call, by name. Of two with one name, the first counts."""
+        if self.choice == "none":
+            return {}
+        by_name: dict[str, dict[str, Any]] = {}
+        for function in self.functions:
+            by_name.setdefault(function["name"], function)
+        return {self.name: by_name[self.name]} if self.choice == "named" else by_name
+
+    def enforced(self) -> dict[str, dict[str, Any]]:
+        """The schema of each function whose arguments must be valid, by name."""
+        return {name: _arguments(f) for name, f in self.callable().items() if self.forced or f.get("strict")}
 
     def forced_call(self) -> StructuredOutputs | None:
         """The same for every model, so that forced calls need no parser."""
