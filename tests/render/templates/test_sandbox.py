@@ -25,7 +25,6 @@ def chat_format(tokenizer):
         ("{{ 'a' * 10 ** 10 }}", "too much memory"),
         ("{% set a = 'a' * 9999 %}{% for n in range(99999) %}{{ a }}{% endfor %}", "wrote more than"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
     ],
 )
 def test_a_template_is_bounded(chat_format, monkeypatch, template, cause):
@@ -33,6 +32,12 @@ def test_a_template_is_bounded(chat_format, monkeypatch, template, cause):
     with pytest.raises(InvalidRequest, match=cause):
         ids(chat_format, [user("Hi")], template=template)
     assert ids(chat_format, [user("Hi")])
+
+
+def test_a_template_may_read_json_and_change_lists_that_no_later_job_sees():
+    source = "{% set seen = [] %}{% do seen.append(texts.pop() | from_json) %}{{ seen }}"
+    box, variables = sandbox.Sandbox(), {"texts": ["1", "[2]"]}
+    assert [box.render(source, variables) for _ in range(2)] == ["[[2]]", "[[2]]"]
 
 
 def test_a_slow_template_does_not_hold_up_others(chat_format):

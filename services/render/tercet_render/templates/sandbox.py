@@ -28,6 +28,10 @@ class TemplateError(Exception):
         self.line = line
 
 
+class TemplateLimitError(TemplateError):
+    """The template took too much time or memory, so it is not worth trying again with other input."""
+
+
 def _start() -> _Process:
     # Its own session, so that Ctrl-C does not end it while requests drain. It exits when its input closes.
     command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox_process.py"))]
@@ -72,15 +76,17 @@ class Sandbox:
         if not line.endswith(b"\n"):
             _stop(process)
             if process.returncode == -signal.SIGPROF:
-                raise TemplateError(f"it ran for more than {limit_s:.0f} seconds")
+                raise TemplateLimitError(f"it ran for more than {limit_s:.0f} seconds")
             if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):  # SIGTERM only while it starts
                 raise Unavailable("The process that runs chat templates was stopped.")
-            raise TemplateError("it crashed")
+            raise TemplateLimitError("it crashed")
         if len(self._idle) < _MAX_IDLE:
             self._idle.append(process)
         else:
             _stop(process)
-        if "error" in (answer := json.loads(line)):
+        if "limit" in (answer := json.loads(line)):
+            raise TemplateLimitError(answer["limit"])
+        if "error" in answer:
             raise TemplateError(answer["error"], answer.get("line"))
         return answer["result"]
 

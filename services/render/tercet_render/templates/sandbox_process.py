@@ -16,7 +16,7 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _MEMORY_BYTES = 1 << 30
 _MAX_CHARACTERS = 1 << 26
@@ -30,6 +30,10 @@ _NAMING_FILTERS = {
 
 class _Refusal(Exception):
     """No mistake in the template, so it has no line."""
+
+
+class _OverLimit(Exception):
+    """The template wrote too much."""
 
 
 class _Generation(Extension):
@@ -52,11 +56,13 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-# Templates are written for transformers, so this offers what its environment does.
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+# This offers what transformers' environment does, and what templates written for other servers use besides. Those
+# also change lists, which is harmless here, since a job's variables are its own copy.
+_ENVIRONMENT = SandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols", "jinja2.ext.do"]
 )
 _ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.filters["from_json"] = _ENVIRONMENT.filters["fromjson"] = lambda text: json.loads(text)
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 _ENVIRONMENT.globals["dict"] = lambda *pairs, **items: dict(*pairs, **items)  # the class has unguarded methods
@@ -125,7 +131,7 @@ def _render(source: str, variables: dict[str, Any]) -> str:
     chunks, length = [], 0
     for chunk in _compile(source).generate(variables):
         if (length := length + len(chunk)) > _MAX_CHARACTERS:
-            raise _Refusal(f"it wrote more than {_MAX_CHARACTERS} characters")
+            raise _OverLimit(f"it wrote more than {_MAX_CHARACTERS} characters")
         chunks.append(chunk)
     return "".join(chunks)
 
@@ -144,8 +150,8 @@ def _answer(job: dict[str, Any]) -> bytes:
         return json.dumps({"result": _render(job["source"], variables)}, ensure_ascii=False).encode()
     except jinja2.TemplateSyntaxError as error:
         cause, line = str(error.message), error.lineno
-    except MemoryError:
-        cause = "it needs too much memory"
+    except (MemoryError, _OverLimit) as error:
+        return json.dumps({"limit": str(error) or "it needs too much memory"}).encode()
     except Exception as error:  # a template is a program, and may raise anything
         cause = str(error) or type(error).__name__
         line = None if isinstance(error, _Refusal) else _line_of(error)
