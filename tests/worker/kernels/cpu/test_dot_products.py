@@ -5,6 +5,7 @@ import pytest
 import torch
 from llvmlite import binding
 
+from tercet_worker.kernels.cpu import matrices
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tercet_worker.kernels.cpu.machine_code import Processor, host
 from tercet_worker.kernels.cpu.quantized import packing, routines, tiles
@@ -29,7 +30,7 @@ def test_the_largest_products_give_the_same_bits_with_and_without_the_dot_instru
     weight, x = with_extremes(random_weight(name, 70, 512), torch.randn(29, 512))
     kernels, results = CpuKernels(torch.float32, threads=1), []
     for processor in processors():
-        monkeypatch.setattr(routines, "host", lambda processor=processor: processor)
+        monkeypatch.setattr(matrices, "host", lambda processor=processor: processor)
         matrix = kernels.matrix(weight)
         results.append(torch.cat([kernels.linear(x[:rows], matrix) for rows in (2, 8, 29)]))
     kernels.close()
