@@ -6,9 +6,9 @@ from torch import Tensor
 from tercet_worker.kernels.base import Batch, Kernels, LatentCache, LayerNorm
 from tercet_worker.kernels.cpu.operation import Rows, checked
 from tercet_worker.kernels.cpu.operations.base import CpuOperations
-from tercet_worker.kernels.cpu.ops import indexer, latent_attention, linear
-from tercet_worker.kernels.cpu.ops.indexer import CacheIndexKeys, ChooseKeys, ScoreKeys, Scoring
-from tercet_worker.kernels.cpu.ops.latent_attention import (
+from tercet_worker.kernels.cpu.ops import linear
+from tercet_worker.kernels.cpu.ops.latent import attention, indexer
+from tercet_worker.kernels.cpu.ops.latent.attention import (
     FEW_ROWS,
     PARTS,
     Attend,
@@ -19,6 +19,7 @@ from tercet_worker.kernels.cpu.ops.latent_attention import (
     MultiplyHeads,
     Turning,
 )
+from tercet_worker.kernels.cpu.ops.latent.indexer import CacheIndexKeys, ChooseKeys, ScoreKeys, Scoring
 from tercet_worker.kernels.cpu.simd.target import ATTENTION_WIDTH, LANES, PANEL
 from tercet_worker.kernels.operations.latent import HeadMatrices, LatentNorms, LatentOperations, Rotation
 
@@ -68,10 +69,10 @@ class CpuLatentOperations(CpuOperations, LatentOperations):
         self, queries: Tensor, cache: LatentCache, batch: Batch, scale: float, size: int, chosen: Tensor | None = None
     ) -> Tensor:
         blocks = _blocks(cache.latents, cache.group)
-        heads, state = queries.shape[1] // blocks.width, latent_attention.state_floats(size)
+        heads, state = queries.shape[1] // blocks.width, attention.state_floats(size)
         parts = self._shared_floats(FEW_ROWS * -(-heads // PANEL) * PARTS * state)
         context = Context(blocks, Rows() if chosen is None else Rows.of(chosen), heads, size, scale, state, parts)
-        self.kernels.reserve(latent_attention.scratch_floats(blocks.width, size), 1)
+        self.kernels.reserve(attention.scratch_floats(blocks.width, size), 1)
         out = self.kernels.output(len(queries), heads * size)
         self.kernels.submit(Attend(out, Rows.of(queries, heads * blocks.width), context), batch)
         return self.kernels.submit(MergeParts(out, context), batch)

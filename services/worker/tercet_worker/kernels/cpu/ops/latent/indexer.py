@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.ops.latent_attention import FEW_ROWS, PARTS, Blocks, Turning, first_block, rotate
+from tercet_worker.kernels.cpu.ops.latent.attention import FEW_ROWS, PARTS, Blocks, Turning, first_block, rotate
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
 from tercet_worker.kernels.cpu.simd.tiles import key_tile

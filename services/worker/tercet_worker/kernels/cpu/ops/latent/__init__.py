@@ -1,0 +1,1 @@
+"""Latent attention, and the indexer that makes it sparse."""
