@@ -15,6 +15,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tercet.v1 import guide_pb2 as _guide_pb2
 from tercet.v1 import model_pb2 as _model_pb2
+from tercet.v1 import reply_format_pb2 as _reply_format_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -102,6 +103,7 @@ class DescribeResponse(_message.Message):
     IMAGE_TOKEN_ID_FIELD_NUMBER: _builtins.int
     PLUGIN_FIELD_NUMBER: _builtins.int
     PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    REPLY_FORMAT_FIELD_NUMBER: _builtins.int
     tool_parser: _builtins.str
     """How the model writes tool calls and reasoning, under the names of vLLM's parsers. Empty if it does not."""
     reasoning_parser: _builtins.str
@@ -125,6 +127,10 @@ class DescribeResponse(_message.Message):
     def labels(self) -> Global___Labels:
         """Unset if the model cannot serve decisions."""
 
+    @_builtins.property
+    def reply_format(self) -> _reply_format_pb2.ReplyFormat:
+        """How the model writes reasoning, text and tool calls."""
+
     def __init__(
         self,
         *,
@@ -138,10 +144,11 @@ class DescribeResponse(_message.Message):
         image_token_id: _builtins.int | None = ...,
         plugin: _builtins.str = ...,
         prompt_fingerprint: _builtins.str = ...,
+        reply_format: _reply_format_pb2.ReplyFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "reply_format", b"reply_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reasoning_parser", b"reasoning_parser", "short_call_ids", b"short_call_ids", "tool_parser", b"tool_parser"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reasoning_parser", b"reasoning_parser", "reply_format", b"reply_format", "short_call_ids", b"short_call_ids", "tool_parser", b"tool_parser"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__image_token_id: _TypeAlias = _typing.Literal["image_token_id"]  # noqa: Y015
     _WhichOneofArgType__image_token_id: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id"]  # noqa: Y015
