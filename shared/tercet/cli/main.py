@@ -18,6 +18,7 @@ from tercet import __version__
 from tercet.runtime.errors import StartupError
 
 if TYPE_CHECKING:
+    from tercet.cli.flags import CommandLine
     from tercet.runtime.settings import ServiceSettings
 
 
@@ -71,6 +72,11 @@ def allow_many_files() -> None:
 
 def parse(arguments: list[str]) -> tuple[str, "ServiceSettings"]:
     """A service's name and settings."""
+    command_line = read(arguments)
+    return command_line.command, command_line.settings
+
+
+def read(arguments: list[str]) -> "CommandLine":
     from tercet.cli import flags
     from tercet.runtime import settings
 
@@ -83,15 +89,17 @@ def parse(arguments: list[str]) -> tuple[str, "ServiceSettings"]:
             help=service.help,
             description=f"{service.help}. Every flag is also a variable: --log-level is TERCET_LOG_LEVEL.",
             usage=f"tercet {name}{service.positional} [flags]",
+            epilog="The other flags of `vllm serve` are honoured, taken with no effect, or refused by name.",
             allow_abbrev=False,
         )
-        flags.add_flags(subparser, getattr(settings, service.settings))
+        if arguments[:1] == [name]:
+            flags.add_flags(subparser, getattr(settings, service.settings))
     for name, client in _CLIENTS.items():
         subparsers.add_parser(name, help=client.help)  # only for the list of commands
     if not arguments or (name := arguments[0]) not in _SERVICES:
         parser.parse_args(arguments)  # shows help, the version or an error, and exits
         parser.error("the command must come first")
-    return name, flags.read(parser, _with_dashes(arguments), getattr(settings, _SERVICES[name].settings))
+    return flags.read(parser, _with_dashes(arguments), getattr(settings, _SERVICES[name].settings))
 
 
 def _with_dashes(arguments: list[str]) -> list[str]:
@@ -103,9 +111,11 @@ def _run_service(arguments: list[str]) -> None:
     from tercet.runtime import lifecycle, logs
 
     with lifecycle.importing():
-        name, settings = parse(arguments)
+        command_line = read(arguments)
+    name, settings = command_line.command, command_line.settings
     _require_auth(name, settings)
     logs.configure(name, settings.log_level, settings.log_format)
+    command_line.log_ignored()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
     lifecycle.follow_supervisor()
     with lifecycle.importing():

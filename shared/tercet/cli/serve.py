@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 import secrets
 import shlex
 import socket
@@ -112,10 +113,18 @@ def _per_model_flags(settings: ServeSettings, model: str) -> dict[str, Any]:
 
 def _fetch(settings: ServeSettings, num_models: int) -> ModelConfig:
     with _prefix_errors(settings.model, num_models):
+        _require_example_template(settings.chat_template or "")
         _log.info("Fetching %s", settings.model)
         fetch_lora_modules(settings)
         fetch_draft(settings)
         return fetch_weights(settings)
+
+
+def _require_example_template(template: str) -> None:
+    """vLLM's recipes name files in its own tree. Render would miss one too, but only after the weights' download."""
+    if re.fullmatch(r"(\./|/vllm-workspace/)?examples/[\w./-]+", template) and not Path(template).exists():
+        advice = "copy it from vLLM's repository, or drop the flag to use the model's own template"
+        raise StartupError(f"--chat-template names {template}, which is not here; {advice}.")
 
 
 @contextlib.contextmanager

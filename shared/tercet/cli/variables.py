@@ -16,10 +16,10 @@ _SERVICES = (
     settings.WorkerServerSettings,
 )
 _CLIENT_FIELDS = "url", "bench_api_key", "bench_peer_api_key"
+FIELDS = {name: field for service in _SERVICES for name, field in service.model_fields.items()}
+"""Those of every service."""
 # Services may share one environment, so each lets the others' variables pass.
-_KNOWN = [
-    f"{PREFIX}{name.upper()}" for name in {*_CLIENT_FIELDS, *(name for s in _SERVICES for name in s.model_fields)}
-]
+_KNOWN = [f"{PREFIX}{name.upper()}" for name in (*FIELDS, *_CLIENT_FIELDS, "config")]
 _SERVICE_LINK_NAME = re.compile(r"_SERVICE_(HOST|PORT)(_|$)|_PORT_\d+_(TCP|UDP|SCTP)(_|$)")
 _SERVICE_LINK_URL = re.compile(r"(tcp|udp|sctp)://")
 _UNSUPPORTED_VLLM = {"VLLM_USE_MODELSCOPE": "Tercet fetches from Hugging Face; download the model, and give its folder"}

@@ -1,10 +1,11 @@
 """Reads the values of flags, with the standard library alone, so that the commands which are clients start at once."""
 
 import argparse
+import difflib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,6 +29,27 @@ def size(value: Any) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value.strip())):
         return int(Decimal(match[1]) * (1000 if match[2].islower() else 1024) ** ("kmgt".index(match[2].lower()) + 1))
     return value
+
+
+def parse_object(value: Any) -> Any:
+    """The text of a JSON flag. What is not text is left as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""it must be a JSON object, in quotes: '{{"key": 1}}' ({error})""") from None
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is the start of, or nearly spells."""
+    known, word = list(known), word.lower()
+    longer = [name for name in known if name.startswith(word)]
+    near = longer if len(longer) == 1 else difflib.get_close_matches(word, known, n=1, cutoff=0.8)
+    return near[0] if near else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message, or nothing."""
+    return f"; try {near}" if (near := nearest(word, known)) else ""
 
 
 def base_url(text: str) -> str:

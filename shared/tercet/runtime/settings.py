@@ -1,6 +1,5 @@
 """Every setting, once. Each field is a `--flag` and a `TERCET_*` variable; `tercet.cli.flags` makes the parser."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -18,9 +17,10 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tercet.runtime import keys
-from tercet.runtime.argument_types import size, word_list
+from tercet.runtime.argument_types import parse_object, size, word_list
 from tercet.runtime.engine_args import EngineArgs, parse_speculative_config
 from tercet.runtime.errors import StartupError
+from tercet.runtime.parser_names import ReasoningParser, ToolParser
 
 
 def _parse_addresses(texts: list[str]) -> list[str]:
@@ -30,13 +30,6 @@ def _parse_addresses(texts: list[str]) -> list[str]:
         if not parts.hostname or not parts.port or parts.path:
             raise ValueError(f"{address!r} is not host:port")
     return addresses
-
-
-def _parse_object(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"""it must be a JSON object, in quotes: '{{"key": 1}}' ({error})""") from None
 
 
 def _check_redis_url(url: str) -> str:
@@ -65,8 +58,6 @@ def _check_speculation(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-ToolParser = Literal["hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_coder", "qwen3_xml"]
-ReasoningParser = Literal["qwen3", "deepseek_r1", "openai_gptoss", "mistral"]
 Quantization = Literal[
     "int8", "int4", "auto-round", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq",
     "gptq_marlin", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
@@ -74,7 +65,7 @@ Quantization = Literal[
 
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
 _Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
-_Object = Annotated[dict[str, Any], BeforeValidator(_parse_object)]
+_Object = Annotated[dict[str, Any], BeforeValidator(parse_object)]
 _Host = Annotated[str, AfterValidator(lambda host: host.strip("[] "))]
 _Size = Annotated[PositiveInt, BeforeValidator(size)]
 _Key = Annotated[str, AfterValidator(keys.clean_key)]
@@ -141,7 +132,7 @@ class ModelSettings(ServiceSettings):
     trust_remote_code: bool = _flag(False, "Run code that comes with the model")
     hf_overrides: _Object = _flag({}, "JSON object of values that replace those in config.json")
     max_model_len: Annotated[
-        _Size | None, BeforeValidator(lambda value: None if value in ("auto", "-1", -1) else value)
+        _Size | None, BeforeValidator(lambda value: None if str(value).lower() in ("auto", "-1") else value)
     ] = _flag(None, "Most tokens in a prompt and its reply; by default the model's, or what the cache holds")
     runner: Literal["auto", "generate", "pooling"] = _flag("auto", "What the model is used for; auto goes by its files")
     convert: Literal["auto", "none", "embed", "classify"] = _flag("auto", "Serve a language model for a pooling task")
@@ -162,14 +153,14 @@ class RenderSettings(ModelSettings):
     trust_request_chat_template: bool = _flag(False, "Let a request bring its own template")
     trust_control_tokens: bool = _flag(False, "Let text in messages become control tokens, as vLLM does")
     tool_call_parser: ToolParser | None = _flag(
-        None, "How the model writes tool calls; by default found from its template"
+        None, "One of vLLM's names for a format of calls; by default the chat template's own"
     )
-    enable_auto_tool_choice: bool = _flag(False, "Stop start-up unless a tool parser is named or found")
+    enable_auto_tool_choice: bool = _flag(False, _ALWAYS_ON)
     exclude_tools_when_tool_choice_none: bool = _flag(
         False, 'Leave tools out of the prompt under `tool_choice: "none"`'
     )
     reasoning_parser: ReasoningParser | None = _flag(
-        None, "How the model marks reasoning; by default found from its template"
+        None, "One of vLLM's names for a format of reasoning; by default the chat template's own"
     )
     generation_config: str = _flag("auto", "Sampling defaults: the model's (auto), none (vllm), or a folder's")
     override_generation_config: _Object = _flag({}, "JSON object of sampling defaults that replace those")
@@ -195,7 +186,8 @@ class WorkerSettings(ModelSettings, RedisSettings):
         description="On a GPU, give up speed so that answers do not depend on the batch; or set VLLM_BATCH_INVARIANT",
     )
     dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
+        Literal["auto", "bfloat16", "float16", "float32"],
+        BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name)),
     ] = _flag(EngineArgs.dtype, "Number format of the weights; auto is the checkpoint's")
     quantization: Quantization | None = _flag(
         EngineArgs.quantization, "int8 or int4 rounds the weights as they load; a checkpoint's own format needs no flag"
@@ -252,7 +244,7 @@ class WorkerSettings(ModelSettings, RedisSettings):
     master_port: int = _flag(29501, "Its port for them", ge=1, le=65535)
     headless: bool = _flag(False, "Take no requests; a --node-rank above 0 implies it")
     distributed_timeout_seconds: float = _flag(600, "Seconds that a node waits for the others to join", gt=0, le=10**6)
-    data_parallel_size: int = _flag(1, "Only 1; use --num-workers", ge=1, le=1)
+    data_parallel_size: int = _flag(1, "The same as --num-workers, which only `tercet serve` has", ge=1, le=1)
     enable_prompt_embeds: bool = _flag(False, "Take `prompt_embeds` in requests")
     enable_lora: bool = _flag(EngineArgs.enable_lora, "Make room for LoRA adapters; the next two flags imply it")
     lora_modules: _Words = _flag([], "Adapters to serve, each as name=path, where a path is a folder or a hub name")
@@ -367,6 +359,15 @@ class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
     num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores, memory and GPUs among them")
     other_models: _Words = _flag([], "More models to serve behind the same gateway")
     per_model: _Object = _flag({}, 'Flags for one model alone, as JSON: {"MODEL": {"max_model_len": 512}}')
+
+    @model_validator(mode="before")
+    @classmethod
+    def _replicas_as_workers(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if not (replicas := str(values.get("data_parallel_size"))).isdecimal() or int(replicas) < 2:
+            return values
+        if str(values.get("num_workers", 1)) not in ("1", replicas):
+            raise StartupError("--data-parallel-size and --num-workers say the same thing; give one of the two.")
+        return values | {"num_workers": replicas, "data_parallel_size": 1}
 
     @model_validator(mode="after")
     def _check_nodes(self) -> Self:

@@ -1,4 +1,4 @@
-"""Goes down the flags of `vllm serve`. What the accepted ones do is tested in tests/e2e and tests/worker/engine."""
+"""Goes down Tercet's own flags. What the accepted ones do is tested in tests/e2e and tests/worker/engine."""
 
 import os
 import shlex
@@ -108,7 +108,6 @@ ACCEPTED = {
     """--default-chat-template-kwargs '{"enable_thinking": false}'""": {"enable_thinking": False},
 }
 REFUSED = [
-    "--kv-cache-dtype fp8",
     "--quantization bitsandbytes",
     "--nnodes 2 -tp 2",
     "--nnodes 2 -pp 2 --num-workers 2",
@@ -117,12 +116,10 @@ REFUSED = [
     "--headless",
     "--pipeline-layers 3,5",
     "--pipeline-layers 3,0 -pp 2",
-    "--data-parallel-size 2",
+    "--data-parallel-size 0",
+    "--data-parallel-size 2 --num-workers 3",
     "--load-format bitsandbytes",
     "--otlp-traces-endpoint ftp://127.0.0.1:4317",
-    "--tokens-only",
-    "--tokenizer-mode slow",
-    "--tool-call-parser granite",
     # Mistakes.
     "--max-num-seq 4",
     "--max-num-seqs 0",
@@ -159,22 +156,20 @@ def test_refused_by_name(line, capsys):
     ("line", "said"),
     [
         ("--max-num-seq=4", "no flag --max-num-seq: try --max-num-seqs"),
-        ("--config serve.yaml", "TERCET_"),
-        ("--compilation-config.mode 3", "no flag --compilation-config: .* leave it out"),
-        ("--disable-prefix-caching", "try --no-enable-prefix-caching|--help"),
+        ("--gpu-mem 0.5", "try --gpu-memory-utilization"),
+        ("--async-sheduling", "try --async-scheduling"),
+        ("--compilaton-config.mode 3", "try --compilation-config"),
+        ("--tool-call-parser hermez", "no such value; try hermes"),
+        ("--disable-prefix-caching", "try --no-enable-prefix-caching"),
         ("--no-enable-prefix-cache", "try --no-enable-prefix-caching"),
-        ("--no-async-scheduling", "leave it out"),
-        ("--hf-overrides.architectures+ Foo", "a list whole"),
-        ("--hf-overrides.a.b 2 --hf-overrides.a 1", "each key once"),
         ("--nothing-like-it", "--help"),
-        ("-dp 2", "use --num-workers"),
         ("-q bitsandbytes", "should be .int8., .int4."),
         ("--limit-mm-per-prompt image=2", "must be a JSON object"),
         ("--hf-overrides.a", "needs a value"),
         ("--hf-overrides.a --port 1", "needs a value"),
-        ("--hf-overrides.a 1 --hf-overrides.a.b 2", "has a value already"),
         ("--hf-overrides.a 1 --hf-overrides {}", "--hf-overrides is given in two ways"),
         ("--port.a 1", "--port is refused"),
+        ("--dtype.a 1", "--dtype is refused"),
         ("--model other", "MODEL is given in two ways"),
         ("--port 1 2", "'2' belongs to no flag"),
     ],

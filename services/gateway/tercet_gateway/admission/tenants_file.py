@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from tercet.runtime import yaml_errors
 from tercet.runtime.keys import check_key
 
 DEFAULT_TENANT = "default"
@@ -175,27 +176,8 @@ def mentioned_keys(content: bytes) -> set[bytes]:
 def _load(content: bytes) -> Any:
     if len(content) > MAX_BYTES:
         raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB")
-    try:
+    with yaml_errors.described(content):
         return yaml.load(content, _Loader)
-    except yaml.reader.ReaderError as error:
-        raise ValueError(f"this is not UTF-8 text, at position {error.position} ({error.reason})") from None
-    except yaml.MarkedYAMLError as error:
-        pasted = "; the file has a no-break space" if "\xa0".encode() in content else ""
-        raise ValueError(_syntax(error) + pasted) from None
-    except (RecursionError, ValueError, OverflowError):
-        raise ValueError("this is not YAML: it is nested too deeply, or an escape is out of range") from None
-
-
-def _syntax(error: yaml.MarkedYAMLError) -> str:
-    """The library quotes what it found. Only punctuation and its own names for tokens are kept."""
-    found, begun = (mark.line + 1 if mark else 0 for mark in (error.problem_mark, error.context_mark))
-    problem = re.sub(
-        r"""(['"])(.*?)\1""",
-        lambda quote: quote[0] if re.fullmatch(r"\W|\\t|<[a-z ]+>", quote[2]) else "...",
-        str(error.problem).removeprefix("but "),
-    )
-    within = f", in what begins on line {begun}" if 0 < begun < found else ""
-    return f"line {found or begun or 1} is not YAML: {problem}{within}"
 
 
 def _entry(number: int, name: str, fields: Any, *, has_api_keys: bool) -> TenantEntry:
