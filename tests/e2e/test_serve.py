@@ -101,7 +101,7 @@ def test_a_start_up_error_names_its_model(tmp_path, tiny):
 
 
 def test_children_that_die_are_started_again(tmp_path, tiny):
-    with serve(tmp_path, "--num-workers", 2, model=tiny) as server:
+    with serve(tmp_path, "--data-parallel-size", 2, model=tiny) as server:
         expected = server.ready().complete("The", seed=1)["choices"]
         family = psutil.Process(server.popen.pid).children()
         assert len(family) == 4
@@ -159,23 +159,34 @@ def test_a_taken_port_says_so(tmp_path):
         assert "choose another --host or --port" in server.log
 
 
+SECRET = "Xk29fj3kdlq0"
+CONFIG = f"""
+api-key: [old, new, {SECRET}]
+grpc-token: {SECRET}
+max-model-len: 100
+override-generation-config:
+  temperature: 0
+  max_new_tokens: 3
+enable-log-requests: true
+log-error-stack: true
+enable-force-include-usage: true
+sse-keep-alive-interval: 0.1
+compilation-config:
+  cudagraph_mode: PIECEWISE
+"""
+
+
 @pytest.fixture(scope="module")
 def flagged(tmp_path_factory):
     flags = [
         *("--served-model-name", "first", "second", "--max-model-len", 400, "--max-num-seqs", 1, "--max-logprobs", -1),
         *("--scheduling-policy", "priority", "--max-num-queued-reqs", 4, "--no-enable-prefix-caching"),
-        *("--override-generation-config", '{"temperature": 0, "max_new_tokens": 3}', "--api-key", "old", "new"),
-        *(
-            "--enable-log-requests",
-            "--log-error-stack",
-            "--enable-force-include-usage",
-            "--sse-keep-alive-interval",
-            0.1,
-        ),
         *("--allowed-origins", '["https://app.example"]', "--root-path", "/llm", "--disable-playground"),
-        *("--max-stop-strings", 6),
+        *("--max-stop-strings", 6, "--config", "serve.yaml"),
+        *("-O3", "--async-scheduling", "--load_format", "hf", "--limit-mm-per-prompt.video", 1),
     ]
-    with serve(tmp_path_factory.mktemp("flagged"), *flags, environment={"TERCET_MAX_BODY_BYTES": "10k"}) as server:
+    (folder := tmp_path_factory.mktemp("flagged")).joinpath("serve.yaml").write_text(CONFIG)
+    with serve(folder, *flags, environment={"TERCET_MAX_BODY_BYTES": "10k"}) as server:
         server.http.headers["Authorization"] = "Bearer new"
         yield server.ready()
 
@@ -190,6 +201,18 @@ def test_the_greetings_commands_take_a_key(flagged):
     assert chat.stdout.strip(), chat.stderr
     assert json.loads(curl.stdout)["choices"][0]["message"]["content"].startswith(chat.stdout.strip())
     assert "playground" not in flagged.log
+
+
+def test_flags_with_no_effect_are_logged_once(flagged):
+    assert re.findall(r'no effect on (.*)"', flagged.log) == [
+        "`tercet serve`: --async-scheduling, --compilation-config, --limit-mm-per-prompt.video, --load-format hf, "
+        "--optimization-level"
+    ]
+
+
+def test_a_files_secrets_are_in_no_log_and_on_no_command_line(flagged):
+    assert flagged.http.get("/v1/models", headers={"Authorization": f"Bearer {SECRET}"}).status_code == 200
+    assert SECRET not in flagged.log + str([process.cmdline() for process in flagged.descendants()])
 
 
 def test_names_and_defaults(flagged):
