@@ -45,7 +45,9 @@ def test_the_worker_holds_one_copy_of_the_weights(tmp_path, tiny, chat_folder):
 
     engine_bytes(tiny)  # a start that compiles the kernels holds more
     copies = (engine_bytes(chat_folder) - engine_bytes(tiny)) / (chat_folder / "model.safetensors").stat().st_size
-    assert 0.9 < copies < 1.2
+    assert (
+        0.9 < copies < 1.35
+    )  # about 0.2 is the larger model's other memory, and its embedding again would be 0.2 more
 
 
 @pytest.mark.parametrize(("stop", "when"), [("SIGTERM", "Ctrl-C"), ("SIGKILL", "Ctrl-C"), ("SIGINT", "Gateway is on")])

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-LOOKUP_TOKENS, DRAFT_TOKENS, MAX_TOKENS = 11, 5, 64
-_METHODS = ("ngram", "draft_model", "none")
+LOOKUP_TOKENS, DRAFT_TOKENS, HEAD_TOKENS, MAX_TOKENS = 11, 5, 3, 64
 _KEYS: dict[str, set[str]] = {
     "ngram": {"num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"},
     "draft_model": {"num_speculative_tokens", "model", "revision"},
+    "mtp": {"num_speculative_tokens", "model", "revision"},
+    "eagle3": {"num_speculative_tokens", "model", "revision"},
     "none": set(),
 }
 
@@ -63,8 +64,10 @@ def parse_speculative_config(config: dict[str, Any]) -> SpeculativeConfig | None
     config = {key: value for key, value in config.items() if value is not None}
     if config.get("model") in ("ngram", "[ngram]"):
         config = {"method": "ngram"} | {key: value for key, value in config.items() if key != "model"}
-    if (method := config.pop("method", "draft_model" if "model" in config else None)) not in _METHODS:
-        raise ValueError(f"its method must be one of {', '.join(_METHODS)}")
+    method = str(config.pop("method", "draft_model" if "model" in config else ""))
+    method = "mtp" if method.endswith("_mtp") else "ngram" if method in ("[ngram]", "ngram_gpu") else method
+    if method not in _KEYS:
+        raise ValueError(f"its method must be one of {', '.join(_KEYS)}")
     if unknown := config.keys() - _KEYS[method]:
         raise ValueError(f"the method {method} takes no {min(unknown)}")
     for key, value in config.items():
@@ -73,10 +76,10 @@ def parse_speculative_config(config: dict[str, Any]) -> SpeculativeConfig | None
                 raise ValueError(f"its {key} must be text")
         elif type(value) is not int or not 1 <= value <= MAX_TOKENS:
             raise ValueError(f"its {key} must be a whole number from 1 to {MAX_TOKENS}")
-    if method == "draft_model":
-        if "model" not in config:
-            raise ValueError("the method draft_model needs a model")
-        return SpeculativeConfig(method, DRAFT_TOKENS)._replace(**config)
+    if "model" in _KEYS[method]:
+        if "model" not in config and method != "mtp":
+            raise ValueError(f"the method {method} needs a model")
+        return SpeculativeConfig(method, DRAFT_TOKENS if method == "draft_model" else HEAD_TOKENS)._replace(**config)
     parsed = SpeculativeConfig(method, **config)
     shortest = config.get("prompt_lookup_min", min(parsed.prompt_lookup_min, parsed.prompt_lookup_max))
     if (longest := config.get("prompt_lookup_max", max(shortest, parsed.prompt_lookup_max))) < shortest:

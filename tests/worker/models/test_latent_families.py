@@ -16,12 +16,13 @@ from tercet_worker.models import registry
 from tests.support.adapters import read, room_of, save_adapter
 from tests.support.families_latent import FAMILIES, SIZES
 from tests.support.folders import edit_config
+from tests.support.meta import MetaWeights
 from tests.support.models import build_model, weightless_config
 from tests.support.quantized import compressed_tensors
 from tests.support.quantized.checks import PROMPT, rank_errors
 from tests.support.quantized.experts import with_weights
 from tests.support.quantized.files import editing, load_source
-from tests.worker.models.test_families import TOLERANCE, MetaWeights, logits_of
+from tests.worker.models.test_families import TOLERANCE, logits_of
 
 
 @pytest.fixture(scope="module")

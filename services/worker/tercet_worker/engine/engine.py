@@ -4,13 +4,25 @@ import logging
 
 from tercet_worker.engine import profiling
 from tercet_worker.engine.messages import FinishReason, Request, RequestOutput
-from tercet_worker.engine.model_runner import ModelRunner, PendingStep, PoolingRunner
+from tercet_worker.engine.model_runner import ModelRunner, ModelRunnerBase, PendingStep, PoolingRunner
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
+from tercet_worker.engine.speculation.head_runner import HeadRunner
 from tercet_worker.engine.speculation.planner import SpeculationPlanner
 from tercet_worker.models.base import CausalModel, PoolingModel
+from tercet_worker.models.draft_heads.base import DecoderWithHead
 
 _log = logging.getLogger(__name__)
+
+
+def _make_runner(
+    model: CausalModel | PoolingModel, config: SchedulerConfig, *, record: bool, graphs: bool
+) -> ModelRunnerBase:
+    if isinstance(model, PoolingModel):
+        return PoolingRunner(model, config, record=record)
+    if isinstance(model, DecoderWithHead):
+        return HeadRunner(model, config, record=record, graphs=graphs and record)
+    return ModelRunner(model, config, record=record, graphs=graphs and record)
 
 
 class Engine:
@@ -24,18 +36,13 @@ class Engine:
         enforce_eager: bool = False,
         async_scheduling: bool = False,
         isolate_failures: bool = True,
-        speculation: SpeculationPlanner | None = None,
     ) -> None:
         """`async_scheduling` is for a device that runs behind the host: steps overlap, and decodes replay as graphs."""
         self.model = model
         self.scheduler = Scheduler(config)
-        self._runner = (
-            PoolingRunner(model, config, record=not enforce_eager)
-            if isinstance(model, PoolingModel)
-            else ModelRunner(model, config, record=not enforce_eager, graphs=async_scheduling and not enforce_eager)
-        )
+        self.runner = _make_runner(model, config, record=not enforce_eager, graphs=async_scheduling)
         self._async_scheduling, self._isolate_failures = async_scheduling, isolate_failures
-        self._speculation = speculation
+        self.speculation: SpeculationPlanner | None = None
         self._in_flight = PendingStep()
         self._outputs: list[RequestOutput] = []
         self._suspects: dict[Sequence, int] = {}  # of a failed step, each with how far it is computed alone
@@ -46,12 +53,12 @@ class Engine:
 
     def warm_up(self) -> None:
         """Call it while nothing is cached, so that no request pays for lazy set-up. Only a GPU has much of that."""
-        profiling.dummy_run(self._runner, self.model, self.scheduler.config)
+        profiling.dummy_run(self.runner, self.model, self.scheduler.config)
         if self._async_scheduling or self.model.kernels.device.type == "cuda":
             self.profile_run()
 
     def profile_run(self) -> None:
-        profiling.profile_run(self._runner, self.model, self.scheduler.config)
+        profiling.profile_run(self.runner, self.model, self.scheduler.config)
 
     def add(self, request: Request) -> None:
         model = self.model
@@ -83,7 +90,7 @@ class Engine:
         return outputs
 
     def _run_together(self) -> None:
-        if self._speculation and self._in_flight.chunks and self._speculation.is_promising(self.scheduler.running):
+        if self.speculation and self._in_flight.chunks and self.speculation.is_promising(self.scheduler.running):
             self._finish_in_flight()
         scheduled = self.scheduler.schedule()
         if drafts := self._schedule_drafts(scheduled):
@@ -94,15 +101,15 @@ class Engine:
             self._finish_in_flight()
 
     def _schedule_drafts(self, scheduled: list[Chunk]) -> dict[Sequence, list[Chunk]]:
-        if self._speculation is None or self._in_flight.chunks:
+        if self.speculation is None or self._in_flight.chunks:
             return {}
         try:
-            return self._speculation.schedule_drafts(self.scheduler, scheduled)
+            return self.speculation.schedule_drafts(self.scheduler, scheduled)
         except Exception:
             if not self._isolate_failures:
                 raise
             _log.exception("Speculation failed, and is off from now on")
-            self._speculation = None
+            self.speculation = None
             return {}
 
     def _launch(self, scheduled: list[Chunk]) -> bool:
@@ -111,9 +118,9 @@ class Engine:
         if len(chunks) < len(scheduled):
             chunks += [chunk for chunk in scheduled if chunk.end - chunk.start > 1]
         try:
-            hidden = self._runner.forward(chunks, self._in_flight.sampled)
+            hidden = self.runner.forward(chunks, self._in_flight.sampled)
             self._finish_in_flight()  # only now, so that the device works while Python does
-            self._in_flight = self._runner.postprocess(chunks, hidden)
+            self._in_flight = self.runner.postprocess(chunks, hidden)
         except Exception:
             if not self._isolate_failures:
                 raise
@@ -146,11 +153,12 @@ class Engine:
         return bool(self._suspects)
 
     def _run_one_by_one(self, scheduled: list[Chunk]) -> None:
-        """In the order scheduled, since a chunk may read blocks that an earlier one writes."""
-        chunks, results = [chunk for chunk in scheduled if not chunk.sequence.finished], []
+        """In the order scheduled, since a chunk may read blocks that an earlier one writes. It drops draft tokens."""
+        chunks = [chunk for chunk in scheduled if type(chunk.sequence) is Sequence and not chunk.sequence.finished]
+        results = []
         try:
             for chunk in chunks:
-                results += self._runner.execute([chunk])
+                results += self.runner.execute([chunk])
         except Exception as error:
             _log.error("The sequence at fault raised %r", error)
         else:
@@ -161,5 +169,5 @@ class Engine:
         self.scheduler.reset_cache()
         self._suspects = {}
         # If this raises too, the device is at fault, and the worker must die to be replaced.
-        profiling.dummy_run(self._runner, self.model, self.scheduler.config)
+        profiling.dummy_run(self.runner, self.model, self.scheduler.config)
         self.reject(failed_id, "the model failed on this sequence")

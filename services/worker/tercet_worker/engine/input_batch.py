@@ -1,6 +1,7 @@
 """Lays a step's chunks out as the tensors that a model takes, in one transfer to the device."""
 
 from array import array
+from collections.abc import Sequence
 from itertools import accumulate, repeat
 
 import torch
@@ -11,6 +12,16 @@ from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import NO_ADAPTER, NO_STATE, Batch, Kernels
 from tercet_worker.kv_cache.plan import CachePlan
+
+
+def upload_arrays(kernels: Kernels, arrays: "list[array[int]]", buffer: Tensor | None = None) -> Sequence[Tensor]:
+    """In one transfer. In a `buffer` the last takes all that is left, so that its length changes no shape."""
+    joined = kernels.upload(torch.frombuffer(bytearray().join(arrays), dtype=torch.int64))
+    sizes = [len(part) for part in arrays]
+    if buffer is not None:
+        buffer[: len(joined)] = joined
+        joined, sizes[-1] = buffer, len(buffer) - sum(sizes[:-1])
+    return joined.split_with_sizes(sizes)
 
 
 class InputBatch:
@@ -79,13 +90,7 @@ class InputBatch:
 
     def upload(self, kernels: Kernels, previous: SamplerOutput | None = None, buffer: Tensor | None = None) -> Batch:
         """In a `buffer`, the number of rows and `has_lora` fix each tensor's place, as only the last varies."""
-        arrays = [*self._parts, *self._group_parts()]
-        joined = kernels.upload(torch.frombuffer(bytearray().join(arrays), dtype=torch.int64))
-        sizes = [len(part) for part in arrays]
-        if buffer is not None:
-            buffer[: len(joined)] = joined
-            joined, sizes[-1] = buffer, len(buffer) - sum(sizes[:-1])
-        parts = joined.split_with_sizes(sizes)
+        parts = upload_arrays(kernels, [*self._parts, *self._group_parts()], buffer)
         token_ids, positions, adapters, rotary_rows, row_starts, slots, block_starts, block_ids = parts
         if self._placeholders:  # the last step's tokens go straight into this one, without passing through the host
             assert previous is not None

@@ -15,10 +15,11 @@ from tercet_worker.engine.encoder_cache import EncoderCache
 from tercet_worker.engine.input_batch import InputBatch
 from tercet_worker.engine.messages import TokenLogprobs
 from tercet_worker.engine.sampling import logprobs
+from tercet_worker.engine.sampling.guided_drafts import GuidedDrafts
 from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.scheduler import SchedulerConfig
-from tercet_worker.engine.sequence import Chunk, ChunkResult
-from tercet_worker.kernels.base import Cache, Forward
+from tercet_worker.engine.sequence import Chunk, ChunkResult, DraftSequence
+from tercet_worker.kernels.base import Batch, Cache, Forward
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.lora.manager import LoraManager
 from tercet_worker.models.base import CausalModel, Model, PoolingModel
@@ -45,6 +46,7 @@ class PendingStep:
 
     chunks: list[Chunk] = field(default_factory=list)
     sampled: SamplerOutput | None = None
+    guided_drafts: GuidedDrafts | None = None
     prompt_logprobs: dict[int, list[Callable[[], list[TokenLogprobs]]]] = field(default_factory=dict)  # by chunk
     pooled: dict[int, bytes] = field(default_factory=dict)  # likewise
 
@@ -52,6 +54,8 @@ class PendingStep:
         """One for each chunk. This waits for the device."""
         found = dict(zip(self.sampled.rows, self.sampled.results(), strict=True)) if self.sampled else {}
         results = [found.get(chunk.sequence) or ChunkResult() for chunk in self.chunks]
+        if self.guided_drafts:
+            self.guided_drafts.sample(self.chunks, results)
         for index, parts in self.prompt_logprobs.items():
             results[index] = results[index]._replace(prompt_logprobs=tuple(score for wait in parts for score in wait()))
         for index, values in self.pooled.items():
@@ -82,8 +86,8 @@ class ModelRunner(ModelRunnerBase):
     @torch.inference_mode()
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
         self._model, self._kernels, self._plan = model, model.kernels, config.cache_plan
-        self._padding_page = config.num_pages
-        self._forward: Forward = partial(model, cache=allocate_caches(model, config))
+        self._padding_page, self._caches = config.num_pages, allocate_caches(model, config)
+        self._forward: Forward = partial(model, cache=self._caches)
         self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether any row has an adapter
         self._encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
@@ -101,26 +105,36 @@ class ModelRunner(ModelRunnerBase):
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
+        _, hidden, num_rows = self._run(chunks, previous)
+        return hidden[:num_rows]
+
+    def _run(self, chunks: list[Chunk], previous: SamplerOutput | None) -> tuple[Batch, Tensor, int]:
+        """The batch, the model's result for it, and how many of their rows are not padding."""
         adapters = [chunk.sequence.request.adapter for chunk in chunks] if self._loras.num_slots else []
         inputs = InputBatch(chunks, self._plan, self._model.short_rotary, self._loras.activate(adapters))
         if inputs.only_decodes and (index := bisect_left(self._graph_sizes, inputs.num_rows)) < len(self._graph_sizes):
             inputs.pad(self._graph_sizes[index], self._padding_page)
-            inputs.upload(self._kernels, previous, self._buffer)
-            return self._graphs[self._graph_sizes[index], inputs.has_lora]()[: inputs.num_rows]
+            batch = inputs.upload(self._kernels, previous, self._buffer)
+            return batch, self._graphs[self._graph_sizes[index], inputs.has_lora](), inputs.num_rows
         batch = inputs.upload(self._kernels, previous)
         if inputs.embed_ids:
             embeds = torch.cat([self._encoder_cache.get_embeds(*ids) for ids in inputs.embed_ids])
             batch = batch._replace(embeds=embeds / self._model.embedding_scale)
-        return self._forward(batch)
+        return batch, self._forward(batch), inputs.num_rows
 
     @torch.inference_mode()
     def postprocess(self, chunks: list[Chunk], hidden: Tensor) -> PendingStep:
         pending, ends = PendingStep(chunks), list(accumulate(chunk.end - chunk.start for chunk in chunks))
         if wanted := [index for index, chunk in enumerate(chunks) if chunk.samples and not chunk.sequence.finished]:
             last = hidden
+            if later := [at for at in wanted if type(one := chunks[at][0]) is DraftSequence and one.request.guide]:
+                wanted = sorted({*wanted}.difference(later))
             if len(wanted) < ends[-1]:
-                last = hidden[self._kernels.upload(torch.tensor([ends[index] - 1 for index in wanted]))]
+                last = hidden[self._kernels.upload(torch.tensor([ends[index] - 1 for index in wanted + later]))]
             logits = self._model.logits(last).contiguous()
+            if later:
+                logits, rest = logits.split([len(wanted), len(later)])
+                pending.guided_drafts = GuidedDrafts(self._kernels, later, rest)
             pending.sampled = SamplerOutput(self._kernels, logits, [chunks[index].sequence for index in wanted])
         for index, chunk in enumerate(chunks):
             if chunk.start < chunk.sequence.num_prompt and chunk.sequence.unscored and not chunk.sequence.finished:

@@ -13,6 +13,7 @@ from tercet_worker.engine.messages import Embeds, Images, Request, SamplingParam
 from tercet_worker.engine.model_runner import ModelRunnerBase
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
+from tercet_worker.engine.speculation.head_runner import HeadRunner
 from tercet_worker.models.base import CausalModel, Model
 
 _TOP_LOGPROBS = 20  # the default of --max-logprobs
@@ -37,6 +38,8 @@ def dummy_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) ->
     runner.execute([prefill])
     if isinstance(model, CausalModel):
         runner.execute([prefill._replace(start=length - 1)])
+    if isinstance(runner, HeadRunner):
+        runner.run_dummy_rows(1)
     kernels, width = model.kernels, model.vocab_size
     kernels.apply_token_bitmask(torch.zeros(1, width, device=kernels.device), [0], bytearray(-(-width // 8)))
 
@@ -47,6 +50,8 @@ def profile_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) 
     try:
         for requests in _largest_steps(model, config):
             runner.execute([_dummy_chunk(request, config) for request in requests])
+        if isinstance(runner, HeadRunner):
+            runner.run_dummy_rows(config.max_running)
     except torch.OutOfMemoryError:
         raise StartupError(
             "The largest step does not fit in the device's free memory; "

@@ -118,6 +118,14 @@ class KVCacheManager:
             return next((at for at in range(start, end) if not self._states.keep(table, at + 1)), end)
         return end
 
+    def spare_blocks(self, count: int) -> list[int]:
+        """Up to that many of the first group's, which nobody holds or can find until the manager is next changed."""
+        pool, blocks = self.pools[0], list[int]()
+        while len(blocks) < count and pool.pages_needed(1) <= self.pages.num_free:
+            blocks.append(pool.take())
+        pool.release(blocks)
+        return blocks
+
     def schedule(self, table: BlockTable, start: int, end: int) -> None:
         """The next step computes these tokens, so offer the prefix cache the blocks that they fill.
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tercet_worker.kv_cache.spec import KVCacheSpec, LatentSpec, SlidingWindowSpec, StateSpec
+from tercet_worker.kv_cache.spec import BlockEndSpec, KVCacheSpec, LatentSpec, SlidingWindowSpec, StateSpec
 
 _ALIGNMENT = 128  # bytes
 _ACCEPTED_WASTE, _MAX_LARGEST_PER_PAGE = 1.05, 4
@@ -104,6 +104,8 @@ def tensor_bytes(spec: KVCacheSpec, block_size: int, itemsize: int) -> list[int]
     """What each of a layer's tensors takes of a block. Keys and values count as one."""
     if isinstance(spec, StateSpec):
         return [_aligned(4 * math.prod(shape)) for shape in spec.shapes]
+    if isinstance(spec, BlockEndSpec):
+        return [_aligned(4 * spec.size)]
     if isinstance(spec, LatentSpec):
         return [_aligned(block_size * width * itemsize) for width in (spec.width, spec.index_size) if width]
     return [_aligned(2 * spec.num_kv_heads * spec.head_size * block_size * itemsize)]

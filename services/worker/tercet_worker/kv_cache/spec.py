@@ -33,5 +33,12 @@ class StateSpec:
     shapes: tuple[tuple[int, ...], ...]
 
 
-KVCacheSpec = FullAttentionSpec | LatentSpec | StateSpec
+@dataclass(frozen=True)
+class BlockEndSpec:
+    """One float32 vector for each block of tokens, which belongs to the block's last."""
+
+    size: int
+
+
+KVCacheSpec = FullAttentionSpec | LatentSpec | StateSpec | BlockEndSpec
 """Specs are values: `plan_cache` makes the cache groups from them."""

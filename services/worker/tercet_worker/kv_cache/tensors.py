@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet_worker.kernels.base import Cache, CacheShape, Kernels, LatentCache, StateCache
 from tercet_worker.kv_cache.plan import CachePlan, tensor_bytes
-from tercet_worker.kv_cache.spec import FullAttentionSpec, KVCacheSpec, LatentSpec
+from tercet_worker.kv_cache.spec import BlockEndSpec, FullAttentionSpec, KVCacheSpec, LatentSpec
 
 
 def allocate_kv_cache(kernels: Kernels, specs: Sequence[KVCacheSpec], plan: CachePlan, num_pages: int) -> list[Cache]:
@@ -49,8 +49,9 @@ def _layers(
             )
             for parts in layers
         ]
+    shapes = ((spec.size,),) if isinstance(spec, BlockEndSpec) else spec.shapes
     return [
-        StateCache(tuple(_view(part, torch.float32, shape) for part, shape in zip(parts, spec.shapes, strict=True)))
+        StateCache(tuple(_view(part, torch.float32, shape) for part, shape in zip(parts, shapes, strict=True)))
         for parts in layers
     ]
 

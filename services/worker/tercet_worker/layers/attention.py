@@ -43,6 +43,7 @@ class Attention(nn.Module):
         heads: Heads,
         rotary: Tensor | None,  # it may be narrower than a head
         *,
+        input_size: int | None = None,  # if it is not `hidden_size`
         window: int = 0,
         scale: float | None = None,
         qkv_bias: bool = False,
@@ -68,7 +69,7 @@ class Attention(nn.Module):
         values: Outputs = {} if keys_as_values else {"v_proj": [kv]}
         separate: Outputs = {"q_proj": _gates_then_queries(q, size) if gated else [q], "k_proj": [kv], **values}
         self.qkv_proj = ColumnParallelLinear(
-            loader, {"qkv_proj": [q, kv, kv]} if fused else separate, hidden_size, qkv_bias
+            loader, {"qkv_proj": [q, kv, kv]} if fused else separate, input_size or hidden_size, qkv_bias
         )
         self.o_proj = RowParallelLinear(loader, output_name, q, hidden_size, output_bias)
         self.qk_norm = QKNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
@@ -90,14 +91,21 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         projected = self.qkv_proj.forward(x, batch)
-        qkv = self._rearrange(projected) if self._rearranges else projected
-        x = self.kernels.rope_and_cache(qkv, self.rotary, cache, batch, self.qk_norm)
+        x = self._rotate_and_cache(projected, cache, batch)
         if self._query_scales is not None:
             x = self.elementwise.scale_by_position(x, self._query_scales, batch)
         x = self.kernels.attention(x, cache, batch, self.params)
         if self._gated:
             x = self.elementwise.multiply(x, Columns(projected, 0, self._query_width), "sigmoid")
         return self.o_proj.forward(x, batch)
+
+    def write_cache(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        """For rows whose own result is not needed. Returns the queries."""
+        return self._rotate_and_cache(self.qkv_proj.forward(x, batch), cache, batch)
+
+    def _rotate_and_cache(self, projected: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        qkv = self._rearrange(projected) if self._rearranges else projected
+        return self.kernels.rope_and_cache(qkv, self.rotary, cache, batch, self.qk_norm)
 
     def _rearrange(self, projected: Tensor) -> Tensor:
         """Into the queries, keys and values that `rope_and_cache` takes."""

@@ -104,11 +104,16 @@ class LatentAttention(nn.Module):
         )
         self.key_up, self.value_up = self.operations.head_matrices(key_up.mT), self.operations.head_matrices(value_up)
 
-    def forward(self, x: Tensor, cache: LatentCache, batch: Batch) -> Tensor:
-        operations, rotation = self.operations, self.rotation
-        compressed = operations.cache_latents(self.down_proj.forward(x, batch), self.norms, rotation, cache, batch)
+    def write_cache(self, x: Tensor, cache: LatentCache, batch: Batch) -> Tensor:
+        """All that rows need whose own result is not needed. Returns the compressed queries."""
+        down = self.down_proj.forward(x, batch)
+        compressed = self.operations.cache_latents(down, self.norms, self.rotation, cache, batch)
         if self.indexer:
             self.chosen.positions = self.indexer.forward(x, compressed, cache, batch)
+        return compressed
+
+    def forward(self, x: Tensor, cache: LatentCache, batch: Batch) -> Tensor:
+        operations, rotation, compressed = self.operations, self.rotation, self.write_cache(x, cache, batch)
         x = self.query_proj.forward(compressed if self.compresses_queries else x, batch)
         x = operations.absorb(x, self.key_up, rotation, batch)
         x = operations.attend(x, cache, batch, self.scale, self.size, self.chosen.positions)

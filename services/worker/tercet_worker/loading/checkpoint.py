@@ -66,8 +66,8 @@ class StoredWeights:
         return self._unread.keys()
 
     def subset(self, wanted: Callable[[str], bool]) -> "StoredWeights":
-        """Of the tensors with such names, to count them."""
-        tensors = {name: stored for name, stored in self._unread.items() if wanted(name)}
+        """Of the tensors with such names. Taking one from either leaves it in the other."""
+        tensors = {name: stored for name, stored in (self._unread | self._optional).items() if wanted(name)}
         return StoredWeights(tensors, self.quantization, self.dtype)
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:

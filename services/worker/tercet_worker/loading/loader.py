@@ -16,11 +16,11 @@ from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.model_runner import allocate_caches
 from tercet_worker.engine.scheduler import SchedulerConfig
-from tercet_worker.loading import backends, cpu_experts, fingerprints, pipeline, sizing, speculation
+from tercet_worker.loading import backends, cpu_experts, draft_head, fingerprints, pipeline, sizing, speculation
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
 from tercet_worker.models import registry
-from tercet_worker.models.base import CausalModel, Model
+from tercet_worker.models.base import CausalModel, Model, PoolingModel
 from tercet_worker.models.pipeline_stage import PipelineStage
 from tercet_worker.quantization.registry import ROUNDINGS, check_flag
 
@@ -39,15 +39,22 @@ class _Weights(NamedTuple):
 
     target: LoadedModel
     draft: LoadedModel | None
+    head: draft_head.LoadedHead | None
     adaptable: dict[str, tuple[int, int]]
     quantization: str | None
     dtype: torch.dtype
     nbytes: int
     numerics_fingerprint: str
 
+    @property
+    def model(self) -> CausalModel | PoolingModel:
+        """What the engine runs."""
+        return (self.head or self.target).model
+
 
 def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
     """For a whole model, or the first stage of a pipeline."""
+    config = speculation.with_method(config)
     started, weights = time.monotonic(), _load_weights(config, group)
     with _reporting_no_room(weights.nbytes):
         engine = _build_engine(config, weights, limits := _choose_limits(config, weights, group), group)
@@ -74,6 +81,7 @@ def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
     if group.ring:
         pipeline.check_model(config, native=native)
     checkpoint = open_checkpoint(config)
+    head_source = draft_head.open_head(config, checkpoint)
     config = replace(config, quantization=_held_format(config, checkpoint, native=native))
     kernels = backends.choose(config, checkpoint.dtype if checkpoint else torch.bfloat16, group)
     dtype = kernels.dtype if native else kernels.activation_dtype
@@ -82,17 +90,18 @@ def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
     kernels.expect_weights(estimate if native and not group.ring else 0)  # a stage may hold less than its share
     with _reporting_no_room(estimate):
         target = load_model(config, checkpoint, kernels, group)
+        head = draft_head.load_head(config, head_source, target, group) if head_source else None
         if config.cpu_experts:
             cpu_experts.report(kernels, group)
         adaptable = _make_adapter_slots(config, target.model)
-        nbytes = sizing.loaded_bytes(target, dtype, group)
+        nbytes = sizing.loaded_bytes(head.added_to(target) if head else target, dtype, group)
         if draft := speculation.load_draft(config, kernels):
             nbytes += sizing.loaded_bytes(draft, dtype, SINGLE_RANK)
     whole_experts = config.enable_expert_parallel and group.size > 1
     numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=native, whole_experts=whole_experts)
     if group.ring:
         numerics = fingerprints.of_stages(group.ring.gather(numerics), config.pipeline_layers)
-    return _Weights(target, draft, adaptable, config.quantization, dtype, nbytes, numerics)
+    return _Weights(target, draft, head, adaptable, config.quantization, dtype, nbytes, numerics)
 
 
 @contextlib.contextmanager
@@ -145,7 +154,7 @@ def _make_adapter_slots(config: EngineConfig, model: Model) -> dict[str, tuple[i
 
 
 def _choose_limits(config: EngineConfig, weights: _Weights, group: ParallelGroup) -> SchedulerConfig:
-    model, draft = weights.target.model, weights.draft.model if weights.draft else None
+    model, draft = weights.model, weights.draft.model if weights.draft else None
     limits = sizing.scheduler_config(config, model, draft, weights.nbytes, group)
     if isinstance(model, PipelineStage):
         model.connect(limits.max_num_batched_tokens, record=not config.enforce_eager)
@@ -153,15 +162,18 @@ def _choose_limits(config: EngineConfig, weights: _Weights, group: ParallelGroup
 
 
 def _build_engine(config: EngineConfig, weights: _Weights, limits: SchedulerConfig, group: ParallelGroup) -> Engine:
-    target, kernels = weights.target, weights.target.model.kernels
+    kernels = weights.model.kernels
     # The reference kernels read the device at every layer, so there is nothing to overlap or to capture.
     on_a_gpu = config.like_a_gpu or (kernels.name == "triton" and kernels.device.type == "cuda")
     overlap = on_a_gpu and not config.model.pooling
-    return Engine(
-        target.model,
+    engine = Engine(
+        weights.model,
         limits,
         enforce_eager=config.enforce_eager,
         async_scheduling=overlap,
         isolate_failures=group.world_size == 1,  # other ranks would be left in the middle of the failed step
-        speculation=speculation.make_planner(config, target, weights.draft, limits, overlap),
     )
+    engine.speculation = speculation.make_planner(
+        config, engine, weights.target, weights.draft or weights.head, overlap
+    )
+    return engine

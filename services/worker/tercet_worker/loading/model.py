@@ -26,7 +26,7 @@ from tercet_worker.quantization.registry import ROUNDINGS
 class LoadedModel(NamedTuple):
     model: CausalModel | PoolingModel
     config: ModelConfig
-    num_values: int  # of this stage, if it is one
+    num_values: int  # those that it holds: of this stage, if it is one, and none that were discarded
     quantized: bool  # as it is held; or it has experts on the CPU. Either way `num_values` does not tell its size
     checkpoint_digest: str | None  # None for random weights
     modules_digest: str | None  # of the weights that sentence-transformers saved apart; None unless it pools
@@ -41,6 +41,11 @@ def open_checkpoint(config: EngineConfig) -> StoredWeights | None:
     return SafetensorsWeights(config.model.folder, config.model.hf_config)
 
 
+def rounding_for(config: EngineConfig, *, stays_quantized: bool) -> str | None:
+    """A draft model or head may be quantized on disk where the model that it serves is not."""
+    return config.quantization if config.quantization in ROUNDINGS and not stays_quantized else None
+
+
 def load_model(
     config: EngineConfig, checkpoint: StoredWeights | None, kernels: Kernels, group: ParallelGroup
 ) -> LoadedModel:
@@ -48,8 +53,7 @@ def load_model(
     if checkpoint and config.dtype != "auto":
         checkpoint.dtype = getattr(torch, config.dtype)
     stays_quantized = bool(checkpoint and checkpoint.num_quantized) and registry.is_native(config.model)
-    # A draft model may be quantized on disk where the model that it serves is not.
-    rounding = config.quantization if config.quantization in ROUNDINGS and not stays_quantized else None
+    rounding = rounding_for(config, stays_quantized=stays_quantized)
     hidden = True if group.rank or group.ring or not checkpoint else None  # None shows it on a terminal
     taken: list[int] = []
     with tqdm(
@@ -71,7 +75,7 @@ def load_model(
     if group.ring:
         assert isinstance(model, CausalModel)
         model = pipeline.join_stages(model, checkpoint, group.ring)
-    num_values = sum(taken) if group.ring and checkpoint else weights.num_values
+    num_values = sum(taken) if checkpoint else weights.num_values
     checkpoint_digest = checkpoint.finish() if checkpoint else None
     quantized = stays_quantized or bool(rounding) or config.cpu_experts
     return LoadedModel(model, config.model, num_values, quantized, checkpoint_digest, modules_digest)

@@ -20,6 +20,7 @@ from tercet_worker.layers.expert_weights import is_routed_expert
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel
 from tercet_worker.models.base import CausalModel, PoolingModel
+from tercet_worker.models.draft_heads.base import DecoderWithHead
 
 _Model = CausalModel | PoolingModel
 _log = logging.getLogger(__name__)
@@ -184,8 +185,8 @@ def _spare_after_a_step(
     step_bytes = _profiled_bytes(model, small) + (_profiled_bytes(draft, draft_config(draft, small)) if draft else 0)
     if model.kernels.name == "reference":  # a long context takes more than these prompts did
         step_bytes += _REFERENCE_ATTENTION_BYTES
-    if not config.enforce_eager:  # adapters and a draft model each have graphs of their own
-        step_bytes += _GRAPH_BYTES * (1 + bool(limits.max_loras) + bool(draft))
+    if not config.enforce_eager:  # adapters and a draft model or head each have graphs of their own
+        step_bytes += _GRAPH_BYTES * (1 + bool(limits.max_loras) + bool(draft or isinstance(model, DecoderWithHead)))
     gc.collect()
     torch.cuda.empty_cache()
     left = allowed_bytes(config, device, group) - torch.cuda.memory_reserved(device)

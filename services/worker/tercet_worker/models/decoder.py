@@ -1,7 +1,8 @@
 """What all decoders have: an embedding, a stack of layers, a norm and a head. A family builds the layers."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from tercet_worker.layers.norm import NoNorm, RMSNorm
 from tercet_worker.layers.rotary import FULL, SCALINGS, SLIDING, RotaryTables, read_rope, rotated_share
 from tercet_worker.layers.weights import Checkpoint, WeightLoader, WeightSource
 from tercet_worker.models.base import CausalModel
-from tercet_worker.models.tensor_names import LM_HEAD, is_draft_tensor
+from tercet_worker.models.tensor_names import LM_HEAD, PredictionNames, is_draft_tensor
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
 _WHOLE_NUMBERS = (
@@ -63,6 +64,8 @@ class Decoder(CausalModel):
     final_norm_name: ClassVar[str] = "norm"
     embedding_multiplier: float = 1.0
     """Makes the residual stream of the embeddings. A family sets it before `Decoder.__init__` runs."""
+    stream_scale: float = 1.0
+    """Makes transformers' residual stream of this one, where a family keeps it at another scale."""
 
     @classmethod
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,6 +81,11 @@ class Decoder(CausalModel):
     def tensor_name(cls, name: str) -> str | None:
         """What the family calls a checkpoint's tensor, once any wrapper's prefix is off. None discards it."""
         return name
+
+    @classmethod
+    def prediction_names(cls, config: Mapping[str, Any]) -> PredictionNames | None:
+        """Where the family's checkpoints keep a multi-token prediction layer. `config` has the defaults."""
+        return None
 
     @classmethod
     def supports(cls, hf_config: Mapping[str, Any]) -> bool:
@@ -170,11 +178,17 @@ class Decoder(CausalModel):
     def layer_caches(self, cache: list[Cache]) -> list[Cache | None]:
         return [None if place is None else cache[place] for place in self._cache_places]
 
-    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
+    def streams(self, batch: Batch, cache: list[Cache]) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Runs the layers, and gives the residual stream before each and after the last, as `x + residual`."""
         x, residual = self.embed(batch), None
         for layer, layer_cache in zip(self.layers, self.layer_caches(cache), strict=True):
+            yield x, residual
             x, residual = layer.forward(x, residual, layer_cache, batch)
-        return self.final_norm.forward(x, residual)[0]
+        yield x, residual
+
+    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
+        [last] = deque(self.streams(batch, cache), maxlen=1)
+        return self.final_norm.forward(*last)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.finish_logits(self.lm_head.forward(hidden))

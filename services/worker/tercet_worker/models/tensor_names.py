@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 EMBEDDINGS, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -15,6 +15,28 @@ _MEDIA_PARTS = re.compile(r"(model\.)?(visual|(vision|audio)_tower|(multi_modal|
 _DRAFT_PARTS = re.compile(r"(model\.)?mtp\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
+_COPIES = ".embed_tokens.weight", ".shared_head.head.weight", ".rotary_emb.inv_freq"  # of what the model has
+
+
+class PredictionNames(NamedTuple):
+    """The modules of a checkpoint's first multi-token prediction layer."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str  # of those two, side by side
+    final_norm: str
+    layers: tuple[str, ...]  # to `build_layer`, they follow the model's last
+
+    @classmethod
+    def after_last_layer(cls, config: Mapping[str, Any]) -> Self:
+        """As DeepSeek V3 has them."""
+        layer = f"model.layers.{config['num_hidden_layers']}"
+        return cls(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", f"{layer}.shared_head.norm", (layer,))
+
+    def own_name(self, saved: str) -> str | None:
+        """Of a tensor in a file. None if it is no part of these modules."""
+        name, modules = re.sub(r"^model\.(?=mtp\.)", "", canonical_name(saved)), (*self[:4], *self.layers)
+        return name if name.startswith(tuple(f"{one}." for one in modules)) and not name.endswith(_COPIES) else None
 
 
 def canonical_name(name: str) -> str:

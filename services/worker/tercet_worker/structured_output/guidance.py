@@ -66,6 +66,8 @@ class _Guide:
         for token_id in token_ids:
             if self._thinking:
                 self._thinking.advance(token_id)
+            if token_id in self._eos_token_ids:  # under ignore_eos, the grammar goes on as if it had not come
+                continue
             if self._matcher and not self._matcher.consume_token(token_id):
                 raise _failure(self._matcher, "the output so far breaks the grammar")
 

@@ -1,34 +1,31 @@
 """Draft tokens from a smaller model. It has a cache and a manager of its own.
 
-It samples with the sequence's own settings and random numbers, so it often picks the same token even when sampling. It
-reads a sequence only when a draft is wanted, so it costs nothing while speculation has backed off.
+It reads a sequence only when a draft is wanted, so it costs nothing while speculation has backed off.
 """
 
 from array import array
 from collections import abc
-from dataclasses import replace
 
 from tercet_worker.engine.messages import Request
 from tercet_worker.engine.model_runner import ModelRunner
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, DraftSequence, Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
-from tercet_worker.engine.speculation.proposer import DraftState, Proposer
+from tercet_worker.engine.speculation.proposer import ModelDraftState, Proposer
 from tercet_worker.kv_cache.block_table import BlockTable
 from tercet_worker.kv_cache.manager import KVCacheManager
 
-_PRIOR_HITS, _FIRST_RETRY_TOKENS = 6, 16
 
-
-class _DraftModelState(DraftState):
+class _DraftModelState(ModelDraftState):
     def __init__(self, request: Request) -> None:
-        super().__init__(_PRIOR_HITS)
-        self.request = replace(
-            request, adapter=None, sampling=replace(request.sampling, logprobs=None, prompt_logprobs=None)
-        )
-        self.retry_after = _FIRST_RETRY_TOKENS
+        super().__init__(request)
         self.num_read = 0  # tokens in the draft model's cache that are the sequence's own
         self.num_computed = 0  # those, and the draft tokens after them that are not known to be wrong
+
+    def score(self, sequence: Sequence) -> int:
+        num_right = super().score(sequence)
+        self.num_computed = min(self.num_computed, self.start + num_right)
+        return num_right
 
 
 class DraftModelProposer(Proposer):
@@ -41,13 +38,8 @@ class DraftModelProposer(Proposer):
         if sequence.request.embeds or sequence.request.images:
             return 0.0
         state: _DraftModelState = sequence.draft_state or _DraftModelState(sequence.request)
-        sequence.draft_state, length = state, len(sequence.token_ids)
-        if state.token_ids and length > state.start:
-            state.num_computed = min(state.num_computed, state.start + state.score(sequence))
-        elif state.start and length > state.start + state.retry_after:  # only a draft shows whether it pays again
-            state.hits, state.misses, state.start = _PRIOR_HITS, 0, length
-            state.retry_after *= 2
-        return state.acceptance_rate
+        sequence.draft_state = state
+        return state.updated_rate(sequence)
 
     def propose(self, wanted: dict[Sequence, int]) -> list[abc.Sequence[int]]:
         self._settle(wanted)

@@ -61,10 +61,9 @@ class SpeculationPlanner:
         return _SAFETY_FACTOR * time * throughput + self._costs.margin
 
     def _num_draft_tokens(self, sequence: Sequence, throughput: float, num_decodes: int) -> int:
-        """A guided sequence gets none, since a grammar cannot take tokens back."""
         attention = self._attention(sequence.length) + self._proposer.attention(sequence.length)
         needed = self._break_even(throughput, num_decodes, attention)
-        if needed >= 1 or sequence.request.guide or (rate := self._proposer.acceptance_rate(sequence)) < needed:
+        if needed >= 1 or (rate := self._proposer.acceptance_rate(sequence)) < needed:
             return 0
         return min(self._max_draft_tokens, int(math.log(needed) / math.log(rate)))
 

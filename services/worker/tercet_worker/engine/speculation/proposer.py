@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import abc
+from dataclasses import replace
 
+from tercet_worker.engine.messages import Request
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.engine.speculation.costs import AttentionCost
+
+_PRIOR_HITS, _FIRST_RETRY_TOKENS = 6, 16
 
 
 class DraftState:
@@ -30,6 +34,28 @@ class DraftState:
             self.hits, self.misses = self.hits / 2, self.misses / 2 + 1
         self.token_ids = ()
         return num_right
+
+
+class ModelDraftState(DraftState):
+    """Where a draft takes time to make, so that none is made while speculation has backed off."""
+
+    def __init__(self, request: Request) -> None:
+        """Drafts are drawn with the request's own settings and random numbers, so they often match even when it
+        samples. A guide cannot take tokens back, so it has no say in them."""
+        super().__init__(_PRIOR_HITS)
+        sampling = replace(request.sampling, logprobs=None, prompt_logprobs=None)
+        self.request = replace(request, adapter=None, guide=None, sampling=sampling)
+        self._retry_after = _FIRST_RETRY_TOKENS
+
+    def updated_rate(self, sequence: Sequence) -> float:
+        length = len(sequence.token_ids)
+        if self.token_ids and length > self.start:
+            if self.score(sequence) and self.hits > _PRIOR_HITS:  # or a few runs of bad luck would end it for good
+                self._retry_after = _FIRST_RETRY_TOKENS
+        elif self.start and length > self.start + self._retry_after:  # only a draft shows whether it pays again
+            self.hits, self.misses, self.start = _PRIOR_HITS, 0, length
+            self._retry_after *= 2
+        return self.acceptance_rate
 
 
 class Proposer(ABC):

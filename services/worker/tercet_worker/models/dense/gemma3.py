@@ -32,7 +32,7 @@ class Gemma3(Decoder):
     requires = {"hidden_activation": "gelu_pytorch_tanh"}
 
     def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
-        self.embedding_scale = self.with_defaults(model.hf_config)["hidden_size"] ** 0.5
+        self.embedding_scale = self.stream_scale = self.with_defaults(model.hf_config)["hidden_size"] ** 0.5
         super().__init__(model, loader)
 
     def build_norm(self, loader: WeightLoader) -> RMSNorm:

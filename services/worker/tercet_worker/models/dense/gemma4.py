@@ -1,6 +1,6 @@
 """Gemma 4: wider heads in the full layers, last layers that share earlier ones' caches, and a cap on the logits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -72,13 +72,16 @@ class Gemma4(Decoder):
         )
         return self._latest[kind]
 
-    def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
+    def streams(self, batch: Batch, cache: list[Cache]) -> Iterator[tuple[Tensor, Tensor | None]]:
         x = self.embed(batch)
         inputs = self.per_layer_inputs.forward(x, batch) if self.per_layer_inputs else None
         for layer, layer_cache in zip(self.layers, self.layer_caches(cache), strict=True):
             assert isinstance(layer, Gemma4Layer)
-            x = layer.finish(*layer.forward(x, None, layer_cache, batch), inputs, batch)
-        return self.final_norm.forward(x)[0]
+            yield x, None
+            x, residual = layer.forward(x, None, layer_cache, batch)
+            assert residual is not None
+            x = layer.finish(x, residual, inputs, batch)
+        yield x, None
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         cap = self.config.get("final_logit_softcapping")

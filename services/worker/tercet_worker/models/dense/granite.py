@@ -30,7 +30,8 @@ class Granite(Decoder):
 
     def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
         config = self.with_defaults(model.hf_config)
-        self.embedding_multiplier = config["embedding_multiplier"] / config["residual_multiplier"]
+        self.stream_scale = float(config["residual_multiplier"])
+        self.embedding_multiplier = config["embedding_multiplier"] / self.stream_scale
         super().__init__(model, loader)
 
     def build_norm(self, loader: WeightLoader) -> RMSNorm:

@@ -19,6 +19,7 @@ from tercet_worker.layers.rotary import FULL
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.hybrid.base import LINEAR, with_layer_types
+from tercet_worker.models.tensor_names import PredictionNames
 
 _LETTERS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
 _MAMBA_HEADS = {"n_groups": 8, "mamba_num_heads": 128, "ssm_state_size": 128, "mamba_head_dim": 64}
@@ -64,9 +65,18 @@ class NemotronH(Decoder):
         name = re.sub(r"^(backbone\.|model\.)?(?=embeddings?\.|layers\.|norm_f\.)", "model.", name)
         return name.replace(".embedding.", ".embeddings.")
 
+    @classmethod
+    def prediction_names(cls, config: Mapping[str, Any]) -> PredictionNames:
+        layers = tuple(f"mtp.layers.{index}" for index in range(len(_prediction_types(config))))
+        first, last = layers[0], layers[-1]
+        return PredictionNames(
+            f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj", f"{last}.final_layernorm", layers
+        )
+
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, norm, mixer = self.config, self.build_norm(loader.under("norm")), loader.under("mixer")
-        if (kind := config["layer_types"][index]) == FULL:
+        kinds = config["layer_types"]
+        if (kind := kinds[index] if index < len(kinds) else _prediction_types(config)[index - len(kinds)]) == FULL:
             return DecoderLayer(norm, Attention(mixer, self.hidden_size, self.heads, None))
         if kind != LINEAR:
             return DecoderLayer(feed_forward_norm=norm, feed_forward=self.build_feed_forward(mixer, kind))
@@ -92,3 +102,9 @@ class NemotronH(Decoder):
             shared=None if latent_size else shared,
         )
         return LatentMixtureOfExperts(loader, size, experts, shared, bias=bias) if latent_size else experts
+
+
+def _prediction_types(config: Mapping[str, Any]) -> list[str]:
+    letters = (_LETTERS.get(letter, letter) for letter in str(config.get("mtp_hybrid_override_pattern") or "*E"))
+    kinds: list[str] = with_layer_types({"layer_types": config.get("mtp_layers_block_type")}, letters)["layer_types"]
+    return kinds

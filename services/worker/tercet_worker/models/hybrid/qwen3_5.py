@@ -13,6 +13,7 @@ from tercet_worker.layers.rotary import FULL
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.hybrid.base import LINEAR, with_layer_types
+from tercet_worker.models.tensor_names import PredictionNames
 
 _LINEAR_HEADS = {
     "linear_num_key_heads": 16,
@@ -49,8 +50,13 @@ class Qwen35(Decoder):
     def build_norm(self, loader: WeightLoader) -> RMSNorm:
         return RMSNorm(loader, self.hidden_size, self.eps, offset=1.0)
 
+    @classmethod
+    def prediction_names(cls, config: Mapping[str, Any]) -> PredictionNames:
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+        return PredictionNames(*norms, "mtp.fc", "mtp.norm", ("mtp.layers.0",))
+
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
-        linear = self.config["layer_types"][index] == LINEAR
+        linear = index < self.config["num_hidden_layers"] and self.config["layer_types"][index] == LINEAR
         return DecoderLayer(
             self.build_norm(loader.under("input_layernorm")),
             self.build_delta_net(loader.under("linear_attn")) if linear else self.build_attention(loader),

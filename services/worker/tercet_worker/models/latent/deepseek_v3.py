@@ -11,6 +11,7 @@ from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.latent.settings import attention_scale, for_each_layer, latent_sizes, whole_number
 from tercet_worker.models.moe.glm4_moe import deepseek_experts
+from tercet_worker.models.tensor_names import PredictionNames
 
 
 class DeepseekV3(Decoder):
@@ -41,6 +42,10 @@ class DeepseekV3(Decoder):
         config = super().with_defaults(hf_config)
         return config | {"num_key_value_heads": 1, "head_dim": whole_number(config, "qk_rope_head_dim", 2)}
 
+    @classmethod
+    def prediction_names(cls, config: Mapping[str, Any]) -> PredictionNames:
+        return PredictionNames.after_last_layer(config)
+
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, mlp, dense = self.config, loader.under("mlp"), self.is_dense(index)
         return DecoderLayer(
@@ -51,7 +56,7 @@ class DeepseekV3(Decoder):
         )
 
     def is_dense(self, index: int) -> bool:
-        if self.config.get("mlp_layer_types") is None:
+        if self.config.get("mlp_layer_types") is None or index >= self.config["num_hidden_layers"]:
             return index < whole_number(self.config, "first_k_dense_replace", 0)
         return for_each_layer(self.config, "mlp_layer_types", ("dense", "sparse"))[index] == "dense"
 

@@ -42,7 +42,7 @@ class GlmMoeDsa(DeepseekV32):
         return self.has_indexer[index]
 
     def build_indexer(self, loader: WeightLoader, index: int) -> Indexer | None:
-        if self.has_indexer[index]:
+        if index >= self.config["num_hidden_layers"] or self.has_indexer[index]:  # a prediction layer has its own
             return super().build_indexer(loader, index)
         loader.weights.discard(*(name for name in loader.weights.names if name.startswith(loader.prefix)))
         return None

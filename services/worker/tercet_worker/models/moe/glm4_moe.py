@@ -11,6 +11,7 @@ from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.rotary import FULL
 from tercet_worker.layers.weights import WeightLoader
 from tercet_worker.models.decoder import Decoder
+from tercet_worker.models.tensor_names import PredictionNames
 
 
 class Glm4Moe(Decoder):
@@ -30,6 +31,10 @@ class Glm4Moe(Decoder):
         "num_nextn_predict_layers": 1,
     }
     partial_rotary = True
+
+    @classmethod
+    def prediction_names(cls, config: Mapping[str, Any]) -> PredictionNames:
+        return PredictionNames.after_last_layer(config)
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, mlp = self.config, loader.under("mlp")
