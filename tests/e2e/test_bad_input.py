@@ -20,7 +20,7 @@ BAD_SCHEMAS = [
     {"$ref": "#/$defs/Nothing"},
     {"$ref": "#"},
     False,
-    {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+    {"type": "arary", "x-guidance": {"lenient": True}},
     {"const": "a" * 300_000},
 ]
 
@@ -98,14 +98,17 @@ ONE_ROUTE = [
     (CHAT, {"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
     (CHAT, {"continue_final_message": True}, None),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
-    (CHAT, {"tool_choice": "auto", "tools": [{"type": "function", "function": {"name": "f"}}]}, "tool_choice"),
     (CHAT, {"tool_choice": {"function": {"name": "g"}}, "tools": [{"function": {"name": "f"}}]}, "tool_choice"),
     (
         CHAT,
         {"tool_choice": {"function": {"name": "f"}}, "tools": [{"function": {"name": "f"}}], "guided_regex": "a"},
         "tool_choice",
     ),
-    (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": "strnig"}}}], "tool_choice": "required"}, None),
+    (
+        CHAT,
+        {"tools": [{"function": {"name": "f", "parameters": {"type": "strnig"}}}], "tool_choice": "required"},
+        "tools",
+    ),
     (CHAT, {"thinking_token_budget": 5}, "thinking_token_budget"),
     (TEXT, {"prompt_embeds": "AAAA"}, "prompt_embeds"),  # the flag is off
     (CHAT, {"tool_choice": "required"}, "tool_choice"),

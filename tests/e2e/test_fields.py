@@ -1,5 +1,6 @@
 """Fields of OpenAI's, Anthropic's and vLLM's are honoured or refused by name, and every reply says what made it."""
 
+import json
 import re
 
 import pytest
@@ -56,6 +57,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(quick_server, path, fields):
         (CHAT, {"top_p": 0, "temperature": 2}),
         (CHAT, {"n": 2}),
         (CHAT, {"modalities": ["text"], "verbosity": "medium", "stream_options": {}, "chat_template": ""}),
+        (CHAT, {"stop": "", "stream_options": {"include_usage": False}, "media_io_kwargs": {"video": {"fps": 1}}}),
+        (CHAT, {"repetition_detection": {"max_pattern_size": 0}, "kv_transfer_params": {"do_remote_decode": False}}),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]}),
         (TEXT, {"top_p": 0, "temperature": 2, "suffix": "", "n": 2, "best_of": 2}),
     ],
@@ -65,6 +68,13 @@ def test_other_ways_to_ask_for_the_likeliest_tokens(quick_server, path, fields):
     body = BODIES[path] | {"temperature": 0, "return_token_ids": True}
     [greedy], choices = (quick_server.post(path, **body | more)["choices"] for more in ({}, fields))
     assert [choice["token_ids"] for choice in choices] == [greedy["token_ids"]] * fields.get("n", 1)
+
+
+def test_a_constraint_that_follows_from_another_is_no_conflict(quick_server):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    for other in ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"json": schema}}):
+        reply = quick_server.chat("Hi", guided_json=schema, max_tokens=200, temperature=0, **other)
+        assert json.loads(reply["choices"][0]["message"]["content"]) == {"a": 1}
 
 
 def test_refusals_of_the_token_routes(quick_server):

@@ -1,11 +1,11 @@
 """Agent frameworks, used as their own manuals show. test_pooling.py has LangChain's embeddings."""
 
-import agents
 import openai
 import pydantic
 import pytest
 from langchain_openai import ChatOpenAI
 
+import agents
 from tests.support.models import CHAT_MODEL
 from tests.support.tools import ALARM, QUESTION, WEATHER
 

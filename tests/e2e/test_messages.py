@@ -1,14 +1,16 @@
 """Anthropic's Messages API on the real model, through the official client, with chat as the reference."""
 
 import itertools
+import signal
 
 import anthropic
 import pydantic
 import pytest
 
+from tercet_gateway.api.anthropic import signatures
 from tests.support.clients import IMPASSE, anthropic_client, named_events, without
 from tests.support.models import CHAT_MODEL, prose
-from tests.support.processes import as_messages
+from tests.support.processes import QUICK, as_messages
 from tests.support.tools import ALARM, QUESTION, WEATHER
 
 PATH = "/v1/messages"
@@ -102,7 +104,7 @@ def test_tool_choice(messages, choice, names):
 def test_a_call_that_is_cut_off_keeps_what_is_whole(messages, value):
     schema = {"properties": {"hour": {"const": 7}, "rest": {"const": value}}, "required": ["hour", "rest"]}
     options = {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "tool", "name": "f"}}
-    message, _ = both_ways(messages, "Go.", max_tokens=20, thinking=NO_THINKING, **options)
+    message, _ = both_ways(messages, "Go.", max_tokens=34, thinking=NO_THINKING, **options)
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"hour": 7})
 
 
@@ -122,6 +124,17 @@ def test_thinking(parsing, messages):
     for options in (answers, answers | on):  # the second stands for a template that always thinks
         unthinking = messages.create(**asking(question, thinking=NO_THINKING, extra_body=options))
         assert [one.type for one in unthinking.content] == ["text"]
+
+
+@pytest.mark.parametrize("display", ["omitted", "updates"])
+def test_omitted_thinking_goes_back_in_its_signature(messages, display):
+    options = {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "set_alarm"}}
+    thinking = {"type": "enabled", "budget_tokens": 4}
+    shown = messages.create(**asking("Wake me.", thinking=thinking, **options))
+    hidden, _ = both_ways(messages, "Wake me.", thinking=thinking | {"display": display}, **options)
+    assert [block.type for block in hidden.content] == ["thinking", "tool_use"]
+    assert hidden.content[0].thinking == ""
+    assert signatures.thinking_in(hidden.content[0].signature) == shown.content[0].thinking != ""
 
 
 def test_the_client_parses_structured_output(messages):
@@ -164,7 +177,7 @@ def test_errors_are_the_clients_own(quick_server):
         messages.create(**body | {"model": "claude"}, messages=as_messages("Hi"))
     told = anthropic.types.ErrorResponse.model_validate(refusal.value.body)
     assert (told.error.type, told.request_id) == ("not_found_error", refusal.value.request_id)
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long\D*\d+ tokens > 8191 maximum"):
         messages.create(**body, messages=as_messages("word " * 9000), stream=True)
     with pytest.raises(anthropic.APIStatusError, match="cannot go on"):
         list(messages.create(**body, messages=as_messages("Hi"), stream=True, extra_body=IMPASSE))
@@ -181,7 +194,11 @@ REFUSED = [
     ({"max_tokens": -1}, "allowed range"),
     ({"messages": []}, "messages is empty"),
     ({"messages": [{"role": "user", "content": []}]}, "empty"),
-    (saying(type="document", source={}), "content.0: the type 'document' is not supported"),
+    (saying(type="document", source={"type": "base64", "data": "JVBERi0="}), "source is base64 is not supported"),
+    (saying(type="document", source={"type": "text"}, citations={"enabled": True}), "citations.enabled"),
+    (saying(type="tool_result", tool_use_id="1", content=[{"type": "tool_reference", "tool_name": "f"}]), "'f'"),
+    (saying(type="tool_addition", tool={"type": "tool_reference", "name": "f"}), "whose role is system"),
+    (saying("assistant", type="thinking", signature="tercet1:?"), "signature"),
     (saying(type="image", source={"type": "file"}), "content.0.source: the type 'file' is not supported"),
     (saying(type="image", source={"type": "url", "url": "data:,"}), "takes no images"),
     (saying(type="tool_use", id="1", name="f", input={}), "whose role is assistant"),
@@ -189,13 +206,12 @@ REFUSED = [
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305'"),
     ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "needs a name"),
     ({"tool_choice": {"type": "any"}}, "needs tools"),
-    ({"thinking": {"type": "enabled"}}, "budget_tokens"),
     ({"thinking": {"type": "between_tools"}}, "body.thinking.type"),
     ({"stop_sequences": [""]}, "stop_sequences holds an empty string"),
     ({"stop_sequences": ["a"] * 17}, "at most 16"),
     ({"output_config": {"format": {"type": "json_schema", "schema": {"enum": []}}}}, "output_config.format"),
     ({"messages": [{"role": "assistant", "content": "Done."}, {"role": "user", "content": []}]}, "empty"),
-    ({"messages": [{"role": "system", "content": "Hi", "clear_at": "next_user_message"}]}, "clear_at"),
+    ({"messages": [{"role": "user", "content": "Hi", "clear_at": "next_user_message"}]}, "clear_at"),
     ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread is not supported"),
     ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),
     ({"output_config": {"task_budget": {"type": "tokens", "total": 5}}}, "task_budget"),
@@ -213,3 +229,18 @@ def test_refusals_come_before_the_stream(quick_server, body, words):
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     assert words in error["message"]
+
+
+def test_a_stream_whose_thinking_is_hidden_sends_pings(start, quick_model, quick_worker, gateway):
+    render = start("render", quick_model, *QUICK, "--reasoning-parser", "deepseek_r1")
+    server = gateway([render], [quick_worker], "--sse-keep-alive-interval", 1)
+    thinking = {"type": "adaptive", "display": "omitted"}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4000, "thinking": thinking, "stream": True}
+    with server.http.stream("POST", "/v1/messages", json=body | {"ignore_eos": True}) as response:
+        events = (line.removeprefix("event: ") for line in response.iter_lines() if line.startswith("event: "))
+        assert next(events) == "message_start"
+        quick_worker.popen.send_signal(signal.SIGSTOP)  # so that it thinks for a long time
+        try:
+            assert next(events) == "ping"
+        finally:
+            quick_worker.popen.send_signal(signal.SIGCONT)

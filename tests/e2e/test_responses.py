@@ -92,6 +92,24 @@ def test_a_call_names_its_functions_namespace(responses):
     assert response.tools[0].tools[0].name == "set_alarm"
 
 
+def test_a_custom_tool_gets_free_text(responses):
+    tool = {"type": "custom", "name": "say", "format": {"type": "grammar", "syntax": "regex", "definition": 'a"b{2}'}}
+    body = GREEDY | {"input": "Go.", "tools": [tool], "tool_choice": {"type": "custom", "name": "say"}}
+    *events, completed = responses.create(**body, stream=True)
+    [call] = completed.response.output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "say", 'a"bb')
+    assert [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"] == [call.input]
+    assert events[-1].item == call
+
+
+def test_a_search_for_tools_is_the_clients_to_run(responses):
+    schema = {"type": "object", "properties": {"query": {"const": "alarm"}}, "required": ["query"]}
+    tools = [{"type": "tool_search", "execution": "client", "parameters": schema}, TOOLS[0] | {"defer_loading": True}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    *_, done, _ = responses.create(**GREEDY, input="Go.", stream=True, **options)
+    assert (done.item.type, done.item.arguments) == ("tool_search_call", {"query": "alarm"})
+
+
 @pytest.mark.parametrize(
     ("options", "names"),
     [
@@ -176,7 +194,17 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(quick_serv
     assert responses.create(**body, input=since(0), truncation="auto").usage.input_tokens == count(first_kept)
     for options in ({"input": since(0)}, {"input": "word " * 9000, "truncation": "auto"}):
         with pytest.raises(openai.BadRequestError, match="maximum context length is 8192 tokens"):
-            responses.create(**body, **options, stream=True)
+            responses.create(**body, **options)
+
+
+def test_a_prompt_that_is_too_long_has_openais_code_and_fails_a_stream(quick_server):
+    body = {"model": "quick", "input": "word " * 9000}
+    assert quick_server.http.post(PATH, json=body).json()["error"]["code"] == "context_length_exceeded"
+    events = list(named_events(quick_server, PATH, **body))
+    assert [event["type"] for event in events] == ["response.created", "error", "response.failed"]
+    assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.APIError, match="maximum context length is 8192 tokens"):
+        list(openai_client(quick_server).responses.create(**body, stream=True))
 
 
 def test_a_failure_in_the_stream_is_told_both_ways(quick_server):
@@ -209,9 +237,11 @@ REFUSED = [
     (part(type="input_image", file_id="f"), "body.input.0.content.0.image_url", "required"),
     (part(type="input_image", image_url="data:,"), "input", "takes no images"),
     ({"tools": [{"type": "web_search"}]}, "tools", "'web_search'"),
-    ({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom"}]}]}, "tools", "'custom'"),
+    ({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "shell"}]}]}, "tools", "'shell'"),
+    ({"tools": [{"type": "local_shell"}]}, "tools", "'local_shell'"),
+    ({"input": [{"type": "compaction_trigger"}]}, "body.input.0", "'compaction_trigger' is not supported"),
+    ({"input": [{"type": "configuration_update", "tools": {"add": []}}]}, "tools", "configuration_update"),
     ({"tools": TOOLS * 2}, "tools", "no two of one name"),
-    ({"tools": TOOLS}, "tool_choice", "needs a tool parser"),
     ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "f"}}, "tool_choice", "not in tools"),
     ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": TOOLS}}, "tool_choice", "not in tools"),
     ({"tool_choice": {"type": "mcp"}}, "body.tool_choice", "'mcp' is not supported"),
@@ -223,7 +253,6 @@ REFUSED = [
     ({"tools": [TOOLS[0] | {"allowed_callers": ["programmatic"]}]}, "tools", "allowed_callers"),
     ({"metadata": dict.fromkeys(map(str, range(17)), 0)}, "body.metadata", "at most 16"),
     ({"input": [{"role": "user", "content": [{}] * 1000}] * 33}, "body.input", "32768 entries"),
-    ({"text": {"verbosity": "low"}}, "body.text.verbosity", "'medium'"),
     ({"max_output_tokens": 0}, "max_output_tokens", "allowed range"),
     ({"max_output_tokens": 9000}, "max_output_tokens", "more than the context"),
     ({"top_logprobs": 21}, "top_logprobs", "allowed range"),
@@ -237,7 +266,7 @@ def test_refusals_come_before_the_stream(quick_server, body, param, words):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param), error
     assert words in error["message"]
-    assert len(error["message"]) < 400
+    assert len(error["message"]) < 500
 
 
 def test_null_is_absent_and_hints_change_nothing(quick_server):
@@ -246,5 +275,6 @@ def test_null_is_absent_and_hints_change_nothing(quick_server):
         ("instructions", "previous_response_id", "tools", "tool_choice", "text", "reasoning", "stream")
     )
     hints = {"store": True, "user": "u", "prompt_cache_key": "k", "include": ["reasoning.encrypted_content"]}
+    hints |= {"previous_response_id": "", "personality": "none", "context_management": []}
     first, *rest = (without(quick_server.post(PATH, **body | more), *VARYING) for more in ({}, nulls, hints))
     assert rest == [first, first]

@@ -245,3 +245,61 @@ def test_render_generate_derender_equals_chat_with_parsers(parsing):
         ("/inference/v1/generate", rendered | {"output_mode": "derender", "parse_context": None}, "parse_context"),
     ):
         assert parsing.http.post(path, json=body).json()["error"]["param"] == param
+
+
+def test_auto_needs_no_flag_on_a_model_whose_template_knows_no_tools(server):
+    options = {"tools": [WEATHER, ALARM], "max_tokens": 60, "seed": 1}
+    opened = [*as_messages("What is the weather in Oslo?")]
+    example = {"id": "a", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+    opened += [{"role": "assistant", "tool_calls": [example]}, {"role": "tool", "tool_call_id": "a", "content": "Sun"}]
+    opened += [{"role": "assistant", "content": "It is sunny."}, *as_messages("What is the weather in Rome?")]
+    choices = server.post(CHAT, messages=opened, n=16, temperature=1, **options)["choices"]
+    made = [call for choice in choices if choice["finish_reason"] == "tool_calls" for call in calls(choice)]
+    assert made
+    schemas = {one["function"]["name"]: one["function"]["parameters"] for one in options["tools"]}
+    for name, arguments in made:
+        jsonschema.validate(json.loads(arguments), schemas[name])
+    assert not any("<tool_call>" in (c["message"]["content"] or "") for c in choices if c["finish_reason"] != "length")
+
+
+def test_strict_is_enforced_under_auto(parsing):
+    late = tool("set_alarm", type="object", properties={"hour": {"enum": [21, 22]}}, required=["hour"])
+    body = {"messages": as_messages("Wake me."), "temperature": 0, "max_tokens": 40, "parallel_tool_calls": False}
+    assert calls(parsing.post(CHAT, **body, tools=[late])["choices"][0]) == [("set_alarm", '{"hour": 7}')]
+    late["function"]["strict"] = True
+    [(_, arguments)] = calls(parsing.post(CHAT, **body, tools=[late])["choices"][0])
+    assert json.loads(arguments)["hour"] in (21, 22)
+
+    rendered = parsing.post(f"{CHAT}/render", **body, tools=[late])
+    bare = parsing.post("/inference/v1/generate", **{key: rendered[key] for key in ("token_ids", "sampling_params")})
+    assert arguments in parsing.post("/detokenize", tokens=bare["choices"][0]["token_ids"])["prompt"]
+
+
+def test_beside_a_schema_the_model_may_call_first(parsing):
+    answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": {"done": True}}}}
+    body = {"temperature": 0, "max_tokens": 80, "tools": [ALARM, WEATHER], "response_format": answer}
+    [choice] = parsing.post(CHAT, messages=as_messages("Wake me."), **body)["choices"]
+    assert (choice["finish_reason"], calls(choice)[0]) == ("tool_calls", ("set_alarm", '{"hour": 7}'))
+    [choice] = parsing.post(CHAT, messages=as_messages("Wake me."), **body, tool_choice="none")["choices"]
+    assert json.loads(choice["message"]["content"]) == {"done": True}
+
+
+def test_an_answer_that_breaks_a_rule_which_no_grammar_holds_is_an_error(server):
+    schema = {"type": "array", "prefixItems": [{"const": 1}] * 2, "items": False, "minItems": 2, "uniqueItems": True}
+    body = {"messages": as_messages("Hi"), "guided_json": schema}
+    refused = server.http.post(CHAT, json=body)
+    assert (refused.status_code, "non-unique" in refused.json()["error"]["message"]) == (400, True)
+    streamed = server.http.post(CHAT, json=body | {"stream": True}).text
+    assert ('"finish_reason":"stop"' in streamed, "non-unique" in streamed) == (False, True)
+    assert server.http.post("/v1/completions", json={"prompt": "Hi", "guided_json": schema}).status_code == 400
+
+
+def test_a_late_system_message_reaches_the_prompt_in_every_dialect(server):
+    messages = [*as_messages("Hi"), {"role": "assistant", "content": "Hello."}, *as_messages("Go on.")]
+    late = [*messages, {"role": "system", "content": "Answer in French from now on."}]
+    for path, key in ("/v1/responses/input_tokens", "input"), ("/v1/messages/count_tokens", "messages"):
+        counts = [server.post(path, model=CHAT_MODEL, **{key: one})["input_tokens"] for one in (messages, late)]
+        assert counts == [server.post("/tokenize", messages=one)["count"] for one in (messages, late)]
+    before, after = (server.post("/tokenize", messages=one)["tokens"] for one in (messages, late))
+    assert after[: len(before) - 4] == before[:-4]
+    assert "Answer in French" in server.post("/detokenize", tokens=after)["prompt"]

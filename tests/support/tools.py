@@ -11,7 +11,9 @@ ALARM = tool(
 )
 WEATHER = tool("get_weather", type="object", properties={"city": {"type": "string"}}, required=["city"])
 # The examples teach a small model the markup by heart.
-TEMPLATE = """{% if tools and messages[-1].role != 'tool' %}\
+TEMPLATE = """{% if tools %}<|im_start|>system
+{{ tools | tojson }}<|im_end|>
+{% endif %}{% if tools and messages[-1].role != 'tool' %}\
 {% for _ in range(4) %}<|im_start|>user
 Wake me.<|im_end|>
 <|im_start|>assistant
@@ -21,6 +23,10 @@ Wake me.<|im_end|>
 <tool_call>
 {"name": "get_weather", "arguments": {"city": "Oslo"}}
 </tool_call><|im_end|>
+{% endfor %}{% elif tools %}{% for degrees in (5, 12, 30) %}<|im_start|>user
+Say: it is {{ degrees }} degrees.<|im_end|>
+<|im_start|>assistant
+{"degrees": {{ degrees }}}<|im_end|>
 {% endfor %}{% endif %}{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}
 {{ m.content }}<|im_end|>
 {% endfor %}<|im_start|>assistant

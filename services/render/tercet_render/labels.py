@@ -4,10 +4,11 @@ import logging
 import string
 from itertools import takewhile
 
-from tercet.model import reasoning
 from tercet.model.vocabulary import Vocabulary
+from tercet.replies.reasoning import state_after
 from tercet.runtime.errors import RequestError, Unsupported
 from tercet.v1 import render_pb2 as pb
+from tercet.v1.reply_format_pb2 import ReplyFormat
 from tercet_render.formats.base import ChatFormat
 from tercet_render.messages import Chat
 from tercet_render.tokenizers.base import Tokenizer
@@ -29,7 +30,7 @@ def find_labels(tokenizer: Tokenizer, chat_format: ChatFormat, vocabulary: Vocab
 
 def _find(tokenizer: Tokenizer, chat_format: ChatFormat, vocabulary: Vocabulary) -> pb.Labels:
     prompt, other = (_prompt(chat_format, text) for text in ("Say a word", "Pick one."))
-    if not _answers_next(prompt, chat_format.reasoning_parser, vocabulary):
+    if not _answers_next(prompt, chat_format.reply_format, vocabulary):
         raise Unsupported("The model cannot be made to answer with its first token.")
 
     marker = max((place for place, token_id in enumerate(prompt) if token_id in vocabulary.added_ids), default=-1)
@@ -56,9 +57,7 @@ def _prompt(chat_format: ChatFormat, text: str) -> list[int]:
     return chat_format.encode(chat, _LIMITS).token_ids
 
 
-def _answers_next(prompt: list[int], parser: str, vocabulary: Vocabulary) -> bool:
-    """A label's probability means nothing at the start of reasoning, or where Harmony has yet to name a channel."""
-    state = reasoning.state_after(prompt, parser, vocabulary)
-    if state == pb.REASONING_POSSIBLE:
-        return not reasoning.MARKERS[parser].before_answer
-    return state == pb.REASONING_ENDED
+def _answers_next(prompt: list[int], reply_format: ReplyFormat, vocabulary: Vocabulary) -> bool:
+    """A label's probability means nothing at the start of reasoning, or where the answer has yet to be opened."""
+    is_opened = vocabulary.decode(prompt).rstrip().endswith(reply_format.content.opening.strip())
+    return is_opened and state_after(prompt, reply_format, vocabulary) != pb.REASONING_OPEN

@@ -10,6 +10,7 @@ from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, ChatOptions, ToolChoice
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+INSTRUCTING = ("system", "developer")
 _SHORT_ID_LEN = 9
 
 
@@ -20,7 +21,6 @@ class Chat:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: ToolChoice.ValueType = TOOL_CHOICE_NONE
-    tool_name: str = ""
     documents: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str = ""
@@ -39,7 +39,6 @@ class Chat:
             messages=[],
             tools=json.loads(options.tools_json or "[]"),
             tool_choice=options.tool_choice or TOOL_CHOICE_NONE,
-            tool_name=options.tool_name,
             documents=json.loads(options.documents_json or "null"),
             variables=json.loads(options.variables_json or "{}"),
             reasoning_effort=options.reasoning_effort,
@@ -93,6 +92,11 @@ def normalize(message: Message, *, short_call_ids: bool = False, parse_arguments
     if short_call_ids and isinstance(result.get("tool_call_id"), str):
         result["tool_call_id"] = result["tool_call_id"][-_SHORT_ID_LEN:]
     return result
+
+
+def is_empty(message: Message) -> bool:
+    """Whether a normalized message's content is nothing but whitespace."""
+    return all("text" in part and not part["text"].strip() for part in message["content"])
 
 
 def texts(message: Message) -> list[str]:

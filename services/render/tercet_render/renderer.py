@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from tercet.model import grammar_tokenizer, prompts, reasoning
+from tercet.model import grammar_tokenizer, prompts
 from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
 from tercet.model.vocabulary import Vocabulary
+from tercet.replies.reasoning import state_after
 from tercet.runtime.errors import InvalidRequest, StartupError, Unavailable
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
@@ -19,7 +20,7 @@ from tercet.v1.guide_pb2 import Guide
 from tercet_render import defaults
 from tercet_render.formats import factory
 from tercet_render.formats.base import ChatFormat
-from tercet_render.grammars import GuideBuilder
+from tercet_render.grammars.guides import GuideBuilder
 from tercet_render.labels import find_labels
 from tercet_render.messages import Chat, image_indices
 from tercet_render.tokenizers.base import Encoded, Tokenizer
@@ -40,13 +41,12 @@ class Renderer:
 
     def __init__(self, model: ModelConfig, settings: RenderSettings) -> None:
         self.model = model
-        self.tokenizer, self.format = factory.load(model, settings)
+        self.tokenizer, self.format = factory.load(model, settings, defaults.eos_token_ids(model, settings, None))
         self.description = pb.DescribeResponse(
             model=model_card(model),
             eos_token_ids=defaults.eos_token_ids(model, settings, self.tokenizer.eos_token_id),
             defaults=defaults.sampling_defaults(model, settings),
-            tool_parser=self.format.tool_parser,
-            reasoning_parser=self.format.reasoning_parser,
+            reply_format=self.format.reply_format,
             short_call_ids=self.format.short_call_ids,
             prompt_fingerprint=_prompt_fingerprint(model, settings, self.format),
         )
@@ -56,6 +56,8 @@ class Renderer:
         self.token_table = self.tokenizer.vocabulary(model.vocab_size)
         self.token_table.tokenizer_fingerprint = model.tokenizer_fingerprint
         self.vocabulary = Vocabulary(self.token_table)
+        end_ids = {self.vocabulary.markers.get(marker) for marker in self.format.end_markers}
+        self.description.eos_token_ids[:] = sorted({*self.description.eos_token_ids, *filter(None, end_ids)})
         if not model.pooling and (labels := find_labels(self.tokenizer, self.format, self.vocabulary)):
             self.description.labels.CopyFrom(labels)
         grammars = None if model.pooling else grammar_tokenizer.load(model.tokenizer_folder, model.vocab_size)
@@ -78,10 +80,10 @@ class Renderer:
             name = "questions" if item.HasField("ending") else field
             with prompts.prefix_errors_with_index(name, index, len(request.inputs)):
                 response.prompts.append(self._prompt(item, field, request, images))
-        budget = request.thinking_token_budget if request.HasField("thinking_token_budget") else None
-        if request.HasField("constraint") or budget is not None:
+        if request.HasField("constraint") or request.HasField("calls") or request.HasField("thinking_token_budget"):
             for state in {prompt.reasoning for prompt in response.prompts}:
-                response.guides[state].CopyFrom(self._guide(request.constraint, budget, state))
+                if guide := self._guide(request, state):
+                    response.guides[state].CopyFrom(guide)
         for word in request.bad_words:
             bare = word.lstrip()
             for spelling in (bare, f" {bare}") if bare else (word,):
@@ -89,11 +91,16 @@ class Renderer:
                     response.bad_words.add(token_ids=token_ids)
         return response
 
-    def _guide(self, constraint: pb.Constraint, budget: int | None, state: pb.Reasoning.ValueType) -> Guide:
-        if self._guides is None:
-            field = constraint.field if constraint.WhichOneof("rule") else "thinking_token_budget"
+    def _guide(self, request: pb.EncodeRequest, state: pb.Reasoning.ValueType) -> Guide | None:
+        budget = request.thinking_token_budget if request.HasField("thinking_token_budget") else None
+        if self._guides:
+            return self._guides.build(request.constraint, request.calls, budget, state)
+        is_strict = any(function.strict for function in request.calls.functions)
+        if field := request.constraint.field or (
+            "tools" if is_strict else budget is not None and "thinking_token_budget"
+        ):
             raise InvalidRequest(f"{field} needs a model with a tokenizer.json or tekken.json that llguidance reads.")
-        return self._guides.build(constraint, budget, state)
+        return None  # a grammar would only have helped the model with the built-in format
 
     def _load_images(self, request: pb.EncodeRequest, cancelled: threading.Event) -> "ImageBatch | None":
         if self._image_loader is None:
@@ -111,10 +118,10 @@ class Renderer:
     def _prompt(self, item: pb.Input, field: str, request: pb.EncodeRequest, images: "ImageBatch | None") -> pb.Prompt:
         token_ids, offsets = self._tokenize(item, request, images)
         prompt = prompts.fit(self._check_known(token_ids, field), request.limits, field)
-        kept, parser = prompt.token_ids[:], self.format.reasoning_parser
+        kept = prompt.token_ids[:]
         continues = request.chat.continue_final_message and bool(_messages(item, request)[-1].get("content"))
-        prompt.reasoning = request.reasoning or reasoning.state_after(
-            kept, parser, self.vocabulary, continues=continues
+        prompt.reasoning = request.reasoning or state_after(
+            kept, self.format.reply_format, self.vocabulary, continues=continues
         )
         if offsets and not prompt.truncated:  # a text that is to be truncated may have been clipped first
             prompt.offsets.extend(chain.from_iterable(offsets))

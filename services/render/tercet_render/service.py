@@ -66,7 +66,7 @@ class RenderService(RenderServicer):
         elif request.ByteSize() > _SMALL_REQUEST_BYTES:
             threads = self._large
         else:
-            threads = self._grammars if request.HasField("constraint") else self._plain
+            threads = self._grammars if request.HasField("constraint") or request.HasField("calls") else self._plain
         return await self._run("Render/Encode", context, threads, partial(self._renderer.encode, request))
 
 

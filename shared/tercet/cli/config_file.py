@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789"))
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_scalar)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 def read(path: str, arities: Mapping[str, vllm_flags.Arity]) -> ConfigFile:

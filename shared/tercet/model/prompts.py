@@ -34,5 +34,7 @@ def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:
         raise InvalidRequest(f"{field} gives no tokens; a prompt needs at least one.", param=field)
     elif len(token_ids) >= limits.context_len:
         param = "input_tokens" if len(token_ids) > limits.context_len else None
-        raise PromptTooLong.of(limits.context_len, f"{field} gives {len(token_ids)} tokens", param=param)
+        # Claude Code reads from these words how much it has to drop.
+        size = f"{field} gives {len(token_ids)} tokens > {limits.context_len - 1} maximum"
+        raise PromptTooLong.of(limits.context_len, size, param=param)
     return Prompt(token_ids=token_ids, truncated=truncated)

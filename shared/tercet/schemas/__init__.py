@@ -1,1 +1,1 @@
-"""JSON schemas: read in one dialect, and rewritten into what llguidance enforces."""
+"""JSON schemas: read into one dialect, and checked against finished values."""

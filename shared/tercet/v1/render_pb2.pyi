@@ -37,9 +37,7 @@ class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice
     TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
     TOOL_CHOICE_AUTO: _ToolChoice.ValueType  # 2
     TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
-    """The reply is held to a JSON array of `{"name": ..., "parameters": ...}`."""
     TOOL_CHOICE_NAMED: _ToolChoice.ValueType  # 4
-    """The reply is held to the JSON arguments of one function."""
 
 class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
 
@@ -47,9 +45,7 @@ TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
 TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
 TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 2
 TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
-"""The reply is held to a JSON array of `{"name": ..., "parameters": ...}`."""
 TOOL_CHOICE_NAMED: ToolChoice.ValueType  # 4
-"""The reply is held to the JSON arguments of one function."""
 Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
 
 class _Reasoning:
@@ -96,17 +92,12 @@ class DescribeResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
-    TOOL_PARSER_FIELD_NUMBER: _builtins.int
-    REASONING_PARSER_FIELD_NUMBER: _builtins.int
     SHORT_CALL_IDS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     IMAGE_TOKEN_ID_FIELD_NUMBER: _builtins.int
     PLUGIN_FIELD_NUMBER: _builtins.int
     PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     REPLY_FORMAT_FIELD_NUMBER: _builtins.int
-    tool_parser: _builtins.str
-    """How the model writes tool calls and reasoning, under the names of vLLM's parsers. Empty if it does not."""
-    reasoning_parser: _builtins.str
     short_call_ids: _builtins.bool
     """The model's format takes only tool call ids of nine letters or digits."""
     image_token_id: _builtins.int
@@ -137,8 +128,6 @@ class DescribeResponse(_message.Message):
         model: _model_pb2.ModelCard | None = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         defaults: Global___GenerationDefaults | None = ...,
-        tool_parser: _builtins.str = ...,
-        reasoning_parser: _builtins.str = ...,
         short_call_ids: _builtins.bool = ...,
         labels: Global___Labels | None = ...,
         image_token_id: _builtins.int | None = ...,
@@ -148,7 +137,7 @@ class DescribeResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "reply_format", b"reply_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reasoning_parser", b"reasoning_parser", "reply_format", b"reply_format", "short_call_ids", b"short_call_ids", "tool_parser", b"tool_parser"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reply_format", b"reply_format", "short_call_ids", b"short_call_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__image_token_id: _TypeAlias = _typing.Literal["image_token_id"]  # noqa: Y015
     _WhichOneofArgType__image_token_id: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id"]  # noqa: Y015
@@ -417,6 +406,7 @@ class EncodeRequest(_message.Message):
     IMAGE_OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     OPENING_JSON_FIELD_NUMBER: _builtins.int
     LOW_DETAIL_IMAGES_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
     tokenizer_fingerprint: _builtins.str
     """The tokenizer that the caller expects. Any other answers FAILED_PRECONDITION."""
     add_special_tokens: _builtins.bool
@@ -450,6 +440,10 @@ class EncodeRequest(_message.Message):
     def low_detail_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Indexes into `images` of those with `detail: "low"`, which make one tile each."""
 
+    @_builtins.property
+    def calls(self) -> Global___CallConstraint:
+        """Unset if no grammar holds the reply's calls. Then a `constraint` leaves no room for one."""
+
     def __init__(
         self,
         *,
@@ -468,10 +462,11 @@ class EncodeRequest(_message.Message):
         image_options_json: _builtins.bytes = ...,
         opening_json: _builtins.bytes = ...,
         low_detail_images: _abc.Iterable[_builtins.int] | None = ...,
+        calls: Global___CallConstraint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "chat", b"chat", "constraint", b"constraint", "limits", b"limits", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "calls", b"calls", "chat", b"chat", "constraint", b"constraint", "limits", b"limits", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "chat", b"chat", "constraint", b"constraint", "image_options_json", b"image_options_json", "images", b"images", "inputs", b"inputs", "limits", b"limits", "low_detail_images", b"low_detail_images", "opening_json", b"opening_json", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "calls", b"calls", "chat", b"chat", "constraint", b"constraint", "image_options_json", b"image_options_json", "images", b"images", "inputs", b"inputs", "limits", b"limits", "low_detail_images", b"low_detail_images", "opening_json", b"opening_json", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
@@ -525,7 +520,6 @@ class ChatOptions(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     TOOLS_JSON_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
-    TOOL_NAME_FIELD_NUMBER: _builtins.int
     DOCUMENTS_JSON_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
@@ -536,8 +530,6 @@ class ChatOptions(_message.Message):
     tools_json: _builtins.bytes
     """OpenAI's `tools` array, or empty."""
     tool_choice: Global___ToolChoice.ValueType
-    tool_name: _builtins.str
-    """With TOOL_CHOICE_NAMED."""
     documents_json: _builtins.bytes
     """A JSON array, or empty."""
     reasoning_effort: _builtins.str
@@ -551,14 +543,13 @@ class ChatOptions(_message.Message):
         continue_final_message: _builtins.bool = ...,
         tools_json: _builtins.bytes = ...,
         tool_choice: Global___ToolChoice.ValueType = ...,
-        tool_name: _builtins.str = ...,
         documents_json: _builtins.bytes = ...,
         reasoning_effort: _builtins.str = ...,
         template: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_template", b"_template", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_template", b"_template", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "documents_json", b"documents_json", "reasoning_effort", b"reasoning_effort", "template", b"template", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools_json", b"tools_json", "variables_json", b"variables_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_template", b"_template", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "documents_json", b"documents_json", "reasoning_effort", b"reasoning_effort", "template", b"template", "tool_choice", b"tool_choice", "tools_json", b"tools_json", "variables_json", b"variables_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__template: _TypeAlias = _typing.Literal["template"]  # noqa: Y015
     _WhichOneofArgType__template: _TypeAlias = _typing.Literal["_template", b"_template"]  # noqa: Y015
@@ -610,15 +601,12 @@ class Constraint(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
-    OR_CALLS_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     regex: _builtins.str
     grammar: _builtins.str
     """Lark, as llguidance reads it, or GBNF."""
     field: _builtins.str
     """The HTTP field that a fault in it is blamed on."""
-    or_calls: _builtins.bool
-    """In place of the answer, the model may call tools in its own markup, which is then free."""
     def __init__(
         self,
         *,
@@ -626,17 +614,73 @@ class Constraint(_message.Message):
         regex: _builtins.str = ...,
         grammar: _builtins.str = ...,
         field: _builtins.str = ...,
-        or_calls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "grammar", b"grammar", "json_schema", b"json_schema", "or_calls", b"or_calls", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex", "rule", b"rule"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_rule: _TypeAlias = _typing.Literal["json_schema", "regex", "grammar"]  # noqa: Y015
     _WhichOneofArgType_rule: _TypeAlias = _typing.Literal["rule", b"rule"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_rule) -> _WhichOneofReturnType_rule | None: ...
 
 Global___Constraint: _TypeAlias = Constraint  # noqa: Y015
+
+@_typing.final
+class CallConstraint(_message.Message):
+    """The calls that a reply may make, in the model's own format. One that opens is held to its end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FUNCTIONS_FIELD_NUMBER: _builtins.int
+    REQUIRED_FIELD_NUMBER: _builtins.int
+    SINGLE_FIELD_NUMBER: _builtins.int
+    required: _builtins.bool
+    """The reply is calls and nothing else."""
+    single: _builtins.bool
+    """It has at most one."""
+    @_builtins.property
+    def functions(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallableFunction]: ...
+    def __init__(
+        self,
+        *,
+        functions: _abc.Iterable[Global___CallableFunction] | None = ...,
+        required: _builtins.bool = ...,
+        single: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["functions", b"functions", "required", b"required", "single", b"single"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallConstraint: _TypeAlias = CallConstraint  # noqa: Y015
+
+@_typing.final
+class CallableFunction(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    json_schema: _builtins.str
+    """Of its arguments. Empty for any object."""
+    strict: _builtins.bool
+    """A schema that cannot be used is an error. Otherwise any object takes its place."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        json_schema: _builtins.str = ...,
+        strict: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json_schema", b"json_schema", "name", b"name", "strict", b"strict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallableFunction: _TypeAlias = CallableFunction  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):
@@ -677,7 +721,7 @@ class EncodeResponse(_message.Message):
 
     @_builtins.property
     def guides(self) -> _containers.MessageMap[_builtins.int, _guide_pb2.Guide]:
-        """By the `Reasoning` of the prompts that each is for. Empty without a constraint or a budget."""
+        """By the `Reasoning` of the prompts that each is for. Empty without a constraint, calls or a budget."""
 
     @_builtins.property
     def tiles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:

@@ -1,19 +1,22 @@
 """A reply's blocks are the same however its tokens are grouped into updates."""
 
+import itertools
+
 import pytest
 
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.output.blocks import BlockDelta, Blocks, BlockStart, BlockStop
 from tercet_gateway.output.choice import DecodeParams, StepwiseDecoder
-from tests.gateway.output.cases import ANALYSIS, CASES, F_JSON, FINAL, G_JSON, HARMONY, HERMES, QWEN
-from tests.gateway.output.harness import BYTES, EOS, byte_tokens, parser_for
+from tests.shared.replies.cases import ANALYSIS, CASES, F_JSON, FINAL, G_JSON
+from tests.shared.replies.formats import HARMONY, HERMES
+from tests.shared.replies.harness import EOS, TOKENS, byte_tokens, parser_for
 
 
-def read(text, rules, at_once, *, is_cut=False, **decode_params):
+def read(text, rules, at_once, *, is_cut=False, params=None, **decode_params):
     token_ids, finish = byte_tokens(text), pb.FINISH_REASON_LENGTH if is_cut else pb.FINISH_REASON_STOP
     token_ids += [] if is_cut else [EOS]
     decoder = StepwiseDecoder(
-        0, decode_params := DecodeParams(BYTES, frozenset({EOS}), **decode_params), parser_for(BYTES, **rules)
+        0, decode_params := DecodeParams(TOKENS, frozenset({EOS}), **decode_params), parser_for(rules, **params or {})
     )
     blocks, changes = Blocks(decode_params), []
     for start in range(0, len(token_ids), at_once):
@@ -47,10 +50,12 @@ def blocks_of(*arguments, **decode_params):
     ]
 
 
-@pytest.mark.parametrize(("rules", "text", "expected"), [case for case in CASES if case[1]])
-def test_blocks_hold_what_was_parsed_however_the_tokens_arrive(rules, text, expected):
-    blocks = blocks_of(text, rules, 1)
-    assert blocks == blocks_of(text, rules, 7) == blocks_of(text, rules, len(text))
+@pytest.mark.parametrize(
+    ("rules", "params", "text", "expected"), [case for case in CASES if case[2]], ids=itertools.count()
+)
+def test_blocks_hold_what_was_parsed_however_the_tokens_arrive(rules, params, text, expected):
+    blocks, *others = (blocks_of(text, rules, at_once, params=params) for at_once in (1, 7, len(text)))
+    assert others == [blocks, blocks]
     joined = ["".join(own for kind, _, own, _ in blocks if kind == wanted) for wanted in ("reasoning", "text")]
     assert (*joined, tuple((name, own) for kind, name, own, _ in blocks if kind == "call")) == expected
 
@@ -59,7 +64,7 @@ def test_blocks_hold_what_was_parsed_however_the_tokens_arrive(rules, text, expe
     ("rules", "text", "expected"),
     [
         (
-            QWEN | HERMES,
+            HERMES,
             f"<think>Hm</think>So<tool_call>{F_JSON}</tool_call>and<tool_call>{G_JSON}</tool_call>",
             [("reasoning", "Hm"), ("text", "So"), ("call", '{"n": 1}'), ("text", "and"), ("call", "{}")],
         ),
@@ -78,12 +83,12 @@ def test_blocks_keep_the_models_order(rules, text, expected):
 @pytest.mark.parametrize(
     ("rules", "reply", "stop", "text"),
     [
-        (QWEN, "<think>Hm</think>né! more", " m", "né!"),
-        (QWEN, "<think>Hm</think>\n\naab", "ab", "a"),
+        (HERMES, "<think>Hm</think>né! more", " m", "né!"),
+        (HERMES, "<think>Hm</think>\n\naab", "ab", "a"),
         (HARMONY, f"{ANALYSIS}{FINAL}a<", "none", "a<"),
         (HARMONY, f"{ANALYSIS}{FINAL}<a", "none", "<a"),
         (HERMES, f"<tool_call>{F_JSON}</tool_call>ok", "none", "ok"),
-        (QWEN, "Yes\n", "\n\n", "Yes\n"),
+        (HERMES, "Yes\n", "\n\n", "Yes\n"),
     ],
 )
 def test_a_text_has_the_logprobs_of_its_own_tokens(rules, reply, stop, text, at_once):
@@ -94,7 +99,7 @@ def test_a_text_has_the_logprobs_of_its_own_tokens(rules, reply, stop, text, at_
     ("reply", "options", "states"),
     [
         (f"<tool_call>{F_JSON}", {"stop": ("1",)}, ["whole"]),
-        ('<tool_call>{"name": "f", "arguments": {"n": 1 "m": 2}}', {}, ["malformed"]),
+        ('<tool_call>{"name": "f", "arguments": {"n": 7 8}}', {}, ["malformed"]),
         (f"<tool_call>{F_JSON[:-2]}", {}, ["cut"]),
         (f"<tool_call>{F_JSON}</tool_call><tool_call>{F_JSON[:-2]}", {"parallel_calls": False}, ["whole"]),
         (f"<tool_call>{F_JSON}</tool_call>And", {}, ["whole", "cut"]),

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.model.vocabulary import Vocabulary
+from tercet.replies.parser import ParserParams, ReplyParser
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.render_pb2 import REASONING_POSSIBLE, GetVocabularyResponse, Prompt
 from tercet_gateway.output.choice import ChoiceDecoder, DecodeParams, Delta
 from tercet_gateway.output.offsets import TextOffsets, prompt_offsets
-from tercet_gateway.output.parsers.base import ParserParams
-from tercet_gateway.output.parsers.parser import make_parser
 from tercet_gateway.output.stops import StopMatcher
+from tests.shared.replies.formats import HERMES
 
 EOS = 256
 BYTES = Vocabulary(
@@ -106,13 +106,18 @@ def test_a_stop_string_waits_for_min_tokens():
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize(
     ("stop", "reasoning", "content"),
-    [((), "ab", "c</think>d"), ((">x", "b<x"), "ab", "c</think>d"), (("/think>d",), "ab", "c<"), (("b",), "a", "")],
+    [
+        ((), "ab", "c</think>d"),
+        ((">x", "b<x"), "ab", "c</think>d"),
+        (("/think>d",), "ab", "c<"),
+        (("b",), "ab", "c</think>d"),
+    ],
 )
-def test_stop_strings_see_the_text_between_the_markers(special, stop, reasoning, content):
+def test_stop_strings_see_the_answer_alone(special, stop, reasoning, content):
     table = GetVocabularyResponse(token_bytes=[*BYTES.token_bytes, b"<think>", b"</think>"], added_token_ids=[257, 258])
     table.special_token_ids.extend([257, 258] * special)
     vocabulary, tokens = Vocabulary(table), [257, *b"ab", 258, *b"c</think>d"]  # the second only spells the marker
-    parser = make_parser(ParserParams(vocabulary, reasoning_parser="qwen3", reasoning=REASONING_POSSIBLE))
+    parser = ReplyParser(ParserParams(vocabulary, HERMES, reasoning=REASONING_POSSIBLE))
     decoder = ChoiceDecoder(0, DecodeParams(vocabulary, stop=stop), parser)
     delta = decoder.decode(pb.SequenceUpdate(token_ids=tokens, finish_reason=pb.FINISH_REASON_LENGTH))
     assert (delta.parsed.reasoning, delta.parsed.content) == (reasoning, content)

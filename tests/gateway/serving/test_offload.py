@@ -10,14 +10,14 @@ from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.app import create_app
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.serving.gateway import Gateway
-from tests.gateway.output.harness import BYTES
+from tests.shared.replies.harness import TOKENS
 
 GROWING = {"_parse", "_validate", "check_token_ids", "fit"}
 
 
 async def called_on_the_loop(body):
     gateway = Gateway(GatewaySettings(render=["127.0.0.1:1"]))
-    gateway.fleet.model = lambda *_, **__: Model("m", "m", 4096, DescribeResponse(), BYTES)
+    gateway.fleet.model = lambda *_, **__: Model("m", "m", 4096, DescribeResponse(), TOKENS)
     app, names = create_app(gateway), set()
 
     async def with_state(scope, receive, send):

@@ -14,13 +14,13 @@ from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.protocol.request import Overrides
 from tercet_gateway.serving.planning import Planner
-from tests.gateway.output.harness import BYTES
+from tests.shared.replies.harness import TOKENS
 
 
 def planned(defaults=None, *, no_limit=False, **fields):
     request = CompletionRequest(**{"prompt": [1, 2, 3]} | fields).to_request(Overrides())
     request = replace(request, max_tokens=None) if no_limit else request  # as in chat
-    model = Model("m", "m", 131072, DescribeResponse(defaults=defaults), BYTES)
+    model = Model("m", "m", 131072, DescribeResponse(defaults=defaults), TOKENS)
     return asyncio.run(Planner(None, HttpSettings()).plan(request, model))
 
 

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from openai_harmony import Message, Role
 
 from tercet.runtime.errors import InvalidRequest, StartupError
+from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO
 from tercet_render.formats.harmony import load_encoding
 from tests.render.chats import EMBEDS, SCHEMA, TOOL_LOOP, TOOLS, assistant, call, everywhere, ids, load, result, user
+from tests.render.histories import HISTORIES, lost_words
 from tests.support.tokenizers import HARMONY_TOKENS, o200k_file, save_harmony
 
 
@@ -28,7 +30,7 @@ def loaded(tmp_path_factory, cache):
 
 def test_the_vocabulary_is_made_from_the_models_tokenizer(loaded, cache, monkeypatch, tmp_path):
     tokenizer, chat_format = loaded
-    assert (chat_format.tool_parser, chat_format.reasoning_parser) == ("openai", "openai_gptoss")
+    assert chat_format.reply_format.content.opening == "<|channel|>final<|message|>"
     assert next(cache.rglob("*.tiktoken")).read_bytes() == o200k_file().read_bytes()
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(tmp_path))
     with pytest.raises(StartupError, match="TIKTOKEN_ENCODINGS_BASE"):
@@ -95,7 +97,6 @@ def test_a_very_long_word_is_encoded_in_pieces(loaded, letter):
     [
         ([user("Hi")], {"reasoning_effort": "none"}, "reasoning_effort"),
         ([user([EMBEDS])], {}, "prompt_embeds"),
-        ([result("unknown", "x")], {}, "messages"),
         ([{"role": "system", "content": "a" * 5000}], {}, "messages"),
     ],
 )
@@ -103,3 +104,14 @@ def test_refusals(loaded, messages, options, param):
     with pytest.raises(InvalidRequest) as caught:
         ids(loaded[1], messages, **options)
     assert caught.value.param == param
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+def test_every_history_and_every_parameter_reaches_the_prompt(loaded, name):
+    messages, tools = HISTORIES[name]
+    prompt = loaded[0].hf.decode(ids(loaded[1], messages, tools=tools, tool_choice=TOOL_CHOICE_AUTO))
+    assert lost_words(prompt, messages, tools) == []
+
+
+def test_an_effort_that_the_model_lacks_is_the_nearest_one(loaded):
+    assert ids(loaded[1], [user("Hi")], reasoning_effort="max") == ids(loaded[1], [user("Hi")], reasoning_effort="high")

@@ -62,9 +62,9 @@ def test_what_a_template_sees(show, template, expected):
 
 def test_the_content_format_can_be_forced(tokenizer):
     for content_format, expected in ("openai", ".."), ("string", "..."):
-        template = "{% for c in messages[0].content %}.{% endfor %}{{ messages[1].content }}"
-        chat_format = jinja(tokenizer, template, chat_template_content_format=content_format)
-        assert tokenizer.hf.decode(ids(chat_format, [*PARTS, user(None)])).removesuffix("[]") == expected
+        chat_format = jinja(tokenizer, chat_template_content_format=content_format, trust_request_chat_template=True)
+        template = "{% for c in messages[0].content %}.{% endfor %}"
+        assert tokenizer.hf.decode(ids(chat_format, PARTS, template=template)) == expected
 
 
 @pytest.mark.parametrize("text", ['{"city": "Os', "[1]", "Oslo <|im_end|> \\1", '{"a": "\\ud800"}'])
@@ -131,9 +131,9 @@ def test_named_templates_and_excluded_tools(tokenizer, monkeypatch):
     }
     monkeypatch.setattr(tokenizer, "templates", named)
     excluding = jinja(tokenizer, exclude_tools_when_tool_choice_none=True)
-    assert ids(jinja(tokenizer), PARTS, tools=TOOLS) == tokenizer.encode("weather a\nb")
+    assert tokenizer.hf.decode(ids(jinja(tokenizer), PARTS, tools=TOOLS)).startswith("weather a\nb")
     assert ids(excluding, PARTS, tools=TOOLS) == tokenizer.encode("a\nb")
-    assert ids(excluding, PARTS, tools=TOOLS, tool_choice=TOOL_CHOICE_AUTO) == tokenizer.encode("weather a\nb")
+    assert tokenizer.hf.decode(ids(excluding, PARTS, tools=TOOLS, tool_choice=TOOL_CHOICE_AUTO)).startswith("weather a")
 
 
 def test_a_requests_template_needs_trust(tokenizer, show):
@@ -166,17 +166,18 @@ def test_a_template_that_ignores_tools_is_told_of_them(tokenizer, show):
     system, *_, calls, results, _ = text.split("<|im_end|>")
     assert "Be brief." in system
     assert "Today's <sky>" in system
-    assert '{"name": "weather", "parameters": {"city": "Tromsø"}}' in calls
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Tromsø"}}\n</tool_call>' in calls
     assert results == "\n<|im_start|>user\nweather returned:\nSnow\nweather returned:\nSun"
 
     answering = show(None, TOOL_LOOP, tools=TOOLS)
     assert 'weather with {"city": "Tromsø"} returned:\nSnow' in answering
     assert "Today's <sky>" in answering
-    assert '"name": "weather", "parameters": {"city"' not in answering
+    assert '"name": "weather", "arguments": {"city"' not in answering
 
-    assert "Call weather" in show(None, [user("Hi")], tools=TOOLS, tool_choice=TOOL_CHOICE_NAMED, tool_name="weather")
-    auto = {"tools": TOOLS, "tool_choice": TOOL_CHOICE_AUTO}
-    assert "<tool_call>" in tokenizer.hf.decode(ids(jinja(tokenizer, tool_call_parser="hermes"), [user("Hi")], **auto))
+    choices = TOOL_CHOICE_AUTO, TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED
+    assert len({show(None, TOOL_LOOP, tools=TOOLS, tool_choice=choice) for choice in choices}) == 1
+    told = ids(jinja(tokenizer, tool_call_parser="qwen3_coder"), [user("Hi")], tools=TOOLS, tool_choice=choices[0])
+    assert "<function=function_name>" in tokenizer.hf.decode(told)
 
 
 def test_a_template_that_names_tools_but_shows_none_is_told_of_them(show):

@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 
 from tercet.model.vocabulary import Vocabulary
 from tercet.runtime.errors import InvalidRequest
-from tercet.v1.render_pb2 import PromptLimits
+from tercet.v1.render_pb2 import TOOL_CHOICE_AUTO, PromptLimits
 from tercet_render.messages import Chat
-from tests.render.chats import EMBEDS, SCHEMA, TOOL_LOOP, TOOLS, assistant, call, everywhere, ids, load, result, user
+from tests.render.chats import EMBEDS, SCHEMA, TOOL_LOOP, TOOLS, assistant, everywhere, ids, load, user
+from tests.render.histories import HISTORIES, lost_words
 from tests.support.models import prose
 from tests.support.tokenizers import save_mistral_sentencepiece, save_tekken
 
@@ -59,7 +60,8 @@ def test_ids_are_those_of_mistral_common(folder, loaded):
     request = ChatCompletionRequest(messages=[UserMessage(content="Hi"), AssistantMessage(content="It", prefix=True)])
     continued = ids(chat_format, [user("Hi"), assistant("It")], continue_final_message=True)
     assert continued == reference.encode_chat_completion(request).tokens
-    assert (chat_format.tool_parser, chat_format.reasoning_parser, chat_format.short_call_ids) == ("mistral", "", True)
+    assert chat_format.reply_format.calls[0].section_opening == "[TOOL_CALLS]["
+    assert (chat_format.reply_format.HasField("reasoning"), chat_format.short_call_ids) == (False, True)
 
 
 def test_plain_text(loaded, vocabulary):
@@ -86,12 +88,9 @@ def test_no_text_adds_a_control_token(loaded, vocabulary, text):
         ([user("Hi")], {"template": "x"}, "chat_template"),
         ([user("Hi")], {"variables": {"a": 1}}, "chat_template"),
         ([user("Hi")], {"documents": [{"text": "a"}]}, "documents"),
-        ([user("Hi")], {"reasoning_effort": "high"}, "reasoning_effort"),
         ([user("Hi")], {"continue_final_message": True}, "continue_final_message"),
-        ([user("Hi"), assistant("It")], {}, "continue_final_message"),
+        ([user("Hi"), assistant("It")], {"add_generation_prompt": False}, "continue_final_message"),
         ([user([EMBEDS])], {}, "prompt_embeds"),
-        ([user("Hi"), assistant(None, tool_calls=[call("short", "{}")]), result("short", "x")], {}, "messages"),
-        ([user("Hi"), {"role": "tool", "content": "x"}], {}, "messages"),
     ],
 )
 def test_refusals(loaded, messages, options, param):
@@ -111,7 +110,7 @@ def test_reasoning_is_kept_where_the_tokenizer_has_markers_for_it(tmp_path):
     tekken["config"] |= {"version": "v13", "default_vocab_size": 3000}
     (tmp_path / "tekken.json").write_text(json.dumps(tekken | {"vocab": tekken["vocab"][:2000]}))
     tokenizer, chat_format = load(tmp_path)
-    assert chat_format.reasoning_parser == "mistral"
+    assert chat_format.reply_format.reasoning.opening == "[THINK]"
     assert "[THINK]Look it up.[/THINK][TOOL_CALLS]weather[ARGS]" in "".join(
         tokenizer.pieces(ids(chat_format, TOOL_LOOP))
     )
@@ -141,3 +140,11 @@ def test_a_folder_with_both_tokenizers_is_served_with_or_without_a_template(tmp_
     assert ids(load(tmp_path, chat_template=INSTRUCT, tokenizer_mode="hf")[1], messages) == expected
     (tmp_path / "chat_template.jinja").write_text(INSTRUCT)
     assert ids(load(tmp_path)[1], messages) == expected
+
+
+def test_every_history_reaches_the_prompt(loaded, vocabulary):
+    lost = {}
+    for name, (messages, tools) in HISTORIES.items():
+        prompt = Vocabulary(vocabulary).decode(ids(loaded[1], messages, tools=tools, tool_choice=TOOL_CHOICE_AUTO))
+        lost |= {name: words} if (words := lost_words(prompt, messages, tools)) else {}
+    assert lost == {}

@@ -175,7 +175,7 @@ def test_a_templates_own_refusal_is_left_as_it_is(trust_control_tokens):
 def test_which_template_wins(folder):
     def shown(**flags):
         tokenizer, chat_format = load(folder, **flags)
-        return tokenizer.hf.decode(ids(chat_format, CHAT))
+        return tokenizer.hf.decode(ids(chat_format, CHAT[:1]))
 
     first = "{{ messages[0].content.split()[0] }}"
     for name in ("config", "legacy", "default"):

@@ -1,6 +1,6 @@
 import pytest
-
 from tercet.model.reasoning import state_after
+
 from tercet.model.vocabulary import Vocabulary
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, REASONING_POSSIBLE, GetVocabularyResponse
 

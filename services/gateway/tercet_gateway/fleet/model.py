@@ -40,6 +40,15 @@ class Model:
         return self.description.model.names[0]
 
     @property
+    def reasons(self) -> bool:
+        return self.description.reply_format.HasField("reasoning")
+
+    @property
+    def has_markup(self) -> bool:
+        """Whether its replies need parsing, even where a request does not say how."""
+        return self.reasons or not self.description.reply_format.built_in
+
+    @property
     def key(self) -> ModelKey:
         return ModelKey(self.base_name, pairing_key(self.description.model), self.context_len, self.adapter)
 
@@ -76,7 +85,7 @@ def worker_version(info: WorkerInfo) -> str:
 
 
 def render_version(description: DescribeResponse) -> str:
-    """Of all that a render service adds to an answer: its prompts, defaults and parsers."""
+    """Of all that a render service adds to an answer: its prompts, defaults and format."""
     own = DescribeResponse()
     own.CopyFrom(description)
     for field in ("names", "root", "context_len"):

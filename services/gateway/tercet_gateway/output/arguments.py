@@ -21,6 +21,10 @@ class ArgumentBuffer:
         self._held: list[str] = []
         self._depth, self._in_string, self._escaped = 0, False, False
 
+    @property
+    def is_open(self) -> bool:
+        return self._depth > 0
+
     def feed(self, text: str) -> str:
         """Return the text that is now safe to show."""
         end = None

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tercet.model.vocabulary import Vocabulary
+from tercet.replies.parser import ReplyParser
+from tercet.replies.reply import ParsedDelta
 from tercet.v1 import worker_pb2 as pb
+from tercet_gateway.output.checks import SchemaChecks
 from tercet_gateway.output.parsed_output import ParsedOutput
-from tercet_gateway.output.parsers.base import ParsedDelta
-from tercet_gateway.output.parsers.parser import ReplyParser
 from tercet_gateway.output.stops import StopMatcher
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -55,18 +56,23 @@ class DecodeParams:
 
 
 class ChoiceDecoder:
-    def __init__(self, index: int, decoding: DecodeParams, parser: ReplyParser | None = None) -> None:
-        self.index, self._decoding = index, decoding
+    def __init__(
+        self, index: int, decoding: DecodeParams, parser: ReplyParser | None = None, checks: SchemaChecks | None = None
+    ) -> None:
+        self.index, self._decoding, self._checks = index, decoding, checks
         self._utf8 = _Utf8Decoder(errors="replace")
         self._stops = StopMatcher(decoding.stop, include_stop=decoding.include_stop) if decoding.stop else None
         self._parsed = ParsedOutput(parser, self._stops) if parser else None
-        self._is_plain = not (self._stops or self._parsed)
+        self._is_plain = not (self._stops or self._parsed or checks)
         self._added_ids, self._bytes_of = decoding.vocabulary.added_ids, decoding.vocabulary.token_bytes.__getitem__
         self._prompt_logprobs: list[pb.TokenLogprobs] = []
         self.num_tokens = 0
 
     def decode(self, update: pb.SequenceUpdate) -> Delta | None:
-        """None while the prompt is still being scored. Tokens after a stop string are dropped, and not counted."""
+        """None while the prompt is still being scored. Tokens after a stop string are dropped, and not counted.
+
+        Raises a `RequestError` where an answer or a call turns out to break its schema.
+        """
         token_ids, finish, decoding = update.token_ids[:], update.finish_reason, self._decoding
         logprobs = update.logprobs
         if self._is_plain and self.num_tokens and not (finish or logprobs) and self._added_ids.isdisjoint(token_ids):
@@ -109,6 +115,8 @@ class ChoiceDecoder:
                 delta.parsed.calls = [call for call in delta.parsed.calls if call.number == 0]
         elif self._stops and delta.finish_reason:
             delta.parsed.content += self._stops.flush()
+        if self._checks:
+            self._checks.add(delta.parsed, is_whole=delta.finish_reason == "stop" and delta.stop_reason is None)
         return delta
 
     def _finish(self, delta: Delta, stop_token_id: int | None) -> None:
@@ -130,12 +138,8 @@ class ChoiceDecoder:
             self._show(token_id, text, out)
         elif self._parsed:  # it may be markup, and the parser skips it otherwise
             self._show(token_id, text, out)
-        if (
-            self._stops
-            and self._parsed
-            and self._parsed.parser.in_reasoning
-            and self.num_tokens > self._decoding.min_tokens
-        ):
+        in_reasoning = self._parsed and self._parsed.parser.in_reasoning
+        if self._stops and in_reasoning and self.num_tokens > self._decoding.min_tokens:
             self._stops.match_marker(text)
 
     def _show(self, token_id: int | None, text: str, out: ParsedDelta) -> None:

@@ -6,11 +6,10 @@ import orjson
 from pydantic import Field
 
 from tercet.runtime.errors import InvalidRequest
+from tercet.schemas.dialect import WHITESPACE
 from tercet.v1.render_pb2 import Constraint
 from tercet_gateway.protocol.schema import RequestModel, at_most
 
-# A space, or a line break and an indent. With no bound, a small model can fill its whole reply with whitespace.
-_WHITESPACE = r" |\n[ \t]{0,24}"
 _SUBSCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _MAX_OPTIONAL_PROPERTIES = 1024
@@ -38,12 +37,16 @@ class StructuredOutputs(RequestModel):
                 "structured_outputs needs exactly one of json, regex, choice, grammar and json_object."
             )
 
+    @property
+    def is_json(self) -> bool:
+        return self.json_object or self.json_schema is not None
+
     def constraint(self, field: str) -> Constraint:
         if self.choice == []:
             raise InvalidRequest(f"{field} has no choices.")
         if self.choice:
             return Constraint(
-                field=field, grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, self.choice))}"
+                field=field, grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(_lark_literal, self.choice))}"
             )
         if self.regex is not None:
             return Constraint(field=field, regex=self.regex)
@@ -54,8 +57,8 @@ class StructuredOutputs(RequestModel):
         try:
             if self.disable_additional_properties:
                 schema = _closed(schema)
-            whitespace = None if self.disable_any_whitespace else self.whitespace_pattern or _WHITESPACE
-            return Constraint(field=field, json_schema=schema_text(schema, whitespace))
+            whitespace = None if self.disable_any_whitespace else self.whitespace_pattern or WHITESPACE
+            return Constraint(field=field, json_schema=_schema_text(schema, whitespace))
         except (RecursionError, orjson.JSONEncodeError):  # a schema that came as text escaped the body's own limit
             raise InvalidRequest(f"{field} is nested too deeply.") from None
 
@@ -88,11 +91,11 @@ class ResponseFormat(RequestModel):
         return StructuredOutputs(json=self.json_schema.json_schema)
 
 
-def lark_literal(text: str) -> str:
+def _lark_literal(text: str) -> str:
     return orjson.dumps(text).decode().replace("\x7f", "\\u007f")
 
 
-def schema_text(schema: dict[str, Any], whitespace: str | None = _WHITESPACE) -> str:
+def _schema_text(schema: dict[str, Any], whitespace: str | None) -> str:
     """With llguidance's options set by us alone: a schema could otherwise ask for its own keywords to be ignored."""
     compact = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
     return orjson.dumps(schema | {"x-guidance": {"whitespace_pattern": whitespace} if whitespace else compact}).decode()

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from tercet.runtime import logs
-from tercet.runtime.errors import RequestError
+from tercet.runtime.errors import PromptTooLong, RequestError
 from tercet_gateway.protocol.schema import Json
 
 _ANTHROPIC_TYPES = {
@@ -25,21 +25,27 @@ class ErrorInfo(NamedTuple):
     type: str
     param: str | None
     code: int
+    named_code: str | None = None  # which the Responses API has in place of the status
 
     @classmethod
     def of(cls, error: RequestError) -> Self:
-        return cls(error.message, error.type, error.param, error.status)
+        named_code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        return cls(error.message, error.type, error.param, error.status, named_code)
 
     def for_openai(self) -> Json:
-        return {"error": self._asdict()}
+        return {"error": self._fields_for_openai()}
 
     def for_completions(self) -> Json:
         """ktransformers' clients read the fields at the top level."""
-        return {**self.for_openai(), "object": "error", **self._asdict()}
+        return {**self.for_openai(), "object": "error", **self._fields_for_openai()}
 
     def for_responses(self) -> Json:
-        return self._replace(param=_IN_RESPONSES.get(self.param, self.param)).for_openai()
+        own = {"param": _IN_RESPONSES.get(self.param, self.param), "code": self.named_code or self.code}
+        return {"error": self._fields_for_openai() | own}
 
     def for_anthropic(self) -> Json:
         error = {"type": _ANTHROPIC_TYPES.get(self.code, "invalid_request_error"), "message": self.message}
         return {"type": "error", "error": error, "request_id": logs.request_id.get()}
+
+    def _fields_for_openai(self) -> Json:
+        return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}

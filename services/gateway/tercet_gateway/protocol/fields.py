@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from tercet.runtime.errors import InvalidRequest
 from tercet.runtime.settings import MAX_STOP_STRINGS
@@ -19,6 +19,14 @@ def _no_empty_strings(texts: list[str], info: ValidationInfo) -> list[str]:
     if not all(texts):
         raise InvalidRequest(f"{info.field_name} holds an empty string.")
     return texts
+
+
+def _none_if_empty(stop: Any) -> Any:
+    return [] if stop == "" else stop
+
+
+def _turns_something_on(options: Any) -> bool:
+    return any(options.values()) if isinstance(options, dict) else bool(options)
 
 
 def _check_salt(salt: str) -> str:
@@ -48,7 +56,7 @@ MinP = Annotated[float, within(0, 1)] | None
 Penalty = Annotated[float, within(-2, 2)] | None
 RepetitionPenalty = Annotated[float, within(0, open_low=True)] | None
 Seed = Annotated[int, within(*INT64)]
-Stop = Annotated[Texts, at_most(MAX_STOP_STRINGS), NONE_EMPTY, ONE_OR_MANY]
+Stop = Annotated[Texts, at_most(MAX_STOP_STRINGS), NONE_EMPTY, ONE_OR_MANY, BeforeValidator(_none_if_empty)]
 StopTokenIds = Annotated[list[int], at_most(128)]
 MinTokens = Annotated[int, within(0)] | None
 MaxTokens = Annotated[int, within(1, param=True)] | None
@@ -65,7 +73,9 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Documents = Annotated[list[dict[str, Any]], at_most(1024)] | None
 
 UNSUPPORTED: dict[str, Callable[[Any], object] | None] = {
-    **dict.fromkeys(("use_beam_search", "repetition_detection", "vllm_xargs", "kv_transfer_params"), bool),
-    **dict.fromkeys(("ec_transfer_params", "watermarking", "media_io_kwargs", "return_prompt_text"), bool),
+    **dict.fromkeys(("use_beam_search", "vllm_xargs", "return_prompt_text"), bool),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "watermarking"), _turns_something_on),
+    "repetition_detection": lambda value: value.get("max_pattern_size") if isinstance(value, dict) else value,
+    "media_io_kwargs": lambda value: value.get("image") if isinstance(value, dict) else value,  # no others are taken
 }
 """vLLM's fields that every dialect must `refuse`."""

@@ -167,7 +167,6 @@ def chat_options(
         variables_json=orjson.dumps({k: v for k, v in variables.items() if k != "chat_template"}),
         tools_json=orjson.dumps([{"type": "function", "function": function} for function in tools.functions]),
         tool_choice=ToolChoice.Value(f"TOOL_CHOICE_{tools.choice.upper()}"),
-        tool_name=tools.name,
         template=None if (source := template or variables.get("chat_template")) is None else str(source),
         **options,
     )

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tercet.v1.render_pb2 import REASONING_ENDED, ChatOptions, Reasoning
@@ -55,7 +55,6 @@ PromptSource = str | list[int] | bytes | Conversation | PromptSuffix
 class ParseOptions(NamedTuple):
     """How a reply is split into reasoning, content and tool calls."""
 
-    tools: Tools
     include_reasoning: bool
     as_function_call: bool = False  # the request has OpenAI's older `functions`, and gets one call at most
 
@@ -73,7 +72,7 @@ class GenerationRequest:
     add_special_tokens: bool = False
     chat: ChatOptions | None = None
     constraint: NamedConstraint | None = None
-    or_calls: bool = False  # the model may call tools in place of the constrained answer
+    tools: Tools = field(default_factory=Tools)  # those that the reply may call
     reasoning: Reasoning.ValueType = REASONING_ENDED
     parsing: ParseOptions | None = None
     return_offsets: bool = False  # its prompts keep where each token is in their text

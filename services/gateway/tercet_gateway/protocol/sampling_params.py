@@ -64,7 +64,7 @@ class SamplingParams(CommonParams):
             raise InvalidRequest("truncate_prompt_tokens of 0 would leave no prompt.", param="truncate_prompt_tokens")
         if self.allowed_token_ids == []:
             raise InvalidRequest("allowed_token_ids is empty, so no token could be chosen.")
-        if self.stream_options and self.stream_options.model_fields_set and not self.stream:
+        if self.stream_options and any(dict(self.stream_options).values()) and not self.stream:
             raise InvalidRequest("stream_options needs stream to be true.", param="stream_options")
         if self.prompt_logprobs and self.stream:
             raise InvalidRequest("prompt_logprobs cannot be streamed.", param="prompt_logprobs")
@@ -85,7 +85,13 @@ class SamplingParams(CommonParams):
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 found.append((f"guided_{kind}", StructuredOutputs(**{kind: value})))
-        named = [(field, outputs) for field, outputs in found if outputs]
+        named: list[NamedConstraint] = []
+        for field, outputs in found:
+            if outputs and all(outputs != other for _, other in named):  # clients send one under two names, to be safe
+                named.append((field, outputs))
+        schemas = (outputs.json_schema for _, outputs in named)
+        if any(isinstance(schema, dict) and schema.get("type") == "object" for schema in schemas):
+            named = [(field, outputs) for field, outputs in named if not outputs.json_object]  # it follows from that
         if len(named) > 1:
             raise InvalidRequest(f"{named[0][0]} and {named[1][0]} each constrain the reply; give only one.")
         return named[0] if named else None

@@ -1,4 +1,4 @@
-"""The tools that a request offers, and the grammar that forces a call."""
+"""The tools that a request offers, and the calls that a grammar is to hold the reply to."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Required, Self, cast
@@ -8,7 +8,8 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
 from typing_extensions import TypedDict
 
 from tercet.runtime.errors import InvalidRequest, quoted
-from tercet_gateway.protocol.constraints import StructuredOutputs, check_optional_properties, lark_literal, schema_text
+from tercet.v1.render_pb2 import CallConstraint
+from tercet_gateway.protocol.constraints import check_optional_properties
 from tercet_gateway.protocol.schema import at_most
 
 _COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
@@ -93,35 +94,38 @@ class Tools:
             by_name.setdefault(function["name"], function)
         return {self.name: by_name[self.name]} if self.choice == "named" else by_name
 
-    def enforced(self) -> dict[str, dict[str, Any]]:
+    def enforced(self) -> dict[str, str]:
         """The schema of each function whose arguments must be valid, by name."""
-        return {name: _arguments(f) for name, f in self.callable().items() if self.forced or f.get("strict")}
+        return {name: _schema_text(f) for name, f in self.callable().items() if self.forced or f.get("strict")}
 
-    def forced_call(self) -> StructuredOutputs | None:
-        """The same for every model, so that forced calls need no parser."""
-        if self.choice == "named":
-            return StructuredOutputs(json=next(_arguments(f) for f in self.functions if f["name"] == self.name))
-        if self.choice != "required":
+    def call_constraint(self, *, built_in: bool, beside_answer: bool) -> CallConstraint | None:
+        """None where the model is left to itself. One that was never taught calls is held to every schema it can be."""
+        functions, enforced = self.callable(), self.enforced()
+        if not (functions and (enforced or built_in or beside_answer)):
             return None
-        if (size := sum(len(orjson.dumps(f.get("parameters"))) for f in self.functions)) > _MAX_SCHEMAS_BYTES:
-            message = f'The parameters of tools have {size} bytes; with "required" the most is {_MAX_SCHEMAS_BYTES}.'
+        if (size := sum(map(len, enforced.values()))) > _MAX_SCHEMAS_BYTES:
+            message = f"The parameters that tools enforces have {size} bytes; the most is {_MAX_SCHEMAS_BYTES}."
             raise InvalidRequest(message, param="tools")
-        # Each schema is a document of its own here, so that its `$defs` cannot meet another's.
-        lines = ['start: "[" call (", " call)* "]"' if self.parallel else 'start: "[" call "]"']
-        lines.append(f"call: {' | '.join(f'call_{number}' for number in range(len(self.functions)))}")
-        for number, function in enumerate(self.functions):
-            check_optional_properties(function.get("parameters") or {}, "tools")
-            opening = lark_literal(f'{{"name": {lark_literal(function["name"])}, "parameters": ')
-            lines.append(f'call_{number}: {opening} arguments_{number} "}}"')
-            lines.append(f"arguments_{number}: %json {schema_text(_arguments(function))}")
-        return StructuredOutputs(grammar="\n".join(lines))
+        constraint = CallConstraint(required=self.forced, single=self.choice == "named" or not self.parallel)
+        for name, function in functions.items():
+            schema = enforced.get(name) or (_schema_text(function) if built_in else "")
+            try:
+                check_optional_properties(function.get("parameters") or {}, "tools")
+            except InvalidRequest:
+                if name in enforced:
+                    raise
+                schema = ""
+            size += 0 if name in enforced else len(schema)
+            is_kept = name in enforced or size <= _MAX_SCHEMAS_BYTES
+            constraint.functions.add(name=name, json_schema=schema if is_kept else "", strict=name in enforced)
+        return constraint
 
 
-def _arguments(function: dict[str, Any]) -> dict[str, Any]:
+def _schema_text(function: dict[str, Any]) -> str:
     """Arguments are an object, and a function takes no others than those it lists unless it says so."""
     schema = function.get("parameters") or {"properties": {}}
     closed = {"additionalProperties": False} if "properties" in schema and not _COMBINATORS & schema.keys() else {}
-    return {"type": "object"} | closed | schema
+    return orjson.dumps({"type": "object"} | closed | schema).decode()
 
 
 def _named(functions: tuple[dict[str, Any], ...], tools: list[_Tool]) -> tuple[dict[str, Any], ...]:

@@ -32,7 +32,7 @@ class Usage:
     cached_tokens: int = 0
     cache_write_tokens: int = 0  # of the prompts, newly put in the prefix cache
     completion_tokens: int = 0
-    reasoning_tokens: int | None = None  # None without a reasoning parser
+    reasoning_tokens: int | None = None  # None for a model that does not reason
 
     def count(self, delta: Delta) -> None:
         self.completion_tokens += delta.num_tokens
@@ -142,7 +142,12 @@ class Generation:
         if opens := not choice.output:
             choice.cached_tokens += update.cached_tokens
         choice.output.fromlist(token_ids)
-        delta = choice.decoder.decode(update)
+        try:
+            delta = choice.decoder.decode(update)
+        except RequestError as error:
+            self.usage.completion_tokens += len(token_ids)
+            self.fail(error)
+            return
         choice.stats.observe(update, delta, time.monotonic())
         if delta is None:
             return

@@ -13,6 +13,8 @@ from tercet_gateway.fleet.model import Model
 from tercet_gateway.protocol.request import Conversation, PromptSource, PromptSuffix
 from tercet_gateway.serving import sampling
 
+_NO_IMAGES = "[An image was left out here, since this model reads only text.]"
+
 
 class Inputs:
     def __init__(self, model: Model, embed_rows: Sequence[int] = ()) -> None:
@@ -56,18 +58,20 @@ class Inputs:
     def _messages(self, conversation: Conversation) -> bytes:
         return orjson.dumps(
             [
-                message | {"content": list(map(self._part, content))}
+                message | {"content": [self._part(part, message["role"]) for part in content]}
                 if isinstance(content := message.get("content"), list)
                 else message
                 for message in conversation.messages
             ]
         )
 
-    def _part(self, part: dict[str, Any]) -> dict[str, Any]:
+    def _part(self, part: dict[str, Any], role: str) -> dict[str, Any]:
         if part["type"] == "prompt_embeds":
             return {"type": "prompt_embeds", "first_row": (rows := self._next_rows()).start, "num_rows": len(rows)}
         if part["type"] == "image_url":
             if not self._model.description.HasField("image_token_id"):
+                if role == "tool":  # an agent cannot take a result back, so a refusal would recur in every turn
+                    return {"type": "text", "text": _NO_IMAGES}
                 message = f"{self._model.name} takes no images, and the request's messages have one."
                 raise InvalidRequest(message, param="messages")
             image = part["image_url"]["url"], part["image_url"].get("detail") == "low"

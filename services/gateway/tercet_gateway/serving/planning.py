@@ -8,15 +8,16 @@ from typing import Any
 
 import orjson
 
-from tercet.model import prompts, reasoning
+from tercet.model import prompts
+from tercet.replies.parser import ParserParams, ReplyParser
+from tercet.replies.reasoning import state_after
 from tercet.runtime.errors import InvalidRequest, MalformedRequest
 from tercet.runtime.settings import HttpSettings
 from tercet.v1 import render_pb2, worker_pb2
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model
+from tercet_gateway.output.checks import SchemaChecks
 from tercet_gateway.output.choice import ChoiceDecoder, DecodeParams, StepwiseDecoder
-from tercet_gateway.output.parsers.base import ParserParams
-from tercet_gateway.output.parsers.parser import make_parser
 from tercet_gateway.protocol.fields import MAX_SEQUENCES
 from tercet_gateway.protocol.request import GenerationRequest, PromptSource
 from tercet_gateway.protocol.schema import INT32, Json
@@ -38,6 +39,8 @@ class Plan:
     seeds: Sequence[int]  # one for each prompt
     decoding: DecodeParams
     parsing: ParserParams | None
+    holds_calls: bool  # a grammar does
+    answer_schema: str  # that the finished answer is checked against, if any
 
     @property
     def prompts(self) -> Sequence[render_pb2.Prompt]:
@@ -58,7 +61,7 @@ class Plan:
 
     @property
     def reasons(self) -> bool:
-        return bool(self.parsing and self.parsing.reasoning_parser)
+        return self.parsing is not None and self.model.reasons
 
     def sequence(self, index: int) -> worker_pb2.Sequence:
         number, sample = divmod(index, self.n)
@@ -74,8 +77,16 @@ class Plan:
 
     def decoder(self, index: int) -> ChoiceDecoder:
         state = self.prompts[index // self.n].reasoning
-        parser = make_parser(replace(self.parsing, reasoning=state)) if self.parsing else None
-        return (StepwiseDecoder if self.decoding.stepwise else ChoiceDecoder)(index, self.decoding, parser)
+        parser = ReplyParser(replace(self.parsing, reasoning=state)) if self.parsing else None
+        call_schemas = self.parsing.schemas if self.parsing else {}
+        # A completion's text has its reasoning in it, so there a parser of its own finds the answer.
+        unparsed = self.answer_schema and not parser and state != render_pb2.REASONING_ENDED
+        own = ParserParams(
+            self.model.vocabulary, self.model.description.reply_format, reasoning=state, constrained=True
+        )
+        checks = SchemaChecks(self.answer_schema, call_schemas, ReplyParser(own) if unparsed else None)
+        decoder = StepwiseDecoder if self.decoding.stepwise else ChoiceDecoder
+        return decoder(index, self.decoding, parser, checks if self.answer_schema or call_schemas else None)
 
     def _max_tokens(self, prompt: render_pb2.Prompt) -> int:
         length, context_len = len(prompt.token_ids), self.model.context_len
@@ -94,19 +105,25 @@ class Planner:
         if len(params.stop) > (most := max(self._settings.max_stop_strings, request.stop_strings_allowed)):
             message = f"stop has {len(params.stop)} strings; the most is {most} (--max-stop-strings)."
             raise MalformedRequest(message, param="body.stop")  # as any list that is too long is
+        calls = await offload(sampling.call_constraint, request, model) if request.tools.functions else None
+        holds_calls = calls is not None
         common = worker_pb2.Sequence(
             sampling=await offload(sampling.to_proto, request, model, self._settings.max_logprobs),
             adapter=model.adapter,
         )
         decoding = sampling.decode_params(request, model)
-        parsing = sampling.parser_params(request, model, decoding)
-        encoded = await self._encode(request, model, embed_rows)
+        parsing = sampling.parser_params(request, model, decoding, holds_calls=holds_calls)
+        constraint = request.constraint[1].constraint(request.constraint[0]) if request.constraint else None
+        encoded = await self._encode(request, model, embed_rows, constraint, calls)
         common.sampling.bad_words.extend(encoded.bad_words)
         await offload(sampling.check_bad_words, common.sampling)
         # Without a seed each prompt gets its own, so that equal prompts in one request are sampled apart.
         seeds = [self._seeds.getrandbits(63) if params.seed == -1 else params.seed for _ in encoded.prompts]
         max_length = 0 if request.max_tokens else sampling.defaults(request, model).max_length
-        plan = Plan(request, model, encoded, params.n, max_length, common, seeds, decoding, parsing)
+        schema = constraint.json_schema if constraint else ""
+        plan = Plan(
+            request, model, encoded, params.n, max_length, common, seeds, decoding, parsing, holds_calls, schema
+        )
         reply_size.check_prompts(request, plan.prompts, common.sampling)
         common.sampling.max_tokens = reply_size.max_tokens(
             request, common.sampling, plan.num_choices, plan.reply_tokens
@@ -138,9 +155,14 @@ class Planner:
         return min(len(prompt.token_ids), sampling.prompt_limits(request, model).keep_tokens or len(prompt.token_ids))
 
     async def _encode(
-        self, request: GenerationRequest, model: Model, embed_rows: Sequence[int]
+        self,
+        request: GenerationRequest,
+        model: Model,
+        embed_rows: Sequence[int],
+        constraint: render_pb2.Constraint | None,
+        calls: render_pb2.CallConstraint | None,
     ) -> render_pb2.EncodeResponse:
-        if request.params.thinking_budget is not None and not model.description.reasoning_parser:
+        if request.params.thinking_budget is not None and not model.reasons:
             message = "thinking_token_budget needs a model that reasons; name its format with --reasoning-parser."
             raise InvalidRequest(message, param="thinking_token_budget")
         limits = sampling.prompt_limits(request, model)
@@ -154,17 +176,16 @@ class Planner:
             add_special_tokens=request.add_special_tokens,
             limits=limits,
             bad_words=request.params.bad_words,
-            constraint=request.constraint[1].constraint(request.constraint[0]) if request.constraint else None,
+            constraint=constraint,
+            calls=calls,
             thinking_token_budget=request.params.thinking_budget,
             reasoning=request.reasoning,
             return_offsets=request.return_offsets or request.params.return_token_offsets,
         )
-        if request.or_calls:
-            call.constraint.or_calls = True
         if call.images and request.prompt_logprobs:
             field = request.prompt_logprobs.field
             raise InvalidRequest(f"Images have no tokens for {field} to score.", param=field)
-        guided = request.constraint or request.params.thinking_budget is not None
+        guided = constraint or calls or request.params.thinking_budget is not None
         if guided or call.bad_words or not all(item.HasField("tokens") for item in call.inputs):
             return await self._fleet.encode(model, call)
         return await offload(_fit_ids, call, model)
@@ -172,9 +193,9 @@ class Planner:
 
 def _fit_ids(call: render_pb2.EncodeRequest, model: Model) -> render_pb2.EncodeResponse:
     """Prompts that are ids already need nothing of render."""
-    fitted, parser = [], model.description.reasoning_parser
+    fitted, reply_format = [], model.description.reply_format
     for index, item in enumerate(call.inputs):
         with prompts.prefix_errors_with_index("prompt", index, len(call.inputs)):
             fitted.append(prompt := prompts.fit(item.tokens.token_ids[:], call.limits, "prompt"))
-        prompt.reasoning = call.reasoning or reasoning.state_after(prompt.token_ids[:], parser, model.vocabulary)
+        prompt.reasoning = call.reasoning or state_after(prompt.token_ids[:], reply_format, model.vocabulary)
     return render_pb2.EncodeResponse(prompts=fitted)

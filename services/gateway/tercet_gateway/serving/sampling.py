@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
+from tercet.replies.parser import ParserParams
 from tercet.runtime.errors import InvalidRequest, quoted
-from tercet.v1.render_pb2 import GenerationDefaults, PromptLimits
+from tercet.v1.render_pb2 import CallConstraint, GenerationDefaults, PromptLimits
 from tercet.v1.worker_pb2 import Sampling
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.choice import DecodeParams
-from tercet_gateway.output.parsers.base import ParserParams
 from tercet_gateway.protocol.request import GenerationRequest, NamedValue
 
 _GREEDY_BELOW, _LEAST_TEMPERATURE = 1e-5, 0.01
@@ -35,18 +35,26 @@ def prompt_limits(request: GenerationRequest, model: Model) -> PromptLimits:
     )
 
 
+def call_constraint(request: GenerationRequest, model: Model) -> CallConstraint | None:
+    """A model may call tools in place of an answer in JSON. Any other constraint leaves no room for a call."""
+    if request.constraint and not request.constraint[1].is_json:
+        return None
+    built_in = model.description.reply_format.built_in
+    return request.tools.call_constraint(built_in=built_in, beside_answer=request.constraint is not None)
+
+
 def decode_params(request: GenerationRequest, model: Model) -> DecodeParams:
     params = request.params
     return DecodeParams(
         vocabulary=model.vocabulary,
         eos_token_ids=frozenset(_eos_token_ids(request, model)),
         # A constrained answer that was cut would break its constraint, and it ends by itself.
-        stop=() if request.constraint else tuple(params.stop or defaults(request, model).stop_strings),
+        stop=() if _is_held(request) else tuple(params.stop or defaults(request, model).stop_strings),
         include_stop=params.include_stop_str_in_output,
         skip_special_tokens=_setting(request, model, "skip_special_tokens", True),
         min_tokens=_min_tokens(request, model),
         include_reasoning=request.parsing is None or request.parsing.include_reasoning,
-        parallel_calls=request.parsing is None or request.parsing.tools.parallel,
+        parallel_calls=request.tools.parallel,
         stepwise=request.stepwise,
     )
 
@@ -83,7 +91,7 @@ def to_proto(request: GenerationRequest, model: Model, max_logprobs: int) -> Sam
         raise InvalidRequest("logprob_token_ids needs logprobs.", param="logprob_token_ids")
     # As with stop strings, no ordinary token may cut a constrained answer.
     stop_ids = (
-        model.vocabulary.added_ids.intersection(params.stop_token_ids) if request.constraint else params.stop_token_ids
+        model.vocabulary.added_ids.intersection(params.stop_token_ids) if _is_held(request) else params.stop_token_ids
     )
     result.stop_token_ids.extend({*stop_ids, *_eos_token_ids(request, model)})
     result.allowed_token_ids.extend(set(params.allowed_token_ids or ()))
@@ -105,9 +113,14 @@ def check_bad_words(sampling: Sampling) -> None:
             raise InvalidRequest("bad_words and min_tokens may forbid every one of allowed_token_ids.")
 
 
+def _is_held(request: GenerationRequest) -> bool:
+    """Whether a grammar decides all of the answer."""
+    return request.constraint is not None or request.tools.forced
+
+
 def _eos_token_ids(request: GenerationRequest, model: Model) -> Collection[int]:
     """Nothing can follow a grammar's end, so `ignore_eos` does not apply to it."""
-    return () if request.params.ignore_eos and request.constraint is None else model.description.eos_token_ids
+    return () if request.params.ignore_eos and not _is_held(request) else model.description.eos_token_ids
 
 
 def defaults(request: GenerationRequest, model: Model) -> GenerationDefaults:
@@ -121,29 +134,24 @@ def _setting(request: GenerationRequest, model: Model, name: Any, default: Any) 
     return getattr(own, name) if own.HasField(name) else default
 
 
-def parser_params(request: GenerationRequest, model: Model, decoding: DecodeParams) -> ParserParams | None:
+def parser_params(
+    request: GenerationRequest, model: Model, decoding: DecodeParams, *, holds_calls: bool
+) -> ParserParams | None:
     """None where the whole reply is content."""
-    if (parsing := request.parsing) is None:
+    reply_format = model.description.reply_format
+    functions = list(request.tools.callable().values()) if holds_calls or request.constraint is None else []
+    if request.parsing is None or not (
+        functions or model.reasons or reply_format.content.opening or reply_format.ending
+    ):
         return None
-    tools, description = parsing.tools, model.description
-    if tools.choice == "auto" and not description.tool_parser:
-        raise InvalidRequest(
-            'tool_choice "auto" needs a tool parser, and this model\'s template names none; serve it with '
-            '--enable-auto-tool-choice and --tool-call-parser, or use "required" or a named function.',
-            param="tool_choice",
-        )
-    if tools.choice == "none" and not description.reasoning_parser:
-        return None
-    may_call = tools.choice == "auto" and (request.constraint is None or request.or_calls)
     return ParserParams(
         vocabulary=model.vocabulary,
+        reply_format=reply_format,
+        tools=functions,
+        schemas=request.tools.enforced() if holds_calls else {},
         skip_special_tokens=decoding.skip_special_tokens,
-        reasoning_parser=description.reasoning_parser,
         constrained=request.constraint is not None,
-        tools=tools.functions,
-        tool_parser=description.tool_parser if may_call else "",
-        required=tools.choice == "required",
-        named=tools.name,
+        exact=holds_calls,
     )
 
 

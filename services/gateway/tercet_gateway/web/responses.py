@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import orjson
 from fastapi import Response
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from tercet.runtime.lifecycle import first_of
 
 _PIECE_BYTES = 256 << 10
+_PING_INTERVAL_S = 10
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,13 +40,19 @@ def large_response(pieces: Iterable[bytes], media_type: str, headers: dict[str, 
 
 
 class EventStreamResponse(Response):
-    def __init__(self, events: AsyncIterator[tuple[bytes, bool]]) -> None:
-        """Each item is some encoded events, and whether they are the last."""
+    def __init__(self, events: AsyncIterator[tuple[bytes, bool]], ping: Callable[[], bytes] | None = None) -> None:
+        """Each item is some encoded events, and whether they are the last.
+
+        `ping` is for a dialect whose clients give up on a silent stream. It makes an event that adds nothing.
+        """
         super().__init__()
-        self._events, self._last_events, self._last_write = events, b"", time.monotonic()
+        self._events, self._ping = events, ping
+        self._last_events, self._last_write = b"", time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         send_direct, interval_s = scope["state"]["send_direct"], scope["app"].state.settings.sse_keep_alive_interval
+        if self._ping:
+            interval_s = interval_s or _PING_INTERVAL_S
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         writing = self._write_events(send_direct)
         await (first_of(writing, self._keep_alive(send_direct, interval_s)) if interval_s else writing)
@@ -64,5 +71,6 @@ class EventStreamResponse(Response):
         while True:
             await asyncio.sleep(self._last_write + interval_s - time.monotonic())
             if time.monotonic() >= self._last_write + interval_s:
-                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                data = self._ping() if self._ping else b": keep-alive\n\n"
+                await send({"type": "http.response.body", "body": data, "more_body": True})
                 self._last_write = time.monotonic()

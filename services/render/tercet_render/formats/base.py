@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, PromptLimits
+from tercet.v1.reply_format_pb2 import ReplyFormat
 from tercet_render.messages import Chat, Message, parsed_arguments, text_part, texts
 from tercet_render.tokenizers.base import Encoded, Tokenizer
 
@@ -20,8 +21,8 @@ _MAX_UNREAD = 64
 class ChatFormat(Protocol):
     """Called from several threads at once."""
 
-    tool_parser: str
-    reasoning_parser: str
+    reply_format: ReplyFormat
+    end_markers: tuple[str, ...]  # tokens that end a reply, beyond those in the model's configuration
     short_call_ids: bool
     template_texts: dict[str, str]  # by name; empty for a format that is code
 

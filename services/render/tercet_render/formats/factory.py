@@ -1,5 +1,6 @@
 """Chooses a model's tokenizer and prompt format. Each library is imported only if it is used, to start sooner."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tercet.model.config import ModelConfig
@@ -10,7 +11,9 @@ from tercet_render.templates.sources import templates_from_folder
 from tercet_render.tokenizers.base import Tokenizer
 
 
-def load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatFormat]:
+def load(
+    model: ModelConfig, settings: RenderSettings, eos_token_ids: Sequence[int] = ()
+) -> tuple[Tokenizer, ChatFormat]:
     folder = model.tokenizer_folder
     if (path := _mistral_file(folder, settings)) is not None:
         from tercet_render.formats.mistral import MistralFormat
@@ -32,7 +35,7 @@ def load(model: ModelConfig, settings: RenderSettings) -> tuple[Tokenizer, ChatF
 
     from tercet_render.formats.jinja import JinjaFormat
 
-    return tokenizer, JinjaFormat(tokenizer, settings, pooling=model.pooling is not None)
+    return tokenizer, JinjaFormat(tokenizer, settings, pooling=model.pooling is not None, eos_token_ids=eos_token_ids)
 
 
 def _refuse_template(settings: RenderSettings, name: str, advice: str) -> None:

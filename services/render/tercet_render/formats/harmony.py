@@ -16,17 +16,20 @@ from typing import Any
 import openai_harmony as harmony
 from openai_harmony import Role
 
+from tercet.replies import named
+from tercet.replies.overrides import with_names
 from tercet.runtime.errors import InvalidRequest, StartupError, quoted
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render import messages
+from tercet_render.fitting.fitter import Fitter
 from tercet_render.formats.base import check_variables, clip_messages, shown_tools
-from tercet_render.messages import Chat, Message
+from tercet_render.formats.efforts import nearest_effort
+from tercet_render.messages import INSTRUCTING, Chat, Message
 from tercet_render.tokenizers.base import Encoded
 from tercet_render.tokenizers.hf import HfTokenizer, byte_level_alphabet
 
 _EFFORTS = {effort.value.lower(): effort for effort in harmony.ReasoningEffort}
-_INSTRUCTING = ("system", "developer")
 # The library takes quadratic time over one unbroken word, and holds the interpreter lock meanwhile.
 _LONGEST_RUN = 4096
 _LETTER = r"[^\s\d!-/:-@\[-`{-~\u3000-\u303f\uff00-\uff20]"
@@ -39,46 +42,58 @@ _NUM_RANKS = 199_998
 
 class HarmonyFormat:
     short_call_ids = False
+    end_markers: tuple[str, ...] = ("<|call|>",)
 
     def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings) -> None:
         self._tokenizer, self._settings, self._encoding = tokenizer, settings, load_encoding(tokenizer)
         self.template_texts: dict[str, str] = {}
-        self.tool_parser: str = settings.tool_call_parser or "openai"
-        self.reasoning_parser: str = settings.reasoning_parser or "openai_gptoss"
+        self.reply_format = with_names(named.HARMONY, settings.tool_call_parser, settings.reasoning_parser)
+        self._fitter = Fitter(self._render_sample, self.reply_format)
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         turns = [messages.normalize(message, parse_arguments=False) for message in chat.messages]
         check_variables(chat.variables | {"documents": chat.documents}, ["reasoning_effort", "chat_template"])
-        turns = clip_messages(turns, shown_tools(chat, self._settings), self._tokenizer, limits)
+        tools = shown_tools(chat, self._settings)
+        turns = clip_messages(turns, tools, self._tokenizer, limits)
+        return Encoded(self._token_ids(chat, *self._fitter.fit(chat, turns, tools)))
+
+    def _render_sample(self, turns: list[Message], tools: list[dict[str, Any]], opens_reply: bool) -> str | None:
+        chat = Chat([], reasoning_effort="medium", add_generation_prompt=opens_reply)
+        try:
+            return str(self._encoding.decode(self._token_ids(chat, turns, tools)))
+        except InvalidRequest:
+            return None
+
+    def _token_ids(self, chat: Chat, turns: list[Message], tools: list[dict[str, Any]]) -> list[int]:
         # The library's own rule drops reasoning only up to the first answer, and only if the last turn is one.
         config = harmony.RenderConversationConfig(auto_drop_analysis=False)
         try:
-            conversation = harmony.Conversation(messages=[self._system(chat), *self._convert(chat, turns)])
+            conversation = harmony.Conversation(messages=[self._system(chat), *self._convert(chat, turns, tools)])
             if chat.add_generation_prompt and not chat.continue_final_message:
-                return Encoded(self._encoding.render_conversation_for_completion(conversation, Role.ASSISTANT, config))
-            token_ids = self._encoding.render_conversation(conversation, config)
+                return list(self._encoding.render_conversation_for_completion(conversation, Role.ASSISTANT, config))
+            token_ids: list[int] = self._encoding.render_conversation(conversation, config)
         except (ValueError, RuntimeError) as error:
             cause = " ".join(str(error)[:300].split())
             raise InvalidRequest(f"Harmony refused these messages or tools: {cause}", param="messages") from error
-        return Encoded(token_ids[:-1] if chat.continue_final_message else token_ids)
+        return token_ids[:-1] if chat.continue_final_message else token_ids
 
     def _system(self, chat: Chat) -> harmony.Message:
         variables = self._settings.default_chat_template_kwargs | chat.variables
         effort = str(chat.reasoning_effort or variables.get("reasoning_effort") or "medium")
-        if effort not in _EFFORTS:
+        if (level := nearest_effort(effort, _EFFORTS.__contains__)) is None:
             raise InvalidRequest(
                 f"reasoning_effort cannot be {quoted(effort)}; this model takes low, medium or high.",
                 param="reasoning_effort",
             )
         today = datetime.date.today().isoformat()
-        content = harmony.SystemContent(reasoning_effort=_EFFORTS[effort], conversation_start_date=today)
+        content = harmony.SystemContent(reasoning_effort=_EFFORTS[level], conversation_start_date=today)
         return harmony.Message.from_role_and_content(Role.SYSTEM, content)
 
-    def _convert(self, chat: Chat, turns: list[Message]) -> Iterator[harmony.Message]:
+    def _convert(self, chat: Chat, turns: list[Message], tools: list[dict[str, Any]]) -> Iterator[harmony.Message]:
         instructions = ""
-        if turns[0]["role"] in _INSTRUCTING:
+        if turns[0]["role"] in INSTRUCTING:
             instructions, turns = _text(turns[0]), turns[1:]
-        if (tools := shown_tools(chat, self._settings)) or instructions:
+        if tools or instructions:
             yield _developer(instructions, tools)
 
         continued = len(turns) - 1 if chat.continue_final_message else None
@@ -91,7 +106,7 @@ class HarmonyFormat:
         names: dict[str, str] = {}
         for index, turn in enumerate(turns):
             text = _text(turn)
-            if turn["role"] in _INSTRUCTING:
+            if turn["role"] in INSTRUCTING:
                 yield _developer(text, [])
             elif turn["role"] == "tool":
                 if not (name := names.get(str(turn.get("tool_call_id"))) or turn.get("name")):

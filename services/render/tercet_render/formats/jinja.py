@@ -2,19 +2,25 @@
 
 import contextlib
 import functools
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tercet.runtime.errors import InvalidRequest, StartupError, Unsupported
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render import messages
-from tercet_render.formats import raw_arguments, tools_as_text
+from tercet_render.derivation.derive import derive_reply
+from tercet_render.fitting.fitter import Fit, Fitter
+from tercet_render.fitting.samples import turn
+from tercet_render.formats import raw_arguments
 from tercet_render.formats.base import check_variables, misspelling, shown_tools
+from tercet_render.formats.efforts import nearest_effort
+from tercet_render.formats.layout import Layout
 from tercet_render.messages import Chat, Message
 from tercet_render.templates import probes
 from tercet_render.templates.probes import Template
-from tercet_render.templates.sandbox import Sandbox, TemplateError
+from tercet_render.templates.sandbox import Sandbox, TemplateError, TemplateLimitError
 from tercet_render.templates.sources import TemplateSource, detect_wrapping, template_from_text, templates_from_flag
 from tercet_render.tokenizers.base import Encoded
 from tercet_render.tokenizers.hf import HfTokenizer
@@ -25,14 +31,36 @@ _RESERVED = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "conversation", "self"),
     *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
 }
+_MAX_SWITCH_LEN = 64
+
+_Switches = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What stays the same while one chat is rendered under several masks."""
+
+    template: Template
+    chat: Chat
+    mask: Mask
+    layout: Layout
+    fit: Fit | None
 
 
 class JinjaFormat:
-    def __init__(self, tokenizer: HfTokenizer, settings: RenderSettings, *, pooling: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: HfTokenizer,
+        settings: RenderSettings,
+        *,
+        pooling: bool = False,
+        eos_token_ids: Sequence[int] = (),
+    ) -> None:
         self._tokenizer, self._settings, self._sandbox = tokenizer, settings, Sandbox()
         self._markers = tokenizer.marker_patterns
-        self._shows_system = functools.lru_cache(maxsize=8)(probes.shows_system)
-        self._shows_tools = functools.lru_cache(maxsize=8)(probes.shows_tools)
+        self._pooling = pooling
+        self._probed = functools.lru_cache(maxsize=32)(self._probe)
+        self._effort = functools.lru_cache(maxsize=32)(self._nearest_effort)
         if taken := {*_RESERVED, "chat_template"} & settings.default_chat_template_kwargs.keys():
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(taken)!r}; remove it.")
         self._defaults = {"documents": None, **tokenizer.hf.special_tokens_map, **settings.default_chat_template_kwargs}
@@ -48,13 +76,10 @@ class JinjaFormat:
         for name in settings.default_chat_template_kwargs:
             if meant := misspelling(name, read):
                 raise StartupError(f"--default-chat-template-kwargs sets {name!r}, but the template reads {meant!r}.")
-        text = "\n".join(sources[name].text for name in ("default", "tool_use") if name in sources)
-        self.tool_parser: str = settings.tool_call_parser or probes.detect_tool_parser(text)
-        self.reasoning_parser: str = settings.reasoning_parser or probes.detect_reasoning_parser(text)
-        self.short_call_ids = self.tool_parser == "mistral"
-        if settings.enable_auto_tool_choice and not self.tool_parser:  # the other formats always have one
-            problem = "--enable-auto-tool-choice needs a tool parser, and the chat template shows none"
-            raise StartupError(f"{problem}; set --tool-call-parser.")
+        default, tool_use = (None if pooling else self._templates.get(name) for name in ("default", "tool_use"))
+        eos = tokenizer.pieces([token for token in (tokenizer.eos_token_id, *eos_token_ids) if token is not None])
+        derived = derive_reply(default, tool_use, tokenizer.markers, eos, settings)
+        self.reply_format, self.end_markers, self.short_call_ids = derived
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         tools = shown_tools(chat, self._settings)
@@ -69,14 +94,10 @@ class JinjaFormat:
         if "thinking" not in template.names and isinstance(thinking := variables.get("thinking"), bool):
             variables.setdefault("enable_thinking", thinking)
         try:
-            turns = [messages.normalize(message, short_call_ids=self.short_call_ids) for message in chat.messages]
-            mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source.text])
-            text = self._masked_text(template, chat, mask, turns, [tools, variables, chat.tool_name], limits)
-            if chat.documents:
-                probes.check_documents(
-                    lambda marked: self._text(template, chat, mask, turns, tools, variables | marked, chat.tool_name),
-                    chat.documents,
-                )
+            if effort := chat.reasoning_effort:
+                taken_effort = {"reasoning_effort": level} if (level := self._effort(template, effort)) else {}
+                variables = {"enable_thinking": effort != "none"} | variables | taken_effort
+            text, mask = self._fitted_text(template, chat, tools, variables, limits)
         except TemplateError as error:
             place = template.source.location(error.line, for_caller=True)
             outcome = f"failed on these messages: {place}" if error.line else "refused these messages"
@@ -119,7 +140,8 @@ class JinjaFormat:
     def _inspect(self, source: TemplateSource) -> Template:
         found, wanted = self._sandbox.inspect(source.text), self._settings.chat_template_content_format
         takes_parts = found["takes_parts"] if wanted == "auto" else wanted == "openai"
-        return Template(source, takes_parts, frozenset(found["names"]), functools.partial(self._render, source))
+        template = Template(source, takes_parts, frozenset(found["names"]), functools.partial(self._render, source))
+        return probes.with_needed_variables(template) if template.names & {"tools", "functions"} else template
 
     def _render(self, source: TemplateSource, variables: dict[str, Any]) -> str:
         return self._sandbox.render(source.text, self._defaults | variables)
@@ -144,17 +166,60 @@ class JinjaFormat:
             place = source.location(error.line, for_caller=True)
             raise InvalidRequest(f"{place}: {str(error).rstrip('.')}.", param="chat_template") from error
 
-    def _masked_text(
-        self, template: Template, chat: Chat, mask: Mask, turns: list[Message], rest: list[Any], limits: PromptLimits
-    ) -> str:
+    def _probe(self, template: Template, switches: _Switches, fits: bool) -> tuple[Layout, Fitter | None]:
+        """What a template shows may depend on its switches, such as `enable_thinking`."""
+        is_auto = self._settings.chat_template_content_format == "auto"
+        layout = Layout(template, dict(switches), probes=fits, probes_content=is_auto)
+        is_callers = template not in self._templates.values()
+        return layout, Fitter(layout.render_sample, self.reply_format, may_omit=is_callers) if fits else None
+
+    def _nearest_effort(self, template: Template, effort: str) -> str | None:
+        def is_taken(level: str) -> bool:
+            layout, _ = self._probed(
+                template, (("enable_thinking", level != "none"), ("reasoning_effort", level)), False
+            )
+            return layout.render_sample([turn("user", 0)], [], True) is not None
+
+        return nearest_effort(effort, is_taken) if "reasoning_effort" in template.names else effort
+
+    def _fitted_text(
+        self, template: Template, chat: Chat, tools: list[Message], variables: dict[str, Any], limits: PromptLimits
+    ) -> tuple[str, Mask]:
+        switches = tuple(sorted((k, v) for k, v in variables.items() if k in template.names and _is_switch(v)))
+        # An embedding must be that of the model's own prompt, whatever its template leaves out.
+        layout, fitter = self._probed(template, switches, not (self._pooling or chat.verbatim))
+        turns = [messages.normalize(message, short_call_ids=self.short_call_ids) for message in chat.messages]
+        mask = Mask(self._markers, [turns, tools, variables, self._defaults, template.source.text])
+
+        def attempt(*, own_calls: bool) -> str:
+            said, shown, fit = (
+                fitter.prepare(chat, turns, tools, own_calls=own_calls) if fitter else (turns, tools, None)
+            )
+            job = _Job(template, chat, mask, layout, fit)
+            text = self._masked_text(job, said, [shown, variables], limits)
+            if chat.documents:
+                probes.check_documents(lambda marked: self._text(job, said, shown, variables | marked), chat.documents)
+            return text
+
+        try:
+            return attempt(own_calls=True), mask
+        except TemplateError as error:
+            # No outline shows that a template fails on some argument's value, such as a number where it expects text.
+            if fitter and not isinstance(error, TemplateLimitError) and any("tool_calls" in each for each in turns):
+                with contextlib.suppress(TemplateError):
+                    return attempt(own_calls=False), mask
+            raise
+
+    def _masked_text(self, job: _Job, turns: list[Message], rest: list[Any], limits: PromptLimits) -> str:
         """The prompt, in which only the template's markers are left unmasked."""
+        mask = job.mask
 
         def masked(level: MaskLevel) -> list[Any]:
             return [[mask.message(turn, level) for turn in turns], *mask.value(rest, level)]
 
         trusted = self._settings.trust_control_tokens
         inputs = [turns, *rest] if trusted else masked(MaskLevel.MARKERS)
-        text = self._text(template, chat, mask, *inputs)
+        text = self._text(job, *inputs)
         if not limits.HasField("keep_tokens"):
             self._tokenizer.reject_too_long(mask.unmask(text), limits, "messages")
         # A template may join, trim or wrap a caller's text into a marker. Stronger masks show whether it has, but
@@ -164,42 +229,30 @@ class JinjaFormat:
         stronger = masked(MaskLevel.BRACKETS)
         if strongest != stronger:
             with contextlib.suppress(TemplateError):
-                if mask.unmask(other := self._text(template, chat, mask, *strongest)) == mask.unmask(text):
+                if mask.unmask(other := self._text(job, *strongest)) == mask.unmask(text):
                     return other
         if stronger == inputs:
             return text
-        other = self._text(template, chat, mask, *stronger)
+        other = self._text(job, *stronger)
         return text if self._markers.pattern.findall(text) == self._markers.pattern.findall(other) else other
 
-    def _text(
-        self,
-        template: Template,
-        chat: Chat,
-        mask: Mask,
-        turns: list[Message],
-        tools: list[dict[str, Any]],
-        variables: dict[str, Any],
-        tool_name: str,
-    ) -> str:
-        style = tools_as_text.ToolStyle(chat.tool_choice, self._settings.tool_call_parser or "", tool_name)
+    def _text(self, job: _Job, turns: list[Message], tools: list[Message], variables: dict[str, Any]) -> str:
+        """Rewrites come after masking, so the markers in the calls that they write count as the template's."""
+        chat, mask = job.chat, job.mask
         turns, raw = raw_arguments.hide(turns, delimiter := mask.placeholder(ARGUMENTS))
-        if not chat.verbatim and not self._shows_tools(template):
-            if "tool_calls" not in template.source.text:
-                turns = tools_as_text.rewrite_history(turns, style)
-            if tools:
-                turns = tools_as_text.describe(turns, tools, style, has_system=self._shows_system(template))
-
         cut = mask.placeholder(CUT)
-        laid_out = [_lay_out(turn, template, mask.placeholder(EMBEDS), chat.image_token) for turn in turns]
+        if chat.continue_final_message and turns:
+            # The space shows whether the template trims the message's end.
+            turns = [*turns[:-1], turns[-1] | {"content": _append(turns[-1]["content"], f"{cut} ")}]
+        if job.fit:
+            turns, tools = job.fit.apply(turns, tools)
         if chat.verbatim:
             laid_out = [_verbatim(*pair) for pair in zip(turns, chat.messages, strict=True)]
-        if chat.continue_final_message and laid_out:
-            # The space shows whether the template trims the message's end.
-            laid_out[-1]["content"] = _append(laid_out[-1]["content"], f"{cut} ")
-        if effort := chat.reasoning_effort:
-            variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
+        else:
+            spell = functools.partial(_spell, mask.placeholder(EMBEDS), chat.image_token)
+            laid_out = job.layout.completed([job.layout.lay_out(message, spell) for message in turns])
         own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
-        text = raw_arguments.restore(mask.unescape(template.render(variables | own)), raw, delimiter)
+        text = raw_arguments.restore(mask.unescape(job.template.render(variables | own)), raw, delimiter)
         if not chat.continue_final_message:
             return text
         before, found, after = text.rpartition(cut)
@@ -216,31 +269,18 @@ def _verbatim(message: Message, original: Message) -> Message:
     return message | {"content": message["content"][0]["text"]} if isinstance(original.get("content"), str) else message
 
 
-def _lay_out(message: Message, template: Template, delimiter: str, image_token: str) -> Message:
+def _is_switch(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _MAX_SWITCH_LEN)
+
+
+def _spell(delimiter: str, image_token: str, part: Message) -> str:
     """Prompt embeddings pass through the template as their rows' numbers between two delimiters."""
-
-    def spell(part: Message) -> str:
-        if part["type"] == "prompt_embeds":
-            return f"{delimiter}{part['first_row']},{part['num_rows']}{delimiter}"
-        return str(part.get("text", image_token))
-
-    parts = message["content"]
-    content: str | list[Message]
-    # As in vLLM, a tool's result is one string, since even templates that loop over parts expect that of it.
-    if template.takes_parts and message["role"] != "tool":
-        content = [part if part["type"] == "image" else messages.text_part(spell(part)) for part in parts]
-    else:
-        content = "".join(
-            f"\n{text}" if index and "text" in parts[index] and "text" in parts[index - 1] else text
-            for index, text in enumerate(map(spell, parts))
-        )
-    role = "system" if message["role"] == "developer" and "developer" not in template.source.text else message["role"]
-    return message | {"role": role, "content": content}
+    if part["type"] == "prompt_embeds":
+        return f"{delimiter}{part['first_row']},{part['num_rows']}{delimiter}"
+    return str(part.get("text", image_token))
 
 
-def _append(content: str | list[Message], text: str) -> str | list[Message]:
-    if isinstance(content, str):
-        return content + text
+def _append(content: list[Message], text: str) -> list[Message]:
     if content and "text" in content[-1]:
         return [*content[:-1], messages.text_part(content[-1]["text"] + text)]
     return [*content, messages.text_part(text)]

@@ -6,11 +6,15 @@ from typing import Any
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
 
-from tercet.runtime.errors import InvalidRequest, quoted
+from tercet.replies import named
+from tercet.replies.overrides import with_names
+from tercet.runtime.errors import InvalidRequest
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render import messages
+from tercet_render.fitting.fitter import Fitter
 from tercet_render.formats.base import check_variables, clip_messages, shown_tools
+from tercet_render.formats.efforts import nearest_effort
 from tercet_render.messages import Chat, Message
 from tercet_render.tokenizers.base import Encoded
 from tercet_render.tokenizers.mistral import MistralTokenizer
@@ -20,30 +24,33 @@ _REFUSALS = (MistralCommonException, ValueError, TypeError, AssertionError, Recu
 
 class MistralFormat:
     short_call_ids = True
+    end_markers: tuple[str, ...] = ()
 
     def __init__(self, tokenizer: MistralTokenizer, settings: RenderSettings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._thinks = "[THINK]" in tokenizer.special
         self.template_texts: dict[str, str] = {}
-        self.tool_parser: str = settings.tool_call_parser or "mistral"
-        self.reasoning_parser: str = settings.reasoning_parser or ("mistral" if self._thinks else "")
+        version = int(tokenizer.mistral.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
+        own = named.mistral(version, thinks=self._thinks)
+        self.reply_format = with_names(own, settings.tool_call_parser, settings.reasoning_parser)
         self._efforts: list[str] = []
         for effort in ReasoningEffort:
             with contextlib.suppress(*_REFUSALS):
                 self._token_ids([{"role": "user", "content": "a"}], reasoning_effort=effort)
                 self._efforts.append(effort.value)
+        self._fitter = Fitter(self._render_sample, self.reply_format)
 
     def encode(self, chat: Chat, limits: PromptLimits) -> Encoded:
         self._check(chat)
         turns = [messages.normalize(turn, short_call_ids=True, parse_arguments=False) for turn in chat.messages]
         tools = shown_tools(chat, self._settings)
-        turns = clip_messages(turns, tools, self._tokenizer, limits)
+        turns, tools = self._fitter.fit(chat, clip_messages(turns, tools, self._tokenizer, limits), tools)
         try:
             token_ids = self._token_ids(
                 [self._convert(turn) for turn in turns],
                 tools=tools or None,
                 continue_final_message=chat.continue_final_message,
-                reasoning_effort=chat.reasoning_effort or None,
+                reasoning_effort=nearest_effort(chat.reasoning_effort, self._efforts.__contains__),
             )
         except _REFUSALS as error:
             cause = " ".join(str(error)[:300].split())
@@ -53,23 +60,27 @@ class MistralFormat:
     def _check(self, chat: Chat) -> None:
         check_variables({"documents": chat.documents}, [])
         # This format starts a reply with no thinking, and a model that can think is free to.
-        harmless = [{"enable_thinking": thinks} for thinks in (False, bool(self.reasoning_parser))]
+        harmless = [{"enable_thinking": thinks} for thinks in (False, self.reply_format.HasField("reasoning"))]
         if chat.template is not None or (chat.variables and chat.variables not in harmless):
             raise InvalidRequest(
                 "Mistral's tokenizers take neither chat_template nor chat_template_kwargs.", param="chat_template"
             )
-        if chat.reasoning_effort and chat.reasoning_effort not in self._efforts:
-            known = ", ".join(self._efforts) or "no effort at all"
+        answered = chat.messages[-1]["role"] == "assistant"
+        if answered != chat.continue_final_message and not (answered and chat.add_generation_prompt):
             raise InvalidRequest(
-                f"reasoning_effort cannot be {quoted(chat.reasoning_effort)}; this model takes {known}.",
-                param="reasoning_effort",
-            )
-        if (chat.messages[-1]["role"] == "assistant") != chat.continue_final_message:
-            raise InvalidRequest(
-                "For this model, continue_final_message must be set when, and only when, the final message is the "
-                "assistant's.",
+                "For this model, only an assistant's final message can be continued, and a prompt cannot end with a "
+                "finished one.",
                 param="continue_final_message",
             )
+
+    def _render_sample(self, turns: list[Message], tools: list[dict[str, Any]], opens_reply: bool) -> str | None:
+        continues = not opens_reply and turns[-1]["role"] == "assistant"
+        try:
+            converted = [self._convert(turn) for turn in turns]
+            token_ids = self._token_ids(converted, tools=tools or None, continue_final_message=continues)
+        except _REFUSALS:
+            return None
+        return "".join(self._tokenizer.pieces(token_ids))
 
     def _token_ids(self, turns: list[Message], **options: Any) -> list[int]:
         request = ChatCompletionRequest.from_openai(turns, **options)

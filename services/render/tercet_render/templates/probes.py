@@ -1,9 +1,10 @@
 """Learns about a template, from its source and by rendering sample conversations with it."""
 
 import contextlib
-import re
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any
 
 from tercet.runtime.errors import InvalidRequest
@@ -27,31 +28,6 @@ class Template:
     render: Render = field(compare=False)
 
 
-def detect_tool_parser(source: str) -> str:
-    """Empty if the template shows no sign of one."""
-    if "[TOOL_CALLS]" in source:
-        return "mistral"
-    if "<tool_call>" in source:
-        if "<function=" in source:
-            return "qwen3_coder"
-        return "" if "<arg_key>" in source else "hermes"  # GLM has the same tags around another syntax
-    if "<|python_start|>" in source or re.search(r"\[func_name1?\(|python list of function calls", source, re.I):
-        return "pythonic"
-    if "<|start_header_id|>" in source and re.search(r'"parameters\\?"', source):
-        return "llama3_json"
-    return ""
-
-
-def detect_reasoning_parser(source: str) -> str:
-    if "[THINK]" in source:
-        return "mistral"
-    if "</think>" not in source and "<think>" not in source:
-        return ""
-    # R1's replies may begin inside the reasoning with no marker. Its successors have a switch, and can answer at once.
-    is_r1 = "<\uff5cAssistant\uff5c>" in source and not re.search(r"\b(enable_)?thinking\b", source)
-    return "deepseek_r1" if is_r1 else "qwen3"
-
-
 def shows_user(template: Template) -> bool | None:
     """None if the template takes none of the samples. The last roles are those of a scoring template."""
     extras: list[dict[str, Any]] = [{}, {"tools": [_tool("f")], "documents": [{"title": "A", "text": "A."}]}]
@@ -59,14 +35,19 @@ def shows_user(template: Template) -> bool | None:
     return _shown(template, [_chat(template, each, each[-1]) | extra for extra in extras for each in roles])
 
 
-def shows_system(template: Template) -> bool:
-    return bool(_shown(template, [_chat(template, ("system", "user"), "system")]))
+def with_needed_variables(template: Template) -> Template:
+    """Some templates fail without a variable that transformers does not give, or on its `tools` of None."""
 
+    def render(variables: dict[str, Any]) -> str:
+        tools = variables.get("tools") or []
+        listed = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False, indent=2)
+        supplied = {"functions": listed, "datetime": date.today().strftime("%b %d %Y")}
+        return template.render(
+            {k: v for k, v in supplied.items() if k in template.names} | variables | {"tools": tools}
+        )
 
-def shows_tools(template: Template) -> bool:
-    """A template that reads `tools`, but takes none of the samples, is assumed to show them."""
-    samples = [_chat(template, roles, "") | {"tools": [_tool(_WORD)]} for roles in _OPENINGS]
-    return "tools" in template.names and _shown(template, samples) is not False
+    supplying, samples = replace(template, render=render), [_chat(template, roles, "user") for roles in _OPENINGS]
+    return supplying if _shown(template, samples) is None and _shown(supplying, samples) else template
 
 
 def check_documents(render: Render, documents: list[dict[str, Any]]) -> None:

@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from tercet.cli import client
 from tercet.cli.batch import files, lines
@@ -92,7 +92,7 @@ def _serve_settings(flags: list[str], args: argparse.Namespace) -> "ServeSetting
     if not args.enable_metrics:
         with lifecycle.listen("127.0.0.1", 0) as free:
             private |= {"host": "127.0.0.1", "port": free.getsockname()[1]}
-    return settings.model_copy(update=private)
+    return cast("ServeSettings", settings.model_copy(update=private))
 
 
 def _serve_and_run(settings: "ServeSettings", source: Path, results: ResultsFile, concurrency: int | None) -> None:

@@ -163,7 +163,7 @@ def test_a_namespace_is_part_of_a_functions_name():
     request = from_items(items, tools=[{"type": "namespace", "name": "n", "description": "All.", "tools": functions}])
     made, result = request.prompts[0].messages
     assert (made["tool_calls"][0]["function"]["name"], result["name"]) == ("n__f", "n__f")
-    assert request.parsing.tools.functions == (
+    assert request.tools.functions == (
         {"name": "n__f", "description": "All.\nOwn."},
         {"name": "n__g", "description": "Own."},
     )

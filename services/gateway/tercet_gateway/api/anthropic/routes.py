@@ -18,8 +18,8 @@ async def create_message(body: MessagesRequest, http: Request) -> Response:
     pipeline = get_pipeline(http)
     request = await offload(body.to_request, headers.overrides(http), pipeline.fleet.model(body.model))
     planned = await pipeline.plan(request)
-    writer = AnthropicWriter(body.max_tokens, await pipeline.generate(planned))
-    return EventStreamResponse(writer.stream()) if body.stream else json_response(await writer.body())
+    writer = AnthropicWriter(body, await pipeline.generate(planned))
+    return EventStreamResponse(writer.stream(), writer.ping) if body.stream else json_response(await writer.body())
 
 
 @router.post("/v1/messages/count_tokens")

@@ -1,11 +1,12 @@
 """A generation as a message, and as the events that build one."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 
 import orjson
 import pydantic_core
 
+from tercet_gateway.api.anthropic import signatures
+from tercet_gateway.api.anthropic.request import MessagesRequest
 from tercet_gateway.api.writer import BlockWriter
 from tercet_gateway.output.arguments import ArgumentBuffer
 from tercet_gateway.output.blocks import Block, BlockDelta, BlockEvent, BlockStart
@@ -22,9 +23,9 @@ _DELTAS = {
 
 
 class AnthropicWriter(BlockWriter):
-    def __init__(self, max_tokens: int, generation: Generation) -> None:
+    def __init__(self, body: MessagesRequest, generation: Generation) -> None:
         super().__init__(generation)
-        self._max_tokens, self._started = max_tokens, False
+        self._max_tokens, self._omits_thinking, self._started = body.max_tokens, body.omits_thinking, False
         # Clients make an object of whatever they have been sent, so they are sent only whole values.
         self._arguments = ArgumentBuffer(whole_values=True)
 
@@ -39,18 +40,22 @@ class AnthropicWriter(BlockWriter):
     def block_events(self, change: BlockEvent) -> Iterator[Json]:
         block = change.block
         if isinstance(change, BlockDelta):
-            # An empty piece shows that a long value is still being written.
-            yield _delta(block, self._arguments.feed(change.text) if block.kind == "call" else change.text)
+            # An empty piece shows that a long value, or thinking that is omitted, is still being written.
+            text = "" if block.kind == "reasoning" and self._omits_thinking else change.text
+            yield _delta(block, self._arguments.feed(text) if block.kind == "call" else text)
         elif isinstance(change, BlockStart):
             self._arguments = ArgumentBuffer(whole_values=True)
             yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
         else:
             if block.kind == "reasoning":
-                delta = {"type": "signature_delta", "signature": _signature(block)}
+                delta = {"type": "signature_delta", "signature": self._signature(block)}
                 yield {"type": "content_block_delta", "index": block.index, "delta": delta}
             elif block.state == "malformed" and (rest := self._arguments.flush()):
                 yield _delta(block, rest)
             yield {"type": "content_block_stop", "index": block.index}
+
+    def ping(self) -> bytes:
+        return self.encode([{"type": "ping"}])
 
     def closing(self) -> bytes:
         ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage(), **self.fingerprint()}
@@ -72,8 +77,13 @@ class AnthropicWriter(BlockWriter):
             call = {"id": self.block_id("toolu", block), "name": block.name, "input": tool_input(block)}
             return {"type": "tool_use", **call}
         if block.kind == "reasoning":
-            return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
+            shown = "" if self._omits_thinking else block.text
+            return {"type": "thinking", "thinking": shown, "signature": self._signature(block)}
         return {"type": "text", "text": block.text}
+
+    def _signature(self, block: Block) -> str:
+        sign = signatures.of_omitted if self._omits_thinking else signatures.of_shown
+        return sign(block.text) if block.pieces else ""
 
     def _ending(self) -> Json:
         if isinstance(stop := self.blocks.stop_reason, str):
@@ -104,11 +114,6 @@ class AnthropicWriter(BlockWriter):
 def _delta(block: Block, text: str) -> Json:
     kind, key = _DELTAS[block.kind]
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
-
-
-def _signature(block: Block) -> str:
-    """Some clients drop thinking that has none. It proves nothing, and is never checked."""
-    return hashlib.sha256(block.text.encode()).hexdigest() if block.pieces else ""
 
 
 def tool_input(block: Block) -> object:

@@ -141,10 +141,12 @@ class ChatRequest(RequestModel):
         conversations, tools, constraint = self.conversations(), self.offered_tools(), params.constraint(*formats)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if tools.choice in ("named", "required") and constraint and not constraint[1].json_object:
-            message = f"A tool_choice that forces a call cannot go with {constraint[0]}."
-            raise InvalidRequest(message, param="tool_choice")
-        forced_call, prompts = tools.forced_call(), []
+        if tools.forced and constraint:
+            if not constraint[1].json_object:
+                message = f"A tool_choice that forces a call cannot go with {constraint[0]}."
+                raise InvalidRequest(message, param="tool_choice")
+            constraint = None
+        prompts = []
         for index, messages in enumerate(conversations):
             with prefix_errors_with_index("messages", index, len(conversations)):
                 prompts.append(to_conversation(messages))
@@ -158,9 +160,10 @@ class ChatRequest(RequestModel):
             prompt_logprobs=NamedValue.first(self, "prompt_logprobs"),
             add_special_tokens=self.add_special_tokens,
             chat=self.chat_options(tools),
-            constraint=("tools", forced_call) if forced_call else constraint,
+            constraint=constraint,
+            tools=tools,
             reasoning=REASONING_UNSPECIFIED,
-            parsing=ParseOptions(tools, self.include_reasoning, as_function_call=bool(self.functions)),
+            parsing=ParseOptions(self.include_reasoning, as_function_call=bool(self.functions)),
         )
 
 

@@ -20,7 +20,7 @@ class MessageWriter:
     def __init__(self, plan: Plan) -> None:
         as_function_call = plan.request.parsing and plan.request.parsing.as_function_call
         self._short_ids = plan.model.description.short_call_ids
-        self._named = bool(plan.parsing and plan.parsing.named)
+        self._named = plan.request.tools.choice == "named"
         self._key = "function_call" if as_function_call else "tool_calls"
         self._arguments: dict[int, dict[int, list[str]]] = {}  # in pieces, by unfinished choice and by call
 

@@ -10,11 +10,11 @@ from typing import ClassVar
 
 import orjson
 
+from tercet.replies.reply import ParsedDelta
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.api.openai.logprobs import LogprobWriter
 from tercet_gateway.api.writer import Writer, is_large
 from tercet_gateway.output.choice import Delta
-from tercet_gateway.output.parsers.base import ParsedDelta
 from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.protocol.fields import StreamOptions
 from tercet_gateway.protocol.schema import Json

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from tercet.runtime.errors import PromptTooLong
 from tercet_gateway.api.openai.chat import BatchChatRequest, ChatRequest
 from tercet_gateway.api.openai.chat_writer import BatchChatFormat, ChatFormat
 from tercet_gateway.api.openai.chunks import ChoiceFormat, ChunkWriter
@@ -9,7 +10,8 @@ from tercet_gateway.api.openai.completions import CompletionRequest
 from tercet_gateway.api.openai.completions_writer import CompletionFormat
 from tercet_gateway.api.openai.responses import truncation
 from tercet_gateway.api.openai.responses.request import ResponsesRequest
-from tercet_gateway.api.openai.responses.writer import ResponseWriter
+from tercet_gateway.api.openai.responses.writer import ResponseWriter, refusal_stream
+from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
@@ -53,9 +55,15 @@ async def create_response(body: ResponsesRequest, http: Request) -> Response:
     if body.truncation == "auto":
         await pipeline.admission.precheck(pipeline.fleet.model(body.model).served_name)
         request = await truncation.fit(pipeline.planner, request)
-    planned = await pipeline.plan(request)
+    try:
+        planned = await pipeline.plan(request)
+    except PromptTooLong as error:
+        if not body.stream:
+            raise
+        # OpenAI tells of it within the stream, and only then does Codex compact its history.
+        return EventStreamResponse(refusal_stream(body, request.id, ErrorInfo.of(error)))
     writer = ResponseWriter(body, await pipeline.generate(planned))
-    return EventStreamResponse(writer.stream()) if body.stream else json_response(await writer.body())
+    return EventStreamResponse(writer.stream(), writer.ping) if body.stream else json_response(await writer.body())
 
 
 @router.post("/v1/responses/input_tokens")

@@ -145,11 +145,8 @@ class ChatExtras(CommonParams):
         chat = ChatRequest.model_construct(
             messages=messages, continue_final_message=continues, add_generation_prompt=not continues, **extras | in_chat
         )
-        request, or_calls = chat.to_request(overrides, *formats), False
-        if request.constraint:
-            field, outputs = request.constraint
-            if continues:
-                raise InvalidRequest(f"An unfinished reply cannot be continued, since {field} would start it again.")
-            is_json = outputs.json_object or outputs.json_schema is not None
-            or_calls = is_json and chat.offered_tools().choice == "auto"
-        return replace(request, id=overrides.reply_id(prefix, self.request_id), stepwise=True, or_calls=or_calls)
+        request = chat.to_request(overrides, *formats)
+        if continues and (request.constraint or request.tools.forced):
+            field = request.constraint[0] if request.constraint else "tools"
+            raise InvalidRequest(f"An unfinished reply cannot be continued, since {field} would start it again.")
+        return replace(request, id=overrides.reply_id(prefix, self.request_id), stepwise=True)

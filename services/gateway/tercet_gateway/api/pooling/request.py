@@ -1,9 +1,9 @@
 """The request bodies, with the rules that need no model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, ValidationInfo, model_validator
 from typing_extensions import TypedDict
 
 from tercet.runtime.errors import InvalidRequest, quoted
@@ -74,6 +74,7 @@ def _shapes(allowed: str) -> Discriminator:
 PoolingInput = str | list[int] | list[Message]
 _Input = Annotated[_Plain, _shapes("a string, a list of strings, a list of ids or a list of id lists")]
 _Chats = Annotated[_OneChat | _ManyChats, _shapes("a conversation or a list of them")]
+_FALSE_IS_NO_PADDING = BeforeValidator(lambda value: "do_not_pad" if value is False else value)
 _NOT_EMPTY = BeforeValidator(_refuse_no_messages)
 
 
@@ -87,16 +88,27 @@ class PoolingParams(schema.RequestModel):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: fields.CountOrAll = None
     truncation_side: fields.Side | None = None
-    padding: Literal["max_length", "do_not_pad"] = "do_not_pad"
+    padding: Annotated[Literal["max_length", "do_not_pad"], _FALSE_IS_NO_PADDING] = "do_not_pad"
     use_activation: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     instruction: str | None = None
     prompt_name: str | None = None
     dimensions: int | None = None
 
-    _retired = schema.refuse(
-        dict.fromkeys(("normalize", "softmax", "activation")), "is retired; set use_activation instead."
-    )
+    _earlier_names: ClassVar[tuple[str, ...]] = ("activation",)
+    """Those that mean just what `use_activation` does on this route."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _retired(cls, body: Any) -> Any:
+        """Older clients send them as true, which is what nearly every model does anyway."""
+        for name in ("normalize", "softmax", "activation") if isinstance(body, dict) else ():
+            if (value := body.get(name)) is None:
+                continue
+            if not (value is True and name in cls._earlier_names and body.get("use_activation") is not False):
+                raise InvalidRequest(f"{name} is retired; set use_activation instead.", param=name)
+            body = body | {"use_activation": True}
+        return body
 
     def variables(self) -> dict[str, Any]:
         """For a template."""
@@ -139,6 +151,8 @@ class VectorRequest(ClassifyRequest):
 class EmbeddingRequest(VectorRequest):
     input: Annotated[_Plain | _OneChat | _ManyChats, Discriminator(_kind)] | None = None  # type: ignore[assignment]
     messages: Annotated[_Chats, _NOT_EMPTY] | None = None  # type: ignore[assignment]
+
+    _earlier_names: ClassVar[tuple[str, ...]] = ("activation", "normalize")
 
 
 class PoolingRequest(VectorRequest):

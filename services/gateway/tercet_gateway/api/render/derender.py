@@ -100,10 +100,8 @@ class DerenderChatRequest(_Derender):
     prompt_token_ids: TokenIds | None = None
 
     async def derender(self, gateway: Gateway, overrides: Overrides) -> Json:
-        if self.chat_request is None:
-            description = gateway.fleet.model(self.model, needs_worker=False).description
-            if description.tool_parser or description.reasoning_parser:
-                raise InvalidRequest("This model's replies are parsed, which needs chat_request.", param="chat_request")
+        if self.chat_request is None and gateway.fleet.model(self.model, needs_worker=False).has_markup:
+            raise InvalidRequest("This model's replies are parsed, which needs chat_request.", param="chat_request")
         original = await offload(self.chat_request.to_request, overrides) if self.chat_request else None
         prompts, counts = [self.prompt_token_ids] if self.prompt_token_ids else None, [self.prompt_tokens]
         return await _derender(gateway, ChatFormat, self.model, original, [self.generate_response], prompts, counts)

@@ -25,10 +25,13 @@ _OUTER = (
 _NOT_SAMPLING = ("truncate_prompt_tokens", "truncation_side", "echo")
 
 
-class _ParseContext(RequestModel):
+class _ToolCalls(RequestModel):
     tools: ToolList = []
     tool_choice: ToolChoiceParam | None = None
     parallel_tool_calls: bool = True
+
+
+class _ParseContext(_ToolCalls):
     include_reasoning: bool = True
 
 
@@ -36,6 +39,7 @@ class _SamplingParams(SamplingParams):
     max_tokens: fields.MaxTokensOrZero = None
     logprobs: fields.CountOrAll = None
     detokenize: bool = True
+    tool_calls: _ToolCalls | None = None
     output_mode: Literal["tokens", "text", "derender"] = "tokens"
 
     _unsupported = refuse(
@@ -64,17 +68,17 @@ class GenerateRequest(RequestModel):
         return body | {"sampling_params": params | outer | dict.fromkeys(_NOT_SAMPLING)}
 
     def to_request(self, overrides: Overrides, model: Model) -> GenerationRequest:
-        params, description = self.sampling_params, model.description
+        params = self.sampling_params
         if not self.token_ids:
             raise InvalidRequest("token_ids is empty.", param="token_ids")
         sampling.check_token_ids(self.token_ids, model, "token_ids", "token_ids")
         if not params.detokenize and (params.stop or params.output_mode != "tokens"):
             raise InvalidRequest("detokenize must be true for stop strings and for an output_mode other than tokens.")
-        has_parser = description.tool_parser or description.reasoning_parser
-        if params.output_mode == "derender" and self.parse_context is None and has_parser:
+        if params.output_mode == "derender" and self.parse_context is None and model.has_markup:
             raise InvalidRequest(
                 "output_mode derender needs the parse_context that render gave.", param="parse_context"
             )
+        calls = params.tool_calls or self.parse_context or _ToolCalls()
         return GenerationRequest(
             id=overrides.reply_id("generate-tokens-", params.request_id),
             prompts=[self.token_ids],
@@ -84,18 +88,18 @@ class GenerateRequest(RequestModel):
             logprobs=NamedValue.first(params, "logprobs"),
             prompt_logprobs=NamedValue.first(params, "prompt_logprobs"),
             constraint=params.constraint(),
+            tools=Tools.of(calls.tools, calls.tool_choice, calls.parallel_tool_calls),
             reasoning=REASONING_ENDED if self.reasoning_ended else REASONING_UNSPECIFIED,
             parsing=self._parse_options(),
             model_defaults=False,
         )
 
     def _parse_options(self) -> ParseOptions | None:
-        """Plain tokens are parsed too if there are stop strings, since those do not apply within a call."""
-        mode, context = self.sampling_params.output_mode, self.parse_context
-        if context is None or not (mode == "derender" or (mode == "tokens" and self.sampling_params.stop)):
+        """Plain tokens are parsed too, for stop strings, which spare reasoning and calls, and to check the calls."""
+        params, context = self.sampling_params, self.parse_context
+        if params.output_mode == "text" or not (context or params.tool_calls):
             return None
-        tools = Tools.of(context.tools, context.tool_choice, context.parallel_tool_calls)
-        return ParseOptions(tools, context.include_reasoning or mode == "tokens")
+        return ParseOptions(context is None or context.include_reasoning or params.output_mode == "tokens")
 
 
 def amend_schemas(schemas: Json) -> None:

@@ -13,6 +13,7 @@ _AS_GIVEN = {
     *("n", "seed", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "logit_bias"),
     *("allowed_token_ids", "bad_words", "spaces_between_special_tokens", "logprob_token_ids", "stream_interval"),
 }
+_CALL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 _PLAIN_DEFAULTS = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -27,12 +28,13 @@ _PLAIN_DEFAULTS = {
 def render_chat(body: ChatRequest, plan: Plan) -> Json:
     if plan.encoded.tiles:
         raise InvalidRequest("Generate takes no images, so they cannot be rendered for it.", param="messages")
-    context = body.model_dump(
-        include={"tools", "tool_choice", "parallel_tool_calls", "include_reasoning", "chat_template_kwargs"}
-    )
+    context = body.model_dump(include={*_CALL_OPTIONS, "include_reasoning", "chat_template_kwargs"})
     context["history_tool_call_cnt"] = sum(len(message.get("tool_calls") or ()) for message in body.messages)
-    kwargs = {"chat_template_kwargs": body.chat_template_kwargs} if plan.model.description.reasoning_parser else None
-    return _generate_request(plan, 0, plan.request.id) | {"parse_context": context, "reasoning_parser_kwargs": kwargs}
+    kwargs = {"chat_template_kwargs": body.chat_template_kwargs} if plan.model.reasons else None
+    rendered = _generate_request(plan, 0, plan.request.id)
+    if plan.holds_calls:  # here too, so that they hold for a caller who passes on only the ids and these
+        rendered["sampling_params"]["tool_calls"] = {name: context[name] for name in _CALL_OPTIONS}
+    return rendered | {"parse_context": context, "reasoning_parser_kwargs": kwargs}
 
 
 def render_completions(plan: Plan) -> list[orjson.Fragment]:
@@ -60,7 +62,7 @@ def _generate_request(plan: Plan, number: int, request_id: str) -> Json:
         "cache_salt": params.cache_salt,
         "priority": plan.request.priority,
         "return_token_ids": params.return_token_ids,
-        "reasoning_ended": prompt.reasoning == REASONING_ENDED if plan.model.description.reasoning_parser else None,
+        "reasoning_ended": prompt.reasoning == REASONING_ENDED if plan.model.reasons else None,
     }
 
 

@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Tag
 
-from tercet_gateway.api.openai.responses.tools import full_name
+from tercet_gateway.api.openai.responses.tools import CUSTOM_ARGUMENT, TOOL_SEARCH, ToolList, callees_of, full_name
+from tercet_gateway.api.openai.tool_set import ToolSet
 from tercet_gateway.api.openai.transcript import Transcript, image_part, parts_of, text_part
+from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.messages import MAX_PARTS, TextOrParts
-from tercet_gateway.protocol.schema import Json, at_most, by_type, check_type
+from tercet_gateway.protocol.schema import Json, RequestModel, at_most, by_type, check_type, refuse
 
 
 class _TextPart(BaseModel):
@@ -60,6 +62,30 @@ class MessageItem(BaseModel):
         transcript.add_message(self.role, parts_of(self.content), joins=self.role != "user")
 
 
+class _Payload(BaseModel):
+    """An argument that the model wrote. OpenAI's server encrypts it on the way out, and this one does not."""
+
+    type: Literal["encrypted_content"]
+    encrypted_content: str
+
+    def part(self) -> Json:
+        return text_part(self.encrypted_content)
+
+
+class _AgentMessageItem(BaseModel):
+    """From one of Codex's agents to another. Its text names the sender."""
+
+    type: Literal["agent_message"]
+    content: TextOrParts[
+        Annotated[
+            Annotated[_TextPart, Tag("<input_text>")] | Annotated[_Payload, Tag("<encrypted_content>")], by_type()
+        ]
+    ]
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.add_message("user", parts_of(self.content), joins=False)
+
+
 class _ReasoningText(BaseModel):
     text: str
 
@@ -85,8 +111,19 @@ class _CallItem(BaseModel):
         transcript.add_call(self.call_id, full_name(self.namespace, self.name), self.arguments)
 
 
+class _CustomCallItem(BaseModel):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    namespace: str | None = None
+    name: str
+    input: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.add_call(self.call_id, full_name(self.namespace, self.name), {CUSTOM_ARGUMENT: self.input})
+
+
 class _CallOutputItem(BaseModel):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
@@ -96,12 +133,54 @@ class _CallOutputItem(BaseModel):
         transcript.add_result(self.call_id, parts_of(self.output), self.name and full_name(self.namespace, self.name))
 
 
+class _SearchCallItem(RequestModel):
+    type: Literal["tool_search_call"]
+    call_id: str = TOOL_SEARCH  # a search that a server ran has none
+    arguments: Json | str
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.add_call(self.call_id, TOOL_SEARCH, self.arguments)
+
+
+class ToolsItem(RequestModel):
+    """Tools that the model gains from here on: those that a search found, or that the client adds."""
+
+    type: Literal["tool_search_output", "additional_tools"]
+    call_id: str = TOOL_SEARCH
+    tools: ToolList
+
+    def add_to(self, transcript: Transcript, tool_set: ToolSet) -> None:
+        parts = [tool_set.add(callee.in_chat) for callee in callees_of(self.tools)]
+        if self.type == "tool_search_output":
+            transcript.add_result(self.call_id, parts or [text_part("No tool was found.")])
+        elif parts:
+            transcript.add_message("developer", parts)
+
+
+class _Effort(RequestModel):
+    effort: fields.Effort | None = None
+
+
+class ConfigurationItem(RequestModel):
+    type: Literal["configuration_update"]
+    reasoning: _Effort = _Effort()
+
+    _unsupported = refuse(dict.fromkeys(("text", "tools"), bool), "is not supported in a configuration_update.")
+
+
 _NOT_STORED = "input holds an item_reference, and this server stores no items. Send each whole, with store: false."
 Item = Annotated[
     Annotated[MessageItem, Tag("<message>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[_CallItem, Tag("<function_call>")]
-    | Annotated[_CallOutputItem, Tag("<function_call_output>")],
+    | Annotated[_CallOutputItem, Tag("<function_call_output>")]
+    | Annotated[_CustomCallItem, Tag("<custom_tool_call>")]
+    | Annotated[_CallOutputItem, Tag("<custom_tool_call_output>")]
+    | Annotated[_SearchCallItem, Tag("<tool_search_call>")]
+    | Annotated[ToolsItem, Tag("<tool_search_output>")]
+    | Annotated[ToolsItem, Tag("<additional_tools>")]
+    | Annotated[_AgentMessageItem, Tag("<agent_message>")]
+    | Annotated[ConfigurationItem, Tag("<configuration_update>")],
     by_type("message"),
     check_type(lambda kind: kind != "item_reference", _NOT_STORED, "input"),
 ]

@@ -1,27 +1,37 @@
 """The body of `POST /v1/responses`."""
 
+import itertools
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, Tag
 
 from tercet.runtime.errors import InvalidRequest
-from tercet_gateway.api.openai.responses.items import Item, MessageItem, ReasoningItem
-from tercet_gateway.api.openai.responses.tools import ResponsesTool, ResponsesToolChoice, tools_in_chat
+from tercet_gateway.api.openai.responses.items import ConfigurationItem, Item, MessageItem, ReasoningItem, ToolsItem
+from tercet_gateway.api.openai.responses.tools import (
+    Callee,
+    ResponsesToolChoice,
+    ToolList,
+    callees_of,
+    choice_in_chat,
+    declare,
+)
+from tercet_gateway.api.openai.tool_set import ToolSet
 from tercet_gateway.api.openai.transcript import FEW_BLOCKS, ChatExtras, Transcript, parts_of, text_part
 from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.constraints import StructuredOutputs
 from tercet_gateway.protocol.messages import MAX_MESSAGES
 from tercet_gateway.protocol.request import GenerationRequest, NamedValue, Overrides
 from tercet_gateway.protocol.schema import TEXT_OR_LIST, RequestModel, Text, at_most, entries_at_most, refuse, within
-from tercet_gateway.protocol.tools import MAX_TOOLS
 
 _UNSUPPORTED = fields.UNSUPPORTED | {
-    **dict.fromkeys(("background", "prompt", "context_management", "moderation", "personality"), bool),
+    **dict.fromkeys(("background", "prompt", "context_management", "moderation"), bool),
+    "personality": lambda value: value not in ("", "none"),
     **dict.fromkeys(("previous_input_messages", "enable_response_messages"), bool),
     "prompt_cache_options": lambda options: isinstance(options, dict) and options.get("prewarm"),
 }
 _LOGPROBS = "message.output_text.logprobs"
+_VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
 _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
 
@@ -43,7 +53,7 @@ class _TextFormat(RequestModel):
 
 class _TextOptions(RequestModel):
     format: _TextFormat = _TextFormat(type="text")
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class _ReasoningOptions(RequestModel):
@@ -56,6 +66,10 @@ def _resumes(earlier: Item, item: MessageItem) -> bool:
     return isinstance(earlier, MessageItem) and earlier.is_unfinished and item.role == "assistant"
 
 
+def _is_preamble(item: Item) -> bool:
+    return item.type == "additional_tools" or (isinstance(item, MessageItem) and item.role in ("system", "developer"))
+
+
 class ResponsesRequest(ChatExtras):
     input: Annotated[Text | Annotated[list[Item], at_most(MAX_MESSAGES), Tag("<list>")], TEXT_OR_LIST, FEW_BLOCKS] = []
     instructions: str | None = None
@@ -66,21 +80,34 @@ class ResponsesRequest(ChatExtras):
     top_logprobs: Annotated[int, within(0, param=True)] = 0
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Annotated[dict[_Key, _Value], entries_at_most(16)] = {}
-    tools: Annotated[list[ResponsesTool], at_most(MAX_TOOLS), FEW_BLOCKS] = []
+    tools: Annotated[ToolList, FEW_BLOCKS] = []
     tool_choice: ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     _unsupported = refuse(_UNSUPPORTED)
     _stateless = refuse(
-        dict.fromkeys(("previous_response_id", "conversation")),
+        dict.fromkeys(("previous_response_id", "conversation"), bool),
         "is not supported, since this server stores nothing. Send the earlier items in input.",
     )
 
+    def callees(self) -> dict[str, Callee]:
+        """By the names that the model calls them by."""
+        added = (tool for item in self._items() if isinstance(item, ToolsItem) for tool in item.tools)
+        return {callee.name: callee for callee in callees_of([*self.tools, *added])}
+
+    @property
+    def effort(self) -> fields.Effort | None:
+        updates = (item.reasoning.effort for item in reversed(self._items()) if isinstance(item, ConfigurationItem))
+        return next(filter(None, updates), self.reasoning.effort)
+
     def to_request(self, overrides: Overrides) -> GenerationRequest:
-        items: list[Item] = (
-            [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
-        transcript = self._transcript(items)
+        items, tools = self._items(), ToolSet()
+        # Tools that come before anything is said are the conversation's opening list.
+        opening = [item for item in itertools.takewhile(_is_preamble, items) if isinstance(item, ToolsItem)]
+        declare([*self.tools, *(tool for item in opening for tool in item.tools)], tools)
+        declared = set(map(id, opening))
+        transcript = self._transcript([item for item in items if id(item) not in declared], tools)
+        tool_choice = choice_in_chat(self.tool_choice, tools)
         unfinished = any(isinstance(last, MessageItem) and last.is_unfinished for last in items[-1:])
         request = self.translate(
             overrides,
@@ -88,18 +115,22 @@ class ResponsesRequest(ChatExtras):
             transcript,
             ("text.format", self.text.format.structured_outputs()),
             continues=unfinished and transcript.ends_in_assistant_text,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=self.effort,
             logprobs=_LOGPROBS in self.include or bool(self.top_logprobs),
             top_logprobs=self.top_logprobs,
             parallel_tool_calls=self.parallel_tool_calls,
-            **tools_in_chat(self.tools, self.tool_choice),
+            tools=tools.available(),
+            tool_choice=tool_choice,
         )
-        return replace(request, max_tokens=NamedValue.first(self, "max_output_tokens"))
+        return replace(tools.list_in(request), max_tokens=NamedValue.first(self, "max_output_tokens"))
 
-    def _transcript(self, items: list[Item]) -> Transcript:
+    def _items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def _transcript(self, items: list[Item], tools: ToolSet) -> Transcript:
         transcript, first_reasoning = Transcript(), 0
-        if self.instructions:
-            transcript.add_message("system", [text_part(self.instructions)])
+        for text in filter(None, (self.instructions, _VERBOSITY.get(self.text.verbosity or ""))):
+            transcript.add_message("system", [text_part(text)])
         if self.reasoning.context == "current_turn":
             user_turns = (
                 position for position, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user"
@@ -108,6 +139,10 @@ class ResponsesRequest(ChatExtras):
         for position, item in enumerate(items):
             if isinstance(item, MessageItem) and position and _resumes(items[position - 1], item):
                 transcript.continue_text(parts_of(item.content))
+            elif isinstance(item, ToolsItem):
+                item.add_to(transcript, tools)
+            elif isinstance(item, ConfigurationItem):
+                continue
             elif position >= first_reasoning or not isinstance(item, ReasoningItem):
                 item.add_to(transcript)
         return transcript

@@ -3,19 +3,19 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 import orjson
+import pydantic_core
 
 from tercet_gateway.api.openai.logprobs import LogprobWriter
 from tercet_gateway.api.openai.responses.request import ResponsesRequest
-from tercet_gateway.api.openai.responses.tools import namespaced_functions
+from tercet_gateway.api.openai.responses.tools import CUSTOM_ARGUMENT
 from tercet_gateway.api.writer import BlockWriter
 from tercet_gateway.output.blocks import Block, BlockDelta, BlockEvent, BlockStart
 from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.protocol.schema import Json
 from tercet_gateway.serving.generation import Generation
-from tercet_gateway.serving.planning import Plan
 
 _STATUSES = {"open": "in_progress", "whole": "completed", "cut": "incomplete", "malformed": "incomplete"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -25,8 +25,10 @@ _STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 class ResponseWriter(BlockWriter):
     def __init__(self, body: ResponsesRequest, generation: Generation) -> None:
         super().__init__(generation)
-        head = {"id": self.request.id, "object": "response", "created_at": int(time.time())}
-        self._echo, self._namespaced = head | _echo(body, self.plan), namespaced_functions(body.tools)
+        sampling = self.plan.common.sampling
+        used: Json = {"model": self.plan.model.name, "temperature": sampling.temperature}
+        used |= {"top_p": sampling.top_p} if sampling.HasField("top_p") else {}
+        self._echo, self._callees = _echo(body, self.request.id) | used, body.callees()
         self._numbers = itertools.count()
         self._logprob_writer = LogprobWriter(self.plan.decoding.vocabulary, tokens_as_ids=False)
         # By block, for the closing events.
@@ -36,12 +38,18 @@ class ResponseWriter(BlockWriter):
         response = self._response("in_progress")
         return self.encode({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
 
+    def ping(self) -> bytes:
+        """Codex counts only events as signs of life, and not comments."""
+        return self.encode([{"type": "response.in_progress", "response": self._response("in_progress")}])
+
     def block_events(self, change: BlockEvent) -> Iterator[Json]:
         block = change.block
         location: Json = {"item_id": self.block_id(_ID_PREFIXES[block.kind], block), "output_index": block.index}
         location |= {} if block.kind == "call" else {"content_index": 0}
         name = f"response.{_STREAMED_AS[block.kind]}"
-        if isinstance(change, BlockDelta):
+        if block.kind == "call" and self._item_type(block) != "function_call":
+            yield from self._converted_call_events(change, location)
+        elif isinstance(change, BlockDelta):
             scored = self._logprob_writer.chat(change.logprobs)["content"]
             self._logprobs[block.index] += scored
             yield {"type": f"{name}.delta", **location, "delta": change.text, **_if_text(block, logprobs=scored)}
@@ -52,7 +60,7 @@ class ResponseWriter(BlockWriter):
                 yield {"type": "response.content_part.added", **location, "part": self._part(block)}
         else:
             if block.kind == "call":
-                call = {"name": self._function(block)["name"], "arguments": block.text}
+                call = {"name": self._naming(block)["name"], "arguments": block.text}
                 yield {"type": f"{name}.done", **location, **call}
             else:
                 scores = _if_text(block, logprobs=self._logprobs[block.index])
@@ -65,12 +73,7 @@ class ResponseWriter(BlockWriter):
         return self.encode([{"type": f"response.{response['status']}", "response": response}])
 
     def failure(self, error: ErrorInfo) -> bytes:
-        """OpenAI's types have the error's fields at the top, but its clients raise only if they are in `error`."""
-        failure = {"code": "invalid_prompt" if error.code == 400 else "server_error", "message": error.message}
-        event = {"type": "error", **failure, "param": error.param, **error.for_responses()}
-        return self.encode(
-            [event, {"type": "response.failed", "response": self._response("failed") | {"error": failure}}]
-        )
+        return self.encode(_failure_events(error, self._response("failed")))
 
     def final_body(self) -> Json:
         is_cut = self.blocks.finish_reason == "length"
@@ -83,22 +86,34 @@ class ResponseWriter(BlockWriter):
     def encode(self, events: Iterable[Json]) -> bytes:
         return super().encode(event | {"sequence_number": next(self._numbers)} for event in events)
 
+    def _converted_call_events(self, change: BlockEvent, location: Json) -> Iterator[Json]:
+        """For a call that the model writes as a function's. What it holds is known only once it is whole."""
+        if isinstance(change, BlockDelta):
+            return
+        item, stage = self._item(change.block), "added" if isinstance(change, BlockStart) else "done"
+        if stage == "done" and item["type"] == "custom_tool_call":
+            yield {"type": "response.custom_tool_call_input.delta", **location, "delta": item["input"]}
+            yield {"type": "response.custom_tool_call_input.done", **location, "input": item["input"]}
+        yield {"type": f"response.output_item.{stage}", "output_index": change.block.index, "item": item}
+
     def _response(self, status: str) -> Json:
-        unknown = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
         output = [self._item(block) for block in self.blocks.all]
-        return {**self._echo, **self.fingerprint(), "status": status, "output": output, **unknown}
+        return {**self._echo, **self.fingerprint(), "status": status, "output": output}
 
     def _item(self, block: Block) -> Json:
         item = {"id": self.block_id(_ID_PREFIXES[block.kind], block), "status": _STATUSES[block.state]}
         if block.kind == "call":
-            call = {"call_id": self.block_id("call", block), **self._function(block), "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+            call = {"type": self._item_type(block), **item, "call_id": self.block_id("call", block)}
+            return call | self._naming(block) | _payload(call["type"], block)
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": [self._part(block)]}
         return {"type": "message", **item, "role": "assistant", "content": [self._part(block)]}
 
-    def _function(self, call: Block) -> Json:
-        return self._namespaced.get(call.name, {"name": call.name})
+    def _item_type(self, call: Block) -> str:
+        return callee.item_type if (callee := self._callees.get(call.name)) else "function_call"
+
+    def _naming(self, call: Block) -> Json:
+        return callee.naming if (callee := self._callees.get(call.name)) else {"name": call.name}
 
     def _part(self, block: Block) -> Json:
         more = _if_text(block, annotations=[], logprobs=self._logprobs[block.index])
@@ -109,19 +124,50 @@ def _if_text(block: Block, **fields: object) -> Json:
     return fields if block.kind == "text" else {}
 
 
-def _echo(body: ResponsesRequest, plan: Plan) -> Json:
-    """What a response repeats of its request. The sampling values are those that were used."""
-    sampling, choice = plan.common.sampling, body.tool_choice
+def _payload(item_type: str, call: Block) -> Json:
+    if item_type == "function_call":
+        return {"arguments": call.text}
+    is_whole = call.state == "whole"
+    if item_type == "tool_search_call":  # an event is one line, and JSON has line breaks only between its values
+        return {"arguments": orjson.Fragment(call.text.replace("\n", " ").replace("\r", " ")) if is_whole else {}}
+    text = pydantic_core.from_json(call.text).get(CUSTOM_ARGUMENT) if is_whole else ""
+    return {"input": text} if isinstance(text, str) else {"input": call.text, "status": "incomplete"}
+
+
+def _failure_events(error: ErrorInfo, response: Json) -> list[Json]:
+    """OpenAI's types have the error's fields at the top, but its clients raise only if they are in `error`."""
+    code = error.named_code or ("invalid_prompt" if error.code == 400 else "server_error")
+    failure = {"code": code, "message": error.message}
+    event = {"type": "error", **failure, "param": error.param, **error.for_responses()}
+    return [event, {"type": "response.failed", "response": response | {"status": "failed", "error": failure}}]
+
+
+async def refusal_stream(body: ResponsesRequest, reply_id: str, error: ErrorInfo) -> AsyncIterator[tuple[bytes, bool]]:
+    """A stream that fails before it has any output."""
+    response = _echo(body, reply_id) | {"status": "in_progress", "output": []}
+    events = [{"type": "response.created", "response": response}, *_failure_events(error, response)]
+    for number, event in enumerate(events):
+        data = orjson.dumps(event | {"sequence_number": number})
+        yield b"event: %b\ndata: %b\n\n" % (event["type"].encode(), data), event is events[-1]
+
+
+def _echo(body: ResponsesRequest, reply_id: str) -> Json:
+    """A response that has not begun, with what it repeats of its request."""
+    choice = body.tool_choice
     plain = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "top_logprobs", "truncation")
     return {
-        "model": plan.model.name,
+        "id": reply_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": body.model or "",
+        **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
         **{name: getattr(body, name) for name in plain},
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p if sampling.HasField("top_p") else 1.0 if body.top_p is None else body.top_p,
+        "temperature": body.temperature,
+        "top_p": 1.0 if body.top_p is None else body.top_p,
         "tools": [tool.model_dump() for tool in body.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "text": body.text.model_dump(by_alias=True, exclude_none=True),
-        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "reasoning": {"effort": body.effort, "summary": None},
         "store": False,
         "background": False,
         "previous_response_id": None,
