@@ -303,3 +303,11 @@ def test_a_late_system_message_reaches_the_prompt_in_every_dialect(server):
     before, after = (server.post("/tokenize", messages=one)["tokens"] for one in (messages, late))
     assert after[: len(before) - 4] == before[:-4]
     assert "Answer in French" in server.post("/detokenize", tokens=after)["prompt"]
+
+
+def test_only_the_answer_is_checked_where_the_text_has_more(parsing):
+    body = {"temperature": 0, "guided_json": {"const": [1]}, "thinking_token_budget": 3}
+    text = parsing.complete("<think>\nWell", **body)["choices"][0]["text"]
+    assert json.loads(text.partition("</think>")[2]) == [1]
+    shown = parsing.chat("Hi", **body, include_stop_str_in_output=True, skip_special_tokens=False)
+    assert shown["choices"][0]["message"]["content"].endswith("]<|im_end|>")

@@ -30,7 +30,7 @@ class _Bytes:
 
 
 @functools.cache
-def _tokenizer():
+def byte_tokenizer():
     return LLTokenizer(TokenizerWrapper(_Bytes()))
 
 
@@ -82,7 +82,7 @@ class Grammar:
         self.validator = Validator(json.dumps(schema))
         rewritten = for_decoding(self.validator.schema) | {"x-guidance": {"whitespace_pattern": WHITESPACE}}
         grammar = json.dumps({"grammars": [{"json_schema": rewritten}]})
-        self._start = LLMatcher(_tokenizer(), grammar, log_level=0, limits=LIMITS)
+        self._start = LLMatcher(byte_tokenizer(), grammar, log_level=0, limits=LIMITS)
         if self._start.is_error():
             raise ValueError(self._start.get_error())
 

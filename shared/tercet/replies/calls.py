@@ -8,7 +8,7 @@ from typing import Any
 
 from tercet.replies.literals import LiteralReader, parses, to_json
 from tercet.replies.patterns import Match
-from tercet.replies.reader import Reader, Sink, Step
+from tercet.replies.reader import Reader, Step
 from tercet.replies.schemas import ANYTHING, Schema
 from tercet.replies.spellings import Opening, Spelling, Spellings
 from tercet.replies.strings import AFTER_KEYWORD, AFTER_KEYWORD_IN_LIST, QUOTES, read_text
@@ -77,15 +77,15 @@ class CallReader:
     def __init__(self, reader: Reader, spellings: Spellings, tools: Tools, *, exact: bool) -> None:
         self._reader, self._spellings, self._tools, self._exact = reader, spellings, tools, exact
         self._tagged: dict[tuple[Spelling, bool], TaggedReader] = {}
+        self._is_held = False  # whether a grammar holds the call that is being read
         self._unclosed: set[str] = set()  # the closings that lists and fences around calls still need
 
     def read(self, found: Match[Opening]) -> Step[Outcome]:
         """`found` is next. Whitespace after the call stays pending."""
         reader, call = self._reader, _Call(self._reader)
-        if (
-            self._tools.enforced and not found.meaning.is_exact
-        ):  # no grammar has seen it open, so it counts only if valid
-            found = found._replace(meaning=found.meaning._replace(is_sure=False))
+        self._is_held = self._exact and found.meaning.is_exact
+        if self._is_held or self._tools.enforced:  # one that no grammar has seen open counts only if it is valid
+            found = found._replace(meaning=found.meaning._replace(is_sure=self._is_held))
         reader.skip(found.text)
         self._unclosed |= {closing for opening, closing in (("[", "]"), ("```", "```")) if opening in found.text}
         if found.meaning.in_envelope:
@@ -119,7 +119,7 @@ class CallReader:
 
     def _read_named(self, call: _Call, found: Match[Opening]) -> Step[bool]:
         """The name was in the opening."""
-        reader, (spelling, _, is_marked, is_sure, is_exact) = self._reader, found.meaning
+        reader, (spelling, _, is_marked, is_sure, _) = self._reader, found.meaning
         call.name = self._tools.resolve(found.groups.get("name", ""))
         if call.name is None and not is_marked:
             return False
@@ -127,11 +127,11 @@ class CallReader:
             call.report()
         schema, ahead = self._tools.schema(call.name), (yield from reader.look())
         if spelling.tags and ahead not in ("{", "(", ""):
-            if (key := (spelling, self._exact and is_exact)) not in self._tagged:
+            if (key := (spelling, self._is_held)) not in self._tagged:
                 self._tagged[key] = TaggedReader(reader, spelling.tags, exact=key[1])
             return (yield from self._tagged[key].read(call.add, schema, is_wrapped=is_sure))
         if ahead in ("{", "(", *QUOTES):
-            return (yield from self._read_arguments(call.add, spelling, schema))
+            return (yield from self._read_arguments(call, spelling))
         if not ahead and (reader.is_cut or not is_sure):
             return False
         spellings = self._spellings
@@ -142,9 +142,11 @@ class CallReader:
         call.add("{}")
         return True
 
-    def _read_arguments(self, sink: Sink, spelling: Spelling, schema: Schema) -> Step[bool]:
+    def _read_arguments(self, call: _Call, spelling: Spelling) -> Step[bool]:
         """An object, or what models write in its place: nothing, or the object inside a string."""
-        reader = self._reader
+        reader, sink = self._reader, call.add
+        has_right_types = self._is_held and call.name in self._tools.enforced
+        schema = ANYTHING if has_right_types else self._tools.schema(call.name)
         if (ahead := (yield from reader.look())) in ("{", "("):
             after = AFTER_KEYWORD_IN_LIST if spelling.is_listed else AFTER_KEYWORD
             literal = LiteralReader(reader, sink, delimiter=spelling.delimiter, after_keyword=after)
@@ -225,7 +227,7 @@ class CallReader:
         call.has_arguments = True
         if opening.is_sure and (yield from self._reader.look()) == "{":
             call.report()
-        is_whole = yield from self._read_arguments(call.add, opening.spelling, self._tools.schema(call.name))
+        is_whole = yield from self._read_arguments(call, opening.spelling)
         if is_whole and opening.is_sure:
             call.report()
         if call.is_reported:

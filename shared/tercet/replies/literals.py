@@ -217,9 +217,11 @@ def to_json(text: str, schema: Schema) -> str | None:
     return literal if is_whole and parses(literal := "".join(parts)) else None
 
 
-def typed(text: str, schema: Schema) -> str:
+def typed(text: str, schema: Schema, inside: Schema) -> str:
     """A value that was written without quotes, as JSON. If it fits no type it is a string, for the tool to refuse."""
-    return _as_other_than_string(text, schema, schema) or json.dumps(text, ensure_ascii=False)
+    return (not schema.lists(text) and _as_other_than_string(text, schema, inside)) or json.dumps(
+        text, ensure_ascii=False
+    )
 
 
 def _as_other_than_string(text: str, schema: Schema, inside: Schema) -> str | None:

@@ -6,7 +6,7 @@ import re
 from tercet.replies import markup
 from tercet.replies.calls import CallReader, Outcome, Tools
 from tercet.replies.markup import Alphabet, is_control, is_tag, spelled
-from tercet.replies.patterns import Choice, Match, Pattern, any_of
+from tercet.replies.patterns import AT_END, GAP, Choice, Match, Maybe, Pattern, any_of
 from tercet.replies.reader import Output, Reader, Sink, Step
 from tercet.replies.reply import ParsedDelta
 from tercet.replies.spellings import Opening, Spellings
@@ -40,6 +40,9 @@ class Syntax:
         text_ends = [end for one in closings if any(map(is_tag, markup.pieces(one))) for end in _ends(one)]
         text_ends += [*headers, markup.part_opening(opening)] if headers else []
         self.reasoning_ends, self.text_ends = reasoning_ends, any_of(text_ends)
+        # A constrained answer may hold text that spells its closing, which counts only if the reply ends with it.
+        rest = Maybe((GAP, *spelled(encode(described.ending)))), GAP, AT_END
+        self.answer_ends = any_of(end if _has_token(end) else (*end, *rest) for end in text_ends if end)
         self.reasoning_ends_or_calls = _or_calls(reasoning_ends, self.calls.anywhere)
         self.text_ends_or_calls = _or_calls(self.text_ends, self.calls.anywhere)
 
@@ -59,6 +62,10 @@ def _ends(closing: str) -> list[Pattern]:
         pieces[0] = closing
     ends = [spelled(piece) for position, piece in enumerate(pieces) if position == 0 or is_control(piece)]
     return [(space, *ends[0]), *ends] if space and ends else ends
+
+
+def _has_token(pattern: Pattern) -> bool:
+    return any(isinstance(atom, str) and re.search(f"[{markup.TOKENS}]", atom) for atom in pattern)
 
 
 def _or_calls(ends: Choice[None], calls: Choice[Opening]) -> Choice[Opening | None]:
@@ -110,7 +117,7 @@ class PartReader:
         reader, syntax = self._reader, self._syntax
         reader.give_back()
         if self._constrained:  # the answer may hold a call's markup in a string
-            yield from reader.until(syntax.text_ends, reader.output.add_content, accepts=True)
+            yield from reader.until(syntax.answer_ends, reader.output.add_content, accepts=True)
             return None
         found = yield from reader.until(syntax.text_ends_or_calls, reader.output.add_content, accepts=True)
         return Match(found.meaning, found.text, found.groups) if found and found.meaning else None

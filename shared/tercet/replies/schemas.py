@@ -34,11 +34,15 @@ class Schema:
         for node in self._nodes:
             if key in (properties := _mapping(node.get("properties"))):
                 nodes.append(properties[key])
-            elif _mapping(node.get("patternProperties")):
-                nodes.append(True)
+            elif patterned := _mapping(node.get("patternProperties")):
+                nodes += [*patterned.values(), _mapping(node.get("additionalProperties")) or False]
             elif _mapping(node.get("additionalProperties")):
                 nodes.append(node["additionalProperties"])
         return self._at(nodes)
+
+    def lists(self, text: str) -> bool:
+        """Whether this very string is among its constants."""
+        return any(text == node.get("const") or text in _listed(node.get("enum")) for node in self._nodes)
 
     def item(self, index: int) -> "Schema":
         nodes = []

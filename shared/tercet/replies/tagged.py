@@ -14,7 +14,7 @@ from tercet.replies.literals import to_json, typed
 from tercet.replies.markup import Alphabet, closing_pieces, leading_space, respelled, spelled, trailing_space
 from tercet.replies.patterns import AT_END, GAP, Choice, Match, Maybe, Pattern, Run, any_of
 from tercet.replies.reader import Reader, Sink, Step
-from tercet.replies.schemas import Schema
+from tercet.replies.schemas import ANYTHING, Schema
 from tercet.v1.reply_format_pb2 import TaggedArguments
 
 _MAX_DEPTH = 32
@@ -145,7 +145,8 @@ class TaggedReader:
         if self._tags.item_key and not text and "string" not in schema.types and schema.types & {"array", "object"}:
             return "[]" if "array" in schema.types else "{}"
         is_literal = stated is not None and stated != self._tags.string_name
-        return (to_json(text, schema) if is_literal else None) or typed(text, schema)
+        inside = ANYTHING if self._exact else schema
+        return (to_json(text, inside) if is_literal else None) or typed(text, schema, inside)
 
     def _read_to_closing(self, sink: Sink, key: str) -> Step[bool]:
         while found := (

@@ -4,8 +4,9 @@ The result has only the keywords that rule something out. A `format` is a patter
 Rust's syntax, and each reference is to an entry of the root's `$defs`.
 """
 
+from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 from tercet.schemas import formats
 from tercet.schemas.regexes import portable
@@ -22,8 +23,8 @@ SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 _AS_GIVEN = (
     *("type", "enum", "const", "required", "dependentRequired", "uniqueItems", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties")),
 )
+_COUNTS = tuple(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties"))
 _MAX_IN_PLACE_DEPTH = 64
 
 WHITESPACE = r" |\n[ \t]{0,24}"
@@ -47,7 +48,6 @@ class _Reader:
     def __init__(self, root: Schema | bool) -> None:
         self._root = root
         self._names: dict[int, str] = {}
-        self._anchors: dict[str, Schema] | None = None
         self.unread: list[tuple[str, Any]] = []
 
     def read(self, given: Any) -> Schema | bool:
@@ -57,6 +57,7 @@ class _Reader:
             raise ValueError(f"{given!r:.40} stands where a schema should")
         node = _from_older_drafts({key: value for key, value in given.items() if value is not None or key == "const"})
         result: Schema = {key: node[key] for key in _AS_GIVEN if key in node}
+        result |= {key: _count(node[key]) for key in _COUNTS if key in node}
         result |= {key: self.read(node[key]) for key in ONE_SCHEMA if key in node}
         result |= {key: list(map(self.read, _typed(node, key, list))) for key in SCHEMA_LISTS if key in node}
         for key in SCHEMA_MAPS:
@@ -66,10 +67,11 @@ class _Reader:
         for key in SCHEMA_LISTS:
             if result.get(key) == []:  # no draft allows that, but its meaning is plain
                 result[key] = [result.get("items", True) if key == "prefixItems" else key == "allOf"]
-        name = "json-string" if node.get("contentMediaType") == "application/json" else str(node.get("format"))
+        is_json = node.get("contentMediaType") == "application/json" and "contentEncoding" not in node
+        name = "json-string" if is_json else str(node.get("format"))
         result |= {"format": name} if name in formats.CHECKS else {}
         for key in node.keys() & {"$ref", "$dynamicRef", "$recursiveRef"}:
-            result["$ref"] = DEFINITIONS + self._name(_typed(node, key, str))
+            result["$ref"] = DEFINITIONS + self._name(_typed(node, key, str), given)
         for pattern in _patterns(node):
             if result.setdefault("pattern", pattern) != pattern:
                 result["allOf"] = [*result.get("allOf", ()), {"pattern": pattern}]
@@ -77,19 +79,20 @@ class _Reader:
             result["discriminator"] = tag["propertyName"]
         return {"anyOf": [result, {"type": "null"}]} if node.get("nullable") is True and result else result
 
-    def _name(self, reference: str) -> str:
-        if id(target := self._follow(reference)) not in self._names:
+    @cached_property
+    def _index(self) -> "_Index":
+        return _Index(self._root)
+
+    def _name(self, reference: str, within: Schema) -> str:
+        if id(target := self._follow(reference, within)) not in self._names:
             self._names[id(target)] = name = f"d{len(self._names)}"
             self.unread.append((name, target))
         return self._names[id(target)]
 
-    def _follow(self, reference: str) -> Any:
-        if self._anchors is None:
-            self._anchors = _anchors(self._root)
-        base, _, pointer = reference.partition("#")
-        target: Any = self._anchors.get(base) if base else self._root
-        if pointer and not pointer.startswith("/"):
-            target = self._anchors.get("#" + pointer)
+    def _follow(self, reference: str, within: Schema) -> Any:
+        address, _, pointer = reference.partition("#")
+        base = _resolved(self._index.bases[id(within)], address)
+        target: Any = self._index.nodes.get(f"{base}#{pointer}" if pointer and pointer[0] != "/" else base)
         for step in pointer.split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
             members = {str(index): item for index, item in enumerate(target)} if isinstance(target, list) else target
@@ -99,17 +102,34 @@ class _Reader:
         return target
 
 
-def _anchors(root: Any) -> dict[str, Schema]:
-    found, pending = {}, [root]
-    while pending:
-        if isinstance(node := pending.pop(), list):
-            pending += node
-        elif isinstance(node, dict):
-            pending += node.values()
-            for key, prefix in ("$id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#"):
-                if isinstance(node.get(key), str):
-                    found[prefix + node[key].removesuffix("#")] = node
-    return found
+class _Index:
+    """The parts of a schema that have an address, and the address that each part's references start from."""
+
+    def __init__(self, root: Any) -> None:
+        self.nodes: dict[str, Any] = {"": root}
+        self.bases: dict[int, str] = {}
+        pending = [(root, "")]
+        while pending:
+            node, base = pending.pop()
+            if isinstance(node, dict):
+                own = node.get("$id", node.get("id"))
+                address, _, anchor = own.partition("#") if isinstance(own, str) else ("", "", "")
+                # Zod writes its names as `id`, with references that still start from the root.
+                if address and ("$id" in node or node is root):
+                    self.nodes[base := _resolved(base, address)] = node
+                for name in anchor, node.get("$anchor"), node.get("$dynamicAnchor"):
+                    self.nodes |= {f"{base}#{name}": node} if name and isinstance(name, str) else {}
+                self.bases[id(node)] = base
+            if isinstance(node, dict | list):
+                pending += ((item, base) for item in (node.values() if isinstance(node, dict) else node))
+
+
+def _resolved(base: str, address: str) -> str:
+    return urljoin(base, address) if address else base
+
+
+def _count(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _typed(node: Schema, key: str, kind: type) -> Any:

@@ -34,10 +34,10 @@ _IPV4_RANGE, _IPV6_RANGE = f"{_IPV4}(?:/(?:3[0-2]|[12]?[0-9]))?", f"{_IPV6}(?:/(
 
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOST, _ATOM = rf"{_LABEL}(?:\.{_LABEL})*", "[A-Za-z0-9_'+-]+"
-_EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.)+[A-Za-z]{{2,63}}"
+_EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.)+(?:[A-Za-z]{{2,63}}|xn--[a-z0-9]{{2,59}})"
 _IN_PATH = f"(?:[A-Za-z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 _QUERY = rf"(?:\?(?:{_IN_PATH}|[/?])*)?(?:#(?:{_IN_PATH}|[/?])*)?"
-_AUTHORITY = rf"//(?:[A-Za-z0-9._~:-]+@)?(?:{_HOST}|\[{_IPV6}\])?(?::[0-9]{{1,5}})?(?:/{_IN_PATH}*)*"
+_AUTHORITY = rf"//(?:(?:[A-Za-z0-9._~!$&'()*+,;=:-]|%{_HEX}{{2}})+@)?(?:[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[{_IPV6}\])?(?::[0-9]{{1,5}})?(?:/{_IN_PATH}*)*"
 _URI = f"[A-Za-z][A-Za-z0-9+.-]*:(?:{_AUTHORITY}|/?{_IN_PATH}+(?:/{_IN_PATH}*)*){_QUERY}"
 
 

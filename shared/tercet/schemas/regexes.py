@@ -1,4 +1,4 @@
-"""The patterns of schemas, which come from JavaScript, Python and Rust, in the one syntax that Rust's engines share."""
+"""The patterns of schemas, which come from JavaScript, Python and Rust, in Rust's syntax with lookarounds added."""
 
 import re
 from collections.abc import Iterator
@@ -6,9 +6,11 @@ from collections.abc import Iterator
 _ESCAPE = r"\\(?:[pPux]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u\w{4}|x\w\w|c[A-Za-z]|k<\w+>|[1-9][0-9]*|.)"
 # A `]` that comes first is a member in Python and Rust. In JavaScript it ends the class, as in `[^]`.
 _CLASS = r"\[\^?(?:\](?=[^\[\]]*\]))?(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*\]"
+_INNER = r"(?:\\.|[^\[\]\\])"
+_NESTED_CLASS = rf"\[(?:{_INNER}*\[(?!:){_INNER}+\])+\]"  # only Rust has these, as in `[a-z&&[^aeiou]]`
 _GROUP = r"\(\?P=\w+\)|\(\?[a-zA-Z-]+\)|\((?:\?(?:<?[=!]|P?<\w+>|[a-zA-Z-]*:))?"
 _REPEAT = r"(?:[*+?]|\{(?:[0-9]+,?[0-9]*|,[0-9]+)\})\??"
-_TOKEN = re.compile(f"{_ESCAPE}|{_CLASS}|{_GROUP}|{_REPEAT}|.", re.DOTALL)
+_TOKEN = re.compile(f"{_ESCAPE}|{_NESTED_CLASS}|{_CLASS}|{_GROUP}|{_REPEAT}|.", re.DOTALL)
 _MEMBER = re.compile(rf"{_ESCAPE}|\[:\^?[a-z]+:\]|.", re.DOTALL)
 _IS_REPEAT, _IS_SET = re.compile(_REPEAT).fullmatch, re.compile(r"\\[dDwWsSpP]|\[:").match
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
@@ -27,11 +29,35 @@ _POSIX = {
     "punct": r"!-/:-@\[-`{-\~",
     "print": r" -\~",
 }
+_ASCII = {r"\d": "0-9", r"\w": "A-Za-z0-9_", r"\D": "\\x00-/:-\U0010ffff", r"\W": "\\x00-/:-@\\[-\\^`{-\U0010ffff"}
 _ANYTHING = r"[\s\S]*"
 
 
 def portable(pattern: str) -> str:
-    return "".join(_class(token) if token[0] == "[" else _atom(token) for token in _TOKEN.findall(pattern))
+    tokens = (f"[{token}]" if token in _ASCII else token for token in _TOKEN.findall(pattern))
+    return "".join(_class(token) if token[0] == "[" else _atom(token) for token in tokens)
+
+
+def written_out(pattern: str) -> int:
+    """Its size once each repetition that must happen is written out, as the `regex` package does."""
+    sizes = [[0]]
+    for token in _TOKEN.findall(pattern):
+        if _opens(token):
+            sizes.append([0])
+        elif token == ")" and len(sizes) > 1:
+            sizes[-2].append(sum(sizes.pop()))
+        elif least := re.match(r"\{([0-9]+)", token):
+            sizes[-1][-1] *= max(int(least[1]), 1)
+        else:
+            sizes[-1].append(1)
+    return sum(map(sum, sizes))
+
+
+def for_python(pattern: str) -> str:
+    """A portable pattern, for version 1 of the `regex` package."""
+    ends = {r"\z": r"\Z", "$": "$" if re.search(r"\(\?[a-z]*m", pattern) else r"\Z"}
+    spelled = "".join(ends.get(token) or re.sub(r"^\\k<", r"\\g<", token) for token in _TOKEN.findall(pattern))
+    return re.sub(r"\\(?:[ux]\{([0-9a-fA-F]+)\}|.)", lambda one: rf"\U{one[1]:0>8}" if one[1] else one[0], spelled)
 
 
 def _atom(token: str) -> str:
@@ -44,7 +70,7 @@ def _atom(token: str) -> str:
 
 def _class(token: str) -> str:
     """Rust gives `[`, `&&`, `~~` and `--` meanings inside a class, and takes a dash beside `\\w` for a range."""
-    if token in _CLASSES or len(token) == 1:
+    if token in _CLASSES or len(token) == 1 or re.fullmatch(_NESTED_CLASS, token):
         return _CLASSES.get(token, token)
     opening = "[^" if token.startswith("[^") else "["
     members, written = _MEMBER.findall(token[len(opening) : -1]), []
@@ -54,8 +80,8 @@ def _class(token: str) -> str:
         if member == "-" and len(around) == 2 and not any(map(_IS_SET, around)):
             range_end = place + 1
             written.append(member)
-        elif member.startswith("[:"):
-            written.append(_POSIX.get(member[2:-2], member))
+        elif _IS_SET(member):
+            written.append(_POSIX.get(member[2:-2]) or _ASCII.get(member, member))
         else:
             written.append("\\" + member if member in "[&~-" else r"\x08" if member == r"\b" else _atom(member))
     return opening + "".join(written) + "]"

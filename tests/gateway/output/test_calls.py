@@ -17,7 +17,7 @@ from tercet_gateway.output.blocks import Block
 from tercet_gateway.output.checks import SchemaChecks
 from tercet_gateway.output.choice import ChoiceDecoder, DecodeParams, Delta
 from tests.shared.replies import cases
-from tests.shared.replies.formats import BARE, FORMATS, HERMES, PYTHON, XML
+from tests.shared.replies.formats import BARE, FORMATS, HERMES, PYTHON, XML, around, reply
 from tests.shared.replies.harness import EOS, TOKENS, byte_tokens, merge, parser_for
 
 VALUES = {"n": 125000, "s": 'Oslo, "Norway"}', "o": {"k": [10, 20]}, "b": True}
@@ -48,7 +48,7 @@ def test_a_call_cut_anywhere_gives_no_unfinished_value(rules, text, by_stop_toke
         ending = ([ord("!")], pb.FINISH_REASON_STOP) if by_stop_token else ([], pb.FINISH_REASON_LENGTH)
         for _, arguments in decode(token_ids[:end] + ending[0], rules, ending[1])[0].calls:
             assert JSON.startswith(arguments)
-            assert not arguments.removesuffix("125000").endswith((*"1250", " t", "tr", "ru"))
+            assert not arguments.endswith((*"1250", " t", "tr", "ru"))
             assert is_object(arguments) == (arguments == JSON)
             as_input = orjson.loads(orjson.dumps(tool_input(Block(0, "call", "f", [arguments], "cut"))))
             assert as_input.items() <= VALUES.items()
@@ -94,7 +94,7 @@ def checked(text, rules=HERMES, answer="", finish=pb.FINISH_REASON_STOP):
     return decode([*byte_tokens(text), *ending], rules, finish, params, SchemaChecks(answer, STRICT["schemas"]))[0]
 
 
-@pytest.mark.parametrize("rules", [HERMES, XML, BARE], ids=["JSON", "tagged", "unmarked"])
+@pytest.mark.parametrize("rules", [HERMES, XML, BARE, PYTHON], ids=["JSON", "tagged", "unmarked", "Python"])
 def test_a_strict_call_that_breaks_its_schema_fails_before_it_ends(rules):
     valid, invalid = (Reply(calls=(Call("f", json.dumps({"numbers": one})),)) for one in ([1, 2], [1, 1]))
     assert checked(write_reply(rules, valid), rules) == valid
@@ -123,3 +123,9 @@ def test_an_answer_is_checked_only_if_the_model_ended_it():
 def test_beside_a_schema_a_call_is_told_from_an_answer_that_looks_like_one():
     assert checked(cases.F_CALL, answer=DISTINCT) == cases.called(cases.F)
     assert checked(cases.F_JSON, answer=DISTINCT) == Reply(content=cases.F_JSON)
+
+
+def test_a_constrained_answer_may_spell_its_own_closing_tag():
+    wrapped, answer = reply(content=around("<response>", "</response>")), '{"a": "<response>4</response>"}'
+    for text in answer, f"<response>{answer}</response>":
+        assert checked(text, wrapped, answer=DISTINCT) == Reply(content=answer)

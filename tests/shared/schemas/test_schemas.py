@@ -6,8 +6,9 @@ import re
 
 import pydantic
 import pytest
+import regex
 
-from tercet.schemas.regexes import as_whole_match, portable, regular_parts
+from tercet.schemas.regexes import as_whole_match, for_python, portable, regular_parts
 from tercet.schemas.validation import Validator
 from tests.support.pydantic_types import MODELS
 from tests.support.walks import Grammar, is_valid, successes
@@ -78,6 +79,28 @@ OBJECT, NUMBER = {"type": "object"}, {"type": "number"}
         (OBJECT | {"patternProperties": {"^a": NUMBER, "b$": {"minimum": 5}}}, {"ab": 5}, {"ab": 4}, False),
         ({"$ref": "#/definitions/a~1b", "definitions": {"a/b": NUMBER}}, 1, "a", True),
         ({"properties": {"a": NUMBER, "b": {"$ref": "#/properties/a"}}}, {"b": 1}, {"b": "c"}, True),
+        (
+            {"allOf": [{"required": ["a"]}, {"patternProperties": {"^x-": NUMBER}}]},
+            {"a": 1},
+            {"a": 1, "x-b": "c"},
+            True,
+        ),
+        ({"items": {"enum": ["a", "b"]}, "type": "array", "uniqueItems": True, "minItems": 1.0}, ["a"], [], True),
+        ({"type": "string", "pattern": r"^[\p{L}\p{N}]{1,1500}$"}, "a1", "a 1", True),
+        ({"type": "string", "pattern": r"^(?!.*\W).+$"}, "a", "a-", False),
+        ({"type": "string", "contentEncoding": "base64", "contentMediaType": "application/json"}, "e30=", "{}", True),
+        ({"type": "string", "format": "uri"}, "postgres://u:p%40w@a_b/db", "a b", True),
+        (
+            {
+                "$id": "https://e.com/a",
+                "$ref": "b",
+                "$defs": {"b": {"$id": "b", "$ref": "#/$defs/c", "$defs": {"c": NUMBER}}},
+            },
+            1,
+            "a",
+            True,
+        ),
+        ({"$ref": "#old", "definitions": {"a": NUMBER | {"id": "#old"}}}, 1, "a", True),
         ({"$ref": "#here", "$defs": {"a": NUMBER | {"$anchor": "here"}}}, 1, "a", True),
     ],
     ids=lambda value: str(value)[:50],
@@ -110,8 +133,17 @@ def test_a_check_takes_bounded_work():
     assert "too many steps" in validator.fault("[" * 60 + "]" * 60)
     assert validator.fault("[[]]") is None
     assert Validator(json.dumps({"pattern": "^(?=a)(a+)+\\1$"})).fault(json.dumps("a" * 60 + "b"))
+    with pytest.raises(ValueError, match="ask for more than"):
+        Validator('{"pattern": "((a{999}){999}){999}"}')
     assert "no double" in Validator('{"multipleOf": 0.3}').fault("1e999999999")
     assert "nested" in Validator("{}").fault("[" * 300 + "]" * 300)
+
+
+def test_a_long_and_honest_value_is_within_those_bounds():
+    constants = {str(n): {"const": n} for n in range(40)}
+    union = {"items": {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in constants]}, "$defs": constants}
+    assert Validator(json.dumps(union)).fault(json.dumps([39] * 5000)) is None
+    assert Validator(json.dumps({"pattern": r"^(?:(?!```)[\s\S])*$"})).fault(json.dumps("a" * 200_000)) is None
 
 
 @pytest.mark.parametrize(
@@ -123,6 +155,9 @@ def test_a_check_takes_bounded_work():
         (r"^{[a-z]{,2}}$", "{ab}", "{abc}"),
         (r"^[a&&[~~]\<\cA\Z", "&<\x01", "b<\x01"),
         (r"^\ud83e\udd89[[:digit:]]$", "🦉1", "🦉a"),
+        (r"^[a-z&&[^aeiou]]+$", "bcd", "bad"),
+        (r"^[[:^alpha:]]\W\u{e9}$", "1éé", "1aé"),
+        (r"^[a-c]$", "a", "a\n"),
         (r"^cat$|dog|^x", "hotdogs", "cats"),
         (r"(?i)^[a-f]$", "B", "g"),
     ],
@@ -132,7 +167,7 @@ def test_patterns_of_each_dialect(pattern, matching, other):
     for text, expected in (matching, True), (other, False):
         written = json.dumps(text, ensure_ascii=False)
         assert (grammar.allows(written), grammar.validator.fault(written) is None) == (expected, expected)
-        assert bool(re.fullmatch(as_whole_match(portable(pattern)).replace(r"\z", r"\Z"), text)) == expected
+        assert bool(regex.fullmatch(for_python(as_whole_match(portable(pattern))), text, regex.VERSION1)) == expected
 
 
 def test_a_loosened_pattern_takes_all_that_the_pattern_does():

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from tercet.replies.parser import ReplyParser
 from tercet.replies.reply import ParsedDelta
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet.schemas.validation import validator_for
@@ -12,19 +11,15 @@ from tercet_gateway.output.arguments import ArgumentBuffer
 class SchemaChecks:
     """For one choice. A call is checked before any client is told that it has ended, since agents then run it."""
 
-    def __init__(self, answer: str, calls: Mapping[str, str], parser: ReplyParser | None = None) -> None:
-        """Schemas are JSON texts, those of calls by function. `parser` is for content that still has its markup."""
-        self._answer_schema, self._call_schemas, self._parser = answer, calls, parser
+    def __init__(self, answer: str, calls: Mapping[str, str]) -> None:
+        """Schemas are JSON texts, those of calls by function."""
+        self._answer_schema, self._call_schemas = answer, calls
         self._answer: list[str] = []
         self._arguments: list[str] = []
         self._name, self._buffer = "", ArgumentBuffer()
 
     def add(self, parsed: ParsedDelta, *, is_whole: bool) -> None:
         """`is_whole`: the reply ends here, by the model's choice."""
-        if self._parser:
-            self._parser.feed(None, parsed.content, parsed := ParsedDelta())
-            if is_whole:
-                self._parser.finish(parsed)
         for _, name, arguments in parsed.calls:
             if name is not None:
                 self._name, self._arguments, self._buffer = name, [], ArgumentBuffer()

@@ -57,8 +57,13 @@ class DecodeParams:
 
 class ChoiceDecoder:
     def __init__(
-        self, index: int, decoding: DecodeParams, parser: ReplyParser | None = None, checks: SchemaChecks | None = None
+        self,
+        index: int,
+        decoding: DecodeParams,
+        parser: ReplyParser | None = None,
+        checks: "SchemaChecks | ChoiceDecoder | None" = None,
     ) -> None:
+        """Where this one's content is not the bare answer, `checks` is another decoder that has them."""
         self.index, self._decoding, self._checks = index, decoding, checks
         self._utf8 = _Utf8Decoder(errors="replace")
         self._stops = StopMatcher(decoding.stop, include_stop=decoding.include_stop) if decoding.stop else None
@@ -115,7 +120,9 @@ class ChoiceDecoder:
                 delta.parsed.calls = [call for call in delta.parsed.calls if call.number == 0]
         elif self._stops and delta.finish_reason:
             delta.parsed.content += self._stops.flush()
-        if self._checks:
+        if isinstance(self._checks, ChoiceDecoder):
+            self._checks.decode(update)
+        elif self._checks:
             self._checks.add(delta.parsed, is_whole=delta.finish_reason == "stop" and delta.stop_reason is None)
         return delta
 

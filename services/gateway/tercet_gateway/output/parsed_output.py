@@ -24,6 +24,7 @@ class ParsedOutput:
         """`is_cut`: the model did not choose to end here, so nothing that is open may pass for finished."""
         self.parser.finish(parsed := ParsedDelta(), is_cut=is_cut)
         if is_cut:  # what the parser still held of the open call may be the start of its markup
+            self._arguments.flush()
             parsed.calls = list(dropwhile(lambda call: call.name is None, parsed.calls))
         self._pass_on(parsed, out, armed=armed)
         if not is_cut:

@@ -38,7 +38,7 @@ class Plan:
     common: worker_pb2.Sequence  # what all the sequences share
     seeds: Sequence[int]  # one for each prompt
     decoding: DecodeParams
-    parsing: ParserParams | None
+    parsing: ParserParams | None  # None if the reply has no markup to find
     holds_calls: bool  # a grammar does
     answer_schema: str  # that the finished answer is checked against, if any
 
@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def reasons(self) -> bool:
-        return self.parsing is not None and self.model.reasons
+        return self.request.parsing is not None and self.model.reasons
 
     def sequence(self, index: int) -> worker_pb2.Sequence:
         number, sample = divmod(index, self.n)
@@ -77,16 +77,16 @@ class Plan:
 
     def decoder(self, index: int) -> ChoiceDecoder:
         state = self.prompts[index // self.n].reasoning
-        parser = ReplyParser(replace(self.parsing, reasoning=state)) if self.parsing else None
-        call_schemas = self.parsing.schemas if self.parsing else {}
-        # A completion's text has its reasoning in it, so there a parser of its own finds the answer.
-        unparsed = self.answer_schema and not parser and state != render_pb2.REASONING_ENDED
-        own = ParserParams(
-            self.model.vocabulary, self.model.description.reply_format, reasoning=state, constrained=True
-        )
-        checks = SchemaChecks(self.answer_schema, call_schemas, ReplyParser(own) if unparsed else None)
-        decoder = StepwiseDecoder if self.decoding.stepwise else ChoiceDecoder
-        return decoder(index, self.decoding, parser, checks if self.answer_schema or call_schemas else None)
+        parsing = replace(self.parsing, reasoning=state) if self.parsing else None
+        shows_markup = parsing is not None and self.request.parsing is None
+        checks: SchemaChecks | ChoiceDecoder | None = None
+        if self.answer_schema or (parsing and parsing.schemas):
+            checks = SchemaChecks(self.answer_schema, parsing.schemas if parsing else {})
+            if shows_markup or self.decoding.include_stop:
+                plain = DecodeParams(self.model.vocabulary, self.decoding.eos_token_ids)
+                checks = ChoiceDecoder(index, plain, ReplyParser(parsing) if parsing else None, checks)
+        parser = ReplyParser(parsing) if parsing and not shows_markup else None
+        return (StepwiseDecoder if self.decoding.stepwise else ChoiceDecoder)(index, self.decoding, parser, checks)
 
     def _max_tokens(self, prompt: render_pb2.Prompt) -> int:
         length, context_len = len(prompt.token_ids), self.model.context_len

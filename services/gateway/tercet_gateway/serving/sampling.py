@@ -137,12 +137,10 @@ def _setting(request: GenerationRequest, model: Model, name: Any, default: Any) 
 def parser_params(
     request: GenerationRequest, model: Model, decoding: DecodeParams, *, holds_calls: bool
 ) -> ParserParams | None:
-    """None where the whole reply is content."""
+    """None where the whole reply is content, even if it is parsed."""
     reply_format = model.description.reply_format
     functions = list(request.tools.callable().values()) if holds_calls or request.constraint is None else []
-    if request.parsing is None or not (
-        functions or model.reasons or reply_format.content.opening or reply_format.ending
-    ):
+    if not (functions or model.reasons or reply_format.content.opening or reply_format.ending):
         return None
     return ParserParams(
         vocabulary=model.vocabulary,

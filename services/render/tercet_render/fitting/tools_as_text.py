@@ -10,6 +10,7 @@ from tercet_render.fitting.rewrites import Context, join, labelled
 from tercet_render.fitting.samples import Tool
 from tercet_render.messages import INSTRUCTING, Message, is_empty, parsed_arguments, text_part
 
+_WHEN_TO_ANSWER = "If no function is needed, or one has returned what you need, answer the user in plain text."
 _EXAMPLE = Call("function_name", '{"argument_name": "value"}')
 
 
@@ -28,7 +29,7 @@ def describe(turns: list[Message], tools: list[Tool], context: Context) -> list[
     if context.may_call:
         example = write_calls(context.reply_format.calls[0], [_EXAMPLE])
         listing = ["You can call these functions:", *functions, ""] if tools else []
-        rule = ["To call a function, reply in this form:", example, "If none is needed, answer in plain text."]
+        rule = ["To call a function, reply in this form:", example, _WHEN_TO_ANSWER]
         text = "\n".join(listing + rule)
     else:  # a small model would repeat an instruction rather than follow it
         text = "\n".join(["For reference, these functions exist:", *functions])

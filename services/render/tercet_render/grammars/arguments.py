@@ -1,18 +1,19 @@
 """The grammar of one function's arguments, in each syntax.
 
 llguidance knows only JSON. For the others, a schema that `for_decoding` wrote is walked here. What is not followed
-(`allOf`, `minProperties` and `maxProperties`) is left to the check of the finished call.
+(`minProperties` and `maxProperties`) is left to the check of the finished call.
 """
 
 import json
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from tercet.replies.writer import JSON_TYPES
 from tercet.schemas.dialect import Schema
 from tercet.v1 import reply_format_pb2 as pb
+from tercet_render.grammars.branches import Branches, kind
 from tercet_render.grammars.lark import Lark, Pattern, Piece, concatenation, intersection, regex, union
 from tercet_render.grammars.schemas import string_patterns
 
@@ -20,10 +21,11 @@ _Key = str | Pattern
 _Member = Callable[[_Key, Schema | bool], list[tuple[list[Piece], str]]]
 """The ways to write a key and its value: each the markup that it begins with, and the rest."""
 
-_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _CONSTANTS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
 _MAX_TRACKED_KEYS = 64  # the bits of a rule's parameter
-_BARE_KEY = regex(r"""[^\s\x00-\x1f:,=<>{}()\[\]"'`/][^\s\x00-\x1f:,=<>{}()\[\]"'`]*""")
+_BARE_KEY = regex(r"""[^\s\x00-\x1f:,=<>{}()\[\]"'`]([^\x00-\x1f:,=<>{}()\[\]"'`]*[^\s\x00-\x1f:,=<>{}()\[\]"'`])?""")
+_TAG_KEY = intersection([_BARE_KEY], without=[regex("/.*")])
+_NEEDS_QUOTES = re.compile(r"""^\s|\s$|[\x00-\x1f:,=<>{}()\[\]"'`]|^$""")
 _IDENTIFIER, _QUOTED_KEY = regex(r"[A-Za-z_][A-Za-z0-9_]*"), regex(r'[^"\\\x00-\x1f]*')
 _SINGLE_QUOTED = regex(r"""'([^'\\\x00-\x1f]|\\['"\\nrt])*'""")
 _STARTS = {
@@ -46,20 +48,8 @@ def arguments_rule(lark: Lark, call_format: pb.CallFormat, schema: Schema) -> st
     return lark.json(schema)
 
 
-def _kind(branch: Schema) -> str:
-    return "number" if branch["type"] == "integer" else str(branch["type"])
-
-
 def _has_rules(branch: Schema) -> bool:
     return len(branch) > 1
-
-
-def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
-    if isinstance(value, list):
-        items = [{"const": item} for item in value]
-        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-    properties = {key: {"const": item} for key, item in value.items()}
-    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
 
 
 def _constant(branch: Schema) -> Pattern:
@@ -73,6 +63,7 @@ class _Syntax(ABC):
         self._lark, self._definitions = lark, root.get("$defs", {})
         self._root = {key: value for key, value in root.items() if key != "$defs"}
         self._rules: dict[str, str] = {}
+        self._branches = Branches(self._definitions).of
 
     def arguments(self) -> str:
         return self._one_of([self._call(branch) for branch in self._branches(self._root) if branch["type"] == "object"])
@@ -91,29 +82,6 @@ class _Syntax(ABC):
             self._rules[key] = self._lark.new_name()
             self._lark.define(self._rules[key], body() or '""')
         return self._rules[key]
-
-    def _branches(self, schema: Schema | bool, seen: set[str] | None = None) -> Iterator[Schema]:
-        """The same schema as alternatives that have one type each, and no `$ref`, `anyOf` or `const` at their top."""
-        seen = set() if seen is None else seen
-        if isinstance(schema, bool):
-            yield from ({"type": name} for name in _TYPES if schema)
-            return
-        own = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf")}
-        if "$ref" in schema or "anyOf" in schema:
-            options = schema.get("anyOf", [])
-            if (reference := schema.get("$ref")) and reference not in seen:
-                seen.add(reference)
-                options = [self._definitions[reference.removeprefix("#/$defs/")]]
-            yield from (own | branch for option in options for branch in self._branches(option, seen))
-        elif "const" in schema or "enum" in schema:
-            values = [schema["const"]] if "const" in schema else schema["enum"]
-            yield from (_exactly(value) for value in values if isinstance(value, list | dict))
-            for name in _TYPES[:4]:
-                if scalars := [value for value in values if JSON_TYPES[type(value)] == name]:
-                    yield {"type": name, "enum": scalars}
-        else:
-            types = schema.get("type", _TYPES)
-            yield from (own | {"type": name} for name in ([types] if isinstance(types, str) else types))
 
     def _json(self, branch: Schema) -> str:
         """With only the definitions that it needs, since every argument would otherwise repeat them all."""
@@ -163,7 +131,7 @@ class _Syntax(ABC):
         lark, others = self._lark, branch.get("additionalProperties", True)
         properties, required = branch.get("properties", {}), dict.fromkeys(branch.get("required", ()), others)
         listed = {
-            key: schema for key, schema in (required | properties).items() if schema is not False or key in required
+            key: schema for key, schema in (required | properties).items() if self._branches(schema) or key in required
         }
         keys: list[tuple[_Key, Schema | bool]] = [*listed.items()]
         taken: list[_Key] = [union(required | properties)] if required or properties else []
@@ -204,7 +172,7 @@ class _Literals(_Syntax):
         return self._once(schema, lambda: self._one_of([self._literal(branch) for branch in self._branches(schema)]))
 
     def _literal(self, branch: Schema) -> str:
-        match _kind(branch):
+        match kind(branch):
             case "string":
                 return self._string(branch)
             case "number":
@@ -223,8 +191,11 @@ class _Python(_Literals):
     _separator, _any_key = ", ", _QUOTED_KEY
 
     def _call(self, branch: Schema) -> str:
-        keywords = self._members(branch, lambda key, schema: [([key, "="], self._value(schema))], _IDENTIFIER, ", ")
-        return f'"(" {keywords} ")"'
+        def keyword(key: _Key, schema: Schema | bool) -> list[tuple[list[Piece], str]]:
+            is_odd = isinstance(key, str) and _NEEDS_QUOTES.search(key)
+            return [([json.dumps(key, ensure_ascii=False) if is_odd else key, "="], self._value(schema))]
+
+        return f'"(" {self._members(branch, keyword, _IDENTIFIER, ", ")} ")"'
 
     def _string(self, branch: Schema) -> str:
         """What llguidance writes as a JSON string means the same in Python."""
@@ -249,7 +220,8 @@ class _BareKeys(_Literals):
         return f"{self._lark.markup(self._delimiter)} {self._raw_string(branch, self._delimiter, [])}"
 
     def _key(self, key: _Key) -> list[Piece]:
-        return [key, ":"]
+        quote = self._lark.tokens.pieces(self._delimiter) if isinstance(key, str) and _NEEDS_QUOTES.search(key) else []
+        return [*quote, key, *quote, ":"]
 
 
 class _Tagged(_Syntax):
@@ -258,17 +230,17 @@ class _Tagged(_Syntax):
         self._tags = tags
 
     def _call(self, branch: Schema) -> str:
-        return self._members(branch, self._member, _BARE_KEY, self._tags.separator)
+        return self._members(branch, self._member, _TAG_KEY, self._tags.separator)
 
     def _member(self, key: _Key, schema: Schema | bool) -> list[tuple[list[Piece], str]]:
         tags, branches = self._tags, list(self._branches(schema))
         # Unless its tag names a value's type, a string that looks like another allowed type is read as that, so it
         # must not look like one whose rules it could break.
-        rivals = [_STARTS[_kind(branch)] for branch in branches if _has_rules(branch) and _kind(branch) in _STARTS]
+        rivals = [_STARTS[kind(branch)] for branch in branches if _has_rules(branch) and kind(branch) in _STARTS]
         rivals = [] if tags.type_names else rivals
         return [
             (
-                self._lark.tokens.pieces(tags.opening, key=key, type=tags.type_names.get(_kind(branch), "")),
+                self._lark.tokens.pieces(tags.opening, key=key, type=tags.type_names.get(kind(branch), "")),
                 self._value(key, branch, rivals),
             )
             for branch in branches
@@ -276,12 +248,12 @@ class _Tagged(_Syntax):
 
     def _value(self, key: _Key, branch: Schema, rivals: list[Pattern]) -> str:
         """With the markup that closes it."""
-        lark, tags, kind = self._lark, self._tags, _kind(branch)
+        lark, tags, own_kind = self._lark, self._tags, kind(branch)
         closing = lark.tokens.pieces(tags.closing, key=key)
-        if kind in ("boolean", "null"):
+        if own_kind in ("boolean", "null"):
             return lark.sequence(_constant(branch), *closing)
-        if kind != "string":
-            nests = tags.item_key and kind != "number"
+        if own_kind != "string":
+            nests = tags.item_key and own_kind != "number"
             return f"{self._nested(branch) if nests else self._json(branch)} {lark.sequence(*closing)}"
         if not tags.verbatim.opening:
             return self._raw_string(branch, tags.closing, rivals, key=key)

@@ -24,14 +24,14 @@ _MAX_CACHED_LEN = 4096
 
 def for_decoding(schema: Schema) -> Schema:
     result = _rewritten(schema, rewriter := _Rewriter(schema.get("$defs", {}), keeps_counts=True))
-    if rewriter.has_counts and not _is_enforced(**result):
+    if rewriter.has_counts and not is_enforced(**result):
         return _rewritten(schema, _Rewriter(schema.get("$defs", {}), keeps_counts=False))
     return result
 
 
 def _rewritten(schema: Schema, rewriter: "_Rewriter") -> Schema:
     root = rewriter.rewrite(schema)
-    definitions = {name: rewriter.rewrite(node) for name, node in schema.get("$defs", {}).items()}
+    definitions = {name: rewriter.rewrite(node, is_part=True) for name, node in schema.get("$defs", {}).items()}
     result = (root if isinstance(root, dict) else {"allOf": [root]}) | ({"$defs": definitions} if definitions else {})
     for union, tag in rewriter.tagged_unions:
         _require(union, tag, definitions, set())
@@ -65,7 +65,7 @@ def _is_terminal(source: str) -> bool:
     return _compiles({"lark_grammar": f"start: /{regex_to_lark(source, 'dw')}/"})
 
 
-def _is_enforced(**keywords: Any) -> bool:
+def is_enforced(**keywords: Any) -> bool:
     return _compiles({"json_schema": keywords})
 
 
@@ -75,16 +75,20 @@ class _Rewriter:
         self._definitions, self._keeps_counts, self.has_counts = definitions, keeps_counts, False
         self.tagged_unions: list[tuple[Schema, str]] = []
 
-    def rewrite(self, node: Schema | bool) -> Schema | bool:
+    def rewrite(self, node: Schema | bool, *, is_part: bool = False) -> Schema | bool:
+        """`is_part`: other schemas may apply to the same value."""
         if isinstance(node, bool):
             return node
         if node.get("not") in (True, {}):
             return False
         result = {key: node[key] for key in _KEPT if key in node}
-        result |= _numbers(node) | self._items(node) | self._properties(node) | self._without_types(node)
-        parts = [self.rewrite(part) for part in node.get("allOf", ())]
-        patterns = [one for one in regular_parts(node.get("pattern", "")) if one and _is_enforced(pattern=one)]
-        unions = [[self.rewrite(option) for option in node[key]] for key in ("anyOf", "oneOf") if key in node]
+        result |= _numbers(node) | self._items(node) | self._properties(node, is_part) | self._without_types(node)
+        parts = [self.rewrite(part, is_part=True) for part in node.get("allOf", ())]
+        patterns = [one for one in regular_parts(node.get("pattern", "")) if one and is_enforced(pattern=one)]
+        is_part = is_part or bool({"properties", "required", "allOf", "$ref"} & node.keys())
+        unions = [
+            [self.rewrite(option, is_part=is_part) for option in node[key]] for key in ("anyOf", "oneOf") if key in node
+        ]
         for key, values in ("pattern", patterns), ("anyOf", unions):
             result |= {key: values[0]} if values else {}
             parts += [{key: value} for value in values[1:]]
@@ -122,12 +126,12 @@ class _Rewriter:
                 result["enum"] = [list(order) for size in sizes for order in itertools.permutations(values, size)]
         return result
 
-    def _properties(self, node: Schema) -> Schema:
+    def _properties(self, node: Schema, is_part: bool) -> Schema:
         listed = {name: self.rewrite(item) for name, item in node.get("properties", {}).items()}
         matched = {pattern: self.rewrite(item) for pattern, item in node.get("patternProperties", {}).items()}
         unevaluated = True if _COMBINED & node.keys() else node.get("unevaluatedProperties", True)
         # This is how pydantic writes a mapping whose keys have a pattern, and it then takes no other key.
-        is_mapping = matched and not (listed or node.get("required") or _COMBINED & node.keys())
+        is_mapping = matched and not (is_part or listed or node.get("required") or _COMBINED & node.keys())
         others = self.rewrite(node.get("additionalProperties", False if is_mapping else unevaluated))
         names = self._target(node.get("propertyNames", {}))
         if others is not False and not matched:
@@ -136,7 +140,7 @@ class _Rewriter:
             elif "pattern" in names or names.get("minLength") or "maxLength" in names:
                 matched, others = {names.get("pattern") or f"^{_of_length(names)}$": others}, False
         matched = {regular_parts(pattern)[0]: item for pattern, item in matched.items()}
-        if matched and not _is_enforced(patternProperties=dict.fromkeys(matched, True)):  # they overlap, say
+        if matched and not is_enforced(patternProperties=dict.fromkeys(matched, True)):  # they overlap, say
             matched, others = {}, True if others is True else {"anyOf": [others, *matched.values()]}
         result: Schema = {
             key: value for key, value in (("properties", listed), ("patternProperties", matched)) if value
@@ -158,7 +162,7 @@ def _numbers(node: Schema) -> Schema:
             del rules[key]
             if (bound > 0) == key.lower().endswith("minimum"):
                 rules[key] = _MAX_EXACT_NUMBER * (1 if bound > 0 else -1)
-    if "multipleOf" in rules and not _is_enforced(type="number", multipleOf=rules["multipleOf"]):
+    if "multipleOf" in rules and not is_enforced(type="number", multipleOf=rules["multipleOf"]):
         del rules["multipleOf"]
     return rules
 
