@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tercet.replies.literals import LiteralReader, parses, to_json
+from tercet.replies.arguments.literals import LiteralReader, parses, to_json
+from tercet.replies.arguments.schemas import ANYTHING, Schema
+from tercet.replies.arguments.strings import AFTER_KEYWORD, AFTER_KEYWORD_IN_LIST, QUOTES, read_text
+from tercet.replies.arguments.tagged import TaggedReader
 from tercet.replies.patterns import Match
 from tercet.replies.reader import Reader, Step
-from tercet.replies.schemas import ANYTHING, Schema
 from tercet.replies.spellings import Opening, Spelling, Spellings
-from tercet.replies.strings import AFTER_KEYWORD, AFTER_KEYWORD_IN_LIST, QUOTES, read_text
-from tercet.replies.tagged import TaggedReader
 from tercet.schemas.validation import validator_for
 
 _WORD = re.compile(r"\w*")

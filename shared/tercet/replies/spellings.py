@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tercet.replies import markup
+from tercet.replies.arguments.tagged import Tags
 from tercet.replies.markup import TAG, TOKENS, Alphabet, is_tag, spelled
 from tercet.replies.patterns import GAP, Ahead, Choice, Maybe, Past, Pattern, Run, any_of
-from tercet.replies.tagged import Tags
 from tercet.replies.writer import PLACEHOLDER, preamble_of
 from tercet.v1 import reply_format_pb2 as pb
 

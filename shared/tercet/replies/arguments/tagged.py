@@ -10,11 +10,11 @@ import html
 import re
 from collections.abc import Sequence
 
-from tercet.replies.literals import to_json, typed
+from tercet.replies.arguments.literals import to_json, typed
+from tercet.replies.arguments.schemas import ANYTHING, Schema
 from tercet.replies.markup import Alphabet, closing_pieces, leading_space, respelled, spelled, trailing_space
 from tercet.replies.patterns import AT_END, GAP, Choice, Match, Maybe, Pattern, Run, any_of
 from tercet.replies.reader import Reader, Sink, Step
-from tercet.replies.schemas import ANYTHING, Schema
 from tercet.v1.reply_format_pb2 import TaggedArguments
 
 _MAX_DEPTH = 32

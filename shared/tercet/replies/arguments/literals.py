@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import orjson
 
+from tercet.replies.arguments.schemas import ANYTHING, Schema
+from tercet.replies.arguments.strings import AFTER_KEYWORD, AFTER_VALUE, QUOTES, read_string, unquote
 from tercet.replies.markup import TOKENS, Alphabet
 from tercet.replies.patterns import Choice, any_of
 from tercet.replies.reader import SPACE, Reader, Sink, Step, completed
-from tercet.replies.schemas import ANYTHING, Schema
-from tercet.replies.strings import AFTER_KEYWORD, AFTER_VALUE, QUOTES, read_string, unquote
 from tercet.v1.reply_format_pb2 import ReplyFormat
 
 _NO_TOKENS = Alphabet(ReplyFormat(), {})

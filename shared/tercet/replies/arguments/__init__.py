@@ -1,0 +1,1 @@
+"""Reads the arguments of a call, in each syntax, as JSON."""
