@@ -113,8 +113,10 @@ class _Rewriter:
     def _items(self, node: Schema) -> Schema:
         result: Schema = {"prefixItems": list(map(self.rewrite, node["prefixItems"]))} if "prefixItems" in node else {}
         is_alone = not (_COMBINED & node.keys() or "contains" in node)
-        if (items := node.get("items", node.get("unevaluatedItems") if is_alone else None)) is not None:
-            result["items"] = self.rewrite(items)
+        if "items" in node:
+            result["items"] = self.rewrite(node["items"])
+        elif "unevaluatedItems" in node and is_alone:
+            result["items"] = self.rewrite(node["unevaluatedItems"])
         if "contains" in node:
             result["minItems"] = max(node.get("minItems", 0), node.get("minContains", 1))
         listed = self._target(node.get("items", {}))
@@ -129,7 +131,7 @@ class _Rewriter:
     def _properties(self, node: Schema, is_part: bool) -> Schema:
         listed = {name: self.rewrite(item) for name, item in node.get("properties", {}).items()}
         matched = {pattern: self.rewrite(item) for pattern, item in node.get("patternProperties", {}).items()}
-        unevaluated = True if _COMBINED & node.keys() else node.get("unevaluatedProperties", True)
+        unevaluated: Schema | bool = True if _COMBINED & node.keys() else node.get("unevaluatedProperties", True)
         # This is how pydantic writes a mapping whose keys have a pattern, and it then takes no other key.
         is_mapping = matched and not (is_part or listed or node.get("required") or _COMBINED & node.keys())
         others = self.rewrite(node.get("additionalProperties", False if is_mapping else unevaluated))
