@@ -185,8 +185,10 @@ class Sweep:
         schema = self.resolved(schema)
         if "anyOf" in schema:
             return self.plain(schema["anyOf"][0])
-        if "const" in schema or "enum" in schema:
-            return schema.get("const") or ("user" if "user" in schema["enum"] else schema["enum"][0])
+        if "const" in schema:
+            return schema["const"]
+        if "enum" in schema:
+            return "user" if "user" in schema["enum"] else schema["enum"][0]
         if schema.get("type") == "array":
             return [self.plain(schema["items"])] * schema.get("minItems", 1)
         if "properties" in schema:
