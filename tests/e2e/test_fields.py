@@ -11,6 +11,7 @@ from tests.support.tools import ALARM
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 BATCH, GENERATE, HI = f"{CHAT}/batch", "/inference/v1/generate", as_messages("Hi")
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 BODIES = {
     CHAT: {"messages": HI, "max_tokens": 4},
     TEXT: {"prompt": "Hi", "max_tokens": 4},
@@ -36,6 +37,8 @@ def refusal(server, path, **fields):
         (CHAT, {"moderation": {"model": "m"}}),
         (CHAT, {"verbosity": "low"}),
         (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}),
+        (CHAT, {"messages": [{"role": "tool", "tool_call_id": "a", "tool_calls": [CALL]}]}),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "function_call": CALL["function"]}]}),
         (CHAT, {"function_call": {"name": "f"}}),
         (CHAT, {"functions": [ALARM["function"]], "tools": [ALARM]}),
         (CHAT, {"max_tokens": 500, "n": 400, "logprobs": True, "top_logprobs": 20}),

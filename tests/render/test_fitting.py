@@ -1,5 +1,10 @@
 """Whatever a client may send reaches the prompt. bench/histories.py does the same for published templates."""
 
+import itertools
+import json
+import random
+import re
+
 import pytest
 
 from tercet.runtime.errors import InvalidRequest
@@ -47,3 +52,33 @@ def test_what_no_form_shows_is_refused_by_its_place(tokenizer):
     first_word = jinja(tokenizer, "{{ messages[0].content.split()[0] }}")
     with pytest.raises(InvalidRequest, match=r"no place for messages\[1\] \(role assistant\)"):
         ids(first_word, [ASK, SAID, AGAIN])
+
+
+def _random_history(rng):
+    """Each text and call has a word of its own. Ids repeat, are missing, or name no call."""
+    words = (f"WORD_{number}_" for number in itertools.count())
+
+    def call():
+        function = {"name": "read", "arguments": json.dumps({"path": next(words)})}
+        return {"id": rng.choice(["a", "b", "abcdefghi", ""]), "type": "function", "function": function}
+
+    messages = []
+    for role in rng.choices(["system", "developer", "user", "assistant", "tool"], [1, 1, 3, 4, 4], k=rng.randint(1, 7)):
+        messages.append({"role": role, "content": rng.choice([next(words), next(words), ""])})
+        if role == "assistant" and rng.random() < 0.7:
+            messages[-1]["tool_calls"] = [call() for _ in range(rng.randint(1, 3))]
+        if role == "tool" and rng.random() < 0.8:
+            messages[-1]["tool_call_id"] = rng.choice(["a", "b", "abcdefghi", "other"])
+    return messages
+
+
+@pytest.mark.parametrize("trait", TRAIT_TEMPLATES)
+def test_turns_in_any_order_are_shown_whole(show, trait):
+    rng = random.Random(trait)
+    for _ in range(150):
+        messages = _random_history(rng)
+        prompt = show(trait, messages)
+        assert [word for word in re.findall(r"WORD_\d+_", str(messages)) if word not in prompt] == [], (
+            messages,
+            prompt,
+        )

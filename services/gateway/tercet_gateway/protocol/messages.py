@@ -118,6 +118,9 @@ def _normalize(messages: list[Message]) -> list[Message]:
         if (function := message.pop("function_call", None)) and not message.get("tool_calls"):
             call_id = f"call{position:05}"  # Mistral's format needs nine letters and digits
             message["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
+        if message.get("tool_calls") and message["role"] != "assistant":
+            problem = f"messages[{position}] has tool_calls, which only an assistant's message can have."
+            raise InvalidRequest(problem, param="messages")
         if message["role"] == "function":
             message["role"], message["tool_call_id"] = "tool", call_id or f"call{position:05}"
             message["content"] = message.get("content") or ""
