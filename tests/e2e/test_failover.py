@@ -92,7 +92,10 @@ class BlockStreams(Streams):
     @staticmethod
     def _fold(events):
         assert events[-1]["type"] in ("response.incomplete", "message_stop")
-        return without(events, "id", "item_id", "created_at", "usage")
+        numbers = [event["sequence_number"] for event in events if "sequence_number" in event]
+        assert numbers == list(range(len(numbers)))
+        said = [event for event in events if event["type"] not in ("ping", "response.in_progress")]  # sent in a wait
+        return without(said, "id", "item_id", "created_at", "usage", "sequence_number")
 
 
 def _fold_chunks(events):

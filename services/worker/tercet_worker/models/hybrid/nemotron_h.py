@@ -4,14 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tercet_worker.layers import experts
 from tercet_worker.layers.attention import Attention
 from tercet_worker.layers.decoder_layer import DecoderLayer, FeedForward
-from tercet_worker.layers.experts import (
-    ExpertActivation,
-    LatentMixtureOfExperts,
-    MixtureOfExperts,
-    grouped_sigmoid_routing,
-)
 from tercet_worker.layers.mlp import SquaredReluMLP
 from tercet_worker.layers.recurrent.mamba import Mamba2, read_step_limits
 from tercet_worker.layers.recurrent.parameters import RecurrentHeads
@@ -55,9 +50,11 @@ class NemotronH(Decoder):
     def with_defaults(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         config = {**cls.defaults, **hf_config, "num_hidden_layers": None}  # the types say how many there are
         config = super().with_defaults(config | {key: config[own] for own, key in _OWN_KEYS.items() if own in config})
-        pattern = config.get("hybrid_override_pattern") or "ME*-"
-        config = with_layer_types(config, (_LETTERS.get(letter, letter) for letter in str(pattern)))
-        return config | {"num_hidden_layers": len(config["layer_types"])}
+        patterns = config.get("hybrid_override_pattern") or "ME*-", config.get("mtp_hybrid_override_pattern") or "*E"
+        body, head = ([_LETTERS.get(letter, letter) for letter in str(pattern)] for pattern in patterns)
+        config = with_layer_types(config, body)
+        predicting = with_layer_types({"layer_types": config.get("mtp_layers_block_type")}, head)["layer_types"]
+        return config | {"num_hidden_layers": len(config["layer_types"]), "mtp_layers_block_type": predicting}
 
     @classmethod
     def tensor_name(cls, name: str) -> str:
@@ -67,16 +64,13 @@ class NemotronH(Decoder):
 
     @classmethod
     def prediction_names(cls, config: Mapping[str, Any]) -> PredictionNames:
-        layers = tuple(f"mtp.layers.{index}" for index in range(len(_prediction_types(config))))
-        first, last = layers[0], layers[-1]
-        return PredictionNames(
-            f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj", f"{last}.final_layernorm", layers
-        )
+        layers = tuple(f"mtp.layers.{index}" for index in range(len(config["mtp_layers_block_type"])))
+        inputs = f"{layers[0]}.enorm", f"{layers[0]}.hnorm", f"{layers[0]}.eh_proj"
+        return PredictionNames(*inputs, f"{layers[-1]}.final_layernorm", layers)
 
     def build_layer(self, loader: WeightLoader, index: int) -> DecoderLayer:
         config, norm, mixer = self.config, self.build_norm(loader.under("norm")), loader.under("mixer")
-        kinds = config["layer_types"]
-        if (kind := kinds[index] if index < len(kinds) else _prediction_types(config)[index - len(kinds)]) == FULL:
+        if (kind := [*config["layer_types"], *config["mtp_layers_block_type"]][index]) == FULL:
             return DecoderLayer(norm, Attention(mixer, self.hidden_size, self.heads, None))
         if kind != LINEAR:
             return DecoderLayer(feed_forward_norm=norm, feed_forward=self.build_feed_forward(mixer, kind))
@@ -91,20 +85,14 @@ class NemotronH(Decoder):
         count, latent_size = config["n_routed_experts"], config.get("moe_latent_size")
         shared_size = config["moe_shared_expert_intermediate_size"] or config["intermediate_size"]
         shared = SquaredReluMLP(loader.under("shared_experts"), size, shared_size, bias=bias)
-        experts = MixtureOfExperts(
+        routed = experts.MixtureOfExperts(
             loader,
             latent_size or size,
             config["moe_intermediate_size"],
             count,
-            grouped_sigmoid_routing(loader, config, count),
-            activation=ExpertActivation("relu2"),
+            experts.grouped_sigmoid_routing(loader, config, count),
+            activation=experts.ExpertActivation("relu2"),
             router_size=size,
             shared=None if latent_size else shared,
         )
-        return LatentMixtureOfExperts(loader, size, experts, shared, bias=bias) if latent_size else experts
-
-
-def _prediction_types(config: Mapping[str, Any]) -> list[str]:
-    letters = (_LETTERS.get(letter, letter) for letter in str(config.get("mtp_hybrid_override_pattern") or "*E"))
-    kinds: list[str] = with_layer_types({"layer_types": config.get("mtp_layers_block_type")}, letters)["layer_types"]
-    return kinds
+        return experts.LatentMixtureOfExperts(loader, size, routed, shared, bias=bias) if latent_size else routed

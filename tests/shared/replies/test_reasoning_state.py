@@ -1,8 +1,9 @@
 import pytest
-from tercet.model.reasoning import state_after
 
 from tercet.model.vocabulary import Vocabulary
+from tercet.replies.reasoning import state_after
 from tercet.v1.render_pb2 import REASONING_ENDED, REASONING_OPEN, REASONING_POSSIBLE, GetVocabularyResponse
+from tercet.v1.reply_format_pb2 import ReasoningFormat, ReplyFormat
 
 TURN, THINK, THOUGHT = 256, 257, 258
 VOCABULARY = Vocabulary(
@@ -11,10 +12,16 @@ VOCABULARY = Vocabulary(
         added_token_ids=[TURN, THINK, THOUGHT],
     )
 )
+FORMATS = {
+    "qwen3": ReasoningFormat(opening="<think>", closing="</think>"),
+    "deepseek_r1": ReasoningFormat(opening="<think>", closing="</think>", always=True),
+    "mistral": ReasoningFormat(opening="[THINK]", closing="[/THINK]"),
+    "": None,
+}
 
 
 @pytest.mark.parametrize(
-    ("prompt", "parser", "continues", "state"),
+    ("prompt", "name", "continues", "state"),
     [
         ([TURN, *b"assistant"], "qwen3", False, REASONING_POSSIBLE),
         ([TURN, THINK, 10], "qwen3", False, REASONING_OPEN),
@@ -28,5 +35,5 @@ VOCABULARY = Vocabulary(
         ([TURN, THINK], "", False, REASONING_ENDED),
     ],
 )
-def test_where_a_prompt_leaves_the_model(prompt, parser, continues, state):
-    assert state_after(prompt, parser, VOCABULARY, continues=continues) == state
+def test_where_a_prompt_leaves_the_model(prompt, name, continues, state):
+    assert state_after(prompt, ReplyFormat(reasoning=FORMATS[name]), VOCABULARY, continues=continues) == state
