@@ -1,6 +1,7 @@
 """The tools that a request offers, and the calls that a grammar is to hold the reply to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal, Required, Self, cast
 
 import orjson
@@ -94,13 +95,14 @@ class Tools:
             by_name.setdefault(function["name"], function)
         return {self.name: by_name[self.name]} if self.choice == "named" else by_name
 
+    @cached_property
     def enforced(self) -> dict[str, str]:
         """The schema of each function whose arguments must be valid, by name."""
         return {name: _schema_text(f) for name, f in self.callable().items() if self.forced or f.get("strict")}
 
     def call_constraint(self, *, built_in: bool, beside_answer: bool) -> CallConstraint | None:
         """None where the model is left to itself. One that was never taught calls is held to every schema it can be."""
-        functions, enforced = self.callable(), self.enforced()
+        functions, enforced = self.callable(), self.enforced
         if not (functions and (enforced or built_in or beside_answer)):
             return None
         if (size := sum(map(len, enforced.values()))) > _MAX_SCHEMAS_BYTES:

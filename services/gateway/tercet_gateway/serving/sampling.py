@@ -146,7 +146,7 @@ def parser_params(
         vocabulary=model.vocabulary,
         reply_format=reply_format,
         tools=functions,
-        schemas=request.tools.enforced() if holds_calls else {},
+        schemas=request.tools.enforced if holds_calls else {},
         skip_special_tokens=decoding.skip_special_tokens,
         constrained=request.constraint is not None,
         exact=holds_calls,

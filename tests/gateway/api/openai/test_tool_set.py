@@ -110,7 +110,7 @@ def test_added_tools_count_towards_the_limit():
 
 def test_strict_reaches_the_function():
     requests = from_turns([HI], tools=[LATE | {"strict": True}]), from_items([HI], tools=[FUNCTION | {"strict": True}])
-    assert [list(request.tools.enforced()) for request in requests] == [["late"]] * 2
+    assert [list(request.tools.enforced) for request in requests] == [["late"]] * 2
 
 
 def test_the_last_effort_counts():
