@@ -54,6 +54,7 @@ bench: install  ## Measure MODEL, beside the OpenAI server at PEER if one is giv
 bench-%: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 bench-amx: MODEL =
 bench-embeddings: MODEL = sentence-transformers/all-MiniLM-L6-v2
+bench-transcription: MODEL = openai/whisper-base
 bench-%: install  ## Run bench/%.py: docs/performance.md lists them
 	"$(BIN)/python" bench/$*.py $(MODEL) $(ARGS)
 

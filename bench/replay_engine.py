@@ -68,7 +68,7 @@ class Replay:
 def serve(client: Channel, step_s: float) -> None:
     [(init, _)] = client.receive(FOREVER)
     config = SchedulerConfig(max_num_seqs=init.config.max_num_seqs, block_size=init.config.block_size, **_CONFIG)
-    client.send(ipc.EngineReady(config, 1, "replay", "replay", {}, 0, 0))
+    client.send(ipc.EngineReady(config, 1, "replay", "replay", {}, ()))
     replay = Replay(config)
     while True:
         for message in client.receive(0 if replay.running else _IDLE_STEP_S):

@@ -64,7 +64,7 @@ def serve(client: Channel, script: Path) -> None:
     context_len = model.max_model_len
     config = SchedulerConfig(context_len, 4 * context_len // block_size, block_size, 16, context_len)
     engine = ScriptedEngine(script, model.tokenizer_folder, config)
-    client.send(ipc.EngineReady(config, 1, "scripted", "scripted", {}, 0, 0))
+    client.send(ipc.EngineReady(config, 1, "scripted", "scripted", {}, ()))
     while True:
         for message in client.receive(_IDLE_STEP_S if engine.scheduler.idle else 0):
             engine.handle(message)

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from tercet import __version__
 from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.api.anthropic import routes as anthropic
+from tercet_gateway.api.audio import routes as audio
 from tercet_gateway.api.decisions import routes as decisions
 from tercet_gateway.api.openai import routes as openai
 from tercet_gateway.api.openapi import DocumentedApi
@@ -23,7 +24,7 @@ from tercet_gateway.web.middleware import RequestMiddleware
 from tercet_gateway.web.paths import is_probe, route_of
 
 _EXPOSED_HEADERS = [
-    *("x-request-id", "request-id", "retry-after", "x-should-retry"),
+    *("x-request-id", "request-id", "retry-after", "x-should-retry", "x-finish-reason"),
     *(f"x-ratelimit-{name}-{unit}" for name in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
 ]
 
@@ -61,7 +62,7 @@ def build_api(gateway: Gateway) -> FastAPI:
 
 
 def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
-    for module in (openai, anthropic, render, decisions, pooling, adapters, models, probes, fleet, pages):
+    for module in (openai, audio, anthropic, render, decisions, pooling, adapters, models, probes, fleet, pages):
         yield module.router
     if settings.enable_tokenizer_info_endpoint:
         yield render.info_router

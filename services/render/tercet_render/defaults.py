@@ -61,7 +61,9 @@ def sampling_defaults(model: ModelConfig, settings: RenderSettings) -> Generatio
         raise StartupError(f"--override-generation-config cannot set {min(unknown)!r}; it takes {known}.")
     if model.pooling:
         return GenerationDefaults()
-    values = _selected_config(model, settings) | overrides
+    values = generation_config(model, settings)
+    if model.transcribes:  # the speech format has the first, and the second does not count a window's rows
+        values |= dict.fromkeys(("begin_suppress_tokens", "max_length"))
     for key, neutral in _UNSUPPORTED.items():
         if values.get(key) not in (None, neutral, []):
             raise StartupError(
@@ -85,6 +87,12 @@ def sampling_defaults(model: ModelConfig, settings: RenderSettings) -> Generatio
         **config.model_dump(include=set(GenerationDefaults.DESCRIPTOR.fields_by_name)),
         banned_sequences=[TokenIds(token_ids=banned) for banned in _banned(config, model.vocab_size)],
     )
+
+
+def generation_config(model: ModelConfig, settings: RenderSettings) -> dict[str, Any]:
+    """A speech model cannot do without its own."""
+    own = _model_config(model, settings) if model.transcribes else {}
+    return own | _selected_config(model, settings) | settings.override_generation_config
 
 
 def eos_token_ids(model: ModelConfig, settings: RenderSettings, tokenizer_eos: int | None) -> list[int]:

@@ -34,13 +34,19 @@ def run(settings: RenderServerSettings) -> None:
         from tercet_render.service import PoolingService, RenderService
 
         model = fetch_model(settings, weights=False)
-        renderer, pooling = Renderer(model, settings), None
+        renderer, pooling, splitter = Renderer(model, settings), None, None
+        if model.transcribes:
+            from tercet_render.speech.splitter import RecordingSplitter
+
+            splitter = RecordingSplitter(model, renderer.tokenizer, settings)
+            renderer.description.speech.CopyFrom(splitter.format)
         renderer.description.plugin = name = plugin.plugin_name(model, settings)
     if model.pooling:
         preprocessor = PoolingPreprocessor(renderer, model, settings)
         processor = plugin.PluginRunner(name, model, preprocessor) if name else None
         pooling = PoolingService(preprocessor, processor, log_refusals=settings.log_error_stack)
-    uvloop.run(_serve(RenderService(renderer, log_refusals=settings.log_error_stack), pooling, settings, health))
+    service = RenderService(renderer, splitter, log_refusals=settings.log_error_stack)
+    uvloop.run(_serve(service, pooling, settings, health))
 
 
 async def _serve(

@@ -1,9 +1,11 @@
 """A conversation, and the one shape of message that every format starts from."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from tercet.model.media import IMAGE, KINDS
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, ChatOptions, ToolChoice
 
@@ -12,6 +14,19 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 INSTRUCTING = ("system", "developer")
 _SHORT_ID_LEN = 9
+
+
+class MediaMarker(NamedTuple):
+    """What a template writes for a part of one kind. It may leave out what comes before and after."""
+
+    text: str
+    before: str = ""
+    after: str = ""
+    as_text: bool = False  # the template is given the marker, rather than the part
+
+    @property
+    def whole(self) -> str:
+        return f"{self.before}{self.text}{self.after}"
 
 
 @dataclass(frozen=True)
@@ -29,7 +44,8 @@ class Chat:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     return_offsets: bool = False
-    image_token: str = ""  # marks an image's place where the template is given strings
+    media_markers: Mapping[str, MediaMarker] = field(default_factory=dict)  # by kind
+    media_texts: Sequence[str] = ()  # what takes the place of a part's marker, by its `index`
     verbatim: bool = False  # a template gets the roles and the kinds of content as they are, and any variables
 
     @classmethod
@@ -55,13 +71,18 @@ def text_part(text: str) -> Message:
 def _part(part: Message) -> Message:
     if part["type"] == "prompt_embeds":
         return {key: part[key] for key in ("type", "first_row", "num_rows")}
-    return {"type": "image"} if part["type"] == "image" else text_part(part["text"])
+    return media_part(part["type"]) if part["type"] in KINDS else text_part(part["text"])
 
 
-def image_indices(turns: list[Message]) -> list[int]:
-    """The `index` of each image in messages that are not yet normalized."""
+def media_part(kind: str) -> Message:
+    """Some templates know audio and video by a key, rather than by the type."""
+    return {"type": kind} if kind == IMAGE else {"type": kind, kind: ""}
+
+
+def media_parts(turns: list[Message]) -> list[Message]:
+    """In messages that are not yet normalized, each has its `index`."""
     contents = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
-    return [part["index"] for content in contents for part in content if part["type"] == "image"]
+    return [part for content in contents for part in content if part["type"] in KINDS]
 
 
 def parsed_arguments(call: Message) -> dict[str, Any] | str:

@@ -13,7 +13,7 @@ from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
 from tercet.model.vocabulary import Vocabulary
 from tercet.replies.reasoning import state_after
-from tercet.runtime.errors import InvalidRequest, StartupError, Unavailable
+from tercet.runtime.errors import InvalidRequest, Unavailable
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
 from tercet.v1.guide_pb2 import Guide
@@ -22,14 +22,13 @@ from tercet_render.formats import factory
 from tercet_render.formats.base import ChatFormat
 from tercet_render.grammars.guides import GuideBuilder
 from tercet_render.labels import find_labels
-from tercet_render.messages import Chat, image_indices
+from tercet_render.messages import Chat, media_parts
 from tercet_render.tokenizers.base import Encoded, Tokenizer
 
 if TYPE_CHECKING:
-    from tercet_render.media.image_loader import ImageBatch, ImageLoader
+    from tercet_render.media.batch import MediaBatch
+    from tercet_render.media.loader import MediaLoader
 
-_IMAGES_PER_PROMPT = 16
-_LOW_DETAIL = {"do_image_splitting": False}
 _PROMPT_SETTINGS = {
     *("chat_template_content_format", "default_chat_template_kwargs", "trust_control_tokens"),
     *("exclude_tools_when_tool_choice_none", "mm_processor_kwargs"),
@@ -50,17 +49,17 @@ class Renderer:
             short_call_ids=self.format.short_call_ids,
             prompt_fingerprint=_prompt_fingerprint(model, settings, self.format),
         )
-        self._image_loader = image_loader(model, self.tokenizer, settings)
-        if self._image_loader:
-            self.description.image_token_id = self._image_loader.token_id
+        self._media_loader = _media_loader(model, self.tokenizer, settings)
+        self.description.media_kinds.extend(self._media_loader.kinds if self._media_loader else ())
         self.token_table = self.tokenizer.vocabulary(model.vocab_size)
         self.token_table.tokenizer_fingerprint = model.tokenizer_fingerprint
         self.vocabulary = Vocabulary(self.token_table)
         end_ids = {self.vocabulary.markers.get(marker) for marker in self.format.end_markers}
         self.description.eos_token_ids[:] = sorted({*self.description.eos_token_ids, *filter(None, end_ids)})
-        if not model.pooling and (labels := find_labels(self.tokenizer, self.format, self.vocabulary)):
+        chats = not (model.pooling or model.transcribes)
+        if chats and (labels := find_labels(self.tokenizer, self.format, self.vocabulary)):
             self.description.labels.CopyFrom(labels)
-        grammars = None if model.pooling else grammar_tokenizer.load(model.tokenizer_folder, model.vocab_size)
+        grammars = grammar_tokenizer.load(model.tokenizer_folder, model.vocab_size) if chats else None
         self._guides = GuideBuilder(grammars, self.vocabulary, self.description) if grammars else None
 
     def check_tokenizer(self, fingerprint: str) -> None:
@@ -68,18 +67,18 @@ class Renderer:
             raise Unavailable("The render service has changed its tokenizer.")
 
     def encode(self, request: pb.EncodeRequest, cancelled: threading.Event | None = None) -> pb.EncodeResponse:
-        """Once `cancelled` is set, it raises `CancelledError` before the next prompt or image."""
+        """Once `cancelled` is set, it raises `CancelledError` before the next prompt, file or frame."""
         self.check_tokenizer(request.tokenizer_fingerprint)
         cancelled = cancelled or threading.Event()
-        images = self._load_images(request, cancelled)
-        response = pb.EncodeResponse(tiles=images.tiles if images else ())
+        media = self._load_media(request, cancelled)
+        response = pb.EncodeResponse(media=media.items if media else ())
         for index, item in enumerate(request.inputs):
             if cancelled.is_set():
                 raise CancelledError
             field = "prompt" if item.WhichOneof("input") in ("text", "tokens") else "messages"
             name = "questions" if item.HasField("ending") else field
             with prompts.prefix_errors_with_index(name, index, len(request.inputs)):
-                response.prompts.append(self._prompt(item, field, request, images))
+                response.prompts.append(self._prompt(item, field, request, media))
         if request.HasField("constraint") or request.HasField("calls") or request.HasField("thinking_token_budget"):
             for state in {prompt.reasoning for prompt in response.prompts}:
                 if guide := self._guide(request, state):
@@ -102,21 +101,19 @@ class Renderer:
             raise InvalidRequest(f"{field} needs a model with a tokenizer.json or tekken.json that llguidance reads.")
         return None  # a grammar would only have helped the model with the built-in format
 
-    def _load_images(self, request: pb.EncodeRequest, cancelled: threading.Event) -> "ImageBatch | None":
-        if self._image_loader is None:
-            if request.images:
-                raise InvalidRequest("This model is served for text alone, and takes no images.", param="messages")
+    def _load_media(self, request: pb.EncodeRequest, cancelled: threading.Event) -> "MediaBatch | None":
+        if self._media_loader is None:
+            if request.media:
+                raise InvalidRequest(f"This model takes no {request.media[0].kind} input.", param="messages")
             return None
-        options = self._image_loader.options(json.loads(request.image_options_json or "{}"))
-        if not request.images:
+        options = self._media_loader.options(json.loads(request.media_options_json or "{}"))
+        if not request.media:
             return None
-        per_prompt = [image_indices(_messages(item, request)) for item in request.inputs]
-        low = set(request.low_detail_images)
-        urls = [(url, options | _LOW_DETAIL if index in low else options) for index, url in enumerate(request.images)]
-        return self._image_loader.load(urls, per_prompt, request.limits, cancelled)
+        shown = [[part["index"] for part in media_parts(_messages(item, request))] for item in request.inputs]
+        return self._media_loader.load(request.media, options, shown, request.limits, cancelled)
 
-    def _prompt(self, item: pb.Input, field: str, request: pb.EncodeRequest, images: "ImageBatch | None") -> pb.Prompt:
-        token_ids, offsets = self._tokenize(item, request, images)
+    def _prompt(self, item: pb.Input, field: str, request: pb.EncodeRequest, media: "MediaBatch | None") -> pb.Prompt:
+        token_ids, offsets = self._tokenize(item, request, media)
         prompt = prompts.fit(self._check_known(token_ids, field), request.limits, field)
         kept = prompt.token_ids[:]
         continues = request.chat.continue_final_message and bool(_messages(item, request)[-1].get("content"))
@@ -126,11 +123,10 @@ class Renderer:
         if offsets and not prompt.truncated:  # a text that is to be truncated may have been clipped first
             prompt.offsets.extend(chain.from_iterable(offsets))
         if request.return_pieces:
-            spelled = [images.image_token_id if images and token_id < 0 else token_id for token_id in kept]
-            prompt.pieces.extend(self.tokenizer.pieces(spelled))
+            prompt.pieces.extend(self.tokenizer.pieces(prompts.public_token_ids(kept, media.items) if media else kept))
         return prompt
 
-    def _tokenize(self, item: pb.Input, request: pb.EncodeRequest, images: "ImageBatch | None") -> Encoded:
+    def _tokenize(self, item: pb.Input, request: pb.EncodeRequest, media: "MediaBatch | None") -> Encoded:
         if item.HasField("tokens"):
             return Encoded(item.tokens.token_ids[:])
         if not item.HasField("text"):
@@ -139,10 +135,11 @@ class Renderer:
                 messages=_messages(item, request),
                 add_special_tokens=request.add_special_tokens,
                 return_offsets=request.return_offsets,
-                image_token=images.image_token if images else "",
             )
-            encoded = self.format.encode(chat, request.limits)
-            return Encoded(images.insert(encoded.token_ids, chat, request.limits)) if images else encoded
+            if not media:
+                return self.format.encode(chat, request.limits)
+            token_ids = self.format.encode(media.attach(chat), request.limits).token_ids
+            return Encoded(media.number_rows(token_ids, chat, request.limits))
         text = self.tokenizer.clip(item.text, request.limits, "prompt")
         return self.tokenizer.tokenize(text, special=request.add_special_tokens, offsets=request.return_offsets)
 
@@ -153,20 +150,14 @@ class Renderer:
         return token_ids
 
 
-def image_loader(model: ModelConfig, tokenizer: Tokenizer, settings: RenderSettings) -> "ImageLoader | None":
-    """None if no images are taken. Their libraries are imported only otherwise, to start sooner."""
-    for kind, limit in settings.limit_mm_per_prompt.items():
-        if type(limit) is not int or limit < 0:
-            raise StartupError(f'--limit-mm-per-prompt takes whole numbers, as in {{"image": 4}}; mend {kind!r}.')
-        if limit and kind != "image":
-            raise StartupError(f"Tercet takes no {kind} input; remove it from --limit-mm-per-prompt, or set it to 0.")
-    max_images = settings.limit_mm_per_prompt.get("image", _IMAGES_PER_PROMPT)
-    if not max_images or model.pooling or (spec := model.vision) is None:
+def _media_loader(model: ModelConfig, tokenizer: Tokenizer, settings: RenderSettings) -> "MediaLoader | None":
+    """None if messages may hold no media. Their libraries are imported only otherwise, to start sooner."""
+    if model.media is None or model.transcribes:
         return None
 
-    from tercet_render.media.image_loader import ImageLoader
+    from tercet_render.media.loader import MediaLoader
 
-    return ImageLoader(spec, tokenizer, settings, max_images)
+    return MediaLoader(model, tokenizer, settings)
 
 
 def _prompt_fingerprint(model: ModelConfig, settings: RenderSettings, chat_format: ChatFormat) -> str:
@@ -174,7 +165,7 @@ def _prompt_fingerprint(model: ModelConfig, settings: RenderSettings, chat_forma
         type(chat_format).__name__,
         chat_format.template_texts,
         settings.model_dump(include=_PROMPT_SETTINGS),
-        model.vision and model.vision.processor,
+        model.media and model.media.processors,
         repr(model.pooling),
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

@@ -6,12 +6,12 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 
 from tercet.model.grammar_tokenizer import compiler_threads
-from tercet.runtime.errors import InvalidRequest
+from tercet.runtime.errors import InvalidRequest, Unsupported
 from tercet.runtime.transport import rpc
 from tercet.v1 import pooling_pb2
 from tercet.v1 import render_pb2 as pb
@@ -21,6 +21,9 @@ from tercet.v1.worker_pb2 import PoolRequest, PoolResponse
 from tercet_render.pooling.plugin import PluginRunner
 from tercet_render.pooling.preprocessor import PoolingPreprocessor
 from tercet_render.renderer import Renderer
+
+if TYPE_CHECKING:
+    from tercet_render.speech.splitter import RecordingSplitter
 
 _SMALL_REQUEST_BYTES, _FEW_PAIRS = 64 << 10, 128
 
@@ -41,11 +44,13 @@ async def _run(
 
 
 class RenderService(RenderServicer):
-    def __init__(self, renderer: Renderer, *, log_refusals: bool) -> None:
-        self._renderer, self._run = renderer, partial(_run, log_refusals=log_refusals)
+    def __init__(self, renderer: Renderer, splitter: "RecordingSplitter | None", *, log_refusals: bool) -> None:
+        self._renderer, self._splitter, self._log_refusals = renderer, splitter, log_refusals
+        self._run = partial(_run, log_refusals=log_refusals)
         # Whatever may be slow queues among its own kind, so that it neither delays plain requests nor fills the memory.
         self._plain, self._large, self._grammars, self._templates = (compiler_threads(count) for count in (8, 2, 4, 2))
-        self._images = compiler_threads(16)  # most of them wait for other hosts; only a few decode at once
+        self._recordings = ThreadPoolExecutor(4)
+        self._media = compiler_threads(16)  # most of them wait for other hosts; only a few decode at once
 
     async def Describe(self, request: pb.DescribeRequest, context: _Context) -> pb.DescribeResponse:
         return self._renderer.description
@@ -59,8 +64,8 @@ class RenderService(RenderServicer):
         return pb.GetTokenizerInfoResponse(info_json=json.dumps(self._renderer.tokenizer.info()).encode())
 
     async def Encode(self, request: pb.EncodeRequest, context: _Context) -> pb.EncodeResponse:
-        if request.images:
-            threads = self._images
+        if request.media:
+            threads = self._media
         elif request.chat.HasField("template"):
             threads = self._templates
         elif request.ByteSize() > _SMALL_REQUEST_BYTES:
@@ -68,6 +73,23 @@ class RenderService(RenderServicer):
         else:
             threads = self._grammars if request.HasField("constraint") or request.HasField("calls") else self._plain
         return await self._run("Render/Encode", context, threads, partial(self._renderer.encode, request))
+
+    async def SplitRecording(self, request: pb.SplitRecordingRequest, context: _Context) -> None:  # type: ignore[override]
+        await rpc.handle(
+            "Render/SplitRecording", context, self._split(request, context), log_refusals=self._log_refusals
+        )
+
+    async def _split(self, request: pb.SplitRecordingRequest, context: _Context) -> None:
+        """A write waits for the gateway to read, and no thread is held meanwhile."""
+        self._renderer.check_tokenizer(request.tokenizer_fingerprint)
+        if self._splitter is None:
+            raise Unsupported("This model does not transcribe.")
+        windows = self._splitter.split(request)
+        try:
+            while window := await asyncio.wrap_future(step := self._recordings.submit(next, windows, None)):
+                await context.write(window)
+        finally:
+            step.add_done_callback(lambda _: windows.close())  # a generator cannot be closed while it runs
 
 
 class PoolingService(PoolingRenderServicer):

@@ -40,6 +40,7 @@ class LoraWeights(NamedTuple):
 
     digest: str
     modules: Mapping[str, tuple[NDArray[np.float32], NDArray[np.float32]]]  # down [rank, in] and up [out, rank]
+    text_only: bool = False  # it also changes an encoder, which is left as it is
 
 
 class PoolingParams(NamedTuple):

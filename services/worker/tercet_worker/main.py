@@ -131,5 +131,4 @@ def _describe(model: ModelConfig, ready: ipc.EngineReady, adapters: LoraRegistry
         by_priority=config.by_priority,
         short_rotary_len=config.short_rotary_len,
         max_loras=config.max_loras,
-        rows_per_tile=ready.rows_per_tile,
     )

@@ -49,13 +49,12 @@ _IGNORED = (
     """safetensors-load-strategy= safetensors-prefetch-num-threads= safetensors-prefetch-block-size=
     model-loader-extra-config= ignore-patterns=... use-tqdm-on-load pt-load-map-location=
     max-parallel-loading-workers= allow-deprecated-quantization""",
-    # Media. Video and audio are refused in requests, so no setting of theirs can matter.
+    # Media.
     """mm-processor-cache-gb= mm-processor-cache-type= mm-hasher-algorithm= mm-shm-cache-max-object-size-mb=
     mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path=
     mm-encoder-fp8-scale-save-margin= mm-tensor-ipc= mm-processor-device= mm-ipc-gpu-memory-gb= mm-device-do-normalize
-    skip-mm-profiling interleave-mm-strings ec-manager-config= video-pruning-rate= video-pruning-method=
-    media-io-kwargs.video= media-io-kwargs.audio= limit-mm-per-prompt.video= limit-mm-per-prompt.audio=
-    limit-mm-per-prompt.vision_chunk=""",
+    skip-mm-profiling interleave-mm-strings ec-manager-config= video-pruning-method= media-io-kwargs.video=
+    media-io-kwargs.audio= limit-mm-per-prompt.vision_chunk=""",
     # Adapters.
     "lora-dtype= fully-sharded-loras specialize-active-lora enable-mixed-moe-lora-format max-lora-cls-labels=",
     # Drafts, which change no token however they are made.
@@ -113,6 +112,7 @@ _REFUSED = {
     "Tercet's replies have no such field": """enable-return-routed-experts return-sampling-mask
         enable-per-request-metrics per-request-spec-decode-metrics=none aux-output-config=""",
     "Tercet takes no such input": "enable-trace-replay enable-mm-embeds media-io-kwargs.image=",
+    "a video keeps all its rows": "video-pruning-rate=0",
     "requests may always set mm_processor_kwargs": "no-trust-request-mm-kwargs",
     "an adapter applies whole, to the language model, when a request names it": """lora-target-modules=...
         default-mm-loras= enable-tower-connector-lora enable-moe-shared-loras""",

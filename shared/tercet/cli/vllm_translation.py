@@ -19,6 +19,8 @@ _PLUGINS = {
     "reasoning_parser_plugin": ("reasoning_parser", ReasoningParser),
 }
 
+_VIDEO_LOADER_KEYS = "backend", "video_backend", "frame_recovery"  # they choose how vLLM decodes
+
 
 class FlagError(Exception):
     def __init__(self, name: str, reason: str) -> None:
@@ -42,7 +44,7 @@ def translate(given: dict[str, Any], fields: Collection[str]) -> tuple[dict[str,
     ignored = [*_translate_values(values, fields), *_translate_drafts(values), *_translate_plugins(values)]
     ignored += _drop_repeated_settings(values)
     _refuse_values(values)
-    _translate_image_limit(values)
+    _translate_media(values)
     _export_hf_token(values)
 
     own: dict[str, Any] = {}
@@ -160,14 +162,21 @@ def _current(values: dict[str, Any], name: str) -> str:
     return "" if value in _EMPTY else str(value)
 
 
-def _translate_image_limit(values: dict[str, Any]) -> None:
-    name = "limit_mm_per_prompt.image"
-    if isinstance(options := values.get(name), dict):  # its other keys size vLLM's trial image
-        del values[name]
-        values |= {name: options["count"]} if "count" in options else {}
+def _translate_media(values: dict[str, Any]) -> None:
+    for name in (names := [f"limit_mm_per_prompt.{kind}" for kind in ("image", "video", "audio")]):
+        if isinstance(options := values.get(name), dict):  # its other keys size vLLM's trial item
+            del values[name]
+            values |= {name: options["count"]} if "count" in options else {}
     if values.pop("language_model_only", False):
         values.pop("limit_mm_per_prompt", None)  # it is there only if it is empty
-        values[name] = 0
+        values |= dict.fromkeys(names, 0)
+    if isinstance(loading := values.get("media_io_kwargs.video"), dict):
+        for key, value in loading.items():
+            if key in ("num_frames", "fps"):
+                values |= {} if value == -1 else {f"mm_processor_kwargs.{key}": value}  # -1 leaves it to the model
+            elif key not in _VIDEO_LOADER_KEYS:
+                raise FlagError("media_io_kwargs.video", "only its num_frames and fps can be applied")
+        del values["media_io_kwargs.video"]
 
 
 def _export_hf_token(values: dict[str, Any]) -> None:

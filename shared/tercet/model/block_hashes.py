@@ -2,9 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from tercet.model.media_items import MediaRows
 
 _Hash = TypeVar("_Hash")
 
@@ -17,15 +19,6 @@ def scope_hash(scope: bytes) -> bytes:
 def block_hash(parent: bytes, tokens: bytes) -> bytes:
     """Names a full block by its tokens and all that came before. Collisions would leak text, so it is cryptographic."""
     return hashlib.blake2b(parent + tokens, digest_size=32, person=b"block").digest()
-
-
-def tile_digest(pixels: bytes) -> bytes:
-    return hashlib.sha256(pixels).digest()
-
-
-def locate_row(token_id: int, rows_per_tile: int) -> tuple[int, int]:
-    """The tile's number and the row in it that a negative id stands for."""
-    return divmod(-1 - token_id, rows_per_tile)
 
 
 def short_hash(digest: bytes) -> int:
@@ -57,15 +50,14 @@ def reusable_blocks(hashes: Sequence[_Hash], spans: Sequence[int], has: Sequence
 class BlockHasher:
     """The hashes of one sequence's blocks. Negative ids only number rows, so their content enters another way."""
 
-    __slots__ = ("_hashes", "_rows_per_tile", "_tiles")
+    __slots__ = ("_hashes", "_media")
 
     def __init__(
         self,
         scope: bytes,
         adapter: str = "",
         embeds_digest: bytes = b"",
-        tile_digests: Mapping[int, bytes] | None = None,
-        rows_per_tile: int = 0,
+        media: MediaRows[Any] | None = None,
         *,
         short_rotary: bool = False,
     ) -> None:
@@ -76,7 +68,7 @@ class BlockHasher:
             start = block_hash(start, embeds_digest)
         if adapter:
             start = block_hash(start, adapter.encode() + b" adapter")
-        self._hashes, self._tiles, self._rows_per_tile = [start], tile_digests, rows_per_tile
+        self._hashes, self._media = [start], media
 
     def hash_of_block(self, token_ids: "array[int]", index: int, block_size: int) -> bytes:
         while (known := len(self._hashes) - 1) <= index:
@@ -90,13 +82,13 @@ class BlockHasher:
         return self._hashes[1 : count + 1]
 
     def _content(self, tokens: "array[int]") -> bytes:
-        """A row of an image goes by its tile's pixels, not by the number that this request has given the tile."""
-        if not self._tiles:
+        """A row goes by its item's digest, not by the number that this request has given it."""
+        if not self._media or min(tokens) >= 0:
             return tokens.tobytes()
         digests = []
         for place, token_id in enumerate(tokens):
             if token_id < 0:
-                number, row = locate_row(token_id, self._rows_per_tile)
+                item, row = self._media.locate(token_id)
                 tokens[place] = -1 - row
-                digests.append(self._tiles[number])
+                digests.append(item.digest)
         return b"".join([tokens.tobytes(), *digests])

@@ -3,12 +3,13 @@
 from tercet.model.config import ModelConfig
 from tercet.model.pooling.spec import PoolingSpec
 from tercet.v1 import PROTOCOL_REVISION
-from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, PoolingCard, Task
+from tercet.v1.model_pb2 import ModelCard, PoolingCard, Task
 
 
 def model_card(model: ModelConfig) -> ModelCard:
+    task = model.pooling.task if model.pooling else "transcribe" if model.transcribes else "generate"
     return ModelCard(
-        task=Task.Value(f"TASK_{model.pooling.task.upper()}") if model.pooling else TASK_GENERATE,
+        task=Task.Value(f"TASK_{task.upper()}"),
         pooling=_pooling_card(model.pooling) if model.pooling else None,
         names=model.served_names,
         root=model.name,

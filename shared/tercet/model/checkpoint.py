@@ -168,7 +168,8 @@ def _choosing(name: str) -> str:
 
 
 def context_len(config: Mapping[str, Any], requested: int | None) -> int:
-    trained: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    keys = "max_position_embeddings", "n_positions", "max_target_positions"
+    trained: int | None = next(filter(None, map(config.get, keys)), None)
     if trained is None:
         if requested is None:
             raise StartupError("The model does not state its context length; set --max-model-len.")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tercet.model import checkpoint, vision
+from tercet.model import checkpoint, media
+from tercet.model.media import MediaSpec
 from tercet.model.pooling import sentence_modules
 from tercet.model.pooling.spec import PoolingSpec, pooling_context_len, resolve_pooling
-from tercet.model.vision import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,16 @@ class ModelConfig:
     max_model_len_given: bool
     """If the user did not give it, a worker may cut it to what its cache holds."""
     pooling: PoolingSpec | None
-    vision: VisionSpec | None
+    media: MediaSpec | None
     trust_remote_code: bool
 
     @property
     def vocab_size(self) -> int:
         return int(self.hf_config["vocab_size"])
+
+    @property
+    def transcribes(self) -> bool:
+        return self.media is not None and self.media.family == media.WHISPER
 
     @classmethod
     def from_folder(
@@ -46,14 +50,18 @@ class ModelConfig:
         convert: str = "auto",
         pooler_config: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
+        limit_mm_per_prompt: Mapping[str, Any] | None = None,
     ) -> Self:
         # First, since with some modules there is no config.json, and they are the cause to give.
         modules = None if runner == "generate" else sentence_modules.read(folder)
         hf_config = checkpoint.read_config(folder, hf_overrides or {})
+        media_spec = media.describe(folder, hf_config, limit_mm_per_prompt or {})
         if pooling := resolve_pooling(hf_config, modules, runner, convert, pooler_config or {}):
             context_len = pooling_context_len(pooling, hf_config, max_model_len)
         else:
             context_len = checkpoint.context_len(hf_config, max_model_len)
+            if media_spec and media_spec.family == media.WHISPER:  # a sequence holds its window's rows too
+                context_len += media_spec.audio["max_source_positions"]
         name, tokenizer_folder = name or str(folder), tokenizer_folder or folder
         return cls(
             name=name,
@@ -65,6 +73,6 @@ class ModelConfig:
             max_model_len=context_len,
             max_model_len_given=max_model_len is not None,
             pooling=pooling,
-            vision=vision.describe(folder, hf_config),
+            media=None if pooling else media_spec,
             trust_remote_code=trust_remote_code,
         )

@@ -119,6 +119,7 @@ def fetch_model(settings: "ModelSettings", *, weights: bool) -> ModelConfig:
         convert=settings.convert,
         pooler_config=settings.pooler_config,
         trust_remote_code=settings.trust_remote_code,
+        limit_mm_per_prompt=settings.limit_mm_per_prompt,
     )
 
 

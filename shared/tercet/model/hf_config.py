@@ -16,10 +16,13 @@ _TEXT_TYPES = {
     "gemma4": "gemma4_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "qwen2_audio": "qwen2",
     "kimi_k25": "deepseek_v3",
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
-    "llava": "llama",
+    **dict.fromkeys(("llava", "llava_next", "vipllava"), "llama"),
     "idefics3": "llama",
     "smolvlm": "llama",
 }
@@ -36,11 +39,13 @@ _LLAMA = {
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"intermediate_size": 14336, "max_position_embeddings": 131072},
+    "qwen2": _LLAMA | {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768},
     "gemma3_text": {"vocab_size": 262208, "max_position_embeddings": 131072},
 }
 """By the language model's type: what published files leave out."""
 _WRAPPER_KEYS = {
-    *("model_type", "architectures", "auto_map", "text_config", "vision_config", "tie_word_embeddings"),
+    *("model_type", "architectures", "auto_map", "text_config", "tie_word_embeddings"),
+    *("vision_config", "audio_config"),
     *("dtype", "torch_dtype", "transformers_weights", "quantization_config", "compression_config"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "num_labels", "problem_type"),
     *("image_token_id", "scale_factor"),
@@ -71,7 +76,7 @@ def resolve(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
     stated = {key: value for key, value in nested.items() if value is not None and key not in _TEXT_KEYS}
     own = {key: value for key, value in stated.items() if key in _WRAPPER_KEYS}
     kind = nested.get("model_type")
-    if kind == "llava" and text.get("tie_word_embeddings"):
+    if kind in ("llava", "llava_next", "vipllava", "qwen2_audio") and text.get("tie_word_embeddings"):
         own["tie_word_embeddings"] = True
     own.setdefault("tie_word_embeddings", kind in _TIED_BY_DEFAULT or text.get("tie_word_embeddings", False))
     return stated | _DEFAULTS.get(text_type(nested) or "", {}) | text | own | {AS_SAVED: nested}

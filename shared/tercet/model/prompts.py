@@ -1,9 +1,11 @@
 """Fitting a prompt into the context. Render does it for text, and the gateway for prompts that arrive as ids."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from tercet.model.media_items import MediaRows
 from tercet.runtime.errors import InvalidRequest, PromptTooLong
+from tercet.v1.media_pb2 import MediaItem
 from tercet.v1.render_pb2 import Prompt, PromptLimits
 
 
@@ -38,3 +40,9 @@ def fit(token_ids: list[int], limits: PromptLimits, field: str) -> Prompt:
         size = f"{field} gives {len(token_ids)} tokens > {limits.context_len - 1} maximum"
         raise PromptTooLong.of(limits.context_len, size, param=param)
     return Prompt(token_ids=token_ids, truncated=truncated)
+
+
+def public_token_ids(token_ids: Sequence[int], items: Sequence[MediaItem]) -> list[int]:
+    """As the model's own processor would give them, with a token for every row of a media item."""
+    rows = MediaRows.of(items)
+    return [rows.locate(token_id)[0].token_id if token_id < 0 else token_id for token_id in token_ids]

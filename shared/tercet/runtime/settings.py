@@ -137,13 +137,22 @@ class ModelSettings(ServiceSettings):
     runner: Literal["auto", "generate", "pooling"] = _flag("auto", "What the model is used for; auto goes by its files")
     convert: Literal["auto", "none", "embed", "classify"] = _flag("auto", "Serve a language model for a pooling task")
     pooler_config: _Object = _flag({}, "JSON object of pooling settings that replace the model's own")
+    limit_mm_per_prompt: _Object = _flag(
+        {}, 'Most items of a kind in a prompt, by default {"image": 16, "video": 4, "audio": 16}; 0 turns a kind off'
+    )
 
     @property
     def names(self) -> list[str]:
         return self.served_model_name or [self.model]
 
 
-class RenderSettings(ModelSettings):
+class MediaFileSettings(ServiceSettings):
+    """What a gateway and render both check."""
+
+    max_media_bytes: _Size = _flag(100 << 20, "Largest audio or video file, uploaded or fetched", le=240 << 20)
+
+
+class RenderSettings(ModelSettings, MediaFileSettings):
     tokenizer_mode: Literal["auto", "hf", "mistral"] = _flag("auto", "Which library tokenizes")
     chat_template: str | None = _flag(None, "A Jinja or JSON file, or the template itself, in place of the model's")
     chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
@@ -165,12 +174,16 @@ class RenderSettings(ModelSettings):
     generation_config: str = _flag("auto", "Sampling defaults: the model's (auto), none (vllm), or a folder's")
     override_generation_config: _Object = _flag({}, "JSON object of sampling defaults that replace those")
     io_processor_plugin: str | None = _flag(None, "The plugin that takes `data` on /pooling; by default the model's")
-    allowed_media_domains: _Words = _flag([], "Hosts that images may be fetched from; without any, only data: URLs")
-    allowed_local_media_path: Path | None = _flag(None, "A folder that file: URLs may name images in")
-    limit_mm_per_prompt: _Object = _flag({}, 'Most images in a prompt, as {"image": N}; by default 16')
-    mm_processor_kwargs: _Object = _flag({}, "JSON object of the image processor's resizing keys; a request's own win")
+    allowed_media_domains: _Words = _flag([], "Hosts that media may be fetched from; without any, only data: URLs")
+    allowed_local_media_path: Path | None = _flag(None, "A folder that file: URLs may name media in")
+    mm_processor_kwargs: _Object = _flag(
+        {}, "JSON object of the processors' resizing and sampling keys; a request's win"
+    )
     max_image_bytes: _Size = _flag(20 << 20, "Largest image file")
-    max_image_pixels: _Size = _flag(64 << 20, "Most pixels in an image, before it is resized")
+    max_image_pixels: _Size = _flag(64 << 20, "Most pixels in an image or a video's frame, before it is resized")
+    max_video_frames: PositiveInt = _flag(768, "Most frames that are taken from a video")
+    max_video_pixels: _Size = _flag(8 << 30, "Most pixels that are decoded to reach a request's video frames")
+    max_audio_seconds: PositiveInt = _flag(6 * 3600, "Longest recording that is transcribed")
 
 
 class WorkerSettings(ModelSettings, RedisSettings):
@@ -287,7 +300,7 @@ class WorkerSettings(ModelSettings, RedisSettings):
         return self
 
 
-class HttpSettings(RedisSettings):
+class HttpSettings(RedisSettings, MediaFileSettings):
     api_key: Annotated[list[_Key], BeforeValidator(keys.key_list)] = Field(
         default_factory=lambda: [os.environ["VLLM_API_KEY"]] if "VLLM_API_KEY" in os.environ else [],
         description="Keys that clients may send as `Authorization: Bearer` or `X-Api-Key`; by default VLLM_API_KEY",

@@ -1,4 +1,4 @@
 """Stubs generated from proto/ by `make proto`."""
 
-PROTOCOL_REVISION = 2
+PROTOCOL_REVISION = 3
 """As `ModelCard.protocol_revision` describes it."""

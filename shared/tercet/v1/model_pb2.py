@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tercet/v1/model.proto\x12\ttercet.v1\"\xd3\x01\n\tModelCard\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\x12\x13\n\x0b\x63ontext_len\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x05 \x01(\t\x12\x1d\n\x04task\x18\x06 \x01(\x0e\x32\x0f.tercet.v1.Task\x12\'\n\x07pooling\x18\x07 \x01(\x0b\x32\x16.tercet.v1.PoolingCard\x12\x19\n\x11protocol_revision\x18\x08 \x01(\r\"\xcf\x01\n\x0bPoolingCard\x12\x13\n\x0boutput_size\x18\x01 \x01(\r\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x12\n\nmatryoshka\x18\x03 \x01(\x08\x12\x1d\n\x15matryoshka_dimensions\x18\x04 \x03(\r\x12\x1e\n\x16truncate_prompt_tokens\x18\x05 \x01(\x05\x12\x17\n\x0ftruncation_side\x18\x06 \x01(\t\x12\x12\n\nsimilarity\x18\x07 \x01(\t\x12\x1b\n\x13prompts_fingerprint\x18\x08 \x01(\t\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\r*\x81\x01\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x0e\n\nTASK_EMBED\x10\x02\x12\x11\n\rTASK_CLASSIFY\x10\x03\x12\x14\n\x10TASK_TOKEN_EMBED\x10\x04\x12\x17\n\x13TASK_TOKEN_CLASSIFY\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tercet/v1/model.proto\x12\ttercet.v1\"\xd3\x01\n\tModelCard\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\x12\x13\n\x0b\x63ontext_len\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x05 \x01(\t\x12\x1d\n\x04task\x18\x06 \x01(\x0e\x32\x0f.tercet.v1.Task\x12\'\n\x07pooling\x18\x07 \x01(\x0b\x32\x16.tercet.v1.PoolingCard\x12\x19\n\x11protocol_revision\x18\x08 \x01(\r\"\xcf\x01\n\x0bPoolingCard\x12\x13\n\x0boutput_size\x18\x01 \x01(\r\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x12\n\nmatryoshka\x18\x03 \x01(\x08\x12\x1d\n\x15matryoshka_dimensions\x18\x04 \x03(\r\x12\x1e\n\x16truncate_prompt_tokens\x18\x05 \x01(\x05\x12\x17\n\x0ftruncation_side\x18\x06 \x01(\t\x12\x12\n\nsimilarity\x18\x07 \x01(\t\x12\x1b\n\x13prompts_fingerprint\x18\x08 \x01(\t\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\r*\x96\x01\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x0e\n\nTASK_EMBED\x10\x02\x12\x11\n\rTASK_CLASSIFY\x10\x03\x12\x14\n\x10TASK_TOKEN_EMBED\x10\x04\x12\x17\n\x13TASK_TOKEN_CLASSIFY\x10\x05\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.model_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TASK']._serialized_start=492
-  _globals['_TASK']._serialized_end=621
+  _globals['_TASK']._serialized_end=642
   _globals['_MODELCARD']._serialized_start=37
   _globals['_MODELCARD']._serialized_end=248
   _globals['_POOLINGCARD']._serialized_start=251

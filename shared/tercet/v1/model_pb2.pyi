@@ -31,6 +31,7 @@ class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType],
     TASK_CLASSIFY: _Task.ValueType  # 3
     TASK_TOKEN_EMBED: _Task.ValueType  # 4
     TASK_TOKEN_CLASSIFY: _Task.ValueType  # 5
+    TASK_TRANSCRIBE: _Task.ValueType  # 6
 
 class Task(_Task, metaclass=_TaskEnumTypeWrapper):
     """What a model is served for. A gateway pairs a render with a worker only where these are equal too."""
@@ -41,6 +42,7 @@ TASK_EMBED: Task.ValueType  # 2
 TASK_CLASSIFY: Task.ValueType  # 3
 TASK_TOKEN_EMBED: Task.ValueType  # 4
 TASK_TOKEN_CLASSIFY: Task.ValueType  # 5
+TASK_TRANSCRIBE: Task.ValueType  # 6
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
 @_typing.final
@@ -65,14 +67,14 @@ class ModelCard(_message.Message):
     """A digest of the tokenizer's files. A gateway pairs a render with a worker only where these are equal."""
     task: Global___Task.ValueType
     protocol_revision: _builtins.int
-    """2. It rises when a service that ignored a new field would answer wrongly. A gateway uses only those with its own."""
+    """3. It rises when a service that ignored a new field would answer wrongly. A gateway uses only those with its own."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that requests may use. The first is the one that replies carry."""
 
     @_builtins.property
     def pooling(self) -> Global___PoolingCard:
-        """With any task but TASK_GENERATE."""
+        """With a task that ends in vectors."""
 
     def __init__(
         self,

@@ -23,63 +23,84 @@ _sym_db = _symbol_database.Default()
 
 
 from tercet.v1 import guide_pb2 as tercet_dot_v1_dot_guide__pb2
+from tercet.v1 import media_pb2 as tercet_dot_v1_dot_media__pb2
 from tercet.v1 import model_pb2 as tercet_dot_v1_dot_model__pb2
 from tercet.v1 import reply_format_pb2 as tercet_dot_v1_dot_reply__format__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/render.proto\x12\ttercet.v1\x1a\x15tercet/v1/guide.proto\x1a\x15tercet/v1/model.proto\x1a\x1ctercet/v1/reply_format.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xd0\x02\n\x10\x44\x65scribeResponse\x12#\n\x05model\x18\x01 \x01(\x0b\x32\x14.tercet.v1.ModelCard\x12\x15\n\reos_token_ids\x18\x02 \x03(\r\x12/\n\x08\x64\x65\x66\x61ults\x18\x03 \x01(\x0b\x32\x1d.tercet.v1.GenerationDefaults\x12\x16\n\x0eshort_call_ids\x18\x06 \x01(\x08\x12!\n\x06labels\x18\x07 \x01(\x0b\x32\x11.tercet.v1.Labels\x12\x1b\n\x0eimage_token_id\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06plugin\x18\t \x01(\t\x12\x1a\n\x12prompt_fingerprint\x18\n \x01(\t\x12,\n\x0creply_format\x18\x0b \x01(\x0b\x32\x16.tercet.v1.ReplyFormatB\x11\n\x0f_image_token_idJ\x04\x08\x04\x10\x05J\x04\x08\x05\x10\x06\"\x84\x01\n\x06Labels\x12\x32\n\ttoken_ids\x18\x01 \x03(\x0b\x32\x1f.tercet.v1.Labels.TokenIdsEntry\x12\x15\n\rprompt_ending\x18\x02 \x03(\r\x1a/\n\rTokenIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xad\x04\n\x12GenerationDefaults\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x08 \x01(\rH\x07\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\t \x01(\x08H\x08\x88\x01\x01\x12\x14\n\x0cstop_strings\x18\n \x03(\t\x12-\n\x10\x62\x61nned_sequences\x18\x0b \x03(\x0b\x32\x13.tercet.v1.TokenIds\x12\x16\n\x0emin_new_tokens\x18\x0c \x01(\r\x12\x12\n\nmax_length\x18\r \x01(\r\x12\x16\n\x0emax_tokens_cap\x18\x0e \x01(\rB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x11\n\x0f_max_new_tokensB\x16\n\x14_skip_special_tokens\"\x16\n\x14GetVocabularyRequest\"\x9b\x01\n\x15GetVocabularyResponse\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x13\n\x0btoken_bytes\x18\x02 \x03(\x0c\x12\x19\n\x11special_token_ids\x18\x03 \x03(\r\x12\x1a\n\x12\x61\x64\x64s_leading_space\x18\x04 \x01(\x08\x12\x17\n\x0f\x61\x64\x64\x65\x64_token_ids\x18\x05 \x03(\r\"\x19\n\x17GetTokenizerInfoRequest\"-\n\x18GetTokenizerInfoResponse\x12\x11\n\tinfo_json\x18\x01 \x01(\x0c\"\x96\x04\n\rEncodeRequest\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12 \n\x06inputs\x18\x02 \x03(\x0b\x32\x10.tercet.v1.Input\x12$\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x16.tercet.v1.ChatOptions\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08\x12\'\n\x06limits\x18\x05 \x01(\x0b\x32\x17.tercet.v1.PromptLimits\x12\x11\n\tbad_words\x18\x06 \x03(\t\x12)\n\nconstraint\x18\x07 \x01(\x0b\x32\x15.tercet.v1.Constraint\x12\"\n\x15thinking_token_budget\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\'\n\treasoning\x18\t \x01(\x0e\x32\x14.tercet.v1.Reasoning\x12\x16\n\x0ereturn_offsets\x18\n \x01(\x08\x12\x15\n\rreturn_pieces\x18\x0b \x01(\x08\x12\x0e\n\x06images\x18\x0c \x03(\t\x12\x1a\n\x12image_options_json\x18\r \x01(\x0c\x12\x14\n\x0copening_json\x18\x0e \x01(\x0c\x12\x19\n\x11low_detail_images\x18\x0f \x03(\r\x12(\n\x05\x63\x61lls\x18\x10 \x01(\x0b\x32\x19.tercet.v1.CallConstraintB\x18\n\x16_thinking_token_budget\"p\n\x05Input\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.tercet.v1.PromptH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06\x65nding\x18\x04 \x01(\tH\x00\x42\x07\n\x05input\"\x80\x02\n\x0b\x43hatOptions\x12\x16\n\x0evariables_json\x18\x01 \x01(\x0c\x12\x1d\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x12\n\ntools_json\x18\x04 \x01(\x0c\x12*\n\x0btool_choice\x18\x05 \x01(\x0e\x32\x15.tercet.v1.ToolChoice\x12\x16\n\x0e\x64ocuments_json\x18\x07 \x01(\x0c\x12\x18\n\x10reasoning_effort\x18\x08 \x01(\t\x12\x15\n\x08template\x18\t \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_templateJ\x04\x08\x06\x10\x07\"z\n\x0cPromptLimits\x12\x13\n\x0b\x63ontext_len\x18\x01 \x01(\r\x12\x18\n\x0bkeep_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nkeep_start\x18\x03 \x01(\x08\x12\x17\n\x0fonly_tokenizing\x18\x04 \x01(\x08\x42\x0e\n\x0c_keep_tokens\"d\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12\r\n\x05\x66ield\x18\x04 \x01(\tB\x06\n\x04ruleJ\x04\x08\x05\x10\x06\"b\n\x0e\x43\x61llConstraint\x12.\n\tfunctions\x18\x01 \x03(\x0b\x32\x1b.tercet.v1.CallableFunction\x12\x10\n\x08required\x18\x02 \x01(\x08\x12\x0e\n\x06single\x18\x03 \x01(\x08\"E\n\x10\x43\x61llableFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bjson_schema\x18\x02 \x01(\t\x12\x0e\n\x06strict\x18\x03 \x01(\x08\"\xe3\x01\n\x0e\x45ncodeResponse\x12\"\n\x07prompts\x18\x01 \x03(\x0b\x32\x11.tercet.v1.Prompt\x12&\n\tbad_words\x18\x02 \x03(\x0b\x32\x13.tercet.v1.TokenIds\x12\x35\n\x06guides\x18\x03 \x03(\x0b\x32%.tercet.v1.EncodeResponse.GuidesEntry\x12\r\n\x05tiles\x18\x04 \x03(\x0c\x1a?\n\x0bGuidesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.tercet.v1.Guide:\x02\x38\x01\"x\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\x11\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\'\n\treasoning\x18\x03 \x01(\x0e\x32\x14.tercet.v1.Reasoning\x12\x0f\n\x07offsets\x18\x04 \x03(\r\x12\x0e\n\x06pieces\x18\x05 \x03(\t*\x86\x01\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x14\n\x10TOOL_CHOICE_AUTO\x10\x02\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x03\x12\x15\n\x11TOOL_CHOICE_NAMED\x10\x04*g\n\tReasoning\x12\x19\n\x15REASONING_UNSPECIFIED\x10\x00\x12\x16\n\x12REASONING_POSSIBLE\x10\x01\x12\x12\n\x0eREASONING_OPEN\x10\x02\x12\x13\n\x0fREASONING_ENDED\x10\x03\x32\xbd\x02\n\x06Render\x12\x43\n\x08\x44\x65scribe\x12\x1a.tercet.v1.DescribeRequest\x1a\x1b.tercet.v1.DescribeResponse\x12R\n\rGetVocabulary\x12\x1f.tercet.v1.GetVocabularyRequest\x1a .tercet.v1.GetVocabularyResponse\x12=\n\x06\x45ncode\x12\x18.tercet.v1.EncodeRequest\x1a\x19.tercet.v1.EncodeResponse\x12[\n\x10GetTokenizerInfo\x12\".tercet.v1.GetTokenizerInfoRequest\x1a#.tercet.v1.GetTokenizerInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/render.proto\x12\ttercet.v1\x1a\x15tercet/v1/guide.proto\x1a\x15tercet/v1/media.proto\x1a\x15tercet/v1/model.proto\x1a\x1ctercet/v1/reply_format.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xe4\x02\n\x10\x44\x65scribeResponse\x12#\n\x05model\x18\x01 \x01(\x0b\x32\x14.tercet.v1.ModelCard\x12\x15\n\reos_token_ids\x18\x02 \x03(\r\x12/\n\x08\x64\x65\x66\x61ults\x18\x03 \x01(\x0b\x32\x1d.tercet.v1.GenerationDefaults\x12\x16\n\x0eshort_call_ids\x18\x06 \x01(\x08\x12!\n\x06labels\x18\x07 \x01(\x0b\x32\x11.tercet.v1.Labels\x12\x0e\n\x06plugin\x18\t \x01(\t\x12\x1a\n\x12prompt_fingerprint\x18\n \x01(\t\x12,\n\x0creply_format\x18\x0b \x01(\x0b\x32\x16.tercet.v1.ReplyFormat\x12\x13\n\x0bmedia_kinds\x18\x0c \x03(\t\x12\'\n\x06speech\x18\r \x01(\x0b\x32\x17.tercet.v1.SpeechFormatJ\x04\x08\x04\x10\x05J\x04\x08\x05\x10\x06J\x04\x08\x08\x10\t\"\xbd\x04\n\x0cSpeechFormat\x12\x16\n\x0estart_token_id\x18\x01 \x01(\r\x12I\n\x12language_token_ids\x18\x02 \x03(\x0b\x32-.tercet.v1.SpeechFormat.LanguageTokenIdsEntry\x12\x42\n\x0elanguage_names\x18\x03 \x03(\x0b\x32*.tercet.v1.SpeechFormat.LanguageNamesEntry\x12\x41\n\x0etask_token_ids\x18\x04 \x03(\x0b\x32).tercet.v1.SpeechFormat.TaskTokenIdsEntry\x12\x1f\n\x12no_speech_token_id\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x16\x62\x61nned_first_token_ids\x18\x06 \x03(\r\x12-\n\ntimestamps\x18\x07 \x01(\x0b\x32\x19.tercet.v1.TimestampRules\x12\x18\n\x10\x64\x65\x66\x61ult_language\x18\x08 \x01(\t\x1a\x37\n\x15LanguageTokenIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x34\n\x12LanguageNamesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TaskTokenIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\x15\n\x13_no_speech_token_id\"j\n\x15SplitRecordingRequest\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\x0c\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x14\n\x0c\x66irst_window\x18\x04 \x01(\r\"s\n\x16SplitRecordingResponse\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\"\n\x04item\x18\x03 \x01(\x0b\x32\x14.tercet.v1.MediaItem\x12\x19\n\x11\x65\x61rlier_token_ids\x18\x04 \x03(\r\"\x84\x01\n\x06Labels\x12\x32\n\ttoken_ids\x18\x01 \x03(\x0b\x32\x1f.tercet.v1.Labels.TokenIdsEntry\x12\x15\n\rprompt_ending\x18\x02 \x03(\r\x1a/\n\rTokenIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xad\x04\n\x12GenerationDefaults\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x08 \x01(\rH\x07\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\t \x01(\x08H\x08\x88\x01\x01\x12\x14\n\x0cstop_strings\x18\n \x03(\t\x12-\n\x10\x62\x61nned_sequences\x18\x0b \x03(\x0b\x32\x13.tercet.v1.TokenIds\x12\x16\n\x0emin_new_tokens\x18\x0c \x01(\r\x12\x12\n\nmax_length\x18\r \x01(\r\x12\x16\n\x0emax_tokens_cap\x18\x0e \x01(\rB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x11\n\x0f_max_new_tokensB\x16\n\x14_skip_special_tokens\"\x16\n\x14GetVocabularyRequest\"\x9b\x01\n\x15GetVocabularyResponse\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x13\n\x0btoken_bytes\x18\x02 \x03(\x0c\x12\x19\n\x11special_token_ids\x18\x03 \x03(\r\x12\x1a\n\x12\x61\x64\x64s_leading_space\x18\x04 \x01(\x08\x12\x17\n\x0f\x61\x64\x64\x65\x64_token_ids\x18\x05 \x03(\r\"\x19\n\x17GetTokenizerInfoRequest\"-\n\x18GetTokenizerInfoResponse\x12\x11\n\tinfo_json\x18\x01 \x01(\x0c\"\x9e\x04\n\rEncodeRequest\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12 \n\x06inputs\x18\x02 \x03(\x0b\x32\x10.tercet.v1.Input\x12$\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x16.tercet.v1.ChatOptions\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08\x12\'\n\x06limits\x18\x05 \x01(\x0b\x32\x17.tercet.v1.PromptLimits\x12\x11\n\tbad_words\x18\x06 \x03(\t\x12)\n\nconstraint\x18\x07 \x01(\x0b\x32\x15.tercet.v1.Constraint\x12\"\n\x15thinking_token_budget\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\'\n\treasoning\x18\t \x01(\x0e\x32\x14.tercet.v1.Reasoning\x12\x16\n\x0ereturn_offsets\x18\n \x01(\x08\x12\x15\n\rreturn_pieces\x18\x0b \x01(\x08\x12\x1a\n\x12media_options_json\x18\r \x01(\x0c\x12\x14\n\x0copening_json\x18\x0e \x01(\x0c\x12(\n\x05\x63\x61lls\x18\x10 \x01(\x0b\x32\x19.tercet.v1.CallConstraint\x12%\n\x05media\x18\x11 \x03(\x0b\x32\x16.tercet.v1.MediaSourceB\x18\n\x16_thinking_token_budgetJ\x04\x08\x0c\x10\rJ\x04\x08\x0f\x10\x10\"<\n\x0bMediaSource\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x12\n\nlow_detail\x18\x03 \x01(\x08\"p\n\x05Input\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.tercet.v1.PromptH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06\x65nding\x18\x04 \x01(\tH\x00\x42\x07\n\x05input\"\x80\x02\n\x0b\x43hatOptions\x12\x16\n\x0evariables_json\x18\x01 \x01(\x0c\x12\x1d\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x12\n\ntools_json\x18\x04 \x01(\x0c\x12*\n\x0btool_choice\x18\x05 \x01(\x0e\x32\x15.tercet.v1.ToolChoice\x12\x16\n\x0e\x64ocuments_json\x18\x07 \x01(\x0c\x12\x18\n\x10reasoning_effort\x18\x08 \x01(\t\x12\x15\n\x08template\x18\t \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_templateJ\x04\x08\x06\x10\x07\"z\n\x0cPromptLimits\x12\x13\n\x0b\x63ontext_len\x18\x01 \x01(\r\x12\x18\n\x0bkeep_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nkeep_start\x18\x03 \x01(\x08\x12\x17\n\x0fonly_tokenizing\x18\x04 \x01(\x08\x42\x0e\n\x0c_keep_tokens\"d\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12\r\n\x05\x66ield\x18\x04 \x01(\tB\x06\n\x04ruleJ\x04\x08\x05\x10\x06\"b\n\x0e\x43\x61llConstraint\x12.\n\tfunctions\x18\x01 \x03(\x0b\x32\x1b.tercet.v1.CallableFunction\x12\x10\n\x08required\x18\x02 \x01(\x08\x12\x0e\n\x06single\x18\x03 \x01(\x08\"E\n\x10\x43\x61llableFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bjson_schema\x18\x02 \x01(\t\x12\x0e\n\x06strict\x18\x03 \x01(\x08\"\xff\x01\n\x0e\x45ncodeResponse\x12\"\n\x07prompts\x18\x01 \x03(\x0b\x32\x11.tercet.v1.Prompt\x12&\n\tbad_words\x18\x02 \x03(\x0b\x32\x13.tercet.v1.TokenIds\x12\x35\n\x06guides\x18\x03 \x03(\x0b\x32%.tercet.v1.EncodeResponse.GuidesEntry\x12#\n\x05media\x18\x05 \x03(\x0b\x32\x14.tercet.v1.MediaItem\x1a?\n\x0bGuidesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.tercet.v1.Guide:\x02\x38\x01J\x04\x08\x04\x10\x05\"x\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\x11\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\'\n\treasoning\x18\x03 \x01(\x0e\x32\x14.tercet.v1.Reasoning\x12\x0f\n\x07offsets\x18\x04 \x03(\r\x12\x0e\n\x06pieces\x18\x05 \x03(\t*\x86\x01\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x14\n\x10TOOL_CHOICE_AUTO\x10\x02\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x03\x12\x15\n\x11TOOL_CHOICE_NAMED\x10\x04*g\n\tReasoning\x12\x19\n\x15REASONING_UNSPECIFIED\x10\x00\x12\x16\n\x12REASONING_POSSIBLE\x10\x01\x12\x12\n\x0eREASONING_OPEN\x10\x02\x12\x13\n\x0fREASONING_ENDED\x10\x03\x32\x96\x03\n\x06Render\x12\x43\n\x08\x44\x65scribe\x12\x1a.tercet.v1.DescribeRequest\x1a\x1b.tercet.v1.DescribeResponse\x12R\n\rGetVocabulary\x12\x1f.tercet.v1.GetVocabularyRequest\x1a .tercet.v1.GetVocabularyResponse\x12=\n\x06\x45ncode\x12\x18.tercet.v1.EncodeRequest\x1a\x19.tercet.v1.EncodeResponse\x12W\n\x0eSplitRecording\x12 .tercet.v1.SplitRecordingRequest\x1a!.tercet.v1.SplitRecordingResponse0\x01\x12[\n\x10GetTokenizerInfo\x12\".tercet.v1.GetTokenizerInfoRequest\x1a#.tercet.v1.GetTokenizerInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.render_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SPEECHFORMAT_LANGUAGETOKENIDSENTRY']._loaded_options = None
+  _globals['_SPEECHFORMAT_LANGUAGETOKENIDSENTRY']._serialized_options = b'8\001'
+  _globals['_SPEECHFORMAT_LANGUAGENAMESENTRY']._loaded_options = None
+  _globals['_SPEECHFORMAT_LANGUAGENAMESENTRY']._serialized_options = b'8\001'
+  _globals['_SPEECHFORMAT_TASKTOKENIDSENTRY']._loaded_options = None
+  _globals['_SPEECHFORMAT_TASKTOKENIDSENTRY']._serialized_options = b'8\001'
   _globals['_LABELS_TOKENIDSENTRY']._loaded_options = None
   _globals['_LABELS_TOKENIDSENTRY']._serialized_options = b'8\001'
   _globals['_ENCODERESPONSE_GUIDESENTRY']._loaded_options = None
   _globals['_ENCODERESPONSE_GUIDESENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLCHOICE']._serialized_start=3082
-  _globals['_TOOLCHOICE']._serialized_end=3216
-  _globals['_REASONING']._serialized_start=3218
-  _globals['_REASONING']._serialized_end=3321
-  _globals['_DESCRIBEREQUEST']._serialized_start=113
-  _globals['_DESCRIBEREQUEST']._serialized_end=130
-  _globals['_DESCRIBERESPONSE']._serialized_start=133
-  _globals['_DESCRIBERESPONSE']._serialized_end=469
-  _globals['_LABELS']._serialized_start=472
-  _globals['_LABELS']._serialized_end=604
-  _globals['_LABELS_TOKENIDSENTRY']._serialized_start=557
-  _globals['_LABELS_TOKENIDSENTRY']._serialized_end=604
-  _globals['_GENERATIONDEFAULTS']._serialized_start=607
-  _globals['_GENERATIONDEFAULTS']._serialized_end=1164
-  _globals['_GETVOCABULARYREQUEST']._serialized_start=1166
-  _globals['_GETVOCABULARYREQUEST']._serialized_end=1188
-  _globals['_GETVOCABULARYRESPONSE']._serialized_start=1191
-  _globals['_GETVOCABULARYRESPONSE']._serialized_end=1346
-  _globals['_GETTOKENIZERINFOREQUEST']._serialized_start=1348
-  _globals['_GETTOKENIZERINFOREQUEST']._serialized_end=1373
-  _globals['_GETTOKENIZERINFORESPONSE']._serialized_start=1375
-  _globals['_GETTOKENIZERINFORESPONSE']._serialized_end=1420
-  _globals['_ENCODEREQUEST']._serialized_start=1423
-  _globals['_ENCODEREQUEST']._serialized_end=1957
-  _globals['_INPUT']._serialized_start=1959
-  _globals['_INPUT']._serialized_end=2071
-  _globals['_CHATOPTIONS']._serialized_start=2074
-  _globals['_CHATOPTIONS']._serialized_end=2330
-  _globals['_PROMPTLIMITS']._serialized_start=2332
-  _globals['_PROMPTLIMITS']._serialized_end=2454
-  _globals['_CONSTRAINT']._serialized_start=2456
-  _globals['_CONSTRAINT']._serialized_end=2556
-  _globals['_CALLCONSTRAINT']._serialized_start=2558
-  _globals['_CALLCONSTRAINT']._serialized_end=2656
-  _globals['_CALLABLEFUNCTION']._serialized_start=2658
-  _globals['_CALLABLEFUNCTION']._serialized_end=2727
-  _globals['_ENCODERESPONSE']._serialized_start=2730
-  _globals['_ENCODERESPONSE']._serialized_end=2957
-  _globals['_ENCODERESPONSE_GUIDESENTRY']._serialized_start=2894
-  _globals['_ENCODERESPONSE_GUIDESENTRY']._serialized_end=2957
-  _globals['_PROMPT']._serialized_start=2959
-  _globals['_PROMPT']._serialized_end=3079
-  _globals['_RENDER']._serialized_start=3324
-  _globals['_RENDER']._serialized_end=3641
+  _globals['_TOOLCHOICE']._serialized_start=4024
+  _globals['_TOOLCHOICE']._serialized_end=4158
+  _globals['_REASONING']._serialized_start=4160
+  _globals['_REASONING']._serialized_end=4263
+  _globals['_DESCRIBEREQUEST']._serialized_start=136
+  _globals['_DESCRIBEREQUEST']._serialized_end=153
+  _globals['_DESCRIBERESPONSE']._serialized_start=156
+  _globals['_DESCRIBERESPONSE']._serialized_end=512
+  _globals['_SPEECHFORMAT']._serialized_start=515
+  _globals['_SPEECHFORMAT']._serialized_end=1088
+  _globals['_SPEECHFORMAT_LANGUAGETOKENIDSENTRY']._serialized_start=903
+  _globals['_SPEECHFORMAT_LANGUAGETOKENIDSENTRY']._serialized_end=958
+  _globals['_SPEECHFORMAT_LANGUAGENAMESENTRY']._serialized_start=960
+  _globals['_SPEECHFORMAT_LANGUAGENAMESENTRY']._serialized_end=1012
+  _globals['_SPEECHFORMAT_TASKTOKENIDSENTRY']._serialized_start=1014
+  _globals['_SPEECHFORMAT_TASKTOKENIDSENTRY']._serialized_end=1065
+  _globals['_SPLITRECORDINGREQUEST']._serialized_start=1090
+  _globals['_SPLITRECORDINGREQUEST']._serialized_end=1196
+  _globals['_SPLITRECORDINGRESPONSE']._serialized_start=1198
+  _globals['_SPLITRECORDINGRESPONSE']._serialized_end=1313
+  _globals['_LABELS']._serialized_start=1316
+  _globals['_LABELS']._serialized_end=1448
+  _globals['_LABELS_TOKENIDSENTRY']._serialized_start=1401
+  _globals['_LABELS_TOKENIDSENTRY']._serialized_end=1448
+  _globals['_GENERATIONDEFAULTS']._serialized_start=1451
+  _globals['_GENERATIONDEFAULTS']._serialized_end=2008
+  _globals['_GETVOCABULARYREQUEST']._serialized_start=2010
+  _globals['_GETVOCABULARYREQUEST']._serialized_end=2032
+  _globals['_GETVOCABULARYRESPONSE']._serialized_start=2035
+  _globals['_GETVOCABULARYRESPONSE']._serialized_end=2190
+  _globals['_GETTOKENIZERINFOREQUEST']._serialized_start=2192
+  _globals['_GETTOKENIZERINFOREQUEST']._serialized_end=2217
+  _globals['_GETTOKENIZERINFORESPONSE']._serialized_start=2219
+  _globals['_GETTOKENIZERINFORESPONSE']._serialized_end=2264
+  _globals['_ENCODEREQUEST']._serialized_start=2267
+  _globals['_ENCODEREQUEST']._serialized_end=2809
+  _globals['_MEDIASOURCE']._serialized_start=2811
+  _globals['_MEDIASOURCE']._serialized_end=2871
+  _globals['_INPUT']._serialized_start=2873
+  _globals['_INPUT']._serialized_end=2985
+  _globals['_CHATOPTIONS']._serialized_start=2988
+  _globals['_CHATOPTIONS']._serialized_end=3244
+  _globals['_PROMPTLIMITS']._serialized_start=3246
+  _globals['_PROMPTLIMITS']._serialized_end=3368
+  _globals['_CONSTRAINT']._serialized_start=3370
+  _globals['_CONSTRAINT']._serialized_end=3470
+  _globals['_CALLCONSTRAINT']._serialized_start=3472
+  _globals['_CALLCONSTRAINT']._serialized_end=3570
+  _globals['_CALLABLEFUNCTION']._serialized_start=3572
+  _globals['_CALLABLEFUNCTION']._serialized_end=3641
+  _globals['_ENCODERESPONSE']._serialized_start=3644
+  _globals['_ENCODERESPONSE']._serialized_end=3899
+  _globals['_ENCODERESPONSE_GUIDESENTRY']._serialized_start=3830
+  _globals['_ENCODERESPONSE_GUIDESENTRY']._serialized_end=3893
+  _globals['_PROMPT']._serialized_start=3901
+  _globals['_PROMPT']._serialized_end=4021
+  _globals['_RENDER']._serialized_start=4266
+  _globals['_RENDER']._serialized_end=4672
 # @@protoc_insertion_point(module_scope)

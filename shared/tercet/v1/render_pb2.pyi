@@ -14,6 +14,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tercet.v1 import guide_pb2 as _guide_pb2
+from tercet.v1 import media_pb2 as _media_pb2
 from tercet.v1 import model_pb2 as _model_pb2
 from tercet.v1 import reply_format_pb2 as _reply_format_pb2
 import builtins as _builtins
@@ -94,14 +95,13 @@ class DescribeResponse(_message.Message):
     DEFAULTS_FIELD_NUMBER: _builtins.int
     SHORT_CALL_IDS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
-    IMAGE_TOKEN_ID_FIELD_NUMBER: _builtins.int
     PLUGIN_FIELD_NUMBER: _builtins.int
     PROMPT_FINGERPRINT_FIELD_NUMBER: _builtins.int
     REPLY_FORMAT_FIELD_NUMBER: _builtins.int
+    MEDIA_KINDS_FIELD_NUMBER: _builtins.int
+    SPEECH_FIELD_NUMBER: _builtins.int
     short_call_ids: _builtins.bool
     """The model's format takes only tool call ids of nine letters or digits."""
-    image_token_id: _builtins.int
-    """What the model's own prompts have in place of each row of an image. Unset if it takes no images."""
     plugin: _builtins.str
     """The IO processor plugin's name. Empty without one."""
     prompt_fingerprint: _builtins.str
@@ -122,6 +122,14 @@ class DescribeResponse(_message.Message):
     def reply_format(self) -> _reply_format_pb2.ReplyFormat:
         """How the model writes reasoning, text and tool calls."""
 
+    @_builtins.property
+    def media_kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of image, video and audio, those that messages may hold."""
+
+    @_builtins.property
+    def speech(self) -> Global___SpeechFormat:
+        """With TASK_TRANSCRIBE."""
+
     def __init__(
         self,
         *,
@@ -130,20 +138,202 @@ class DescribeResponse(_message.Message):
         defaults: Global___GenerationDefaults | None = ...,
         short_call_ids: _builtins.bool = ...,
         labels: Global___Labels | None = ...,
-        image_token_id: _builtins.int | None = ...,
         plugin: _builtins.str = ...,
         prompt_fingerprint: _builtins.str = ...,
         reply_format: _reply_format_pb2.ReplyFormat | None = ...,
+        media_kinds: _abc.Iterable[_builtins.str] | None = ...,
+        speech: Global___SpeechFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "reply_format", b"reply_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "labels", b"labels", "model", b"model", "reply_format", b"reply_format", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_token_id", b"image_token_id", "labels", b"labels", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reply_format", b"reply_format", "short_call_ids", b"short_call_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "labels", b"labels", "media_kinds", b"media_kinds", "model", b"model", "plugin", b"plugin", "prompt_fingerprint", b"prompt_fingerprint", "reply_format", b"reply_format", "short_call_ids", b"short_call_ids", "speech", b"speech"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__image_token_id: _TypeAlias = _typing.Literal["image_token_id"]  # noqa: Y015
-    _WhichOneofArgType__image_token_id: _TypeAlias = _typing.Literal["_image_token_id", b"_image_token_id"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__image_token_id) -> _WhichOneofReturnType__image_token_id | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class SpeechFormat(_message.Message):
+    """A window's prompt is its rows, any earlier text, the start, a language, a task, and perhaps that no times are wanted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LanguageTokenIdsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LanguageNamesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TaskTokenIdsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    START_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    LANGUAGE_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_NAMES_FIELD_NUMBER: _builtins.int
+    TASK_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    BANNED_FIRST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    DEFAULT_LANGUAGE_FIELD_NUMBER: _builtins.int
+    start_token_id: _builtins.int
+    no_speech_token_id: _builtins.int
+    """How likely it is after the start tells whether anybody speaks."""
+    default_language: _builtins.str
+    """For a request that names none. Empty if it is to be detected."""
+    @_builtins.property
+    def language_token_ids(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By code, such as `en`. Both this and `task_token_ids` are empty for a model that knows only English."""
+
+    @_builtins.property
+    def language_names(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each code's language, in English and in lower case."""
+
+    @_builtins.property
+    def task_token_ids(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For transcribe and translate."""
+
+    @_builtins.property
+    def banned_first_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def timestamps(self) -> _media_pb2.TimestampRules: ...
+    def __init__(
+        self,
+        *,
+        start_token_id: _builtins.int = ...,
+        language_token_ids: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        language_names: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        task_token_ids: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        no_speech_token_id: _builtins.int | None = ...,
+        banned_first_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        timestamps: _media_pb2.TimestampRules | None = ...,
+        default_language: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_no_speech_token_id", b"_no_speech_token_id", "no_speech_token_id", b"no_speech_token_id", "timestamps", b"timestamps"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_no_speech_token_id", b"_no_speech_token_id", "banned_first_token_ids", b"banned_first_token_ids", "default_language", b"default_language", "language_names", b"language_names", "language_token_ids", b"language_token_ids", "no_speech_token_id", b"no_speech_token_id", "start_token_id", b"start_token_id", "task_token_ids", b"task_token_ids", "timestamps", b"timestamps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__no_speech_token_id: _TypeAlias = _typing.Literal["no_speech_token_id"]  # noqa: Y015
+    _WhichOneofArgType__no_speech_token_id: _TypeAlias = _typing.Literal["_no_speech_token_id", b"_no_speech_token_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__no_speech_token_id) -> _WhichOneofReturnType__no_speech_token_id | None: ...
+
+Global___SpeechFormat: _TypeAlias = SpeechFormat  # noqa: Y015
+
+@_typing.final
+class SplitRecordingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENIZER_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    FIRST_WINDOW_FIELD_NUMBER: _builtins.int
+    tokenizer_fingerprint: _builtins.str
+    """As in `EncodeRequest`."""
+    file: _builtins.bytes
+    prompt: _builtins.str
+    """Text that the speech goes on from, or whose spellings it has."""
+    first_window: _builtins.int
+    """The windows before this one are left out, since a call that broke has brought them."""
+    def __init__(
+        self,
+        *,
+        tokenizer_fingerprint: _builtins.str = ...,
+        file: _builtins.bytes = ...,
+        prompt: _builtins.str = ...,
+        first_window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "first_window", b"first_window", "prompt", b"prompt", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SplitRecordingRequest: _TypeAlias = SplitRecordingRequest  # noqa: Y015
+
+@_typing.final
+class SplitRecordingResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    ITEM_FIELD_NUMBER: _builtins.int
+    EARLIER_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    start: _builtins.float
+    """In seconds from the recording's start. A window starts where the last one ended, and the last ends the recording."""
+    end: _builtins.float
+    @_builtins.property
+    def item(self) -> _media_pb2.MediaItem:
+        """Unset if the window is silent."""
+
+    @_builtins.property
+    def earlier_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What comes between its rows and the start: the request's `prompt`, or as much of its end as fits."""
+
+    def __init__(
+        self,
+        *,
+        start: _builtins.float = ...,
+        end: _builtins.float = ...,
+        item: _media_pb2.MediaItem | None = ...,
+        earlier_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier_token_ids", b"earlier_token_ids", "end", b"end", "item", b"item", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SplitRecordingResponse: _TypeAlias = SplitRecordingResponse  # noqa: Y015
 
 @_typing.final
 class Labels(_message.Message):
@@ -402,11 +592,10 @@ class EncodeRequest(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     RETURN_OFFSETS_FIELD_NUMBER: _builtins.int
     RETURN_PIECES_FIELD_NUMBER: _builtins.int
-    IMAGES_FIELD_NUMBER: _builtins.int
-    IMAGE_OPTIONS_JSON_FIELD_NUMBER: _builtins.int
+    MEDIA_OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     OPENING_JSON_FIELD_NUMBER: _builtins.int
-    LOW_DETAIL_IMAGES_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
     tokenizer_fingerprint: _builtins.str
     """The tokenizer that the caller expects. Any other answers FAILED_PRECONDITION."""
     add_special_tokens: _builtins.bool
@@ -416,7 +605,7 @@ class EncodeRequest(_message.Message):
     """Unspecified, it is read off the end of each prompt."""
     return_offsets: _builtins.bool
     return_pieces: _builtins.bool
-    image_options_json: _builtins.bytes
+    media_options_json: _builtins.bytes
     """A JSON object, or empty: the request's `mm_processor_kwargs`."""
     opening_json: _builtins.bytes
     """As `messages_json`, for the inputs that are an `ending`. Its last message ends with text."""
@@ -433,16 +622,12 @@ class EncodeRequest(_message.Message):
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
     @_builtins.property
-    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The URLs that parts of messages refer to, each once for each level of detail."""
-
-    @_builtins.property
-    def low_detail_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Indexes into `images` of those with `detail: "low"`, which make one tile each."""
-
-    @_builtins.property
     def calls(self) -> Global___CallConstraint:
         """Unset if no grammar holds the reply's calls. Then a `constraint` leaves no room for one."""
+
+    @_builtins.property
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaSource]:
+        """What parts of messages refer to, each once."""
 
     def __init__(
         self,
@@ -458,21 +643,47 @@ class EncodeRequest(_message.Message):
         reasoning: Global___Reasoning.ValueType = ...,
         return_offsets: _builtins.bool = ...,
         return_pieces: _builtins.bool = ...,
-        images: _abc.Iterable[_builtins.str] | None = ...,
-        image_options_json: _builtins.bytes = ...,
+        media_options_json: _builtins.bytes = ...,
         opening_json: _builtins.bytes = ...,
-        low_detail_images: _abc.Iterable[_builtins.int] | None = ...,
         calls: Global___CallConstraint | None = ...,
+        media: _abc.Iterable[Global___MediaSource] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "calls", b"calls", "chat", b"chat", "constraint", b"constraint", "limits", b"limits", "thinking_token_budget", b"thinking_token_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "calls", b"calls", "chat", b"chat", "constraint", b"constraint", "image_options_json", b"image_options_json", "images", b"images", "inputs", b"inputs", "limits", b"limits", "low_detail_images", b"low_detail_images", "opening_json", b"opening_json", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "bad_words", b"bad_words", "calls", b"calls", "chat", b"chat", "constraint", b"constraint", "inputs", b"inputs", "limits", b"limits", "media", b"media", "media_options_json", b"media_options_json", "opening_json", b"opening_json", "reasoning", b"reasoning", "return_offsets", b"return_offsets", "return_pieces", b"return_pieces", "thinking_token_budget", b"thinking_token_budget", "tokenizer_fingerprint", b"tokenizer_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
 
 Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
+
+@_typing.final
+class MediaSource(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    LOW_DETAIL_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """As in `MediaItem`."""
+    url: _builtins.str
+    low_detail: _builtins.bool
+    """An image with `detail: "low"`, which is to make few rows."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        url: _builtins.str = ...,
+        low_detail: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "low_detail", b"low_detail", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MediaSource: _TypeAlias = MediaSource  # noqa: Y015
 
 @_typing.final
 class Input(_message.Message):
@@ -485,7 +696,7 @@ class Input(_message.Message):
     text: _builtins.str
     messages_json: _builtins.bytes
     """OpenAI's `messages` array. It stays JSON because templates may read any key of a message. In place of its data,
-    a part of type `prompt_embeds` has `first_row` and `num_rows`, and one of type `image` an `index` into `images`.
+    a part of type `prompt_embeds` has `first_row` and `num_rows`, and one of a media kind an `index` into `media`.
     """
     ending: _builtins.str
     """The request's `opening_json`, with this at the end of its last text."""
@@ -710,7 +921,7 @@ class EncodeResponse(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     GUIDES_FIELD_NUMBER: _builtins.int
-    TILES_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """One for each input."""
@@ -724,8 +935,8 @@ class EncodeResponse(_message.Message):
         """By the `Reasoning` of the prompts that each is for. Empty without a constraint, calls or a budget."""
 
     @_builtins.property
-    def tiles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """The images, cut and scaled for the model, as `StageRequest` takes them."""
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaItem]:
+        """As `StageRequest` takes them."""
 
     def __init__(
         self,
@@ -733,11 +944,11 @@ class EncodeResponse(_message.Message):
         prompts: _abc.Iterable[Global___Prompt] | None = ...,
         bad_words: _abc.Iterable[_model_pb2.TokenIds] | None = ...,
         guides: _abc.Mapping[_builtins.int, _guide_pb2.Guide] | None = ...,
-        tiles: _abc.Iterable[_builtins.bytes] | None = ...,
+        media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "guides", b"guides", "prompts", b"prompts", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "guides", b"guides", "media", b"media", "prompts", b"prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -756,7 +967,7 @@ class Prompt(_message.Message):
     reasoning: Global___Reasoning.ValueType
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """-1 - r stands for row r of the request's prompt embeddings, or of what its tiles become."""
+        """-1 - r stands for row r of the request's prompt embeddings, or of its media items."""
 
     @_builtins.property
     def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -49,6 +49,11 @@ class RenderStub:
                 request_serializer=tercet_dot_v1_dot_render__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_render__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.SplitRecording = channel.unary_stream(
+                '/tercet.v1.Render/SplitRecording',
+                request_serializer=tercet_dot_v1_dot_render__pb2.SplitRecordingRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_render__pb2.SplitRecordingResponse.FromString,
+                _registered_method=True)
         self.GetTokenizerInfo = channel.unary_unary(
                 '/tercet.v1.Render/GetTokenizerInfo',
                 request_serializer=tercet_dot_v1_dot_render__pb2.GetTokenizerInfoRequest.SerializeToString,
@@ -79,6 +84,13 @@ class RenderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SplitRecording(self, request, context):
+        """For TASK_TRANSCRIBE. The file is decoded only as fast as its windows are read.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetTokenizerInfo(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -102,6 +114,11 @@ def add_RenderServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=tercet_dot_v1_dot_render__pb2.EncodeRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_render__pb2.EncodeResponse.SerializeToString,
+            ),
+            'SplitRecording': grpc.unary_stream_rpc_method_handler(
+                    servicer.SplitRecording,
+                    request_deserializer=tercet_dot_v1_dot_render__pb2.SplitRecordingRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_render__pb2.SplitRecordingResponse.SerializeToString,
             ),
             'GetTokenizerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTokenizerInfo,
@@ -190,6 +207,33 @@ class Render:
             '/tercet.v1.Render/Encode',
             tercet_dot_v1_dot_render__pb2.EncodeRequest.SerializeToString,
             tercet_dot_v1_dot_render__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SplitRecording(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.Render/SplitRecording',
+            tercet_dot_v1_dot_render__pb2.SplitRecordingRequest.SerializeToString,
+            tercet_dot_v1_dot_render__pb2.SplitRecordingResponse.FromString,
             options,
             channel_credentials,
             insecure,

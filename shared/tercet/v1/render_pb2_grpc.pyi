@@ -41,6 +41,8 @@ class RenderStub:
     GetVocabulary: _grpc.UnaryUnaryMultiCallable[_render_pb2.GetVocabularyRequest, _render_pb2.GetVocabularyResponse]
     """Fetched once for each tokenizer, so that gateways can turn ids into text without calling render."""
     Encode: _grpc.UnaryUnaryMultiCallable[_render_pb2.EncodeRequest, _render_pb2.EncodeResponse]
+    SplitRecording: _grpc.UnaryStreamMultiCallable[_render_pb2.SplitRecordingRequest, _render_pb2.SplitRecordingResponse]
+    """For TASK_TRANSCRIBE. The file is decoded only as fast as its windows are read."""
     GetTokenizerInfo: _grpc.UnaryUnaryMultiCallable[_render_pb2.GetTokenizerInfoRequest, _render_pb2.GetTokenizerInfoResponse]
 
 @_typing.type_check_only
@@ -51,6 +53,8 @@ class RenderAsyncStub(RenderStub):
     GetVocabulary: _aio.UnaryUnaryMultiCallable[_render_pb2.GetVocabularyRequest, _render_pb2.GetVocabularyResponse]  # type: ignore[assignment]
     """Fetched once for each tokenizer, so that gateways can turn ids into text without calling render."""
     Encode: _aio.UnaryUnaryMultiCallable[_render_pb2.EncodeRequest, _render_pb2.EncodeResponse]  # type: ignore[assignment]
+    SplitRecording: _aio.UnaryStreamMultiCallable[_render_pb2.SplitRecordingRequest, _render_pb2.SplitRecordingResponse]  # type: ignore[assignment]
+    """For TASK_TRANSCRIBE. The file is decoded only as fast as its windows are read."""
     GetTokenizerInfo: _aio.UnaryUnaryMultiCallable[_render_pb2.GetTokenizerInfoRequest, _render_pb2.GetTokenizerInfoResponse]  # type: ignore[assignment]
 
 class RenderServicer(metaclass=_abc_1.ABCMeta):
@@ -76,6 +80,14 @@ class RenderServicer(metaclass=_abc_1.ABCMeta):
         request: _render_pb2.EncodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_render_pb2.EncodeResponse, _abc.Awaitable[_render_pb2.EncodeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def SplitRecording(
+        self,
+        request: _render_pb2.SplitRecordingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_render_pb2.SplitRecordingResponse], _abc.AsyncIterator[_render_pb2.SplitRecordingResponse]]:
+        """For TASK_TRANSCRIBE. The file is decoded only as fast as its windows are read."""
 
     @_abc_1.abstractmethod
     def GetTokenizerInfo(

@@ -12,6 +12,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tercet.v1 import guide_pb2 as _guide_pb2
+from tercet.v1 import media_pb2 as _media_pb2
 from tercet.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -329,6 +330,8 @@ class Sampling(_message.Message):
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     BANNED_SEQUENCES_FIELD_NUMBER: _builtins.int
+    BANNED_FIRST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """0 only scores the prompt."""
     min_tokens: _builtins.int
@@ -370,6 +373,12 @@ class Sampling(_message.Message):
     def banned_sequences(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.TokenIds]:
         """As `bad_words`, where the others may be in the prompt too."""
 
+    @_builtins.property
+    def banned_first_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Never chosen as the first token of the output."""
+
+    @_builtins.property
+    def timestamps(self) -> _media_pb2.TimestampRules: ...
     def __init__(
         self,
         *,
@@ -390,10 +399,12 @@ class Sampling(_message.Message):
         logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         banned_sequences: _abc.Iterable[_model_pb2.TokenIds] | None = ...,
+        banned_first_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        timestamps: _media_pb2.TimestampRules | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "timestamps", b"timestamps", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "banned_sequences", b"banned_sequences", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "banned_first_token_ids", b"banned_first_token_ids", "banned_sequences", b"banned_sequences", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timestamps", b"timestamps", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -536,7 +547,6 @@ class WorkerInfo(_message.Message):
     PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     BY_PRIORITY_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
-    ROWS_PER_TILE_FIELD_NUMBER: _builtins.int
     SHORT_ROTARY_LEN_FIELD_NUMBER: _builtins.int
     CACHE_SPANS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -561,8 +571,6 @@ class WorkerInfo(_message.Message):
     """It has the priority policy."""
     max_loras: _builtins.int
     """The most adapters in one step; 0 without LoRA."""
-    rows_per_tile: _builtins.int
-    """0 if the model takes no images."""
     short_rotary_len: _builtins.int
     """A sequence of up to this many tokens gets the model's short rotary factors, and so has cache blocks of other names.
     0 if the factors do not depend on the length.
@@ -591,13 +599,12 @@ class WorkerInfo(_message.Message):
         prefix_caching: _builtins.bool = ...,
         by_priority: _builtins.bool = ...,
         max_loras: _builtins.int = ...,
-        rows_per_tile: _builtins.int = ...,
         short_rotary_len: _builtins.int = ...,
         cache_spans: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "rows_per_tile", b"rows_per_tile", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -759,7 +766,7 @@ class StageRequest(_message.Message):
     STREAM_ID_FIELD_NUMBER: _builtins.int
     STAGED_ID_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
-    TILES_FIELD_NUMBER: _builtins.int
+    MEDIA_FIELD_NUMBER: _builtins.int
     stream_id: _builtins.str
     staged_id: _builtins.int
     """Chosen by the gateway, and unique on its stream."""
@@ -768,8 +775,8 @@ class StageRequest(_message.Message):
         """Each is one `[rows, hidden_size]` tensor, as `torch.save` writes it. Their rows are numbered end to end."""
 
     @_builtins.property
-    def tiles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In place of tensors: uint8 `[size, size, 3]` RGB squares. The model makes the same number of rows from each."""
+    def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaItem]:
+        """In place of tensors."""
 
     def __init__(
         self,
@@ -777,11 +784,11 @@ class StageRequest(_message.Message):
         stream_id: _builtins.str = ...,
         staged_id: _builtins.int = ...,
         tensors: _abc.Iterable[_builtins.bytes] | None = ...,
-        tiles: _abc.Iterable[_builtins.bytes] | None = ...,
+        media: _abc.Iterable[_media_pb2.MediaItem] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["staged_id", b"staged_id", "stream_id", b"stream_id", "tensors", b"tensors", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["media", b"media", "staged_id", b"staged_id", "stream_id", b"stream_id", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -941,21 +948,25 @@ class Adapter(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    TEXT_ONLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     path: _builtins.str
     """As the operator gave it."""
     digest: _builtins.str
     """Of its weights and configuration."""
+    text_only: _builtins.bool
+    """It also changes an encoder, which workers leave as it is. So it serves text alone."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         path: _builtins.str = ...,
         digest: _builtins.str = ...,
+        text_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "path", b"path", "text_only", b"text_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

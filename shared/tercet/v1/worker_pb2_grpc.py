@@ -67,7 +67,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Stage(self, request, context):
-        """Checks prompt embeddings or images, and holds them for a stream's sequences until they are released or it ends.
+        """Checks prompt embeddings or media, and holds them for a stream's sequences until they are released or it ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

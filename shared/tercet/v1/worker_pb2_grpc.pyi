@@ -37,7 +37,7 @@ class WorkerStub:
     Generate: _grpc.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]
     """One stream for each pair of gateway and worker. When it ends, the worker aborts the sequences that it carried."""
     Stage: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StageRequest, _worker_pb2.StageResponse]
-    """Checks prompt embeddings or images, and holds them for a stream's sequences until they are released or it ends."""
+    """Checks prompt embeddings or media, and holds them for a stream's sequences until they are released or it ends."""
     Pool: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PoolRequest, _worker_pb2.PoolResponse]
     """The inputs share steps with those of other calls. Cancelling the call aborts them."""
     UpdateAdapters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.UpdateAdaptersRequest, _worker_pb2.Adapters]
@@ -49,7 +49,7 @@ class WorkerAsyncStub(WorkerStub):
     Generate: _aio.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]  # type: ignore[assignment]
     """One stream for each pair of gateway and worker. When it ends, the worker aborts the sequences that it carried."""
     Stage: _aio.UnaryUnaryMultiCallable[_worker_pb2.StageRequest, _worker_pb2.StageResponse]  # type: ignore[assignment]
-    """Checks prompt embeddings or images, and holds them for a stream's sequences until they are released or it ends."""
+    """Checks prompt embeddings or media, and holds them for a stream's sequences until they are released or it ends."""
     Pool: _aio.UnaryUnaryMultiCallable[_worker_pb2.PoolRequest, _worker_pb2.PoolResponse]  # type: ignore[assignment]
     """The inputs share steps with those of other calls. Cancelling the call aborts them."""
     UpdateAdapters: _aio.UnaryUnaryMultiCallable[_worker_pb2.UpdateAdaptersRequest, _worker_pb2.Adapters]  # type: ignore[assignment]
@@ -70,7 +70,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.StageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.StageResponse, _abc.Awaitable[_worker_pb2.StageResponse]]:
-        """Checks prompt embeddings or images, and holds them for a stream's sequences until they are released or it ends."""
+        """Checks prompt embeddings or media, and holds them for a stream's sequences until they are released or it ends."""
 
     @_abc_1.abstractmethod
     def Pool(

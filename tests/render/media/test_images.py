@@ -11,6 +11,7 @@ from threading import Event
 import numpy as np
 import pytest
 from PIL import Image
+from tercet_render.media.idefics3 import Idefics3Processor
 
 from tercet.model import checkpoint, vision
 from tercet.model.fetch import fetch_model
@@ -19,7 +20,6 @@ from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
 from tercet_render.media import decoding
 from tercet_render.media.budget import MemoryBudget
-from tercet_render.media.idefics3 import Idefics3Processor
 from tercet_render.renderer import Renderer, image_loader
 from tests.support.pictures import (
     GREY_HEIC,

@@ -28,6 +28,7 @@ _FEW_ERRORS = {
 _OTHER_MEDIA = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"), "text/event-stream"),
     **dict.fromkeys(("/v1/responses", "/v1/messages"), "text/event-stream"),
+    **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), "text/*"),
     **dict.fromkeys(("/v1/embeddings", "/pooling"), "application/octet-stream"),
 }
 _RETRY_AFTER = {"Retry-After": {"description": "Seconds to wait", "schema": {"type": "integer"}}}

@@ -68,6 +68,10 @@ class Fleet:
         """Whether that model, or else any, can be served."""
         return any(self._selector.model(served, self._has_workers) for served in ([name] if name else self.cards()))
 
+    def media_kinds(self, name: str) -> list[str]:
+        """That its messages may hold."""
+        return model.description.media_kinds[:] if (model := self._selector.model(name, False)) else []
+
     def version(self, name: str, adapter: str = "") -> str | None:
         """That takes new requests, if any does. `adapter` is a digest."""
         model, worker = self._selector.model(name, True), self._selector.active_worker(name)
@@ -86,7 +90,7 @@ class Fleet:
         if (task := cards[base].task) not in tasks:
             raise Unsupported(f"{name} is served for the task {task_name(task)}, which this route does not take.")
         if model := self._selector.model(base, True) or self._selector.model(base, needs_worker):
-            return replace(model, name=name, adapter=adapter.digest) if adapter else model
+            return replace(model, name=name, adapter=adapter.digest, text_only=adapter.text_only) if adapter else model
         raise Unavailable(f"{name} needs a render service and a worker with the same tokenizer, and has none ready.")
 
     async def encode(self, model: Model, request: EncodeRequest) -> EncodeResponse:

@@ -33,6 +33,7 @@ class Model:
     vocabulary: Vocabulary
     render_version: str = ""
     adapter: str = ""  # a digest
+    text_only: bool = False  # that adapter is
 
     @property
     def served_name(self) -> str:

@@ -1,11 +1,15 @@
-"""Keeps one request on a worker, with its images or embeddings staged there, and fails over if the worker is lost."""
+"""Keeps one request on a worker, with its media or embeddings staged there, and fails over if the worker is lost."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from tercet.runtime.errors import RequestError, Unavailable
+from tercet.v1.media_pb2 import MediaItem
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse, WorkerInfo
 from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
 from tercet_gateway.fleet.worker_stream import StagedPayload, WorkerLost, WorkerStream
@@ -16,12 +20,13 @@ _STAGING_PAUSE_S, _STAGING_TRIES = 0.5, 60
 
 class MultimodalPayload(NamedTuple):
     tensors: Sequence[bytes] = ()
-    tiles: Sequence[bytes] = ()
+    media: Sequence[MediaItem] = ()
     staged: StagedPayload | None = None  # a copy that a worker holds already, until the request ends
 
     @property
     def size(self) -> int:
-        return sum(len(part) for part in (*self.tensors, *self.tiles))
+        own = (tensor for item in self.media for tensor in item.tensors.values())  # reading their data would copy it
+        return sum(map(len, self.tensors)) + sum(math.prod(one.shape) * np.dtype(one.dtype).itemsize for one in own)
 
 
 class Placement:
@@ -55,7 +60,7 @@ class Placement:
                 if (staged := self._payload.staged) and staged.stream_id == reservation.worker.info.stream_id:
                     self.staged = staged._replace(release=lambda: None)
                 elif self._payload.size:
-                    self.staged = await reservation.worker.stage(self._payload.tensors, self._payload.tiles)
+                    self.staged = await reservation.worker.stage(self._payload.tensors, self._payload.media)
                 if not reservation.worker.broken:
                     return reservation
             except WorkerLost:

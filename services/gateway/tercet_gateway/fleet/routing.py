@@ -3,9 +3,11 @@
 import random
 from array import array
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tercet.model import block_hashes
+from tercet.model.media_items import MediaRows
+from tercet.v1.media_pb2 import MediaItem
 from tercet.v1.worker_pb2 import WorkerInfo
 from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest, Worker, WorkerState
 
@@ -73,8 +75,10 @@ def _load_cost(worker: WorkerState, routing: RoutingRequest) -> float:
 class PromptBlocks:
     """A prompt's cache blocks, hashed as a worker would hash them. A router asks only if it has several workers."""
 
-    def __init__(self, token_ids: Sequence[int], scope: bytes, adapter: str, tile_digests: Mapping[int, bytes]) -> None:
-        self._token_ids, self._start = token_ids, (scope, adapter, b"", tile_digests)
+    def __init__(
+        self, token_ids: Sequence[int], scope: bytes, adapter: str, media: MediaRows[MediaItem] | None
+    ) -> None:
+        self._token_ids, self._start = token_ids, (scope, adapter, b"", media)
         self._by_layout: dict[tuple[int, bool], list[int]] = {}
 
     def __call__(self, worker: WorkerInfo) -> Sequence[int]:
@@ -82,7 +86,7 @@ class PromptBlocks:
             return ()
         size, short = key = worker.block_size, len(self._token_ids) <= worker.short_rotary_len
         if key not in self._by_layout:
-            chain = block_hashes.BlockHasher(*self._start, worker.rows_per_tile, short_rotary=short)
+            chain = block_hashes.BlockHasher(*self._start, short_rotary=short)
             tokens = array("q", self._token_ids[:])
             count = (len(tokens) - 1) // size  # the last token is always computed
             self._by_layout[key] = [

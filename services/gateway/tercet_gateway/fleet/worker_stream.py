@@ -13,6 +13,7 @@ from tercet.runtime.errors import RequestError, Unavailable
 from tercet.runtime.lifecycle import first_of
 from tercet.runtime.transport import rpc
 from tercet.v1 import worker_pb2 as pb
+from tercet.v1.media_pb2 import MediaItem
 from tercet.v1.worker_pb2_grpc import WorkerStub
 from tercet_gateway.fleet.discovery import InFlightCalls, Link
 from tercet_gateway.fleet.worker_state import WorkerState
@@ -80,12 +81,12 @@ class WorkerStream(WorkerState):
             self._aborts.append(sequence_id)
             self._wake.set()
 
-    async def stage(self, tensors: Sequence[bytes] = (), tiles: Sequence[bytes] = ()) -> StagedPayload:
-        """Have the worker check embeddings or images, and hold them until they are released."""
+    async def stage(self, tensors: Sequence[bytes] = (), media: Sequence[MediaItem] = ()) -> StagedPayload:
+        """Have the worker check embeddings or media, and hold them until they are released."""
         if self.broken:
             raise WorkerLost
         staged_id = next(self._ids)
-        request = pb.StageRequest(stream_id=self.info.stream_id, staged_id=staged_id, tensors=tensors, tiles=tiles)
+        request = pb.StageRequest(stream_id=self.info.stream_id, staged_id=staged_id, tensors=tensors, media=media)
         staging = asyncio.ensure_future(self._stub.Stage(request, timeout=_STAGE_TIMEOUT_S))
 
         def send_release(_: object) -> None:

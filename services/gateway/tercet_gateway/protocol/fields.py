@@ -76,6 +76,6 @@ UNSUPPORTED: dict[str, Callable[[Any], object] | None] = {
     **dict.fromkeys(("use_beam_search", "vllm_xargs", "return_prompt_text"), bool),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "watermarking"), _turns_something_on),
     "repetition_detection": lambda value: value.get("max_pattern_size") if isinstance(value, dict) else value,
-    "media_io_kwargs": lambda value: value.get("image") if isinstance(value, dict) else value,  # no others are taken
+    "media_io_kwargs": lambda value: any(value.values()) if isinstance(value, dict) else value,
 }
 """vLLM's fields that every dialect must `refuse`."""

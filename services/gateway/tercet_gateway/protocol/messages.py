@@ -7,6 +7,7 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Tag, with_config
 from typing_extensions import TypedDict
 
+from tercet.model.media import AUDIO, IMAGE, VIDEO
 from tercet.model.prompts import prefix_errors_with_index
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet.v1.render_pb2 import ChatOptions, ToolChoice
@@ -21,18 +22,28 @@ _PAYLOADS = {
     "thinking": "thinking",
     "redacted_thinking": "data",
     **dict.fromkeys(("image_url", "input_image"), "image_url"),
+    **{name: name for name in ("video_url", "audio_url", "input_audio")},
     "prompt_embeds": "data",
 }
 """The key that each type of part needs."""
+MEDIA_KINDS = {"image_url": IMAGE, "video_url": VIDEO, "audio_url": AUDIO}
+"""By the type of a part that has been checked, which is the key of its URL too."""
 
 _OnePart = TypeVar("_OnePart")
 TextOrParts = Annotated[Text | Annotated[list[_OnePart], at_most(MAX_PARTS), Tag("<list>")], TEXT_OR_LIST]
 """A message's content, in any API."""
 
 
-class _ImageUrl(TypedDict):
+class _Url(TypedDict):
     url: str
     detail: NotRequired[str | None]
+
+
+class _InputAudio(TypedDict):
+    data: str  # its `format` is not believed: the bytes show it
+
+
+_UrlOrText = Annotated[_Url, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
 
 
 class _Thought(TypedDict):
@@ -43,7 +54,10 @@ class _Thought(TypedDict):
 class _Part(TypedDict, total=False):
     type: Required[str]
     text: str
-    image_url: Annotated[_ImageUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+    image_url: _UrlOrText
+    video_url: _UrlOrText
+    audio_url: _UrlOrText
+    input_audio: _InputAudio
     data: str
     refusal: str
     thinking: TextOrParts[_Thought]  # Mistral's clients send a list
@@ -51,13 +65,14 @@ class _Part(TypedDict, total=False):
 
 
 def _with_type(part: Any) -> Any:
-    """vLLM takes a bare string for a text, and an image with no type. Null is the same as absent."""
+    """vLLM takes a bare string for a text, and media with no type. Null is the same as absent."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
         return part
     present = {key: value for key, value in part.items() if value is not None}
-    return {"type": "image_url"} | present if "image_url" in present else present
+    implied = next((key for key in (*MEDIA_KINDS, "input_audio") if key in present), None)
+    return {"type": implied} | present if implied else present
 
 
 def _check_part(part: _Part) -> _Part:
@@ -70,6 +85,9 @@ def _check_part(part: _Part) -> _Part:
         raise ValueError(f"this part needs {key}")
     if part["type"] == "input_image":
         return {"type": "image_url", "image_url": {"url": part["image_url"]["url"], "detail": part.get("detail")}}
+    if part["type"] == "input_audio":  # some clients give a whole URL
+        is_url = (data := part["input_audio"]["data"]).startswith(("data:", "http:", "https:"))
+        return {"type": "audio_url", "audio_url": {"url": data if is_url else f"data:;base64,{data}"}}
     if part["type"] in ("input_text", "output_text", "refusal"):
         return {"type": "text", "text": part["refusal"] if key == "refusal" else part["text"]}
     return part
@@ -110,7 +128,9 @@ def _normalize(messages: list[Message]) -> list[Message]:
     call_id = ""
     for position, message in enumerate(messages):
         if message.get("audio"):
-            raise InvalidRequest("messages holds audio, which is not supported by this server.", param="messages")
+            raise InvalidRequest(
+                "messages refers to an earlier reply's audio, and this server makes none.", param="messages"
+            )
         if isinstance(content := message.get("content"), list):
             _move_thinking(message, content)
         if (refusal := message.pop("refusal", None)) and not message.get("content"):

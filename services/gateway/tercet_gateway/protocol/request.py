@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tercet.v1.render_pb2 import REASONING_ENDED, ChatOptions, Reasoning
+from tercet.v1.media_pb2 import MediaItem, TimestampRules
+from tercet.v1.model_pb2 import TASK_GENERATE, Task
+from tercet.v1.render_pb2 import REASONING_ENDED, ChatOptions, Prompt, Reasoning
 from tercet_gateway.protocol.constraints import NamedConstraint
 from tercet_gateway.protocol.sampling_params import SamplingParams
 from tercet_gateway.protocol.tools import Tools
@@ -48,8 +50,8 @@ class PromptSuffix(NamedTuple):
     text: str
 
 
-PromptSource = str | list[int] | bytes | Conversation | PromptSuffix
-"""What a prompt is made from. Bytes are a tensor of prompt embeddings."""
+PromptSource = str | list[int] | bytes | Conversation | PromptSuffix | Prompt
+"""What a prompt is made from. Bytes are a tensor of prompt embeddings, and a `Prompt` may have rows of `media`."""
 
 
 class ParseOptions(NamedTuple):
@@ -80,6 +82,10 @@ class GenerationRequest:
     stop_strings_allowed: int = 0  # by its API, whatever --max-stop-strings is
     model_defaults: bool = True
     prefix: Conversation | None = None
+    task: Task.ValueType = TASK_GENERATE
+    media: Sequence[MediaItem] = ()  # that render has made already
+    timestamps: TimestampRules | None = None
+    banned_first_token_ids: Sequence[int] = ()
 
     @property
     def embeds(self) -> list[bytes]:

@@ -14,7 +14,8 @@ class Gateway:
         self.planner = Planner(self.fleet, settings)
         self.metrics = Metrics(self.fleet, self.admission)
         self.in_progress = 0
-        self.payload_bytes = 0  # of the images and embeddings that admitted requests hold
+        self.payload_bytes = 0  # of the media items and embeddings that admitted requests hold
+        self.upload_bytes = 0
         self.draining = False
 
     async def run(self) -> None:

@@ -1,6 +1,5 @@
 """The path of every request: plan, admit, generate. Whatever can be refused is refused before the first token."""
 
-import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Iterator
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from opentelemetry.trace import SpanKind
 
-from tercet.model import block_hashes
+from tercet.model.media_items import MediaRows
 from tercet.runtime import tracing
 from tercet.runtime.errors import InvalidRequest, RequestError, Unavailable
 from tercet.v1.worker_pb2 import PoolRequest
@@ -22,6 +21,7 @@ from tercet_gateway.fleet.routing import PromptBlocks
 from tercet_gateway.fleet.worker_state import RoutingRequest, size_class_of
 from tercet_gateway.fleet.worker_stream import StagedPayload, WorkerLost
 from tercet_gateway.protocol.fields import MAX_SEQUENCES
+from tercet_gateway.protocol.messages import MEDIA_KINDS
 from tercet_gateway.protocol.request import Conversation, GenerationRequest
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Generation
@@ -52,10 +52,12 @@ class Pipeline(contextlib.ExitStack):
 
     async def plan(self, request: GenerationRequest) -> PlannedRequest:
         """Finds the model, renders the prompts and applies every check."""
-        model, tenant, tensors = self.fleet.model(request.params.model), self.admission.tenant, request.embeds
+        model = self.fleet.model(request.params.model, (request.task,))
+        tenant, tensors = self.admission.tenant, request.embeds
         priority = tenant.priority(request.priority)
         with contextlib.ExitStack() as stack:
-            stats = stack.enter_context(self._tracked("chat" if request.chat else "text_completion", model, request.id))
+            operation = "chat" if request.chat else "transcription" if request.media else "text_completion"
+            stats = stack.enter_context(self._tracked(operation, model, request.id))
             async with self._prechecked(request, model, tensors):
                 stack.enter_context(self._holding(MultimodalPayload(tensors)))
                 if staged := await self._stage(model, tensors) if tensors else None:
@@ -65,7 +67,7 @@ class Pipeline(contextlib.ExitStack):
         plan.common.priority, plan.common.cache_scope = priority, tenant.cache_scope(request.params.cache_salt)
         plan.common.share.tenant, plan.common.share.weight = tenant.name, tenant.config.weight
         plan.common.trace.update(tracing.headers())
-        return PlannedRequest(plan, MultimodalPayload(tensors, plan.encoded.tiles, staged), stats)
+        return PlannedRequest(plan, MultimodalPayload(tensors, plan.encoded.media, staged), stats)
 
     async def generate(self, planned: PlannedRequest) -> Generation:
         """Admits the request. Its sequences start on a worker once its deltas are asked for."""
@@ -74,11 +76,11 @@ class Pipeline(contextlib.ExitStack):
         size = RequestSize(plan.num_choices, plan.prompt_tokens, plan.reply_tokens if plan.request.max_tokens else None)
         permit = await self.admission.admit(model.served_name, size)
         self.callback(permit.release, 0)
-        self.enter_context(self._holding(MultimodalPayload(tiles=payload.tiles)))
+        self.enter_context(self._holding(MultimodalPayload(media=payload.media)))
         placement = self._placement(model, common.priority, size, payload, stats)
         placement.routing.max_tokens = common.sampling.max_tokens
         if not payload.tensors:  # only a worker can name their blocks
-            placement.routing.blocks = await _first_prompts_blocks(plan)
+            placement.routing.blocks = _first_prompts_blocks(plan)
         stats.begin(plan.prompts, plan.n, common.sampling, plan.seeds[0])
         generation = Generation(plan, placement, permit, stats)
         self.callback(generation.close)
@@ -112,7 +114,7 @@ class Pipeline(contextlib.ExitStack):
 
     @contextlib.asynccontextmanager
     async def _prechecked(self, request: GenerationRequest, model: Model, tensors: list[bytes]) -> AsyncIterator[None]:
-        """Refuses a request that the queue has no room for, before work is spent on it. One with images or embeddings
+        """Refuses a request that the queue has no room for, before work is spent on it. One with media or embeddings
         holds its place meanwhile, so that no more of them are decoded at once than could be admitted."""
         choices = len(request.prompts) * request.params.n
         if tensors and request.prompt_logprobs:
@@ -121,7 +123,7 @@ class Pipeline(contextlib.ExitStack):
             raise InvalidRequest(f"With prompt_embeds, n times the number of prompts is at most {_MAX_STAGED_CHOICES}.")
         sequences = choices if choices <= MAX_SEQUENCES else 1  # the planner refuses those, and for good
         with contextlib.ExitStack() as stack:
-            if tensors or _has_images(request):
+            if tensors or _has_media(request):
                 stack.callback((await self.admission.hold(model.served_name, sequences)).release, 0)
             else:
                 await self.admission.precheck(model.served_name, sequences)
@@ -164,7 +166,7 @@ class Pipeline(contextlib.ExitStack):
         """Few tokens can stand for many bytes, so the limit on queued tokens does not bound these."""
         size = payload.size
         if size and self.gateway.payload_bytes + size > _MAX_PAYLOAD_BYTES:
-            raise Unavailable("The gateway holds too many images and prompt embeddings already.")
+            raise Unavailable("The gateway holds too many media items and prompt embeddings already.")
         self.gateway.payload_bytes += size
         try:
             yield
@@ -172,13 +174,12 @@ class Pipeline(contextlib.ExitStack):
             self.gateway.payload_bytes -= size
 
 
-def _has_images(request: GenerationRequest) -> bool:
+def _has_media(request: GenerationRequest) -> bool:
     conversations = (source for source in (request.prefix, *request.prompts) if isinstance(source, Conversation))
     contents = (message.get("content") for conversation in conversations for message in conversation.messages)
-    return any(part["type"] == "image_url" for content in contents if isinstance(content, list) for part in content)
+    return any(part["type"] in MEDIA_KINDS for content in contents if isinstance(content, list) for part in content)
 
 
-async def _first_prompts_blocks(plan: Plan) -> PromptBlocks:
-    tiles = plan.encoded.tiles
-    digests = await asyncio.to_thread(lambda: dict(enumerate(map(block_hashes.tile_digest, tiles)))) if tiles else {}
-    return PromptBlocks(plan.prompts[0].token_ids, plan.common.cache_scope, plan.model.adapter, digests)
+def _first_prompts_blocks(plan: Plan) -> PromptBlocks:
+    media = MediaRows.of(plan.encoded.media) if plan.encoded.media else None
+    return PromptBlocks(plan.prompts[0].token_ids, plan.common.cache_scope, plan.model.adapter, media)

@@ -115,6 +115,7 @@ class Planner:
         parsing = sampling.parser_params(request, model, decoding, holds_calls=holds_calls)
         constraint = request.constraint[1].constraint(request.constraint[0]) if request.constraint else None
         encoded = await self._encode(request, model, embed_rows, constraint, calls)
+        encoded.media.extend(request.media)
         common.sampling.bad_words.extend(encoded.bad_words)
         await offload(sampling.check_bad_words, common.sampling)
         # Without a seed each prompt gets its own, so that equal prompts in one request are sampled apart.
@@ -137,17 +138,20 @@ class Planner:
     def max_tokenize_tokens(self, model: Model) -> int:
         return min(self._settings.max_tokenize_tokens or max(2 * model.context_len, 131072), INT32[1])
 
-    async def tokenize(self, model: Model, source: PromptSource, image_options: Json, **rest: Any) -> render_pb2.Prompt:
-        """Unlike a prompt that is to be answered, it may be longer than the context."""
+    async def tokenize(self, model: Model, source: PromptSource, media_options: Json, **rest: Any) -> render_pb2.Prompt:
+        """Unlike a prompt that is to be answered, it may be longer than the context, and has no negative ids."""
         call = await offload(
             Inputs(model).request,
             [source],
-            image_options_json=orjson.dumps(image_options),
+            media_options_json=orjson.dumps(media_options),
             limits=render_pb2.PromptLimits(context_len=self.max_tokenize_tokens(model), only_tokenizing=True),
             reasoning=render_pb2.REASONING_ENDED,
             **rest,
         )
-        return (await self._fleet.encode(model, call)).prompts[0]
+        [prompt] = (encoded := await self._fleet.encode(model, call)).prompts
+        if encoded.media:
+            prompt.token_ids[:] = prompts.public_token_ids(prompt.token_ids, encoded.media)
+        return prompt
 
     async def count_tokens(self, request: GenerationRequest) -> int:
         [source], model = request.prompts, self._fleet.model(request.params.model, needs_worker=False)
@@ -171,7 +175,7 @@ class Planner:
             Inputs(model, embed_rows).request,
             request.prompts,
             request.prefix,
-            image_options_json=orjson.dumps(options) if options else b"",
+            media_options_json=orjson.dumps(options) if options else b"",
             chat=request.chat,
             add_special_tokens=request.add_special_tokens,
             limits=limits,
@@ -182,9 +186,9 @@ class Planner:
             reasoning=request.reasoning,
             return_offsets=request.return_offsets or request.params.return_token_offsets,
         )
-        if call.images and request.prompt_logprobs:
+        if call.media and request.prompt_logprobs:
             field = request.prompt_logprobs.field
-            raise InvalidRequest(f"Images have no tokens for {field} to score.", param=field)
+            raise InvalidRequest(f"Images, video and audio have no tokens for {field} to score.", param=field)
         guided = constraint or calls or request.params.thinking_budget is not None
         if guided or call.bad_words or not all(item.HasField("tokens") for item in call.inputs):
             return await self._fleet.encode(model, call)

@@ -23,8 +23,9 @@ def check_prompts(request: GenerationRequest, prompts: Sequence[Prompt], samplin
             message = f"{field} asks for {count} logprobs of prompt tokens; the most is {_MAX_LOGPROBS}."
             raise InvalidRequest(message, param=field)
     if params.n > 1 and (params.echo or params.return_token_ids):
+        sources = (p for p in request.prompts if not isinstance(p, Prompt))
         prompt_chars = sum(
-            len(orjson.dumps(p.messages[-1]) if isinstance(p, Conversation) else p) for p in request.prompts
+            len(orjson.dumps(p.messages[-1]) if isinstance(p, Conversation) else p) for p in sources
         )
         for field, size in (("echo", prompt_chars), ("return_token_ids", prompt_tokens)):
             if getattr(params, field) and (repeated := (params.n - 1) * size) > MAX_REPEATED:

@@ -70,6 +70,8 @@ def to_proto(request: GenerationRequest, model: Model, max_logprobs: int) -> Sam
         logit_bias=_logit_bias(params.logit_bias, model),
         logprobs=_alternatives(request.logprobs, model, max_logprobs),
         prompt_logprobs=_alternatives(request.prompt_logprobs, model, max_logprobs),
+        banned_first_token_ids=request.banned_first_token_ids,
+        timestamps=request.timestamps,
     )
     if (min_tokens := _min_tokens(request, model)) > result.max_tokens:
         raise InvalidRequest(f"min_tokens is {min_tokens}, more than the limit of {result.max_tokens} tokens.")

@@ -15,7 +15,7 @@ from tercet_render.fitting.rewrites import Context, Rewrite
 from tercet_render.fitting.samples import Render, Tool
 from tercet_render.fitting.tools import choose_forms
 from tercet_render.fitting.traits import Traits
-from tercet_render.messages import INSTRUCTING, Chat, Message, is_empty
+from tercet_render.messages import INSTRUCTING, Chat, Message, is_empty, media_parts
 
 _ORDER: tuple[Rewrite, ...] = (
     rewrites.developer_as_system,
@@ -71,19 +71,19 @@ class Fit:
     def apply(self, turns: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
         if self.lists_tools or self.explains_calls:
             turns = tools_as_text.describe(turns, tools if self.lists_tools else [], self.context)
-        images = _images(turns)
+        media = _media(turns)
         for rewrite in filter(self.steps.__contains__, _ORDER):
             fitted = rewrite(turns, self.context)
-            # Images are put into the prompt in the request's order, so results that hold some cannot change places.
-            in_order = not images or _images(fitted) == images
+            # Media are put into the prompt in the request's order, so results that hold some cannot change places.
+            in_order = not media or _media(fitted) == media
             turns = fitted if in_order else tools_as_text.label_results(turns, with_arguments=True)
         # A format that shows tools, though not these, would show them twice, or fail on them.
         traits = self.context.traits
         return turns, [] if self.lists_tools and (traits.shows_tools or not traits.takes_tools) else tools
 
 
-def _images(turns: list[Message]) -> list[int]:
-    return [id(part) for turn in turns for part in turn["content"] if part["type"] == "image"]
+def _media(turns: list[Message]) -> list[int]:
+    return list(map(id, media_parts(turns)))
 
 
 class Prepared(NamedTuple):

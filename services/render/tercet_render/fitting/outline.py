@@ -3,8 +3,9 @@
 import itertools
 from typing import NamedTuple
 
+from tercet.model.media import KINDS
 from tercet_render.fitting import call_ids, samples
-from tercet_render.messages import INSTRUCTING, REASONING_KEYS, Message, text_part
+from tercet_render.messages import INSTRUCTING, REASONING_KEYS, Message, media_part, text_part
 
 _PARTS_IN_A_ROW = 2
 
@@ -16,14 +17,14 @@ class _CallShape(NamedTuple):
 
 class _Shape(NamedTuple):
     role: str
-    parts: tuple[str, ...]  # each is "text", "empty" or "image"
+    parts: tuple[str, ...]  # each is "text", "empty" or a kind of media
     calls: tuple[_CallShape, ...]
     answers: tuple[int, int] | None  # how many turns back a result's call is, and its number there
     keys: tuple[str, ...]  # of the optional ones
 
 
 def _kind(part: Message) -> str:
-    return "image" if part["type"] == "image" else "text" if part.get("text", "embeds").strip() else "empty"
+    return str(part["type"]) if part["type"] in KINDS else "text" if part.get("text", "embeds").strip() else "empty"
 
 
 def _shape(turn: Message, answers: tuple[int, int] | None) -> _Shape:
@@ -99,7 +100,7 @@ class Sample:
         return len(self._owners) - 1
 
     def _part(self, kind: str) -> Message:
-        return {"type": "image"} if kind == "image" else text_part(samples.mark(self._mark()) if kind == "text" else "")
+        return media_part(kind) if kind in KINDS else text_part(samples.mark(self._mark()) if kind == "text" else "")
 
     def _call(self, shape: _CallShape) -> Message:
         call = samples.call(number := self._mark(), "" if shape.short_id else f"call_{number}_of_any_length")

@@ -4,11 +4,12 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
+from tercet.model.media import KINDS
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import TOOL_CHOICE_NONE, PromptLimits
 from tercet.v1.reply_format_pb2 import ReplyFormat
-from tercet_render.messages import Chat, Message, parsed_arguments, text_part, texts
+from tercet_render.messages import Chat, Message, media_parts, parsed_arguments, text_part, texts
 from tercet_render.tokenizers.base import Encoded, Tokenizer
 
 _MIN_CLIPPED_LEN = 16
@@ -38,6 +39,10 @@ def clip_messages(
     turns: list[Message], tools: list[dict[str, Any]], tokenizer: Tokenizer, limits: PromptLimits
 ) -> list[Message]:
     """Before tokenizing, refuse normalized messages that cannot fit, or cut what truncation surely would."""
+    if media_parts(turns):  # nothing may be cut from around them
+        own = [turn | {"content": [part for part in turn["content"] if part["type"] not in KINDS]} for turn in turns]
+        clip_messages(own, tools, tokenizer, PromptLimits(context_len=limits.context_len))
+        return turns
     joined = "".join(text for turn in turns for text in texts(turn))
     if not limits.HasField("keep_tokens"):
         calls = (call for turn in turns for call in turn.get("tool_calls", ()))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,11 @@ from tercet_render import messages
 from tercet_render.derivation.derive import derive_reply
 from tercet_render.fitting.fitter import Fit, Fitter
 from tercet_render.fitting.samples import turn
-from tercet_render.formats import raw_arguments
+from tercet_render.formats import media_markers, raw_arguments
 from tercet_render.formats.base import check_variables, misspelling, shown_tools
 from tercet_render.formats.efforts import nearest_effort
 from tercet_render.formats.layout import Layout
-from tercet_render.messages import Chat, Message
+from tercet_render.messages import Chat, MediaMarker, Message
 from tercet_render.templates import probes
 from tercet_render.templates.probes import Template
 from tercet_render.templates.sandbox import Sandbox, TemplateError, TemplateLimitError
@@ -105,7 +105,7 @@ class JinjaFormat:
         except RecursionError:
             raise InvalidRequest("The messages, tools or variables are nested too deeply.", param="messages") from None
 
-        clipped = text
+        clipped = text = media_markers.expand(text, chat)
         if limits.HasField("keep_tokens"):
             length = len(self._tokenizer.clip(mask.unmask(text), limits, "messages"))
             clipped = text[:length] if limits.keep_start else text[len(text) - length :]
@@ -249,7 +249,8 @@ class JinjaFormat:
         if chat.verbatim:
             laid_out = [_verbatim(*pair) for pair in zip(turns, chat.messages, strict=True)]
         else:
-            spell = functools.partial(_spell, mask.placeholder(EMBEDS), chat.image_token)
+            spell = functools.partial(_spell, mask.placeholder(EMBEDS), chat.media_markers)
+            turns = media_markers.with_markers_as_text(turns, chat)
             laid_out = job.layout.completed([job.layout.lay_out(message, spell) for message in turns])
         own = {"messages": laid_out, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
         text = raw_arguments.restore(mask.unescape(job.template.render(variables | own)), raw, delimiter)
@@ -273,11 +274,11 @@ def _is_switch(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _MAX_SWITCH_LEN)
 
 
-def _spell(delimiter: str, image_token: str, part: Message) -> str:
+def _spell(delimiter: str, markers: Mapping[str, MediaMarker], part: Message) -> str:
     """Prompt embeddings pass through the template as their rows' numbers between two delimiters."""
     if part["type"] == "prompt_embeds":
         return f"{delimiter}{part['first_row']},{part['num_rows']}{delimiter}"
-    return str(part.get("text", image_token))
+    return marker.whole if (marker := markers.get(part["type"])) else str(part.get("text", ""))
 
 
 def _append(content: list[Message], text: str) -> list[Message]:

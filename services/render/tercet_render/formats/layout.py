@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tercet.model.media import KINDS
 from tercet_render.fitting import samples
 from tercet_render.fitting.samples import Tool, find_marks, mark, one_call, shows, turn
 from tercet_render.messages import INSTRUCTING, REASONING_KEYS, Message, is_empty, text_part
@@ -171,7 +172,7 @@ def _with_content(message: Message, form: _Content, spell: Spell = _spell) -> Me
     if form == _Content.NULL:
         return message | {"content": None}
     if form == _Content.PARTS:
-        return message | {"content": [part if part["type"] == "image" else text_part(spell(part)) for part in parts]}
+        return message | {"content": [part if part["type"] in KINDS else text_part(spell(part)) for part in parts]}
     content = "".join(
         f"\n{text}" if index and "text" in parts[index] and "text" in parts[index - 1] else text
         for index, text in enumerate(map(spell, parts))

@@ -3,9 +3,12 @@
 import contextlib
 from typing import Any
 
+import numpy as np
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
+from mistral_common.tokens.tokenizers.image import ImageEncoding
 
+from tercet.model.media import IMAGE
 from tercet.replies import named
 from tercet.replies.overrides import with_names
 from tercet.runtime.errors import InvalidRequest
@@ -15,11 +18,13 @@ from tercet_render import messages
 from tercet_render.fitting.fitter import Fitter
 from tercet_render.formats.base import check_variables, clip_messages, shown_tools
 from tercet_render.formats.efforts import nearest_effort
+from tercet_render.formats.media_markers import check_places
 from tercet_render.messages import Chat, Message
 from tercet_render.tokenizers.base import Encoded
 from tercet_render.tokenizers.mistral import MistralTokenizer
 
 _REFUSALS = (MistralCommonException, ValueError, TypeError, AssertionError, RecursionError)
+_IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
 class MistralFormat:
@@ -33,6 +38,10 @@ class MistralFormat:
         version = int(tokenizer.mistral.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
         own = named.mistral(version, thinks=self._thinks)
         self.reply_format = with_names(own, settings.tool_call_parser, settings.reasoning_parser)
+        self._image_id = tokenizer.special.get("[IMG]")
+        if self._image_id is not None:  # its own would decode the file again, with a library that is not installed
+            marker = ImageEncoding([self._image_id], np.empty(0))
+            tokenizer.mistral.instruct_tokenizer.image_encoder = lambda _: marker
         self._efforts: list[str] = []
         for effort in ReasoningEffort:
             with contextlib.suppress(*_REFUSALS):
@@ -55,7 +64,15 @@ class MistralFormat:
         except _REFUSALS as error:
             cause = " ".join(str(error)[:300].split())
             raise InvalidRequest(f"Mistral's format refused these messages: {cause}", param="messages") from error
-        return Encoded(token_ids if self._settings.trust_control_tokens else self._tokenizer.spell_out(token_ids))
+        token_ids = token_ids if self._settings.trust_control_tokens else self._tokenizer.spell_out(token_ids)
+        return Encoded(self._with_images(token_ids, chat))
+
+    def _with_images(self, token_ids: list[int], chat: Chat) -> list[int]:
+        if not (parts := messages.media_parts(chat.messages)):
+            return token_ids
+        check_places([IMAGE] * token_ids.count(self._image_id or -1), [part["type"] for part in parts])
+        expansions = (self._tokenizer.encode(chat.media_texts[part["index"]]) for part in parts)
+        return [own for one in token_ids for own in (next(expansions) if one == self._image_id else (one,))]
 
     def _check(self, chat: Chat) -> None:
         check_variables({"documents": chat.documents}, [])
@@ -87,10 +104,11 @@ class MistralFormat:
         return self._tokenizer.mistral.encode_chat_completion(request).tokens  # type: ignore[no-any-return]
 
     def _convert(self, turn: Message) -> Message:
-        texts = messages.texts(turn)
+        parts = [_IMAGE_PART if part["type"] == IMAGE else part for part in turn["content"]]
+        texts = messages.texts(turn | {"content": [part for part in parts if part is not _IMAGE_PART]})
         result: Message = {
             "role": "system" if turn["role"] == "developer" else turn["role"],
-            "content": turn["content"] if len(texts) > 1 else "".join(texts),
+            "content": parts if len(texts) > 1 or len(texts) < len(parts) else "".join(texts),
         }
         if turn["role"] == "tool":
             result |= {key: turn.get(key) for key in ("tool_call_id", "name")}

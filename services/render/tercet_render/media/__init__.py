@@ -1,1 +1,1 @@
-"""Images, from their URLs to the tiles that a worker takes. `image_loader` leads each through the other modules."""
+"""Images, video and audio, from their URLs to the items that a worker takes. `loader` leads each through the rest."""

@@ -33,9 +33,23 @@ class MemoryBudget:
         try:
             yield
         finally:
-            with self._changed:
-                self._free += num_bytes
-                self._changed.notify_all()
+            self._give_back(num_bytes)
+
+    @contextlib.contextmanager
+    def reserve_now(self, num_bytes: int) -> Iterator[bool]:
+        """For memory that is in use already, and so gains nothing by waiting. False if it is too much."""
+        with self._changed:
+            taken = num_bytes if (fits := num_bytes <= self._free) else 0
+            self._free -= taken
+        try:
+            yield fits
+        finally:
+            self._give_back(taken)
+
+    def _give_back(self, num_bytes: int) -> None:
+        with self._changed:
+            self._free += num_bytes
+            self._changed.notify_all()
 
     def _take(self, num_bytes: int, cancelled: threading.Event) -> None:
         with self._changed:

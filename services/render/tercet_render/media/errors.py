@@ -1,2 +1,2 @@
-class BadImage(Exception):
-    """The message goes on from "The image ...", for the caller to read, so it holds no address or path."""
+class BadMedia(Exception):
+    """The message goes on from "The image ..." or the like, for the caller to read, so it holds no address or path."""

@@ -1,44 +1,113 @@
-"""The input embeddings that a prompt's negative ids stand for: the caller's own, or the vision encoder's output."""
+"""The input embeddings that a prompt's negative ids stand for: the caller's own, or an encoder's output."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tercet_worker.engine.messages import Request, Tile
+from tercet.model.media_items import MediaItem
+from tercet_worker.engine.messages import Request
+from tercet_worker.layers.encoder import Work
 from tercet_worker.models.base import CausalModel
 
-MAX_CACHED_TILES = 32
-"""Enough that a tile which a chunk's edge has cut is not encoded twice. Beyond that, the prefix cache does the work."""
+MAX_CACHED_BYTES = 256 << 20
+"""Beyond the newest item. It bridges the steps that an item's rows take; after that, the prefix cache does the work."""
+
+_Key = tuple[bytes, bytes]
+
+
+class EncodingFailed(Exception):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.id)
+        self.request = request
+
+
+class _Begun(NamedTuple):
+    key: _Key
+    work: Work[Tensor]
+
+
+def _key(request: Request, item: MediaItem) -> _Key:
+    """Scopes share nothing, or the time taken would tell one of them what another has sent."""
+    return request.cache_scope, item.digest
 
 
 class EncoderCache:
+    """A large item is encoded a little at each step, so that it stalls no other sequence and can be aborted."""
+
     def __init__(self, model: CausalModel) -> None:
         self._model = model
-        self._encoded: OrderedDict[tuple[bytes, bytes], Tensor] = OrderedDict()  # least recently used first
+        self._encoded: OrderedDict[_Key, Tensor] = OrderedDict()  # least recently used first
+        self._num_bytes = 0
+        self._begun: _Begun | None = None
+        self.num_encoded = 0  # ever
+
+    @property
+    def is_busy(self) -> bool:
+        return self._begun is not None
+
+    def has(self, request: Request, item: MediaItem) -> bool:
+        return _key(request, item) in self._encoded
+
+    @torch.inference_mode()
+    def advance(self, wanted: Sequence[tuple[Request, MediaItem]], budget: int) -> None:
+        """Works on these in order, for about that many rows times layers. One that has been begun goes first."""
+        pending = {_key(*pair): pair for pair in wanted if not self.has(*pair)}
+        if self._begun and self._begun.key not in pending:
+            self._begun = None
+        added = 0
+        while pending and budget > 0 and added < MAX_CACHED_BYTES // 4:  # or they would push each other out unread
+            request, item = pending[key := self._begun.key if self._begun else next(iter(pending))]
+            self._begun = self._begun or _Begun(key, self._start(item))
+            try:
+                budget -= next(self._begun.work)
+            except StopIteration as done:
+                self._begun, added = None, added + self._keep(key, done.value).nbytes
+                del pending[key]
+            except Exception as error:
+                self._begun = None
+                raise EncodingFailed(request) from error
 
     def get_embeds(self, request: Request, token_ids: list[int]) -> Tensor:
-        """float32 `[len(token_ids), hidden_size]`, on the device."""
-        upload = self._model.kernels.upload
+        """float32 `[len(token_ids), width]`, on the device. An item that is not at hand is encoded now."""
+        model, upload = self._model, self._model.kernels.upload
         if request.embeds:
-            table = torch.frombuffer(request.embeds.values, dtype=torch.float32).view(-1, self._model.hidden_size)
-            return upload(table[-1 - torch.tensor(token_ids)])
-        assert request.images is not None
+            table = torch.frombuffer(request.embeds.values, dtype=torch.float32).view(-1, model.hidden_size)
+            rows = upload(table[-1 - torch.tensor(token_ids)])
+            return functional.pad(rows, (0, model.media.width - model.hidden_size)) if model.media else rows
+        assert request.media is not None
         pieces = []
-        for number, places in groupby(map(request.images.locate, token_ids), key=lambda place: place[0]):
-            rows = self._encode(request.images.tiles[number], request.cache_scope)
-            pieces.append(rows[upload(torch.tensor([row for _, row in places]))])
-        return torch.cat(pieces)
+        for _, group in groupby(map(request.media.locate, token_ids), key=lambda place: place[0].digest):
+            items, numbers = zip(*group, strict=True)
+            pieces.append(self.rows(request, items[0])[upload(torch.tensor(numbers))])
+        return torch.cat(pieces).float()
 
-    def _encode(self, tile: Tile, scope: bytes) -> Tensor:
-        """Scopes share nothing, or the time taken would tell one of them what another has sent."""
-        if (key := (scope, tile.digest)) not in self._encoded:
-            vision = self._model.vision
-            assert vision is not None
-            pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8)
-            self._encoded[key] = vision(self._model.kernels.upload(pixels.view(vision.tile_size, vision.tile_size, 3)))
-            if len(self._encoded) > MAX_CACHED_TILES:
-                self._encoded.popitem(last=False)
-        self._encoded.move_to_end(key)
-        return self._encoded[key]
+    def rows(self, request: Request, item: MediaItem) -> Tensor:
+        if (key := _key(request, item)) in self._encoded:
+            self._encoded.move_to_end(key)
+            return self._encoded[key]
+        work = self._start(item)
+        try:
+            while True:
+                next(work)
+        except StopIteration as done:
+            return self._keep(key, done.value)
+
+    def _start(self, item: MediaItem) -> Work[Tensor]:
+        assert self._model.media is not None
+        rows = yield from self._model.media.encoders[item.kind].encode(item)
+        if item.num_rows and len(rows) != item.num_rows:
+            raise ValueError(f"the encoder made {len(rows)} rows of an item that should have {item.num_rows}")
+        return rows
+
+    def _keep(self, key: _Key, rows: Tensor) -> Tensor:
+        while self._num_bytes > MAX_CACHED_BYTES:
+            self._num_bytes -= self._encoded.popitem(last=False)[1].nbytes
+        self._encoded[key] = rows
+        self._num_bytes += rows.nbytes
+        self.num_encoded += 1
+        return rows

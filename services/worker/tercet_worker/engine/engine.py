@@ -3,13 +3,15 @@
 import logging
 
 from tercet_worker.engine import profiling
+from tercet_worker.engine.encoder_cache import EncodingFailed
+from tercet_worker.engine.encoder_decoder_runner import EncoderDecoderRunner
 from tercet_worker.engine.messages import FinishReason, Request, RequestOutput
 from tercet_worker.engine.model_runner import ModelRunner, ModelRunnerBase, PendingStep, PoolingRunner
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.engine.speculation.head_runner import HeadRunner
 from tercet_worker.engine.speculation.planner import SpeculationPlanner
-from tercet_worker.models.base import CausalModel, PoolingModel
+from tercet_worker.models.base import CausalModel, EncoderDecoderModel, PoolingModel
 from tercet_worker.models.draft_heads.base import DecoderWithHead
 
 _log = logging.getLogger(__name__)
@@ -22,7 +24,25 @@ def _make_runner(
         return PoolingRunner(model, config, record=record)
     if isinstance(model, DecoderWithHead):
         return HeadRunner(model, config, record=record, graphs=graphs and record)
+    if isinstance(model, EncoderDecoderModel):
+        return EncoderDecoderRunner(model, config, record=record, graphs=graphs and record)
     return ModelRunner(model, config, record=record, graphs=graphs and record)
+
+
+def _media_error(model: CausalModel, request: Request) -> str | None:
+    try:
+        runs = request.media.runs(request.prompt_token_ids) if request.media else []
+    except LookupError:
+        return "a prompt token is no row of a media item"
+    if isinstance(model, EncoderDecoderModel):
+        rows = model.encoder_rows
+        if [(run.start, run.end) for run in runs] != [(0, rows)] or len(request.prompt_token_ids) == rows:
+            return "the prompt is not a window of audio and some tokens"
+    if not request.media:
+        return None
+    if not (model.media and runs):
+        return "the model takes no media, or the prompt has no place for them"
+    return next(filter(None, map(model.media.refusal, request.media.items)), None)
 
 
 class Engine:
@@ -39,8 +59,9 @@ class Engine:
     ) -> None:
         """`async_scheduling` is for a device that runs behind the host: steps overlap, and decodes replay as graphs."""
         self.model = model
-        self.scheduler = Scheduler(config)
         self.runner = _make_runner(model, config, record=not enforce_eager, graphs=async_scheduling)
+        self.encoder_cache = self.runner.encoder_cache if isinstance(self.runner, ModelRunner) else None
+        self.scheduler = Scheduler(config, self.encoder_cache.has) if self.encoder_cache else Scheduler(config)
         self._async_scheduling, self._isolate_failures = async_scheduling, isolate_failures
         self.speculation: SpeculationPlanner | None = None
         self._in_flight = PendingStep()
@@ -57,8 +78,9 @@ class Engine:
         if self._async_scheduling or self.model.kernels.device.type == "cuda":
             self.profile_run()
 
-    def profile_run(self) -> None:
-        profiling.profile_run(self.runner, self.model, self.scheduler.config)
+    def profile_run(self, max_item_rows: int = 0) -> None:
+        """`max_item_rows` is by default the context, which a trial with a small cache has cut."""
+        profiling.profile_run(self.runner, self.model, self.scheduler.config, max_item_rows)
 
     def add(self, request: Request) -> None:
         model = self.model
@@ -68,6 +90,8 @@ class Engine:
             self.reject(request.id, "the model is served for another task")
         elif request.embeds and not model.takes_embeds:
             self.reject(request.id, "the model looks each token up in a second table, so it takes no prompt_embeds")
+        elif isinstance(model, CausalModel) and (error := _media_error(model, request)):
+            self.reject(request.id, error)
         elif not (request.sampling.max_tokens or request.pooling or request.sampling.prompt_logprobs is not None):
             self._outputs.append(RequestOutput(request.id, finish_reason=FinishReason.LENGTH))
         else:
@@ -82,12 +106,26 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """With async scheduling, the outputs are those of the step before."""
+        if self.encoder_cache and (self.scheduler.wanted_items or self.encoder_cache.is_busy):
+            self._encode_wanted_items()
         if self._suspects and self._has_suspects():
             self._run_one_by_one(self.scheduler.schedule())
         else:
             self._run_together()
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def _encode_wanted_items(self) -> None:
+        assert self.encoder_cache is not None
+        wanted = [(one.request, item) for one, items in self.scheduler.wanted_items.items() for item in items]
+        try:
+            self.encoder_cache.advance(wanted, self.scheduler.config.encoder_budget)
+        except EncodingFailed as failure:
+            if not self._isolate_failures:
+                raise
+            _log.exception("An encoder failed")
+            self.abort(failure.request.id)
+            self.reject(failure.request.id, "the encoder failed on one of its media items")
 
     def _run_together(self) -> None:
         if self.speculation and self._in_flight.chunks and self.speculation.is_promising(self.scheduler.running):

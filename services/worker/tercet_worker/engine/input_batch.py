@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import accumulate, repeat
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from tercet_worker.engine.sampling.sampler import SamplerOutput
 from tercet_worker.engine.sequence import Chunk
 from tercet_worker.kernels.base import NO_ADAPTER, NO_STATE, Batch, Kernels
 from tercet_worker.kv_cache.plan import CachePlan
+from tercet_worker.models.media import MediaInputs
 
 
 def upload_arrays(kernels: Kernels, arrays: "list[array[int]]", buffer: Tensor | None = None) -> Sequence[Tensor]:
@@ -31,11 +33,13 @@ class InputBatch:
         plan: CachePlan,
         short_rotary: range = range(0),
         adapter_slots: list[int] | None = None,
+        media: MediaInputs | None = None,
     ) -> None:
-        """`short_rotary` is the model's. `adapter_slots` has one for each chunk."""
+        """`short_rotary` and `media` are the model's. `adapter_slots` has one for each chunk."""
         self._parts = [array("q") for _ in range(5)]
         token_ids, positions, adapters, rotary_rows, row_starts = self._parts
-        self._chunks, self._plan, self._short_rotary = chunks, plan, short_rotary
+        self._chunks, self._plan, self._media = chunks, plan, media
+        self._has_rotary_rows = bool(short_rotary or (media and media.mrope))
         self.has_lora = adapter_slots is not None
         self.embed_ids: list[tuple[Request, list[int]]] = []  # the negative ids, in the order of `Batch.embeds`
         self._num_embeds = self._num_padding = self._padding_page = 0
@@ -55,20 +59,30 @@ class InputBatch:
                 max_query_len = max(max_query_len, end - start)
             if end > len(known):  # only a chunk of one row reaches past the known tokens
                 self._placeholders.append((len(token_ids) - 1, chunk))
-            elif start < sequence.num_prompt and (sequence.request.embeds or sequence.request.images):
+            elif start < sequence.num_prompt and (sequence.request.embeds or sequence.layout):
                 self._collect_embed_ids(end - start, sequence.request)
             row_starts.append(len(token_ids))
         self.num_rows, self._num_decodes, self._max_query_len = len(token_ids), num_decodes, max_query_len
         for slot, chunk in zip(adapter_slots or (), chunks, strict=self.has_lora):
             adapters.extend([slot] * (chunk.end - chunk.start))
-        for sequence, start, end, _ in chunks if short_rotary else ():
-            # A draft model's short factors may end before those of the model that it serves.
-            short = sequence.short_rotary and end <= len(short_rotary)
-            rotary_rows.extend(short_rotary[start:end] if short else range(start, end))
+        for sequence, start, end, _ in chunks if self._has_rotary_rows else ():
+            if not short_rotary:  # an item's own rows get theirs from `Batch.rotary_positions`
+                shift = layout.rotary_shift if (layout := sequence.layout) and start >= layout.runs[-1].end else 0
+                rotary_rows.extend(range(start + shift, end + shift))
+            elif sequence.short_rotary and end <= len(short_rotary):  # a draft model's may end before its target's
+                rotary_rows.extend(short_rotary[start:end])
+            else:
+                rotary_rows.extend(range(start, end))
 
     @property
     def only_decodes(self) -> bool:
-        return self._max_query_len == 1 and not self.embed_ids
+        return self._max_query_len == 1 and not self.embed_ids and not self._is_among_items
+
+    @property
+    def _is_among_items(self) -> bool:
+        """Some row is an item's, or lies before one."""
+        chunks = self._chunks if self._media else ()
+        return any(one.layout and start < one.layout.runs[-1].end for one, start, _, _ in chunks)
 
     @staticmethod
     def buffer_len(rows: int, plan: CachePlan, context_len: int) -> int:
@@ -84,7 +98,7 @@ class InputBatch:
             positions.append(0)
             if self.has_lora:
                 adapters.append(NO_ADAPTER)
-            if self._short_rotary:
+            if self._has_rotary_rows:
                 rotary_rows.append(0)
             row_starts.append(len(token_ids))
 
@@ -99,7 +113,7 @@ class InputBatch:
             )
             rows, sources = kernels.upload(torch.frombuffer(pairs, dtype=torch.int64)).view(-1, 2).unbind(1)
             token_ids[rows] = previous.token_ids[sources].clamp_(min=0)
-        return Batch(
+        batch = Batch(
             token_ids,
             positions,
             slots,
@@ -109,8 +123,23 @@ class InputBatch:
             num_decodes=self._num_decodes + self._num_padding,
             max_query_len=self._max_query_len,
             adapter_slots=adapters if self.has_lora else None,
-            rotary_rows=rotary_rows if self._short_rotary else None,
+            rotary_rows=rotary_rows if self._has_rotary_rows else None,
         )
+        return self._with_media_positions(batch, kernels) if self._is_among_items else batch
+
+    def _with_media_positions(self, batch: Batch, kernels: Kernels) -> Batch:
+        assert self._media is not None
+        kinds, layouts = self._media.whole_kinds, [(one.layout, start, end) for one, start, end, _ in self._chunks]
+        if self._media.mrope:
+            parts = [
+                layout.rotary_positions(start, end) if layout else np.arange(start, end)[:, None].repeat(3, 1)
+                for layout, start, end in layouts
+            ]
+            batch = batch._replace(rotary_positions=kernels.upload(torch.from_numpy(np.concatenate(parts))))
+        if kinds:
+            parts = [one.horizons(start, end, kinds) if one else np.arange(start, end) for one, start, end in layouts]
+            batch = batch._replace(horizons=kernels.upload(torch.from_numpy(np.concatenate(parts))))
+        return batch
 
     def _group_parts(self) -> tuple["array[int]", "array[int]", "array[int]"]:
         """`slots`, `block_starts` and `block_ids`."""

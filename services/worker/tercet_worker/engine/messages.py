@@ -7,9 +7,16 @@ from enum import Enum
 from itertools import chain
 from typing import NamedTuple
 
-from tercet.model.block_hashes import locate_row
+from tercet.model.media_items import MediaItem, MediaRows
 from tercet_worker.config import LoraWeights, PoolingParams
 from tercet_worker.structured_output.base import Guide
+
+
+class TimestampRules(NamedTuple):
+    first_token_id: int
+    max_initial_index: int
+    no_timestamps_token_id: int
+    eos_token_id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,30 +38,20 @@ class SamplingParams:
     logprob_token_ids: Sequence[int] = ()
     prompt_logprobs: int | None = None
     banned_sequences: Sequence[Sequence[int]] = ()
+    banned_first_token_ids: Sequence[int] = ()
+    timestamps: TimestampRules | None = None
     needs_logits_processor: bool = field(init=False, compare=False)  # some bias, penalty or ban applies
 
     def __post_init__(self) -> None:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         bans = self.allowed_token_ids or self.bad_words or self.banned_sequences or self.min_tokens
-        object.__setattr__(self, "needs_logits_processor", bool(penalties or bans or self.logit_bias))
+        rules = self.banned_first_token_ids or self.timestamps
+        object.__setattr__(self, "needs_logits_processor", bool(penalties or bans or rules or self.logit_bias))
 
 
 class Embeds(NamedTuple):
     values: bytearray  # float32 [rows, hidden_size]
     digest: bytes
-
-
-class Tile(NamedTuple):
-    pixels: bytes
-    digest: bytes
-
-
-class Images(NamedTuple):
-    tiles: Mapping[int, Tile]  # by number
-    rows_per_tile: int
-
-    def locate(self, token_id: int) -> tuple[int, int]:
-        return locate_row(token_id, self.rows_per_tile)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +66,7 @@ class Request:
     cache_scope: bytes = b""
     guide: Guide | None = None
     embeds: Embeds | None = None
-    images: Images | None = None
+    media: MediaRows[MediaItem] | None = None
     adapter: LoraWeights | None = None
     pooling: PoolingParams | None = None  # then `sampling.max_tokens` is 0
     tenant: str = ""
@@ -79,18 +76,18 @@ class Request:
         """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""
         s = self.sampling
         tokens = (self.output_token_ids, s.stop_token_ids, s.logit_bias, s.allowed_token_ids)
-        words = (*s.bad_words, *s.banned_sequences)
+        words = (*s.bad_words, *s.banned_sequences, *filter(None, (s.banned_first_token_ids, s.timestamps)))
         if any(ids and not 0 <= min(ids) <= max(ids) < vocab_size for ids in (*tokens, s.logprob_token_ids, *words)):
             return "a token id is outside the vocabulary"
         if not self.prompt_token_ids or not all(words):
             return "the prompt or a bad word is empty"
         num_rows = len(self.embeds.values) // (4 * hidden_size) if self.embeds else 0
-        if self.images:
-            num_rows = self.images.rows_per_tile * (max(self.images.tiles, default=-1) + 1)
+        if self.media:
+            num_rows = self.media.first_rows[-1] + self.media.items[-1].num_rows
         if not -num_rows <= min(self.prompt_token_ids) <= max(self.prompt_token_ids) < vocab_size:
             return "a prompt token is outside the vocabulary"
-        if (self.embeds or self.images) and s.prompt_logprobs is not None:
-            return "embeddings and images have no logprobs"
+        if (self.embeds or self.media) and s.prompt_logprobs is not None:
+            return "embeddings and media have no logprobs"
         if self.pooling and len(self.pooling.type_ids) not in (0, len(self.prompt_token_ids)):
             return "the type ids are not one for each token"
         if len(self.prompt_token_ids) + len(self.output_token_ids) + (self.pooling is None) > context_len:

@@ -87,21 +87,22 @@ class ModelRunner(ModelRunnerBase):
     def __init__(self, model: CausalModel, config: SchedulerConfig, *, record: bool, graphs: bool) -> None:
         self._model, self._kernels, self._plan = model, model.kernels, config.cache_plan
         self._padding_page, self._caches = config.num_pages, allocate_caches(model, config)
+        model.reserve_rows(config.max_rows)
         self._forward: Forward = partial(model, cache=self._caches)
         self._graph_sizes = _capture_sizes(config) if graphs and model.graphable else []
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}  # by size, and whether any row has an adapter
-        self._encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
+        self.encoder_cache, self._loras = EncoderCache(model), LoraManager(model, config.max_loras)
         buffer_len = InputBatch.buffer_len(max(self._graph_sizes, default=0), self._plan, config.context_len)
         self._buffer = torch.zeros(buffer_len, dtype=torch.int64, device=self._kernels.device)
         for size in reversed(self._graph_sizes):  # the largest first, so that the others fit in the memory that it took
             for has_lora in (True, False) if config.max_loras else (False,):
-                inputs = InputBatch([], self._plan, model.short_rotary, [] if has_lora else None)
+                inputs = InputBatch([], self._plan, model.short_rotary, [] if has_lora else None, model.media)
                 inputs.pad(size, self._padding_page)
                 self._graphs[size, has_lora] = self._kernels.graph(
                     partial(self._forward, inputs.upload(self._kernels, None, self._buffer))
                 )
         if record and model.recordable:
-            self._forward = self._kernels.capture(self._forward, config.max_num_batched_tokens)
+            self._forward = self._kernels.capture(self._forward, config.max_rows)
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
@@ -111,16 +112,17 @@ class ModelRunner(ModelRunnerBase):
     def _run(self, chunks: list[Chunk], previous: SamplerOutput | None) -> tuple[Batch, Tensor, int]:
         """The batch, the model's result for it, and how many of their rows are not padding."""
         adapters = [chunk.sequence.request.adapter for chunk in chunks] if self._loras.num_slots else []
-        inputs = InputBatch(chunks, self._plan, self._model.short_rotary, self._loras.activate(adapters))
+        model = self._model
+        inputs = InputBatch(chunks, self._plan, model.short_rotary, self._loras.activate(adapters), model.media)
         if inputs.only_decodes and (index := bisect_left(self._graph_sizes, inputs.num_rows)) < len(self._graph_sizes):
             inputs.pad(self._graph_sizes[index], self._padding_page)
-            batch = inputs.upload(self._kernels, previous, self._buffer)
+            batch = model.prepare(inputs.upload(self._kernels, previous, self._buffer))
             return batch, self._graphs[self._graph_sizes[index], inputs.has_lora](), inputs.num_rows
         batch = inputs.upload(self._kernels, previous)
         if inputs.embed_ids:
-            embeds = torch.cat([self._encoder_cache.get_embeds(*ids) for ids in inputs.embed_ids])
-            batch = batch._replace(embeds=embeds / self._model.embedding_scale)
-        return batch, self._forward(batch), inputs.num_rows
+            embeds = torch.cat([self.encoder_cache.get_embeds(*ids) for ids in inputs.embed_ids])
+            batch = batch._replace(embeds=embeds / model.embedding_scale)
+        return batch, self._forward(model.prepare(batch)), inputs.num_rows
 
     @torch.inference_mode()
     def postprocess(self, chunks: list[Chunk], hidden: Tensor) -> PendingStep:

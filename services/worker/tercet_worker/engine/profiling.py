@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import torch
 
+from tercet.model.media_items import MediaRows
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights, PoolingParams
-from tercet_worker.engine.encoder_cache import MAX_CACHED_TILES
-from tercet_worker.engine.messages import Embeds, Images, Request, SamplingParams, Tile
-from tercet_worker.engine.model_runner import ModelRunnerBase
+from tercet_worker.engine.messages import Embeds, Request, SamplingParams
+from tercet_worker.engine.model_runner import ModelRunner, ModelRunnerBase
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
 from tercet_worker.engine.speculation.head_runner import HeadRunner
 from tercet_worker.models.base import CausalModel, Model
+from tercet_worker.models.media import MediaInputs
 
 _TOP_LOGPROBS = 20  # the default of --max-logprobs
 _SAMPLING = SamplingParams(
@@ -44,10 +45,12 @@ def dummy_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) ->
     kernels.apply_token_bitmask(torch.zeros(1, width, device=kernels.device), [0], bytearray(-(-width // 8)))
 
 
-def profile_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) -> None:
+def profile_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig, max_item_rows: int = 0) -> None:
     """The largest steps that the configuration allows, with all that a request can bring. On a GPU they show how much
     memory to leave beside the cache, and they compile every kernel before a request needs it."""
     try:
+        if isinstance(runner, ModelRunner) and isinstance(model, CausalModel) and model.media:
+            _run_largest_items(runner, model.media, config, max_item_rows or config.context_len)
         for requests in _largest_steps(model, config):
             runner.execute([_dummy_chunk(request, config) for request in requests])
         if isinstance(runner, HeadRunner):
@@ -59,6 +62,16 @@ def profile_run(runner: ModelRunnerBase, model: Model, config: SchedulerConfig) 
         ) from None
 
 
+def _run_largest_items(runner: ModelRunner, media: MediaInputs, config: SchedulerConfig, max_rows: int) -> None:
+    """Each encoder's, and a step with as many of its rows as a step can have."""
+    for kind, encoder in media.encoders.items():
+        item = encoder.largest_item(kind, max_rows)._replace(digest=kind.encode())
+        rows = runner.encoder_cache.rows(Request(0, [], _SAMPLING), item)
+        own = MediaRows.of([item._replace(num_rows=len(rows))])
+        prompt = [*range(-1, -1 - min(len(rows), config.max_rows - 1, config.context_len - 1), -1), 0]
+        runner.execute([_dummy_chunk(Request(0, prompt, _SAMPLING, media=own), config)])
+
+
 def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
     lengths = _lengths(config)
     if not isinstance(model, CausalModel):
@@ -66,11 +79,6 @@ def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Reque
         return
     # Every slot is computed for every row, so one adapter costs as much as all.
     request = Request(0, [0], _SAMPLING, adapter=LoraWeights("dummy", {}) if config.max_loras else None)
-    if vision := model.vision:  # first, since encoded tiles stay on the device
-        pixels = bytes(3 * vision.tile_size**2)
-        for number in range(MAX_CACHED_TILES + 1):
-            images = Images({0: Tile(pixels, bytes([number]))}, vision.rows_per_tile)
-            yield [replace(request, prompt_token_ids=[-1], images=images)]
     yield [request] * config.max_running  # attention has another kernel for many decodes
     scoring = replace(_SAMPLING, prompt_logprobs=_TOP_LOGPROBS)
     yield [replace(request, prompt_token_ids=[0] * length, sampling=scoring) for length in lengths]
@@ -81,7 +89,7 @@ def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Reque
 
 def _lengths(config: SchedulerConfig) -> list[int]:
     """As many sequences as a step takes, with the rest of its tokens in as few of them as can hold them."""
-    lengths, spare = [], config.max_num_batched_tokens - config.max_running
+    lengths, spare = [], config.max_rows - config.max_running
     for _ in range(config.max_running):
         lengths.append(min(1 + spare, config.context_len))
         spare -= lengths[-1] - 1

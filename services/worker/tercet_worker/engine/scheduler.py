@@ -2,11 +2,12 @@
 
 import time
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
+from tercet.model.media_items import MediaItem
 from tercet.runtime import fairness
 from tercet_worker.engine.messages import EngineStats, Request, RequestOutput
 from tercet_worker.engine.sequence import Chunk, ChunkResult, DraftSequence, Sequence, SortKey
@@ -28,7 +29,9 @@ class SchedulerConfig:
     chunked_prefill: bool = True
     prefix_caching: bool = True
     by_priority: bool = False
-    max_tiles: int = 1  # image tiles in a step. Each costs as much as hundreds of tokens
+    encoder_budget: int = 1 << 14  # a step's work on media items, in rows times layers
+    whole_kinds: tuple[str, ...] = ()  # no chunk ends within such an item, so a step may pass its budget by one
+    max_whole_rows: int = 0
     max_loras: int = 0  # different adapters among the running sequences
     max_prefill_tokens_with_decodes: int = 0  # if set, a lower budget for prompts in a step that also decodes
     short_rotary_len: int = 0  # a sequence of up to this many tokens gets the model's short rotary factors
@@ -43,7 +46,12 @@ class SchedulerConfig:
 
     @property
     def cache_plan(self) -> CachePlan:
-        return CachePlan(self.block_size, self.cache_groups, whole_prompts=not self.chunked_prefill)
+        return CachePlan(self.block_size, self.cache_groups, not self.chunked_prefill, self.max_whole_rows)
+
+    @property
+    def max_rows(self) -> int:
+        """Of one step."""
+        return self.max_num_batched_tokens + self.max_whole_rows
 
     @property
     def num_blocks(self) -> int:
@@ -63,8 +71,12 @@ class Scheduler:
     yet, and some for sequences that turn out to have ended. Steps must run in order: a block may be reused at once.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+    def __init__(
+        self, config: SchedulerConfig, is_encoded: Callable[[Request, MediaItem], bool] = lambda *_: True
+    ) -> None:
+        self.config, self._is_encoded = config, is_encoded
+        self.wanted_items: dict[Sequence, list[MediaItem]] = {}
+        """What running sequences need encoded to go on, as of the last `schedule`."""
         self.kv_cache_manager = KVCacheManager(
             config.cache_plan, config.num_pages, prefix_caching=config.prefix_caching
         )
@@ -73,7 +85,8 @@ class Scheduler:
         self._by_id: dict[int, Sequence] = {}
         self._unsettled: dict[Sequence, None] = {}  # running ones that may hold what their last step left behind
         self._arrivals, self._clock = count(), fairness.VirtualClock()
-        self._token_budget = self._tile_budget = 0  # what is left of the step that is being scheduled
+        self._token_budget = 0  # what is left of the step that is being scheduled
+        self._has_passed_budget = False
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._preemptions = 0
         self._draft_tokens = self._accepted_tokens = 0
 
@@ -174,26 +187,38 @@ class Scheduler:
             elif sequence.has_work and self._allocate_or_preempt(sequence):
                 slow.append(sequence)
         self._token_budget = config.max_num_batched_tokens - len(chunks) - len(slow)
-        self._tile_budget = config.max_tiles
+        self.wanted_items, self._has_passed_budget = {}, False
         if config.max_prefill_tokens_with_decodes and (chunks or any(one.fast_decode_until for one in slow)):
             self._token_budget = min(self._token_budget, config.max_prefill_tokens_with_decodes)
         for sequence in slow:
             self._token_budget += 1  # the one that was set aside for it
-            chunks.append(self._schedule_chunk(sequence))
+            chunks += self._schedule_chunk(sequence)
         return chunks
 
     def _schedule_waiting(self) -> list[Chunk]:
-        chunks, index = [], 0
+        chunks, index, lacks_lora_slot = list[Chunk](), 0, False
         while index < len(self.waiting) and self._token_budget and len(self.running) < self.config.max_running:
             # Once one waits for a LoRA slot, only the base model's sequences pass it, so that a slot does come free.
-            if (sequence := self.waiting[index]).request.adapter and (index or not self._has_lora_slot(sequence)):
+            if (sequence := self.waiting[index]).request.adapter and (
+                lacks_lora_slot or not self._has_lora_slot(sequence)
+            ):
+                index, lacks_lora_slot = index + 1, True
+                continue
+            if sequence.layout and self._follows_another(sequence):
                 index += 1
                 continue
             if sequence.num_placeholders or not self._admit(sequence):
                 break
             insort(self.running, self.waiting.pop(index), key=_sort_key)
-            chunks.append(self._schedule_chunk(sequence))
+            chunks += self._schedule_chunk(sequence)
         return chunks
+
+    def _follows_another(self, sequence: Sequence) -> bool:
+        """A running sequence is held up by an item that this one has too. It waits, to find their prefix cached."""
+        assert sequence.layout is not None
+        scope, digests = sequence.request.cache_scope, sequence.layout.digests
+        wanted = self.wanted_items.items()
+        return any(items[0].digest in digests and other.request.cache_scope == scope for other, items in wanted)
 
     def _admit(self, sequence: Sequence) -> bool:
         if (prefix := self._cached_prefix(sequence)).grows:
@@ -218,15 +243,18 @@ class Scheduler:
         reusable = sequence.unscored.start if sequence.unscored else len(sequence.token_ids) - 1
         return self.kv_cache_manager.find_cached_prefix(sequence.block_table, reusable)
 
-    def _schedule_chunk(self, sequence: Sequence) -> Chunk:
+    def _schedule_chunk(self, sequence: Sequence) -> list[Chunk]:
+        """There is none if it has to wait at a media item."""
         start, table = sequence.num_computed, sequence.block_table
-        sequence.num_computed = end = start + self._spend_budget(sequence)
+        if (end := start + self._spend_budget(sequence)) == start:
+            return []
+        sequence.num_computed = end
         self.kv_cache_manager.schedule(table, start, end)
         self._settle_later(sequence)
         if samples := end == sequence.length and sequence.request.sampling.max_tokens > 0:
             sequence.num_placeholders += 1
             sequence.fast_decode_until = min(self.kv_cache_manager.next_boundary(table), self._max_computed(sequence))
-        return Chunk(sequence, start, end, samples)
+        return [Chunk(sequence, start, end, samples)]
 
     def _settle_later(self, sequence: Sequence) -> None:
         if not self.kv_cache_manager.keeps_everything:
@@ -237,16 +265,27 @@ class Scheduler:
         start = sequence.num_computed
         if (size := min(sequence.length - start, self._token_budget)) > 1:
             size = self.kv_cache_manager.extend(sequence.block_table, start + size) - start
-        if (images := sequence.request.images) and self.config.chunked_prefill:
-            last_tile = None
-            for offset, token_id in enumerate(sequence.token_ids[start : start + size]):
-                if token_id < 0 and (tile := images.locate(token_id)[0]) != last_tile:
-                    if self._tile_budget <= 0 and offset:
-                        self._token_budget = 0  # so that a later prompt with the same prefix waits to find it cached
-                        return offset
-                    last_tile, self._tile_budget = tile, self._tile_budget - 1
-        self._token_budget -= size
+        if sequence.layout and start < sequence.num_prompt and self.config.chunked_prefill:
+            size = self._end_among_items(sequence, start + size) - start
+        self._has_passed_budget |= size > self._token_budget
+        self._token_budget = max(0, self._token_budget - size)
         return size
+
+    def _end_among_items(self, sequence: Sequence, end: int) -> int:
+        """A chunk stops before an item that is not encoded yet, and takes all or none of one that must be whole."""
+        assert sequence.layout is not None
+        start, request, wanted = sequence.num_computed, sequence.request, dict[bytes, MediaItem]()
+        for run in sequence.layout.runs_within(start, end):
+            before = max(start, run.start)
+            if not self._is_encoded(request, run.item):
+                wanted[run.item.digest], end = run.item, min(end, before)
+            elif not wanted and run.end > end and run.item.kind in self.config.whole_kinds:
+                extend = self.kv_cache_manager.extend
+                fits = not self._has_passed_budget and extend(sequence.block_table, run.end) == run.end
+                end = run.end if fits else before
+        if wanted:
+            self.wanted_items[sequence] = list(wanted.values())
+        return end
 
     def _max_computed(self, sequence: Sequence) -> int:
         """The most tokens that it can come to have in the cache, with the rotary factors that it has."""
@@ -310,6 +349,7 @@ class Scheduler:
         del queue[bisect_left(queue, sequence.sort_key, key=_sort_key)]
         self.kv_cache_manager.free(sequence.block_table, sequence.num_computed)
         self._unsettled.pop(sequence, None)
+        self.wanted_items.pop(sequence, None)
         sequence.running = False
         sequence.num_computed = sequence.fast_decode_until = 0
 

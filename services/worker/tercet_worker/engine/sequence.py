@@ -8,6 +8,7 @@ from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
 from tercet.model.block_hashes import BlockHasher
+from tercet_worker.engine.media_layout import MediaLayout
 from tercet_worker.engine.messages import FinishReason, Request, TokenLogprobs
 from tercet_worker.kv_cache.block_table import BlockTable
 
@@ -29,6 +30,7 @@ class Sequence:
     num_prompt: int = field(init=False)
     max_len: int = field(init=False)
     block_table: BlockTable = field(init=False)
+    layout: MediaLayout | None = None
     short_rotary: bool = False
     running: bool = False
     finished: bool = False
@@ -49,20 +51,18 @@ class Sequence:
         self.num_prompt = len(self.token_ids)
         self.token_ids.extend(self.request.output_token_ids)
         self.max_len = min(self.num_prompt + self.request.sampling.max_tokens, context_len)
+        if self.request.media:
+            self.layout = MediaLayout(self.request.media, self.request.prompt_token_ids)
         self.choose_rotary(short=False)
 
     def choose_rotary(self, *, short: bool) -> None:
         """Only while it holds no blocks, since the factors decide what is in them."""
         request, self.short_rotary = self.request, short
-        images, embeds, adapter = request.images, request.embeds, request.adapter
-        hasher = BlockHasher(
-            request.cache_scope,
-            adapter.digest if adapter else "",
-            embeds.digest if embeds else b"",
-            {number: tile.digest for number, tile in images.tiles.items()} if images else None,
-            images.rows_per_tile if images else 0,
-            short_rotary=short,
+        adapter, embeds = (
+            request.adapter.digest if request.adapter else "",
+            request.embeds.digest if request.embeds else b"",
         )
+        hasher = BlockHasher(request.cache_scope, adapter, embeds, request.media, short_rotary=short)
         self.block_table = BlockTable(self.token_ids, hasher, self.num_prompt)
 
     @property
@@ -108,7 +108,7 @@ class DraftSequence(Sequence):
         self.parent, self.request, self.block_table = parent, request or parent.request, parent.block_table
         self.num_prompt, self.num_scored, self.token_ids = parent.num_prompt, parent.num_scored, parent.token_ids[:]
         self.token_ids.extend(draft_token_ids)
-        self.short_rotary, self.finished = parent.short_rotary, False
+        self.short_rotary, self.layout, self.finished = parent.short_rotary, parent.layout, False
 
 
 class Chunk(NamedTuple):

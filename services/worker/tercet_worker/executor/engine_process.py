@@ -42,7 +42,7 @@ def _serve(client: Channel) -> None:
     core = EngineCore(engine, GuideCompiler(tokenizer_folder, engine.model.vocab_size), ping_stages)
     engine.warm_up()
     _freeze_objects()
-    vision = getattr(engine.model, "vision", None)
+    media = getattr(engine.model, "media", None)
     client.send(
         ipc.EngineReady(
             config=engine.scheduler.config,
@@ -50,8 +50,7 @@ def _serve(client: Channel) -> None:
             weights_fingerprint=weights_fingerprint,
             numerics_fingerprint=numerics_fingerprint,
             lora_shapes=lora_shapes,
-            tile_size=vision.tile_size if vision else 0,
-            rows_per_tile=vision.rows_per_tile if vision else 0,
+            media_kinds=tuple(media.encoders) if media else (),
         )
     )
 

@@ -34,8 +34,7 @@ class EngineReady(NamedTuple):
     weights_fingerprint: str
     numerics_fingerprint: str
     lora_shapes: dict[str, tuple[int, int]]  # of the modules that adapters may add to
-    tile_size: int  # 0 if the model takes no images
-    rows_per_tile: int
+    media_kinds: tuple[str, ...]  # that it has encoders for
 
 
 class StageReady(NamedTuple):

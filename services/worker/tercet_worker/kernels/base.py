@@ -33,6 +33,9 @@ class Batch(NamedTuple):
     max_query_len: int = 0  # of any one sequence
     adapter_slots: Tensor | None = None  # [rows] int64, or NO_ADAPTER. None if no row has one
     rotary_rows: Tensor | None = None  # [rows] int64, the row of the rotary table for each. None means `positions`
+    # [rows] int64: for attention that `sees_ahead`, the last position that each sees. None means `positions`.
+    horizons: Tensor | None = None
+    rotary_positions: Tensor | None = None  # [rows, 3] int64, for M-RoPE. `prepare` makes `rotary_rows` of them
 
     def of_group(self, group: int) -> "Batch":
         """With the `slots` and `block_starts` of that cache group alone."""
@@ -87,6 +90,10 @@ class AttentionParams(NamedTuple):
     # float32 [heads]: one more score for each head, which is not scaled, takes part in the softmax and has no value.
     sinks: Tensor | None = None
     causal: bool = True  # if not, there is no window, and a token sees as far as its sequence's last row in this step
+    sees_ahead: bool = False  # as far as `Batch.horizons`. A window is still counted from the token itself
+    # Cross-attention's keys may lie before those of self-attention. Neither of these goes with a window.
+    num_keys: int = 0  # if set, a token sees no position from this one on
+    first_key: int = 0  # a token at this position or later sees none before it
 
 
 @dataclass(frozen=True)
@@ -246,7 +253,8 @@ class Kernels(ABC):
         """In `memory`, if given: a part of some `new_cache_memory`, in `cache_dtype`, with a row for each block."""
 
     @abstractmethod
-    def embed(self, table: Matrix, batch: Batch) -> Tensor: ...
+    def embed(self, table: Matrix, batch: Batch, stand_in: int = -1) -> Tensor:
+        """A negative id gets its row of `batch.embeds`, or that of the token `stand_in` if one is given."""
 
     @abstractmethod
     def input_embeds(self, batch: Batch, width: int) -> Tensor:

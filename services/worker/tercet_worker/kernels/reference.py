@@ -1,6 +1,7 @@
 """Every operation in plain torch, on any device: the definition that the other back ends are held to."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -108,9 +109,9 @@ class ReferenceKernels(Kernels):
             layers = memory[:, : math.prod(size)].unflatten(1, size).movedim(0, 2)
         return [LayerCache(keys, values, shape) for keys, values in layers]
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        x = self._rows(table, batch.token_ids.clamp(min=0))
-        if batch.embeds is None:
+    def embed(self, table: Matrix, batch: Batch, stand_in: int = -1) -> Tensor:
+        x = self._rows(table, torch.where(batch.token_ids < 0, max(0, stand_in), batch.token_ids))
+        if batch.embeds is None or stand_in >= 0:
             return x
         embeds = batch.embeds[(-1 - batch.token_ids).clamp(min=0)].to(x.dtype)
         return torch.where(batch.token_ids[:, None] < 0, embeds, x)
@@ -191,12 +192,13 @@ class ReferenceKernels(Kernels):
         return torch.flatten(rotated[:, :-kv_heads], 1)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
-        scale, window, sinks, causal = params
+        scale, window, sinks, causal = params[:4]
+        horizons = batch.horizons if params.sees_ahead and batch.horizons is not None else batch.positions
         heads = queries.unflatten(1, (-1, cache.shape.head_size))
         out: Tensor = torch.empty_like(heads)
         positions, block_starts = batch.positions.tolist(), batch.of_group(cache.group).block_starts.tolist()
         for sequence, (start, end) in enumerate(pairwise(batch.row_starts.tolist())):
-            length = positions[end - 1] + 1
+            length = min(positions[end - 1] + 1, params.num_keys or sys.maxsize)
             blocks = batch.block_ids[block_starts[sequence] : block_starts[sequence + 1]]
             keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
             if window and causal:  # what has left the window may be NaN, which no mask would hide
@@ -207,11 +209,12 @@ class ReferenceKernels(Kernels):
             chunk_rows = max(1, _MAX_SCORES // (length * heads.shape[1]))
             for first in range(start, end, chunk_rows):
                 rows = slice(first, min(first + chunk_rows, end))
-                distance = batch.positions[rows, None] - torch.arange(length, device=self.device)
-                mask = (distance >= 0) & (distance < (window or length)) if causal else distance < length
+                own, others = batch.positions[rows, None], torch.arange(length, device=self.device)
+                oldest = own + 1 - window if window else torch.where(own < params.first_key, 0, params.first_key)
+                mask = (others <= horizons[rows, None]) & (others >= oldest) | (not causal)
                 if sinks is not None:
                     added = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-                    sink_scores = sinks[:, None, None].expand(-1, len(distance), 1)
+                    sink_scores = sinks[:, None, None].expand(-1, len(own), 1)
                     mask = torch.cat([added, sink_scores], dim=2).to(queries.dtype)
                 q, k, v = (part.transpose(0, 1)[None] for part in (heads[rows], keys, values))
                 attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)

@@ -58,6 +58,14 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str,
     queries = kernels.rope_and_cache(random(20, (heads + 2 * shape.num_kv_heads) * size), rotary, cache, batch)
     results["rotation by given rows"] = queries
     results["attention that looks ahead"] = kernels.attention(queries, cache, batch, plain._replace(causal=False))
+    image = batch._replace(horizons=torch.where((batch.positions > 2) & (batch.positions < 15), 15, batch.positions))
+    ahead = plain._replace(window=8, sees_ahead=True)
+    results["attention within an image"] = kernels.attention(queries, cache, image, ahead)
+    for name, spans in (("prefill", [(0, 120, 140)]), ("decode", [(0, _LENGTH - 1, _LENGTH)])):
+        tokens = _batch(spans, per_sequence, shape.block_size, kernels.device)
+        own = queries[: len(tokens.positions)]
+        results[f"cross-attention in {name}"] = kernels.attention(own, cache, tokens, plain._replace(num_keys=100))
+        results[f"self-attention in {name}"] = kernels.attention(own, cache, tokens, plain._replace(first_key=100))
     matrix = kernels.matrix(random(width, width) / 16)
     lora = kernels.new_lora(matrix, 16, 2)
     for slot in range(2):

@@ -181,8 +181,9 @@ class KVCacheManager:
 
     def _blocks_to_reach(self, start: int, length: int) -> list[int]:
         """How long each table must be. A window holds its own length, and slides along the prompt."""
-        every, current, whole = -(-length // self._block_size), start // self._block_size, self._plan.whole_prompts
-        return [min(every, max(current, span) + 1) if span and not whole else every for span in self._spans]
+        every, current = -(-length // self._block_size), start // self._block_size
+        ahead = every if self._plan.whole_prompts else self._plan.blocks_ahead
+        return [min(every, max(current, span) + ahead) if span else every for span in self._spans]
 
     def _counts_to_admit(self, length: int, prefix: CachedPrefix) -> list[int]:
         num_cached = prefix.num_tokens // self._block_size

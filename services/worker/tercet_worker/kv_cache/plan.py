@@ -27,6 +27,7 @@ class CachePlan:
     block_size: int
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)  # any that keeps every token comes first, and any of states last
     whole_prompts: bool = False  # a prompt is one chunk, so a window saves nothing until it has been read
+    max_whole_rows: int = 0  # of a media item that is one chunk, for which a window must have room too
 
     @property
     def spans(self) -> list[int]:
@@ -35,6 +36,11 @@ class CachePlan:
     @property
     def has_states(self) -> bool:
         return self.groups[-1].holds_states
+
+    @property
+    def blocks_ahead(self) -> int:
+        """That a window holds, from the one that it is filling on."""
+        return 1 + -(-self.max_whole_rows // self.block_size)
 
     def group_of(self, spec: KVCacheSpec) -> int:
         own = _own_group(spec, self.block_size)
@@ -60,7 +66,7 @@ class CachePlan:
 
     def pages_for(self, length: int) -> int:
         """The fewest with which one sequence can grow to `length`. It starts a step from a snapshot of its state."""
-        counts = self._blocks_held(length, 2, self.whole_prompts)
+        counts = self._blocks_held(length, 2, length if self.whole_prompts else self.blocks_ahead)
         return sum(-(-count // group.blocks_per_page) for count, group in zip(counts, self.groups, strict=True))
 
     def longest(self, num_pages: int, context_len: int) -> int:
@@ -73,10 +79,10 @@ class CachePlan:
         shares = sum(count * scale // group.blocks_per_page for count, group in zip(counts, self.groups, strict=True))
         return num_pages * scale * -(-context_len // self.block_size) // shares * self.block_size
 
-    def _blocks_held(self, length: int, num_states: int, whole: bool = False) -> list[int]:
+    def _blocks_held(self, length: int, num_states: int, ahead: int = 1) -> list[int]:
         every = -(-length // self.block_size)
         return [
-            num_states if holds_states else min(every, span + 1) if span and not whole else every
+            num_states if holds_states else min(every, span + ahead) if span else every
             for span, holds_states, _ in self.groups
         ]
 

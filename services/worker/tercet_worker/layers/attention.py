@@ -45,6 +45,7 @@ class Attention(nn.Module):
         *,
         input_size: int | None = None,  # if it is not `hidden_size`
         window: int = 0,
+        sees_ahead: bool = False,  # an image's rows see each other
         scale: float | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
@@ -64,7 +65,7 @@ class Attention(nn.Module):
         self.rotary = torch.empty(0, 0, device=self.kernels.device) if rotary is None else rotary
         q, kv = (loader.group.partition(count, size) for count in (heads.num_heads, heads.num_kv_heads))
         own_sinks = loader.copy("sinks", heads.num_heads)[q.start // size : q.stop // size].clone() if sinks else None
-        self.params = AttentionParams(size**-0.5 if scale is None else scale, window, own_sinks)
+        self.params = AttentionParams(size**-0.5 if scale is None else scale, window, own_sinks, sees_ahead=sees_ahead)
 
         values: Outputs = {} if keys_as_values else {"v_proj": [kv]}
         separate: Outputs = {"q_proj": _gates_then_queries(q, size) if gated else [q], "k_proj": [kv], **values}

@@ -29,6 +29,7 @@ class PerLayerInputs(nn.Module):
         total, tokens = width * config["num_hidden_layers"], config["vocab_size_per_layer_input"]
         self.table = self.kernels.matrix(loader.take_weight("embed_tokens_per_layer.weight", tokens, total))
         self.projection = self.kernels.matrix(loader.take_weight("per_layer_model_projection.weight", total, size))
+        self._stand_in = config.get("pad_token_id") or 0  # for the rows of images and audio
         # The projection's multiplier goes into the eps, and the table's into the divisor and the scale of the sum.
         norm, self.scale = loader.under("per_layer_projection_norm"), (width / 2) ** 0.5
         self.norm = RMSNorm(norm, width, config["rms_norm_eps"] * size, divisor=width**0.5)
@@ -36,7 +37,7 @@ class PerLayerInputs(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.kernels.linear(x, self.projection)
         x = self.elementwise.join([Normalized(columns_of(x), self.norm.weight, self.norm.eps)])
-        return self.elementwise.add(x, self.kernels.embed(self.table, batch), self.scale)
+        return self.elementwise.add(x, self.kernels.embed(self.table, batch, self._stand_in), self.scale)
 
 
 class _Experts(nn.Module):

@@ -1,7 +1,7 @@
 """Rotary position embeddings: the tables of angles that attention turns queries and keys by."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -156,3 +156,20 @@ class RotaryTables(dict[str, Tensor]):
             return self[layer_type]
         tables = [rotary_table(self._config, head_size, length, layer_type) for length in self._lengths]
         return self.setdefault(layer_type, torch.cat(tables).to(self._device))
+
+    def reserve_rows(self, count: int) -> None:
+        """Room after each table's own rows, for `compose`. Layers keep the same tensors, which grow."""
+        for table in self.values():
+            if len(table) < (total := sum(self._lengths) + count):
+                table.resize_(total, table.shape[1])
+
+    def compose(self, positions: Tensor, default_sections: Sequence[int]) -> Tensor:
+        """M-RoPE: each wave turns by one of a row's three `positions`. The result is the `rotary_rows` of the angles,
+        which hold until the next call. The waves take turns among the three, until the last two have their sections."""
+        first = sum(self._lengths)
+        for layer_type, table in self.items():
+            _, lines, columns = read_rope(self._config, layer_type).get("mrope_section", default_sections)
+            waves = torch.arange(table.shape[1] // 2, device=self._device).repeat(2)
+            axes = waves % 3 * (waves < 3 * torch.where(waves % 3 == 1, lines, columns))
+            table[first : first + len(positions)] = table.gather(0, positions[:, axes])
+        return torch.arange(first, first + len(positions), device=self._device)

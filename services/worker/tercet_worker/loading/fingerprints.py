@@ -29,7 +29,7 @@ def of_weights(loaded: LoadedModel, quantization: str | None, *, native: bool) -
         loaded.checkpoint_digest,
         _relevant(model.hf_config),
         [path.read_bytes().hex() for path in sorted(model.folder.glob("*.py"))] if runs_own_code else [],
-        model.vision and _relevant(model.vision.processor),
+        model.media and _relevant(model.media.processors),
         repr(model.pooling),
         loaded.modules_digest,
         quantization,

@@ -21,6 +21,7 @@ from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel, Model, PoolingModel
+from tercet_worker.models.multimodal import inputs
 from tercet_worker.models.pipeline_stage import PipelineStage
 from tercet_worker.quantization.registry import ROUNDINGS, check_flag
 
@@ -98,7 +99,8 @@ def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:
         if draft := speculation.load_draft(config, kernels):
             nbytes += sizing.loaded_bytes(draft, dtype, SINGLE_RANK)
     whole_experts = config.enable_expert_parallel and group.size > 1
-    numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=native, whole_experts=whole_experts)
+    all_native = native and (config.model.transcribes or not inputs.uses_transformers(config.model.media))
+    numerics = fingerprints.of_numerics(kernels, dtype, group.size, native=all_native, whole_experts=whole_experts)
     if group.ring:
         numerics = fingerprints.of_stages(group.ring.gather(numerics), config.pipeline_layers)
     return _Weights(target, draft, head, adaptable, config.quantization, dtype, nbytes, numerics)
@@ -157,7 +159,7 @@ def _choose_limits(config: EngineConfig, weights: _Weights, group: ParallelGroup
     model, draft = weights.model, weights.draft.model if weights.draft else None
     limits = sizing.scheduler_config(config, model, draft, weights.nbytes, group)
     if isinstance(model, PipelineStage):
-        model.connect(limits.max_num_batched_tokens, record=not config.enforce_eager)
+        model.connect(limits.max_rows, record=not config.enforce_eager)
     return limits
 
 

@@ -12,6 +12,7 @@ from tercet.runtime import resources
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import ParallelGroup
+from tercet_worker.engine.encoder_cache import MAX_CACHED_BYTES
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.kernels.base import Matrix
@@ -21,12 +22,15 @@ from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.models.draft_heads.base import DecoderWithHead
+from tercet_worker.models.media import MediaInputs
 
 _Model = CausalModel | PoolingModel
 _log = logging.getLogger(__name__)
 _CPU_CACHE_BYTES = 4 << 30
 _CPU_PREFILL_TOKENS_WITH_DECODES = 96
 """Enough rows to keep a CPU's arithmetic busy, and few enough that a stream hardly stalls."""
+_CPU_ENCODER_BUDGET, _GPU_ENCODER_BUDGET = 1 << 14, 1 << 19
+"""In rows times layers. The first is a little more than one of SmolVLM's tiles."""
 _GRAPH_BYTES, _REFERENCE_ATTENTION_BYTES = 512 << 20, 4 << 30
 _ROUNDED_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 _TOO_BIG = (
@@ -96,7 +100,7 @@ def scheduler_config(
         raise StartupError(
             f"A step must hold a whole prompt, so --max-num-batched-tokens must be at least {context_len}; raise it."
         )
-    plan = _plan(model, block_size, context_len, chunked=chunked)
+    plan, media = _plan(model, block_size, context_len, chunked=chunked), _media(model)
     limits = SchedulerConfig(
         context_len=context_len,
         num_pages=plan.pages_for(context_len),
@@ -106,7 +110,9 @@ def scheduler_config(
         chunked_prefill=chunked,
         prefix_caching=config.enable_prefix_caching and not whole,
         by_priority=config.scheduling_policy == "priority",
-        max_tiles=1 if device.type == "cpu" else 16,
+        encoder_budget=_CPU_ENCODER_BUDGET if device.type == "cpu" else _GPU_ENCODER_BUDGET,
+        whole_kinds=media.whole_kinds if media else (),
+        max_whole_rows=_max_whole_rows(model, context_len) if chunked else 0,
         max_loras=config.max_loras if config.enable_lora else 0,
         max_prefill_tokens_with_decodes=_CPU_PREFILL_TOKENS_WITH_DECODES if caps_prefill else 0,
         short_rotary_len=len(model.short_rotary),
@@ -119,12 +125,22 @@ def draft_config(draft: _Model, limits: SchedulerConfig) -> SchedulerConfig:
     """Its cache holds as many contexts as that of the model which it serves."""
     plan = _plan(draft, limits.block_size, limits.context_len, chunked=limits.chunked_prefill)
     own, target = (one.pages_for(limits.context_len) for one in (plan, limits.cache_plan))
-    return replace(limits, num_pages=-(-limits.num_pages * own // target), cache_groups=plan.groups, max_loras=0)
+    num_pages = -(-limits.num_pages * own // target)
+    return replace(limits, num_pages=num_pages, cache_groups=plan.groups, max_loras=0, max_whole_rows=0)
 
 
 def _plan(model: _Model, block_size: int, context_len: int, *, chunked: bool) -> CachePlan:
     itemsize = model.kernels.cache_dtype.itemsize
-    return plan_cache(model.stage_specs, block_size, itemsize, context_len, whole_prompts=not chunked)
+    plan = plan_cache(model.stage_specs, block_size, itemsize, context_len, whole_prompts=not chunked)
+    return replace(plan, max_whole_rows=_max_whole_rows(model, context_len) if chunked else 0)
+
+
+def _media(model: _Model) -> MediaInputs | None:
+    return model.media if isinstance(model, CausalModel) else None
+
+
+def _max_whole_rows(model: _Model, context_len: int) -> int:
+    return min(media.max_whole_rows, context_len) if (media := _media(model)) else 0
 
 
 def _page_bytes(model: _Model, plan: CachePlan) -> int:
@@ -180,9 +196,11 @@ def _spare_after_a_step(
     config: EngineConfig, model: _Model, draft: _Model | None, limits: SchedulerConfig, group: ParallelGroup
 ) -> int:
     """Run the largest steps on a cache just large enough for them, and see how much memory they took."""
-    device, length = model.kernels.device, min(limits.context_len, limits.max_num_batched_tokens)
+    device, length = model.kernels.device, min(limits.context_len, limits.max_rows)
     small = replace(limits, context_len=length, num_pages=limits.cache_plan.pages_for(length))
-    step_bytes = _profiled_bytes(model, small) + (_profiled_bytes(draft, draft_config(draft, small)) if draft else 0)
+    step_bytes = _profiled_bytes(model, small, limits.context_len) + (MAX_CACHED_BYTES if _media(model) else 0)
+    if draft:
+        step_bytes += _profiled_bytes(draft, draft_config(draft, small), limits.context_len)
     if model.kernels.name == "reference":  # a long context takes more than these prompts did
         step_bytes += _REFERENCE_ATTENTION_BYTES
     if not config.enforce_eager:  # adapters and a draft model or head each have graphs of their own
@@ -193,10 +211,10 @@ def _spare_after_a_step(
     return min(left, torch.cuda.mem_get_info(device)[0]) - step_bytes
 
 
-def _profiled_bytes(model: _Model, limits: SchedulerConfig) -> int:
+def _profiled_bytes(model: _Model, limits: SchedulerConfig, context_len: int) -> int:
     """The most that a step takes, and a quarter more for what the allocator loses between blocks."""
     engine, device = Engine(model, limits, enforce_eager=True), model.kernels.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    engine.profile_run()
+    engine.profile_run(context_len)
     return (torch.cuda.max_memory_allocated(device) - before) * 5 // 4

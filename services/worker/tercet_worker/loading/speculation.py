@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from tercet.model import checkpoint, vision
+from tercet.model import checkpoint
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
@@ -39,6 +39,8 @@ def with_method(config: EngineConfig) -> EngineConfig:
         return config
     if config.model.pooling:
         raise StartupError("A pooling model generates nothing to speculate on; drop --speculative-config.")
+    if config.model.transcribes:
+        raise StartupError("Tercet does not speculate for a speech model; drop --speculative-config.")
     method, folder = asked.method, config.draft_folder
     if folder and method != "mtp":
         found = eagle3_config.method_of(checkpoint.read_json(folder / "config.json"))
@@ -56,7 +58,7 @@ def load_draft(config: EngineConfig, kernels: Kernels) -> LoadedModel | None:
     if not (folder and config.speculation and config.speculation.method == "draft_model"):
         return None
     hf_config = checkpoint.read_config(folder, {})
-    draft = replace(target, folder=folder, hf_config=hf_config, vision=vision.describe(folder, hf_config))
+    draft = replace(target, folder=folder, hf_config=hf_config, media=None)
     if config.tensor_parallel_size > 1:
         raise StartupError("A draft model cannot go with --tensor-parallel-size; use the method ngram.")
     if not (registry.is_native(draft) and registry.is_native(target)):

@@ -17,7 +17,7 @@ from tercet_worker.lora import peft_config
 from tercet_worker.lora.base_weights import FORMATS, BaseWeights, to_float32
 from tercet_worker.lora.errors import BadAdapter, not_adaptable
 from tercet_worker.lora.peft_config import LoraConfig
-from tercet_worker.models.tensor_names import canonical_name, is_vision_tensor
+from tercet_worker.models.tensor_names import canonical_name, is_tower_tensor
 
 MAX_CONFIG_BYTES = 1 << 20
 _log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class BaseModelInfo(NamedTuple):
 
 def read(files: Files, model: BaseModelInfo) -> LoraWeights:
     config = peft_config.read(files.config)
-    pairs, copies = _read_tensors(files.weights, model.weights)
+    pairs, copies, text_only = _read_tensors(files.weights, model.weights)
     _check_saved_modules(config, copies, model.weights)
     paths, untargeted = dict[str, str](), list[str]()  # each projection's path in PEFT's model, and those left out
     for path, pair in pairs.items():
@@ -71,21 +71,22 @@ def read(files: Files, model: BaseModelInfo) -> LoraWeights:
         _check_none_is_left_random(config, paths, model)
     if untargeted:
         _log.warning("Ignoring, as PEFT does, LoRA weights that target_modules leaves out, such as %s", untargeted[0])
-    return LoraWeights(
-        files.digest, {name: _scaled(name, path, pairs[path], config, model) for name, path in paths.items()}
-    )
+    modules = {name: _scaled(name, path, pairs[path], config, model) for name, path in paths.items()}
+    return LoraWeights(files.digest, modules, text_only)
 
 
-def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], set[str]]:
-    """The LoRA matrices by their module's path, and the names of the base's tensors of which there are copies."""
+def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], set[str], bool]:
+    """The LoRA matrices by their module's path, the names of the base's tensors of which there are copies, and
+    whether it changes an encoder."""
     try:
         tensors: list[tuple[str, Any]] = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError:
         raise BadAdapter(f"{ADAPTER_WEIGHTS} is damaged") from None
-    pairs, copies = dict[str, _Pair](), set[str]()
+    pairs, copies, text_only = dict[str, _Pair](), set[str](), False
     for saved, stored in sorted(tensors, key=lambda tensor: tensor[0]):
         name = saved.removeprefix("base_model.model.")
-        if is_vision_tensor(name):
+        if is_tower_tensor(name):  # training on text alone leaves its lora_B as zeros
+            text_only |= ".lora_A." not in name and any(stored["data"])
             continue
         if len(name) < _MAX_NAME_LEN and (lora := _LORA.fullmatch(name)):
             if stored["dtype"] not in FORMATS or len(stored["shape"]) != 2:
@@ -98,13 +99,13 @@ def _read_tensors(content: bytes, base: BaseWeights) -> tuple[dict[str, _Pair], 
             copies.add(name)
         else:
             raise BadAdapter(f"it changes the model's own {name}, as LoRA cannot; merge it into the model")
-    return pairs, copies
+    return pairs, copies, text_only
 
 
 def _check_saved_modules(config: LoraConfig, copies: set[str], base: BaseWeights) -> None:
     for name in base.names:
         saved = any(f".{module}." in f".{name}" for module in config.modules_to_save or ())
-        if saved and name not in copies and not is_vision_tensor(name):
+        if saved and name not in copies and not is_tower_tensor(name):
             raise BadAdapter(f"its modules_to_save covers {name}, which {ADAPTER_WEIGHTS} lacks")
 
 

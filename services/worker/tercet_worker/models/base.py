@@ -12,6 +12,7 @@ from tercet_worker.kernels.base import Batch, Cache, Kernels
 from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.layers.linear import ParallelLinear
 from tercet_worker.layers.pooler import Pooler
+from tercet_worker.models.media import MediaInputs
 
 
 class Model(nn.Module, ABC):
@@ -40,24 +41,20 @@ class Model(nn.Module, ABC):
         """Hidden states, `[rows, hidden_size]`."""
 
 
-class VisionEncoder(nn.Module, ABC):
-    """Turns square tiles of pixels into rows that stand in a prompt as tokens do."""
-
-    tile_size: int
-    rows_per_tile: int
-
-    @abstractmethod
-    def forward(self, pixels: Tensor) -> Tensor:
-        """From one tile, uint8 `[tile_size, tile_size, 3]` on the device, to float32 `[rows_per_tile, hidden_size]`."""
-
-
 class CausalModel(Model):
     graphable: bool = True
     """`forward` never reads a tensor's values on the host, so `Kernels.graph` can take it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.vision: VisionEncoder | None = None
+        self.media: MediaInputs | None = None
+
+    def reserve_rows(self, max_rows: int) -> None:
+        """Before any `prepare` or recording: a step has at most this many."""
+
+    def prepare(self, batch: Batch) -> Batch:
+        """What `forward` is given. This is never recorded, and may fill buffers that `forward` reads."""
+        return batch
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
@@ -73,6 +70,17 @@ class CausalModel(Model):
 
     def _linears(self) -> list[ParallelLinear]:
         return [module for module in self.modules() if isinstance(module, ParallelLinear)]
+
+
+class EncoderDecoderModel(CausalModel):
+    """A sequence starts with the rows of one item, which `forward` never gets."""
+
+    takes_embeds = False
+    encoder_rows: int
+
+    @abstractmethod
+    def write_cross_cache(self, batch: Batch, cache: list[Cache]) -> None:
+        """Of such rows, which are `batch.embeds`. It is never recorded."""
 
 
 class PoolingModel(Model):

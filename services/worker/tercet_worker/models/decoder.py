@@ -58,6 +58,8 @@ class Decoder(CausalModel):
     """What config.json's list of that name may hold."""
     partial_rotary: ClassVar[bool] = False
     """The family can turn only a part of each head."""
+    mrope_sections: ClassVar[tuple[int, ...]] = ()
+    """If it has M-RoPE: the `mrope_section` that transformers assumes."""
     body: ClassVar[str] = "model"
     """The module that holds all the tensors but the head's."""
     embedding_name: ClassVar[str] = "embed_tokens"
@@ -168,6 +170,15 @@ class Decoder(CausalModel):
         elif with_head:
             del table
             self.lm_head = ParallelLMHead(loader, loader.for_head().take_weight(LM_HEAD, *shape))
+
+    def reserve_rows(self, max_rows: int) -> None:
+        if self.media and self.media.mrope:
+            self.rotary.reserve_rows(max_rows)
+
+    def prepare(self, batch: Batch) -> Batch:
+        if batch.rotary_positions is None:
+            return batch
+        return batch._replace(rotary_rows=self.rotary.compose(batch.rotary_positions, self.mrope_sections))
 
     def embed(self, batch: Batch) -> Tensor:
         if not self.stage.is_first:

@@ -29,7 +29,7 @@ class PipelineStage(CausalModel):
     def __init__(self, own: CausalModel, ring: Ring, stage_specs: list[list[KVCacheSpec]]) -> None:
         super().__init__()
         self.own, self._ring, self._stage_specs = own, ring, stage_specs
-        self.kernels, self.stage, self.vision = own.kernels, own.stage, own.vision
+        self.kernels, self.stage, self.media = own.kernels, own.stage, own.media
         self.vocab_size, self.hidden_size, self.embedding_scale = own.vocab_size, own.hidden_size, own.embedding_scale
         self.cache_specs, self.short_rotary, self.takes_embeds = own.cache_specs, own.short_rotary, own.takes_embeds
         self._connected, self._recorded_rows = False, 0
@@ -40,15 +40,19 @@ class PipelineStage(CausalModel):
     def stage_specs(self) -> list[list[KVCacheSpec]]:
         return self._stage_specs
 
+    def reserve_rows(self, max_rows: int) -> None:
+        self.own.reserve_rows(max_rows)
+
     def connect(self, max_rows: int, *, record: bool) -> None:
         """From here on it must always be given the same cache."""
+        self.reserve_rows(max_rows)
         self._connected, self._recorded_rows = True, max_rows if record and self.own.recordable else 0
 
     def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
         if not self._connected:
             if not self.stage.is_first:
                 batch = batch._replace(embeds=self._zeros(len(batch.positions), self.hidden_size))
-            return self.own.forward(batch, cache)
+            return self.own.forward(self.own.prepare(batch), cache)
         stream = self._run_own_layers(batch, cache)
         self._ring.send(_STEP, batch._replace(embeds=stream)._asdict())
         return self._ring.receive_tensor(stream.new_empty(stream.shape))
@@ -97,7 +101,7 @@ class PipelineStage(CausalModel):
         if self._run is None:
             eager = partial(self.own.forward, cache=cache)
             self._run = self.kernels.capture(eager, self._recorded_rows) if self._recorded_rows else eager
-        return self._run(batch)
+        return self._run(self.own.prepare(batch))
 
     def _zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, device=self.kernels.device)

@@ -28,9 +28,9 @@ from tercet_worker.models.dense import (
     smollm3,
 )
 from tercet_worker.models.encoders import bert, distilbert, roberta
-from tercet_worker.models.multimodal import idefics3
+from tercet_worker.models.multimodal import idefics3, inputs, qwen3_vl, whisper
 from tercet_worker.models.pooling import DecoderForPooling
-from tercet_worker.models.tensor_names import canonical_name, is_vision_tensor
+from tercet_worker.models.tensor_names import canonical_name, media_name
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ DECODERS: dict[str, type[Decoder]] = {
     "phi3": phi3.Phi3,
     "qwen2": qwen2.Qwen2,
     "qwen3": qwen3.Qwen3,
+    "qwen3_vl_moe_text": qwen3_vl.Qwen3VLMoe,
+    "qwen3_vl_text": qwen3_vl.Qwen3VL,
     "smollm3": smollm3.SmolLM3,
     "smolvlm": idefics3.Idefics3,
 }
@@ -58,17 +60,20 @@ ENCODERS: dict[str, type[bert.Bert]] = {
     "roberta": roberta.Roberta,
     "xlm-roberta": roberta.Roberta,
 }
-TEXT_ONLY_WRAPPERS = {
+WRAPPERS = {
     "gemma3": ("gemma3_text",),
     "gemma4": ("gemma4_text",),
     "kimi_k25": ("deepseek_v3",),
     "lfm2_vl": ("lfm2",),
-    "llava": ("llama",),
+    **dict.fromkeys(("llava", "llava_next", "vipllava"), ("llama", "mistral", "qwen2", "qwen3", "granite")),
     "mistral3": ("mistral", "ministral3"),
+    "qwen2_audio": ("qwen2",),
+    "qwen3_vl": ("qwen3_vl_text",),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text",),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
-"""Multimodal models that are served for text alone, and the decoders that each may hold."""
+"""Multimodal models, and the decoders that each may hold."""
 _SAME_AS_OWN_CODE = "deepseek_v3", "kimi_k25", "minimax_m2", "nemotron_h", "phi3"
 """Types whose published checkpoints come with an old copy of transformers' code."""
 
@@ -76,7 +81,7 @@ _SAME_AS_OWN_CODE = "deepseek_v3", "kimi_k25", "minimax_m2", "nemotron_h", "phi3
 def _decoder_family(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
     model_type = hf_config.get("model_type", "")
     wrapped = text_type(hf_config)
-    return DECODERS.get(wrapped if wrapped and wrapped in TEXT_ONLY_WRAPPERS.get(model_type, ()) else model_type)
+    return DECODERS.get(wrapped if wrapped and wrapped in WRAPPERS.get(model_type, ()) else model_type)
 
 
 def native_decoder(hf_config: Mapping[str, Any]) -> type[Decoder] | None:
@@ -98,7 +103,7 @@ def is_native(model: ModelConfig) -> bool:
     if model.pooling and not model.pooling.causal:
         family = ENCODERS.get(model.hf_config.get("model_type", ""))
         return family is not None and family.supports(model.hf_config) and model.pooling.head != "vocabulary"
-    return native_decoder(model.hf_config) is not None
+    return model.transcribes or native_decoder(model.hf_config) is not None
 
 
 def build(model: ModelConfig, loader: WeightLoader) -> CausalModel | PoolingModel:
@@ -108,12 +113,26 @@ def build(model: ModelConfig, loader: WeightLoader) -> CausalModel | PoolingMode
     if causal and own_code and _decoder_family(model.hf_config):
         _log.warning("Running the checkpoint's own code; without --trust-remote-code it gets the native %s", model_type)
     if causal and not own_code and (family := native_decoder(model.hf_config)):
-        if isinstance(loader.weights, Checkpoint):  # a wrapper's tensors get a plain language model's names
-            loader.weights.rename(lambda name: None if is_vision_tensor(name) else canonical_name(name))
-        return DecoderForPooling(family, model, loader) if model.pooling else family(model, loader)
+        return _build_native(family, model, loader)
+    if model.transcribes:
+        return whisper.Whisper(model, loader)
     if model.pooling:
         return _build_unsplit_pooling(model, loader, model_type)
     return _build_fallback(model, loader, model_type)
+
+
+def _build_native(family: type[Decoder], model: ModelConfig, loader: WeightLoader) -> CausalModel | PoolingModel:
+    def own_name(saved: str) -> str | None:
+        """A wrapper's tensors get a plain language model's names."""
+        return (name if model.media else None) if (name := media_name(saved)) else canonical_name(saved)
+
+    if isinstance(loader.weights, Checkpoint):
+        loader.weights.rename(own_name)
+    if model.pooling:
+        return DecoderForPooling(family, model, loader)
+    decoder = family(model, loader)
+    decoder.media = inputs.load(decoder, model.media, loader) if model.media else None
+    return decoder
 
 
 def _foreign_setting(hf_config: Mapping[str, Any]) -> str | None:

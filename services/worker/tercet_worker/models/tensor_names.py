@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 EMBEDDINGS, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+MEDIA = "media"
+"""The module that holds a wrapper's encoders."""
 
 _WRAPPED = re.compile(r"(model\.)?language_model\.(model\.)?")
 _BODY = (
@@ -12,6 +14,7 @@ _BODY = (
     *("text_model.", "vision_model.", "connector."),
 )
 _MEDIA_PARTS = re.compile(r"(model\.)?(visual|(vision|audio)_tower|(multi_modal|mm)_projector|embed_(vision|audio))\.")
+_OTHER_MEDIA_PARTS = re.compile(r"(model\.)?(vision_model\.|connector\.|image_newline$)")
 _DRAFT_PARTS = re.compile(r"(model\.)?mtp\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
@@ -46,9 +49,20 @@ def canonical_name(name: str) -> str:
     return f"model.{name}" if name.startswith(_BODY) else name
 
 
-def is_vision_tensor(name: str) -> bool:
-    """In a multimodal wrapper that is served for text alone."""
+def is_tower_tensor(name: str) -> bool:
+    """Of an encoder that a wrapper keeps beside its language model."""
     return bool(_MEDIA_PARTS.match(name))
+
+
+def media_name(name: str) -> str | None:
+    """Under `MEDIA`, or None for a tensor of the decoder."""
+    if not (_MEDIA_PARTS.match(name) or _OTHER_MEDIA_PARTS.match(name)):
+        return None
+    return f"{MEDIA}.{name.removeprefix('model.').replace('vision_tower.vision_model.', 'vision_tower.')}"
+
+
+def is_audio_tensor(name: str) -> bool:
+    return name.startswith((f"{MEDIA}.audio_tower.", f"{MEDIA}.embed_audio."))
 
 
 def is_draft_tensor(name: str, config: Mapping[str, Any]) -> bool:

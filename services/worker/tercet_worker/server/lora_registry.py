@@ -39,6 +39,7 @@ class LoraRegistry:
         self._manifest = Manifest(self._root, settings.names[0]) if self._root else None
         self._static: dict[str, Entry] = {}  # those of --lora-modules, by name
         self._loaded: dict[str, float] = {}  # the digests that the engine has, and when each was last wanted
+        self._text_only: set[str] = set()  # among those
         self._failed: dict[str, float] = {}  # those that could not be read, and when
         self._lock = asyncio.Lock()
 
@@ -150,6 +151,8 @@ class LoraRegistry:
     def _load(self, adapter: LoraWeights) -> None:
         self._engine.send(ipc.EngineInput(adapters=[(adapter.digest, adapter)]))
         self._loaded[adapter.digest] = time.monotonic()
+        if adapter.text_only:
+            self._text_only.add(adapter.digest)
 
     def _publish(self, served: Mapping[str, Entry], now: float) -> None:
         unwanted = self._loaded.keys() - {entry.digest for entry in served.values()}
@@ -159,7 +162,11 @@ class LoraRegistry:
         for digest in unwanted.difference(retired := recent[-_MAX_RETIRED:]):
             self._engine.send(ipc.EngineInput(adapters=[(digest, None)]))
             del self._loaded[digest]
-        adapters = [pb.Adapter(name=name, path=entry.path, digest=entry.digest) for name, entry in served.items()]
+            self._text_only.discard(digest)
+        adapters = [
+            pb.Adapter(name=name, path=entry.path, digest=entry.digest, text_only=entry.digest in self._text_only)
+            for name, entry in served.items()
+        ]
         listing = pb.Adapters(adapters=adapters, retired_digests=sorted(retired), version=self.listing.version)
         if listing != self.listing:
             listing.version += 1

@@ -114,7 +114,7 @@ class WorkerService(WorkerServicer):
             self._reader_thread, staging.read, request, self._ready, self._read_embeds
         )
         if sum(staging.size(held) for stream in self._streams for held in stream.staged.values()) > _MAX_STAGED_BYTES:
-            raise Unavailable("The worker holds too many images and prompt embeddings already.")
+            raise Unavailable("The worker holds too many media items and prompt embeddings already.")
         for stream in self._streams:
             if stream.id == request.stream_id:
                 stream.staged[request.staged_id] = staged

@@ -2,15 +2,17 @@
 
 from array import array
 
+from tercet.model.media_items import MediaRows
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker.config import PoolingParams
-from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, RequestOutput, SamplingParams
+from tercet_worker.engine.messages import Embeds, FinishReason, Request, RequestOutput, SamplingParams, TimestampRules
+from tercet_worker.server.staging import Staged
 from tercet_worker.structured_output.base import GuideSpec, ThinkingBudget
 
 _FINISH_REASONS = {reason: pb.FinishReason.Value(f"FINISH_REASON_{reason.name}") for reason in FinishReason}
 
 
-def to_request(sequence: pb.Sequence, request_id: int, staged: Embeds | Images | None) -> Request:
+def to_request(sequence: pb.Sequence, request_id: int, staged: Staged | None) -> Request:
     proto = sequence.sampling
     sampling = SamplingParams(
         max_tokens=proto.max_tokens,
@@ -30,7 +32,11 @@ def to_request(sequence: pb.Sequence, request_id: int, staged: Embeds | Images |
         logprobs=proto.logprobs if proto.HasField("logprobs") else None,
         logprob_token_ids=list(proto.logprob_token_ids),
         prompt_logprobs=proto.prompt_logprobs if proto.HasField("prompt_logprobs") else None,
+        banned_first_token_ids=list(proto.banned_first_token_ids),
+        timestamps=_timestamp_rules(proto) if proto.HasField("timestamps") else None,
     )
+    # Items that the prompt does not show would be copied to the engine for nothing.
+    media = staged.used_by(sequence.prompt_token_ids) if isinstance(staged, MediaRows) else None
     return Request(
         id=request_id,
         prompt_token_ids=array("q", sequence.prompt_token_ids),
@@ -41,18 +47,14 @@ def to_request(sequence: pb.Sequence, request_id: int, staged: Embeds | Images |
         priority=sequence.priority,
         cache_scope=sequence.cache_scope,
         embeds=staged if isinstance(staged, Embeds) else None,
-        images=_used_tiles(staged, sequence) if isinstance(staged, Images) else None,
+        media=media if media and media.items else None,
         tenant=sequence.share.tenant,
         weight=sequence.share.weight or 1.0,
     )
 
 
-def _used_tiles(images: Images, sequence: pb.Sequence) -> Images | None:
-    """The others would be copied to the engine for nothing. If a tile is missing, the engine rejects the request."""
-    numbers = {images.locate(token_id)[0] for token_id in sequence.prompt_token_ids if token_id < 0}
-    if not numbers or not numbers <= images.tiles.keys():
-        return None
-    return images._replace(tiles={number: images.tiles[number] for number in numbers})
+def _timestamp_rules(proto: pb.Sampling) -> TimestampRules:
+    return TimestampRules(*(getattr(proto.timestamps, name) for name in TimestampRules._fields))
 
 
 def to_pooling_request(call: pb.PoolRequest, item: pb.PoolInput, request_id: int) -> Request:

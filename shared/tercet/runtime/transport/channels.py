@@ -58,6 +58,9 @@ class _MetadataChannel(AbstractAsyncContextManager[Any]):
     def unary_unary(self, *method: Any, **options: Any) -> Callable[..., Any]:
         return self._with_metadata(self._channel.unary_unary(*method, **options))
 
+    def unary_stream(self, *method: Any, **options: Any) -> Callable[..., Any]:
+        return self._with_metadata(self._channel.unary_stream(*method, **options))
+
     def stream_stream(self, *method: Any, **options: Any) -> Callable[..., Any]:
         return self._with_metadata(self._channel.stream_stream(*method, **options))
 

@@ -28,7 +28,7 @@ class DecisionRequest:
     priority: int
     cache_salt: str | None
     instructions: str = ""
-    images: Sequence[str] = ()
+    media: Mapping[str, Sequence[str]] = field(default_factory=dict)  # URLs, by the type of their parts
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -97,9 +97,9 @@ async def decide(pipeline: Pipeline, decision: DecisionRequest) -> DecisionResul
 
 
 def _request(decision: DecisionRequest, label_ids: list[int]) -> GenerationRequest:
-    images = [{"type": "image_url", "image_url": {"url": url}} for url in decision.images]
+    media = [{"type": kind, kind: {"url": url}} for kind, urls in decision.media.items() for url in urls]
     system = [{"role": "system", "content": decision.instructions}] if decision.instructions else []
-    user = {"role": "user", "content": [*images, {"type": "text", "text": decision.state}]}
+    user = {"role": "user", "content": [*media, {"type": "text", "text": decision.state}]}
     variables = {**decision.variables, "enable_thinking": False}
     return GenerationRequest(
         id=decision.id,

@@ -90,9 +90,6 @@ class SystemOneRequest(BaseModel):
         return {name: value for name, value in body.items() if value is not None or name not in optional}
 
     def to_request(self, overrides: Overrides) -> DecisionRequest:
-        for kind in ("audio", "videos"):
-            if getattr(self, kind):
-                raise InvalidRequest(f"The model takes no {kind}.")
         if self.chat_template_kwargs.get("enable_thinking"):
             raise InvalidRequest("enable_thinking cannot be true, since the answer is read from the first token.")
         return DecisionRequest(
@@ -103,7 +100,7 @@ class SystemOneRequest(BaseModel):
             priority=overrides.priority_or(self.priority),
             cache_salt=self.cache_salt,
             instructions=self.instructions,
-            images=self.images,
+            media={"image_url": self.images, "video_url": self.videos, "audio_url": self.audio},
             variables=self.chat_template_kwargs,
         )
 

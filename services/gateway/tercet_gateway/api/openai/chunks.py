@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import orjson
 
+from tercet.model.prompts import public_token_ids
 from tercet.replies.reply import ParsedDelta
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.api.openai.logprobs import LogprobWriter
@@ -19,7 +20,6 @@ from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.protocol.fields import StreamOptions
 from tercet_gateway.protocol.schema import Json
 from tercet_gateway.serving.generation import Generation, Usage
-from tercet_gateway.serving.inputs import public_token_ids
 from tercet_gateway.serving.planning import Plan
 
 _PLACEHOLDER = secrets.token_hex(16)  # no caller can know it, so it is nowhere else in an event
@@ -60,9 +60,9 @@ class ChoiceFormat(ABC):
     def prompt_token_ids(self, number: int) -> list[int] | None:
         """A prompt with embeddings in it has none."""
         prompt = self.plan.prompts[number]
-        if not self.params.return_token_ids or (min(prompt.token_ids) < 0 and not self.plan.encoded.tiles):
+        if not self.params.return_token_ids or (min(prompt.token_ids) < 0 and not self.plan.encoded.media):
             return None
-        return public_token_ids(prompt, self.plan.model)
+        return public_token_ids(prompt.token_ids, self.plan.encoded.media)
 
     def prompt_logprobs(self, choice: Delta) -> list[orjson.Fragment | None] | None:
         most = self.params.prompt_logprobs

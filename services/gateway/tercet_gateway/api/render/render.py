@@ -26,8 +26,10 @@ _PLAIN_DEFAULTS = {
 
 
 def render_chat(body: ChatRequest, plan: Plan) -> Json:
-    if plan.encoded.tiles:
-        raise InvalidRequest("Generate takes no images, so they cannot be rendered for it.", param="messages")
+    if plan.encoded.media:
+        raise InvalidRequest(
+            "Generate takes no images, video or audio, so they cannot be rendered for it.", param="messages"
+        )
     context = body.model_dump(include={*_CALL_OPTIONS, "include_reasoning", "chat_template_kwargs"})
     context["history_tool_call_cnt"] = sum(len(message.get("tool_calls") or ()) for message in body.messages)
     kwargs = {"chat_template_kwargs": body.chat_template_kwargs} if plan.model.reasons else None

@@ -14,7 +14,6 @@ from tercet_gateway.api.render.tokenize import DetokenizeRequest, TokenizeReques
 from tercet_gateway.fleet.fleet import ANY_TASK
 from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S
 from tercet_gateway.serving import sampling
-from tercet_gateway.serving.inputs import public_token_ids
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
@@ -37,7 +36,7 @@ async def tokenize(body: TokenizeRequest, http: Request) -> Response:
         add_special_tokens=not body.messages if body.add_special_tokens is None else body.add_special_tokens,
         return_pieces=body.return_token_strs,
     )
-    tokens, pieces = public_token_ids(prompt, model), prompt.pieces[:] if body.return_token_strs else None
+    tokens, pieces = prompt.token_ids[:], prompt.pieces[:] if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": model.context_len, "tokens": tokens, "token_strs": pieces}
     )

@@ -78,6 +78,8 @@ def _cards(gateway: Gateway) -> dict[str, Json]:
     for card in cards:
         base, digest = card["parent"] or card["id"], adapters[card["id"]][1].digest if card["parent"] else ""
         card |= {"ready": gateway.healthy(base), "version": gateway.fleet.version(base, digest)}
+        text_only = card["parent"] and adapters[card["id"]][1].text_only
+        card["media"] = [] if text_only else gateway.fleet.media_kinds(base)
     return {card["id"]: card for card in cards}
 
 

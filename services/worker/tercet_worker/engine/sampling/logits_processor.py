@@ -12,6 +12,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from tercet_worker.engine.messages import TimestampRules
+from tercet_worker.engine.sampling import timestamps
 from tercet_worker.engine.sequence import Sequence
 from tercet_worker.kernels.base import Kernels
 
@@ -42,6 +44,7 @@ class LogitsProcessor:
         self._vocab_size = vocab_size
         self._bias, self._repetition, self._presence, self._banned = (_Entries() for _ in range(4))
         self._allowed: dict[int, bytes] = {}  # by row, a bit for each token, so that a long list takes no more room
+        self._timed: list[tuple[int, TimestampRules, abc.Sequence[int]]] = []
 
     def add(self, row: int, sequence: Sequence, *, must_end: bool) -> None:
         """`must_end`: a grammar allows nothing but an end, which neither `min_tokens` nor a list may then forbid."""
@@ -64,6 +67,10 @@ class LogitsProcessor:
         banned += _completing(sequence, sampling.banned_sequences, len(sequence.token_ids))
         if sequence.num_output < sampling.min_tokens:
             banned += sampling.stop_token_ids
+        if not sequence.num_output:
+            banned += sampling.banned_first_token_ids
+        if sampling.timestamps:
+            self._timed.append((row, sampling.timestamps, sequence.token_ids[sequence.num_prompt :]))
         if banned:
             self._banned.add(first, banned)
 
@@ -83,6 +90,8 @@ class LogitsProcessor:
             kernels.apply_token_bitmask(logits, list(self._allowed), bytearray().join(self._allowed.values()))
         if self._banned.indices:
             flat.index_fill_(0, self._banned.upload(kernels)[0], -math.inf)
+        for row, rules, output in self._timed:  # each alone, since they take a sum
+            timestamps.apply(logits[row], rules, output)
 
 
 def _completing(sequence: Sequence, words: abc.Iterable[abc.Sequence[int]], reach: int) -> list[int]:

@@ -35,7 +35,7 @@ class DraftModelProposer(Proposer):
         self._tables: dict[Sequence, BlockTable] = {}
 
     def acceptance_rate(self, sequence: Sequence) -> float:
-        if sequence.request.embeds or sequence.request.images:
+        if sequence.request.embeds or sequence.request.media:
             return 0.0
         state: _DraftModelState = sequence.draft_state or _DraftModelState(sequence.request)
         sequence.draft_state = state

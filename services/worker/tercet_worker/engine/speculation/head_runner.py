@@ -61,7 +61,7 @@ class HeadRunner(ModelRunner):
             batch = self._head_batch([self._padding_row] * size, self._head_features[:size], self._head_buffer)
             self._head_graphs[size] = kernels.graph(partial(self._run_head, batch))
         if record and model.recordable:
-            self._write_cache = kernels.capture(self._write_cache, config.max_num_batched_tokens)
+            self._write_cache = kernels.capture(self._write_cache, config.max_rows)
             self._run_head = kernels.capture(self._run_head, config.max_running)
 
     @torch.inference_mode()
@@ -70,7 +70,7 @@ class HeadRunner(ModelRunner):
         features = self._features_before(chunks, hidden[:, -self.head.hidden_size :])
         # The head never sees images or embeddings, only their features.
         token_ids = batch.token_ids if batch.embeds is None else batch.token_ids.clamp(min=0)
-        self._write_cache(batch._replace(token_ids=token_ids, embeds=features, rotary_rows=None))
+        self._write_cache(batch._replace(token_ids=token_ids, embeds=features, rotary_rows=None, horizons=None))
         return hidden[:num_rows]
 
     def can_draft(self, sequence: Sequence) -> bool:

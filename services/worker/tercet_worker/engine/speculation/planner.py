@@ -39,7 +39,7 @@ class SpeculationPlanner:
             return {}
         attention = sum((end - start) * self._attention(end) for _, start, end, _ in scheduled)
         throughput = self._throughput(rows, attention)
-        budget, wanted = min(config.max_num_batched_tokens - rows, config.max_num_seqs - len(scheduled)), {}
+        budget, wanted = max(0, min(config.max_num_batched_tokens - rows, config.max_num_seqs - len(scheduled))), {}
         for sequence in decodes:
             count = min(budget, self._num_draft_tokens(sequence, throughput, len(decodes)))
             if count and (count := scheduler.allocate_draft_slots(sequence, count)):

@@ -152,17 +152,17 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor:
+    def embed(self, table: Matrix, batch: Batch, stand_in: int = -1) -> Tensor:
         out = self.output(len(batch.token_ids), table.in_features)
         for first, part in parts_of(table):
-            self.submit(self._embed(out, first, part), batch)
+            self.submit(self._embed(out, first, part, stand_in), batch)
         return out.data  # type: ignore[no-any-return]
 
-    def _embed(self, out: Rows, first_token: int, table: Matrix) -> Operation:
+    def _embed(self, out: Rows, first_token: int, table: Matrix, stand_in: int) -> Operation:
         if isinstance(table, QuantizedMatrix):
-            return QuantizedEmbed(out, first_token, table.out_features, table.panels, table.row_scales)
+            return QuantizedEmbed(out, stand_in, first_token, table.out_features, table.panels, table.row_scales)
         assert isinstance(table, DenseMatrix)
-        return Embed(out, first_token, table.out_features, PackedMatrix.of(table.weight))
+        return Embed(out, stand_in, first_token, table.out_features, PackedMatrix.of(table.weight))
 
     def input_embeds(self, batch: Batch, width: int) -> Tensor:
         return self.submit(InputEmbeds(self.output(len(batch.token_ids), width)), batch)
@@ -248,12 +248,12 @@ class CpuKernels(Kernels):
         return self.submit(RopeAndCache(out, inputs, table, PagedCache.of(cache), *qk_norm), batch)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
-        scale, window, sinks, causal = params
+        scale, window, sinks, reach = *params[:3], params[3:]
         if window < 0:
             raise ValueError(f"a window of {window} tokens")
         inputs = Rows.of(queries)
         sinks, out = checked(sinks, _count_query_heads(inputs.width, cache.shape)), self.output(*queries.shape)
-        return self.submit(Attention(out, inputs, PagedCache.of(cache), scale, window, sinks, causal), batch)
+        return self.submit(Attention(out, inputs, PagedCache.of(cache), scale, window, sinks, *reach), batch)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     embeds: Floats
     adapter_slots: Ints
     rotary_rows: Ints
+    horizons: Ints
 
 
 class Scratch(NamedTuple):

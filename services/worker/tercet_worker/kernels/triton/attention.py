@@ -74,16 +74,24 @@ def _normalized(merged: tl.tuple) -> tl.tensor:
     return merged[2] * (1.0 / tl.where(merged[1] > 0, merged[1], 1.0))[:, None]
 
 
+@triton.jit
+def _oldest(position: tl.tensor, window: int, FIRST_KEY: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position + 1 - window, tl.where(position >= FIRST_KEY, FIRST_KEY, 0))
+
+
 @triton.jit(
-    do_not_specialize=["positions", "row_starts", "block_starts", "block_ids", "first_sequence", "window", "segments"]
+    do_not_specialize=[
+        *("positions", "horizons", "row_starts", "block_starts", "block_ids"),
+        *("first_sequence", "window", "segments"),
+    ]
 )
 def paged_attention(
     out: tl.tensor, masses: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
-    positions: tl.tensor, row_starts: tl.tensor, block_starts: tl.tensor, block_ids: tl.tensor,
+    positions: tl.tensor, horizons: tl.tensor, row_starts: tl.tensor, block_starts: tl.tensor, block_ids: tl.tensor,
     scale: float, first_sequence: int, window: int, block_stride: int, segments: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW_SHIFT: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    SEGMENTED: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_KEY: tl.constexpr, SEGMENTED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `masses`, nothing is merged: `out` is `[rows, heads, segments, size]`, and `masses` has two for each.
 
@@ -114,7 +122,10 @@ def paged_attention(
     if not CAUSAL:  # every query sees what the last one does
         length = tl.load(positions + end_row - 1).to(tl.int32) + 1
         own = length - 1
-    lowest = tl.maximum(first_position + 1 - window, 0)
+    if horizons is not None:
+        last_seen = tl.load(horizons + first_row + tokens, tokens < count, 0).to(tl.int32)[:, None]
+        length = tl.load(horizons + first_row + count - 1).to(tl.int32) + 1
+    lowest = _oldest(first_position, window, FIRST_KEY)
     begin, end = lowest // BLOCK_KEYS * BLOCK_KEYS, length
     first_segment, _ = _segment(lowest, WINDOW_SHIFT)
     if masses is not None:  # the segments that start in this program's share of the keys
@@ -135,7 +146,13 @@ def paged_attention(
         key = tl.load(keys + offsets, written[:, None] & in_head, 0.0)
         value = tl.load(values + offsets, written[:, None] & in_head, 0.0)
         scores = dot(query, tl.trans(key), tl.zeros([BLOCK_QUERIES, BLOCK_KEYS], tl.float32))
-        if (start + BLOCK_KEYS > first_position + 1) | (start < length - window):  # else every query sees every key
+        if horizons is not None:
+            seen = (key_positions[None, :] <= last_seen) & (key_positions[None, :] > own - window)
+            scores = tl.where(seen, scores, -float("inf"))
+        elif FIRST_KEY > 0:
+            seen = (key_positions[None, :] <= own) & (key_positions[None, :] >= _oldest(own, window, FIRST_KEY))
+            scores = tl.where(seen, scores, -float("inf"))
+        elif (start + BLOCK_KEYS > first_position + 1) | (start < length - window):  # else every query sees every key
             distance = (own - key_positions[None, :]).to(tl.uint32)  # a later key wraps around to a huge distance
             scores = tl.where(distance < tl.cast(window, tl.uint32), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
@@ -170,13 +187,13 @@ def merge_segments(
     out: tl.tensor, parts: tl.tensor, masses: tl.tensor, sinks: tl.tensor, positions: tl.tensor,
     window: int, segments: int,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW_SHIFT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    FIRST_KEY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head of one row."""
     wait_for_inputs(OVERLAP)
     head, dims = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, BLOCK_SIZE)[None, :]
     position = tl.load(positions + tl.program_id(0) // HEADS).to(tl.int32)
-    first, _ = _segment(tl.maximum(position + 1 - window, 0), WINDOW_SHIFT)
+    first, _ = _segment(_oldest(position, window, FIRST_KEY), WINDOW_SHIFT)
     last, _ = _segment(position, WINDOW_SHIFT)
     merged_top, merged_total = _no_keys(sinks, head % HEADS)
     merged_acc = tl.zeros([1, BLOCK_SIZE], tl.float32)

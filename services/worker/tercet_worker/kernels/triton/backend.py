@@ -223,7 +223,9 @@ class TritonKernels(ReferenceKernels):
         return queries
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
-        scale, window, sinks, causal = params
+        scale, window, sinks, causal = params[:4]
+        if params.num_keys:  # a real sequence's rows all come after those keys, so each sees what its last row does
+            batch, causal = batch._replace(positions=batch.positions.clamp(max=params.num_keys - 1)), False
         queries, size, kv_heads = queries.contiguous(), cache.shape.head_size, cache.shape.num_kv_heads
         out, heads, block = torch.empty_like(queries), queries.shape[1] // size, _power_of_two(size)
         decodes, prefills = batch.num_decodes, batch.row_starts.shape[0] - 1 - batch.num_decodes
@@ -231,12 +233,13 @@ class TritonKernels(ReferenceKernels):
         segments = attention.max_segments(len(batch.block_ids) * cache.shape.block_size, window)
         # A fused multiply-add rounds once, so the compiler must not choose where there is one.
         shared = {"HEADS": heads, "SIZE": size, "BLOCK_SIZE": block, "enable_fp_fusion": False}
-        shared["WINDOW_SHIFT"] = attention.window_shift(window)
+        shared |= {"WINDOW_SHIFT": attention.window_shift(window), "FIRST_KEY": params.first_key}
 
         def attend(tile: Tile, first: int, grid: tuple[int, int], out: Tensor, masses: Tensor | None = None) -> None:
+            horizons = batch.horizons if params.sees_ahead and first == decodes else None  # a decode sees no further
             self.launch(
                 *(attention.paged_attention, grid, out, masses, queries, cache.keys, cache.values, sinks),
-                *(batch.positions, batch.row_starts, batch.block_starts, batch.block_ids),
+                *(batch.positions, horizons, batch.row_starts, batch.block_starts, batch.block_ids),
                 *(scale, first, window, cache.keys.stride(0), segments),
                 KV_HEADS=kv_heads,
                 PAGE=cache.shape.block_size,

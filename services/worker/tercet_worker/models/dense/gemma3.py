@@ -59,6 +59,7 @@ class Gemma3(Decoder):
             self.heads,
             self.rotary[kind],
             window=self.window(kind),
+            sees_ahead=True,
             scale=config["query_pre_attn_scalar"] ** -0.5,
             qkv_bias=config.get("attention_bias", False),
             output_bias=config.get("attention_bias", False),

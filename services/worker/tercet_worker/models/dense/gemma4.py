@@ -63,6 +63,7 @@ class Gemma4(Decoder):
             heads,
             self.rotary.for_heads(kind, heads.head_size),
             window=self.window(kind),
+            sees_ahead=kind != FULL,
             scale=1.0,
             qkv_bias=bias,
             output_bias=bias,

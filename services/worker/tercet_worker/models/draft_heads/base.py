@@ -68,7 +68,7 @@ class DecoderWithHead(CausalModel):
 
     def __init__(self, decoder: Decoder, head: DraftHead) -> None:
         super().__init__()
-        self.decoder, self.head, self.kernels, self.vision = decoder, head, decoder.kernels, decoder.vision
+        self.decoder, self.head, self.kernels, self.media = decoder, head, decoder.kernels, decoder.media
         self.vocab_size, self.hidden_size = decoder.vocab_size, decoder.hidden_size
         self.embedding_scale, self.takes_embeds = decoder.embedding_scale, decoder.takes_embeds
         self.short_rotary = decoder.short_rotary
@@ -78,6 +78,12 @@ class DecoderWithHead(CausalModel):
         if isinstance(spec, SlidingWindowSpec):  # one layer's window is not worth a cache group
             spec = FullAttentionSpec(spec.num_kv_heads, spec.head_size)
         self.cache_specs = [*decoder.cache_specs, spec, BlockEndSpec(head.hidden_size)]
+
+    def reserve_rows(self, max_rows: int) -> None:
+        self.decoder.reserve_rows(max_rows)
+
+    def prepare(self, batch: Batch) -> Batch:
+        return self.decoder.prepare(batch)
 
     def forward(self, batch: Batch, cache: list[Cache]) -> Tensor:
         decoder, head, streams = self.decoder, self.head, []

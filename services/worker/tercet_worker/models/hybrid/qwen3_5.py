@@ -1,4 +1,4 @@
-"""Qwen3.5: gated delta nets, and attention with a gate in every fourth layer. On text, its rotary axes are one."""
+"""Qwen3.5: gated delta nets, and attention with a gate in every fourth layer."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -33,7 +33,7 @@ class Qwen35(Decoder):
     }
     requires = {"hidden_act": "silu", "attn_output_gate": True}
     layer_types = FULL, LINEAR
-    partial_rotary = True
+    partial_rotary, mrope_sections = True, (11, 11, 10)
     interleaved: ClassVar[bool] = False
     """As for `GatedDeltaNet`."""
 

@@ -1,1 +1,1 @@
-"""Decoders that take images too, and their vision encoders."""
+"""The encoders of images, video and audio, and the decoders that have to know of them."""

@@ -1,90 +1,75 @@
-"""From pixels to rows of a prompt: a SigLIP encoder, and a projection of merged patches.
+"""SigLIP, which takes squares of one size, with the projections of Idefics3 and of Gemma 3."""
 
-Every rank holds all of it, and computes the same rows.
-"""
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tercet.model.vision import VisionSpec
-from tercet.runtime.errors import StartupError
-from tercet_worker.kernels.base import Activation, Batch, CacheShape, LayerCache
-from tercet_worker.layers.attention import EncoderAttention
-from tercet_worker.layers.mlp import EncoderMLP
-from tercet_worker.layers.norm import load_layer_norm
+from tercet.model.media import MediaSpec
+from tercet.model.media_items import MediaItem
+from tercet_worker.layers.attention import Heads
+from tercet_worker.layers.encoder import EncoderLayer, EncoderStack, LayerNorm, Linear, RMSNorm, Work, activation_named
 from tercet_worker.layers.weights import WeightLoader
-from tercet_worker.models.base import VisionEncoder
-
-_BLOCK_SIZE = 32
-_ACTIVATIONS: dict[str, Activation] = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "quick_gelu": "quick_gelu"}
+from tercet_worker.models.multimodal.pixels import PixelEncoder, pixel_levels
 
 
-class SiglipLayer(nn.Module):
-    def __init__(self, loader: WeightLoader, spec: VisionSpec) -> None:
-        super().__init__()
-        config, self.kernels = spec.tower, loader.kernels
-        size, eps, activation = config["hidden_size"], config["layer_norm_eps"], _ACTIVATIONS[config["hidden_act"]]
-        qkv, heads, patches = ("q_proj", "k_proj", "v_proj"), config["num_attention_heads"], spec.patches_per_side**2
-        self.attention_norm = load_layer_norm(loader.under("layer_norm1"), size, eps)
-        self.attention = EncoderAttention(loader.under("self_attn"), qkv, "out_proj", size, heads, patches)
-        self.mlp_norm = load_layer_norm(loader.under("layer_norm2"), size, eps)
-        self.mlp = EncoderMLP(loader.under("mlp"), "fc1", "fc2", size, config["intermediate_size"], activation)
-
-    def forward(self, x: Tensor, residual: Tensor, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, residual = self.kernels.layer_norm(x, self.attention_norm, residual)
-        x, residual = self.kernels.layer_norm(self.attention.forward(x, cache, batch), self.mlp_norm, residual)
-        return self.mlp.forward(x), residual
+def _layer(loader: WeightLoader, config: Mapping[str, Any]) -> EncoderLayer:
+    size, inner, eps = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
+    qkv = Linear.stack(loader.under("self_attn"), dict.fromkeys(("q_proj", "k_proj", "v_proj"), True), size)
+    return EncoderLayer(
+        [LayerNorm(loader.under("layer_norm1"), size, eps), qkv],
+        [Linear.load(loader.under("self_attn.out_proj"), size, size)],
+        [
+            LayerNorm(loader.under("layer_norm2"), size, eps),
+            Linear.load(loader.under("mlp.fc1"), size, inner, activation_named(config["hidden_act"])),
+            Linear.load(loader.under("mlp.fc2"), inner, size),
+        ],
+    )
 
 
-class SiglipEncoder(VisionEncoder):
-    def __init__(self, loader: WeightLoader, spec: VisionSpec, hidden_size: int) -> None:
-        super().__init__()
-        config, kernels, tower = spec.tower, loader.kernels, loader.under("vision_model")
-        if config["hidden_act"] not in _ACTIVATIONS:
-            raise StartupError(f"Tercet has no vision tower with the activation {config['hidden_act']}.")
-        self.kernels, self.tile_size, self.rows_per_tile = kernels, spec.tile_size, spec.rows_per_tile
-        self.side, self.patch_size, self.merge = spec.patches_per_side, config["patch_size"], spec.merge
-        size, device, dtype = config["hidden_size"], kernels.device, kernels.activation_dtype
+class _Siglip(PixelEncoder):
+    def __init__(self, tower: WeightLoader, spec: MediaSpec, merge: int) -> None:
+        config, kernels = spec.vision, tower.kernels
+        size, patch_size, heads = config["hidden_size"], config["patch_size"], config["num_attention_heads"]
+        levels = {kind: pixel_levels(processor) for kind, processor in spec.processors.items()}
+        super().__init__(kernels, patch_size, merge, levels)
+        self.image_size, self.side = config["image_size"], config["image_size"] // patch_size
+        self.max_rows = (self.side // merge) ** 2
+        filters = tower.take("embeddings.patch_embedding.weight", size, 3, patch_size, patch_size)
+        self.embedding = Linear(kernels, filters.flatten(1), tower.take("embeddings.patch_embedding.bias", size))
+        table = "embeddings.position_embedding.weight"
+        self.positions = tower.copy(table, self.side**2, size, dtype=kernels.activation_dtype)
+        layers = [_layer(tower.under(f"encoder.layers.{i}"), config) for i in range(config["num_hidden_layers"])]
+        self.stack = EncoderStack(kernels, layers, Heads(heads, heads, size // heads))
+        self.final_norm = LayerNorm(tower.under("post_layernorm"), size, config["layer_norm_eps"])
 
-        self.levels = _levels(spec).to(device, dtype)
-        filters = tower.take("embeddings.patch_embedding.weight", size, 3, self.patch_size, self.patch_size)
-        self.patch_embedding = kernels.matrix(filters.flatten(1), tower.take("embeddings.patch_embedding.bias", size))
-        positions = tower.copy("embeddings.position_embedding.weight", self.side**2, size, dtype=dtype)
-        self.positions = positions[_position_ids(self.side).to(device)]
-        layers = [SiglipLayer(tower.under(f"encoder.layers.{i}"), spec) for i in range(config["num_hidden_layers"])]
-        self.layers = nn.ModuleList(layers)
-        self.final_norm = load_layer_norm(tower.under("post_layernorm"), size, config["layer_norm_eps"])
-        projection = loader.take("connector.modality_projection.proj.weight", hidden_size, size * self.merge**2)
-        self.projection = kernels.matrix(projection)
+    def count_rows(self, height: int, width: int) -> int:
+        return self.max_rows if height == width == self.image_size else 0
 
-        self.batch = _one_sequence(self.side**2, device)
-        cache_spec = layers[0].attention.cache_spec
-        shape = CacheShape(1, cache_spec.num_kv_heads, cache_spec.head_size, _BLOCK_SIZE)
-        [self.cache] = kernels.new_cache(shape, len(self.batch.block_ids))
+    def largest_item(self, kind: str, max_rows: int) -> MediaItem:
+        return MediaItem(kind, {"pixels": np.zeros((1, self.image_size, self.image_size, 3), np.uint8)}, self.max_rows)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        x, residual = self.kernels.linear(self._patches(pixels), self.patch_embedding), self.positions
-        for layer in self.layers:
-            x, residual = layer.forward(x, residual, self.cache, self.batch)
-        x, _ = self.kernels.layer_norm(x, self.final_norm, residual)
-        squares = x.view(self.side // self.merge, self.merge, self.side // self.merge, -1).transpose(1, 2)
-        return self.kernels.linear(squares.reshape(self.rows_per_tile, -1), self.projection).float()
+    def encode(self, item: MediaItem) -> Work[Tensor]:
+        x = yield from self.stack.run(self.embedding(self.patches(item).view(self.side**2, -1)) + self.positions)
+        return self.project(self.squares(self.final_norm(x), self.side))
 
-    def _patches(self, pixels: Tensor) -> Tensor:
-        """`[patches, 3 * patch_size ** 2]`, normalized. Pixels beyond the last whole patch are left out."""
-        side, size = self.side, self.patch_size
-        values = self.levels.gather(0, pixels[: side * size, : side * size].reshape(-1, 3).long())
-        return values.view(side, size, side, size, 3).permute(0, 2, 4, 1, 3).reshape(side * side, -1)
+    @abstractmethod
+    def project(self, squares: Tensor) -> Tensor: ...
 
 
-def _levels(spec: VisionSpec) -> Tensor:
-    """`[256, 3]`: what the image processor makes of each level of each channel."""
-    config, levels = spec.processor, torch.arange(256, dtype=torch.float64)[:, None].repeat(1, 3)
-    if config.get("do_rescale", True):
-        levels *= config.get("rescale_factor", 1 / 255)
-    if config.get("do_normalize", True):
-        levels = (levels - torch.tensor(config.get("image_mean", 0.5))) / torch.tensor(config.get("image_std", 0.5))
-    return levels
+class Idefics3Encoder(_Siglip):
+    def __init__(self, loader: WeightLoader, spec: MediaSpec, hidden_size: int) -> None:
+        super().__init__(loader.under("vision_model"), spec, spec.config.get("scale_factor", 2))
+        self.positions = self.positions[_position_ids(self.side).to(self.positions.device)]
+        inputs, connector = spec.vision["hidden_size"] * self.merge**2, "connector.modality_projection.proj"
+        self.projection = Linear.load(loader.under(connector), inputs, hidden_size, bias=False)
+
+    def project(self, squares: Tensor) -> Tensor:
+        return self.projection.forward(squares.flatten(1))
 
 
 def _position_ids(side: int) -> Tensor:
@@ -95,7 +80,18 @@ def _position_ids(side: int) -> Tensor:
     return (places[:, None] * side + places).flatten()
 
 
-def _one_sequence(rows: int, device: torch.device) -> Batch:
-    places, blocks = torch.arange(rows, device=device), torch.arange(-(-rows // _BLOCK_SIZE), device=device)
-    row_starts, block_starts = (torch.tensor([0, end], device=device) for end in (rows, len(blocks)))
-    return Batch(torch.zeros_like(places), places, places, row_starts, block_starts, blocks, max_query_len=rows)
+class Gemma3Encoder(_Siglip):
+    def __init__(self, loader: WeightLoader, spec: MediaSpec, hidden_size: int) -> None:
+        config, projector = spec.vision, loader.under("multi_modal_projector")
+        rows_per_side = math.isqrt(spec.config.get("mm_tokens_per_image", 256))
+        super().__init__(
+            loader.under("vision_tower"), spec, config["image_size"] // config["patch_size"] // rows_per_side
+        )
+        size = config["hidden_size"]
+        self.norm = RMSNorm(self.kernels, 1 + projector.copy("mm_soft_emb_norm.weight", size), config["layer_norm_eps"])
+        self.projection = Linear(self.kernels, projector.take("mm_input_projection_weight", size, hidden_size).T)
+        head = f"{loader.prefix}vision_tower.head."  # SigLIP's own, for comparing images with texts
+        loader.weights.discard(*(name for name in loader.weights.names if name.startswith(head)))
+
+    def project(self, squares: Tensor) -> Tensor:
+        return self.projection.forward(self.norm(squares.mean(1)))

@@ -103,10 +103,10 @@ class AmxKernels(CpuKernels):
         ones, others = zip(*((seconds(one), seconds(other)) for _ in range(_TRIAL_ROUNDS)), strict=True)
         return bool(min(ones) < min(others))
 
-    def _embed(self, out: Rows, first_token: int, table: Matrix) -> Operation:
+    def _embed(self, out: Rows, first_token: int, table: Matrix, stand_in: int) -> Operation:
         if isinstance(table, AmxMatrix):
-            return AmxEmbed(out, first_token, table.out_features, table.weight)
-        return super()._embed(out, first_token, table)
+            return AmxEmbed(out, stand_in, first_token, table.out_features, table.weight)
+        return super()._embed(out, first_token, table, stand_in)
 
     def _multiply(self, out: Rows, x: Rows, matrix: Matrix, epilogue: Epilogue, batch: Batch | None) -> Tensor:
         if not isinstance(matrix, AmxMatrix):

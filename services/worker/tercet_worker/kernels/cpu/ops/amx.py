@@ -10,7 +10,7 @@ Tiles multiply bfloat16 numbers, so each activation is split into two, whose sum
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.ops.embedding import copy_row
+from tercet_worker.kernels.cpu.ops.embedding import copy_row, token_at
 from tercet_worker.kernels.cpu.ops.linear import Epilogue, finish_sums
 from tercet_worker.kernels.cpu.simd.intrinsics import (
     FLOATS,
@@ -100,6 +100,7 @@ class AmxLinear(NamedTuple):
 @operation
 class AmxEmbed(NamedTuple):
     out: Rows
+    stand_in: int
     first_token: int
     num_tokens: int
     weights: Halves
@@ -110,7 +111,7 @@ class AmxEmbed(NamedTuple):
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         width = self.out.width
         for row in task_rows(step, task):
-            token, out = step.token_ids[row], row_at(self.out, row)
+            token, out = token_at(step, row, self.stand_in), row_at(self.out, row)
             index = token - self.first_token
             if token < 0:
                 copy_row(out, step.embeds, -1 - token, width)

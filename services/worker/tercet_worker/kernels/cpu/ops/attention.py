@@ -47,6 +47,9 @@ class Attention(NamedTuple):
     window: int
     sinks: Floats
     causal: bool
+    sees_ahead: bool
+    num_keys: int
+    first_key: int
 
     def num_tasks(self, step: Step) -> int:
         return ceil_div(step.num_rows, _rows_per_task(step)) * self.cache.num_kv_heads
@@ -59,20 +62,23 @@ class Attention(NamedTuple):
         last = min(row + height, step.num_rows)
         group = self.out.width // (self.cache.head_size * self.cache.num_kv_heads)
         positions, row_starts, sequence = step.positions, step.row_starts, 0
+        horizons = step.horizons if self.sees_ahead and step.horizons else positions
         while row < last:
             while row_starts[sequence + 1] <= row:
                 sequence += 1
             end = min(last, row_starts[sequence + 1])
             block_ids = step.block_ids + step.block_starts[self.cache.group * (step.num_sequences + 1) + sequence]
-            horizon = 0 if self.causal else positions[row_starts[sequence + 1] - 1]  # every query sees this far
-            length = max(positions[end - 1], horizon) + 1
-            oldest = _oldest_visible(self.window, positions[row])
+            least = 0 if self.causal else positions[row_starts[sequence + 1] - 1]  # every query sees this far
+            length = _num_visible(self, horizons[end - 1], least)
+            oldest = _oldest_visible(self, positions[row])
             # Only the window's part is in the scratch memory, since a sequence may be longer than its group's blocks.
             offsets = scratch.ints + -((oldest - oldest % self.cache.block_size) // LANES)
             _locate_keys(self.cache, offsets, block_ids, oldest, length)
             for first in range(row * group, end * group, ATTENTION_ROWS):
                 count = min(ATTENTION_ROWS, end * group - first)
-                _attend_tile(self, positions, horizon, head, group, first, count, block_ids, offsets, scratch.floats)
+                _attend_tile(
+                    self, positions, horizons, least, head, group, first, count, block_ids, offsets, scratch.floats
+                )
             row = end
 
 
@@ -83,8 +89,17 @@ def _rows_per_task(step: Step) -> int:
 
 
 @kernel
-def _oldest_visible(window: int, position: int) -> int:
-    return max(position + 1 - window, 0) if window else 0
+def _oldest_visible(op: Attention, position: int) -> int:
+    if op.window:
+        return max(position + 1 - op.window, 0)
+    return op.first_key if position >= op.first_key else 0
+
+
+@kernel
+def _num_visible(op: Attention, horizon: int, least: int) -> int:
+    """With those that a window has left behind."""
+    count = max(horizon, least) + 1
+    return min(count, op.num_keys) if op.num_keys else count
 
 
 @kernel
@@ -108,7 +123,8 @@ def _locate_keys(cache: PagedCache, offsets: Ints, block_ids: Ints, oldest: int,
 def _attend_tile(
     op: Attention,
     positions: Ints,
-    horizon: int,
+    horizons: Ints,
+    least: int,
     head: int,
     group: int,
     first: int,
@@ -119,10 +135,10 @@ def _attend_tile(
 ) -> None:
     """`count` queries of one sequence, from number `first`. Query `q` is head `q % group` of row `q // group`."""
     cache, size, block_size = op.cache, op.cache.head_size, op.cache.block_size
-    oldest = _oldest_visible(op.window, positions[first // group])
+    oldest = _oldest_visible(op, positions[first // group])
     # Scores are numbered from `origin`. It is a whole number of vectors, so a token's lane is the same in every tile.
     origin = oldest // LANES * LANES
-    length = max(positions[(first + count - 1) // group], horizon) + 1 - origin
+    length = _num_visible(op, horizons[(first + count - 1) // group], least) - origin
     stride = ceil_div(length, ATTENTION_WIDTH) * ATTENTION_WIDTH + LANES  # the extra vector avoids cache aliasing
     scores = sums + ATTENTION_ROWS * ATTENTION_WIDTH
     totals = scores + ATTENTION_ROWS * stride
@@ -140,9 +156,9 @@ def _attend_tile(
 
     for index in range(count):
         weights, position = scores + index * stride, positions[(first + index) // group]
-        visible = max(position, horizon) + 1 - origin
+        visible = _num_visible(op, horizons[(first + index) // group], least) - origin
         # Tokens before the window and after this one weigh exactly nothing, which leaves the sums as decode finds them.
-        for i in range(_oldest_visible(op.window, position) - origin):
+        for i in range(_oldest_visible(op, position) - origin):
             weights[i] = -math.inf
         top = row_max(weights, visible)
         totals[index] = exponentiate(weights, weights, visible, top, op.scale)

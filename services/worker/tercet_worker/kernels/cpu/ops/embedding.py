@@ -13,6 +13,7 @@ from tercet_worker.kernels.cpu.simd.vectors import float_from_bits, from_half
 @operation
 class Embed(NamedTuple):
     out: Rows
+    stand_in: int
     first_token: int  # the table may be one part of several
     num_tokens: int
     table: PackedMatrix
@@ -22,7 +23,7 @@ class Embed(NamedTuple):
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         for row in task_rows(step, task):
-            token, out, width = step.token_ids[row], row_at(self.out, row), self.out.width
+            token, out, width = token_at(step, row, self.stand_in), row_at(self.out, row), self.out.width
             if token < 0:
                 copy_row(out, step.embeds, -1 - token, width)
             elif 0 <= token - self.first_token < self.num_tokens:
@@ -39,6 +40,12 @@ class InputEmbeds(NamedTuple):
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         for row in task_rows(step, task):
             copy_row(row_at(self.out, row), step.embeds, row, self.out.width)
+
+
+@kernel
+def token_at(step: Step, row: int, stand_in: int) -> int:
+    token: int = step.token_ids[row]
+    return stand_in if token < 0 <= stand_in else token
 
 
 @kernel

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.ops.embedding import copy_row
+from tercet_worker.kernels.cpu.ops.embedding import copy_row, token_at
 from tercet_worker.kernels.cpu.ops.linear import Epilogue, finish_sums
 from tercet_worker.kernels.cpu.simd.intrinsics import Address, Floats, Ints, address_of, caller, ceil_div, kernel
 from tercet_worker.kernels.cpu.simd.target import LANES, PACKED_ROWS, QUANTIZED_PANEL, STATISTICS_BYTES
@@ -82,6 +82,7 @@ class QuantizedLinear(NamedTuple):
 @operation
 class QuantizedEmbed(NamedTuple):
     out: Rows
+    stand_in: int
     first_token: int
     num_tokens: int
     panels: Panels
@@ -93,7 +94,7 @@ class QuantizedEmbed(NamedTuple):
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
         panels, inputs, values = self.panels, self.panels.column_inputs, scratch.floats
         for row in task_rows(step, task):
-            token, out = step.token_ids[row], row_at(self.out, row)
+            token, out = token_at(step, row, self.stand_in), row_at(self.out, row)
             index = token - self.first_token
             if token < 0:
                 copy_row(out, step.embeds, -1 - token, self.out.width)

@@ -10,7 +10,7 @@ import numpy as np
 import pi_heif
 from PIL import IcoImagePlugin, Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
-from tercet_render.media.errors import BadImage
+from tercet_render.media.errors import BadMedia
 
 # With the most bytes that each takes for a pixel on its way to RGB. TGA has no signature, so it is tried last.
 _FORMATS = {
@@ -53,15 +53,15 @@ def read_header(content: bytes, max_pixels: int) -> Header:
             int(tags.get(tag, 0)) for tag in (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
         )
     except Exception:  # Pillow's readers raise errors of many kinds
-        raise BadImage(f"is not a {_NAMES} file") from None
+        raise BadMedia(f"is not a {_NAMES} file") from None
     if width * height > max_pixels:
-        raise BadImage(f"has {width} x {height} pixels; the most is {max_pixels} (--max-image-pixels)")
+        raise BadMedia(f"has {width} x {height} pixels; the most is {max_pixels} (--max-image-pixels)")
     if tile_pixels > max_pixels:
-        raise BadImage(f"has TIFF tiles of {tile_pixels} pixels; the most is {max_pixels} (--max-image-pixels)")
+        raise BadMedia(f"has TIFF tiles of {tile_pixels} pixels; the most is {max_pixels} (--max-image-pixels)")
     if max(width, height) > _MAX_SIDE:
-        raise BadImage(f"has {width} x {height} pixels; the longest side is {_MAX_SIDE}")
+        raise BadMedia(f"has {width} x {height} pixels; the longest side is {_MAX_SIDE}")
     if image.info.get("progressive") and content.count(_SCAN_MARKER) > _MAX_SCANS:
-        raise BadImage(f"is a progressive JPEG of more than {_MAX_SCANS} scans")
+        raise BadMedia(f"is a progressive JPEG of more than {_MAX_SCANS} scans")
     per_pixel = _FORMATS.get(image.format or "", _FORMATS["JPEG"])  # cameras' MPO files are JPEG
     return Header((width, height), per_pixel * max(width * height, tile_pixels))
 
@@ -75,7 +75,7 @@ def decode(content: bytes) -> Image.Image:
             ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
     except Exception:
-        raise BadImage("is damaged or cut off") from None
+        raise BadMedia("is damaged or cut off") from None
 
 
 def _open(content: bytes) -> Image.Image:

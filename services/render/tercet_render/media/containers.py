@@ -1,0 +1,54 @@
+"""Opens an audio or video file with FFmpeg, which is kept to that file's bytes and to the usual formats."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import NoReturn
+
+import av
+from av.container import InputContainer
+
+from tercet_render.media.errors import BadMedia
+
+# None of these is a playlist or a script. QuickTime can refer to other files, but only with `enable_drefs`.
+_FORMATS = "wav,w64,aiff,caf,mp3,aac,flac,ogg,amr,mov,matroska,avi,mpegts,mpeg,flv,asf,gif"
+_AUDIO_CODECS = (
+    "pcm_u8,pcm_s8,pcm_s16le,pcm_s16be,pcm_s24le,pcm_s24be,pcm_s32le,pcm_s32be,pcm_f32le,pcm_f32be,pcm_f64le,pcm_f64be,"
+    "pcm_alaw,pcm_mulaw,adpcm_ms,adpcm_ima_wav,gsm_ms,mp3,mp3float,mp2,mp2float,aac,aac_latm,alac,flac,vorbis,libvorbis,"
+    "opus,libopus,speex,amrnb,amrwb,ac3,eac3,wmav2"
+)
+_VIDEO_CODECS = "h264,hevc,vp8,vp9,av1,libdav1d,mpeg4,mpeg2video,mpeg1video,mjpeg,prores,theora,h263,flv,wmv3,gif,png"
+_NAMES = {"audio": "WAV, MP3, FLAC, Ogg, M4A, WebM", "video": "MP4, MOV, WebM, MKV, AVI, MPEG"}
+_AUDIO_PIXELS = 1 << 24  # a cover, or the first frames of a video whose sound is wanted
+
+
+def _refuse_reference(*_: object) -> NoReturn:
+    raise BadMedia("refers to another file or address")
+
+
+@contextlib.contextmanager
+def open_container(content: bytes, kind: str, max_pixels: int = _AUDIO_PIXELS) -> Iterator[InputContainer]:
+    """Whatever FFmpeg raises within the block is put down to the file."""
+    options = {
+        "format_whitelist": _FORMATS,
+        "protocol_whitelist": "none",
+        "codec_whitelist": f"{_AUDIO_CODECS},{_VIDEO_CODECS}",
+        "max_pixels": str(max_pixels),  # opening a file decodes a few of its frames
+    }
+    try:
+        container = av.open(
+            io.BytesIO(content), "r", options=options, metadata_errors="ignore", io_open=_refuse_reference
+        )
+    except (av.FFmpegError, OSError, ValueError):
+        raise BadMedia(f"is damaged, or is no {_NAMES[kind]} or other common {kind} file") from None
+    try:
+        with container:
+            yield container
+    except (av.FFmpegError, OSError):
+        raise BadMedia("is damaged or cut off") from None
+
+
+def check_codec(stream: av.stream.Stream) -> None:
+    name = stream.codec_context.name if stream.codec_context else "an unknown codec"
+    if name not in f"{_AUDIO_CODECS},{_VIDEO_CODECS}".split(","):
+        raise BadMedia(f"is in {name}, which is not supported")

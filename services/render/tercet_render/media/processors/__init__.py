@@ -1,0 +1,1 @@
+"""How each family of models scales, samples and frames its media, as its processor in transformers does."""
