@@ -244,6 +244,10 @@ class Kernels(ABC):
         The tensors may be views that are not contiguous.
         """
 
+    def compact_matrix(self, weights: Weight | Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """As `matrix`, and with the same results, for weights that may have been saved wider than they were trained."""
+        return self.matrix(weights, bias)
+
     def new_cache_memory(self, num_bytes: int) -> Tensor:
         """uint8. On a CPU it takes up memory only as it is written."""
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)

@@ -49,7 +49,7 @@ class Linear(nn.Module):
         activation: Activation | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.matrix, self.activation = kernels, kernels.matrix(weights, bias), activation
+        self.kernels, self.matrix, self.activation = kernels, kernels.compact_matrix(weights, bias), activation
 
     @classmethod
     def load(

@@ -76,6 +76,13 @@ class CpuKernels(Kernels):
     ) -> Matrix:
         return self._stack(as_parts(weights), bias, gate, self.dtype, self._pack)
 
+    def compact_matrix(self, weights: Weight | Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """Products are float32 whatever the weights are stored in, and a decode step's time goes to reading them."""
+        parts = as_parts(weights)
+        if self.dtype == torch.float32 and all(isinstance(one, Tensor) and one.half().eq(one).all() for one in parts):
+            return self.plain_matrix(parts, bias, torch.float16)
+        return self.matrix(parts, bias)
+
     def plain_matrix(self, weights: Weight | Sequence[Weight], bias: Tensor | None, dtype: torch.dtype) -> Matrix:
         """As `matrix`, but what is not quantized is a `DenseMatrix` in `dtype`, whatever a subclass prefers."""
 
