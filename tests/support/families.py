@@ -9,7 +9,7 @@ from tests.support import families_hybrid, families_latent, families_moe
 from tests.support.tiny import GRANITE, WINDOW, rope, save, text_config, text_model
 from tests.support.tiny import VOCAB_SIZE as VOCAB_SIZE
 
-_GEMMA3 = {
+GEMMA3 = {
     "hidden_size": 192,
     "head_dim": 64,
     "num_hidden_layers": 3,
@@ -29,11 +29,11 @@ def _gemma3_with_vision(folder, **settings):
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 8, "patch_size": 4, "vision_use_head": False}
-    text = text_config("gemma3_text", **_GEMMA3 | settings)
+    text = text_config("gemma3_text", **GEMMA3 | settings)
     return save(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4), folder)
 
 
-_GEMMA4 = {
+GEMMA4 = {
     "hidden_size": 128,
     "head_dim": 32,
     "global_head_dim": 64,
@@ -42,7 +42,7 @@ _GEMMA4 = {
     "rms_norm_eps": 1e-3,
     "initializer_range": 0.04,
 }
-_GEMMA4_SMALL = {
+GEMMA4_SMALL = {
     "num_hidden_layers": 5,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
     "num_kv_shared_layers": 2,
@@ -50,7 +50,7 @@ _GEMMA4_SMALL = {
     "hidden_size_per_layer_input": 32,
     "vocab_size_per_layer_input": VOCAB_SIZE,
 }
-_GEMMA4_LARGE = {
+GEMMA4_LARGE = {
     "hidden_size_per_layer_input": 0,
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
@@ -68,7 +68,7 @@ def _gemma4_with_media(folder, **settings):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = sizes | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
     audio = sizes | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 16}
-    text = text_config("gemma4_text", **_GEMMA4 | _GEMMA4_LARGE | {"pad_token_id": 0} | settings)
+    text = text_config("gemma4_text", **GEMMA4 | GEMMA4_LARGE | {"pad_token_id": 0} | settings)
     return save(Gemma4Config(text_config=text, vision_config=vision, audio_config=audio), folder)
 
 
@@ -100,7 +100,7 @@ FAMILIES = {
     "phi3": partial(
         text_model, "phi3", sliding_window=WINDOW, rope_parameters=_LONGROPE, original_max_position_embeddings=8
     ),
-    "gemma3_text": partial(text_model, "gemma3_text", **_GEMMA3),
+    "gemma3_text": partial(text_model, "gemma3_text", **GEMMA3),
     "gemma3": _gemma3_with_vision,
     "granite": partial(text_model, "granite", **GRANITE, attention_bias=True, mlp_bias=True),
     "ministral3": partial(text_model, "ministral3", head_dim=32, rope_parameters=_MINISTRAL3),
@@ -108,7 +108,7 @@ FAMILIES = {
         text_model, "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=WINDOW, mlp_bias=True
     ),
     "olmo3": partial(text_model, "olmo3", **_OLMO3),
-    "gemma4_text": partial(text_model, "gemma4_text", **_GEMMA4 | _GEMMA4_SMALL),
+    "gemma4_text": partial(text_model, "gemma4_text", **GEMMA4 | GEMMA4_SMALL),
     "gemma4": _gemma4_with_media,
 }
 FAMILIES |= families_moe.FAMILIES | families_hybrid.FAMILIES | families_latent.FAMILIES

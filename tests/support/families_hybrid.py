@@ -5,8 +5,8 @@ from functools import partial
 from tests.support.tiny import GRANITE, rope, save, text_config, text_model
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
-_MROPE = rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)
-_DELTA_NET = {
+MROPE = rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)
+DELTA_NET = {
     "hidden_size": 128,
     "head_dim": 32,
     "num_hidden_layers": 3,
@@ -17,7 +17,7 @@ _DELTA_NET = {
     "linear_value_head_dim": 32,
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_QWEN_EXPERTS = _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}
+_QWEN_EXPERTS = DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}
 _GRANITE = GRANITE | {
     "hidden_size": 128,
     "intermediate_size": 32,
@@ -68,9 +68,9 @@ def _family(model_type, make=text_model, **settings):
 
 
 FAMILIES = {
-    "qwen3_5_text": _family("qwen3_5_text", **_DELTA_NET, rope_parameters=_MROPE, attention_bias=True),
-    "qwen3_5_moe_text": _family("qwen3_5_moe_text", **_QWEN_EXPERTS, rope_parameters=_MROPE),
-    "qwen3_5_moe": _family("qwen3_5_moe", _qwen_with_vision, **_QWEN_EXPERTS, rope_parameters=_MROPE),
+    "qwen3_5_text": _family("qwen3_5_text", **DELTA_NET, rope_parameters=MROPE, attention_bias=True),
+    "qwen3_5_moe_text": _family("qwen3_5_moe_text", **_QWEN_EXPERTS, rope_parameters=MROPE),
+    "qwen3_5_moe": _family("qwen3_5_moe", _qwen_with_vision, **_QWEN_EXPERTS, rope_parameters=MROPE),
     "qwen3_next": _family("qwen3_next", **_QWEN_EXPERTS, mlp_only_layers=[1], norm_topk_prob=False),
     "lfm2": _family(
         "lfm2", hidden_size=128, num_hidden_layers=3, full_attn_idxs=[1], conv_bias=True, block_multiple_of=32
