@@ -1,5 +1,6 @@
 """What a user does on the playground's page, and ways to hold its services still."""
 
+import base64
 import contextlib
 import json
 import re
@@ -25,6 +26,16 @@ _AMEND_CHATS = """(fields) => {
     const real = fetch, amended = ({body}) => JSON.stringify({...JSON.parse(body), ...fields});
     window.fetch = (path, options) => real(path, /chat/.test(path) ? {...options, body: amended(options)} : options);
 }"""
+_HAND_OVER = """(target, [how, files, texts]) => {
+    const data = new DataTransfer(), options = {bubbles: true, cancelable: true};
+    for (const [name, type, base64] of files) {
+        data.items.add(new File([Uint8Array.from(atob(base64), (one) => one.charCodeAt())], name, {type}));
+    }
+    for (const [type, text] of Object.entries(texts)) data.setData(type, text);
+    const events = how === "paste" ? [new ClipboardEvent(how, {...options, clipboardData: data})]
+        : ["dragenter", "dragover", "drop"].map((type) => new DragEvent(type, {...options, dataTransfer: data}));
+    return !events.map((event) => target.dispatchEvent(event)).at(-1);
+}"""
 
 
 def opened(page, url):
@@ -47,6 +58,22 @@ def say(page, text, **settings):
     page.get_by_label("Message").fill(text)
     page.get_by_label("Message").press("Enter")
     return page.locator(".turn").last
+
+
+def upload(name, content, media_type="application/octet-stream"):
+    return {"name": name, "mimeType": media_type, "buffer": content}
+
+
+def attach(page, *files):
+    with page.expect_file_chooser() as chooser:
+        button(page, "Attach").click()
+    chooser.value.set_files(files)
+
+
+def hand_over(target, how, *files, texts=None):
+    """`how` is "paste" or "drop". Returns whether the page kept the browser from doing what it would."""
+    listed = [[file["name"], file["mimeType"], base64.b64encode(file["buffer"]).decode()] for file in files]
+    return target.evaluate(_HAND_OVER, [how, listed, texts or {}])
 
 
 def answer(turn):

@@ -25,8 +25,9 @@ _DOCS_HEADERS = _HEADERS | {
 }
 _PLAYGROUND_HEADERS = _HEADERS | {
     # With no trusted types, a browser refuses to turn any string into markup, so a model's output stays text.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    # A blob is the preview of a file that the user has attached.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
+    "media-src blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
 }
 

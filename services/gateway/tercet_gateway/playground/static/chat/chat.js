@@ -5,17 +5,19 @@ import { announce, byId } from "../common/dom.js";
 import { session } from "../common/session.js";
 import { keepField } from "../common/storage.js";
 import { Undo } from "../common/undo.js";
-import { chosenModel, contextLength, whenReadyAgain } from "../frame/models.js";
+import { chosenModel, contextLength, whenModelChanges, whenReadyAgain } from "../frame/models.js";
+import { Tray } from "../media/tray.js";
 import { follow } from "./follow.js";
 import { sampling, settingsAreValid, systemMessages } from "./settings.js";
+import { troubleFrom, troubleWithModel } from "./trouble.js";
 import { Turn } from "./turn.js";
 
-const FULL = "This chat is full. Write a shorter message, leave out the oldest ones, or start a new chat.";
 const FORGOTTEN = Symbol("the reason to abort when the key is forgotten");
 
 const [composer, input, transcript, list] = ["composer", "message", "transcript", "turns"].map(byId);
-const [sendButton, stopButton, makeRoom, error] = ["send", "stop", "make-room", "chat-error"].map(byId);
+const [sendButton, stopButton, makeRoom, leaveOut, error] = ["send", "stop", "make-room", "leave-out", "chat-error"].map(byId);
 const setDraft = keepField(input);
+const tray = new Tray(byId("chat-attach"), input);
 const undo = new Undo(composer);
 const toBottom = follow(transcript, list);
 let turns = [];
@@ -23,6 +25,7 @@ let answering = null; // the AbortController of the request in progress
 let failure = null; // the one that is showing
 
 export function startChat() {
+  composer.querySelector(".box").before(tray.element);
   composer.addEventListener("submit", (event) => {
     event.preventDefault();
     send();
@@ -35,11 +38,17 @@ export function startChat() {
   });
   stopButton.addEventListener("click", () => answering?.abort());
   makeRoom.addEventListener("click", leaveOutOldest);
+  leaveOut.addEventListener("click", () => {
+    for (const turn of failure.inTheWay) turn.leftOut = true;
+    showFailure(null);
+    input.focus();
+  });
   byId("new-chat").addEventListener("click", () => {
     startAgain();
     input.focus();
   });
   for (const id of ["composer", "sampling", "model"]) byId(id).addEventListener("input", () => showFailure(null));
+  whenModelChanges(() => (!failure || failure.inTheWay) && showFailure(troubleWithModel(included())));
   whenReadyAgain(() => failure?.temporary && showFailure(null));
   session.addEventListener("changed", () => showFailure(null));
   session.addEventListener("replaced", startAgain);
@@ -84,17 +93,20 @@ function leaveOutOldest() {
 }
 
 async function send() {
-  if (answering || !input.value.trim() || !settingsAreValid()) return;
-  const turn = new Turn(input.value, chosenModel(), contextLength());
+  if (answering || !(input.value.trim() || tray.attachments.length) || !settingsAreValid() || !tray.check(send)) return;
+  const obstacle = troubleWithModel(included());
+  if (obstacle) return showFailure(obstacle);
+  const turn = new Turn(input.value, tray.attachments, chosenModel(), contextLength());
   const body = {
     model: chosenModel(),
-    messages: [...systemMessages(), ...included().flatMap((past) => past.messages), { role: "user", content: turn.prompt }],
+    messages: [...systemMessages(), ...included().flatMap((past) => past.messages), turn.question],
     // A count in every chunk gives a true rate while the answer runs, and after Stop.
     stream_options: { include_usage: true, continuous_usage_stats: true },
     ...sampling(),
   };
   const conversation = turns; // a new one may begin before the answer ends
   setDraft("");
+  tray.set([]);
   undo.clear();
   conversation.push(turn);
   list.append(turn.element);
@@ -134,14 +146,15 @@ function takeBack(conversation, reason = null) {
   const turn = conversation.pop();
   turn.element.remove();
   setDraft([turn.prompt, input.value].filter(Boolean).join("\n"));
-  showFailure(reason);
+  tray.set([...turn.attachments, ...tray.attachments]);
+  showFailure(reason && troubleFrom(reason, turn.attachments, included()));
   // A message that is too long even alone must not cost the user the chat before it.
   if (reason?.tooLong && !included().length) for (const past of turns) past.leftOut = false;
 }
 
 function showFailure(shown) {
   failure = shown;
-  const full = Boolean(failure?.tooLong && included().length);
-  error.textContent = full ? FULL : (failure?.message ?? "");
-  makeRoom.hidden = !full;
+  error.textContent = failure?.message ?? "";
+  makeRoom.hidden = !failure?.full;
+  leaveOut.hidden = !failure?.inTheWay;
 }

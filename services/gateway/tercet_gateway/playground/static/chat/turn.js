@@ -3,6 +3,7 @@
 import { STALL_MS } from "../common/api.js";
 import { announce, copyOf, setText } from "../common/dom.js";
 import * as format from "../common/format.js";
+import { previewOf } from "../media/preview.js";
 import { Stopwatch } from "./stopwatch.js";
 
 export class Turn {
@@ -18,10 +19,12 @@ export class Turn {
 
   element = this.#parts.root;
 
-  constructor(prompt, model, contextLength) {
+  constructor(prompt, attachments, model, contextLength) {
     this.prompt = prompt;
+    this.attachments = attachments;
     this.#contextLength = contextLength;
     this.#watchForStall();
+    this.#parts.attachments.append(...attachments.map((one) => previewOf(one)));
     this.#parts.prompt.textContent = prompt;
     this.#parts.model.textContent = model ?? "Model";
     this.element.setAttribute("aria-busy", "true");
@@ -35,11 +38,14 @@ export class Turn {
     return Boolean(this.#answer.length || this.#reasoning.length || this.#finishReason);
   }
 
+  get question() {
+    if (!this.attachments.length) return { role: "user", content: this.prompt };
+    const text = this.prompt.trim() ? [{ type: "text", text: this.prompt }] : [];
+    return { role: "user", content: [...this.attachments.map(({ part }) => part), ...text] };
+  }
+
   get messages() {
-    return [
-      { role: "user", content: this.prompt },
-      { role: "assistant", content: this.answer },
-    ];
+    return [this.question, { role: "assistant", content: this.answer }];
   }
 
   /** Takes the chunks that arrived together. */

@@ -1,4 +1,4 @@
-// The decisions form: a text, and the questions to ask about it.
+// The decisions form: a text with any attachments, and the questions to ask about them.
 
 import { post, STALL_MS } from "../common/api.js";
 import { announce, byId } from "../common/dom.js";
@@ -7,6 +7,8 @@ import { session } from "../common/session.js";
 import { load, save } from "../common/storage.js";
 import { Undo } from "../common/undo.js";
 import { chosenModel, whenReadyAgain } from "../frame/models.js";
+import { blame, excess } from "../media/refusals.js";
+import { Tray } from "../media/tray.js";
 import { Question } from "./question.js";
 
 const EXAMPLE = {
@@ -18,9 +20,11 @@ const EXAMPLE = {
   ],
 };
 const STORED = "decision-v1";
+const MEDIA_FIELDS = { image: "images", video: "videos", audio: "audio" };
 
 const [form, state, list, button, cancelButton] = ["decision", "state", "questions", "decide", "cancel"].map(byId);
 const [error, status, addButton] = ["decision-error", "decision-figures", "add-question"].map(byId);
+const tray = new Tray(byId("decision-attach"), state);
 const undo = new Undo(byId("decision-actions"));
 let questions = [];
 let lastEdited = null; // the question whose answer is brought into view
@@ -28,10 +32,14 @@ let deciding = null; // the AbortController of the request in progress
 let failure = null; // the one that is showing
 
 export function startDecisions() {
+  list.before(tray.element);
   fill(load(STORED) ? JSON.parse(load(STORED)) : EXAMPLE);
   addButton.addEventListener("click", () => insert(newQuestion({}), questions.length));
   cancelButton.addEventListener("click", () => clear("Cancelled."));
-  form.addEventListener("submit", decide);
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    decide();
+  });
   form.addEventListener("input", ({ target }) => edited(questions.find(({ element }) => element.contains(target))));
   byId("model").addEventListener("change", () => clear(deciding ? "Cancelled, since you chose another model." : ""));
   whenReadyAgain(() => failure?.temporary && clear());
@@ -79,6 +87,7 @@ function renumber() {
 
 function edited(question) {
   lastEdited = question;
+  state.required = !tray.attachments.length;
   save(STORED, JSON.stringify({ text: state.value, questions: questions.map(({ fields }) => fields) }));
   // The word that a decision was cancelled stays while the user goes on typing.
   const cancelled = "Cancelled, since you made a change. Press Decide again.";
@@ -102,12 +111,12 @@ function setDeciding(controller) {
   button.setAttribute("aria-disabled", Boolean(deciding)); // `disabled` would drop the focus
 }
 
-async function decide(event) {
-  event.preventDefault();
-  if (deciding) return;
+async function decide() {
+  if (deciding || !tray.check(() => form.requestSubmit())) return;
   // The ids are the numbers on the page, since the server's errors name them.
   const numbered = Object.fromEntries(questions.map((question, index) => [index + 1, question]));
   const body = { model: chosenModel(), state: state.value, questions: numbered };
+  for (const { kind, url } of tray.attachments) (body[MEDIA_FIELDS[kind]] ??= []).push(url);
   const sentAt = performance.now();
   clear("Deciding…");
   setDeciding(new AbortController());
@@ -120,10 +129,16 @@ async function decide(event) {
     if (signal.aborted) return;
     clear();
     failure = refusal;
-    error.textContent = failure.message;
+    error.textContent = explain(failure, tray.attachments);
   } finally {
     clearTimeout(slow);
   }
+}
+
+function explain(refusal, sent) {
+  const tooLong = refusal.tooLong || refusal.original?.startsWith("The state and question ");
+  if (tooLong && sent.length) return `${excess(refusal)} You can shorten the text, or attach fewer or smaller files.`;
+  return (blame(refusal, sent) ?? refusal).message;
 }
 
 function show({ answers, diagnostics, usage }, ms) {

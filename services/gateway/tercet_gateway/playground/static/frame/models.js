@@ -7,8 +7,10 @@ import { load, save } from "../common/storage.js";
 
 const [picker, notice] = ["model", "server-notice"].map(byId);
 const readyListeners = [];
+const modelListeners = [];
 let served = []; // the cards of every task
 let listed;
+let described; // the chosen model and its media, as the listeners last heard
 
 /** Undefined while there is none, so that a request leaves it out and the server says what is wrong. */
 export const chosenModel = () => picker.value || undefined;
@@ -19,6 +21,15 @@ export function contextLength() {
   return (cardOf(card?.parent) ?? card)?.max_model_len ?? Infinity;
 }
 
+/** The kinds of media that the chosen model takes. Null while that is not known. */
+export function mediaKinds() {
+  const card = cardOf(chosenModel());
+  return card?.media?.length || card?.ready ? (card.media ?? []) : null;
+}
+
+/** Calls `listener` whenever another model is chosen, or the chosen one's kinds of media change. */
+export const whenModelChanges = (listener) => modelListeners.push(listener);
+
 /** Calls `listener` whenever a model can answer again after none could. */
 export const whenReadyAgain = (listener) => readyListeners.push(listener);
 
@@ -26,6 +37,7 @@ export function startModels() {
   picker.addEventListener("change", () => {
     save("model", picker.value);
     showNotice(trouble());
+    tellOfChange();
   });
   session.addEventListener("locked", () => {
     setText(notice, "");
@@ -44,6 +56,7 @@ function show({ data }) {
   served = data;
   list(served.filter((card) => card.task === "generate"));
   showNotice(trouble());
+  tellOfChange();
   return notice.textContent ? 1000 : 3000;
 }
 
@@ -58,12 +71,19 @@ function trouble() {
   if (card) return card.ready === false ? `${chosen} is starting, or waiting for a worker.` : "";
   if (!served.length) return "The server is starting, and waits for its model to load.";
   if (chosen) return `${chosen} is not served now. Choose another model.`;
-  return "Chat and decisions need a model that generates text, and none has started.";
+  return "Chat and decisions need a model that can chat, and none has started.";
 }
 
 function showNotice(text) {
   if (notice.textContent && !text) for (const listener of readyListeners) listener();
   setText(notice, text);
+}
+
+function tellOfChange() {
+  const description = JSON.stringify([chosenModel(), mediaKinds()]);
+  if (description === described) return;
+  described = description;
+  for (const listener of modelListeners) listener();
 }
 
 function list(cards) {
@@ -83,4 +103,5 @@ function showNone(reason) {
   listed = null;
   picker.replaceChildren(new Option(reason, ""));
   picker.disabled = true;
+  tellOfChange();
 }
