@@ -57,7 +57,9 @@ def measure_peer(model: str, folder: Path, precision: str) -> dict[str, tuple[fl
         samples = np.concatenate([faster_whisper.decode_audio(str(clip)) for clip in clips])
         spans = [{"start": number * _SECONDS, "end": (number + 1) * _SECONDS} for number in range(len(clips))]
         pipeline = faster_whisper.BatchedInferencePipeline(together)
-        return [one.text for one in pipeline.transcribe(samples, clip_timestamps=spans, batch_size=_CLIPS, **options)[0]]
+        return [
+            one.text for one in pipeline.transcribe(samples, clip_timestamps=spans, batch_size=_CLIPS, **options)[0]
+        ]
 
     return {
         "one": median_seconds(lambda: [text(together, clips[0])]),

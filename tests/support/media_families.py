@@ -166,3 +166,15 @@ FAMILIES = {
         _llava, "llava_next", "mistral", images={"image_processor_type": "LlavaNextImageProcessor"} | _GRIDS, **_GRIDS
     ),
 }
+
+
+def save_whisper(folder):
+    """With no tokenizer. A window has 50 rows, and heads are of the published size."""
+    from transformers import WhisperConfig
+
+    sizes = {"d_model": 128, "vocab_size": 301, "max_source_positions": 50, "max_target_positions": 64}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 96}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
+    config = WhisperConfig(**sizes, **tokens, num_mel_bins=16, init_std=0.08)
+    return save(config, folder, "AutoModelForSpeechSeq2Seq")

@@ -21,7 +21,7 @@ from tests.support.batches import with_empty_caches
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-_MODEL_FLAGS = "max_model_len", "trust_remote_code", "convert", "pooler_config"
+_MODEL_FLAGS = "max_model_len", "trust_remote_code", "convert", "pooler_config", "limit_mm_per_prompt"
 
 
 def prose(sentences, seed=0):

@@ -12,7 +12,15 @@ import av
 import numpy as np
 
 RATE = 16000
-WHISPER = "openai/whisper-base"
+WHISPER, VIDEO_MODEL = "openai/whisper-base", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+FORMATS = {
+    "wav": {"codec": "pcm_s24le", "rate": 48000, "layout": "stereo"},
+    "mp3": {"container": "mp3", "codec": "libmp3lame", "rate": 44100, "layout": "stereo"},
+    "flac": {"container": "flac", "codec": "flac", "rate": 96000, "layout": "5.1"},
+    "ogg": {"container": "ogg", "codec": "libopus", "rate": 24000},
+    "m4a": {"container": "ipod", "codec": "aac", "rate": 22050, "layout": "stereo"},
+    "webm": {"container": "webm", "codec": "libopus", "rate": 48000, "layout": "stereo"},
+}
 
 
 def read_samples(content):
@@ -62,6 +70,22 @@ def video_file(frames, fps=10, container="mp4", codec="libx264", rotation=0, tim
     return file.getvalue()
 
 
+def long_video(seconds, seconds_per_key, size=(96, 64), container="mp4"):
+    """Thirty frames a second. One group of them is encoded, and then repeated."""
+    count = 30 * seconds_per_key
+    group = video_file(moving_square(count, *size), 30, preset="veryfast", g=count, sc_threshold=0)
+    with av.open(io.BytesIO(group)) as source, av.open(file := io.BytesIO(), "w", container) as output:
+        stream, tick = output.add_stream_from_template(source.streams[0]), source.streams[0].time_base
+        packets = [(bytes(one), one.pts, one.dts, one.duration, one.is_keyframe) for one in source.demux() if one.size]
+        for start in range(0, round(seconds / tick), round(seconds_per_key / tick)):
+            for data, pts, dts, duration, is_key in packets:
+                packet = av.Packet(data)
+                packet.stream, packet.time_base, packet.is_keyframe = stream, tick, is_key
+                packet.pts, packet.dts, packet.duration = start + pts, start + dts, duration
+                output.mux(packet)
+    return file.getvalue()
+
+
 def moving_square(count, width=96, height=64):
     """No two frames are alike, and none looks the same when it is turned."""
     for number in range(count):
@@ -83,7 +107,15 @@ def words(text):
 def story(sentences, seed=0):
     """Plain words that a small model hears well, about four seconds a sentence."""
     rng = random.Random(seed)
-    who = ["The doctor", "My brother", "A young teacher", "Our neighbor", "The little girl", "His mother", "The captain"]
+    who = [
+        "The doctor",
+        "My brother",
+        "A young teacher",
+        "Our neighbor",
+        "The little girl",
+        "His mother",
+        "The captain",
+    ]
     did = ["opened", "found", "cleaned", "carried", "painted", "wanted", "remembered", "visited"]
     what = ["the window", "a yellow house", "the kitchen", "a beautiful picture", "the old station", "another garden"]
     when = ["in the morning", "after dinner", "on Saturday", "before the summer", "with a friend", "last December"]

@@ -715,6 +715,7 @@ class Load(_message.Message):
     WAITING_ADAPTERS_FIELD_NUMBER: _builtins.int
     GUESSED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ENCODED_ITEMS_FIELD_NUMBER: _builtins.int
     num_running: _builtins.int
     num_waiting: _builtins.int
     kv_cache_usage: _builtins.float
@@ -729,6 +730,8 @@ class Load(_message.Message):
     guessed_tokens: _builtins.int
     """Totals of speculation: the tokens that were guessed, and those that turned out right."""
     accepted_tokens: _builtins.int
+    encoded_items: _builtins.int
+    """The total of media items that an encoder has run on."""
     @_builtins.property
     def running_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The digests of the adapters that running and waiting sequences use."""
@@ -750,10 +753,11 @@ class Load(_message.Message):
         waiting_adapters: _abc.Iterable[_builtins.str] | None = ...,
         guessed_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
+        encoded_items: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "draining", b"draining", "generated_tokens", b"generated_tokens", "guessed_tokens", b"guessed_tokens", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "running_adapters", b"running_adapters", "waiting_adapters", b"waiting_adapters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "draining", b"draining", "encoded_items", b"encoded_items", "generated_tokens", b"generated_tokens", "guessed_tokens", b"guessed_tokens", "kv_cache_usage", b"kv_cache_usage", "num_running", b"num_running", "num_waiting", b"num_waiting", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "running_adapters", b"running_adapters", "waiting_adapters", b"waiting_adapters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

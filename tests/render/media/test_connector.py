@@ -12,7 +12,7 @@ import pytest
 
 from tercet.runtime.settings import RenderSettings
 from tercet_render.media.connector import MediaConnector
-from tercet_render.media.errors import BadImage
+from tercet_render.media.errors import BadMedia
 
 CONTENT, MOST = bytes(range(256)), 1000
 
@@ -64,7 +64,7 @@ def host():
 
 def read(url, seconds=60, **flags):
     flags = {"allowed_media_domains": ["127.0.0.1"], "max_image_bytes": MOST} | flags
-    return MediaConnector(RenderSettings(model="any", **flags)).read(url, time.monotonic() + seconds)
+    return MediaConnector(RenderSettings(model="any", **flags)).read(url, "image", time.monotonic() + seconds)
 
 
 def test_an_allowed_host_is_read_through_its_redirects(host):
@@ -75,7 +75,7 @@ def test_an_allowed_host_is_read_through_its_redirects(host):
 
 
 def test_no_host_is_allowed_by_default(host):
-    with pytest.raises(BadImage, match="--allowed-media-domains"):
+    with pytest.raises(BadMedia, match="--allowed-media-domains"):
         read(host.url, allowed_media_domains=[])
     assert not host.seen
 
@@ -97,7 +97,7 @@ def test_other_hosts_are_never_asked(host, tmp_path, form, redirected):
     (tmp_path / "image").write_bytes(CONTENT)
     url = form.format(port=host.server_port, folder=tmp_path)
     flags = {"allowed_local_media_path": tmp_path} if redirected else {}
-    with pytest.raises(BadImage, match="URL") as caught:
+    with pytest.raises(BadMedia, match="URL") as caught:
         read(f"{host.url}/to?{quote(url)}" if redirected else url, **flags)
     assert len(host.seen) == redirected
     assert not any(word in str(caught.value) for word in ("localhost", "127.", "secret", str(tmp_path)))
@@ -115,7 +115,7 @@ def test_other_hosts_are_never_asked(host, tmp_path, form, redirected):
     ],
 )
 def test_a_fetch_is_bounded(host, route, seconds, words):
-    with pytest.raises(BadImage, match=words):
+    with pytest.raises(BadMedia, match=words):
         read(host.url + route, seconds)
 
 
@@ -140,9 +140,9 @@ def test_files_come_from_their_folder_alone(tmp_path):
     for name in ("a%20b", "in"):
         assert read(f"file://{folder}/{name}", allowed_local_media_path=folder) == CONTENT
     for name in ("out", "../images-private", "%2e%2e/images-private", "pipe", "", "missing", "%00"):
-        with pytest.raises(BadImage, match=r"^is not a readable file under --allowed-local-media-path$"):
+        with pytest.raises(BadMedia, match=r"^is not a readable file under --allowed-local-media-path$"):
             read(f"file://{folder}/{name}", allowed_local_media_path=folder)
-    with pytest.raises(BadImage, match="--max-image-bytes"):
+    with pytest.raises(BadMedia, match="--max-image-bytes"):
         read(f"file://{folder}/large", allowed_local_media_path=folder)
 
 
@@ -154,5 +154,5 @@ def test_data_urls():
         ("data:image/png;base64," + "AAAA" * MOST, "--max-image-bytes"),
         ("YWJj", "must be given as"),
     ]:
-        with pytest.raises(BadImage, match=words):
+        with pytest.raises(BadMedia, match=words):
             read(url)

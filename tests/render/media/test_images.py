@@ -6,21 +6,25 @@ import struct
 import time
 import zlib
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from importlib import resources
 from threading import Event
 
 import numpy as np
 import pytest
 from PIL import Image
-from tercet_render.media.idefics3 import Idefics3Processor
 
-from tercet.model import checkpoint, vision
+from tercet.model import checkpoint, media
 from tercet.model.fetch import fetch_model
+from tercet.model.prompts import public_token_ids
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import render_pb2 as pb
-from tercet_render.media import decoding
+from tercet_render.media import images
 from tercet_render.media.budget import MemoryBudget
-from tercet_render.renderer import Renderer, image_loader
+from tercet_render.media.processors.idefics3 import Idefics3Images
+from tercet_render.renderer import Renderer
+from tests.support.media_families import FAMILIES
+from tests.support.media_requests import open_renderer, render
 from tests.support.pictures import (
     GREY_HEIC,
     ONE_TILE,
@@ -58,13 +62,13 @@ def turn(*parts):
     return json.dumps([{"role": "user", "content": [kinds[type(part)](part) for part in parts]}]).encode()
 
 
-def encode(renderer, urls, parts=(0, "What is it?"), options=ONE_TILE, limits=None, template=None, **fields):
+def encode(renderer, urls, parts=(0, "What is it?"), options=ONE_TILE, limits=None, template=None, low=False, **fields):
     request = pb.EncodeRequest(
         tokenizer_fingerprint=renderer.description.model.tokenizer_fingerprint,
         chat=pb.ChatOptions(add_generation_prompt=True, template=template),
         limits=pb.PromptLimits(**{"context_len": 8192} | (limits or {})),
-        images=urls,
-        image_options_json=json.dumps(options).encode(),
+        media=[pb.MediaSource(kind="image", url=url, low_detail=low) for url in urls],
+        media_options_json=json.dumps(options).encode(),
         **{"inputs": [pb.Input(messages_json=turn(*parts))]} | fields,
     )
     return renderer.encode(request)
@@ -75,7 +79,10 @@ def assert_matches(response, expected):
     assert np.where(token_ids < 0, IMAGE_TOKEN, token_ids).tolist() == expected["input_ids"][0].tolist()
     rows = (-1 - token_ids[token_ids < 0]).reshape(-1, ROWS)
     assert (rows % ROWS == np.arange(ROWS)).all()
-    tiles = [np.frombuffer(response.tiles[tile], np.uint8).reshape(512, 512, 3) for tile in rows[:, 0] // ROWS]
+    tiles = [
+        np.frombuffer(response.media[tile].tensors["pixels"].data, np.uint8).reshape(512, 512, 3)
+        for tile in rows[:, 0] // ROWS
+    ]
     levels = (expected["pixel_values"][0] * 127.5 + 127.5).round().byte().permute(0, 2, 3, 1)
     assert np.array_equal(tiles, levels.numpy())
 
@@ -102,23 +109,24 @@ def test_images_keep_their_order_and_one_shown_twice_is_sent_once(renderer, proc
     first, second, options = noise(64, 20), noise(30, 30, seed=1), {"size": {"longest_edge": 600}}
     response = encode(renderer, [data_url(first), data_url(second)], ["Is\n", 1, "\nlike", 0, 1], options)
     assert_matches(response, processed(processor, ["Is\n", second, "\nlike", first, second], **options))
-    assert len(response.tiles) == 3 + 5
+    assert len(response.media) == 3 + 5
 
 
 def test_many_questions_share_one_image(renderer):
     endings = [pb.Input(ending=f" {number}?") for number in range(64)]
     response = encode(renderer, [DOT], inputs=endings, opening_json=turn(0, "Is it"))
-    assert len(response.tiles) == 1
+    assert len(response.media) == 1
     assert response.prompts[63] == encode(renderer, [DOT], [0, "Is it 63?"]).prompts[0]
 
 
-def test_tiles_are_counted_rightly_beforehand(files):
-    spec = vision.VisionSpec({"image_size": 16}, {}, IMAGE_TOKEN, 1)
-    processor, random = Idefics3Processor(spec, "<image>"), np.random.default_rng(0)
+def test_tiles_are_counted_rightly_beforehand(renderer):
+    config = {"vision_config": {"image_size": 16, "patch_size": 16}, "image_token_id": IMAGE_TOKEN, "scale_factor": 1}
+    processor = Idefics3Images(media.MediaSpec("idefics3", config, {"image": {}}), renderer.tokenizer)
+    random = np.random.default_rng(0)
     for width, height, edge, resize in random.integers(1, 90, (150, 4)).tolist():
         options = processor.options({"size": {"longest_edge": edge}, "do_resize": resize > 30})
         made = processor.process(Image.new("RGB", (width, height)), options)
-        assert processor.count((width, height), options) == len(made.tiles), (width, height, options)
+        assert processor.cost((width, height), options).rows == len(made.items), (width, height, options)
 
 
 def with_palette(colour):
@@ -159,8 +167,8 @@ def with_palette(colour):
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
 def test_every_format_and_mode_becomes_rgb_on_white(content, colour):
-    image = decoding.decode(content)
-    assert decoding.read_header(content, 1 << 20).size == image.size
+    image = images.decode(content)
+    assert images.read_header(content, 1 << 20).size == image.size
     assert (image.mode, image.getpixel((2, 2))) == ("RGB", colour)
 
 
@@ -169,18 +177,18 @@ def test_a_photograph_is_turned_upright(kind):
     exif = Image.Exif()
     exif[0x0112] = 6  # the camera was turned a quarter clockwise
     content = encoded(noise(40, 16), kind, exif=exif)
-    assert np.array_equal(decoding.decode(content), np.rot90(Image.open(io.BytesIO(content)), -1))
+    assert np.array_equal(images.decode(content), np.rot90(Image.open(io.BytesIO(content)), -1))
 
 
 def test_transparency_is_laid_on_white_across_bands():
     image = noise(700, 900, "RGBA")
     expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    assert np.array_equal(decoding.decode(encoded(image, "TIFF")), expected)
+    assert np.array_equal(images.decode(encoded(image, "TIFF")), expected)
 
 
 def test_low_detail_is_one_tile(renderer, processor):
     image = noise(64, 40)
-    response = encode(renderer, [data_url(image)], options={}, low_detail_images=[0])
+    response = encode(renderer, [data_url(image)], options={}, low=True)
     assert_matches(response, processed(processor, [image, "What is it?"], **ONE_TILE))
 
 
@@ -261,10 +269,10 @@ def with_scans(count):
         ([claiming(60000, 60000)], {}, "--max-image-pixels"),
         ([claiming(1, 1 << 20)], {}, "longest side"),
         ([with_scans(600)], {}, "more than 500 scans"),
-        ([claiming(8000, 8000)], {"options": {"do_resize": False}}, "257 tiles"),
+        ([claiming(8000, 8000)], {"options": {"do_resize": False}}, "at least 192 MiB"),
         ([claiming(50, 50)], {"options": {}, "limits": {"context_len": 1000}}, "at least 1088 tokens"),
         ([DOT], {"parts": [0] * 17}, "--limit-mm-per-prompt"),
-        ([DOT], {"parts": [0, EMBEDS]}, "both images and prompt_embeds"),
+        ([DOT], {"parts": [0, EMBEDS]}, "both media and prompt_embeds"),
         ([DOT], {"template": "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"}, "places for 0"),
         ([DOT], {"options": {"do_normalize": False}}, "cannot set 'do_normalize'"),
         ([DOT], {"options": {"do_resize": "no"}}, "do_resize must be"),
@@ -279,30 +287,25 @@ def test_refusals(renderer, urls, changes, words):
         encode(renderer, urls, **changes)
 
 
-def test_flags_give_defaults_and_a_request_wins(files, renderer):
-    settings = RenderSettings(model=VISION_MODEL, mm_processor_kwargs={"size": {"longest_edge": 1024}})
-    images, limits = image_loader(files, renderer.tokenizer, settings), pb.PromptLimits(context_len=8192)
-    counts = [
-        len(images.load([(DOT, images.options(given))], [[0]], limits, Event()).tiles) for given in ({}, ONE_TILE)
-    ]
-    assert counts == [5, 1]
-    text_only = RenderSettings(model=VISION_MODEL, limit_mm_per_prompt={"image": 0, "video": 0})
-    assert image_loader(files, renderer.tokenizer, text_only) is None
+def test_flags_give_defaults_and_a_request_wins():
+    sized = open_renderer(VISION_MODEL, mm_processor_kwargs={"size": {"longest_edge": 1024}, "fps": 1})
+    assert [len(encode(sized, [DOT], options=given).media) for given in ({}, ONE_TILE)] == [5, 1]
+    assert not open_renderer(VISION_MODEL, limit_mm_per_prompt={"image": 0, "video": 1}).description.media_kinds
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ({"limit_mm_per_prompt": {"video": 1}}, "no video"),
+        ({"limit_mm_per_prompt": {"images": 1}}, "cannot set 'images'"),
         ({"limit_mm_per_prompt": {"image": "many"}}, "whole numbers"),
-        ({"mm_processor_kwargs": {"fps": 1}}, "'fps'"),
+        ({"mm_processor_kwargs": {"num_crops": 1}}, "'num_crops'"),
         ({"allowed_media_domains": ["https://localhost"]}, "whole host names"),
         ({"allowed_local_media_path": __file__}, "must be a folder"),
     ],
 )
-def test_bad_flags_stop_start_up(files, renderer, flags, words):
+def test_bad_flags_stop_start_up(flags, words):
     with pytest.raises(StartupError, match=words):
-        image_loader(files, renderer.tokenizer, RenderSettings(model=VISION_MODEL, **flags))
+        open_renderer(VISION_MODEL, **flags)
 
 
 def test_the_template_may_be_in_the_processors_file(files, renderer, tmp_path):
@@ -312,3 +315,24 @@ def test_the_template_may_be_in_the_processors_file(files, renderer, tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "for text alone"}))
     settings = RenderSettings(model=str(tmp_path))
     assert encode(Renderer(fetch_model(settings, weights=False), settings), [DOT]) == encode(renderer, [DOT])
+
+
+def test_mistrals_own_format_has_the_tokens_of_its_library(tmp_path, monkeypatch):
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    from mistral_common.tokens.tokenizers import image, mistral
+
+    FAMILIES["mistral3"](tmp_path)
+    tekken = json.loads((resources.files("mistral_common") / "data" / "tekken_240911.json").read_text())
+    tekken["multimodal"] = {"image_patch_size": 4, "max_image_size": 64, "spatial_merge_size": 2}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    config = json.loads((tmp_path / "config.json").read_text()) | {"image_token_index": 10}
+    config["text_config"]["vocab_size"] = 131072
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    parts = [noise(70, 30), noise(20, 50), "Which is [IMG]?"]
+    response = render(open_renderer(tmp_path, tokenizer_mode="mistral"), parts)
+
+    monkeypatch.setattr(image, "transform_image", lambda *_: np.zeros((3, 1, 1)))  # only tokens are compared
+    content = [*({"type": "image", "image": one} for one in parts[:2]), {"type": "text", "text": parts[2]}]
+    request = ChatCompletionRequest(messages=[{"role": "user", "content": content}])
+    expected = mistral.MistralTokenizer.from_file(tmp_path / "tekken.json").encode_chat_completion(request).tokens
+    assert public_token_ids(response.prompts[0].token_ids, response.media) == expected

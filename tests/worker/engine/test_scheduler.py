@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tercet.model.media_items import MediaItem, MediaRows
 from tercet_worker.config import LoraWeights
-from tercet_worker.engine.messages import FinishReason, Images, Request, SamplingParams, Tile
+from tercet_worker.engine.messages import FinishReason, Request, SamplingParams
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import ChunkResult
 from tercet_worker.kv_cache.plan import CacheGroup, CachePlan
@@ -169,18 +170,35 @@ def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
     assert (list(simulation.finish), simulation.scheduler.stats.preemptions) == ([0, 1, 2], 0)
 
 
-def test_a_step_takes_one_tile_and_prompts_with_one_image_share_it():
-    scheduler = Scheduler(SchedulerConfig(200, 100, 4, 8, 100))
-    tiles = [Tile(b"", bytes([number])) for number in range(3)]
-    for number, first in enumerate((0, 5)):  # the same pixels, under other numbers
-        prompt = [7, 7, *range(-1 - 8 * first, -25 - 8 * first, -1), 9, 9, number]
-        scheduler.add(Request(number, prompt, SamplingParams(1), images=Images(dict(enumerate(tiles, first)), 8)))
-    scheduled = []
+def steps_with_items(config, prompts):
+    """Each prompt has three items of eight rows, under numbers of its own. One item is encoded between two steps."""
+    encoded, scheduled = set(), []
+    scheduler = Scheduler(config, lambda request, item: item.digest in encoded)
+    for number, (before, digests) in enumerate(prompts):
+        media = MediaRows(
+            [MediaItem("image", {}, 8, 0, bytes([one])) for one in digests], range(number, number + 24, 8)
+        )
+        prompt = [*[7] * before, *range(-1 - number, -25 - number, -1), 9, 9, number]
+        scheduler.add(Request(number, prompt, SamplingParams(1), media=media))
     while not scheduler.idle:
         chunks = scheduler.schedule()
         scheduled.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in chunks])
         scheduler.update_from_output(chunks, [ChunkResult(1 if chunk.samples else None) for chunk in chunks])
-    assert scheduled == [[(0, 0, 10)], [(0, 10, 18)], [(0, 18, 29), (1, 28, 29)]]
+        encoded.update([items[0].digest for items in scheduler.wanted_items.values()][:1])
+    return scheduled
+
+
+def test_a_prompt_waits_for_its_items_and_one_with_the_same_waits_to_share_them():
+    scheduled = steps_with_items(SchedulerConfig(200, 100, 4, 8, 100), [(2, b"abc"), (2, b"abc"), (5, b"xxx")])
+    assert scheduled == [[(0, 0, 2), (2, 0, 5)], [(0, 2, 10)], [(0, 10, 18)], [(0, 18, 29), (1, 28, 29)], [(2, 5, 32)]]
+
+
+def test_a_step_passes_its_budget_for_one_whole_item_only():
+    config = SchedulerConfig(200, 100, 4, 8, 5, whole_kinds=("image",), max_whole_rows=8)
+    scheduled = steps_with_items(config, [(2, b"aaa"), (1, b"bbb")])
+    assert max(sum(end - start for _, start, end in step) for step in scheduled) <= config.max_rows
+    ends = [[end for step in scheduled for own, _, end in step if own == number] for number in range(2)]
+    assert ends == [[2, 10, 18, 26, 29], [1, 9, 17, 25, 28]]
 
 
 def test_tenants_are_served_by_weight_and_a_newcomer_is_next():

@@ -72,6 +72,11 @@ def launch_everything(kernels, shapes):
             )
         if size == 96:
             kernels.attention(queries, cache, batch._replace(num_decodes=0), AttentionParams(0.1, causal=False))
+            image = batch._replace(num_decodes=0, horizons=batch.positions)
+            kernels.attention(queries, cache, image, AttentionParams(0.1, window=1024, sees_ahead=True))
+        if size == 64:  # as Whisper's heads are
+            kernels.attention(queries, cache, batch, AttentionParams(0.1, first_key=1500))
+            kernels.attention(queries, cache, batch, AttentionParams(0.1, num_keys=1500))
     x, logits = torch.zeros(2, 4096, dtype=kernels.dtype), torch.zeros(2, 128256)
     kernels.rms_norm(x, torch.ones(4096), 1e-5)
     kernels.rms_norm(x, torch.ones(4096), 1e-5, x)

@@ -4,16 +4,18 @@ import json
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tercet.model.media_items import MediaItem, MediaRows
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
 from tercet_worker.config import LoraWeights
-from tercet_worker.engine.messages import Embeds, FinishReason, Images, Request, SamplingParams, Tile
+from tercet_worker.engine.messages import Embeds, FinishReason, Request, SamplingParams
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.loading import sizing
 from tests.support.models import engine_config, needs_gpu, open_engine, run, save_tiny_llama
@@ -44,11 +46,12 @@ def workloads():
         prompts = [prompt or [10 + number] * (249 if number == 7 else 1) for number in range(8)]
         return [Request(number, tokens, sampling, **extras) for number, tokens in enumerate(prompts)]
 
-    tiles = {number: Tile(bytes([number]) * 3 * TILE_SIZE**2, bytes([number]) * 32) for number in range(40)}
+    pixels = {"pixels": np.zeros((1, TILE_SIZE, TILE_SIZE, 3), np.uint8)}
+    tiles = MediaRows.of([MediaItem("image", pixels, ROWS_PER_TILE, 0, bytes([number])) for number in range(40)])
     rows = [range(-1 - 5 * ROWS_PER_TILE * n, -1 - 5 * ROWS_PER_TILE * (n + 1), -1) for n in range(8)]
     embeds = Embeds(bytearray(4 * 256 * HIDDEN_SIZE), b"digest")
     return [
-        [Request(n, rows[n], SAMPLED, images=Images(tiles, ROWS_PER_TILE)) for n in range(8)],
+        [Request(n, rows[n], SAMPLED, media=tiles) for n in range(8)],
         batch(replace(SAMPLED, logprobs=20, prompt_logprobs=20)),
         batch(replace(SAMPLED, logprobs=1, logprob_token_ids=[4, 5], allowed_token_ids=range(VOCAB_SIZE))),
         batch(replace(SAMPLED, repetition_penalty=1.2, frequency_penalty=1.0), adapter=LoraWeights("adapter", {})),
@@ -80,7 +83,8 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-def test_no_step_takes_more_than_the_profile_run(folder):
+def test_no_step_takes_more_than_the_profile_run(folder, monkeypatch):
+    monkeypatch.setattr("tercet_worker.engine.encoder_cache.MAX_CACHED_BYTES", 4)  # its room is set aside apart
     with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as profiled:
         engine.profile_run()
     with open_engine(folder, kernels="reference", **LIMITS) as engine, Allocations() as real:

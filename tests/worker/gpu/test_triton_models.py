@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tercet.model.media_items import MediaItem, MediaRows
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet_worker.config import LoraWeights
-from tercet_worker.engine.messages import Images, Request, SamplingParams, Tile
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.engine.speculation.ngram import NgramProposer
 from tests.support import other_decoders, pooling_models
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW
@@ -132,9 +133,9 @@ def test_an_image_matches_transformers(tmp_path):
     model.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
     pixels, prompt = torch.randint(256, (32, 32, 3), dtype=torch.uint8), [5, *range(-1, -17, -1), 6]
-    images = Images({0: Tile(pixels.numpy().tobytes(), b"digest")}, 16)
+    media = MediaRows.of([MediaItem("image", {"pixels": pixels[None].numpy()}, 16)])
     with open_engine(tmp_path, **OPTIONS) as engine:
-        [answer] = run(engine, Request(0, prompt, SamplingParams(1, logprobs=10), images=images))
+        [answer] = run(engine, Request(0, prompt, SamplingParams(1, logprobs=10), media=media))
     input_ids = torch.tensor([[300 if token < 0 else token for token in prompt]])
     logits = model(input_ids=input_ids, pixel_values=(pixels / 127.5 - 1).permute(2, 0, 1)[None, None]).logits
     expected = logits[0, -1].log_softmax(-1)[answer.logprobs[0].token_ids]

@@ -27,7 +27,7 @@ from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.rotary import rotary_table
 from tercet_worker.lora.peft_format import BaseModelInfo
 from tercet_worker.models import registry
-from tercet_worker.models.tensor_names import is_vision_tensor
+from tercet_worker.models.tensor_names import is_tower_tensor
 from tercet_worker.quantization.registry import ROUNDINGS
 from tests.support.adapters import read, save_adapter
 from tests.support.batches import make_batch
@@ -75,7 +75,7 @@ def test_a_family_matches_transformers_past_its_window_and_peft_with_an_adapter(
     folder, reference = saved(name)
     room = BaseModelInfo(build_model(folder).make_adapter_slots(1, 16), 16)
     linears = [path for path, module in reference.named_modules() if type(module) is torch.nn.Linear]
-    in_layers = [path for path in linears if "layers." in path and not is_vision_tensor(path)]
+    in_layers = [path for path in linears if "layers." in path and not is_tower_tensor(path)]
     targets = [path for path in in_layers if path[path.rindex("layers.") :] in room.shapes]
     targets = [path for path in targets if not path.endswith(".mixer.out_proj")]  # which PEFT refuses
     assert len(targets) > len(in_layers) / 2
@@ -212,7 +212,7 @@ SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 def test_a_wrapper_is_served_as_its_text_model(saved, tmp_path, wrapper, name, vision):
     config = AutoConfig.for_model(wrapper, text_config=deepcopy(saved(name)[1].config), vision_config=vision)
     expected = save(config, tmp_path, "AutoModelForImageTextToText")(torch.tensor([PROMPT])).logits[0]
-    model = build_model(tmp_path)
+    model = build_model(tmp_path, limit_mm_per_prompt={"image": 0, "video": 0})
     assert type(model) is registry.DECODERS[name]
     torch.testing.assert_close(logits_of(model), expected, atol=TOLERANCE, rtol=0)
 
@@ -227,7 +227,7 @@ def test_a_family_is_under_100_lines_and_in_the_manual():
     listed = " ".join(line for line in manual.splitlines() if line.startswith("| "))
     for model_type, family in registry.DECODERS.items():
         assert len(Path(inspect.getfile(family)).read_text().splitlines()) < 100, model_type
-    assert [name for name in (*registry.DECODERS, *registry.TEXT_ONLY_WRAPPERS) if f"`{name}`" not in listed] == []
+    assert [name for name in (*registry.DECODERS, *registry.WRAPPERS) if f"`{name}`" not in listed] == []
 
 
 def describe(folder, config):

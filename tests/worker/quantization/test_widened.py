@@ -31,7 +31,9 @@ def test_a_vision_tower_is_widened_and_its_language_model_is_not(saved, tmp_path
     model = build_model(tmp_path / "fp8")
     assert f"Widened {sum('vision' in name for name in decoded)} quantized tensors" in caplog.text
     [expected] = (weight for name, weight in decoded.items() if name.endswith("0.self_attn.out_proj.weight"))
-    assert torch.equal(model.vision.layers[0].attention.o_proj.matrix.weight, expected.bfloat16().float())
+    assert torch.equal(
+        model.media.encoders["image"].stack.layers[0].output[0].matrix.weight, expected.bfloat16().float()
+    )
     assert model.layers[0].mixer.o_proj.matrix.nbytes < 1.1 * 64 * 64
 
 

@@ -24,9 +24,7 @@ def check_prompts(request: GenerationRequest, prompts: Sequence[Prompt], samplin
             raise InvalidRequest(message, param=field)
     if params.n > 1 and (params.echo or params.return_token_ids):
         sources = (p for p in request.prompts if not isinstance(p, Prompt))
-        prompt_chars = sum(
-            len(orjson.dumps(p.messages[-1]) if isinstance(p, Conversation) else p) for p in sources
-        )
+        prompt_chars = sum(len(orjson.dumps(p.messages[-1]) if isinstance(p, Conversation) else p) for p in sources)
         for field, size in (("echo", prompt_chars), ("return_token_ids", prompt_tokens)):
             if getattr(params, field) and (repeated := (params.n - 1) * size) > MAX_REPEATED:
                 raise InvalidRequest(f"{field} would repeat {repeated} characters or ids; the most is {MAX_REPEATED}.")

@@ -15,6 +15,7 @@ Samples = NDArray[np.float32]
 _RATES, _MAX_CHANNELS = range(1000, 768_001), 32
 _MAX_BAD_PACKETS = 3  # players pass over a tag that looks like sound, and over a first or last frame that was cut
 _GUESSED_DURATIONS = "mp3", "aac", "mpegts", "mpeg", "amr"  # FFmpeg may take them from the first frames' bit rate
+_PIPED_SIZE = 0x7FFF0000  # a program that writes WAV to a pipe cannot know the size, and states 2 or 4 GiB
 _SLACK_S = 0.25  # encoders pad a recording's ends
 
 
@@ -26,7 +27,7 @@ def decode(content: bytes, rate: int, max_seconds: float, limit: str) -> Iterato
             raise BadMedia("has no sound")
         assert isinstance(stream, av.AudioStream)
         check_codec(stream)
-        if (stated := _stated_seconds(container, stream)) > max_seconds + _SLACK_S:
+        if (stated := _stated_seconds(container, stream, content)) > max_seconds + _SLACK_S:
             raise BadMedia(f"lasts {stated:.1f} seconds; {too_long}")
         for samples in _resampled(_frames(container, stream), rate):
             if (count := count + len(samples)) > (max_seconds + _SLACK_S) * rate:
@@ -38,10 +39,13 @@ def decode(content: bytes, rate: int, max_seconds: float, limit: str) -> Iterato
         raise BadMedia(f"is cut off after {count / rate:.1f} of its {stated:.1f} seconds")
 
 
-def _stated_seconds(container: InputContainer, stream: av.AudioStream) -> float:
+def _stated_seconds(container: InputContainer, stream: av.AudioStream, content: bytes) -> float:
     """0 if the file does not say."""
-    if container.format.name in _GUESSED_DURATIONS:
+    name = container.format.name
+    if name in _GUESSED_DURATIONS and not (name == "mp3" and stream.start_time):  # only a header states a delay
         return 0
+    if content.startswith(b"RIFF") and len(content) < (size := int.from_bytes(content[4:8], "little")) < _PIPED_SIZE:
+        return 8 * size / stream.bit_rate if stream.bit_rate else 0  # FFmpeg would go by what is left of the file
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
     return (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0

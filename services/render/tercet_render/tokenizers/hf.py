@@ -33,7 +33,8 @@ def byte_level_alphabet() -> dict[str, int]:
 def _is_marker(token: Any) -> bool:
     """Added tokens also serve for runs of whitespace and for plain words, which mean nothing to a template."""
     text = token.content.strip().lstrip("▁")
-    return bool(text) and (token.special or (not text[0].isalnum() and any(map(str.isalpha, text))))
+    is_name = not text[:1].isalnum() and any(map(str.isalpha, text))
+    return bool(text) and (token.special or is_name or text.startswith("<|"))  # as Whisper's times do
 
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:

@@ -5,7 +5,7 @@ import logging
 from tercet_worker.engine import profiling
 from tercet_worker.engine.encoder_cache import EncodingFailed
 from tercet_worker.engine.encoder_decoder_runner import EncoderDecoderRunner
-from tercet_worker.engine.messages import FinishReason, Request, RequestOutput
+from tercet_worker.engine.messages import EngineStats, FinishReason, Request, RequestOutput
 from tercet_worker.engine.model_runner import ModelRunner, ModelRunnerBase, PendingStep, PoolingRunner
 from tercet_worker.engine.scheduler import Scheduler, SchedulerConfig
 from tercet_worker.engine.sequence import Chunk, Sequence
@@ -77,6 +77,11 @@ class Engine:
         profiling.dummy_run(self.runner, self.model, self.scheduler.config)
         if self._async_scheduling or self.model.kernels.device.type == "cuda":
             self.profile_run()
+
+    @property
+    def stats(self) -> EngineStats:
+        stats = self.scheduler.stats
+        return stats._replace(encoded_items=self.encoder_cache.num_encoded) if self.encoder_cache else stats
 
     def profile_run(self, max_item_rows: int = 0) -> None:
         """`max_item_rows` is by default the context, which a trial with a small cache has cut."""

@@ -147,3 +147,4 @@ class EngineStats(NamedTuple):
     accepted_tokens: int = 0
     running_adapters: Sequence[str] = ()
     waiting_adapters: Sequence[str] = ()
+    encoded_items: int = 0

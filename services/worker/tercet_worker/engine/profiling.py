@@ -69,7 +69,7 @@ def _run_largest_items(runner: ModelRunner, media: MediaInputs, config: Schedule
         rows = runner.encoder_cache.rows(Request(0, [], _SAMPLING), item)
         own = MediaRows.of([item._replace(num_rows=len(rows))])
         prompt = [*range(-1, -1 - min(len(rows), config.max_rows - 1, config.context_len - 1), -1), 0]
-        runner.execute([_dummy_chunk(Request(0, prompt, _SAMPLING, media=own), config)])
+        runner.execute([_dummy_chunk(Request(0, prompt, _SAMPLING, media=own, adapter=_adapter(config)), config)])
 
 
 def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Request]]:
@@ -77,14 +77,18 @@ def _largest_steps(model: Model, config: SchedulerConfig) -> Iterator[list[Reque
     if not isinstance(model, CausalModel):
         yield [Request(0, [0] * length, SamplingParams(0), pooling=PoolingParams()) for length in lengths]
         return
-    # Every slot is computed for every row, so one adapter costs as much as all.
-    request = Request(0, [0], _SAMPLING, adapter=LoraWeights("dummy", {}) if config.max_loras else None)
+    request = Request(0, [0], _SAMPLING, adapter=_adapter(config))
     yield [request] * config.max_running  # attention has another kernel for many decodes
     scoring = replace(_SAMPLING, prompt_logprobs=_TOP_LOGPROBS)
     yield [replace(request, prompt_token_ids=[0] * length, sampling=scoring) for length in lengths]
     naming, embeds = replace(_SAMPLING, logprob_token_ids=[0]), Embeds(bytearray(4 * model.hidden_size), b"")
     request, token_id = (replace(request, embeds=embeds), -1) if model.takes_embeds else (request, 0)
     yield [replace(request, prompt_token_ids=[token_id] * length, sampling=naming) for length in lengths]
+
+
+def _adapter(config: SchedulerConfig) -> LoraWeights | None:
+    """Every slot is computed for every row, so one adapter costs as much as all."""
+    return LoraWeights("dummy", {}) if config.max_loras else None
 
 
 def _lengths(config: SchedulerConfig) -> list[int]:

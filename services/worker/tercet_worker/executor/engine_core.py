@@ -42,7 +42,7 @@ class EngineCore:
                 _broadcast(ipc.StepBroadcast(inputs, compiled, _checksum(outputs), ping), followers)
             outputs = engine.step()
             added, removed = ([*map(short_hash, hashes)] for hashes in engine.scheduler.kv_cache_manager.take_events())
-            client.send(ipc.EngineOutput(outputs, engine.scheduler.stats, added, removed))
+            client.send(ipc.EngineOutput(outputs, engine.stats, added, removed))
 
     def run_follower(self, driver: Channel) -> NoReturn:
         outputs: list[RequestOutput] = []

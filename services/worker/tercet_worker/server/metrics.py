@@ -57,6 +57,7 @@ class WorkerCollector(Collector):
             ("guessed_tokens_total", "Tokens that speculation guessed and a step checked", load.guessed_tokens),
             ("accepted_tokens_total", "Those of them that were right", load.accepted_tokens),
             ("preemptions_total", "Sequences that gave up their blocks", load.preemptions),
+            ("encoded_items_total", "Media items that an encoder has run on", load.encoded_items),
         ):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])

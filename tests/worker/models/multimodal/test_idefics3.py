@@ -5,8 +5,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tercet.model.media_items import MediaItem
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
+from tercet_worker.engine.encoder_cache import EncoderCache
+from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.cpu.backend import CpuKernels
 from tests.support.batches import make_batch
 from tests.support.models import build_model, forward_logits, open_engine
@@ -40,9 +43,14 @@ def saved(tmp_path_factory):
     return save
 
 
-def tiles_for(vision, count=2):
-    shape = (count, vision.tile_size, vision.tile_size, 3)
+def tiles_for(model, count=2):
+    shape = (count, *[model.media.encoders["image"].image_size] * 2, 3)
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+
+def encode(model, tile):
+    item = MediaItem("image", {"pixels": tile[None].numpy()}, model.media.encoders["image"].max_rows)
+    return EncoderCache(model).rows(Request(0, [], SamplingParams(1)), item)
 
 
 @pytest.mark.parametrize(("kernels", "tolerance"), [("reference", 2e-4), ("cpu", 0.01)])
@@ -51,10 +59,10 @@ def test_logprobs_match_transformers(saved, name, kernels, tolerance):
     folder, reference = saved(name)
     with open_engine(folder, kernels=kernels, enforce_eager=True) as engine:
         model = engine.model
-        tiles, rows = tiles_for(model.vision), model.vision.rows_per_tile
+        tiles, rows = tiles_for(model), model.media.encoders["image"].max_rows
         prompt = [5, *range(-1, -1 - rows, -1), 6, *range(-1 - rows, -1 - 2 * rows, -1), 7, 8]
         batch = make_batch([(list(range(16)), 0, len(prompt))], token_ids=prompt)
-        batch = batch._replace(embeds=torch.cat([model.vision(tile) for tile in tiles]))
+        batch = batch._replace(embeds=torch.cat([encode(model, tile) for tile in tiles]))
         logits = forward_logits(model, batch)
     pixel_values = ((tiles / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)[None]
     input_ids = torch.tensor([[IMAGE_TOKEN if token < 0 else token for token in prompt]])
@@ -66,17 +74,17 @@ def test_rows_have_the_same_bits_whatever_the_threads_the_rank_or_the_tile_befor
     results = []
     for threads, group, before in [(1, SINGLE_RANK, 0), (2, ParallelGroup(1, 2), 1)]:
         kernels = CpuKernels(torch.float32, threads)
-        vision = build_model(saved("smolvlm")[0], kernels=kernels, group=group).vision
-        tiles = tiles_for(vision, 3)
-        vision(tiles[before])
-        results.append(vision(tiles[2]))
+        model = build_model(saved("smolvlm")[0], kernels=kernels, group=group)
+        tiles = tiles_for(model, 3)
+        encode(model, tiles[before])
+        results.append(encode(model, tiles[2]))
         kernels.close()
     assert torch.equal(*results)
 
 
 def test_random_weights_have_a_tower(saved):
     with open_engine(saved("idefics3")[0], load_format="dummy", enforce_eager=True) as engine:
-        first, second = (engine.model.vision(tile) for tile in tiles_for(engine.model.vision))
+        first, second = (encode(engine.model, tile) for tile in tiles_for(engine.model))
     assert first.shape == (25, 64)
     assert first.isfinite().all()
     assert not torch.equal(first, second)

@@ -76,7 +76,9 @@ class Whisper(EncoderDecoderModel):
         tied = config.get("tie_word_embeddings", True) and (is_copy or not loader.has(_HEAD))
         self.embedding = self.kernels.compact_matrix(loader.for_head().take_weight(_EMBEDDINGS, self.vocab_size, size))
         self.head = (
-            self.embedding if tied else self.kernels.compact_matrix(loader.for_head().take_weight(_HEAD, self.vocab_size, size))
+            self.embedding
+            if tied
+            else self.kernels.compact_matrix(loader.for_head().take_weight(_HEAD, self.vocab_size, size))
         )
         weights.discard(_HEAD)
         dtype = self.kernels.activation_dtype

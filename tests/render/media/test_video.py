@@ -1,0 +1,145 @@
+import io
+import threading
+from concurrent.futures import CancelledError
+
+import av
+import numpy as np
+import pytest
+
+from tercet.model.fetch import fetch_folder
+from tercet.model.prompts import public_token_ids
+from tercet.runtime.errors import InvalidRequest
+from tercet_render.media import video
+from tercet_render.media.errors import BadMedia
+from tests.support import reference_processor
+from tests.support.media_requests import open_renderer, render
+from tests.support.pictures import encoded, noise
+from tests.support.recordings import VIDEO_MODEL, audio_file, long_video, moving_square, tone, video_file
+
+FRAMES = list(moving_square(60))
+ENCODINGS = {
+    "h264": {"g": 12, "bf": 3},
+    "h264 with open groups": {"x264-params": "open-gop=1:keyint=12:bframes=3:scenecut=0"},
+    "hevc": {"container": "mov", "codec": "libx265", "x265-params": "keyint=12:log-level=none"},
+    "vp9": {"container": "webm", "codec": "libvpx-vp9", "g": 12},
+    "vp8": {"container": "webm", "codec": "libvpx", "g": 12},
+    "mkv": {"container": "matroska", "g": 12},
+    "transport stream": {"container": "mpegts", "g": 12},
+    "avi": {"container": "avi", "codec": "mpeg4", "g": 12},
+    "mjpeg": {"container": "avi", "codec": "mjpeg"},
+}
+
+
+def chosen(content, numbers):
+    clip = video.Video(content, 1 << 26)
+    selection = clip.select(numbers)
+    return clip, selection, np.array(list(clip.decode(selection, threading.Event())))
+
+
+def every_frame(content):
+    with av.open(io.BytesIO(content)) as container:
+        return np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+@pytest.fixture(scope="module")
+def renderer():
+    return open_renderer(VIDEO_MODEL)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_chosen_frames_are_those_of_a_whole_decoding(name):
+    content = video_file(FRAMES, **ENCODINGS[name])
+    for numbers in ([0, 10, 11, 13, 23, 59], [35], [3, 3, 46, 47, 48], list(range(60))):
+        clip, selection, frames = chosen(content, numbers)
+        assert clip.info == ((96, 64), 60, 10)
+        assert selection.seconds == [number / 10 for number in numbers]
+        assert np.array_equal(frames, every_frame(content)[numbers])
+    assert clip.select([25, 50]).pixels < selection.pixels / 4
+
+
+@pytest.mark.parametrize("rotation", [-90, 90, 180])
+def test_a_phones_video_is_turned_upright(rotation):
+    stored = [np.rot90(frame, -rotation // 90).copy() for frame in FRAMES[:5]]
+    _, _, [frame] = chosen(video_file(stored, rotation=rotation, crf=5), [4])
+    assert np.abs(frame.astype(int) - FRAMES[4]).mean() < 3
+
+
+def test_a_recording_with_an_uneven_rate_has_its_true_times():
+    times = [0, 30, 70, 100, 5000, 5040, 9000]
+    clip, selection, frames = chosen(video_file(FRAMES[:7], 1000, "webm", "libvpx", times=times), [0, 3, 4, 6])
+    assert (selection.seconds, len(frames)) == ([0, 0.1, 5, 9], 4)
+    assert 9 <= clip.info.seconds < 11
+
+
+def test_a_video_is_sampled_and_framed_as_by_transformers(renderer, tmp_path):
+    clips = [(FRAMES[:3], 10, {}), (FRAMES, 10, {}), (FRAMES * 3, 2, {"num_frames": 21}), (FRAMES, 25, {"fps": 3})]
+    jobs = []
+    for number, (frames, fps, options) in enumerate(clips):
+        (path := tmp_path / f"{number}.mp4").write_bytes(video_file(frames, fps))
+        jobs.append(
+            (fetch_folder(VIDEO_MODEL), [path, "What moves?"] if number else ["Look:", path, "\nWell?"], options)
+        )
+    for (_, parts, options), expected in zip(jobs, reference_processor.process(jobs), strict=True):
+        response = render(renderer, parts, options)
+        assert public_token_ids(response.prompts[0].token_ids, response.media) == expected["input_ids"][0].tolist()
+        pixels = np.array([np.frombuffer(item.tensors["pixels"].data, np.uint8) for item in response.media])
+        levels = (expected["pixel_values"][0] * 127.5 + 127.5).permute(0, 2, 3, 1).flatten(1).numpy()
+        assert np.abs(pixels - levels).max() < 3  # torchvision rounds otherwise than Pillow
+
+
+def test_of_two_hours_only_key_frames_are_decoded(renderer):
+    content = long_video(7200, seconds_per_key=10)
+    clip = video.Video(content, 1 << 26)
+    selection = clip.select(np.linspace(30, 215970, 64, dtype=int).tolist())
+    assert (clip.info.num_frames, [span.last - span.first for span in selection.spans]) == (216000, [0] * 64)
+    assert np.abs(np.linspace(1, 7199, 64) - selection.seconds)[:-1].max() < 5.1
+    text = renderer.tokenizer.hf.decode(
+        [one for one in render(renderer, [("video", content)]).prompts[0].token_ids if one >= 0]
+    )
+    assert "sixty-four frames from a 2:00:00 [H:MM:SS] video" in text
+
+
+def with_noise(content):
+    middle = len(content) // 2
+    return content[:middle] + np.random.default_rng(0).bytes(300) + content[middle + 300 :]
+
+
+BUSY = [np.asarray(noise(96, 64, seed=number)) for number in range(40)]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        (b"", {}, "The video is damaged, or is no MP4"),
+        (encoded(noise(9, 9)), {}, "The video is damaged, or is no MP4"),
+        (audio_file(tone(1)), {}, "has no moving picture"),
+        (video_file(BUSY)[:20000], {}, "damaged"),
+        (video_file(BUSY, 1, "webm", "libvpx", b="1M")[:20000], {}, "damaged or cut off"),
+        (with_noise(video_file(BUSY, 1)), {}, "damaged or cut off"),
+        (video_file(FRAMES), {"max_image_pixels": 6000}, "--max-image-pixels"),
+        (video_file(FRAMES), {"max_media_bytes": 999}, "--max-media-bytes"),
+        (video_file(FRAMES), {"max_video_frames": 5}, "would give 6 frames.*--max-video-frames"),
+        (video_file(FRAMES), {"max_video_pixels": 1 << 23}, "--max-video-pixels"),
+        (video_file(FRAMES), {"max_model_len": 300}, "at least 384 tokens"),
+        (video_file(FRAMES), {"limit_mm_per_prompt": {"video": 0}}, "takes no video"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_refusals(renderer, content, flags, words):
+    with pytest.raises(InvalidRequest, match=words):
+        render(open_renderer(VIDEO_MODEL, **flags) if flags else renderer, [("video", content)])
+
+
+def test_too_many_frames_are_refused_whether_or_not_the_header_counts_them(monkeypatch):
+    monkeypatch.setattr(video, "_MAX_FRAMES", 59)
+    for name in ("h264", "mkv"):
+        with pytest.raises(BadMedia, match="more than 59 frames"):
+            video.Video(video_file(FRAMES, **ENCODINGS[name]), 1 << 26)
+
+
+def test_decoding_ends_when_its_caller_has_gone():
+    clip, cancelled = video.Video(video_file(FRAMES, g=12), 1 << 26), threading.Event()
+    next(frames := clip.decode(clip.select([0, 50]), cancelled))
+    cancelled.set()
+    with pytest.raises(CancelledError):
+        next(frames)
