@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.clients import openai_client
-from tests.support.media_families import FAMILIES
+from tests.support.media_families import FAMILIES, add_decision_labels
 from tests.support.pictures import data_url, noise
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 from tests.support.recordings import FORMATS, audio_file, media_url, moving_square, tone, video_file
 
 MP3 = audio_file(tone(2), **FORMATS["mp3"])
@@ -39,7 +39,7 @@ def refusal(front, **body):
 )
 def test_a_stream_goes_on_to_the_bit_when_its_worker_dies(tmp_path, start, gateway, family, parts):
     FAMILIES[family](model := tmp_path / "model")
-    render, *workers = start("render", model), start("worker", model), start("worker", model)
+    render, workers = start("render", model), [start("worker", model, http_port=free_port()) for _ in range(2)]
     front = gateway([render], [worker.ready() for worker in workers])
     eventually(lambda: all(worker.metric("tercet:worker_gateways") for worker in workers))
     expected = logprobs([front.chat(turn(*parts), **LONG)])
@@ -64,6 +64,7 @@ def test_ranks_give_the_answer_of_one(tmp_path, start):
 
 def test_audio_in_chat_and_decisions_and_with_adapters(tmp_path, start):
     base = FAMILIES["qwen2_audio"](model := tmp_path / "model")
+    add_decision_labels(model)
     for name, targets in (("text", ".*language_model.*q_proj"), ("tower", ".*q_proj")):
         save_adapter(base, tmp_path / name, 0, target_modules=targets)
     adapters = "--enable-lora", "--lora-modules", f"text={tmp_path / 'text'}", f"tower={tmp_path / 'tower'}"

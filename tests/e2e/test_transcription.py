@@ -6,17 +6,16 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import av
-import httpx
 import numpy as np
 import openai
 import pytest
 import torch
 
 from tercet.model.fetch import fetch_folder
-from tests.support.processes import Tercet, eventually
+from tests.support.processes import Tercet, eventually, free_port
 from tests.support.recordings import FORMATS, RATE, WHISPER, audio_file, speak, story, words
 
-SENTENCE = "The doctor opened the window in the morning. My brother found a yellow house after dinner."
+SENTENCE = "The doctor opened the window in the morning. My brother found another garden after dinner."
 GERMAN = "Guten Morgen. Ich habe heute keine Zeit. Wir gehen morgen in die Stadt."
 
 
@@ -106,7 +105,7 @@ def test_a_stream_has_the_same_text(whisper):
 
 
 def test_ten_minutes_lose_no_words(whisper):
-    samples = speak(text := story(165))
+    samples = speak(text := story(180))
     assert len(samples) / RATE > 600
     file = "talk.ogg", audio_file(samples, **FORMATS["ogg"])
     heard = words(sdk(whisper).transcriptions.create(model=WHISPER, file=file).text)
@@ -133,9 +132,8 @@ def test_bits_are_the_same_alone_batched_cached_and_after_losses(services, start
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(lambda one, salt=salt: list(scored(front, one, salt))[-1].logprobs, clips)) == alone
 
-    doomed = start("render", WHISPER), start("worker", WHISPER, "--dtype", "float32")
-    ports = [one.ready() for one in doomed]
-    front = gateway([ports[0], render], [ports[1], worker])
+    doomed = start("render", WHISPER), start("worker", WHISPER, "--dtype", "float32", http_port=free_port())
+    front = gateway([doomed[0].ready(), render], [doomed[1].ready(), worker])
     eventually(lambda: doomed[1].metric("tercet:worker_gateways"))
     events = scored(front, clips[0], "lost")
     eventually(lambda: doomed[1].metric("tercet:worker_generated_tokens_total") or not next(events))
@@ -192,11 +190,13 @@ def test_empty_fields_count_as_absent(whisper):
 
 
 def test_each_model_refuses_the_others_routes(whisper, quick_server):
-    for response in (
-        whisper.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]}),
-        whisper.http.post("/v1/completions", json={"prompt": "Hi"}),
-        whisper.http.post("/v1/audio/transcriptions", json={"file": "talk.wav"}),
-        quick_server.http.post("/v1/audio/transcriptions", files={"file": SHORT}),
+    for response, task in (
+        (
+            whisper.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]}),
+            "transcribe",
+        ),
+        (whisper.http.post("/v1/completions", json={"prompt": "Hi"}), "transcribe"),
+        (quick_server.http.post("/v1/audio/transcriptions", files={"file": SHORT}), "generate"),
     ):
-        print(response.text)
-        assert response.status_code in (httpx.codes.BAD_REQUEST, httpx.codes.UNSUPPORTED_MEDIA_TYPE), response.text
+        assert (response.status_code, f"served for the task {task}" in response.text) == (501, True), response.text
+    assert "multipart/form-data" in whisper.http.post("/v1/audio/transcriptions", json={"file": "talk.wav"}).text

@@ -168,6 +168,15 @@ FAMILIES = {
 }
 
 
+def add_decision_labels(folder):
+    """Each must be one token."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["yes", "no"])
+    tokenizer.save(path)
+
+
 def save_whisper(folder):
     """With no tokenizer. A window has 50 rows, and heads are of the published size."""
     from transformers import WhisperConfig

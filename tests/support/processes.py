@@ -156,12 +156,13 @@ class Redis(Process):
 
 
 class Tercet(Process):
-    def __init__(self, folder, command, *arguments, port=None, environment=None):
-        port = port or free_port()
+    def __init__(self, folder, command, *arguments, port=None, environment=None, http_port=None):
+        """`http_port` gives a worker or a render service the port that `metric` and `health` ask."""
+        port, arguments = port or free_port(), (*arguments, *(("--http-port", http_port) if http_port else ()))
         super().__init__(
             [sys.executable, "-m", "tercet", command, *arguments, "--port", port], folder, port, environment
         )
-        self.url = f"http://{self.address}"
+        self.url = f"http://127.0.0.1:{http_port or port}"
         self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False)
         self._greeting = "Ctrl-C" if command == "serve" else " is on "
 

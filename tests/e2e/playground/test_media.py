@@ -5,10 +5,9 @@ import contextlib
 
 import pytest
 from playwright.sync_api import expect
-from tokenizers import Tokenizer
 
 from tests.support.browser import sideways_overflow
-from tests.support.media_families import FAMILIES
+from tests.support.media_families import FAMILIES, add_decision_labels
 from tests.support.pictures import GREY_HEIC, disc, encoded, noise
 from tests.support.playground import (
     DESKTOP,
@@ -45,9 +44,7 @@ def media_front(tmp_path_factory, render, quick_worker):
     with contextlib.ExitStack() as stack:
         for name, family in (("hears", "gemma4"), ("watches", "qwen3_vl")):
             FAMILIES[family](folder := tmp_path_factory.mktemp(name))
-            tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
-            tokenizer.add_tokens(["yes", "no"])  # decisions need each to be one token
-            tokenizer.save(path)
+            add_decision_labels(folder)
             model = folder, "--served-model-name", name
             workers.append(stack.enter_context(Tercet(logs, "worker", *model, "--num-threads", 1)))
             limit = "--limit-mm-per-prompt", '{"image": 3}'

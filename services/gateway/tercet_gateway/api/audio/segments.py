@@ -54,7 +54,8 @@ def find_segments(window: Window, whole: Delta, rules: TimestampRules, vocabular
         if not is_time and (text := vocabulary.decode(own)).strip():
             logprobs = [position.logprobs[0] for position in whole.logprobs[places[0] : places[-1] + 1]]
             start, end = time_at(places[0] - 1, window.start), time_at(places[-1] + 1, window.end)
-            yield Segment(window, start, end, text, own, logprobs)
+            with_times = tokens[max(0, places[0] - 1) : places[-1] + 2]
+            yield Segment(window, start, end, text, [one for one in with_times if one != rules.eos_token_id], logprobs)
 
 
 def to_srt(segments: Sequence[Segment]) -> str:
