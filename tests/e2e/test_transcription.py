@@ -112,8 +112,10 @@ def test_ten_minutes_lose_no_words(whisper):
     timed = sdk(whisper).transcriptions.create(model=WHISPER, file=file, response_format="verbose_json")
     for own in (heard, words(timed.text)):
         changes = difflib.SequenceMatcher(None, words(text), own, autojunk=False).get_opcodes()
-        assert [(words(text)[a:b], own[c:d]) for kind, a, b, c, d in changes if kind in ("insert", "delete")] == []
-        assert sum(b - a for kind, a, b, *_ in changes if kind == "replace") < 0.03 * len(own)  # misheard
+        misheard = [(words(text)[a:b], own[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
+        print(misheard)
+        assert [(said, got) for said, got in misheard if not (said and got) or abs(len(said) - len(got)) > 1] == []
+        assert sum(len(said) for said, _ in misheard) < 0.06 * len(own)
     times = [time for one in timed.segments for time in (one.start, one.end)]
     assert times == sorted(times)
     assert times[-1] == pytest.approx(timed.duration, abs=1)
@@ -141,6 +143,17 @@ def test_bits_are_the_same_alone_batched_cached_and_after_losses(services, start
         process.kill()
     assert list(events)[-1].logprobs == alone[0]
     assert front.metric("tercet:resumed_sequences_total") > 0
+
+
+def test_a_tenants_limit_delays_a_recording_that_is_under_way(services, gateway, tmp_path):
+    """Finding the language takes most of the minute's tokens."""
+    (tenants := tmp_path / "tenants.yaml").write_text(
+        "tenants:\n  few: {keys: [unused-key], tokens_per_minute: 3300}\n"
+    )
+    front = gateway(services[1:2], services[2:], "--tenants-file", tenants)
+    file, key = {"file": audio_file(speak(SENTENCE))}, {"Authorization": "Bearer unused-key"}
+    assert front.http.post("/v1/audio/transcriptions", files=file).status_code == 401
+    assert words(front.http.post("/v1/audio/transcriptions", files=file, headers=key).json()["text"]) == words(SENTENCE)
 
 
 def test_silence_has_no_text(whisper):

@@ -4,6 +4,7 @@ import base64
 import io
 import random
 import re
+import struct
 import subprocess
 from fractions import Fraction
 from functools import cache
@@ -84,6 +85,14 @@ def long_video(seconds, seconds_per_key, size=(96, 64), container="mp4"):
                 packet.pts, packet.dts, packet.duration = start + pts, start + dts, duration
                 output.mux(packet)
     return file.getvalue()
+
+
+def with_huge_index(mp4, count=15_000_000):
+    """Its tables claim that many packets of one byte."""
+    content = bytearray(mp4)
+    for box, offset, numbers in ((b"stsz", 8, (1, count)), (b"stsc", 16, (count,)), (b"stts", 12, (count,))):
+        struct.pack_into(f">{len(numbers)}I", content, content.rindex(box) + offset, *numbers)
+    return bytes(content)
 
 
 def moving_square(count, width=96, height=64):

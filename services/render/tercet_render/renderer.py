@@ -106,7 +106,9 @@ class Renderer:
             if request.media:
                 raise InvalidRequest(f"This model takes no {request.media[0].kind} input.", param="messages")
             return None
-        options = self._media_loader.options(json.loads(request.media_options_json or "{}"))
+        options = self._media_loader.options(
+            json.loads(request.media_options_json or "{}"), [one.kind for one in request.media]
+        )
         if not request.media:
             return None
         shown = [[part["index"] for part in media_parts(_messages(item, request))] for item in request.inputs]

@@ -1,6 +1,7 @@
 """What render and worker must agree on about a model that takes images, video or audio, read from its files."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -127,6 +128,17 @@ def describe(folder: Path, hf_config: Mapping[str, Any], limits: Mapping[str, An
         towers = {kind: "audio_config" if kind == AUDIO else "vision_config" for kind in kinds}
         kinds = tuple(kind for kind in kinds if limits.get(kind) != 0 and config.get(towers[kind]) is not None)
     return MediaSpec(family, config, {kind: _processor_config(folder, kind) for kind in kinds}) if kinds else None
+
+
+@contextlib.contextmanager
+def advising_text_alone() -> Iterator[None]:
+    """Around the loading of what only media need."""
+    try:
+        yield
+    except StartupError as error:
+        if "--limit-mm-per-prompt" in str(error):
+            raise
+        raise StartupError(f"{error} To serve text alone, set --language-model-only.") from None
 
 
 def _stated(config: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 from transformers import WhisperFeatureExtractor
@@ -15,7 +16,16 @@ from tercet_render.tokenizers.hf import HfTokenizer
 from tests.support.media_families import FAMILIES
 from tests.support.media_requests import open_renderer, render
 from tests.support.pictures import encoded, noise
-from tests.support.recordings import FORMATS, RATE, WHISPER, audio_file, moving_square, tone, video_file
+from tests.support.recordings import (
+    FORMATS,
+    RATE,
+    WHISPER,
+    audio_file,
+    moving_square,
+    tone,
+    video_file,
+    with_huge_index,
+)
 
 TONE = tone(3)
 
@@ -49,6 +59,20 @@ def test_files_as_programs_leave_them_are_read_whole():
     assert len(decode(audio_file(TONE, **bare, rate=44100) + audio_file(TONE, **bare, rate=22050))) > 2 * len(TONE)
 
 
+def flac_of(rates, num_frames, frame_size, layout="mono"):
+    """Silent frames, which take these rates in turn."""
+    streams = []
+    for rate in rates:
+        codec = av.CodecContext.create("flac", "w")
+        codec.sample_rate, codec.layout, codec.format = rate, layout, "s16"
+        codec.options = {"frame_size": str(frame_size)}
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, frame_size * codec.channels), np.int16), "s16", layout)
+        frame.rate = rate
+        streams.append([bytes(packet) for _ in range(num_frames) for packet in codec.encode(frame)])
+    frames = (streams[number % len(rates)][number] for number in range(len(streams[0])))
+    return b"fLaC\x80\0\0\x22" + codec.extradata + b"".join(frames)
+
+
 def half_of(content):
     return content[: len(content) // 2]
 
@@ -67,6 +91,10 @@ def half_of(content):
         ),
         (audio_file(tone(61)), "lasts 61.0 seconds; the most is 60"),
         (audio_file(tone(61), **FORMATS["mp3"]), "lasts .*6[01].* seconds; the most is 60"),
+        (flac_of([65521, 65519], 400, 256), "more than 64 times"),
+        (flac_of([655350], 3000, 16), "more than 500 packets a second"),
+        (flac_of([655350], 140, 65535, "7.1"), "too many samples"),
+        (with_huge_index(audio_file(TONE, **FORMATS["m4a"])), "index that is far too large"),
         (audio_file(TONE * np.nan), "not numbers"),
         (audio_file(TONE, rate=500), "at 500 Hz"),
         (audio_file(TONE, "matroska", "wavpack"), "wavpack, which is not supported"),

@@ -1,6 +1,7 @@
 import io
 import threading
 from concurrent.futures import CancelledError
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -12,9 +13,18 @@ from tercet.runtime.errors import InvalidRequest
 from tercet_render.media import video
 from tercet_render.media.errors import BadMedia
 from tests.support import reference_processor
+from tests.support.media_families import FAMILIES
 from tests.support.media_requests import open_renderer, render
 from tests.support.pictures import encoded, noise
-from tests.support.recordings import VIDEO_MODEL, audio_file, long_video, moving_square, tone, video_file
+from tests.support.recordings import (
+    VIDEO_MODEL,
+    audio_file,
+    long_video,
+    moving_square,
+    tone,
+    video_file,
+    with_huge_index,
+)
 
 FRAMES = list(moving_square(60))
 ENCODINGS = {
@@ -99,6 +109,36 @@ def test_of_two_hours_only_key_frames_are_decoded(renderer):
     assert "sixty-four frames from a 2:00:00 [H:MM:SS] video" in text
 
 
+@pytest.mark.parametrize(("seconds_per_key", "num_frames"), [(120, 60), (600, 0)])
+def test_two_hours_with_few_key_frames_give_those_or_are_refused(renderer, seconds_per_key, num_frames):
+    content = long_video(7200, seconds_per_key, (32, 32))
+    if num_frames:
+        selection = video.Video(content, 1 << 26).select(np.linspace(30, 215970, 64, dtype=int).tolist())
+        assert (len(selection.seconds), selection.pixels) == (64, num_frames << 18)
+        assert len(render(renderer, [("video", content)]).media) == 64
+    else:
+        with pytest.raises(InvalidRequest, match="--max-video-pixels"):
+            render(renderer, [("video", content)])
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+def test_a_long_videos_frames_are_upright_and_near_a_short_ones(renderer, container):
+    def tiles(seconds_per_frame):
+        rotation = 90 * (container == "mp4")
+        content = video_file(
+            moving_square(40, 640, 360),
+            1,
+            container,
+            rotation=rotation,
+            g=1,
+            times=range(0, 40_000 * seconds_per_frame, 1000 * seconds_per_frame),
+        )
+        items = render(renderer, [("video", content)], {"num_frames": 2, "fps": 1000}).media
+        return np.array([np.frombuffer(item.tensors["pixels"].data, np.uint8) for item in items], np.int16)
+
+    assert 0 < np.abs(tiles(1) - tiles(60)).mean() < 3
+
+
 def with_noise(content):
     middle = len(content) // 2
     return content[:middle] + np.random.default_rng(0).bytes(300) + content[middle + 300 :]
@@ -111,6 +151,7 @@ BUSY = [np.asarray(noise(96, 64, seed=number)) for number in range(40)]
     ("content", "flags", "words"),
     [
         (b"", {}, "The video is damaged, or is no MP4"),
+        (with_huge_index(video_file(moving_square(8), codec="mpeg4")), {}, "index that is far too large"),
         (encoded(noise(9, 9)), {}, "The video is damaged, or is no MP4"),
         (audio_file(tone(1)), {}, "has no moving picture"),
         (video_file(BUSY)[:20000], {}, "damaged"),
@@ -143,3 +184,30 @@ def test_decoding_ends_when_its_caller_has_gone():
     cancelled.set()
     with pytest.raises(CancelledError):
         next(frames)
+
+
+def test_frames_that_grow_are_not_decoded():
+    with av.open(file := io.BytesIO(), "w", "avi") as output:
+        stream = output.add_stream("libx264", 25)
+        stream.width = stream.height = 64
+        parts = (
+            video_file(moving_square(count, side, side), container="h264", preset="ultrafast")
+            for count, side in ((30, 64), (3, 1024))
+        )
+        packets = [bytes(one) for part in parts for one in av.open(io.BytesIO(part), format="h264").demux() if one.size]
+        for number, packet in enumerate(map(av.Packet, packets)):
+            packet.stream, packet.pts, packet.dts, packet.is_keyframe = stream, number, number, number % 30 == 0
+            packet.time_base = Fraction(1, 25)
+            output.mux(packet)
+    clip = video.Video(file.getvalue(), 1 << 26)
+    with pytest.raises(BadMedia, match="damaged"):
+        list(clip.decode(clip.select([0, 32]), threading.Event()))
+
+
+def test_no_key_of_a_request_is_passed_over(tmp_path):
+    FAMILIES["qwen3_vl"](tmp_path)
+    qwen, clip = open_renderer(tmp_path, mm_processor_kwargs={"num_frames": 12}), ("video", video_file(FRAMES, 3))
+    counts = [2 * len(render(qwen, [clip], options).media) for options in ({}, {"fps": 0.1}, {"fps": 3})]
+    assert counts == [12, 4, 12]
+    with pytest.raises(InvalidRequest, match=r"max_pixels is for images; a video takes .*size"):
+        render(qwen, [clip], {"max_pixels": 4096})

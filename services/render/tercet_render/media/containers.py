@@ -8,10 +8,12 @@ from typing import NoReturn
 import av
 from av.container import InputContainer
 
+from tercet_render.media import trial
 from tercet_render.media.errors import BadMedia
 
 # None of these is a playlist or a script. QuickTime can refer to other files, but only with `enable_drefs`.
-_FORMATS = "wav,w64,aiff,caf,mp3,aac,flac,ogg,amr,mov,matroska,avi,mpegts,mpeg,flv,asf,gif"
+_UNINDEXED_FORMATS = "wav,w64,aiff,mp3,aac,flac,ogg,amr,mpegts,mpeg,gif"
+_FORMATS = f"{_UNINDEXED_FORMATS},caf,mov,matroska,avi,flv,asf"
 _AUDIO_CODECS = (
     "pcm_u8,pcm_s8,pcm_s16le,pcm_s16be,pcm_s24le,pcm_s24be,pcm_s32le,pcm_s32be,pcm_f32le,pcm_f32be,pcm_f64le,pcm_f64be,"
     "pcm_alaw,pcm_mulaw,adpcm_ms,adpcm_ima_wav,gsm_ms,mp3,mp3float,mp2,mp2float,aac,aac_latm,alac,flac,vorbis,libvorbis,"
@@ -27,25 +29,33 @@ def _refuse_reference(*_: object) -> NoReturn:
 
 
 @contextlib.contextmanager
-def open_container(content: bytes, kind: str, max_pixels: int = _AUDIO_PIXELS) -> Iterator[InputContainer]:
-    """Whatever FFmpeg raises within the block is put down to the file."""
+def open_container(
+    content: bytes, kind: str, max_pixels: int = _AUDIO_PIXELS, *, again: bool = False
+) -> Iterator[InputContainer]:
+    """Whatever FFmpeg raises within the block is put down to the file. `again` spares it a second trial."""
     options = {
         "format_whitelist": _FORMATS,
         "protocol_whitelist": "none",
         "codec_whitelist": f"{_AUDIO_CODECS},{_VIDEO_CODECS}",
         "max_pixels": str(max_pixels),  # opening a file decodes a few of its frames
     }
-    try:
-        container = av.open(
-            io.BytesIO(content), "r", options=options, metadata_errors="ignore", io_open=_refuse_reference
-        )
-    except (av.FFmpegError, OSError, ValueError):
-        raise BadMedia(f"is damaged, or is no {_NAMES[kind]} or other common {kind} file") from None
+    container = None if again else _open(content, options | {"format_whitelist": _UNINDEXED_FORMATS})
+    if container is None and not (again or trial.opens_within_limits(content, options)):
+        raise BadMedia("is damaged, or has an index that is far too large for it")
+    if (container := container or _open(content, options)) is None:
+        raise BadMedia(f"is damaged, or is no {_NAMES[kind]} or other common {kind} file")
     try:
         with container:
             yield container
     except (av.FFmpegError, OSError):
         raise BadMedia("is damaged or cut off") from None
+
+
+def _open(content: bytes, options: dict[str, str]) -> InputContainer | None:
+    try:
+        return av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore", io_open=_refuse_reference)
+    except (av.FFmpegError, OSError, ValueError):
+        return None
 
 
 def check_codec(stream: av.stream.Stream) -> None:

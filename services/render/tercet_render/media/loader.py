@@ -4,14 +4,14 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tercet.model.config import ModelConfig
-from tercet.model.media import AUDIO, IMAGE, VIDEO
+from tercet.model.media import AUDIO, IMAGE, VIDEO, advising_text_alone
 from tercet.runtime.errors import InvalidRequest, PromptTooLong, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import MediaSource, PromptLimits
@@ -23,7 +23,7 @@ from tercet_render.media.errors import BadMedia
 from tercet_render.media.options import Options, check_options
 from tercet_render.media.processors import registry
 from tercet_render.media.processors.base import AudioProcessor, Cost, ImageProcessor, Processed, VideoProcessor
-from tercet_render.media.video import BYTES_PER_PIXEL, Video
+from tercet_render.media.video import BYTES_PER_PIXEL, LONG_SECONDS, Scaling, Video
 from tercet_render.tokenizers.base import Tokenizer
 
 _PER_PROMPT = {IMAGE: 16, VIDEO: 4, AUDIO: 16}
@@ -49,7 +49,8 @@ class MediaLoader:
 
     def __init__(self, model: ModelConfig, tokenizer: Tokenizer, settings: RenderSettings) -> None:
         self._tokenizer, self._settings, self._connector = tokenizer, settings, MediaConnector(settings)
-        self._processors = registry.load(model, tokenizer)
+        with advising_text_alone():
+            self._processors = registry.load(model, tokenizer)
         self._per_prompt = _PER_PROMPT | settings.limit_mm_per_prompt
         return_freed_memory()
         self._fetched, self._decoding = MemoryBudget(_FETCHED_BUDGET_BYTES), MemoryBudget(_DECODING_BUDGET_BYTES)
@@ -62,9 +63,14 @@ class MediaLoader:
     def kinds(self) -> list[str]:
         return list(self._processors)
 
-    def options(self, overrides: Mapping[str, Any]) -> Options:
-        rules = [processor.rules for processor in self._processors.values()]
-        return check_options({**self._settings.mm_processor_kwargs, **overrides}, rules)
+    def options(self, overrides: Mapping[str, Any], kinds: Collection[str] = ()) -> Options:
+        """`kinds` are those that the request has."""
+        rules = {kind: processor.rules for kind, processor in self._processors.items()}
+        options = check_options({**self._settings.mm_processor_kwargs, **overrides}, list(rules.values()))
+        if set(kinds) == {VIDEO} and VIDEO in rules and (idle := overrides.keys() - rules[VIDEO].keys()):
+            message = f"mm_processor_kwargs.{min(idle)} is for images; a video takes {', '.join(sorted(rules[VIDEO]))}."
+            raise InvalidRequest(message, param="mm_processor_kwargs")
+        return options
 
     def load(
         self,
@@ -121,7 +127,9 @@ class MediaLoader:
         )
 
         def process() -> Processed:
-            return processor.process(video.decode(selection, cancelled), selection.seconds, info.seconds, options)
+            scaling = Scaling(lambda size: processor.frame_size(size, len(frames), options), options["resample"])
+            decoded = video.decode(selection, cancelled, scaling if info.seconds > LONG_SECONDS else None)
+            return processor.process(decoded, selection.seconds, info.seconds, options)
 
         return _Opened(cost, process, selection.pixels)
 

@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -21,9 +22,12 @@ _MIN_FRAME_PIXELS = 1 << 18
 """A frame takes some time to decode however small it is, so it counts as this many pixels at least."""
 _EXACT_PIXELS = 1 << 29
 """Beyond about a second's decoding, a key frame may stand in for a chosen frame."""
+LONG_SECONDS = 1800
+"""Beyond this, time counts for more than having the very frames and pixels that transformers would."""
 BYTES_PER_PIXEL = 48
 """For the decoder's reference frames, and for one frame on its way to RGB."""
 _DECODING_THREADS = 2
+_FILTERS = "POINT", "LANCZOS", "BILINEAR", "BICUBIC", "AREA", "BILINEAR"
 _ATTACHED_PICTURE = av.stream.Disposition.attached_pic
 
 
@@ -35,6 +39,13 @@ class VideoInfo(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.num_frames / self.fps
+
+
+class Scaling(NamedTuple):
+    """By FFmpeg, on the way to RGB. It is several times as fast as Pillow's, and a few levels off."""
+
+    size_of: Callable[[tuple[int, int]], tuple[int, int]]  # from an upright frame's own
+    resample: int  # Pillow's number for a filter
 
 
 class _Span(NamedTuple):
@@ -98,14 +109,19 @@ class Video:
         if not len(keys):
             return exact
         nearest = keys[np.searchsorted((keys[1:] + keys[:-1]) / 2, wanted)]
+        if self.info.seconds > LONG_SECONDS and 2 * len(np.unique(nearest)) >= len(wanted):
+            return self._selection(nearest)
         return self._selection(np.where(np.abs(nearest - wanted) < np.diff(wanted).min() / 2, nearest, wanted))
 
-    def decode(self, selection: Selection, cancelled: threading.Event) -> Iterator[Image.Image]:
+    def decode(
+        self, selection: Selection, cancelled: threading.Event, scaling: Scaling | None = None
+    ) -> Iterator[Image.Image]:
         """Each chosen frame, upright and in RGB."""
-        with open_container(self._content, "video", self._max_pixels) as container:
-            stream = _stream(container)
-            decoder, packets = stream.codec_context, enumerate(_packets(container, stream))
-            decoder.options = {"max_pixels": str(self._max_pixels)}
+        most_pixels = max(_MIN_FRAME_PIXELS, 4 * self.info.size[0] * self.info.size[1])  # frames may grow on the way
+        with open_container(self._content, "video", self._max_pixels, again=True) as container:
+            stream, reformatter = _stream(container), VideoReformatter()
+            decoder, packets = stream.codec_context, self._numbered_packets(container, stream, selection)
+            decoder.options = {"max_pixels": str(min(self._max_pixels, most_pixels))}
             decoder.thread_count, decoder.thread_type = _DECODING_THREADS, "AUTO"
 
             def frames_of(span: _Span) -> Iterator[av.VideoFrame]:
@@ -121,7 +137,20 @@ class Video:
                 decoder.flush_buffers()
 
             for span in selection.spans:
-                yield from map(self._upright, _chosen(frames_of(span), span.times))
+                for frame in _chosen(frames_of(span), span.times):
+                    yield _upright(frame, reformatter, scaling)
+
+    def _numbered_packets(
+        self, container: InputContainer, stream: av.VideoStream, selection: Selection
+    ) -> Iterator[tuple[int, "av.Packet[av.VideoStream]"]]:
+        keys = sorted(self._keys.tolist())
+        if (
+            any(span.first != span.last for span in selection.spans)
+            or not np.isin([span.first for span in selection.spans], keys).all()
+        ):
+            return enumerate(_packets(container, stream))
+        stream.discard = av.stream.Discard.nonkey  # some containers then read no others
+        return zip(keys, (packet for packet in _packets(container, stream) if packet.is_keyframe), strict=False)
 
     def _selection(self, frames: NDArray[np.int64]) -> Selection:
         packets, spans = self._order[frames], list[_Span]()
@@ -138,13 +167,15 @@ class Video:
         per_frame = max(_MIN_FRAME_PIXELS, self.info.size[0] * self.info.size[1])
         return Selection(seconds.tolist(), per_frame * sum(last + 1 - first for first, last, _ in spans), spans)
 
-    def _upright(self, frame: av.VideoFrame) -> Image.Image:
-        if frame.width * frame.height > 4 * self.info.size[0] * self.info.size[1]:  # no memory was set aside for it
-            raise BadMedia("has frames that are far larger than its first")
-        image = Image.fromarray(frame.to_ndarray(format="rgb24"))
-        turn = {1: Image.Transpose.ROTATE_90, 2: Image.Transpose.ROTATE_180, 3: Image.Transpose.ROTATE_270}
-        quarters = round(frame.rotation / 90) % 4
-        return image.transpose(turn[quarters]) if quarters else image
+
+def _upright(frame: av.VideoFrame, reformatter: VideoReformatter, scaling: Scaling | None) -> Image.Image:
+    quarters, size, resample = round(frame.rotation / 90) % 4, (frame.width, frame.height), None
+    if scaling:
+        step = -1 if quarters % 2 else 1
+        size, resample = scaling.size_of(size[::step])[::step], _FILTERS[scaling.resample]
+    image = Image.fromarray(reformatter.reformat(frame, *size, "rgb24", interpolation=resample).to_ndarray())
+    turn = {1: Image.Transpose.ROTATE_90, 2: Image.Transpose.ROTATE_180, 3: Image.Transpose.ROTATE_270}
+    return image.transpose(turn[quarters]) if quarters else image
 
 
 def _stream(container: InputContainer) -> av.VideoStream:

@@ -1,7 +1,7 @@
 """The input embeddings that a prompt's negative ids stand for: the caller's own, or an encoder's output."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -54,13 +54,17 @@ class EncoderCache:
         return _key(request, item) in self._encoded
 
     @torch.inference_mode()
-    def advance(self, wanted: Sequence[tuple[Request, MediaItem]], budget: int) -> None:
-        """Works on these in order, for about that many rows times layers. One that has been begun goes first."""
+    def advance(
+        self, wanted: Sequence[tuple[Request, MediaItem]], budget: int, in_use: Iterable[tuple[Request, MediaItem]]
+    ) -> None:
+        """Works on these in order, for about that many rows times layers. One that has been begun goes first.
+        They wait if there is no room beside those `in_use`, which would have to be encoded again."""
         pending = {_key(*pair): pair for pair in wanted if not self.has(*pair)}
         if self._begun and self._begun.key not in pending:
             self._begun = None
-        added = 0
-        while pending and budget > 0 and added < MAX_CACHED_BYTES // 4:  # or they would push each other out unread
+        held = sum({_key(*pair): self.rows(*pair).nbytes for pair in in_use if self.has(*pair)}.values())
+        added, room = 0, min(MAX_CACHED_BYTES // 4, MAX_CACHED_BYTES - held)  # or they would push each other out unread
+        while pending and budget > 0 and added < room:
             request, item = pending[key := self._begun.key if self._begun else next(iter(pending))]
             self._begun = self._begun or _Begun(key, self._start(item))
             try:
@@ -99,14 +103,14 @@ class EncoderCache:
 
     def _start(self, item: MediaItem) -> Work[Tensor]:
         assert self._model.media is not None
+        while self._num_bytes > MAX_CACHED_BYTES:
+            self._num_bytes -= self._encoded.popitem(last=False)[1].nbytes
         rows = yield from self._model.media.encoders[item.kind].encode(item)
         if item.num_rows and len(rows) != item.num_rows:
             raise ValueError(f"the encoder made {len(rows)} rows of an item that should have {item.num_rows}")
         return rows
 
     def _keep(self, key: _Key, rows: Tensor) -> Tensor:
-        while self._num_bytes > MAX_CACHED_BYTES:
-            self._num_bytes -= self._encoded.popitem(last=False)[1].nbytes
         self._encoded[key] = rows
         self._num_bytes += rows.nbytes
         self.num_encoded += 1

@@ -124,7 +124,7 @@ class Engine:
         assert self.encoder_cache is not None
         wanted = [(one.request, item) for one, items in self.scheduler.wanted_items.items() for item in items]
         try:
-            self.encoder_cache.advance(wanted, self.scheduler.config.encoder_budget)
+            self.encoder_cache.advance(wanted, self.scheduler.config.encoder_budget, self.scheduler.next_items())
         except EncodingFailed as failure:
             if not self._isolate_failures:
                 raise

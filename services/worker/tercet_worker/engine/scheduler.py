@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -270,6 +270,12 @@ class Scheduler:
         self._has_passed_budget |= size > self._token_budget
         self._token_budget = max(0, self._token_budget - size)
         return size
+
+    def next_items(self) -> Iterator[tuple[Request, MediaItem]]:
+        """The item that each running sequence is reading, or will read first."""
+        for one in self.running:
+            if one.layout and (run := next(iter(one.layout.runs_within(one.num_computed, one.length)), None)):
+                yield one.request, run.item
 
     def _end_among_items(self, sequence: Sequence, end: int) -> int:
         """A chunk stops before an item that is not encoded yet, and takes all or none of one that must be whole."""

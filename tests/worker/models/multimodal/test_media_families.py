@@ -174,6 +174,14 @@ def test_sixteen_questions_encode_each_item_once(cases, requests, name, prefix_c
     assert all(answer.cached_tokens > length - 64 for answer in answers[1:]) == prefix_caching
 
 
+def test_an_item_larger_than_the_cache_stays_until_it_has_been_read(cases, requests, alone, monkeypatch):
+    monkeypatch.setattr("tercet_worker.engine.encoder_cache.MAX_CACHED_BYTES", 64)
+    three = [replace(requests("qwen3_vl"), id=number, cache_scope=bytes([number])) for number in range(3)]
+    with open_engine(cases["qwen3_vl"].folder, max_num_batched_tokens=7, num_gpu_blocks_override=256) as engine:
+        assert run(engine, *three) == [alone("qwen3_vl")] * 3
+        assert engine.encoder_cache.num_encoded == 3 * len(three[0].media.items)
+
+
 def test_a_large_item_is_encoded_between_other_sequences_steps_and_can_be_aborted(cases, requests, alone):
     request, text = requests("qwen3_vl"), Request(1, [30, 31], SamplingParams(8))
     with open_engine(cases["qwen3_vl"].folder) as usual:

@@ -57,13 +57,14 @@ class Transcription:
                 window, has_listened = Window(split.start, split.end), not self.language
                 if has_listened:
                     self.language, window.no_speech = await self._runner.listen(split, waits=False)
-                self._spawn(self._run(window, split, has_listened, waits=not is_first), window.deltas)
+                self._spawn(self._run(window, split, has_listened, waits=has_listened or not is_first), window.deltas)
                 self._windows.put_nowait(window)
                 is_first = False
 
     async def _run(self, window: Window, split: SplitRecordingResponse, has_listened: bool, *, waits: bool) -> None:
         if self.body.response_format == "verbose_json" and not has_listened:
             _, window.no_speech = await self._runner.listen(split, waits=waits)
+            waits = True
         window.prompt_tokens = await self._runner.transcribe(
             split, self.language, window.deltas.put_nowait, waits=waits
         )

@@ -98,6 +98,10 @@ class VideoProcessor(Processor, ABC):
         """The numbers of the frames to show, ascending."""
 
     @abstractmethod
+    def frame_size(self, size: Size, num_frames: int, options: Options) -> Size:
+        """What frames end up as. Those of a long video reach `process` in that size."""
+
+    @abstractmethod
     def cost(self, size: Size, num_frames: int, options: Options) -> Cost: ...
 
     @abstractmethod

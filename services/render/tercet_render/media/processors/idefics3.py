@@ -17,7 +17,7 @@ from tercet.model.media_items import MediaItem
 from tercet_render.media.items import pixel_item
 from tercet_render.media.options import FILTER, SAMPLING, SWITCH, Options, edges
 from tercet_render.media.processors.base import Cost, ImageProcessor, Processed, Processor, Size, VideoProcessor
-from tercet_render.media.video import VideoInfo
+from tercet_render.media.video import LONG_SECONDS, VideoInfo
 from tercet_render.tokenizers.base import Tokenizer
 
 _LONGEST_EDGE = 4096  # the processor scales no further, whatever `size` says
@@ -96,7 +96,7 @@ class Idefics3Images(_Tiles, ImageProcessor):
 
 
 class SmolVLMVideos(_Tiles, VideoProcessor):
-    rules = {**SAMPLING, "resample": FILTER}
+    rules = {**SAMPLING, "resample": FILTER, "size": _SIZE}
 
     def __init__(self, spec: MediaSpec, tokenizer: Tokenizer) -> None:
         super().__init__(spec, tokenizer)
@@ -123,13 +123,18 @@ class SmolVLMVideos(_Tiles, VideoProcessor):
         frames: list[int] = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         return frames
 
+    def frame_size(self, size: Size, num_frames: int, options: Options) -> Size:
+        return self.side, self.side
+
     def cost(self, size: Size, num_frames: int, options: Options) -> Cost:
         edge = min(options["size"]["longest_edge"], _LONGEST_EDGE)
         working_bytes = Cost.of_scaling(size, (edge, edge), 0).working_bytes
         return Cost(num_frames * self.rows, 3 * num_frames * self.side**2, working_bytes)
 
     def process(self, frames: Iterator[Image.Image], times: list[float], seconds: float, options: Options) -> Processed:
-        tiles = (self.scaled(frame, options).resize((self.side, self.side), options["resample"]) for frame in frames)
+        if seconds <= LONG_SECONDS:
+            frames = (self.scaled(frame, options) for frame in frames)
+        tiles = (frame.resize((self.side, self.side), options["resample"]) for frame in frames)
         # The model was trained on these very words.
         length = f"{num2words(len(times))} frames from a {timedelta(seconds=int(seconds))} [H:MM:SS] video"
         shown = (f"\nFrame from {int(time // 60):02d}:{int(time % 60):02d}:{self.whole}" for time in times)

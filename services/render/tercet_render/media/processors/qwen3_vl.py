@@ -104,6 +104,13 @@ class Qwen3Videos(_Grids, VideoProcessor):
         super().__init__(spec, tokenizer)
         self._group = spec.vision["temporal_patch_size"]
 
+    def options(self, overrides: Options, *, low_detail: bool = False) -> Options:
+        """With `fps`, `num_frames` is only the most, as in vLLM."""
+        options = dict(super().options(overrides, low_detail=low_detail))
+        if "fps" in overrides and (most := options.pop("num_frames", None)):
+            options["max_frames"] = min(most, options["max_frames"])
+        return options
+
     def sample(self, info: VideoInfo, options: Options) -> Sequence[int]:
         by_rate = min(max(int(info.seconds * options["fps"]), options["min_frames"]), options["max_frames"])
         count = options.get("num_frames") or min(by_rate, info.num_frames)
@@ -111,7 +118,7 @@ class Qwen3Videos(_Grids, VideoProcessor):
         return frames
 
     def cost(self, size: Size, num_frames: int, options: Options) -> Cost:
-        scaled, groups = self._scaled(size, num_frames, options), -(-num_frames // self._group)
+        scaled, groups = self.frame_size(size, num_frames, options), -(-num_frames // self._group)
         return Cost.of_scaling(size, scaled, groups * math.prod(scaled) // self.unit**2, groups * self._group)
 
     def process(self, frames: Iterator[Image.Image], times: list[float], seconds: float, options: Options) -> Processed:
@@ -119,13 +126,13 @@ class Qwen3Videos(_Grids, VideoProcessor):
         for first in range(0, len(times), self._group):
             group = []
             for frame in islice(frames, self._group):
-                scaled = scaled or self._scaled(frame.size, len(times), options)
+                scaled = scaled or self.frame_size(frame.size, len(times), options)
                 group.append(frame.resize(scaled, options["resample"]))
             items.append(item := self.item(group + group[-1:] * (self._group - len(group))))
             texts.append(f"<{(times[first] + times[first + len(group) - 1]) / 2:.1f} seconds>{self.framed(item)}")
         return Processed(items, "".join(texts))
 
-    def _scaled(self, size: Size, num_frames: int, options: Options) -> Size:
+    def frame_size(self, size: Size, num_frames: int, options: Options) -> Size:
         """The bounds are on all the frames together."""
         least, most = options["size"]["shortest_edge"], options["size"]["longest_edge"]
         if options.get("cap_pixels_per_frame"):

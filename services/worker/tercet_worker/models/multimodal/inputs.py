@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tercet.model.media import AUDIO, GEMMA4_ROWS, IMAGE, THROUGH_TRANSFORMERS, MediaSpec
+from tercet.model.media import AUDIO, GEMMA4_ROWS, IMAGE, THROUGH_TRANSFORMERS, MediaSpec, advising_text_alone
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
 from tercet_worker.models.decoder import Decoder
 from tercet_worker.models.media import MediaEncoder, MediaInputs
@@ -35,9 +35,9 @@ def load(decoder: Decoder, spec: MediaSpec, loader: WeightLoader) -> MediaInputs
         if not (towers := towers.intersection(saved.values())):
             return None
     whole = WeightLoader(weights, loader.kernels, widened=True).under(MEDIA)  # neither split nor quantized
-    loaded = {
-        tower: _encoder(spec.family, tower)(whole, spec, size) for tower in sorted(towers) if decoder.stage.is_first
-    }
+    with advising_text_alone():
+        own = sorted(towers) if decoder.stage.is_first else []
+        loaded = {tower: _encoder(spec.family, tower)(whole, spec, size) for tower in own}
     encoders = {kind: loaded[_tower(kind)] for kind in spec.kinds if _tower(kind) in loaded}
     if spec.family == "qwen3_vl":
         return MediaInputs(encoders, size * (1 + len(qwen3_vision.deepstack_layers(spec))), mrope=True)
