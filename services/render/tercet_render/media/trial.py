@@ -26,11 +26,11 @@ _AT_ONCE = threading.BoundedSemaphore(2)
 def opens_within_limits(content: bytes, options: Mapping[str, str]) -> bool:
     """True too if FFmpeg refuses the file."""
     command = [sys.executable, "-P", __file__, json.dumps({**options, "codec_whitelist": "none"})]
-    with _AT_ONCE:
-        done = subprocess.run(command, input=content, capture_output=True, check=False)
-    if done.returncode > 0 and done.returncode != _TOO_MUCH:
-        raise RuntimeError(f"The trial of a media file failed: {done.stderr.decode(errors='replace')}")
-    return done.returncode == 0
+    with _AT_ONCE, subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        process.communicate(content)
+    if process.returncode > 0 and process.returncode != _TOO_MUCH:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return process.returncode == 0
 
 
 def _main() -> None:

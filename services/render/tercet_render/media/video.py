@@ -2,8 +2,9 @@
 
 import threading
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ _EXACT_PIXELS = 1 << 29
 LONG_SECONDS = 1800
 """Beyond this, time counts for more than having the very frames and pixels that transformers would."""
 BYTES_PER_PIXEL = 48
-"""For the decoder's reference frames, and for one frame on its way to RGB."""
+"""For the decoder's reference frames, and for two frames on their way to RGB."""
 _DECODING_THREADS = 2
 _FILTERS = "POINT", "LANCZOS", "BILINEAR", "BICUBIC", "AREA", "BILINEAR"
 _ATTACHED_PICTURE = av.stream.Disposition.attached_pic
@@ -136,9 +137,14 @@ class Video:
                 yield from decoder.decode(None)
                 decoder.flush_buffers()
 
-            for span in selection.spans:
-                for frame in _chosen(frames_of(span), span.times):
-                    yield _upright(frame, reformatter, scaling)
+            with ThreadPoolExecutor(1) as converter:  # one frame is converted while the next is decoded
+                pending = deque[Future[Image.Image]]()
+                for span in selection.spans:
+                    for frame in _chosen(frames_of(span), span.times):
+                        pending.append(converter.submit(_upright, frame, reformatter, scaling))
+                        if len(pending) > 1:
+                            yield pending.popleft().result()
+                yield from (one.result() for one in pending)
 
     def _numbered_packets(
         self, container: InputContainer, stream: av.VideoStream, selection: Selection
@@ -171,9 +177,10 @@ class Video:
 def _upright(frame: av.VideoFrame, reformatter: VideoReformatter, scaling: Scaling | None) -> Image.Image:
     quarters, size, resample = round(frame.rotation / 90) % 4, (frame.width, frame.height), None
     if scaling:
-        step = -1 if quarters % 2 else 1
-        size, resample = scaling.size_of(size[::step])[::step], _FILTERS[scaling.resample]
-    image = Image.fromarray(reformatter.reformat(frame, *size, "rgb24", interpolation=resample).to_ndarray())
+        size = scaling.size_of(size[::-1])[::-1] if quarters % 2 else scaling.size_of(size)
+        resample = _FILTERS[scaling.resample]
+    [plane] = reformatter.reformat(frame, *size, "rgb24", interpolation=resample).planes
+    image = Image.frombytes("RGB", size, memoryview(plane), "raw", "RGB", plane.line_size)
     turn = {1: Image.Transpose.ROTATE_90, 2: Image.Transpose.ROTATE_180, 3: Image.Transpose.ROTATE_270}
     return image.transpose(turn[quarters]) if quarters else image
 
