@@ -12,7 +12,7 @@ from tercet_gateway.fleet.model import Model
 from tercet_gateway.serving.gateway import Gateway
 from tests.shared.replies.harness import TOKENS
 
-GROWING = {"_parse", "_validate", "check_token_ids", "fit"}
+GROWING = {"_parse", "validate", "check_token_ids", "fit"}
 
 
 async def called_on_the_loop(body):
