@@ -1,6 +1,7 @@
 """The ASGI application."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from fastapi import APIRouter, FastAPI
 from starlette.middleware.cors import CORSMiddleware
@@ -11,8 +12,12 @@ from tercet import __version__
 from tercet.runtime.settings import GatewaySettings
 from tercet_gateway.api.anthropic import routes as anthropic
 from tercet_gateway.api.audio import routes as audio
+from tercet_gateway.api.batches import routes as batches
+from tercet_gateway.api.batches import runner
 from tercet_gateway.api.decisions import routes as decisions
 from tercet_gateway.api.openai import routes as openai
+from tercet_gateway.api.openai.responses import background, stored
+from tercet_gateway.api.openai.responses import routes as responses
 from tercet_gateway.api.openapi import DocumentedApi
 from tercet_gateway.api.pooling import routes as pooling
 from tercet_gateway.api.render import routes as render
@@ -31,10 +36,12 @@ _EXPOSED_HEADERS = [
 
 def create_app(gateway: Gateway) -> ASGIApp:
     app: ASGIApp = build_api(gateway)
+    gateway.jobs.register(stored.KIND, partial(background.take_over, gateway), background.MAX_TAKEN_OVER)
+    gateway.jobs.register(runner.KIND, runner.BatchRunner(gateway, app).take_over, runner.MAX_HELD)
     if origins := gateway.settings.allowed_origins:
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
     routes = (route for router in _routers(gateway.settings) for route in router.routes)
-    return RequestMiddleware(app, gateway, {route.path_format for route in routes if isinstance(route, Route)})
+    return RequestMiddleware(app, gateway, [route for route in routes if isinstance(route, Route)])
 
 
 def build_api(gateway: Gateway) -> FastAPI:
@@ -62,8 +69,23 @@ def build_api(gateway: Gateway) -> FastAPI:
 
 
 def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
-    for module in (openai, audio, anthropic, render, decisions, pooling, adapters, models, probes, fleet, pages):
+    for module in (
+        openai,
+        responses,
+        batches,
+        audio,
+        anthropic,
+        render,
+        decisions,
+        pooling,
+        adapters,
+        models,
+        probes,
+        fleet,
+        pages,
+    ):
         yield module.router
+    yield batches.upload_router
     if settings.enable_tokenizer_info_endpoint:
         yield render.info_router
     if not settings.disable_playground:

@@ -78,7 +78,7 @@ class AdapterRefused(RequestError):
 
 
 class NotFound(RequestError):
-    """No model or adapter has that name or path."""
+    """No model, adapter or stored object has that name or path."""
 
     status = 404
     type = "NotFoundError"
@@ -89,6 +89,11 @@ class Unsupported(RequestError):
 
     status = 501
     type = "NotImplementedError"
+
+
+class StorageFull(RequestError):
+    status = 507
+    type = "Insufficient Storage"
 
 
 class TryLater(RequestError):

@@ -2,6 +2,13 @@
 
 _OVERHEAD_TOKENS, _USUAL_REPLY_TOKENS = 16, 256
 
+LOWEST_PRIORITY = (1 << 31) - 1
+"""That of batches. It counts under any scheduling policy."""
+
+
+def effective_priority(priority: int, *, by_priority: bool) -> int:
+    return priority if by_priority or priority == LOWEST_PRIORITY else 0
+
 
 def cost(prompt_tokens: int, max_tokens: int, choices: int, weight: float) -> float:
     return (prompt_tokens + choices * (_OVERHEAD_TOKENS + min(max_tokens, _USUAL_REPLY_TOKENS))) / weight

@@ -24,7 +24,7 @@ _SLICES = 5
 
 
 class RedisUnavailable(Exception):
-    """Redis failed or was slow. Callers carry on without it."""
+    """Redis failed or was slow. Most callers carry on without it."""
 
 
 class RedisStore:

@@ -107,7 +107,7 @@ class ServiceSettings(BaseSettings):
 
 class RedisSettings(ServiceSettings):
     redis_url: Annotated[str, AfterValidator(_check_redis_url)] | None = _flag(
-        None, "Redis for admission leases and load reports; without it they are kept in memory", repr=False
+        None, "Redis for admission, load reports and stored responses; without it they are kept in memory", repr=False
     )
     redis_password: str | None = _flag(None, "Redis's password, where the URL has none", repr=False)
     redis_timeout: PositiveFloat = _flag(0.5, "Seconds without an answer after which Redis counts as down")
@@ -149,7 +149,9 @@ class ModelSettings(ServiceSettings):
 class MediaFileSettings(ServiceSettings):
     """What a gateway and render both check."""
 
-    max_media_bytes: _Size = _flag(100 << 20, "Largest audio or video file, uploaded or fetched", le=240 << 20)
+    max_media_bytes: _Size = _flag(
+        100 << 20, "Largest upload, and largest audio or video file that is fetched", le=240 << 20
+    )
 
 
 class RenderSettings(ModelSettings, MediaFileSettings):
@@ -321,6 +323,15 @@ class HttpSettings(RedisSettings, MediaFileSettings):
     )
     max_num_queued_reqs: _Size = _flag(32768, "Most unfinished sequences for each model")
     max_num_queued_tokens: _Size = _flag(16 << 20, "Refuse requests while a model has this many tokens to prefill")
+    store_ttl: NonNegativeFloat = _flag(
+        7 * 86400, "Seconds for which responses, files and batches are kept; 0 stores none", le=10 * 365 * 86400
+    )
+    max_stored_bytes: _Size = _flag(1 << 30, "Most bytes of responses, files and batches")
+    max_stored_bytes_per_tenant: _Size = _flag(512 << 20, "Most of those for one tenant, or one key of --api-key")
+    takeover_timeout: float = _flag(
+        10, "Seconds of silence after which another gateway takes this one's jobs", ge=0.5, le=3600
+    )
+    max_batch_concurrency: PositiveInt = _flag(32, "Lines of batches that a gateway runs at once", le=1024)
     seed: int | None = _flag(None, "Make the seeds picked for requests that have none repeat from start to start")
     worker_timeout: float = _flag(10, "Seconds of silence after which a worker counts as dead", ge=2)
     failover_timeout: NonNegativeFloat = _flag(60, "Seconds that an admitted request waits while no worker can take it")

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVarTuple
 
 from tercet.runtime.errors import InvalidRequest, RateLimited, StartupError, TryLater, Unavailable
 from tercet.runtime.lifecycle import first_of
@@ -15,6 +15,7 @@ from tercet_gateway.admission.limiter import Limiter
 from tercet_gateway.admission.meters import Allocation, Meter
 from tercet_gateway.admission.tenants import Tenant, Tenants
 
+_Usage = TypeVarTuple("_Usage")
 _OPEN_REPLY_TOKENS = 1024
 """Reserved at first for a choice that has no `max_tokens`. The whole context would shut its tenant out."""
 _FURTHER_TOKENS = 64
@@ -46,6 +47,9 @@ class AdmissionController:
         self.tenant_refusals: Counter[tuple[str, str]] = Counter()  # by tenant and reason
         self.tenant_tokens: Counter[str] = Counter()
 
+    def count_tokens(self, tenant: str, tokens: int) -> None:
+        self.tenant_tokens[tenant] += tokens
+
     async def run(self) -> None:
         await first_of(self.limiter.run(), self.tenants.follow())
 
@@ -54,10 +58,13 @@ class Permit:
     """A request's hold on a model's queue, and its reservation of tokens."""
 
     def __init__(
-        self, controller: AdmissionController, tenant: Tenant, allocations: Sequence[tuple[str, Allocation]]
+        self,
+        controller: AdmissionController,
+        admission: "RequestAdmission",
+        allocations: Sequence[tuple[str, Allocation]],
     ) -> None:
-        self._controller, self._limiter = controller, controller.limiter
-        self._tenant, self._allocations = tenant, allocations
+        self._controller, self._limiter, self._admission = controller, controller.limiter, admission
+        self._tenant, self._allocations = admission.tenant, allocations
         self._tokens = dict(allocations).get("tokens_per_minute")  # the latest part of the reservation
         self._spent_tokens = 0  # its earlier parts
         self.reserved_tokens = self._tokens.amount if self._tokens else math.inf
@@ -83,7 +90,7 @@ class Permit:
     def release(self, used_tokens: int) -> None:
         """Only the first call counts."""
         if self._allocations:
-            self._controller.tenant_tokens[self._tenant.name] += used_tokens
+            self._admission.charge(self._controller.count_tokens, self._tenant.name, used_tokens)
             self.resize(0, 0)
             if self._tokens:
                 self._limiter.change(self._tokens, max(0, used_tokens - self._spent_tokens))
@@ -91,11 +98,31 @@ class Permit:
 
 
 class RequestAdmission:
-    def __init__(self, controller: AdmissionController, tenant: Tenant) -> None:
+    def __init__(self, controller: AdmissionController, tenant: Tenant, *, defers: bool = False) -> None:
+        """With `defers`, usage is charged only by `settle`. That is for work which another gateway may do again."""
+        self._charges: list[Callable[[], None]] | None = [] if defers else None
         self.tenant, self.arrived = tenant, time.monotonic()
         self._controller, self._limiter = controller, controller.limiter
         self._slot: Allocation | None = None
         self._reserved = False
+
+    def detached(self) -> "RequestAdmission":
+        """For work that outlasts this request. It takes the request's slot with it, and defers."""
+        own = RequestAdmission(self._controller, self.tenant, defers=True)
+        own._slot, self._slot = self._slot, None
+        return own
+
+    def charge(self, count: Callable[[*_Usage], None], *usage: *_Usage) -> None:
+        if self._charges is None:
+            count(*usage)
+        else:
+            self._charges.append(lambda: count(*usage))
+
+    def settle(self) -> None:
+        """And from now on, charge at once."""
+        charges, self._charges = self._charges or [], None
+        for charge in charges:
+            charge()
 
     async def enter(self) -> None:
         """This needs nothing of the body, so a tenant that is over its limits costs almost nothing."""
@@ -126,7 +153,7 @@ class RequestAdmission:
     async def hold(self, model: str, sequences: int) -> Permit:
         """A place in the queue, for a request that is costly to prepare. It must be released before `admit`."""
         quotas = self._queue_quotas(model, RequestSize(sequences, 0, 0))
-        return Permit(self._controller, self.tenant, await self._acquire(model, quotas))
+        return Permit(self._controller, self, await self._acquire(model, quotas))
 
     async def admit(self, model: str, size: RequestSize) -> Permit:
         """The caller must release the permit."""
@@ -143,7 +170,7 @@ class RequestAdmission:
                 tokens = max(tokens, min(limit, size.prompt_tokens + reply_tokens))
             quotas.insert(0, QuotaRequest(self._meter("tokens_per_minute"), tokens, tokens, limit, "tokens_per_minute"))
             self._reserved = True
-        return Permit(self._controller, self.tenant, await self._acquire(model, quotas))
+        return Permit(self._controller, self, await self._acquire(model, quotas))
 
     def rate_limits(self) -> Iterator[tuple[str, str]]:
         """Where the tenant stands with each of its limits for a minute, by OpenAI's names."""

@@ -27,6 +27,11 @@ class Tenant:
     config: TenantConfig
     key_id: str = ""  # tells apart the keys of --api-key, whose holders may be strangers to each other
 
+    @property
+    def owner(self) -> str:
+        """Of what it stores."""
+        return f"{self.name} {self.key_id}"
+
     def cache_scope(self, salt: str | None) -> bytes:
         owner = f"group {self.config.cache_group}" if self.config.cache_group else f"tenant {self.name} {self.key_id}"
         return f"{owner}\0{salt or ''}".encode()
@@ -64,6 +69,9 @@ class Tenants:
 
     def find(self, key: bytes) -> Tenant | None:
         return self._by_key.get(self._keyed_hash(tenants_file.digest(key))) if self.requires_key else ANONYMOUS
+
+    def by_owner(self, owner: str) -> Tenant | None:
+        return self._by_owner.get(owner)
 
     async def follow(self) -> None:
         while self._path:
@@ -125,6 +133,7 @@ class Tenants:
     def _install(self, listed: Mapping[bytes, Tenant]) -> None:
         self._by_key = {self._keyed_hash(digest): tenant for digest, tenant in {**listed, **self._api_keys}.items()}
         self.names = {tenant.name for tenant in self._by_key.values()} if self.requires_key else {DEFAULT_TENANT}
+        self._by_owner = {one.owner: one for one in (self._by_key.values() if self.requires_key else [ANONYMOUS])}
         self.several = len(self.names) > 1
 
     def _keyed_hash(self, digest: bytes) -> bytes:

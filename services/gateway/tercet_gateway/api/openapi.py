@@ -12,13 +12,14 @@ _ERRORS = {
     "400": "The request is malformed, or breaks a rule",
     "401": "The key is missing or wrong",
     "403": "The key's tenant is not an admin",
-    "404": "No such model or adapter is served",
+    "404": "No such model or adapter is served, or no such object is stored",
     "408": "The body came too slowly",
     "413": "The body is too large",
     "429": "The key's tenant has reached a limit",
     "500": "A worker failed, or something unexpected happened",
     "501": "The model does not serve this route",
     "503": "The queue is full, or the model is not ready",
+    "507": "There is no room to store it",
 }
 _FEW_ERRORS = {
     "/v1/models": ["400", "401", "404"],
@@ -27,9 +28,9 @@ _FEW_ERRORS = {
 }
 _OTHER_MEDIA = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/inference/v1/generate"), "text/event-stream"),
-    **dict.fromkeys(("/v1/responses", "/v1/messages"), "text/event-stream"),
+    **dict.fromkeys(("/v1/responses", "/v1/responses/{response_id}", "/v1/messages"), "text/event-stream"),
     **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), "text/*"),
-    **dict.fromkeys(("/v1/embeddings", "/pooling"), "application/octet-stream"),
+    **dict.fromkeys(("/v1/embeddings", "/pooling", "/v1/files/{file_id}/content"), "application/octet-stream"),
 }
 _RETRY_AFTER = {"Retry-After": {"description": "Seconds to wait", "schema": {"type": "integer"}}}
 
@@ -78,6 +79,8 @@ def _amend_operation(path: str, operation: Json) -> None:
             responses["503"] = {"description": "Not ready"}
         return
     statuses = [status for status in _ERRORS if status != "403" or path.endswith("_lora_adapter")]
+    if path not in ("/v1/responses", "/v1/files", "/v1/batches"):
+        statuses.remove("507")
     for status in _FEW_ERRORS.get(path, statuses):
         name = f"anthropic{status}" if is_anthropic(path) else status
         responses[status] = {"$ref": f"#/components/responses/{name}"}

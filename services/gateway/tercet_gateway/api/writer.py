@@ -41,6 +41,7 @@ class Writer(ABC):
                     due = deltas if interval == 1 else _gather(deltas, held, interval)
                     in_thread = has_logprobs and is_large(deltas)
                     yield await asyncio.to_thread(encode, due) if in_thread else encode(due), False
+            await self.finish()
             last = self.closing()
         except RequestError as error:
             last = self.failure(ErrorInfo.of(error))
@@ -48,6 +49,9 @@ class Writer(ABC):
             _log.exception("A request failed unexpectedly")
             last = self.failure(ErrorInfo.of(RequestError.unexpected()))
         yield last, True
+
+    async def finish(self) -> None:  # noqa: B027
+        """What is to be done between the last token and the reply's end."""
 
     def opening(self) -> bytes:
         """Most dialects wait for the first token, since only then are the worker and its cache hits known."""
@@ -77,12 +81,17 @@ def _gather(deltas: list[Delta], held: dict[int, Delta], interval: int) -> Itera
             yield held.pop(delta.index)
 
 
+def named_events(events: Iterable[Json]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)) for event in events])
+
+
 class BlockWriter(Writer):
     """The form that the Responses and Messages APIs share: a list of blocks, streamed as named events."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, stem: str = "") -> None:
+        """`stem` is what its blocks' ids share."""
         super().__init__(generation)
-        self.blocks, self._stem = Blocks(self.plan.decoding), secrets.token_hex(10)
+        self.blocks, self._stem = Blocks(self.plan.decoding), stem or secrets.token_hex(10)
 
     @abstractmethod
     def block_events(self, change: BlockEvent) -> Iterable[Json]:
@@ -103,12 +112,11 @@ class BlockWriter(Writer):
         async for deltas in self.generation.deltas():
             for _ in self.consume(deltas):
                 pass
+        await self.finish()
         return self.final_body()
 
     def encode(self, events: Iterable[Json]) -> bytes:
-        return b"".join(
-            [b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)) for event in events]
-        )
+        return named_events(events)
 
     def fingerprint(self) -> Json:
         """Neither API has this field of chat's, but their clients keep fields that they do not know."""

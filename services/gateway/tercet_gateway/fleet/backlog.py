@@ -48,7 +48,10 @@ class Backlog(Generic[Worker]):
         lane = self._lanes.setdefault((routing.tenant, routing.model_key, routing.size_class), _Lane())
         lane.waiting[arrival] = routing, placed
         by_priority = all(worker.info.by_priority for worker in eligible)
-        heapq.heappush(lane.heap, (routing.priority if by_priority else 0, not routing.is_failover, arrival))
+        heapq.heappush(
+            lane.heap,
+            (fairness.effective_priority(routing.priority, by_priority=by_priority), not routing.is_failover, arrival),
+        )
         self._count(routing, 1)
         self.review()
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tercet.model.block_hashes import reusable_blocks
+from tercet.runtime.fairness import LOWEST_PRIORITY
 from tercet.v1 import worker_pb2 as pb
 from tercet_gateway.fleet.model import ModelKey, pairing_key, worker_version
 
@@ -87,7 +88,7 @@ class WorkerState:
     def has_waiting(self, routing: RoutingRequest) -> bool:
         """Whether the tenant has work here that has had no answer, is at least as urgent, and that this would queue
         behind. Beside its larger requests, a step's worth of the others may wait."""
-        urgent = routing.priority if self.info.by_priority else 2**31
+        urgent = routing.priority if self.info.by_priority else max(routing.priority, LOWEST_PRIORITY - 1)
         reservations = self.reservations.get(routing.tenant, ())
         waiting = [one for one in reservations if one.unread_tokens and one.routing.priority <= urgent]
         peers = [one.unread_tokens for one in waiting if one.routing.size_class <= routing.size_class]

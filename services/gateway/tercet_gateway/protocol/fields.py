@@ -47,6 +47,9 @@ class StreamOptions(RequestModel):
 
 
 Priority = Annotated[int, within(*INT32)]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], entries_at_most(16)
+]
 CacheSalt = Annotated[str, AfterValidator(_check_salt)] | None
 RequestId = Annotated[str, Field(max_length=MAX_REQUEST_ID)] | None
 Temperature = Annotated[float, within(0, 2, param=True)] | None

@@ -62,7 +62,7 @@ class Usage:
         }
 
 
-class _Choice:
+class Choice:
     __slots__ = ("cached_tokens", "decoder", "index", "output", "prompt_tokens", "stats", "unread_tokens")
 
     def __init__(self, plan: Plan, index: int, stats: RequestStats) -> None:
@@ -86,8 +86,8 @@ class Generation:
         self.fingerprint: str | None = None
         self._placement, self._permit, self._stats = placement, permit, stats
         self._unfinished, self._unread_prompts, self._started = plan.num_choices, plan.prompt_tokens, 0
-        self._live: dict[int, _Choice] = {}  # by sequence id
-        self._to_resume: deque[_Choice] = deque()  # whose worker was lost
+        self._live: dict[int, Choice] = {}  # by sequence id
+        self._to_resume: deque[Choice] = deque()  # whose worker was lost
         self._unread_on_worker = 0
         self._fingerprinted: Reservation[WorkerStream] | None = None
         self._deltas: list[Delta] = []
@@ -177,7 +177,7 @@ class Generation:
 
     def _cut_short(self) -> None:
         """Its tenant has no tokens left in this minute, so every choice ends as it would at `max_tokens`."""
-        unstarted = (_Choice(self.plan, index, self._stats) for index in range(self._started, self.plan.num_choices))
+        unstarted = (Choice(self.plan, index, self._stats) for index in range(self._started, self.plan.num_choices))
         last = pb.SequenceUpdate(finish_reason=pb.FINISH_REASON_LENGTH)
         for choice in (*self._live.values(), *self._to_resume, *unstarted):
             delta = choice.decoder.decode(last)
@@ -211,7 +211,7 @@ class Generation:
                 raise
         self._start_more()
 
-    def _account(self, sequence_id: int, choice: _Choice, *, opens: bool, ends: bool) -> None:
+    def _account(self, sequence_id: int, choice: Choice, *, opens: bool, ends: bool) -> None:
         """At a sequence's first delta from a worker, and at its last."""
         reservation = self._placement.reservation
         assert reservation is not None
@@ -252,14 +252,14 @@ class Generation:
                 choice = self._to_resume.popleft()
                 self._stats.resumed(len(choice.output))
             else:
-                choice, self._started = _Choice(self.plan, self._started, self._stats), self._started + 1
+                choice, self._started = Choice(self.plan, self._started, self._stats), self._started + 1
             self._live[reservation.worker.start(self._sequence(choice), self)] = choice
             choice.unread_tokens = choice.prompt_tokens + len(choice.output)
             self._unread_on_worker += choice.unread_tokens
             ids_left -= choice.unread_tokens + len(self.plan.common.sampling.allowed_token_ids)
         reservation.resize(len(self._live), self._unread_on_worker, self._unfinished - len(self._live))
 
-    def _sequence(self, choice: _Choice) -> pb.Sequence:
+    def _sequence(self, choice: Choice) -> pb.Sequence:
         sequence = self.plan.sequence(choice.index)
         if staged := self._placement.staged:
             sequence.staged_id = staged.id

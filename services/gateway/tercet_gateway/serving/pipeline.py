@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from opentelemetry.trace import SpanKind
 from tercet.model.media_items import MediaRows
 from tercet.runtime import tracing
 from tercet.runtime.errors import InvalidRequest, RequestError, Unavailable
+from tercet.v1.journal_pb2 import StoredPlan
 from tercet.v1.worker_pb2 import PoolRequest
 from tercet_gateway.admission.controller import RequestAdmission, RequestSize
 from tercet_gateway.fleet.model import Model
@@ -32,6 +33,7 @@ _MAX_STAGED_CHOICES = 1024  # each may copy its embeddings to the engine
 _MAX_PAYLOAD_BYTES = 2 << 30
 _MAX_POOLED_VALUES = 32 << 20  # in one request's outputs
 
+_Generation = TypeVar("_Generation", bound=Generation)
 PoolOutput = NDArray[np.float32]
 
 
@@ -69,7 +71,15 @@ class Pipeline(contextlib.ExitStack):
         plan.common.trace.update(tracing.headers())
         return PlannedRequest(plan, MultimodalPayload(tensors, plan.encoded.media, staged), stats)
 
+    async def restore(self, request: GenerationRequest, stored: StoredPlan) -> PlannedRequest:
+        plan = await self.planner.restore(request, stored)
+        stats = self.enter_context(self._tracked("chat", plan.model, request.id))
+        return PlannedRequest(plan, MultimodalPayload(media=plan.encoded.media), stats)
+
     async def generate(self, planned: PlannedRequest) -> Generation:
+        return await self.generate_as(Generation, planned)
+
+    async def generate_as(self, kind: type[_Generation], planned: PlannedRequest) -> _Generation:
         """Admits the request. Its sequences start on a worker once its deltas are asked for."""
         plan, payload, stats = planned
         model, common = plan.model, plan.common
@@ -82,7 +92,7 @@ class Pipeline(contextlib.ExitStack):
         if not payload.tensors:  # only a worker can name their blocks
             placement.routing.blocks = _first_prompts_blocks(plan)
         stats.begin(plan.prompts, plan.n, common.sampling, plan.seeds[0])
-        generation = Generation(plan, placement, permit, stats)
+        generation = kind(plan, placement, permit, stats)
         self.callback(generation.close)
         if payload.size:  # a worker may refuse it
             await placement.take()

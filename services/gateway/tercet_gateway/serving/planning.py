@@ -11,9 +11,10 @@ import orjson
 from tercet.model import prompts
 from tercet.replies.parser import ParserParams, ReplyParser
 from tercet.replies.reasoning import state_after
-from tercet.runtime.errors import InvalidRequest, MalformedRequest
+from tercet.runtime.errors import InvalidRequest, MalformedRequest, NotFound, Unavailable
 from tercet.runtime.settings import HttpSettings
 from tercet.v1 import render_pb2, worker_pb2
+from tercet.v1.journal_pb2 import StoredPlan
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.checks import SchemaChecks
@@ -88,6 +89,12 @@ class Plan:
         parser = ReplyParser(parsing) if parsing and not shows_markup else None
         return (StepwiseDecoder if self.decoding.stepwise else ChoiceDecoder)(index, self.decoding, parser, checks)
 
+    def to_stored(self) -> StoredPlan:
+        model = self.model
+        own = StoredPlan(encoded=self.encoded, common=self.common, seeds=self.seeds, description=model.description)
+        own.model, own.context_len, own.render_version = model.name, model.context_len, model.render_version
+        return own
+
     def _max_tokens(self, prompt: render_pb2.Prompt) -> int:
         length, context_len = len(prompt.token_ids), self.model.context_len
         end = min(self.max_length, context_len) if length < self.max_length else context_len
@@ -106,30 +113,38 @@ class Planner:
             message = f"stop has {len(params.stop)} strings; the most is {most} (--max-stop-strings)."
             raise MalformedRequest(message, param="body.stop")  # as any list that is too long is
         calls = await offload(sampling.call_constraint, request, model) if request.tools.functions else None
-        holds_calls = calls is not None
         common = worker_pb2.Sequence(
             sampling=await offload(sampling.to_proto, request, model, self._settings.max_logprobs),
             adapter=model.adapter,
         )
-        decoding = sampling.decode_params(request, model)
-        parsing = sampling.parser_params(request, model, decoding, holds_calls=holds_calls)
-        constraint = request.constraint[1].constraint(request.constraint[0]) if request.constraint else None
+        constraint = _constraint(request)
         encoded = await self._encode(request, model, embed_rows, constraint, calls)
         encoded.media.extend(request.media)
         common.sampling.bad_words.extend(encoded.bad_words)
         await offload(sampling.check_bad_words, common.sampling)
         # Without a seed each prompt gets its own, so that equal prompts in one request are sampled apart.
         seeds = [self._seeds.getrandbits(63) if params.seed == -1 else params.seed for _ in encoded.prompts]
-        max_length = 0 if request.max_tokens else sampling.defaults(request, model).max_length
-        schema = constraint.json_schema if constraint else ""
-        plan = Plan(
-            request, model, encoded, params.n, max_length, common, seeds, decoding, parsing, holds_calls, schema
-        )
+        plan = _assemble(request, model, encoded, common, seeds, constraint, holds_calls=calls is not None)
         reply_size.check_prompts(request, plan.prompts, common.sampling)
         common.sampling.max_tokens = reply_size.max_tokens(
             request, common.sampling, plan.num_choices, plan.reply_tokens
         )
         return plan
+
+    async def restore(self, request: GenerationRequest, stored: StoredPlan) -> Plan:
+        """The plan that another gateway made. Only the tokenizer need be the same now."""
+        try:
+            model = self._fleet.model(stored.model, needs_worker=False)
+        except NotFound as error:  # this gateway may not have met it yet
+            raise Unavailable(error.message) from None
+        if not model.matches(stored.description.model):
+            raise Unavailable(f"{stored.model} no longer has the tokenizer that began this reply.")
+        model = replace(model, context_len=stored.context_len, description=stored.description)
+        model = replace(model, render_version=stored.render_version, adapter=stored.common.adapter)
+        holds = bool(request.tools.functions) and await offload(sampling.call_constraint, request, model) is not None
+        return _assemble(
+            request, model, stored.encoded, stored.common, stored.seeds, _constraint(request), holds_calls=holds
+        )
 
     async def render(self, request: GenerationRequest) -> Plan:
         """A plan that will not be run, and so needs no worker."""
@@ -193,6 +208,27 @@ class Planner:
         if guided or call.bad_words or not all(item.HasField("tokens") for item in call.inputs):
             return await self._fleet.encode(model, call)
         return await offload(_fit_ids, call, model)
+
+
+def _constraint(request: GenerationRequest) -> render_pb2.Constraint | None:
+    return request.constraint[1].constraint(request.constraint[0]) if request.constraint else None
+
+
+def _assemble(
+    request: GenerationRequest,
+    model: Model,
+    encoded: render_pb2.EncodeResponse,
+    common: worker_pb2.Sequence,
+    seeds: Sequence[int],
+    constraint: render_pb2.Constraint | None,
+    *,
+    holds_calls: bool,
+) -> Plan:
+    decoding = sampling.decode_params(request, model)
+    parsing = sampling.parser_params(request, model, decoding, holds_calls=holds_calls)
+    max_length = 0 if request.max_tokens else sampling.defaults(request, model).max_length
+    n, schema = request.params.n, constraint.json_schema if constraint else ""
+    return Plan(request, model, encoded, n, max_length, common, seeds, decoding, parsing, holds_calls, schema)
 
 
 def _fit_ids(call: render_pb2.EncodeRequest, model: Model) -> render_pb2.EncodeResponse:

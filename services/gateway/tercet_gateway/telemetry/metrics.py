@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.worker_state import WorkerState
+from tercet_gateway.storage.jobs import Jobs
 from tercet_gateway.telemetry.engine_metrics import EngineMetrics
 
 _MODEL, _ENGINE = ("model_name",), ("model_name", "engine")
@@ -29,12 +30,12 @@ class _Snapshot(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, admission: AdmissionController) -> None:
+    def __init__(self, fleet: Fleet, admission: AdmissionController, jobs: Jobs) -> None:
         self.failovers: Counter[str] = Counter()  # by model
         self.resumed_sequences: Counter[str] = Counter()
         self.responses: Counter[tuple[str, str]] = Counter()  # by route and status
         self._usage: Counter[tuple[str, str, str]] = Counter()  # by tenant, model and kind of token
-        self._fleet, self._admission = fleet, admission
+        self._fleet, self._admission, self._jobs = fleet, admission, jobs
         self._series: dict[tuple[str, str], EngineMetrics] = {}
         self._process = prometheus_client.ProcessCollector(registry=None)
 
@@ -147,6 +148,14 @@ class Metrics:
         yield _family(
             "tercet:http_responses_total", "499 is a client that left first", ("route", "status"), self.responses
         )
+        yield _family("tercet:stored_bytes", "Of responses, files and batches", (), {(): self._jobs.stored_bytes})
+        for name, description, counts in (
+            ("jobs", "Background responses and batches that this gateway runs", self._jobs.held),
+            ("claimed_jobs_total", "Those that it took from the store", self._jobs.claimed),
+        ):
+            yield _family(
+                f"tercet:{name}", description, ("kind",), {(kind,): counts[kind] for kind in self._jobs.kinds}
+            )
         yield _family("tercet:tasks", "Tasks on the event loop", (), {(): len(asyncio.all_tasks())})
         if admission.settings.tenants_file:
             description = "1 while the tenants file has a mistake, or cannot be read"

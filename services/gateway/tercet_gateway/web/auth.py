@@ -58,9 +58,11 @@ class AuthMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tracing.name_in_logs()
+        if "pipeline" in scope["state"]:  # a line of a batch, which came from no connection
+            return await self._app(scope, receive, send)
         if isinstance(tenant := self._identify(scope), Response):
             await tenant(scope, receive, send)
-            return
+            return None
         app, admission = self._app, RequestAdmission(self._gateway.admission, tenant)
         scope["state"]["pipeline"] = Pipeline(self._gateway, admission)
 

@@ -64,7 +64,7 @@ async def _fields(form: FormData) -> dict[str, Any]:
         if (name := key.removesuffix("[]")) in _LISTS and value:
             fields.setdefault(name, []).append(value)
         elif not isinstance(value, str):
-            fields[name] = await value.read()
+            fields[name], fields["filename"] = await value.read(), value.filename or ""
         elif value:
             fields[name] = value
     return fields

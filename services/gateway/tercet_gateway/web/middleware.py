@@ -1,9 +1,10 @@
 """The outermost middleware. It is plain ASGI, since Starlette's BaseHTTPMiddleware would hide disconnects."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet.runtime import logs
@@ -15,8 +16,11 @@ from tercet_gateway.web.paths import is_anthropic, is_probe, route_of
 class RequestMiddleware:
     """Normalizes each request, gives it an id, and counts its status."""
 
-    def __init__(self, app: ASGIApp, gateway: Gateway, routes: Collection[str]) -> None:
-        self._app, self._gateway, self._routes = app, gateway, routes
+    def __init__(self, app: ASGIApp, gateway: Gateway, routes: Sequence[Route]) -> None:
+        self._app, self._gateway, self._routes = app, gateway, {route.path_format for route in routes}
+        self._patterns = [
+            (one.path_regex, one.path_format) for one in routes if one.path.startswith("/v1/") and "{" in one.path
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope = _normalized(scope)
@@ -26,8 +30,8 @@ class RequestMiddleware:
         # Every layer wraps `send`, but only for a reply's start or end. What lies between can go straight out.
         scope["state"]["send_direct"] = send
         status, route = 499, route_of(scope)
-        if route.startswith("/v1/models/"):
-            route = "/v1/models/{model}"
+        if route not in self._routes:
+            route = next((name for pattern, name in self._patterns if pattern.match(route)), route)
         names = (b"x-request-id", b"request-id") if is_anthropic(route) else (b"x-request-id",)
         added = [(name, request_id.encode("latin-1")) for name in names]
         # A balancer moves only new connections, and one that is kept alive could be closed just as a request is sent.

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tercet.runtime.lifecycle import first_of
 
+KEEP_ALIVE = b": keep-alive\n\n"
 _PIECE_BYTES = 256 << 10
 _PING_INTERVAL_S = 10
 _EVENT_HEADERS = [
@@ -71,6 +72,6 @@ class EventStreamResponse(Response):
         while True:
             await asyncio.sleep(self._last_write + interval_s - time.monotonic())
             if time.monotonic() >= self._last_write + interval_s:
-                data = self._ping() if self._ping else b": keep-alive\n\n"
+                data = self._ping() if self._ping else KEEP_ALIVE
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 self._last_write = time.monotonic()

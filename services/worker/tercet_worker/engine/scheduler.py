@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, filterfalse
 from operator import attrgetter
 
 from tercet.model.media_items import MediaItem
@@ -17,6 +17,7 @@ from tercet_worker.kv_cache.plan import CacheGroup, CachePlan
 _MAX_BLOCKS = 2**32 - 1  # that a worker can report. States alone hold almost any number of tokens
 _sort_key = attrgetter("sort_key")
 _new = tuple.__new__  # makes a named tuple in a third of the time that calling its class takes
+_SHORT_STEP_TOKENS, _OTHERS_EXPECTED_S = 16, 10
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Scheduler:
     def __init__(
         self, config: SchedulerConfig, is_encoded: Callable[[Request, MediaItem], bool] = lambda *_: True
     ) -> None:
-        self.config, self._is_encoded = config, is_encoded
+        self.config, self._is_encoded, self._others_expected_until = config, is_encoded, 0.0
         self.wanted_items: dict[Sequence, list[MediaItem]] = {}
         """What running sequences need encoded to go on, as of the last `schedule`."""
         self.kv_cache_manager = KVCacheManager(
@@ -107,7 +108,9 @@ class Scheduler:
         if self.idle:
             self._clock = fairness.VirtualClock()
         cost = fairness.cost(len(request.prompt_token_ids), request.sampling.max_tokens, 1, request.weight)
-        priority = request.priority if self.config.by_priority else 0
+        priority = fairness.effective_priority(request.priority, by_priority=self.config.by_priority)
+        if priority != fairness.LOWEST_PRIORITY:
+            self._others_expected_until = time.monotonic() + _OTHERS_EXPECTED_S
         key = SortKey(priority, self._clock.assign_start_tag(request.tenant, cost), next(self._arrivals))
         self._by_id[request.id] = sequence = Sequence(request, self.config.context_len, key)
         insort(self.waiting, sequence, key=_sort_key)
@@ -125,11 +128,27 @@ class Scheduler:
         if self.config.short_rotary_len:
             self._requeue_outgrown()
         self._preempt_for_priority()
-        preemptions = self._preemptions
-        chunks = self._schedule_running()
-        if self._preemptions == preemptions or not self.running:  # or the cache has no room for more
-            chunks += self._schedule_waiting()
+        has_lowest = any(queue and _is_lowest(queue[-1]) for queue in (self.running, self.waiting))
+        if has_lowest and self._has_prompt_to_read() and (chunks := self._schedule(with_lowest=False)):
+            return chunks
+        return self._schedule(with_lowest=has_lowest)
+
+    def _schedule(self, *, with_lowest: bool) -> list[Chunk]:
+        """Sequences of the lowest priority get no part of a step in which another's prompt is read. While others keep
+        arriving, their steps are short too, since a new prompt must wait for the step that is under way."""
+        preemptions, running = self._preemptions, self.running
+        left_out = running and _is_lowest(running[-1]) and not with_lowest
+        is_short = with_lowest and self.config.chunked_prefill and time.monotonic() < self._others_expected_until
+        chunks = self._schedule_running(filterfalse(_is_lowest, running) if left_out else running, is_short=is_short)
+        if self._preemptions == preemptions or not running:  # or the cache has no room for more
+            chunks += self._schedule_waiting(with_lowest=with_lowest)
         return chunks
+
+    def _has_prompt_to_read(self) -> bool:
+        """Of a sequence above the lowest priority. One that waits for another to compute its prefix does not count."""
+        if any(one.num_computed < one.num_prompt and not _is_lowest(one) for one in self.running):
+            return True
+        return any(not (_is_lowest(first) or self._cached_prefix(first).grows) for first in self.waiting[:1])
 
     def allocate_draft_slots(self, sequence: Sequence, num_tokens: int) -> int:
         """For draft tokens after a scheduled decode, at no other sequence's expense. Returns how many fit."""
@@ -177,9 +196,9 @@ class Scheduler:
             self._preempt(self.running[-1])
         self.kv_cache_manager.reset_prefix_cache()
 
-    def _schedule_running(self) -> list[Chunk]:
+    def _schedule_running(self, running: Iterable[Sequence], *, is_short: bool) -> list[Chunk]:
         config, chunks, slow = self.config, list[Chunk](), list[Sequence]()
-        for sequence in self.running:  # a preemption only shortens it from the end
+        for sequence in running:  # a preemption only shortens it from the end
             if (start := sequence.num_computed) < sequence.fast_decode_until:
                 sequence.num_computed = start + 1
                 sequence.num_placeholders += 1
@@ -190,14 +209,18 @@ class Scheduler:
         self.wanted_items, self._has_passed_budget = {}, False
         if config.max_prefill_tokens_with_decodes and (chunks or any(one.fast_decode_until for one in slow)):
             self._token_budget = min(self._token_budget, config.max_prefill_tokens_with_decodes)
+        if is_short:
+            self._token_budget = min(self._token_budget, max(_SHORT_STEP_TOKENS, config.max_num_batched_tokens // 32))
         for sequence in slow:
             self._token_budget += 1  # the one that was set aside for it
             chunks += self._schedule_chunk(sequence)
         return chunks
 
-    def _schedule_waiting(self) -> list[Chunk]:
+    def _schedule_waiting(self, *, with_lowest: bool) -> list[Chunk]:
         chunks, index, lacks_lora_slot = list[Chunk](), 0, False
         while index < len(self.waiting) and self._token_budget and len(self.running) < self.config.max_running:
+            if _is_lowest(self.waiting[index]) and not with_lowest:
+                break
             # Once one waits for a LoRA slot, only the base model's sequences pass it, so that a slot does come free.
             if (sequence := self.waiting[index]).request.adapter and (
                 lacks_lora_slot or not self._has_lora_slot(sequence)
@@ -362,3 +385,7 @@ class Scheduler:
 
 def _loras(sequences: Iterable[Sequence]) -> set[str]:
     return {adapter.digest for sequence in sequences if (adapter := sequence.request.adapter)}
+
+
+def _is_lowest(sequence: Sequence) -> bool:
+    return sequence.sort_key.priority == fairness.LOWEST_PRIORITY

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from tercet.cli import client
-from tercet.cli.batch import files, lines
+from tercet.cli.batch import files
 from tercet.cli.batch.results import ResultsFile
 from tercet.cli.batch.runner import BatchRunner, Target
 from tercet.cli.terminal import print_note
+from tercet.runtime import batch_lines
 from tercet.runtime.argument_types import base_url, count
 from tercet.runtime.errors import StartupError
 
@@ -71,7 +72,7 @@ def _place(text: str) -> str:
 def _require_a_request(source: Path) -> None:
     """Before a model is loaded for a file of another kind."""
     first = None
-    for line in lines.read_lines(source):
+    for line in batch_lines.read_lines(source):
         if not line.error:
             return
         first = first or line.error["message"]

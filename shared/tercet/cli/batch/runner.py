@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import aiohttp
 from tqdm import tqdm
 
-from tercet.cli.batch import lines
-from tercet.cli.batch.lines import Line
 from tercet.cli.batch.results import ResultsFile
 from tercet.cli.terminal import one_line, print_note
+from tercet.runtime import batch_lines
+from tercet.runtime.batch_lines import Line
 from tercet.runtime.errors import StartupError
 
 _BUSY = 429, 502, 503, 504
@@ -41,12 +41,14 @@ class BatchRunner:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=10)
         async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as self._http:
             await self._fetch_versions()
-            result_ids = dict.fromkeys(map(self._result_id, lines.read_lines(self._source)))
+            result_ids = dict.fromkeys(map(self._result_id, batch_lines.read_lines(self._source)))
             if backup := self._results.take_over(result_ids):
                 print_note(f"The output held more than these requests' results from these models; see {backup}.")
             if done := len(self._results):
                 print_note(f"{done} of {len(result_ids)} results are there from an earlier run, and are kept.")
-            pending = (line for line in lines.read_lines(self._source) if self._result_id(line) not in self._results)
+            pending = (
+                line for line in batch_lines.read_lines(self._source) if self._result_id(line) not in self._results
+            )
             with tqdm(total=len(result_ids), initial=done, unit=" requests", desc="Batch", mininterval=1) as progress:
                 try:
                     async with asyncio.TaskGroup() as group:
@@ -80,7 +82,7 @@ class BatchRunner:
     async def _work_through(self, pending: Iterator[Line], progress: "tqdm[Any]") -> None:
         for line in pending:
             response = None if line.error else await self._request("POST", line.url, line.body)
-            self._results.add(lines.result(line, self._result_id(line), response))
+            self._results.add(batch_lines.result(line, self._result_id(line), response))
             self._last_result = time.monotonic()
             progress.update()
 

@@ -1,17 +1,12 @@
-"""`POST /v1/chat/completions`, its batch, `/v1/completions`, `/v1/responses` and `/v1/responses/input_tokens`"""
+"""`POST /v1/chat/completions`, its batch, and `/v1/completions`"""
 
 from fastapi import APIRouter, Request, Response
 
-from tercet.runtime.errors import PromptTooLong
 from tercet_gateway.api.openai.chat import BatchChatRequest, ChatRequest
 from tercet_gateway.api.openai.chat_writer import BatchChatFormat, ChatFormat
 from tercet_gateway.api.openai.chunks import ChoiceFormat, ChunkWriter
 from tercet_gateway.api.openai.completions import CompletionRequest
 from tercet_gateway.api.openai.completions_writer import CompletionFormat
-from tercet_gateway.api.openai.responses import truncation
-from tercet_gateway.api.openai.responses.request import ResponsesRequest
-from tercet_gateway.api.openai.responses.writer import ResponseWriter, refusal_stream
-from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
@@ -47,28 +42,3 @@ async def create_chat_completion_batch(body: BatchChatRequest, http: Request) ->
     pipeline = get_pipeline(http)
     planned = await pipeline.plan(await offload(body.to_request, headers.overrides(http)))
     return json_response(await ChunkWriter(BatchChatFormat, await pipeline.generate(planned), pipeline.settings).body())
-
-
-@router.post("/v1/responses")
-async def create_response(body: ResponsesRequest, http: Request) -> Response:
-    pipeline, request = get_pipeline(http), await offload(body.to_request, headers.overrides(http))
-    if body.truncation == "auto":
-        await pipeline.admission.precheck(pipeline.fleet.model(body.model).served_name)
-        request = await truncation.fit(pipeline.planner, request)
-    try:
-        planned = await pipeline.plan(request)
-    except PromptTooLong as error:
-        if not body.stream:
-            raise
-        # OpenAI tells of it within the stream, and only then does Codex compact its history.
-        return EventStreamResponse(refusal_stream(body, request.id, ErrorInfo.of(error)))
-    writer = ResponseWriter(body, await pipeline.generate(planned))
-    return EventStreamResponse(writer.stream(), writer.ping) if body.stream else json_response(await writer.body())
-
-
-@router.post("/v1/responses/input_tokens")
-async def count_input_tokens(body: ResponsesRequest, http: Request) -> Response:
-    planner, request = get_pipeline(http).planner, await offload(body.to_request, headers.overrides(http))
-    if body.truncation == "auto":
-        request = await truncation.fit(planner, request)
-    return json_response({"object": "response.input_tokens", "input_tokens": await planner.count_tokens(request)})

@@ -1,15 +1,15 @@
 """The items of a request's `input`. Each adds itself to a transcript."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Tag
+from pydantic import BaseModel, BeforeValidator, Tag
 
 from tercet_gateway.api.openai.responses.tools import CUSTOM_ARGUMENT, TOOL_SEARCH, ToolList, callees_of, full_name
 from tercet_gateway.api.openai.tool_set import ToolSet
 from tercet_gateway.api.openai.transcript import Transcript, image_part, parts_of, text_part
 from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.messages import MAX_PARTS, TextOrParts
-from tercet_gateway.protocol.schema import Json, RequestModel, at_most, by_type, check_type, refuse
+from tercet_gateway.protocol.schema import Json, RequestModel, at_most, by_type, refuse
 
 
 class _TextPart(BaseModel):
@@ -30,7 +30,7 @@ class _RefusalPart(BaseModel):
 
 class _ImagePart(BaseModel):
     type: Literal["input_image"]
-    image_url: str  # there are no stored files for a `file_id` to name
+    image_url: str  # stored files are for batches alone
     detail: str | None = None
 
     def part(self) -> Json:
@@ -168,7 +168,20 @@ class ConfigurationItem(RequestModel):
     _unsupported = refuse(dict.fromkeys(("text", "tools"), bool), "is not supported in a configuration_update.")
 
 
-_NOT_STORED = "input holds an item_reference, and this server stores no items. Send each whole, with store: false."
+class _ReferenceItem(BaseModel):
+    type: Literal["item_reference"]
+    id: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        raise AssertionError("the stored item takes its place first")
+
+
+def is_reference(item: Any) -> bool:
+    return isinstance(item, dict) and (
+        item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item)
+    )
+
+
 Item = Annotated[
     Annotated[MessageItem, Tag("<message>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
@@ -180,7 +193,8 @@ Item = Annotated[
     | Annotated[ToolsItem, Tag("<tool_search_output>")]
     | Annotated[ToolsItem, Tag("<additional_tools>")]
     | Annotated[_AgentMessageItem, Tag("<agent_message>")]
-    | Annotated[ConfigurationItem, Tag("<configuration_update>")],
+    | Annotated[ConfigurationItem, Tag("<configuration_update>")]
+    | Annotated[_ReferenceItem, Tag("<item_reference>")],
     by_type("message"),
-    check_type(lambda kind: kind != "item_reference", _NOT_STORED, "input"),
+    BeforeValidator(lambda item: item | {"type": "item_reference"} if is_reference(item) else item),
 ]

@@ -2,9 +2,9 @@
 
 import itertools
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, Tag
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, Tag, ValidationError, model_validator
 
 from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.api.openai.responses.items import ConfigurationItem, Item, MessageItem, ReasoningItem, ToolsItem
@@ -22,18 +22,24 @@ from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.constraints import StructuredOutputs
 from tercet_gateway.protocol.messages import MAX_MESSAGES
 from tercet_gateway.protocol.request import GenerationRequest, NamedValue, Overrides
-from tercet_gateway.protocol.schema import TEXT_OR_LIST, RequestModel, Text, at_most, entries_at_most, refuse, within
+from tercet_gateway.protocol.schema import (
+    TEXT_OR_LIST,
+    Json,
+    RequestModel,
+    Text,
+    at_most,
+    refuse,
+    within,
+)
 
 _UNSUPPORTED = fields.UNSUPPORTED | {
-    **dict.fromkeys(("background", "prompt", "context_management", "moderation"), bool),
+    **dict.fromkeys(("conversation", "prompt", "context_management", "moderation"), bool),
     "personality": lambda value: value not in ("", "none"),
     **dict.fromkeys(("previous_input_messages", "enable_response_messages"), bool),
     "prompt_cache_options": lambda options: isinstance(options, dict) and options.get("prewarm"),
 }
 _LOGPROBS = "message.output_text.logprobs"
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
-_Key = Annotated[str, Field(max_length=64)]
-_Value = Annotated[str, Field(max_length=512)]
 
 
 class _TextFormat(RequestModel):
@@ -79,16 +85,42 @@ class ResponsesRequest(ChatExtras):
     include: Annotated[list[str], at_most(64)] = []
     top_logprobs: Annotated[int, within(0, param=True)] = 0
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: Annotated[dict[_Key, _Value], entries_at_most(16)] = {}
+    metadata: fields.Metadata = {}
     tools: Annotated[ToolList, FEW_BLOCKS] = []
     tool_choice: ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
+    store: bool = True
+    background: bool = False
+    previous_response_id: str | None = None
 
     _unsupported = refuse(_UNSUPPORTED)
-    _stateless = refuse(
-        dict.fromkeys(("previous_response_id", "conversation"), bool),
-        "is not supported, since this server stores nothing. Send the earlier items in input.",
-    )
+    _raw: Json = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_raw(cls, raw: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        (body := validate(raw))._raw = raw
+        if body.background and not body.store:
+            raise InvalidRequest("A background response must be stored; leave store out.", param="store")
+        return body
+
+    @property
+    def raw(self) -> Json:
+        """As it was sent."""
+        return self._raw
+
+    def raw_items(self) -> list[Json]:
+        return (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self._raw.get("input") or []
+        )
+
+    def with_input(self, items: list[Json]) -> Self:
+        try:
+            return self.model_validate(self._raw | {"input": items})
+        except ValidationError as error:
+            raise InvalidRequest(
+                f"With its stored items, input is refused: {error.errors()[0]['msg']}.", param="input"
+            ) from None
 
     def callees(self) -> dict[str, Callee]:
         """By the names that the model calls them by."""

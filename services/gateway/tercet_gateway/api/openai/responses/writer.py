@@ -1,9 +1,8 @@
 """A generation as a response object, and as the events that build one."""
 
-import itertools
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 import orjson
 import pydantic_core
@@ -11,7 +10,7 @@ import pydantic_core
 from tercet_gateway.api.openai.logprobs import LogprobWriter
 from tercet_gateway.api.openai.responses.request import ResponsesRequest
 from tercet_gateway.api.openai.responses.tools import CUSTOM_ARGUMENT
-from tercet_gateway.api.writer import BlockWriter
+from tercet_gateway.api.writer import BlockWriter, named_events
 from tercet_gateway.output.blocks import Block, BlockDelta, BlockEvent, BlockStart
 from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.protocol.schema import Json
@@ -23,24 +22,29 @@ _STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, body: ResponsesRequest, generation: Generation) -> None:
-        super().__init__(generation)
+    def __init__(
+        self, body: ResponsesRequest, generation: Generation, stem: str = "", stored: Json | None = None
+    ) -> None:
+        """`stored` has the fields of a response that is stored already. With them, events depend only on the tokens."""
+        super().__init__(generation, stem)
+        self.save: Callable[[Json], Awaitable[Json]] | None = None  # stores the finished response, and amends it
+        self.next_number = 0
+        self._saved: Json | None = None
         sampling = self.plan.common.sampling
         used: Json = {"model": self.plan.model.name, "temperature": sampling.temperature}
         used |= {"top_p": sampling.top_p} if sampling.HasField("top_p") else {}
-        self._echo, self._callees = _echo(body, self.request.id) | used, body.callees()
-        self._numbers = itertools.count()
+        self._echo, self._callees = _echo(body, self.request.id) | used | (stored or {}), body.callees()
         self._logprob_writer = LogprobWriter(self.plan.decoding.vocabulary, tokens_as_ids=False)
         # By block, for the closing events.
         self._logprobs: defaultdict[int, list[orjson.Fragment]] = defaultdict(list)
 
     def opening(self) -> bytes:
-        response = self._response("in_progress")
+        response = self.response("in_progress")
         return self.encode({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
 
     def ping(self) -> bytes:
         """Codex counts only events as signs of life, and not comments."""
-        return self.encode([{"type": "response.in_progress", "response": self._response("in_progress")}])
+        return self.encode([{"type": "response.in_progress", "response": self.response("in_progress")}])
 
     def block_events(self, change: BlockEvent) -> Iterator[Json]:
         block = change.block
@@ -73,18 +77,28 @@ class ResponseWriter(BlockWriter):
         return self.encode([{"type": f"response.{response['status']}", "response": response}])
 
     def failure(self, error: ErrorInfo) -> bytes:
-        return self.encode(_failure_events(error, self._response("failed")))
+        return self.encode(_failure_events(error, self.response("failed")))
+
+    async def finish(self) -> None:
+        if self.save:
+            self._saved = await self.save(self.final_body())
 
     def final_body(self) -> Json:
+        if self._saved:
+            return self._saved
         is_cut = self.blocks.finish_reason == "length"
-        return self._response("incomplete" if is_cut else "completed") | {
+        return self.response("incomplete" if is_cut else "completed") | {
             "completed_at": None if is_cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": self.generation.usage.for_responses(),
         }
 
     def encode(self, events: Iterable[Json]) -> bytes:
-        return super().encode(event | {"sequence_number": next(self._numbers)} for event in events)
+        return super().encode(map(self._numbered, events))
+
+    def _numbered(self, event: Json) -> Json:
+        self.next_number += 1
+        return event | {"sequence_number": self.next_number - 1}
 
     def _converted_call_events(self, change: BlockEvent, location: Json) -> Iterator[Json]:
         """For a call that the model writes as a function's. What it holds is known only once it is whole."""
@@ -96,7 +110,7 @@ class ResponseWriter(BlockWriter):
             yield {"type": "response.custom_tool_call_input.done", **location, "input": item["input"]}
         yield {"type": f"response.output_item.{stage}", "output_index": change.block.index, "item": item}
 
-    def _response(self, status: str) -> Json:
+    def response(self, status: str) -> Json:
         output = [self._item(block) for block in self.blocks.all]
         return {**self._echo, **self.fingerprint(), "status": status, "output": output}
 
@@ -142,13 +156,22 @@ def _failure_events(error: ErrorInfo, response: Json) -> list[Json]:
     return [event, {"type": "response.failed", "response": response | {"status": "failed", "error": failure}}]
 
 
+def ending_events(response: Json, error: ErrorInfo | None, first_number: int) -> tuple[Json, bytes]:
+    """The last state of a background response, and the events that tell it. No event is named for a cancel."""
+    name = "completed" if response["status"] == "completed" else "incomplete"
+    events: list[Json] = (
+        _failure_events(error, response) if error else [{"type": f"response.{name}", "response": response}]
+    )
+    numbered = (event | {"sequence_number": number} for number, event in enumerate(events, first_number))
+    return events[-1]["response"], named_events(numbered)
+
+
 async def refusal_stream(body: ResponsesRequest, reply_id: str, error: ErrorInfo) -> AsyncIterator[tuple[bytes, bool]]:
     """A stream that fails before it has any output."""
     response = _echo(body, reply_id) | {"status": "in_progress", "output": []}
     events = [{"type": "response.created", "response": response}, *_failure_events(error, response)]
     for number, event in enumerate(events):
-        data = orjson.dumps(event | {"sequence_number": number})
-        yield b"event: %b\ndata: %b\n\n" % (event["type"].encode(), data), event is events[-1]
+        yield named_events([event | {"sequence_number": number}]), event is events[-1]
 
 
 def _echo(body: ResponsesRequest, reply_id: str) -> Json:
@@ -168,7 +191,7 @@ def _echo(body: ResponsesRequest, reply_id: str) -> Json:
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "text": body.text.model_dump(by_alias=True, exclude_none=True),
         "reasoning": {"effort": body.effort, "summary": None},
-        "store": False,
-        "background": False,
-        "previous_response_id": None,
+        "store": False,  # until it has been stored
+        "background": body.background,
+        "previous_response_id": body.previous_response_id or None,
     }

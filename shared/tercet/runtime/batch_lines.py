@@ -37,18 +37,22 @@ def read_lines(path: Path) -> Iterator[Line]:
     """Blank lines are passed over, and a bad one carries its error."""
     seen: dict[str, int] = {}
     with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for number, text in enumerate(file, 1):
-            if not (text := text.removeprefix("\ufeff").strip()):  # files that were joined have a mark each
-                continue
-            custom_id = None
-            try:
-                fields = _fields(text)
-                custom_id = _custom_id(fields)
-                if (first := seen.setdefault(custom_id, number)) != number:
-                    raise _BadLine("duplicate_custom_id", f"line {first} has the same custom_id")
-                yield Line(custom_id, *_request(fields))
-            except _BadLine as bad:
-                yield Line(custom_id, error={"code": bad.args[0], "message": f"Line {number}: {bad.args[1]}."})
+        yield from filter(None, (parse_line(text, number, seen) for number, text in enumerate(file, 1)))
+
+
+def parse_line(text: str, number: int, seen: dict[str, int]) -> Line | None:
+    """None if it is blank. `seen` has the number of the first line with each custom id."""
+    if not (text := text.removeprefix("\ufeff").strip()):  # files that were joined have a mark each
+        return None
+    custom_id = None
+    try:
+        fields = _fields(text)
+        custom_id = _custom_id(fields)
+        if (first := seen.setdefault(custom_id, number)) != number:
+            raise _BadLine("duplicate_custom_id", f"line {first} has the same custom_id")
+        return Line(custom_id, *_request(fields))
+    except _BadLine as bad:
+        return Line(custom_id, error={"code": bad.args[0], "message": f"Line {number}: {bad.args[1]}."})
 
 
 def _fields(text: str) -> dict[str, Any]:

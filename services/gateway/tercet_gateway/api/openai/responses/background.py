@@ -1,0 +1,211 @@
+"""A response that runs without its caller, and goes on at another gateway if this one dies."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import replace
+
+import orjson
+
+from tercet.runtime.errors import RequestError, TryLater, Unavailable
+from tercet.runtime.lifecycle import first_of
+from tercet.v1.journal_pb2 import StoredPlan
+from tercet.v1.worker_pb2 import SequenceUpdate
+from tercet_gateway.admission.controller import RequestAdmission
+from tercet_gateway.api.openai.responses import journal
+from tercet_gateway.api.openai.responses.request import ResponsesRequest
+from tercet_gateway.api.openai.responses.stored import KIND, Turn
+from tercet_gateway.api.openai.responses.writer import ResponseWriter, ending_events
+from tercet_gateway.protocol.error_bodies import ErrorInfo
+from tercet_gateway.protocol.request import GenerationRequest, Overrides
+from tercet_gateway.protocol.schema import Json
+from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.pipeline import Pipeline
+from tercet_gateway.serving.resumable import Origin, ResumableGeneration
+from tercet_gateway.storage.jobs import Job
+from tercet_gateway.storage.store import JobCancelled, Key, LeaseLost, Write
+
+_log = logging.getLogger(__name__)
+MAX_TAKEN_OVER = 4096
+_WRITE_INTERVAL_S = 0.025
+_PATIENCE_S = 600
+"""For which a response may make no progress, while no worker or no room can be had for it."""
+
+
+async def start(caller: Pipeline, turn: Turn, request: GenerationRequest) -> Json:
+    """Returns the response once it is admitted and stored. Whatever refuses it is raised here."""
+    gateway, started = caller.gateway, asyncio.get_running_loop().create_future()
+    admission = caller.admission.detached()
+
+    async def work(job: Job) -> None:
+        run = _Run(gateway, job)
+        try:
+            with contextlib.suppress(_Stalled), Pipeline(gateway, admission) as pipeline:
+                try:
+                    started.set_result(await run.begin(pipeline, turn, request))
+                except Exception as error:
+                    started.set_exception(error)
+                    raise _Refused from error
+                return await run.proceed(admission)
+            await run.resume()
+        except _Refused:
+            pass
+        finally:
+            admission.leave()
+
+    gateway.jobs.begin(Key(KIND, turn.name), admission.tenant.owner, work)
+    response: Json = await asyncio.shield(started)
+    return response
+
+
+async def take_over(gateway: Gateway, job: Job) -> None:
+    await _Run(gateway, job).resume()
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Stalled(Exception):
+    """No worker can be had now. All that was made has been stored."""
+
+
+class _Run:
+    _writer: ResponseWriter
+    _generation: ResumableGeneration
+
+    def __init__(self, gateway: Gateway, job: Job) -> None:
+        self._gateway, self._job = gateway, job
+        self._length = self._next_number = 0  # of the stored entries, and events
+        self._unstored, self._progressed = b"", time.monotonic()
+
+    async def begin(self, pipeline: Pipeline, turn: Turn, request: GenerationRequest) -> Json:
+        planned = await pipeline.plan(request)
+        self._generation = await pipeline.generate_as(ResumableGeneration, planned)
+        self._writer = ResponseWriter(turn.body, self._generation, turn.name, {"store": True})
+        stored, response, opening = (
+            planned.plan.to_stored(),
+            self._writer.response("in_progress"),
+            self._writer.opening(),
+        )
+
+        def prepare() -> Write:
+            stored.body = orjson.dumps(turn.body.raw)
+            write = turn.write(response, plan=stored.SerializeToString())
+            return replace(write, entries=[journal.pack(self._job.key, 0, opening)])
+
+        await self._job.start(await asyncio.to_thread(prepare))
+        self._length, self._next_number = 1, self._writer.next_number
+        return response
+
+    async def resume(self) -> None:
+        """From what is stored. Where not even that can be done, the response ends as it was first stored."""
+        while True:
+            record = await self._job.read(self._job.key, "response", "plan", "origin")
+            if record is None or not record.is_running:
+                raise LeaseLost
+            response, steps = orjson.loads(record.fields["response"]), await self._read_steps()
+            try:
+                return await self._resume(response, record.fields, steps, is_cancelled=record.is_cancelled)
+            except _Stalled:
+                await asyncio.sleep(1)
+            except RequestError as error:
+                if isinstance(error, TryLater) and self._is_patient and not record.is_cancelled:
+                    await asyncio.sleep(min(5, error.retry_after_s))
+                else:
+                    return await self._end(response, error)
+
+    async def proceed(self, admission: RequestAdmission) -> None:
+        """Its usage is charged only by the gateway that stores its end."""
+        failure: RequestError | None = None
+        try:
+            await first_of(self._generate(), self._job.cancelled.wait())
+        except JobCancelled:
+            pass
+        except RequestError as error:
+            if isinstance(error, TryLater) and self._is_patient:
+                raise _Stalled from error
+            failure = error
+        except LeaseLost:
+            raise
+        except Exception:
+            _log.exception("A request failed unexpectedly")
+            failure = RequestError.unexpected()
+        self._generation.close()
+        usage = {"usage": self._generation.usage.for_responses()}
+        is_whole = self._writer.blocks.finish_reason and not failure
+        await self._end(self._writer.final_body() if is_whole else self._writer.response("incomplete") | usage, failure)
+        admission.settle()
+
+    @property
+    def _is_patient(self) -> bool:
+        return time.monotonic() - self._progressed < _PATIENCE_S
+
+    async def _generate(self) -> None:
+        """The last deltas are left to be stored with the end."""
+        origin: Origin | None = None
+        async for deltas in self._generation.deltas():
+            steps, fields = self._generation.take_steps(), {}
+            if origin != self._generation.origin:
+                fields["origin"] = orjson.dumps(list(origin := self._generation.origin))
+            self._unstored = self._writer.events(deltas)
+            if deltas[-1].finish_reason:
+                return
+            entry = journal.pack(self._job.key, self._next_number, self._unstored, steps)
+            await self._job.write(Write(self._job.key, fields, [entry], self._length))
+            self._length, self._next_number = self._length + 1, self._writer.next_number
+            self._unstored, self._progressed = b"", time.monotonic()
+            await asyncio.sleep(_WRITE_INTERVAL_S)
+
+    async def _end(self, response: Json, failure: RequestError | None) -> None:
+        job = self._job
+        while True:
+            is_cancelled = job.cancelled.is_set()
+            if is_cancelled:  # a write may have been under way
+                record = await job.read(job.key)
+                if record and record.length > self._length:
+                    self._length, self._unstored = record.length, b""
+                    self._next_number = self._writer.next_number
+            first = self._next_number + self._unstored.count(b"\n\n")
+            error = ErrorInfo.of(failure) if failure and not is_cancelled else None
+            final, events = ending_events(response | ({"status": "cancelled"} if is_cancelled else {}), error, first)
+            entry = await asyncio.to_thread(journal.pack, job.key, self._next_number, self._unstored + events)
+            fields = {"response": orjson.dumps(final), "plan": b"", "origin": b""}
+            last = Write(job.key, fields, [entry], self._length, ends=True, despite_limits=True)
+            with contextlib.suppress(JobCancelled):
+                return await job.write(replace(last, despite_cancel=is_cancelled))
+
+    async def _read_steps(self) -> list[SequenceUpdate]:
+        steps, self._length, self._unstored = list[SequenceUpdate](), 0, b""
+        while record := await self._job.read(self._job.key, start=self._length, count=journal.ENTRIES_PER_READ):
+            for entry in (journal.unpack(self._job.key, packed) for packed in record.entries):
+                self._length, self._next_number = self._length + 1, entry.first_number + len(entry.events)
+                steps += entry.steps
+            if self._length >= record.length:
+                return steps
+        raise LeaseLost
+
+    async def _resume(
+        self, response: Json, fields: dict[str, bytes], steps: list[SequenceUpdate], *, is_cancelled: bool
+    ) -> None:
+        gateway, job = self._gateway, self._job
+        if is_cancelled:
+            job.cancelled.set()
+        if (tenant := gateway.admission.tenants.by_owner(job.owner)) is None:
+            raise Unavailable("The key that asked for this response is no longer known.")
+        # Its tokens were reserved when it was first admitted.
+        tenant = replace(tenant, config=tenant.config.model_copy(update={"tokens_per_minute": None}))
+        admission, stored = (
+            RequestAdmission(gateway.admission, tenant, defers=True),
+            StoredPlan.FromString(fields["plan"]),
+        )
+        body = await asyncio.to_thread(lambda: ResponsesRequest.model_validate(orjson.loads(stored.body)))
+        request = replace(await asyncio.to_thread(body.to_request, Overrides()), id=response["id"])
+        with Pipeline(gateway, admission) as pipeline:
+            self._generation = await pipeline.generate_as(ResumableGeneration, await pipeline.restore(request, stored))
+            self._writer = ResponseWriter(body, self._generation, job.key.name, response)
+            deltas = self._generation.replay(steps, Origin(*orjson.loads(fields["origin"]))) if steps else ()
+            await asyncio.to_thread(self._writer.events, deltas)
+            self._writer.next_number = self._next_number
+            await self.proceed(admission)

@@ -1,0 +1,1 @@
+"""What outlives a request: stored records, and the jobs that any gateway can take over."""
