@@ -6,7 +6,7 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install tools test test-quick lint format proto bench soak compare-commits gpu-check lock check-minimums
+.PHONY: run install tools test test-quick lint format proto bench soak soak-jobs compare-commits gpu-check lock check-minimums
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	exec "$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -58,7 +58,10 @@ bench-transcription: MODEL = openai/whisper-base
 bench-%: install  ## Run bench/%.py: docs/performance.md lists them
 	"$(BIN)/python" bench/$*.py $(MODEL) $(ARGS)
 
-soak: install tools  ## Ten minutes of mixed traffic and kills; SOAK_SECONDS changes that
+soak-jobs: install tools  ## Background responses and batches under 300 faults; SOAK_FAULTS changes that
+	"$(BIN)/pytest" -s -n 0 tests/soak/jobs.py
+
+soak: soak-jobs  ## That, and ten minutes of mixed traffic and kills; SOAK_SECONDS changes that
 	"$(BIN)/pytest" -s -n 0 tests/soak/soak.py
 
 compare-commits: install  ## Check that this checkout gives the very replies that the commit BASE gives

@@ -53,7 +53,7 @@ def redis(tmp_path):
 _SLOWEST = {
     *("operations", "failover", "serve", "fleet", "accuracy", "bad_input", "instruction_sets", "same_answer"),
     *("structured", "openapi", "compile", "adapters", "triton_engine", "quick_start", "pooling", "prompt_embeds"),
-    *("images", "transcription", "video", "media_families"),
+    *("images", "transcription", "video", "media_families", "stored", "batches"),
 }
 
 

@@ -179,7 +179,12 @@ def build() -> Schema:
         ),
         render=ref("render"),
         worker=ref("worker"),
-        redis=section(**pod, url=matching(r"^(rediss?(\+sentinel)?://.+)?$"), bundled=BOOLEAN),
+        redis=section(
+            **pod,
+            url=matching(r"^(rediss?(\+sentinel)?://.+)?$"),
+            bundled=BOOLEAN,
+            volume=section(claimName=TEXT, persistent=BOOLEAN, size=QUANTITY, storageClassName=TEXT),
+        ),
         publicPaths=listed(matching("^/")) | {"minItems": 1},
         ingress=section(enabled=BOOLEAN, className=TEXT, host=TEXT, tlsSecretName=TEXT, annotations=LABELS),
         httpRoute=section(

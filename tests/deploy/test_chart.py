@@ -103,7 +103,7 @@ def test_a_gpu_worker_has_a_gpu_for_each_rank_and_rolls_without_a_spare(examples
     assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
     volumes = {volume.pop("name"): volume for volume in map(dict, pod["volumes"])}
     assert {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]} == {
-        "/cache": {"persistentVolumeClaim": {"claimName": made.one("PersistentVolumeClaim")["metadata"]["name"]}},
+        "/cache": {"persistentVolumeClaim": {"claimName": made.of("PersistentVolumeClaim")[0]["metadata"]["name"]}},
         "/tmp": {"emptyDir": {}},
         "/dev/shm": {"emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}},
     }
@@ -122,7 +122,21 @@ def test_a_cpu_worker_needs_no_gpu_and_surges_unless_its_cache_is_exclusive(defa
     made = render({"worker": {"cache": {"claimName": "mine", "accessMode": "ReadWriteOnce"}}})
     assert made.one("Deployment", "worker")["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
     assert made.pod("worker")["volumes"][0]["persistentVolumeClaim"] == {"claimName": "mine"}
-    assert made.of("PersistentVolumeClaim") == []
+    assert [claim["metadata"]["name"][-6:] for claim in made.of("PersistentVolumeClaim")] == ["-redis"]
+
+
+@pytest.mark.parametrize(
+    ("volume", "source", "claims"),
+    [
+        ({}, {"persistentVolumeClaim": {"claimName": "llm-tercet-redis"}}, ["llm-tercet-redis"]),
+        ({"claimName": "mine"}, {"persistentVolumeClaim": {"claimName": "mine"}}, []),
+        ({"persistent": False}, {"emptyDir": {}}, []),
+    ],
+)
+def test_redis_keeps_what_is_stored_on_a_volume(volume, source, claims):
+    made = render({"redis": {"volume": volume}})
+    assert made.pod("redis")["volumes"] == [{"name": "data", **source}]
+    assert [claim["metadata"]["name"] for claim in made.of("PersistentVolumeClaim")] == claims
 
 
 def test_a_model_overrides_the_defaults_even_with_false_zero_and_nothing():

@@ -52,7 +52,7 @@ def test_a_response_is_the_chat_reply(parsing, responses):
     assert "Paris" in response.output_text
     usage = response.usage
     assert [usage.input_tokens, usage.output_tokens, usage.total_tokens] == list(chat["usage"].values())[:3]
-    assert (response.status, response.store, response.id[:5]) == ("completed", False, "resp_")
+    assert (response.status, response.store, response.id[:5]) == ("completed", True, "resp_")
     assert (response.temperature, response.top_p, response.metadata) == (0.8, 0.9, {"job": "7"})
     assert names == [
         *("created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"),
@@ -222,10 +222,7 @@ def part(**fields):
 
 
 REFUSED = [
-    ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
-    ({"conversation": {"id": "c"}}, "conversation", "stores nothing"),
-    ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "store: false"),
-    ({"background": True}, "background", "not supported"),
+    ({"conversation": {"id": "c"}}, "conversation", "not supported"),
     ({"prompt": {"id": "p"}}, "prompt", "not supported"),
     ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options", "not supported"),
     ({"input": []}, "input", "empty"),
@@ -272,7 +269,7 @@ def test_refusals_come_before_the_stream(quick_server, body, param, words):
 def test_null_is_absent_and_hints_change_nothing(quick_server):
     body = {"input": "Hi", "seed": 1, "max_output_tokens": 5}
     nulls = dict.fromkeys(
-        ("instructions", "previous_response_id", "tools", "tool_choice", "text", "reasoning", "stream")
+        ("instructions", "previous_response_id", "store", "tools", "tool_choice", "text", "reasoning", "stream")
     )
     hints = {"store": True, "user": "u", "prompt_cache_key": "k", "include": ["reasoning.encrypted_content"]}
     hints |= {"previous_response_id": "", "personality": "none", "context_management": []}

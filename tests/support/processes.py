@@ -19,6 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.models import CHAT_MODEL
 
 QUICK = "--served-model-name", "quick"
+ACL_COMMANDS = "+evalsha +script|load +time +select +set +info +unlink +@hash +@list +@sortedset +pexpire +pttl"
+"""As docs/tenants.md has them."""
 _SHARING_CORES = {"TERCET_NUM_THREADS": "1"} if "PYTEST_XDIST_WORKER" in os.environ else {}
 _PORTS = itertools.cycle(range(10_000 + os.getpid() % 40 * 500, 10_500 + os.getpid() % 40 * 500))
 
@@ -136,10 +138,10 @@ class Terminal(Process):
 
 
 class Redis(Process):
-    def __init__(self, folder):
+    def __init__(self, folder, *flags):
         port = free_port()
         self.url, self.client = f"redis://127.0.0.1:{port}", redis.Redis("127.0.0.1", port, decode_responses=True)
-        super().__init__(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], folder, port)
+        super().__init__(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *flags], folder, port)
 
     def start(self):
         super().start()

@@ -169,7 +169,8 @@ worker:
     enabled: true
     maxUnavailable: 1
 
-# Redis makes limits exact across gateways. It holds nothing that must last, and gateways serve while it is down.
+# Redis makes limits exact across gateways. It holds stored responses, files and batches, and gateways serve all
+# else while it is down.
 redis:
   # An external Redis, in place of the bundled one: redis://, rediss:// or redis+sentinel://, with no password.
   url: ""
@@ -178,7 +179,14 @@ redis:
   image: docker.io/library/redis:8.2-alpine
   resources:
     requests: {cpu: 100m, memory: 64Mi}
-    limits: {memory: 512Mi}
+    limits: {memory: 3Gi} # the gateway's max-stored-bytes, and room to rewrite its file
+  volume:
+    # A claim that exists already...
+    claimName: ""
+    # ...or one that the chart makes, and deletes with the release. With neither, what is stored ends with the Pod.
+    persistent: true
+    size: 8Gi
+    storageClassName: ""
   podLabels: {}
   podAnnotations: {}
   nodeSelector: {}

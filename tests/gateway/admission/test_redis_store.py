@@ -13,6 +13,7 @@ from tercet.runtime.redis_store import RedisStore, RedisUnavailable
 from tercet.runtime.settings import RedisSettings
 from tests.gateway.admission.gateways import until
 from tests.gateway.admission.servers import Certificates, GuardedRedis
+from tests.support.processes import ACL_COMMANDS
 
 PASSWORD = "s3cret/p@ss:#?%"
 ENCODED = quote(PASSWORD, safe="")
@@ -30,8 +31,9 @@ def leases(server):
 
 async def test_passwords(open_gateway, start, caplog):
     server = start(password=PASSWORD)
-    commands = "+evalsha +script|load +time +hgetall +hset +hdel +pexpire +set +select"  # as docs/tenants.md has them
-    server.client.execute_command("ACL", "SETUSER", "tercet", "on", f">{PASSWORD}", "~tercet:v1:*", *commands.split())
+    server.client.execute_command(
+        "ACL", "SETUSER", "tercet", "on", f">{PASSWORD}", "~tercet:v1:*", *ACL_COMMANDS.split()
+    )
     for sequences, (url, password) in enumerate(
         [
             (f"redis://:{ENCODED}@{server.address}", None),

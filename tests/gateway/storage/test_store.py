@@ -10,6 +10,7 @@ from tercet.runtime.settings import HttpSettings
 from tercet_gateway.storage.memory import MemoryStore
 from tercet_gateway.storage.redis import RedisRecords
 from tercet_gateway.storage.store import JobCancelled, Key, Lease, LeaseLost, Write
+from tests.support.processes import ACL_COMMANDS
 
 A, B, C = (Key("thing", name) for name in "abc")
 ANN, BOB = "ann: é ", "bob "
@@ -20,7 +21,8 @@ def open_store(request):
     if request.param == "memory":
         return lambda **flags: MemoryStore(HttpSettings(**flags))
     redis = request.getfixturevalue("redis")
-    return lambda **flags: RedisRecords(HttpSettings(redis_url=redis.url, **flags))
+    redis.client.execute_command("ACL", "SETUSER", "own", "on", ">secret", "~tercet:v1:*", *ACL_COMMANDS.split())
+    return lambda **flags: RedisRecords(HttpSettings(redis_url=f"redis://own:secret@{redis.address}", **flags))
 
 
 async def test_a_write_counts_once_however_often_it_is_made(open_store):

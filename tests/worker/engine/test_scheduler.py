@@ -170,6 +170,21 @@ def test_nothing_is_evicted_for_a_sequence_that_still_would_not_fit():
     assert (list(simulation.finish), simulation.scheduler.stats.preemptions) == ([0, 1, 2], 0)
 
 
+def test_a_batch_gives_way_to_a_prompt_under_any_policy():
+    scheduler = Scheduler(SchedulerConfig(400, 400, 4, 8, 100))
+
+    def step():
+        chunks = scheduler.schedule()
+        scheduler.update_from_output(chunks, [ChunkResult(1 if chunk.samples else None) for chunk in chunks])
+        return [(chunk.sequence.request.id, chunk.end - chunk.start) for chunk in chunks]
+
+    for number, length in enumerate((3, 300)):
+        scheduler.add(Request(number, [number] * length, SamplingParams(9), priority=2**31 - 1))
+    assert step() == [(0, 3), (1, 97)]
+    scheduler.add(Request(2, [2] * 120, SamplingParams(2), priority=5))
+    assert [step() for _ in range(4)] == [[(2, 100)], [(2, 20)], [(2, 1), (0, 1), (1, 17)], [(0, 1), (1, 17)]]
+
+
 def steps_with_items(config, prompts):
     """Each prompt has three items of eight rows, under numbers of its own. One item is encoded between two steps."""
     encoded, scheduled = set(), []

@@ -1,5 +1,7 @@
 {{- if eq (include "tercet.redis" .) "bundled" }}
-{{- $metadata := include "tercet.metadata" (dict "root" . "name" (print (include "tercet.fullname" .) "-redis") "component" "redis") }}
+{{- $name := print (include "tercet.fullname" .) "-redis" }}
+{{- $volume := .Values.redis.volume }}
+{{- $metadata := include "tercet.metadata" (dict "root" . "name" $name "component" "redis") }}
 {{- $selector := include "tercet.selector" (list . "redis" "") }}
 apiVersion: apps/v1
 kind: Deployment
@@ -22,12 +24,21 @@ spec:
       {{- end }}
     spec:
       {{- include "tercet.pod" (list . .Values.redis) | nindent 6 }}
+      volumes:
+        - name: data
+          {{- if or $volume.claimName $volume.persistent }}
+          persistentVolumeClaim: {claimName: {{ $volume.claimName | default $name | quote }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
       containers:
         - name: redis
           image: {{ quote .Values.redis.image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [redis-server]
-          args: [--port, "6379", --save, "", --appendonly, "no", --requirepass, $(REDISCLI_AUTH)]
+          args: [--port, "6379", --dir, /data, --save, "", --appendonly, "yes", --requirepass, $(REDISCLI_AUTH)]
+          volumeMounts:
+            - {name: data, mountPath: /data}
           env:
             {{- $env := include "tercet.secretEnv" (list . (dict "REDISCLI_AUTH" "redisPassword")) | fromJson }}
             {{- include "tercet.env" $env | nindent 12 }}
@@ -58,4 +69,19 @@ spec:
     {{- $selector | nindent 4 }}
   ports:
     - {name: redis, port: 6379, targetPort: redis}
+{{- if and $volume.persistent (not $volume.claimName) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- $metadata | nindent 2 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $volume.storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ quote $volume.size }}
+{{- end }}
 {{- end }}
