@@ -95,8 +95,9 @@ def test_each_line_gets_the_routes_own_reply(front):
         (b"\n" * 200_000 + jsonl([{}], "/v1/embeddings"), [("url_mismatch", 200_001)]),
         (jsonl([{}]).decode().strip().encode("utf-16"), [("invalid_json_line", 1)]),
         (b"\n", [("empty_file", None)]),
+        (jsonl([{}, {"x": "a" * (9 << 20)}]), [("line_too_long", 2)]),
     ],
-    ids=["lines", "url", "utf-16", "blank"],
+    ids=["lines", "url", "utf-16", "blank", "long"],
 )
 def test_a_bad_file_fails_its_batch_and_names_the_lines(front, content, errors):
     batch = ended(client := openai_client(front), submit(client, content))
@@ -169,3 +170,11 @@ def test_a_batch_that_runs_out_of_time_or_room_says_so(fleet):
         batch = ended(client := openai_client(second), batch_id)
         codes = [line["error"]["code"] for line in results(client, batch.error_file_id).values()]
         assert (batch.status, codes) == ("expired", ["batch_expired"] * 3)
+
+
+def test_a_tenants_limit_cuts_no_line_short(fleet, tmp_path):
+    (tenants := tmp_path / "tenants.yaml").write_text("tenants:\n  few: {keys: [few-tokens], tokens_per_minute: 100}\n")
+    with fleet("--tenants-file", tenants, database=None) as front:
+        client, body = openai_client(front, "few-tokens"), body_of(0, None) | {"min_tokens": 300, "stop": "e"}
+        [line] = results(client, ended(client, submit(client, jsonl([body]))).output_file_id).values()
+        assert line["response"]["body"]["choices"] == front.post(CHAT, **body)["choices"]

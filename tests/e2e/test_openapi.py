@@ -51,6 +51,10 @@ SOUND = {
 BODILESS = ["/health", "/ping", "/live", "/metrics", "/version", "/load", "/v1/models", "/v1/fleet", "/tokenizer_info"]
 BODILESS += ["/v1/models/{model}"]
 PATHS = list(dict.fromkeys([*SOUND, "/classify", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", *BODILESS]))
+STORED = [f"/v1/responses/{{response_id}}{end}" for end in ("", "/cancel", "/input_items")]
+STORED += [f"/v1/files{end}" for end in ("", "/{file_id}", "/{file_id}/content")]
+STORED += [f"/v1/batches{end}" for end in ("", "/{batch_id}", "/{batch_id}/cancel")]
+PATHS += [*STORED, "/v1/audio/transcriptions", "/v1/audio/translations"]
 POOLERS = {"embedder": "AutoModel"} | ({"classifier": "AutoModelForSequenceClassification"} if EXAMPLES else {})
 
 

@@ -207,8 +207,7 @@ def test_the_greetings_commands_take_a_key(flagged):
 
 def test_flags_with_no_effect_are_logged_once(flagged):
     assert re.findall(r'no effect on (.*)"', flagged.log) == [
-        "`tercet serve`: --async-scheduling, --compilation-config, --limit-mm-per-prompt.video, --load-format hf, "
-        "--optimization-level"
+        "`tercet serve`: --async-scheduling, --compilation-config, --load-format hf, --optimization-level"
     ]
 
 

@@ -222,9 +222,24 @@ def test_cancel(clients):
     assert (last.response.status, clients[1].retrieve(own)) == ("cancelled", last.response)
     assert last.response.output_text == "".join(getattr(event, "delta", "") for event in events)
     assert 0 < last.response.usage.output_tokens < 1500
+    assert ask(clients[1], "More", previous_response_id=own).store
     clients[0].delete(running := clients[0].create(**LONG | {"model": CHAT_MODEL}, background=True).id)
     with pytest.raises(openai.NotFoundError):
         clients[1].retrieve(running)
+
+
+def test_a_response_that_no_gateway_can_go_on_with_keeps_its_output(fleet, redis, gateway, quick_render, quick_worker):
+    with fleet(url=redis.url) as doomed:
+        stream = openai_client(whole(doomed)).responses.create(
+            **LONG | {"model": CHAT_MODEL}, background=True, stream=True
+        )
+        own = list(itertools.islice(stream, 8))[0].response.id
+    other = gateway([quick_render], [quick_worker], "--redis-url", redis.url, *KEYS, "--takeover-timeout", 9)
+    other.http.headers["Authorization"] = "Bearer unused"
+    cancelled = (client := openai_client(other).responses).cancel(own)
+    deltas = [event.delta for event in client.retrieve(own, stream=True) if hasattr(event, "delta")]
+    assert (cancelled.status, cancelled.output_text, len(deltas) > 3) == ("cancelled", "".join(deltas), True)
+    eventually(lambda: billed(other) == (cancelled.usage.total_tokens,) * 2)
 
 
 def test_refusals(clients):

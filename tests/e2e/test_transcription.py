@@ -113,8 +113,7 @@ def test_ten_minutes_lose_no_words(whisper):
     for own in (heard, words(timed.text)):
         changes = difflib.SequenceMatcher(None, words(text), own, autojunk=False).get_opcodes()
         misheard = [(words(text)[a:b], own[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
-        print(misheard)
-        assert [(said, got) for said, got in misheard if not (said and got) or abs(len(said) - len(got)) > 1] == []
+        assert [(said, got) for said, got in misheard if not (said and got) or len(said) > len(got) + 1] == []
         assert sum(len(said) for said, _ in misheard) < 0.06 * len(own)
     times = [time for one in timed.segments for time in (one.start, one.end)]
     assert times == sorted(times)

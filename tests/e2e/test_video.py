@@ -82,6 +82,13 @@ def test_two_hours_are_sampled_in_little_memory(services, tmp_path):
     assert peak - before < 512 << 20
 
 
+def test_vllms_field_for_sampling_is_applied(smolvlm2):
+    def count(**options):
+        return smolvlm2.post("/tokenize", messages=watching(media_url(video_file(FRAMES))), **options)["count"]
+
+    assert count(media_io_kwargs={"video": {"num_frames": 1}}) == count(mm_processor_kwargs={"num_frames": 1}) < count()
+
+
 def test_a_damaged_video_is_named(smolvlm2):
     videos = [media_url(video_file(FRAMES[:3])), media_url(video_file(FRAMES)[:900])]
     body = {"state": "Clips.", "videos": videos, "questions": {"q": {"type": "noul", "instructions": "Any?"}}}

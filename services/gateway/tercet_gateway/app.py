@@ -37,7 +37,9 @@ _EXPOSED_HEADERS = [
 def create_app(gateway: Gateway) -> ASGIApp:
     app: ASGIApp = build_api(gateway)
     gateway.jobs.register(stored.KIND, partial(background.take_over, gateway), background.MAX_TAKEN_OVER)
-    gateway.jobs.register(runner.KIND, runner.BatchRunner(gateway, app).take_over, runner.MAX_HELD)
+    gateway.jobs.register(
+        runner.KIND, runner.BatchRunner(gateway, app).take_over, runner.MAX_HELD, runner.MAX_HELD_EACH
+    )
     if origins := gateway.settings.allowed_origins:
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)
     routes = (route for router in _routers(gateway.settings) for route in router.routes)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, get_args
 
 from tercet.cli import variables, vllm_flags
+from tercet.model.media import VIDEO_LOADER_KEYS, VIDEO_SAMPLING_KEYS
 from tercet.runtime import keys
 from tercet.runtime.argument_types import parse_object, suggestion
 from tercet.runtime.parser_names import ReasoningParser, ToolParser
@@ -18,8 +19,6 @@ _PLUGINS = {
     "tool_parser_plugin": ("tool_call_parser", ToolParser),
     "reasoning_parser_plugin": ("reasoning_parser", ReasoningParser),
 }
-
-_VIDEO_LOADER_KEYS = "backend", "video_backend", "frame_recovery"  # they choose how vLLM decodes
 
 
 class FlagError(Exception):
@@ -172,9 +171,9 @@ def _translate_media(values: dict[str, Any]) -> None:
         values |= dict.fromkeys(names, 0)
     if isinstance(loading := values.get("media_io_kwargs.video"), dict):
         for key, value in loading.items():
-            if key in ("num_frames", "fps"):
+            if key in VIDEO_SAMPLING_KEYS:
                 values |= {} if value == -1 else {f"mm_processor_kwargs.{key}": value}  # -1 leaves it to the model
-            elif key not in _VIDEO_LOADER_KEYS:
+            elif key not in VIDEO_LOADER_KEYS:
                 raise FlagError("media_io_kwargs.video", "only its num_frames and fps can be applied")
         del values["media_io_kwargs.video"]
 

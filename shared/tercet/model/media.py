@@ -83,6 +83,8 @@ _AUDIO_DEFAULTS = {
     "activation_function": "gelu",
     "max_source_positions": 1500,
 }
+VIDEO_SAMPLING_KEYS, VIDEO_LOADER_KEYS = ("num_frames", "fps"), ("backend", "video_backend", "frame_recovery")
+"""Of vLLM's `media_io_kwargs` for video. The latter only choose how it decodes."""
 MAX_QWEN_ROWS = 16384
 """Of one image: what the published models allow. A GPU keeps room for it."""
 GEMMA4_ROWS = 70, 140, 280, 560, 1120

@@ -32,7 +32,12 @@ async def test_a_write_counts_once_however_often_it_is_made(open_store):
         await store.write(write)
     assert await store.read(A, ANN, "x", "y", start=1, count=9) == ({"x": b"\0\xff"}, [b"b", b"c"], 3, False, False)
     assert await store.stored_bytes() == 1024 + 2 + 3 * 17
-    for stray in (Write(A, entries=[b"e"], at=4), Write(A, entries=[b"c", b"d"], at=2), Write(B, {"x": b"1"})):
+    for stray in (
+        Write(A, expects=4),
+        Write(A, entries=[b"e"], at=4),
+        Write(A, entries=[b"c", b"d"], at=2),
+        Write(B, {"x": b"1"}),
+    ):
         with pytest.raises(LeaseLost):
             await store.write(stray)
 
@@ -102,6 +107,15 @@ async def test_only_the_holder_of_a_lease_writes(open_store):
     with pytest.raises(LeaseLost):
         await store.write(Write(A, entries=[b"more"], at=1, lease=second, despite_cancel=True))
     assert (await store.read(A, ANN), await store.claim("thing", "third", 9)) == (({}, [], 1, False, True), [])
+
+
+async def test_an_owners_many_jobs_leave_room_for_anothers(open_store):
+    store, last = open_store(), Key("thing", "d")
+    for key, owner in ((A, ANN), (B, ANN), (C, ANN), (last, BOB)):
+        await store.write(Write(key, owner=owner, starts=""))
+    assert [lease.key for lease in await store.claim("thing", "t", 9, 1)] == [A, last]
+    await store.cancel(C, ANN)
+    assert [lease.key for lease in await store.claim("thing", "t", 9, 1)] == [C]
 
 
 async def test_redis_keeps_room_for_admission_and_every_key_expires(redis):

@@ -180,7 +180,7 @@ def test_too_many_frames_are_refused_whether_or_not_the_header_counts_them(monke
 
 def test_decoding_ends_when_its_caller_has_gone():
     clip, cancelled = video.Video(video_file(FRAMES, g=12), 1 << 26), threading.Event()
-    next(frames := clip.decode(clip.select([0, 50]), cancelled))
+    next(frames := clip.decode(clip.select([0, 25, 50]), cancelled))
     cancelled.set()
     with pytest.raises(CancelledError):
         next(frames)

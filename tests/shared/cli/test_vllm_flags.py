@@ -20,7 +20,11 @@ def read(line, command="serve"):
     ("line", "own"),
     [
         ("-dp 4", "--num-workers 4"),
-        ("--language-model-only --limit-mm-per-prompt.image 3", "--limit-mm-per-prompt.image 0"),
+        (
+            "--language-model-only --limit-mm-per-prompt.image 3",
+            """--limit-mm-per-prompt '{"image": 0, "video": 0, "audio": 0}'""",
+        ),
+        ("""--media-io-kwargs '{"video": {"fps": 1, "num_frames": -1}}'""", "--mm-processor-kwargs.fps 1"),
         ("--no-language-model-only", ""),
         ("""--limit-mm-per-prompt '{"image": {"count": 2, "width": 512}}'""", "--limit-mm-per-prompt.image 2"),
         ("--spec-method ngram --spec-tokens 3", """-sc '{"method": "ngram", "num_speculative_tokens": 3}'"""),
@@ -56,10 +60,9 @@ def test_honoured(line, own):
             "--kv-cache-dtype bfloat16, --mamba-ssm-cache-dtype",
         ),
         (
-            "--mm-processor-cache-gb 0 --limit-mm-per-prompt.video 1",
-            "--limit-mm-per-prompt.video, --mm-processor-cache-gb",
+            "--mm-processor-cache-gb 0 --limit-mm-per-prompt.vision_chunk 1",
+            "--limit-mm-per-prompt.vision_chunk, --mm-processor-cache-gb",
         ),
-        ("""--media-io-kwargs '{"video": {"fps": 1}}'""", "--media-io-kwargs.video"),
         ("--reasoning-config.reasoning_end_str ''", "--reasoning-config.reasoning_end_str"),
         ("""-sc '{"method": "medusa", "model": "org/heads"}'""", "--speculative-config with the method medusa"),
         ("--cpu-offload-gb 0.0 --no-enable-sleep-mode", "--cpu-offload-gb, --enable-sleep-mode"),

@@ -80,6 +80,8 @@ class Permit:
         assert self._tokens is not None
         meter, reserved = self._tokens.meter, self._spent_tokens + self._tokens.amount
         left = self._limiter.left(meter, self._tenant.config.tokens_per_minute or 0)
+        if self._admission.overdraws:
+            left = max(left, tokens - reserved, _FURTHER_TOKENS)
         if reserved + left < tokens:
             return False
         more = min(left, max(tokens - reserved, _FURTHER_TOKENS))
@@ -100,6 +102,7 @@ class Permit:
 class RequestAdmission:
     def __init__(self, controller: AdmissionController, tenant: Tenant, *, defers: bool = False) -> None:
         """With `defers`, usage is charged only by `settle`. That is for work which another gateway may do again."""
+        self.overdraws = False  # its reply goes on beyond its tenant's tokens, and later requests wait the longer
         self._charges: list[Callable[[], None]] | None = [] if defers else None
         self.tenant, self.arrived = tenant, time.monotonic()
         self._controller, self._limiter = controller, controller.limiter

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
+from tercet.model.media import VIDEO_LOADER_KEYS, VIDEO_SAMPLING_KEYS
 from tercet.runtime.errors import InvalidRequest
 from tercet.runtime.settings import MAX_STOP_STRINGS
 from tercet_gateway.protocol.schema import INT32, INT64, ONE_OR_MANY, RequestModel, at_most, entries_at_most, within
@@ -75,10 +76,31 @@ StreamInterval = Annotated[int, within(1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Documents = Annotated[list[dict[str, Any]], at_most(1024)] | None
 
+
+def _cannot_be_applied(loading: Any) -> object:
+    if not isinstance(loading, dict):
+        return loading
+    video = loading.get("video") or {}
+    return (
+        loading.get("image") or not isinstance(video, dict) or video.keys() - {*VIDEO_SAMPLING_KEYS, *VIDEO_LOADER_KEYS}
+    )
+
+
+def with_video_sampling(body: Any) -> Any:
+    """vLLM takes a video's `fps` and `num_frames` in `media_io_kwargs` too, where -1 leaves one to the model."""
+    match body:
+        case {"media_io_kwargs": {"video": dict(video)}} if isinstance(
+            own := body.get("mm_processor_kwargs") or {}, dict
+        ):
+            sampling = {key: video[key] for key in VIDEO_SAMPLING_KEYS if video.get(key, -1) != -1}
+            return body | {"mm_processor_kwargs": sampling | own}
+    return body
+
+
 UNSUPPORTED: dict[str, Callable[[Any], object] | None] = {
     **dict.fromkeys(("use_beam_search", "vllm_xargs", "return_prompt_text"), bool),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "watermarking"), _turns_something_on),
     "repetition_detection": lambda value: value.get("max_pattern_size") if isinstance(value, dict) else value,
-    "media_io_kwargs": lambda value: any(value.values()) if isinstance(value, dict) else value,
+    "media_io_kwargs": _cannot_be_applied,
 }
 """vLLM's fields that every dialect must `refuse`."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import model_validator
+
 from tercet.runtime.errors import InvalidRequest
 from tercet_gateway.protocol import fields
 from tercet_gateway.protocol.constraints import Choices, Format, NamedConstraint, ResponseFormat, StructuredOutputs
@@ -42,6 +44,7 @@ class CommonParams(RequestModel):
     truncate_prompt_tokens: fields.CountOrAll = None
     truncation_side: fields.Side = "left"
     mm_processor_kwargs: Json = {}
+    _video_sampling = model_validator(mode="before")(staticmethod(fields.with_video_sampling))
     thinking_token_budget: fields.ThinkingBudget = -1
     stream: bool = False
 

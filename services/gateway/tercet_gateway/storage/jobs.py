@@ -16,7 +16,7 @@ from tercet_gateway.storage.store import JobCancelled, Key, Lease, LeaseLost, Re
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
-_POLL_S, _RETRY_S, _CLAIMS_AT_ONCE = 0.5, 0.5, 32
+_POLL_S, _RETRY_S, _CLAIMS_AT_ONCE, _MAX_ORPHANS = 0.5, 0.5, 32, 4096
 
 
 class Job:
@@ -27,11 +27,6 @@ class Job:
         self.cancelled = asyncio.Event()
         self.is_stored = True
         self._has_ended = False
-
-    async def start(self, write: Write) -> None:
-        """Makes the record of a new job. This alone does not wait."""
-        await self.store.write(replace(write, owner=self.owner, starts=self.lease.token))
-        self.is_stored = True
 
     async def write(self, write: Write) -> None:
         self._has_ended = write.ends
@@ -71,6 +66,7 @@ Work = Callable[[Job], Awaitable[None]]
 class _Kind(NamedTuple):
     take_over: Work
     most: int  # beyond which this gateway claims no more
+    most_each: int  # of one owner's that are held in the whole fleet, unless it is 0
 
 
 class Jobs:
@@ -78,16 +74,25 @@ class Jobs:
         self.held, self.claimed = Counter[str](), Counter[str]()  # by kind
         self.stored_bytes = 0  # at the latest look
         self._store, self.kinds, self._tasks = store, dict[str, _Kind](), set[asyncio.Task[None]]()
-        self._wakeup = asyncio.Event()
+        self._wakeup, self._orphans = asyncio.Event(), list[tuple[Key, str]]()
 
-    def register(self, kind: str, take_over: Work, most: int) -> None:
-        self.kinds[kind] = _Kind(take_over, most)
+    def register(self, kind: str, take_over: Work, most: int, most_each: int = 0) -> None:
+        self.kinds[kind] = _Kind(take_over, most, most_each)
 
     def begin(self, key: Key, owner: str, work: Work) -> None:
-        """`work` makes the job's record, with `Job.start`."""
+        """`work` makes the job's record, with `create`, and then sets `is_stored`."""
         job = Job(self._store, Lease(key, owner, secrets.token_hex(8)))
         job.is_stored = False
         self._spawn(job, work, contextvars.copy_context())
+
+    async def create(self, write: Write) -> None:
+        """A write that had no answer may still have been made. Its caller is refused, so the job must not run."""
+        try:
+            await self._store.write(write)
+        except Unavailable:
+            if len(self._orphans) < _MAX_ORPHANS:
+                self._orphans.append((write.key, write.owner))
+            raise
 
     def look_now(self) -> None:
         self._wakeup.set()
@@ -98,6 +103,9 @@ class Jobs:
             while True:
                 self._wakeup.clear()
                 with contextlib.suppress(Unavailable):
+                    while self._orphans:
+                        await self._store.delete(*self._orphans[0])
+                        del self._orphans[0]
                     self.stored_bytes = await self._store.stored_bytes()
                     if self.stored_bytes and is_ready():
                         await self._claim()
@@ -108,9 +116,9 @@ class Jobs:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _claim(self) -> None:
-        for kind, (take_over, most) in self.kinds.items():
+        for kind, (take_over, most, most_each) in self.kinds.items():
             if (room := min(_CLAIMS_AT_ONCE, most - self.held[kind])) > 0:
-                for lease in await self._store.claim(kind, secrets.token_hex(8), room):
+                for lease in await self._store.claim(kind, secrets.token_hex(8), room, most_each):
                     self.claimed[kind] += 1
                     self._spawn(Job(self._store, lease), take_over, contextvars.Context())
 

@@ -40,14 +40,16 @@ class MemoryStore(Store):
         is_new = write.key not in self._records
         record = _Stored(write.owner) if is_new else self._records[write.key]
         entries = write.entries if len(record.entries) == write.at else ()
+        if write.expects not in (None, len(record.entries)):
+            raise refusal("lost")
         if not record.owner or (write.entries and not entries and len(record.entries) < write.at + len(write.entries)):
             raise refusal("lost")
         growth = RECORD_BYTES * is_new + sum(ENTRY_BYTES + len(entry) for entry in entries)
         growth += sum(len(value) - len(record.fields.get(name, b"")) for name, value in write.fields.items())
         if growth > 0 and not write.despite_limits:
-            if self._bytes[record.owner] + growth > self.settings.max_stored_bytes_per_tenant:
+            if self._bytes[record.owner] + growth > write.share * self.settings.max_stored_bytes_per_tenant:
                 raise refusal("owner")
-            if self._total + growth > self.settings.max_stored_bytes:
+            if self._total + growth > write.share * self.settings.max_stored_bytes:
                 raise refusal("all")
 
         now = time.monotonic()
@@ -93,13 +95,17 @@ class MemoryStore(Store):
         )
         return (heapq.nlargest if newest_first else heapq.nsmallest)(count, names)
 
-    async def claim(self, kind: str, token: str, count: int) -> list[Lease]:
+    async def claim(self, kind: str, token: str, count: int, most_each: int = 0) -> list[Lease]:
         self._sweep()
         now = time.monotonic()
-        keys = [key for key, ends in self._leases.items() if key.kind == kind and ends <= now][:count]
-        for key in keys:
-            self._records[key].token, self._leases[key] = token, now + self.settings.takeover_timeout
-        return [Lease(key, self._records[key].owner, token) for key in keys]
+        jobs = [(key, self._records[key], ends) for key, ends in self._leases.items() if key.kind == kind]
+        held, claimed = Counter(job.owner for _, job, ends in jobs if ends > now), list[Lease]()
+        for key, job, ends in jobs:
+            if ends <= now and len(claimed) < count and (job.is_cancelled or not 0 < most_each <= held[job.owner]):
+                job.token, self._leases[key] = token, now + self.settings.takeover_timeout
+                held[job.owner] += 1
+                claimed.append(Lease(key, job.owner, token))
+        return claimed
 
     async def renew(self, lease: Lease, life_s: float) -> bool:
         if lease.key not in self._leases or (record := self._records[lease.key]).token != lease.token:

@@ -38,11 +38,14 @@ class RedisRecords(Store):
             keeps=list(map(str, write.keeps)),
             job=write.lease and str(write.lease.key),
             token=write.lease and write.lease.token,
-            **{name: getattr(write, name) for name in ("at", "starts", "ends", "despite_cancel", "despite_limits")},
+            **{
+                name: getattr(write, name)
+                for name in ("at", "expects", "starts", "ends", "despite_cancel", "despite_limits")
+            },
             ttl=_ms(write.ttl_s or settings.store_ttl),
             life=self._life_ms,
-            most=settings.max_stored_bytes,
-            most_each=settings.max_stored_bytes_per_tenant,
+            most=write.share * settings.max_stored_bytes,
+            most_each=write.share * settings.max_stored_bytes_per_tenant,
             record_bytes=RECORD_BYTES,
             entry_bytes=ENTRY_BYTES,
         )
@@ -68,8 +71,8 @@ class RedisRecords(Store):
         )
         return [_key(key).name for key in reply]
 
-    async def claim(self, kind: str, token: str, count: int) -> list[Lease]:
-        reply = await self._call("claim", kind=kind, token=token, count=count, life=self._life_ms)
+    async def claim(self, kind: str, token: str, count: int, most_each: int = 0) -> list[Lease]:
+        reply = await self._call("claim", kind=kind, token=token, count=count, most_each=most_each, life=self._life_ms)
         return [Lease(_key(key), unquote(owner), token) for key, owner in reply]
 
     async def renew(self, lease: Lease, life_s: float) -> bool:

@@ -4,6 +4,7 @@ local prefix, a = ARGV[1], cjson.decode(ARGV[2])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local expiries, sizes, totals = prefix .. 'stored-expiries', prefix .. 'stored-sizes', prefix .. 'stored-bytes'
+local MOST_SCANNED = 2000 -- of the jobs that wait, in one claim
 local SPARE_PART = 0.2 -- of Redis's maxmemory, left for admission
 
 local function record(key) return prefix .. 'stored:' .. key end
@@ -77,6 +78,7 @@ function calls.write()
   end
   local found = redis.call('HGET', record(key), '.owner')
   local owner, length = found or a.owner, redis.call('LLEN', entries(key))
+  if a.expects and a.expects ~= length then return 'lost' end
   local last_entry = length == a.at and #ARGV or 0
   if owner == '' or (#ARGV >= first_entry and length ~= a.at and length <= a.at + #ARGV - first_entry) then return 'lost' end
   local growth = found and 0 or a.record_bytes
@@ -141,12 +143,18 @@ end
 
 function calls.claim()
   sweep()
-  local claimed = {}
-  for _, key in ipairs(redis.call('ZRANGEBYSCORE', jobs(a.kind), '-inf', whole(now), 'LIMIT', 0, a.count)) do
-    local own = redis.call('HMGET', record(key), '.owner', '.version')
+  local claimed, held = {}, {}
+  for _, key in ipairs(a.most_each > 0 and redis.call('ZRANGEBYSCORE', jobs(a.kind), whole(now + 1), '+inf') or {}) do
+    local _, owner = size_and_owner(key)
+    held[owner or ''] = (held[owner or ''] or 0) + 1
+  end
+  for _, key in ipairs(redis.call('ZRANGEBYSCORE', jobs(a.kind), '-inf', whole(now), 'LIMIT', 0, MOST_SCANNED)) do
+    if #claimed == a.count then break end
+    local own = redis.call('HMGET', record(key), '.owner', '.version', '.cancelled')
     if not own[1] then
       remove(key)
-    elseif tonumber(own[2]) <= a.version then
+    elseif tonumber(own[2]) <= a.version and (a.most_each == 0 or own[3] or (held[own[1]] or 0) < a.most_each) then
+      held[own[1]] = (held[own[1]] or 0) + 1
       redis.call('HSET', record(key), '.token', a.token)
       redis.call('ZADD', jobs(key), whole(now + a.life), key)
       claimed[#claimed + 1] = {key, own[1]}

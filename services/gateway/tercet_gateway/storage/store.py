@@ -49,6 +49,8 @@ class Write:
     fields: Mapping[str, bytes] = field(default_factory=dict)  # an empty value removes its field
     entries: Sequence[bytes] = ()
     at: int = 0  # the number of the first of `entries`
+    expects: int | None = None  # the length that its list must have
+    share: float = 1  # of the limits on bytes, that it may fill
     owner: str = ""  # with one, the record is made if there is none
     starts: str | None = None  # it is made as a job, with this token for its lease. Empty leaves it for anyone to claim
     lease: Lease | None = None  # which must still be held, on this record or another
@@ -105,8 +107,8 @@ class Store(ABC):
         """Names, in order. `after` may be empty, and need not be any record's."""
 
     @abstractmethod
-    async def claim(self, kind: str, token: str, count: int) -> list[Lease]:
-        """Jobs whose leases have run out."""
+    async def claim(self, kind: str, token: str, count: int, most_each: int = 0) -> list[Lease]:
+        """Jobs whose leases have run out. With `most_each`, an owner's others wait while that many of them are held."""
 
     @abstractmethod
     async def renew(self, lease: Lease, life_s: float) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import orjson
 
-from tercet.runtime.errors import InvalidRequest, NotFound, RequestError, quoted
+from tercet.runtime.errors import InvalidRequest, NotFound, RequestError, Unavailable, quoted
 from tercet_gateway.api.batches.request import FileRequest
 from tercet_gateway.protocol.schema import Json
 from tercet_gateway.storage import ids
-from tercet_gateway.storage.store import Key, Record, Store, Write
+from tercet_gateway.storage.store import Key, LeaseLost, Record, Store, Write
 
 KIND, PREFIX = "file", "file-"
 _PIECE_BYTES, _ENTRIES_PER_READ = 128 << 10, 16
@@ -40,11 +40,11 @@ async def upload(store: Store, owner: str, body: FileRequest) -> Json:
             piece = body.file[start : start + _PIECE_BYTES]
             await store.write(Write(key, entries=[piece], at=number, owner=owner, ttl_s=_UPLOAD_TTL_S))
         description = describe(key, body.filename[:1024], body.purpose, len(body.file), ttl_s)
-        await store.write(Write(key, {"file": orjson.dumps(description)}, ttl_s=ttl_s))
-    except RequestError:
+        await store.write(Write(key, {"file": orjson.dumps(description)}, expects=number + 1, ttl_s=ttl_s))
+    except (RequestError, LeaseLost) as error:
         with contextlib.suppress(RequestError):
             await store.delete(key, owner)
-        raise
+        raise Unavailable("Redis lost a part of the upload.") if isinstance(error, LeaseLost) else error from None
     return description
 
 

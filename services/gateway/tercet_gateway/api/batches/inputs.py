@@ -22,7 +22,7 @@ async def lines(job: Job, file_id: str, seen: dict[str, int] | None = None) -> A
             (number, line) for number, own in texts if (line := parse_line(own, number, {} if seen is None else seen))
         ]
 
-    held, number = list[bytes](), 1
+    held, number, most = list[bytes](), 1, job.store.settings.max_body_bytes
     async for piece in files.content(partial(job.read, files.key_of(file_id))):
         whole, newline, rest = piece.rpartition(b"\n")
         if newline:
@@ -30,6 +30,10 @@ async def lines(job: Job, file_id: str, seen: dict[str, int] | None = None) -> A
                 yield pair
             held, number = [], number + piece.count(b"\n")
         held.append(rest)
+        if sum(map(len, held)) > most:  # parsing it could take many times that
+            message = f"Line {number}: it has more than {most} bytes (--max-body-bytes)."
+            yield number, Line(None, error={"code": "line_too_long", "message": message})
+            return
     for pair in await asyncio.to_thread(parsed, b"".join(held), number):
         yield pair
 

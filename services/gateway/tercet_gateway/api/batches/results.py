@@ -66,5 +66,7 @@ class Results:
             if file.count:
                 description = files.describe(file.key, f"{batch_id}_{role}.jsonl", "batch_output", file.size, ttl_s)
                 fields, named[f"{role}_file_id"] = {"file": orjson.dumps(description)}, description["id"]
-                await self._job.write(Write(file.key, fields, ttl_s=ttl_s, despite_cancel=True, despite_limits=True))
+                await self._job.write(
+                    Write(file.key, fields, expects=file.count, ttl_s=ttl_s, despite_cancel=True, despite_limits=True)
+                )
         return named

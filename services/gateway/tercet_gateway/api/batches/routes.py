@@ -90,8 +90,9 @@ async def create_batch(body: BatchRequest, http: Request) -> Response:
     }
     output_ttl_s = files.ttl_of(store, body.output_expires_after.seconds if body.output_expires_after else None)
     fields = {"batch": orjson.dumps(batch), "output_ttl": b"%f" % output_ttl_s}
-    await store.write(Write(key, fields, owner=owner, starts="", keeps=[files.key_of(body.input_file_id)]))
-    get_pipeline(http).gateway.jobs.look_now()
+    jobs = get_pipeline(http).gateway.jobs
+    await jobs.create(Write(key, fields, owner=owner, starts="", keeps=[files.key_of(body.input_file_id)]))
+    jobs.look_now()
     return json_response(batch)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import random
 import time
 from collections.abc import AsyncIterator
@@ -22,7 +23,8 @@ from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.storage.jobs import Job
 from tercet_gateway.storage.store import JobCancelled, LeaseLost, Write
 
-KIND, MAX_HELD = "batch", 64
+_log = logging.getLogger(__name__)
+KIND, MAX_HELD, MAX_HELD_EACH = "batch", 64, 8
 _REPORT_INTERVAL_S, _TRIES_AFTER_FAILURE = 0.5, 2
 _EXPIRED = {"code": "batch_expired", "message": "The request could not be run within the batch's completion window."}
 
@@ -59,6 +61,11 @@ class _Run:
                 await first_of(self._run_lines(), self._watch())
         except RequestError as error:
             errors = [inputs.error("file_not_found" if isinstance(error, NotFound) else "storage_full", error.message)]
+        except LeaseLost:
+            raise
+        except Exception:  # it would only fail again at the next gateway
+            _log.exception("A batch failed unexpectedly")
+            errors = [inputs.error("server_error", RequestError.unexpected().message)]
         batch["finalizing_at"] = None if errors else int(time.time())
         batch |= await self._results.publish(batch["id"], output_ttl_s)
         await self._end(errors)
@@ -149,6 +156,7 @@ class _Run:
             if tenant := gateway.admission.tenants.by_owner(self._job.owner):
                 async with self._runner.slots:
                     admission = RequestAdmission(gateway.admission, tenant, defers=True)
+                    admission.overdraws = True  # a batch keeps its tenant at the limit, and no line may be cut for that
                     reply = await dispatch(self._runner.app, gateway, admission, line, request_id)
                 tries -= reply.status == 500
                 if reply.status not in (429, 500, 503) or tries < 0:

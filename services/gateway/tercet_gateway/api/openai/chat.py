@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Tag, model_validator
 
 from tercet.model.prompts import prefix_errors_with_index
 from tercet.runtime.errors import InvalidRequest, quoted
@@ -87,6 +87,7 @@ class ChatRequest(RequestModel):
     truncate_prompt_tokens: fields.CountOrAll = None
     truncation_side: fields.Side = "left"
     mm_processor_kwargs: Json = {}
+    _video_sampling = model_validator(mode="before")(staticmethod(fields.with_video_sampling))
     thinking_token_budget: fields.ThinkingBudget = -1
     n: fields.NumChoices = 1
     prompt_logprobs: fields.CountOrAll = None

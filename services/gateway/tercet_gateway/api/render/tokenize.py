@@ -1,5 +1,7 @@
 """The bodies of `POST /tokenize` and `/detokenize`."""
 
+from pydantic import model_validator
+
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1.render_pb2 import ChatOptions
 from tercet_gateway.api.openai.chat import ChatRequest, FunctionCall, Functions
@@ -17,6 +19,7 @@ class TokenizeRequest(RequestModel):
     add_special_tokens: bool | None = None  # true for a prompt, and false for messages
     return_token_strs: bool = False
     mm_processor_kwargs: Json = {}
+    _video_sampling = model_validator(mode="before")(staticmethod(fields.with_video_sampling))
     tools: ToolList = []
     tool_choice: ToolChoiceParam | None = None
     parallel_tool_calls: bool = True

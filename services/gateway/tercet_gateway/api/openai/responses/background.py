@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 import orjson
@@ -21,6 +22,7 @@ from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.protocol.request import GenerationRequest, Overrides
 from tercet_gateway.protocol.schema import Json
 from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.generation import Usage
 from tercet_gateway.serving.pipeline import Pipeline
 from tercet_gateway.serving.resumable import Origin, ResumableGeneration
 from tercet_gateway.storage.jobs import Job
@@ -81,7 +83,7 @@ class _Run:
         self._unstored, self._progressed = b"", time.monotonic()
 
     async def begin(self, pipeline: Pipeline, turn: Turn, request: GenerationRequest) -> Json:
-        planned = await pipeline.plan(request)
+        job, planned = self._job, await pipeline.plan(request)
         self._generation = await pipeline.generate_as(ResumableGeneration, planned)
         self._writer = ResponseWriter(turn.body, self._generation, turn.name, {"store": True})
         stored, response, opening = (
@@ -93,28 +95,53 @@ class _Run:
         def prepare() -> Write:
             stored.body = orjson.dumps(turn.body.raw)
             write = turn.write(response, plan=stored.SerializeToString())
-            return replace(write, entries=[journal.pack(self._job.key, 0, opening)])
+            return replace(write, entries=[journal.pack(job.key, 0, opening)], owner=job.owner, starts=job.lease.token)
 
-        await self._job.start(await asyncio.to_thread(prepare))
+        await self._gateway.jobs.create(await asyncio.to_thread(prepare))
+        job.is_stored = True
         self._length, self._next_number = 1, self._writer.next_number
         return response
 
     async def resume(self) -> None:
-        """From what is stored. Where not even that can be done, the response ends as it was first stored."""
+        """From what is stored."""
         while True:
             record = await self._job.read(self._job.key, "response", "plan", "origin")
             if record is None or not record.is_running:
                 raise LeaseLost
-            response, steps = orjson.loads(record.fields["response"]), await self._read_steps()
+            response, steps = (
+                orjson.loads(record.fields["response"]),
+                [step async for entry in self._entries() for step in entry.steps],
+            )
             try:
                 return await self._resume(response, record.fields, steps, is_cancelled=record.is_cancelled)
             except _Stalled:
                 await asyncio.sleep(1)
             except RequestError as error:
-                if isinstance(error, TryLater) and self._is_patient and not record.is_cancelled:
-                    await asyncio.sleep(min(5, error.retry_after_s))
-                else:
-                    return await self._end(response, error)
+                if not (isinstance(error, TryLater) and self._is_patient) or record.is_cancelled:
+                    return await self._abandon(response, record.fields, steps, error)
+                await asyncio.sleep(min(1, error.retry_after_s))
+            except LeaseLost:
+                raise
+            except Exception:  # it would only fail again at the next gateway
+                _log.exception("A request failed unexpectedly")
+                return await self._abandon(response, record.fields, steps, RequestError.unexpected())
+
+    async def _abandon(
+        self, response: Json, fields: dict[str, bytes], steps: list[SequenceUpdate], error: RequestError
+    ) -> None:
+        """Without a model to replay them with, its output is what its stored events say."""
+        usage, tenant = Usage(), self._gateway.admission.tenants.by_owner(self._job.owner)
+        if steps:
+            usage.prompt_tokens = len(StoredPlan.FromString(fields["plan"]).encoded.prompts[0].token_ids)
+            usage.cached_tokens = Origin(*orjson.loads(fields["origin"])).cached_tokens
+            usage.completion_tokens = sum(len(step.token_ids) for step in steps)
+        events = [event async for entry in self._entries() for event in entry.events]
+        output = await asyncio.to_thread(journal.output_of, events)
+        await self._end(response | {"output": output, "usage": usage.for_responses()}, error)
+        if tenant:
+            counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+            self._gateway.metrics.bill(tenant.name, response["model"], *counts)
+            self._gateway.admission.count_tokens(tenant.name, usage.prompt_tokens + usage.completion_tokens)
 
     async def proceed(self, admission: RequestAdmission) -> None:
         """Its usage is charged only by the gateway that stores its end."""
@@ -176,14 +203,15 @@ class _Run:
             with contextlib.suppress(JobCancelled):
                 return await job.write(replace(last, despite_cancel=is_cancelled))
 
-    async def _read_steps(self) -> list[SequenceUpdate]:
-        steps, self._length, self._unstored = list[SequenceUpdate](), 0, b""
+    async def _entries(self) -> AsyncIterator[journal.Entry]:
+        """Whatever is written next follows them."""
+        self._length, self._unstored = 0, b""
         while record := await self._job.read(self._job.key, start=self._length, count=journal.ENTRIES_PER_READ):
             for entry in (journal.unpack(self._job.key, packed) for packed in record.entries):
                 self._length, self._next_number = self._length + 1, entry.first_number + len(entry.events)
-                steps += entry.steps
+                yield entry
             if self._length >= record.length:
-                return steps
+                return
         raise LeaseLost
 
     async def _resume(

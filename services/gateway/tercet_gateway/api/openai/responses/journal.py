@@ -5,14 +5,17 @@ Events are kept with the steps that made them, so that reading needs no model, a
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import NamedTuple
+
+import orjson
 
 from tercet.runtime.errors import NotFound, RequestError, Unavailable
 from tercet.v1.journal_pb2 import JournalEntry
 from tercet.v1.worker_pb2 import SequenceUpdate
 from tercet_gateway.api.writer import named_events
 from tercet_gateway.protocol.error_bodies import ErrorInfo
+from tercet_gateway.protocol.schema import Json
 from tercet_gateway.storage.store import Key, Store
 
 ENTRIES_PER_READ = 512
@@ -44,9 +47,26 @@ def unpack(key: Key, packed: bytes) -> Entry:
     return Entry(entry.first_number, [event + b"\n\n" for event in entry.events.split(b"\n\n")[:-1]], entry.steps)
 
 
+def output_of(events: Iterable[bytes]) -> list[Json]:
+    """The items that these events build, of which the last may be unfinished."""
+    items, pieces = dict[int, Json](), list[str]()
+    for event in (orjson.loads(one.partition(b"\ndata: ")[2]) for one in events):
+        if "item" in event:
+            items[event["output_index"]], pieces = event["item"], []
+        elif event["type"] == "response.content_part.added":
+            items[event["output_index"]]["content"] = [event["part"]]
+        elif "delta" in event:
+            pieces.append(event["delta"])
+    if pieces:
+        last = items[len(items) - 1]
+        holder, name = (last["content"][0], "text") if "content" in last else (last, "arguments")
+        holder[name] = "".join(pieces)
+    return list(items.values())
+
+
 async def follow(store: Store, key: Key, owner: str, after: int) -> AsyncIterator[tuple[bytes, bool]]:
     """The events whose numbers are above `after`, until the last. It waits while the store is out of reach."""
-    position, expected, pause_s = 0, 0, _LEAST_PAUSE_S
+    position, last, pause_s = 0, b"", _LEAST_PAUSE_S
     try:
         while True:
             try:
@@ -57,14 +77,14 @@ async def follow(store: Store, key: Key, owner: str, after: int) -> AsyncIterato
                 continue
             if record is None:
                 raise NotFound("The response has been deleted, or Redis has lost it.")
-            entries = [unpack(key, packed) for packed in record.entries]
-            if position and not (entries and entries[0].first_number + len(entries[0].events) == expected):
+            if position and record.entries[:1] != [last]:
                 position = 0  # Redis restarted without its latest writes, and they are being made again
                 continue
+            entries = [unpack(key, packed) for packed in record.entries[bool(position) :]]
             events = [event for entry in entries for event in entry.events[max(0, after + 1 - entry.first_number) :]]
             if entries:
-                position, expected = start + len(entries), entries[-1].first_number + len(entries[-1].events)
-                after = max(after, expected - 1)
+                position, last = start + len(record.entries), record.entries[-1]
+                after = max(after, entries[-1].first_number + len(entries[-1].events) - 1)
             yield b"".join(events), (is_last := position == record.length and not record.is_running)
             if is_last:
                 return

@@ -12,7 +12,7 @@ from tercet.runtime.errors import InvalidRequest, NotFound, PromptTooLong, quote
 from tercet_gateway.api.lists import list_body
 from tercet_gateway.api.openai.responses import background, journal, truncation
 from tercet_gateway.api.openai.responses.request import ResponsesRequest
-from tercet_gateway.api.openai.responses.stored import KIND, Responses, items_of
+from tercet_gateway.api.openai.responses.stored import KIND, Responses, Stored, items_of
 from tercet_gateway.api.openai.responses.writer import ResponseWriter, refusal_stream
 from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.serving.offload import offload
@@ -32,6 +32,16 @@ def _responses(http: Request) -> Responses:
 
 def _events(responses: Responses, key: Key, after: int = -1) -> Response:
     return EventStreamResponse(journal.follow(responses.store, key, responses.owner, after), lambda: KEEP_ALIVE)
+
+
+async def _stop(responses: Responses, found: Stored) -> None:
+    """And waits for its end to be stored, which takes a takeover if its gateway is gone."""
+    if found.record.is_running:
+        await responses.store.cancel(found.key, responses.owner)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(responses.store.settings.takeover_timeout + 2):
+                async for _ in journal.follow(responses.store, found.key, responses.owner, 1 << 62):
+                    pass
 
 
 @router.post("/v1/responses")
@@ -74,7 +84,7 @@ async def cancel_response(response_id: str, http: Request) -> Response:
     """A background response that has ended stays as it is."""
     if not (found := await (responses := _responses(http)).find(response_id)).response["background"]:
         raise InvalidRequest("Only a background response can be cancelled.")
-    await responses.store.cancel(found.key, responses.owner)
+    await _stop(responses, found)
     return json_response((await responses.find(response_id)).response)
 
 
@@ -112,11 +122,6 @@ async def retrieve_response(
 async def delete_response(response_id: str, http: Request) -> Response:
     """One that is running is stopped first, so that its tokens are charged."""
     found = await (responses := _responses(http)).find(response_id)
-    if found.record.is_running:
-        await responses.store.cancel(found.key, responses.owner)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(responses.store.settings.takeover_timeout + 2):
-                async for _ in journal.follow(responses.store, found.key, responses.owner, 1 << 62):
-                    pass
+    await _stop(responses, found)
     await responses.store.delete(found.key, responses.owner)
     return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import orjson
@@ -18,6 +19,7 @@ from tercet_gateway.storage.store import Key, Record, Store, Write
 
 KIND = "response"
 _MAX_HISTORY_BYTES = 64 << 20
+_ORDINARY_SHARE = 0.75  # most are stored only because that is the default, and must leave room for jobs and files
 _LARGE_BYTES = 256 << 10  # is parsed in a thread
 
 
@@ -84,7 +86,7 @@ class Responses:
             if not self.store.is_up:  # its answer is ready, and does not wait for an outage
                 return response | {"store_error": "Redis, which holds stored responses, is out of reach."}
             write = await offload(turn.write, response | {"store": True})
-            await self.store.write(Write(write.key, write.fields, owner=self.owner, keeps=write.keeps))
+            await self.store.write(replace(write, owner=self.owner, share=_ORDINARY_SHARE))
         except RequestError as error:
             return response | {"store_error": error.message}
         return response | {"store": True}
@@ -101,7 +103,7 @@ class Responses:
         key, fields = Key(KIND, name), ("response", "input") if with_input else ("response",)
         if not name or (record := await self.store.read(key, self.owner, *fields)) is None:
             return None
-        self._count(sum(map(len, record.fields.values())))
+        self._count(sum(map(len, record.fields.values())) if with_input else 0)
         response = await _parsed(record.fields["response"])
         if record.is_running and record.is_cancelled:  # nothing else can come of it
             response["status"] = "cancelled"
