@@ -233,7 +233,8 @@ def test_a_response_that_no_gateway_can_go_on_with_keeps_its_output(fleet, redis
         stream = openai_client(whole(doomed)).responses.create(
             **LONG | {"model": CHAT_MODEL}, background=True, stream=True
         )
-        own = list(itertools.islice(stream, 8))[0].response.id
+        created, *_ = itertools.islice(stream, 8)
+        own = created.response.id
     other = gateway([quick_render], [quick_worker], "--redis-url", redis.url, *KEYS, "--takeover-timeout", 9)
     other.http.headers["Authorization"] = "Bearer unused"
     cancelled = (client := openai_client(other).responses).cancel(own)
