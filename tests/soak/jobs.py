@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
 import pytest
@@ -96,7 +96,7 @@ def repeat(ask, expected, done):
 @pytest.mark.timeout(FAULTS * 10 + 300)
 def test_jobs_outlive_their_gateways(tmp_path):
     model, done, blows, claimed = save_quick_chat_model(tmp_path / "model"), threading.Event(), Counter(), Counter()
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(READERS + 4) as pool:
+    with contextlib.ExitStack() as stack:
         redis = stack.enter_context(Redis(tmp_path, "--appendonly", "yes"))
         render, worker = (stack.enter_context(Tercet(tmp_path, name, model, *QUICK)) for name in ("render", "worker"))
         flags = "--render", render.ready().address, "--workers", worker.ready().address, "--redis-url", redis.url
@@ -105,12 +105,13 @@ def test_jobs_outlive_their_gateways(tmp_path):
         client, numbers = Client(gateways), itertools.count()
         streams, batch = {seed: client.events(seed) for seed in range(SEEDS)}, {0: client.results(0)}
         assert [event["sequence_number"] for event in streams[0]] == list(range(len(streams[0])))
+        pool = stack.enter_context(ThreadPoolExecutor(READERS + 4))
         readers = [pool.submit(repeat, client.events, streams, done) for _ in range(READERS)]
         readers.append(pool.submit(repeat, client.results, batch, done))
         stack.callback(done.set)
 
         def strike(victim):
-            while next(numbers) < FAULTS and not any(one.done() for one in readers):
+            while next(numbers) < FAULTS and not any(one.done() for one in readers) and not done.is_set():
                 time.sleep(random.uniform(0.2, 1.2))
                 claims = victim.metric("tercet:claimed_jobs_total")
                 victim.popen.send_signal(blow := random.choice(BLOWS))
@@ -129,7 +130,8 @@ def test_jobs_outlive_their_gateways(tmp_path):
                     blows["Redis"] += 1
                 victim.healthy()
 
-        list(pool.map(strike, gateways))
+        for striker in as_completed([pool.submit(strike, gateway) for gateway in gateways]):
+            striker.result()
         done.set()
         *responses, batches = (one.result() for one in readers)
         print(

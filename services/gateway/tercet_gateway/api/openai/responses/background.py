@@ -37,7 +37,7 @@ _PATIENCE_S = 600
 
 async def start(caller: Pipeline, turn: Turn, request: GenerationRequest) -> Json:
     """Returns the response once it is admitted and stored. Whatever refuses it is raised here."""
-    gateway, started = caller.gateway, asyncio.get_running_loop().create_future()
+    gateway, started = caller.gateway, asyncio.Future[Json | Exception]()
     admission = caller.admission.detached()
 
     async def work(job: Job) -> None:
@@ -47,7 +47,7 @@ async def start(caller: Pipeline, turn: Turn, request: GenerationRequest) -> Jso
                 try:
                     started.set_result(await run.begin(pipeline, turn, request))
                 except Exception as error:
-                    started.set_exception(error)
+                    started.set_result(error)  # as an exception, it would be logged if the caller has left
                     raise _Refused from error
                 return await run.proceed(admission)
             await run.resume()
@@ -57,8 +57,9 @@ async def start(caller: Pipeline, turn: Turn, request: GenerationRequest) -> Jso
             admission.leave()
 
     gateway.jobs.begin(Key(KIND, turn.name), admission.tenant.owner, work)
-    response: Json = await asyncio.shield(started)
-    return response
+    if isinstance(outcome := await asyncio.shield(started), Exception):
+        raise outcome
+    return outcome
 
 
 async def take_over(gateway: Gateway, job: Job) -> None:
