@@ -19,7 +19,7 @@ DOCKER = ROOT / "deploy/docker"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 IMAGES = "gateway", "render", "worker-cpu", "worker-cuda"
 OTHER_BACKEND = {"worker-cpu": "tercet_worker.kernels.triton", "worker-cuda": "tercet_worker.kernels.cpu"}
-LOADED_BY_NAME = {"gateway": {"fastapi-offline"}}  # for its files
+LOADED_BY_NAME = {"gateway": {"fastapi-offline", "python-multipart"}}  # for its files
 
 
 def module_name(path):

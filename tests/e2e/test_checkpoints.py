@@ -27,7 +27,7 @@ def test_a_wrapper_from_a_mirror_with_no_listing_and_then_from_the_cache(tmp_pat
 
     with hub({"acme/tide": folder}) as mirror:
         environment = {"HF_ENDPOINT": mirror.url, "HF_HUB_ETAG_TIMEOUT": "1000000000"}
-        flags = "--download-dir", tmp_path / "cache", "--kernels", "reference"
+        flags = "--download-dir", tmp_path / "cache", "--kernels", "reference", "--language-model-only"
         for mirror.fault in (None, SILENCE):
             with serve(tmp_path, *flags, model="acme/tide", environment=environment) as server:
                 reply = server.ready().complete(prompt, max_tokens=1, temperature=0, logprobs=0)
@@ -45,7 +45,7 @@ def test_a_wrapper_of_a_hybrid_with_experts_chats_natively_and_refuses_images(tm
     prompt = hf_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
-    with serve(tmp_path, "--kernels", "reference", model=folder) as server:
+    with serve(tmp_path, "--kernels", "reference", "--language-model-only", model=folder) as server:
         reply = server.ready().post(
             "/v1/chat/completions", messages=messages, max_tokens=2, temperature=0, logprobs=True
         )

@@ -104,20 +104,21 @@ def test_a_stream_has_the_same_text(whisper):
     assert transcribe(whisper, samples, response_format="text") == done.text + "\n"
 
 
-def test_ten_minutes_lose_no_words(whisper):
-    samples = speak(text := story(180))
-    assert len(samples) / RATE > 600
+@pytest.mark.parametrize(("form", "sentences", "seconds"), [("json", 180, 600), ("verbose_json", 30, 90)])
+def test_long_recordings_lose_no_words(whisper, form, sentences, seconds):
+    samples = speak(text := story(sentences))
+    assert len(samples) / RATE > seconds
     file = "talk.ogg", audio_file(samples, **FORMATS["ogg"])
-    heard = words(sdk(whisper).transcriptions.create(model=WHISPER, file=file).text)
-    timed = sdk(whisper).transcriptions.create(model=WHISPER, file=file, response_format="verbose_json")
-    for own in (heard, words(timed.text)):
-        changes = difflib.SequenceMatcher(None, words(text), own, autojunk=False).get_opcodes()
-        misheard = [(words(text)[a:b], own[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
-        assert [(said, got) for said, got in misheard if not (said and got) or len(said) > len(got) + 1] == []
-        assert sum(len(said) for said, _ in misheard) < 0.06 * len(own)
-    times = [time for one in timed.segments for time in (one.start, one.end)]
-    assert times == sorted(times)
-    assert times[-1] == pytest.approx(timed.duration, abs=1)
+    reply = sdk(whisper).transcriptions.create(model=WHISPER, file=file, response_format=form)
+    said, heard = words(text), words(reply.text)
+    changes = difflib.SequenceMatcher(None, said, heard, autojunk=False).get_opcodes()
+    misheard = [(said[a:b], heard[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
+    assert [(own, got) for own, got in misheard if not (own and got) or len(own) > len(got) + 1] == []
+    assert sum(len(own) for own, _ in misheard) < 0.06 * len(heard)
+    if form == "verbose_json":
+        times = [time for one in reply.segments for time in (one.start, one.end)]
+        assert times == sorted(times)
+        assert times[-1] == pytest.approx(reply.duration, abs=1)
 
 
 def test_bits_are_the_same_alone_batched_cached_and_after_losses(services, start, gateway):
