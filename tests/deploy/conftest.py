@@ -43,7 +43,6 @@ def node(tmp_path_factory):
     """A release whose Pods run as processes, and have passed their probes. Leave them alive."""
     claims = {
         "models": save_quick_chat_model(tmp_path_factory.mktemp("quick")),
-        "llm-tercet-redis": tmp_path_factory.mktemp("redis"),
     }
     secrets = {"tenants": {"tenants.yaml": TENANTS}}
     with Node(tmp_path_factory.mktemp("pods"), render(VALUES), secrets, claims) as node:

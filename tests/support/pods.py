@@ -59,7 +59,7 @@ class Node(contextlib.ExitStack):
 
     def fill(self, folder, volume):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        if claim := volume.get("persistentVolumeClaim"):
+        if (claim := volume.get("persistentVolumeClaim")) and not claim["claimName"].endswith("-redis"):  # starts empty
             folder.symlink_to(self._claims[claim["claimName"]])
             return
         folder.mkdir()

@@ -11,6 +11,7 @@ import pytest
 
 from tercet.runtime.errors import RequestError, Unavailable
 from tercet.v1 import worker_pb2 as pb
+from tercet.v1.media_pb2 import MediaItem, Tensor
 from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.model import ModelKey, pairing_key
@@ -257,7 +258,7 @@ async def test_crashes_are_capped_and_drains_are_not():
 async def test_a_worker_with_no_room_for_images_ends_only_a_request_that_has_not_begun(begun):
     queue, answers = Queue(), [Unavailable("full"), StagedPayload("", 7, [], lambda: None)]
     queue.workers[0].stage = AsyncMock(side_effect=answers)
-    payload = MultimodalPayload(tiles=[bytes(1 << 20)] * 100)
+    payload = MultimodalPayload(media=[MediaItem(tensors={"pixels": Tensor(dtype="uint8", shape=[1 << 20])})] * 100)
     placement = Placement(queue.backlog.place, replace(routing(), is_failover=begun), payload, 0, lambda *_: None)
     with contextlib.nullcontext() if begun else pytest.raises(Unavailable):
         await placement.take()
