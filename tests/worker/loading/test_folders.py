@@ -93,7 +93,9 @@ def test_any_way_of_saving(tmp_path_factory, kind, tied, own_head, dtype, earlie
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_wrapper_serves_its_language_model(tmp_path, kind, original):
     model_of(kind, False).save_pretrained(tmp_path, save_original_format=original)
-    assert registry.is_native(engine_config(tmp_path).model) == (kind in ("gemma3", "mistral3", "ministral", "llava"))
+    assert registry.is_native(engine_config(tmp_path).model) == (
+        kind in ("gemma3", "mistral3", "ministral", "llava", "llava_qwen2")
+    )
     assert_as_transformers(tmp_path)
 
 
