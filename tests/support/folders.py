@@ -42,6 +42,7 @@ def tiny_model(kind, tied, seed=0):
         config = AutoConfig.for_model(
             name, text_config=common | text, vision_config=dict(vision), tie_word_embeddings=tied
         )
+        config.update({"mm_tokens_per_image": 4} if name == "gemma3" else {})  # the tower has four patches
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **common))
