@@ -291,7 +291,7 @@ def test_a_published_gemma_config_gets_its_defaults(tmp_path):
         {"model_type": "gemma4_text", "use_bidirectional_attention": "all"},
         {"model_type": "gemma4_text", "vocab_size_per_layer_input": 1000},
         {"model_type": "gemma4_text", "per_layer_config": {"00": {"head_dim": 64}}},
-        {"model_type": "llava", "text_config": {"model_type": "granite"}},
+        {"model_type": "llava", "text_config": {"model_type": "olmo3"}},
         {"model_type": "gemma3_text", "final_logit_softcapping": 30.0},
     ],
 )
