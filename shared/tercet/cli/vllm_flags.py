@@ -32,7 +32,7 @@ _IGNORED = (
     kv-sharing-fast-prefill swa-bounded-replay disable-hybrid-kv-cache-manager mamba-cache-dtype=
     mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode= enable-mamba-shared-prefix-checkpoint
     enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds= use-replayssm replayssm-buffer-len=
-    kv-offloading-size= kv-offloading-backend= offload-backend= cpu-offload-params=... offload-num-in-group=
+    kv-offloading-backend= offload-backend= cpu-offload-params=... offload-num-in-group=
     offload-prefetch-step= offload-params=... enable-cumem-allocator enable-nccl-comm-suspend
     sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...""",
     # Processes, and how they communicate.
@@ -87,8 +87,9 @@ _REFUSED = {
     "Tercet cannot run code that is written for vLLM": """logits-processors=... middleware= scheduler-cls=
         worker-cls=auto worker-extension-cls= model-class-overrides= model-impl=auto|vllm|transformers""",
     "Tercet has no sleep mode": "enable-sleep-mode",
-    "Tercet sends neither the cache nor its events anywhere": """kv-transfer-config= kv-events-config=
-        ec-transfer-config= mm-encoder-only""",
+    "use --role for prefill and decode workers, and --kv-cache-dir for a shared cache": "kv-transfer-config=",
+    "workers tell only gateways what they have cached": "kv-events-config=",
+    "every worker runs its own encoders": "ec-transfer-config= mm-encoder-only",
     "Tercet does not take new weights while it runs": "weight-transfer-config=",
     "only experts can stay in main memory, with --cpu-experts": "cpu-offload-gb=0 offload-group-size=0",
     "on each other machine, start `tercet worker` behind one gateway": """data-parallel-rank= data-parallel-start-rank=0

@@ -237,6 +237,17 @@ class WorkerSettings(ModelSettings, RedisSettings):
     num_gpu_blocks_override: PositiveInt | None = _flag(
         EngineArgs.num_gpu_blocks_override, "Blocks in the cache, on any device; that many for each cache group"
     )
+    kv_offloading_size: NonNegativeFloat = _flag(
+        0, "GiB of main memory that keep blocks after the cache drops them", le=1e5
+    )
+    kv_cache_dir: Path | None = _flag(None, "A folder that keeps blocks across restarts; workers may share it")
+    kv_cache_dir_size: _Size = _flag(32 << 30, "Most bytes of blocks in that folder", ge=1 << 20)
+    role: Literal["both", "prefill", "decode"] = _flag(
+        "both", "A decode worker has prefill workers read its long prompts; both reads its own"
+    )
+    kv_transfer: Literal["auto", "nixl", "grpc", "off"] = _flag(
+        "auto", "How blocks pass between workers; auto is nixl if it is installed and there is a --role and no TLS"
+    )
     tensor_parallel_size: PositiveInt = _flag(
         EngineArgs.tensor_parallel_size, "Devices, or CPU processes, that share each layer"
     )
@@ -278,6 +289,23 @@ class WorkerSettings(ModelSettings, RedisSettings):
     )
     step_timeout: PositiveFloat = _flag(60, "Seconds without a step after which the engine counts as stuck")
     disable_log_stats: bool = _flag(False, "Do not log throughput and load every ten seconds")
+
+    @property
+    def block_copy_flags(self) -> list[str]:
+        """Those given that need blocks to be copied out of the cache and into it."""
+        flags = {"--kv-offloading-size": self.kv_offloading_size, "--kv-cache-dir": self.kv_cache_dir}
+        flags = {**flags, f"--role {self.role}": self.role != "both", "--kv-transfer nixl": self.kv_transfer == "nixl"}
+        return [flag for flag, is_given in flags.items() if is_given]
+
+    @model_validator(mode="after")
+    def _check_block_copies(self) -> Self:
+        if self.role != "both" and self.kv_transfer == "off":
+            raise StartupError(f"--role {self.role} cannot go with --kv-transfer off; drop one of the two.")
+        if (flags := self.block_copy_flags) and not self.enable_prefix_caching:
+            raise StartupError(f"{flags[0]} needs the prefix cache; drop it, or --no-enable-prefix-caching.")
+        if flags and self.nnodes > 1:
+            raise StartupError(f"{flags[0]} needs all of a worker's ranks on one machine; drop it, or --nnodes.")
+        return self
 
     @model_validator(mode="after")
     def _check_pipeline(self) -> Self:
@@ -337,6 +365,7 @@ class HttpSettings(RedisSettings, MediaFileSettings):
     failover_timeout: NonNegativeFloat = _flag(60, "Seconds that an admitted request waits while no worker can take it")
     max_failovers: int = _flag(2, "Times that a request moves on from a worker that died or froze under it", ge=0)
     routing: Literal["cache-aware", "round-robin"] = _flag("cache-aware", "How a request's worker is chosen")
+    remote_prefill_tokens: _Size = _flag(256, "Fewest uncached tokens for which a prompt goes to a prefill worker")
     shutdown_delay: NonNegativeFloat = _flag(0, "Seconds after SIGTERM in which /health fails but requests are taken")
     client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its reply is dropped")
     read_timeout: PositiveFloat = _flag(60, "Seconds that a client may fall silent in the middle of a request")
@@ -363,24 +392,30 @@ class HttpSettings(RedisSettings, MediaFileSettings):
     enable_server_load_tracking: bool = _flag(False, _ALWAYS_ON)
 
 
-class GatewaySettings(HttpSettings):
+class GrpcClientSettings(ServiceSettings):
+    """Of a gateway, and of a worker, which fetches blocks from others."""
+
+    grpc_ca_file: Path | None = _flag(None, "Reach render services and workers over TLS, trusting these authorities")
+    grpc_server_name: str | None = _flag(None, "The name in their certificates; by default each address's host")
+
+
+class GatewaySettings(HttpSettings, GrpcClientSettings):
     render: _Addresses = _flag(..., "Render services, as host:port; a host may resolve to many")
     workers: _Addresses = _flag([], "Workers, as host:port; a host may resolve to many")
     expected_models: _Words = _flag([], "Names that get a 503, not a 404, while no service has announced them")
-    grpc_ca_file: Path | None = _flag(None, "Reach render services and workers over TLS, trusting these authorities")
-    grpc_server_name: str | None = _flag(None, "The name in their certificates; by default each address's host")
 
 
 class RenderServerSettings(RenderSettings, GrpcServerSettings):
     pass
 
 
-class WorkerServerSettings(WorkerSettings, GrpcServerSettings):
+class WorkerServerSettings(WorkerSettings, GrpcServerSettings, GrpcClientSettings):
     pass
 
 
 class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
     num_workers: PositiveInt = _flag(1, "Workers to start; they divide the cores, memory and GPUs among them")
+    num_prefill_workers: int = _flag(0, "Prefill workers to start beside those, which then have the role decode", ge=0)
     other_models: _Words = _flag([], "More models to serve behind the same gateway")
     per_model: _Object = _flag({}, 'Flags for one model alone, as JSON: {"MODEL": {"max_model_len": 512}}')
 

@@ -50,6 +50,10 @@ class ParallelGroup:
         last = max(count * (self.rank + 1) // self.size, first + 1)
         return Partition(first * unit, last * unit, count * unit)
 
+    def shards(self, *parts: Partition) -> tuple[Partition, ...]:
+        """As a cache's spec has them."""
+        return parts if self.size > 1 else ()
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
         if self.size > 1:

@@ -256,6 +256,14 @@ class Kernels(ABC):
     def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
         """In `memory`, if given: a part of some `new_cache_memory`, in `cache_dtype`, with a row for each block."""
 
+    def neutral_views(self, cache: LayerCache | LatentCache) -> list[Tensor]:
+        """Its tensors with their axes in the order in which blocks leave a worker. After the block id, keys are
+        `[heads, head_size, slots]`, values `[heads, slots, head_size]`, latents `[slots, width]` and an indexer's keys
+        `[size, slots]`. That is a CPU's own order, since a GPU transposes for next to nothing."""
+        if isinstance(cache, LayerCache):
+            return [cache.keys.permute(0, 2, 3, 1), cache.values.transpose(1, 2)]
+        return [cache.latents] if cache.index_keys is None else [cache.latents, cache.index_keys.mT]
+
     @abstractmethod
     def embed(self, table: Matrix, batch: Batch, stand_in: int = -1) -> Tensor:
         """A negative id gets its row of `batch.embeds`, or that of the token `stand_in` if one is given."""

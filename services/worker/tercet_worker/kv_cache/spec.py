@@ -1,6 +1,9 @@
 """What a layer keeps in the cache. A model states one spec for each of its layers. Sizes are of this rank's part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+Shards = tuple[tuple[int, int, int], ...]
+"""This rank's part of an axis: the start, the stop and the total of each piece, end to end. Empty if it has all."""
 
 
 @dataclass(frozen=True)
@@ -9,6 +12,7 @@ class FullAttentionSpec:
 
     num_kv_heads: int
     head_size: int
+    shards: Shards = field(default=(), kw_only=True)  # of the heads
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,11 @@ class LatentSpec:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """Some float32 tensors for each sequence, however long it is."""
+    """float32 tensors for each sequence, however long it is: a convolution's, and perhaps a recurrence's."""
 
     shapes: tuple[tuple[int, ...], ...]
+    shards: tuple[Shards, ...] = ((), ())  # of the convolution's channels, and of the recurrence's heads
+    is_padded: bool = False  # the recurrence's shape has room to spare, which each back end fills in its own way
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,10 @@ class Attention(nn.Module):
         )
         self.o_proj = RowParallelLinear(loader, output_name, q, hidden_size, output_bias)
         self.qk_norm = QKNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
-        shape = (kv.stop - kv.start) // size, size
-        self.cache_spec = SlidingWindowSpec(*shape, window) if window else FullAttentionSpec(*shape)
+        shape, shards = ((kv.stop - kv.start) // size, size), self.group.shards(self.group.partition(heads[1]))
+        self.cache_spec = (
+            SlidingWindowSpec(*shape, window, shards=shards) if window else FullAttentionSpec(*shape, shards=shards)
+        )
 
         self._query_width, self._key_width = q.stop - q.start, kv.stop - kv.start
         self._gated, self._keys_as_values, self._query_scales = gated, keys_as_values, query_scales

@@ -16,6 +16,7 @@ from tercet_worker.kernels.base import (
     Forward,
     Gate,
     Kernels,
+    LatentCache,
     LayerCache,
     LayerNorm,
     LoraSlots,
@@ -140,6 +141,13 @@ class CpuKernels(Kernels):
         layers = memory[:, :width].unflatten(1, (shape.num_layers, 2, -1))
         self.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
+
+    def neutral_views(self, cache: LayerCache | LatentCache) -> list[Tensor]:
+        if isinstance(cache, LayerCache):
+            size, slots = cache.shape.head_size, cache.shape.block_size
+            return [cache.keys.unflatten(1, (-1, size, slots)), cache.values.unflatten(1, (-1, slots, size))]
+        keys = cache.index_keys
+        return [cache.latents] if keys is None else [cache.latents, keys.view(keys.mT.shape)]
 
     def capture(self, forward: Forward, max_rows: int) -> Forward:
         program = Program()

@@ -9,7 +9,7 @@ convolution's gates are columns of the same tensor as its inputs.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,6 +84,9 @@ class GatedNorm(NamedTuple):
 
 
 class RecurrentOperations(Operations):
+    tile_columns: ClassVar[int] = 0
+    """A head's state lies in tiles of `[key_size, tile_columns]`, or with 0 in one."""
+
     def convolve(self, x: Tensor, first: int, convolution: Convolution, cache: StateCache, batch: Batch) -> Tensor:
         """The SiLU of the convolution of the columns from `first` on."""
         inputs = x.narrow(1, first, len(convolution.bias))

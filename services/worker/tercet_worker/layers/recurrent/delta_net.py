@@ -6,9 +6,8 @@ from torch import Tensor, nn
 from tercet_worker.distributed.group import Partition
 from tercet_worker.kernels.base import Batch, StateCache
 from tercet_worker.kernels.operations.recurrent import GatedNorm, RecurrentOperations
-from tercet_worker.kv_cache.spec import StateSpec
 from tercet_worker.layers.linear import ColumnParallelLinear, Outputs, RowParallelLinear, Selection
-from tercet_worker.layers.recurrent.parameters import RecurrentHeads, load_convolution, load_recurrence
+from tercet_worker.layers.recurrent.parameters import RecurrentHeads, load_convolution, load_recurrence, state_spec
 from tercet_worker.layers.weights import WeightLoader
 
 
@@ -39,7 +38,7 @@ class GatedDeltaNet(nn.Module):
         weight = loader.copy("norm.weight", heads.value_size).repeat(self.recurrence.num_heads)
         self.norm = GatedNorm(weight, heads.value_size, float(eps), gate_first=False)
         self.out_proj = RowParallelLinear(loader, "out_proj", values, hidden_size, bias=False)
-        self.cache_spec = StateSpec((self.convolution.state_shape, self.recurrence.state_shape))
+        self.cache_spec = state_spec(loader.group, self.convolution, qkv, self.recurrence)
 
     def forward(self, x: Tensor, cache: StateCache, batch: Batch) -> Tensor:
         projected = self.in_proj.forward(x, batch)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Batch, StateCache
 from tercet_worker.kernels.operations.recurrent import GatedNorm, RecurrentOperations
-from tercet_worker.kv_cache.spec import StateSpec
 from tercet_worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tercet_worker.layers.recurrent.parameters import (
     NO_LIMITS,
@@ -16,6 +15,7 @@ from tercet_worker.layers.recurrent.parameters import (
     load_convolution,
     load_own,
     load_recurrence,
+    state_spec,
 )
 from tercet_worker.layers.weights import WeightLoader
 
@@ -47,7 +47,7 @@ class Mamba2(nn.Module):
         weight = load_own(loader, "norm.weight", [normalized])
         self.norm = GatedNorm(weight, values.total // heads.num_key_heads, float(eps), gate_first=True)
         self.out_proj = RowParallelLinear(loader, "out_proj", values, hidden_size, bias)
-        self.cache_spec = StateSpec((self.convolution.state_shape, self.recurrence.state_shape))
+        self.cache_spec = state_spec(loader.group, self.convolution, xbc, self.recurrence)
 
     def forward(self, x: Tensor, cache: StateCache, batch: Batch) -> Tensor:
         projected, width = self.in_proj.forward(x, batch), self.recurrence.value_width

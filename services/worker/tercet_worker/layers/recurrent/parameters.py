@@ -11,6 +11,7 @@ from torch.nn import functional
 from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import ParallelGroup, Partition
 from tercet_worker.kernels.operations.recurrent import TAPS, Convolution, Recurrence
+from tercet_worker.kv_cache.spec import StateSpec
 from tercet_worker.layers.attention import Heads
 from tercet_worker.layers.weights import WeightLoader
 
@@ -64,3 +65,11 @@ def load_recurrence(
     rates, step_bias = -load_own(loader, "A_log", [own]).double().exp().float(), load_own(loader, "dt_bias", [own])
     num_key_heads = (keys.stop - keys.start) // heads.key_size
     return Recurrence(num_key_heads, len(rates), heads.key_size, heads.value_size, rates, step_bias, step_limits)
+
+
+def state_spec(
+    group: ParallelGroup, convolution: Convolution, channels: Sequence[Partition], recurrence: Recurrence
+) -> StateSpec:
+    shape, heads = recurrence.state_shape, group.partition(recurrence.num_heads * group.size)
+    is_padded = shape[1:] != (recurrence.key_size, recurrence.value_size)
+    return StateSpec((convolution.state_shape, shape), (group.shards(*channels), group.shards(heads)), is_padded)

@@ -19,7 +19,7 @@ class ShortConvolution(nn.Module):
         self.in_proj = ColumnParallelLinear(loader, {"in_proj": [channels] * 3}, hidden_size, bias)
         self.convolution = load_convolution(loader.under("conv"), [channels], width, bias)
         self.out_proj = RowParallelLinear(loader, "out_proj", channels, hidden_size, bias)
-        self.cache_spec = StateSpec((self.convolution.state_shape,))
+        self.cache_spec = StateSpec((self.convolution.state_shape,), (loader.group.shards(channels),))
 
     def forward(self, x: Tensor, cache: StateCache, batch: Batch) -> Tensor:
         x = self.operations.gated_convolve(self.in_proj.forward(x, batch), self.convolution, cache, batch)

@@ -76,7 +76,7 @@ class DecoderWithHead(CausalModel):
         self.recordable = self.graphable and decoder.recordable
         spec = head.attention.cache_spec
         if isinstance(spec, SlidingWindowSpec):  # one layer's window is not worth a cache group
-            spec = FullAttentionSpec(spec.num_kv_heads, spec.head_size)
+            spec = FullAttentionSpec(spec.num_kv_heads, spec.head_size, shards=spec.shards)
         self.cache_specs = [*decoder.cache_specs, spec, BlockEndSpec(head.hidden_size)]
 
     def reserve_rows(self, max_rows: int) -> None:

@@ -7,6 +7,7 @@ from tercet_worker.kernels.cpu.operation import Rows, checked
 from tercet_worker.kernels.cpu.operations.base import CpuOperations
 from tercet_worker.kernels.cpu.ops.convolution import SCRATCH_FLOATS, Convolve, States
 from tercet_worker.kernels.cpu.ops.scan import NormAndGate, Scan, scratch_floats
+from tercet_worker.kernels.cpu.simd.target import LANES
 from tercet_worker.kernels.operations.recurrent import (
     L2_EPS,
     TAPS,
@@ -19,6 +20,8 @@ from tercet_worker.kernels.operations.recurrent import (
 
 
 class CpuRecurrentOperations(CpuOperations, RecurrentOperations):
+    tile_columns = LANES
+
     def _convolve(
         self, x: Tensor, gates: tuple[Tensor, Tensor] | None, convolution: Convolution, cache: StateCache, batch: Batch
     ) -> Tensor:

@@ -33,7 +33,7 @@ _TABLES = ["slots", "row_starts", "block_starts", "block_ids"]
 
 
 class TritonRecurrentOperations(RecurrentOperations):
-    graphable = True
+    graphable, tile_columns = True, _COLUMNS
     kernels: "TritonKernels"
 
     def _convolve(
