@@ -74,7 +74,7 @@ def flag(field: FieldInfo) -> Schema:
         schema["pattern"] = r"^[^\[,]"
     elif found["type"] == "number":  # `--set` takes 0.9 for text
         schema["pattern"] = r"^[0-9]+\.[0-9]+$"
-    elif found["type"] == "integer" and takes("8k"):
+    elif found["type"] == "integer" and (takes("8k") or takes("8M")):
         schema["pattern"] = r"^([0-9.]+[kmgtKMGT]" + ("|auto" if takes("auto") else "") + ")$"
     return {"type": [*kinds, *(["string"] if "pattern" in schema else []), "null"], **schema}
 
@@ -111,6 +111,20 @@ def build() -> Schema:
     scaling = {"enabled": BOOLEAN, "minReplicas": whole(1), "maxReplicas": whole(1), "behavior": behavior}
     by_cpu = section(**scaling, cpuUtilization=whole(1))
     variable = section("valueFrom", valueFrom=OBJECT) | {"type": ["object", "string", "number", "boolean", "null"]}
+    claim = {
+        "claimName": TEXT,
+        "persistent": BOOLEAN,
+        "size": QUANTITY,
+        "storageClassName": TEXT,
+        "accessMode": one_of("ReadWriteMany", "ReadWriteOnce", "ReadWriteOncePod"),
+    }
+    worker = workload | {
+        "flags": ref("workerFlags"),
+        "profile": one_of("cpu", "gpu"),
+        "gpuResource": matching(r"^[^/]+/[^/]+$"),
+        "shmSize": QUANTITY,
+        "cache": section(**claim),
+    }
     definitions = {
         "env": {
             "type": "object",
@@ -122,21 +136,15 @@ def build() -> Schema:
         "render": section(
             **workload, flags=flags(settings.RenderServerSettings, ["served_model_name"]), autoscaling=by_cpu
         ),
+        "workerFlags": flags(settings.WorkerServerSettings, ["served_model_name"]),
         "worker": section(
-            **workload,
-            flags=flags(settings.WorkerServerSettings, ["served_model_name"]),
+            **worker,
             autoscaling=section(**scaling, queuedPerWorker=POSITIVE, runningPerWorker=POSITIVE),
-            profile=one_of("cpu", "gpu"),
-            gpuResource=matching(r"^[^/]+/[^/]+$"),
-            shmSize=QUANTITY,
-            cache=section(
-                claimName=TEXT,
-                persistent=BOOLEAN,
-                size=QUANTITY,
-                storageClassName=TEXT,
-                accessMode=one_of("ReadWriteMany", "ReadWriteOnce", "ReadWriteOncePod"),
+            kvCacheDir=section(
+                **claim | {"size": matching(f"^$|{QUANTITY['pattern']}")}, fillPercent=whole(1) | {"maximum": 94}
             ),
         ),
+        "prefill": section(**worker, enabled=BOOLEAN, autoscaling=section(**scaling, tokensPerWorker=whole(1))),
     }
     model = section(
         "model",
@@ -146,6 +154,7 @@ def build() -> Schema:
         volumeMounts=OBJECTS,
         render=ref("render"),
         worker=ref("worker"),
+        prefill=ref("prefill"),
     )
     secrets = "apiKey", "grpcToken", "redisPassword", "redisUrl", "hfToken", "tenants"
     values = section(
@@ -179,6 +188,7 @@ def build() -> Schema:
         ),
         render=ref("render"),
         worker=ref("worker"),
+        prefill=ref("prefill"),
         redis=section(
             **pod,
             url=matching(r"^(rediss?(\+sentinel)?://.+)?$"),

@@ -1,18 +1,15 @@
 """What the chart renders, and what it refuses."""
 
 import json
-import os
 import re
 import runpy
-from unittest import mock
 
 import pytest
 import yaml
 
 from tercet import __version__
-from tercet.cli import main
 from tests.support.chart import CHART, EXAMPLES, OFFLINE, helm, render, selects
-from tests.support.pods import expand
+from tests.support.manifests import open_paths, settings
 
 PRODUCTION = CHART / "examples" / "production.yaml"
 SERVICES = "gateway", "render", "worker"
@@ -26,16 +23,6 @@ def default():
 @pytest.fixture(scope="module")
 def examples():
     return {path.stem: render(None, "--values", path) for path in EXAMPLES}
-
-
-def settings(container):
-    """What the command line makes of a container's arguments and variables."""
-    variables = {one["name"]: expand(one["value"], {}) if "value" in one else "1" for one in container["env"]}
-    with mock.patch.dict(os.environ, variables, clear=True):
-        parsed = main.parse(container["args"])[1]
-    known = {f"TERCET_{name.upper()}" for name in type(parsed).model_fields}
-    assert {name for name in variables if name.startswith("TERCET_")} <= known
-    return parsed
 
 
 def test_the_schema_is_in_step_with_the_settings():
@@ -71,7 +58,7 @@ def test_every_example_gives_settings_that_the_services_take(default, examples):
             assert template["spec"]["enableServiceLinks"] is False
             assert template["spec"]["automountServiceAccountToken"] is False
             assert container["securityContext"]["readOnlyRootFilesystem"] is True
-            if container["name"] in SERVICES:
+            if container["name"] in (*SERVICES, "prefill"):
                 for variable in container["env"]:
                     if variable["name"] == "TERCET_REDIS_URL":
                         assert variable["value"].startswith("redis://")
@@ -266,38 +253,8 @@ def test_each_autoscaler_has_a_deployment_whose_count_is_its_own(examples):
     assert [scaler["spec"]["metrics"][0]["containerResource"]["container"] for scaler in scalers[:2]] == [*SERVICES[:2]]
 
 
-def open_paths(made):
-    """Every (from, to, port) that the NetworkPolicies allow, among the release's Pods and a stranger beside them."""
-    pods = {pod["spec"]["containers"][0]["name"]: pod for pod in made.templates().values()}
-    pods["stranger"] = {"metadata": {"labels": {}}, "spec": {"containers": [{}]}}
-
-    def matches(peer, pod):
-        return (
-            selects(peer["podSelector"]["matchLabels"], pod) if "podSelector" in peer else not peer["namespaceSelector"]
-        )
-
-    def allows(pod, direction, side, other, port):
-        policies = [policy["spec"] for policy in made.of("NetworkPolicy")]
-        policies = [spec for spec in policies if direction in spec["policyTypes"] and matches(spec, pod)]
-        return not policies or any(
-            port in [one["port"] for one in rule["ports"]]
-            and (side not in rule or any(matches(peer, other) for peer in rule[side]))
-            for spec in policies
-            for rule in spec.get(direction.lower(), ())
-        )
-
-    return {
-        (source, target, port)
-        for source in pods
-        for target in pods
-        for port in (one["containerPort"] for one in pods[target]["spec"]["containers"][0].get("ports", ()))
-        if allows(pods[source], "Egress", "to", pods[target], port)
-        and allows(pods[target], "Ingress", "from", pods[source], port)
-    }
-
-
 def test_network_policies_open_only_the_paths_that_are_used(default):
-    inner = {("gateway", "render", 9000), ("gateway", "worker", 9000)}
+    inner = {("gateway", "render", 9000), ("gateway", "worker", 9000), ("worker", "worker", 9000)}
     inner |= {("gateway", "redis", 6379), ("worker", "redis", 6379)}
     http = {(source, target, 8000) for source in (*SERVICES, "test", "stranger") for target in SERVICES}
     assert open_paths(default) == inner | http
@@ -318,6 +275,8 @@ def test_the_port_with_the_tenants_series_is_for_scrapers_and_on_no_outside_serv
 def test_a_meshs_tunnel_follows_every_allowed_path():
     probes = {"from": [{"ipBlock": {"cidr": "169.254.7.127/32"}}]}
     made = render({"networkPolicy": {"extraPorts": [15008], "ingress": [probes], "restrictEgress": True}})
+    made.remove(peers := made.one("NetworkPolicy", "peers"))
+    assert all({"port": 15008} in rule["ports"] for rule in (*peers["spec"]["ingress"], *peers["spec"]["egress"]))
     for spec in (policy["spec"] for policy in made.of("NetworkPolicy")):
         *own, last = spec["ingress"]
         assert last == probes

@@ -16,6 +16,7 @@ PODS = {
     "chat-and-embedder": {"gateway": 2, "render": 2, "worker": 3, "redis": 1},
     "cpu": {"gateway": 2, "render": 1, "worker": 2, "redis": 1},
     "one-gpu": {"gateway": 2, "render": 1, "worker": 1, "redis": 1},
+    "prefill-and-decode": {"gateway": 2, "render": 1, "worker": 1, "prefill": 1, "redis": 1},
     "production": {"gateway": 1, "render": 1, "worker": 1},  # the rest is for the autoscalers
     "several-nodes": {"gateway": 2, "render": 1, "redis": 1},  # the rest is for the LeaderWorkerSet's controller
     "small": {"gateway": 1, "render": 1, "worker": 1},
@@ -95,6 +96,29 @@ def test_install_scale_upgrade_rollback_and_uninstall(cluster):
         eventually(lambda resource=resource: namespace.list(resource) == [], 90)
 
 
+def test_prefill_workers_are_added_and_removed_in_place(cluster):
+    def roles():
+        pods = namespace.list("pods", "app.kubernetes.io/component in (worker, prefill)")
+        variables = [{one["name"]: one.get("value") for one in pod["spec"]["containers"][0]["env"]} for pod in pods]
+        return Counter(own.get("TERCET_ROLE") for own in variables)
+
+    def upgrade(**prefill):
+        notes = namespace.helm("upgrade", "--install", "llm", CHART, values={"worker": worker, "prefill": prefill})
+        namespace.roll_out()
+        return notes
+
+    namespace = cluster.restricted_namespace("roles")
+    worker = {"kvCacheDir": {"persistent": True, "size": "1Gi", "fillPercent": 85}}
+    lasting = "deployments/llm-tercet-default-worker", "persistentvolumeclaims/llm-tercet-default-kv-cache"
+    assert "fillPercent" not in upgrade()
+    uids = [namespace.get(resource)["metadata"]["uid"] for resource in lasting]
+    assert "lower worker.kvCacheDir.fillPercent to 84" in upgrade(enabled=True, replicas=2)
+    assert roles() == {"decode": 1, "prefill": 2}
+    upgrade(enabled=False)
+    eventually(lambda: roles() == {None: 1}, 90)
+    assert [namespace.get(resource)["metadata"]["uid"] for resource in lasting] == uids
+
+
 def test_an_upgrade_leaves_the_count_to_the_autoscaler(cluster):
     namespace = cluster.restricted_namespace("scaled")
     values = {"worker": {"autoscaling": {"enabled": True}}, "monitoring": {"prometheusUrl": "http://prometheus:9090"}}
@@ -125,10 +149,12 @@ def test_the_pods_of_a_leader_worker_set_are_valid_and_restricted(cluster):
 
 def test_the_longest_names_are_accepted_and_so_is_the_pod_of_helm_test(cluster):
     namespace, release = cluster.restricted_namespace("names"), "7." + "x" * 51
-    namespace.helm("install", release, CHART, values={"models": {"1" * 20: {"model": "a/b"}}})
-    eventually(lambda: namespace.refusals() or census(namespace).total() == 5, 90)
+    model = {"model": "a/b", "prefill": {"enabled": True}}
+    namespace.helm("install", release, CHART, values={"models": {"1" * 20: model}})
+    eventually(lambda: namespace.refusals() or census(namespace).total() == 6, 90)
     assert namespace.refusals() == []
-    assert max(len(f"keda-hpa-{name}") for name in names(namespace.list("deployments"))) == 63
+    named_by_keda = names(namespace.list("deployments", "app.kubernetes.io/component!=prefill"))
+    assert max(len(f"keda-hpa-{name}") for name in named_by_keda) == 63
 
     with ThreadPoolExecutor() as pool:
         test = pool.submit(namespace.try_helm, "test", release, "--timeout", "90s")

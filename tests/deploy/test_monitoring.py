@@ -9,7 +9,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.chart import selects
+from tests.support.chart import render, selects
 
 METRIC = re.compile(r"\b(?:vllm|tercet):\w+")
 OURS = 'namespace="serving",job="llm-tercet-gateway"'
@@ -30,6 +30,14 @@ def dashboard(node):
 @pytest.fixture(scope="module")
 def scalers(node):
     triggers = node.manifests.one("ScaledObject")["spec"]["triggers"]
+    return {trigger["name"]: trigger["metadata"]["query"] for trigger in triggers}
+
+
+@pytest.fixture(scope="module")
+def role_scalers():
+    model = {"model": "quick", "worker": {"autoscaling": {"enabled": True}}, "prefill": {"enabled": True}}
+    made = render({"models": {"chat": model}, "monitoring": {"prometheusUrl": "http://prometheus:9090"}})
+    triggers = [trigger for scaler in made.of("ScaledObject") for trigger in scaler["spec"]["triggers"]]
     return {trigger["name"]: trigger["metadata"]["query"] for trigger in triggers}
 
 
@@ -135,6 +143,35 @@ def test_the_scalers_add_up_gateways_and_workers_for_their_own_model_alone(promt
             inputs[f'vllm:num_requests_waiting{{{labels},engine="{engine}"}}'] = f"{scale}+0x5"
             inputs[f'vllm:num_requests_running{{{labels},engine="{engine}"}}'] = f"{3 * scale}+0x5"
     promtool.expect(inputs, {scalers["queued"]: 77, scalers["running"]: 66})
+
+
+@pytest.mark.parametrize(
+    ("decoding", "waiting", "being_read", "unread", "answers"),
+    [
+        (30, 7, 0, 0, {"running": 60, "queued": 14, "tokens": 0}),
+        (30, 7, 1, 0, {"running": 62, "queued": 12, "tokens": 2000}),
+        (30, 0, 1, 500, {"running": 62, "queued": 0, "tokens": 1_002_000}),
+    ],
+)
+def test_a_queue_for_prefill_workers_adds_no_decode_worker(
+    promtool, role_scalers, decoding, waiting, being_read, unread, answers
+):
+    """The counts are of each of two gateways."""
+    inputs = {}
+    for pod in "ab":
+        labels, remote = f'{OURS},pod="{pod}",model_name="quick"', being_read + unread
+        inputs |= {
+            f'vllm:num_requests_running{{{labels},engine="0"}}': decoding + remote,
+            f'vllm:num_requests_waiting{{{labels},engine="0"}}': waiting,
+            f'vllm:num_requests_running{{{labels},engine="1"}}': being_read,
+            f'vllm:num_requests_waiting{{{labels},engine="1"}}': unread,
+            f"tercet:backlog_sequences{{{labels}}}": 0,
+            f"tercet:prefill_sequences{{{labels}}}": remote,
+            f"tercet:prefill_tokens{{{labels}}}": 1000 * remote,
+        }
+    inputs |= {name.replace("quick", "other"): 9 for name in inputs}
+    expected = {role_scalers[name]: answer for name, answer in answers.items()}
+    promtool.expect({name: f"{value}+0x5" for name, value in inputs.items()}, expected)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ models: {}
 #    render: {}            # anything under `render` below, for this model alone. Maps merge, and lists replace.
 #    worker:               # the same for `worker`
 #      profile: gpu
+#    prefill:              # and for `prefill`
+#      enabled: true
 
 # For all three services, such as log-level and otlp-traces-endpoint.
 flags: {}
@@ -157,6 +159,18 @@ worker:
     size: 100Gi
     storageClassName: ""
     accessMode: ReadWriteMany # ReadWriteOnce allows one worker only
+  # A volume that keeps blocks of the KV cache across restarts, for all of a model's workers of both roles. It sets the
+  # flags kv-cache-dir and kv-cache-dir-size. By default there is none.
+  kvCacheDir:
+    # A claim that exists already, for one model alone...
+    claimName: ""
+    # ...or one that the chart makes for each model, and deletes with it.
+    persistent: false
+    size: "" # of the claim, in either case, such as 200Gi
+    # Of the size, for blocks. Each worker may overshoot by a sixteenth, so N workers fit in 1600 / (16 + N).
+    fillPercent: 65
+    storageClassName: ""
+    accessMode: ReadWriteMany # ReadWriteOnce allows one worker only
   # Of /dev/shm, through which tensor-parallel ranks talk. What is used counts as the Pod's memory.
   shmSize: 2Gi
   startupSeconds: 1800 # downloading, loading and compiling
@@ -168,6 +182,14 @@ worker:
   disruptionBudget:
     enabled: true
     maxUnavailable: 1
+
+# For every model's prefill workers, which read long prompts. With them, the model's other workers have the role decode.
+# They start from all that those have, `models.KEY.worker` included. This takes any key of `worker` but kvCacheDir.
+prefill:
+  enabled: false
+  autoscaling:
+    # In place of queuedPerWorker and runningPerWorker: uncached tokens of the prompts that wait or are being read.
+    tokensPerWorker: 16384
 
 # Redis makes limits exact across gateways. It holds stored responses, files and batches, and gateways serve all
 # else while it is down.
@@ -222,7 +244,7 @@ httpRoute:
   timeout: 0s
   annotations: {}
 
-# Only gateways may call render and workers, and only gateways and workers may call Redis.
+# Only gateways may call render, only they and a model's workers may call its workers, and only those two may call Redis.
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may call the gateway; when empty, anyone. Remember the ingress controller.

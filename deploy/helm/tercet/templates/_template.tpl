@@ -30,7 +30,7 @@ spec:
       image: {{ quote .image }}
       imagePullPolicy: {{ $root.Values.image.pullPolicy }}
       command: [tercet]
-      args: {{ prepend (.args | default list) .component | toJson }}
+      args: {{ prepend (.args | default list) .command | toJson }}
       env:
         {{- include "tercet.workloadEnv" (list $root $w) | nindent 8 }}
       {{- if not .follower }}

@@ -2,10 +2,13 @@
 The values, resolved. A workload is a Deployment or a LeaderWorkerSet: its service's section of the values, with a
 model's overrides merged in, and these added:
 
-  name, component   of its objects
+  name, component   of its objects. Prefill workers are a component of their own, so no selector picks both roles
+  command           gateway, render or worker
+  hasRoles          whether its model has prefill workers
   key, servedName   of its model
   flags, env        all that its process gets, but for secrets
   group             for a worker of several nodes, the name of its LeaderWorkerSet
+  mostReplicas      for workers, the count that they may reach
   graceSeconds      longer than preStop and the drain together
 */}}
 
@@ -24,9 +27,13 @@ model's overrides merged in, and these added:
 {{- $slowest := 0 }}
 {{- $expected := list }}
 {{- range $key, $model := $models }}
-{{- range $component := list "render" "worker" }}
+{{- $hasRoles := dig "enabled" $.Values.prefill.enabled ($model.prefill | default dict) }}
+{{- range $component := ternary (list "render" "worker" "prefill") (list "render" "worker") $hasRoles }}
+{{- $command := eq $component "render" | ternary "render" "worker" }}
+{{- $layers := list $common (get $.Values $command) (pick $model "flags") (get $model $command) }}
+{{- if eq $component "prefill" }}{{ $layers = concat $layers (list $.Values.prefill $model.prefill) }}{{ end }}
 {{- $w := dict "flags" (dict "model" $model.model "port" 9000 "http-port" 8000) }}
-{{- range list $common (get $.Values $component) (pick $model "flags") (get $model $component) }}
+{{- range $layers }}
 {{- $w = include "tercet.overlay" (list $w (. | default dict)) | fromJson }}
 {{- end }}
 {{- range list "volumes" "volumeMounts" }}
@@ -36,15 +43,15 @@ model's overrides merged in, and these added:
 {{- if kindIs "string" $names }}{{ $names = regexSplit "\\s*,\\s*" (trim $names) -1 | compact }}{{ end }}
 {{- $expected = concat $expected $names | uniq }}
 {{- $_ := merge $w (dict "name" (print $fullname "-" $key "-" $component) "component" $component "key" $key) }}
-{{- $_ = set $w "servedName" (first $names) }}
-{{- $_ = set $addresses $component (append (get $addresses $component) (print $w.name ":9000")) }}
+{{- $_ = merge $w (dict "command" $command "servedName" (first $names) "hasRoles" $hasRoles) }}
+{{- $_ = set $addresses $command (append (get $addresses $command) (print $w.name ":9000")) }}
 {{- $slowest = max $slowest $w.startupSeconds }}
 {{- $workloads = append $workloads $w }}
 {{- end }}
 {{- end }}
 
 {{- $gateway := include "tercet.overlay" (list $common .Values.gateway) | fromJson }}
-{{- $_ := merge $gateway (dict "name" (print $fullname "-gateway") "component" "gateway") }}
+{{- $_ := merge $gateway (dict "name" (print $fullname "-gateway") "component" "gateway" "command" "gateway") }}
 {{- $_ = merge $gateway.flags (dict "port" 8000 "render" (join "," $addresses.render) "workers" (join "," $addresses.worker)) }}
 {{- $_ = set $gateway.flags "expected-models" $expected }}
 {{- /* A gateway is ready only once a model is. */}}
@@ -53,7 +60,7 @@ model's overrides merged in, and these added:
 {{- $workloads = prepend $workloads $gateway }}
 {{- range $w := $workloads }}
 {{- $_ = set $w "root" $ }}
-{{- include (print "tercet.resolve." $w.component) $w }}
+{{- include (print "tercet.resolve." $w.command) $w }}
 {{- if not (hasKey $w.flags "shutdown-timeout") }}{{ $_ = set $w.flags "shutdown-timeout" 30 }}{{ end }}
 {{- $drain := addf (get $w.flags "shutdown-timeout") (get $w.flags "shutdown-delay" | default 0) | ceil }}
 {{- $_ = set $w "graceSeconds" (add $w.preStopSeconds $drain 15) }}
@@ -120,7 +127,7 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- $_ = set . "resources" (.resources | default dict) }}
 {{- range $amounts := pick .resources "requests" "limits" }}
 {{- if hasKey ($amounts | default dict) $.gpuResource }}
-{{- fail (printf "models.%s: take %s out of worker.resources. Set worker.profile to gpu, and the count with the flag tensor-parallel-size." $.key $.gpuResource) }}
+{{- fail (printf "models.%s: take %s out of %s.resources. Set %s.profile to gpu, and the count with the flag tensor-parallel-size." $.key $.gpuResource $.component $.component) }}
 {{- end }}
 {{- end }}
 
@@ -150,13 +157,16 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- $_ = set .cache "made" (and .cache.persistent (not .cache.claimName)) }}
 {{- if .cache.made }}{{ $_ = set .cache "claimName" .name }}{{ end }}
 {{- $exclusive := and .cache.claimName (ne .cache.accessMode "ReadWriteMany") }}
-{{- if and $exclusive (gt (int (ternary .autoscaling.maxReplicas .replicas .autoscaling.enabled)) 1) }}
+{{- $_ = set . "mostReplicas" (ternary .autoscaling.maxReplicas (dig "replicas" 1 .) (eq .autoscaling.enabled true) | int) }}
+{{- if and $exclusive (gt .mostReplicas 1) }}
 {{- fail (printf "models.%s: several workers cannot share a %s cache. Use ReadWriteMany, or one worker." .key .cache.accessMode) }}
 {{- end }}
 {{- if and $exclusive .group }}
 {{- fail (printf "models.%s: a worker's nodes cannot share a %s cache. Use ReadWriteMany." .key .cache.accessMode) }}
 {{- end }}
 {{- $_ = set . "stopsFirst" (or $gpu $exclusive) }}
+{{- include "tercet.resolve.role" . }}
+{{- include "tercet.resolve.kvCacheDir" . }}
 {{- end }}
 
 {{- define "tercet.resolve.redis" -}}
@@ -169,6 +179,24 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- $_ = set .flags "redis-url" .root.Values.redis.url }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* Those that the workloads have, as a JSON list. */}}
+{{- define "tercet.components" -}}
+{{- $components := list }}
+{{- range include "tercet.workloads" . | fromJsonArray }}
+{{- $components = append $components .component }}
+{{- end }}
+{{- uniq $components | toJson }}
+{{- end }}
+
+{{/* The workloads of each model's workers, by the model's key: its workers, and then any prefill workers. */}}
+{{- define "tercet.workersByModel" -}}
+{{- $models := dict }}
+{{- range include "tercet.workloads" . | fromJsonArray }}
+{{- if eq .command "worker" }}{{ $_ := set $models .key (append (get $models .key | default list) .) }}{{ end }}
+{{- end }}
+{{- toJson $models }}
 {{- end }}
 
 {{/* The name by which clients and metrics know each model, as a JSON list. */}}

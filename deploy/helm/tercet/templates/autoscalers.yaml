@@ -2,7 +2,7 @@
 {{- if .autoscaling.enabled }}
 {{- $metadata := include "tercet.metadata" (dict "root" $ "name" .name "component" .component "key" .key) }}
 ---
-{{- if ne .component "worker" }}
+{{- if ne .command "worker" }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -25,6 +25,22 @@ spec:
 {{- $series := printf "{%s,model_name=%q}" (include "tercet.series" $) .servedName }}
 {{- $queued := printf "sum(vllm:num_requests_waiting%s) + sum(tercet:backlog_sequences%s)" $series $series }}
 {{- $running := printf "sum(vllm:num_requests_running%s)" $series }}
+{{- if .hasRoles }}
+{{- /*
+Both sums include the prefill workers, and the gauge does not say which of their sequences run and which wait. Taking it
+from both errs a little low, and never adds a decode worker for a queue that only prefill workers can shorten.
+*/}}
+{{- $queued = printf "clamp_min(%s - sum(tercet:prefill_sequences%s), 0)" $queued $series }}
+{{- $running = printf "clamp_min(%s - sum(tercet:prefill_sequences%s), 0)" $running $series }}
+{{- end }}
+{{- $triggers := list (list "queued" $queued .autoscaling.queuedPerWorker) (list "running" $running .autoscaling.runningPerWorker) }}
+{{- $config := dict }}
+{{- with .autoscaling.behavior }}{{ $_ := set $config "behavior" . }}{{ end }}
+{{- if eq .component "prefill" }}
+{{- $triggers = list (list "tokens" (printf "sum(tercet:prefill_tokens%s)" $series) (int .autoscaling.tokensPerWorker)) }}
+{{- /* With KEDA's own prefix, the longest name would be over 63 characters. */}}
+{{- $_ := set $config "name" .name }}
+{{- end }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -37,14 +53,13 @@ spec:
   {{- end }}
   minReplicaCount: {{ int .autoscaling.minReplicas }}
   maxReplicaCount: {{ int .autoscaling.maxReplicas }}
-  {{- with .autoscaling.behavior }}
+  {{- with $config }}
   advanced:
     horizontalPodAutoscalerConfig:
-      behavior:
-        {{- toYaml . | nindent 8 }}
+      {{- toYaml . | nindent 6 }}
   {{- end }}
   triggers:
-    {{- range list (list "queued" $queued .autoscaling.queuedPerWorker) (list "running" $running .autoscaling.runningPerWorker) }}
+    {{- range $triggers }}
     - name: {{ index . 0 }}
       type: prometheus
       metricType: AverageValue

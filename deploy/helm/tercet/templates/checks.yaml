@@ -26,6 +26,8 @@
 {{- end }}
 {{- end }}
 
+{{- include "tercet.checkBlocks" . }}
+
 {{- $workloads := include "tercet.workloads" . | fromJsonArray }}
 {{- range $w := $workloads }}
 {{- $where := ternary "gateway" (print "models." .key "." .component) (eq .component "gateway") }}
@@ -48,7 +50,7 @@
 {{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
 {{- fail (print $where ".autoscaling: minReplicas is above maxReplicas.") }}
 {{- end }}
-{{- if ne .component "worker" }}
+{{- if ne .command "worker" }}
 {{- if not (or ((.resources).requests).cpu ((.resources).limits).cpu) }}
 {{- fail (print $where ".autoscaling needs resources.requests.cpu.") }}
 {{- end }}

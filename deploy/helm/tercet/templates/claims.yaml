@@ -1,17 +1,19 @@
-{{- range include "tercet.workloads" . | fromJsonArray }}
-{{- if (.cache).made }}
+{{- range $w := include "tercet.workloads" . | fromJsonArray }}
+{{- range list .cache .kvCacheDir }}
+{{- if and . .made }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
-  {{- include "tercet.metadata" (dict "root" $ "name" .name "component" .component "key" .key) | nindent 2 }}
+  {{- include "tercet.metadata" (dict "root" $ "name" .claimName "component" $w.component "key" $w.key) | nindent 2 }}
 spec:
-  accessModes: [{{ .cache.accessMode }}]
-  {{- with .cache.storageClassName }}
+  accessModes: [{{ .accessMode }}]
+  {{- with .storageClassName }}
   storageClassName: {{ quote . }}
   {{- end }}
   resources:
     requests:
-      storage: {{ quote .cache.size }}
+      storage: {{ quote .size }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -3,12 +3,14 @@
 {{- $extra := "" }}
 {{- range $policy.extraPorts }}{{ $extra = printf "%s, {port: %d}" $extra (int .) }}{{ end }}
 {{- $scrapers := $policy.scrapers | default (list (dict "namespaceSelector" dict)) }}
-{{- $gateway := include "tercet.workloads" . | fromJsonArray | first }}
+{{- $workloads := include "tercet.workloads" . | fromJsonArray }}
+{{- $gateway := first $workloads }}
 {{- $pods := dict }}
-{{- range list "gateway" "render" "worker" "redis" "test" }}
+{{- range list "gateway" "render" "worker" "prefill" "redis" "test" }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "tercet.selector" (list $ . "") | fromYaml))) }}
 {{- end }}
-{{- $components := list "gateway" "render" "worker" }}
+{{- $components := include "tercet.components" . | fromJsonArray }}
+{{- $workers := has "prefill" $components | ternary (list $pods.worker $pods.prefill) (list $pods.worker) }}
 {{- if eq (include "tercet.redis" .) "bundled" }}{{ $components = append $components "redis" }}{{ end }}
 {{- range $component := $components }}
 ---
@@ -34,7 +36,7 @@ spec:
     {{- else if eq . "redis" }}
     - ports: [{port: 6379}{{ $extra }}]
       from:
-        {{- list $pods.gateway $pods.worker | toYaml | nindent 8 }}
+        {{- prepend $workers $pods.gateway | toYaml | nindent 8 }}
     {{- else }}
     - ports: [{port: 9000}{{ $extra }}]
       from:
@@ -52,7 +54,7 @@ spec:
     {{- if eq . "gateway" }}
     - ports: [{port: 9000}{{ $extra }}]
       to:
-        {{- list $pods.render $pods.worker | toYaml | nindent 8 }}
+        {{- prepend $workers $pods.render | toYaml | nindent 8 }}
     {{- end }}
     {{- if and (ne . "render") (has "redis" $components) }}
     - ports: [{port: 6379}{{ $extra }}]
@@ -64,25 +66,36 @@ spec:
     {{- end }}
   {{- end }}
 {{- end }}
-{{- range include "tercet.workloads" . | fromJsonArray }}
-{{- if .group }}
-{{- $nodes := dict "podSelector" (dict "matchLabels" (include "tercet.selector" (list $ "worker" .key) | fromYaml)) }}
+{{- range $w := $workloads }}
+{{- if and (eq .command "worker") (or .group (ne (get .flags "kv-transfer") "off")) }}
+{{- $own := dict "podSelector" (dict "matchLabels" (include "tercet.selector" (list $ .component .key) | fromYaml)) }}
+{{- /* The ranks of several nodes, and NIXL, listen on ports that the system picks. */}}
+{{- $anyPort := .group }}
+{{- $peers := list $own }}
+{{- range $workloads }}
+{{- /* Entries of `models` that are served under one name are one model to the gateways. */}}
+{{- if and (eq .command "worker") (eq .servedName $w.servedName) (not .group) (not $w.group) }}
+{{- $peer := dict "podSelector" (dict "matchLabels" (include "tercet.selector" (list $ .component .key) | fromYaml)) }}
+{{- $peers = append $peers $peer | uniq }}
+{{- $transfer := dig "kv-transfer" "auto" .flags }}
+{{- $anyPort = or $anyPort (eq $transfer "nixl") (and .hasRoles (eq $transfer "auto")) }}
+{{- end }}
+{{- end }}
+{{- $rule := ternary (printf "ports: [{port: 9000}%s]" $extra | fromYaml) dict (not $anyPort) }}
 ---
-{{- /* On every port, since ranks listen on those that the system picks. */}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "tercet.metadata" (dict "root" $ "name" .group "component" "worker" "key" .key) | nindent 2 }}
+  {{- $name := .group | default (print .name "-peers") }}
+  {{- include "tercet.metadata" (dict "root" $ "name" $name "component" .component "key" .key) | nindent 2 }}
 spec:
-  {{- toYaml $nodes | nindent 2 }}
+  {{- toYaml $own | nindent 2 }}
   policyTypes: [Ingress{{ if $policy.restrictEgress }}, Egress{{ end }}]
   ingress:
-    - from:
-        {{- list $nodes | toYaml | nindent 8 }}
+    {{- merge (dict "from" $peers) $rule | list | toYaml | nindent 4 }}
   {{- if $policy.restrictEgress }}
   egress:
-    - to:
-        {{- list $nodes | toYaml | nindent 8 }}
+    {{- merge (dict "to" $peers) $rule | list | toYaml | nindent 4 }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -1,6 +1,6 @@
 {{- if .Values.monitoring.serviceMonitors.enabled }}
 {{- $values := .Values.monitoring.serviceMonitors }}
-{{- range list "gateway" "render" "worker" }}
+{{- range include "tercet.components" . | fromJsonArray }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
