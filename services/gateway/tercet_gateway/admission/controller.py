@@ -100,9 +100,11 @@ class Permit:
 
 
 class RequestAdmission:
-    def __init__(self, controller: AdmissionController, tenant: Tenant, *, defers: bool = False) -> None:
+    def __init__(
+        self, controller: AdmissionController, tenant: Tenant, *, defers: bool = False, overdraws: bool = False
+    ) -> None:
         """With `defers`, usage is charged only by `settle`. That is for work which another gateway may do again."""
-        self.overdraws = False  # its reply goes on beyond its tenant's tokens, and later requests wait the longer
+        self.overdraws = overdraws  # its reply goes on beyond its tenant's tokens, and later requests wait the longer
         self._charges: list[Callable[[], None]] | None = [] if defers else None
         self.tenant, self.arrived = tenant, time.monotonic()
         self._controller, self._limiter = controller, controller.limiter

@@ -22,11 +22,15 @@ _POLL_S, _RETRY_S, _CLAIMS_AT_ONCE, _MAX_ORPHANS = 0.5, 0.5, 32, 4096
 class Job:
     """Its calls wait while the store is out of reach. They raise `LeaseLost` once the job is not this gateway's."""
 
-    def __init__(self, store: Store, lease: Lease) -> None:
+    def __init__(self, store: Store, lease: Lease, *, is_stored: bool = True) -> None:
         self.store, self.lease, self.key, self.owner = store, lease, lease.key, lease.owner
         self.cancelled = asyncio.Event()
-        self.is_stored = True
-        self._has_ended = False
+        self._is_stored, self._has_ended = is_stored, False
+
+    async def create(self, jobs: "Jobs", write: Write) -> None:
+        """Makes its record, for a job that `Jobs.begin` gave."""
+        await jobs.create(replace(write, owner=self.owner, starts=self.lease.token))
+        self._is_stored = True
 
     async def write(self, write: Write) -> None:
         self._has_ended = write.ends
@@ -38,14 +42,17 @@ class Job:
             raise
 
     async def read(self, key: Key, *fields: str, start: int = 0, count: int = 0) -> Record | None:
-        return await _retried(lambda: self.store.read(key, self.owner, *fields, start=start, count=count))
+        record = await _retried(lambda: self.store.read(key, self.owner, *fields, start=start, count=count))
+        if record and record.is_cancelled and key == self.key:
+            self.cancelled.set()
+        return record
 
     async def keep_lease(self) -> None:
         life_s = self.store.settings.takeover_timeout
         while True:
             await asyncio.sleep(min(1, life_s / 4))
             try:
-                if self.is_stored and await _retried(lambda: self.store.renew(self.lease, life_s)):
+                if self._is_stored and await _retried(lambda: self.store.renew(self.lease, life_s)):
                     self.cancelled.set()
             except LeaseLost:
                 if not self._has_ended:  # or else that write will tell
@@ -80,9 +87,8 @@ class Jobs:
         self.kinds[kind] = _Kind(take_over, most, most_each)
 
     def begin(self, key: Key, owner: str, work: Work) -> None:
-        """`work` makes the job's record, with `create`, and then sets `is_stored`."""
-        job = Job(self._store, Lease(key, owner, secrets.token_hex(8)))
-        job.is_stored = False
+        """`work` makes the job's record, with `Job.create`."""
+        job = Job(self._store, Lease(key, owner, secrets.token_hex(8)), is_stored=False)
         self._spawn(job, work, contextvars.copy_context())
 
     async def create(self, write: Write) -> None:

@@ -38,8 +38,6 @@ class BatchRunner:
     async def take_over(self, job: Job) -> None:
         if (record := await job.read(job.key, "batch", "output_ttl")) is None:
             raise LeaseLost
-        if record.is_cancelled:
-            job.cancelled.set()
         await _Run(self, job, orjson.loads(record.fields["batch"])).to_its_end(float(record.fields["output_ttl"]))
 
 
@@ -155,8 +153,8 @@ class _Run:
             pause_s = 1
             if tenant := gateway.admission.tenants.by_owner(self._job.owner):
                 async with self._runner.slots:
-                    admission = RequestAdmission(gateway.admission, tenant, defers=True)
-                    admission.overdraws = True  # a batch keeps its tenant at the limit, and no line may be cut for that
+                    # A batch keeps its tenant at the limit, and no line may be cut for that.
+                    admission = RequestAdmission(gateway.admission, tenant, defers=True, overdraws=True)
                     reply = await dispatch(self._runner.app, gateway, admission, line, request_id)
                 tries -= reply.status == 500
                 if reply.status not in (429, 500, 503) or tries < 0:

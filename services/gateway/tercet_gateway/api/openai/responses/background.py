@@ -96,10 +96,9 @@ class _Run:
         def prepare() -> Write:
             stored.body = orjson.dumps(turn.body.raw)
             write = turn.write(response, plan=stored.SerializeToString())
-            return replace(write, entries=[journal.pack(job.key, 0, opening)], owner=job.owner, starts=job.lease.token)
+            return replace(write, entries=[journal.pack(job.key, 0, opening)])
 
-        await self._gateway.jobs.create(await asyncio.to_thread(prepare))
-        job.is_stored = True
+        await job.create(self._gateway.jobs, await asyncio.to_thread(prepare))
         self._length, self._next_number = 1, self._writer.next_number
         return response
 
@@ -114,7 +113,7 @@ class _Run:
                 [step async for entry in self._entries() for step in entry.steps],
             )
             try:
-                return await self._resume(response, record.fields, steps, is_cancelled=record.is_cancelled)
+                return await self._resume(response, record.fields, steps)
             except _Stalled:
                 await asyncio.sleep(1)
             except RequestError as error:
@@ -215,12 +214,8 @@ class _Run:
                 return
         raise LeaseLost
 
-    async def _resume(
-        self, response: Json, fields: dict[str, bytes], steps: list[SequenceUpdate], *, is_cancelled: bool
-    ) -> None:
+    async def _resume(self, response: Json, fields: dict[str, bytes], steps: list[SequenceUpdate]) -> None:
         gateway, job = self._gateway, self._job
-        if is_cancelled:
-            job.cancelled.set()
         if (tenant := gateway.admission.tenants.by_owner(job.owner)) is None:
             raise Unavailable("The key that asked for this response is no longer known.")
         # Its tokens were reserved when it was first admitted.
