@@ -18,12 +18,13 @@ from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import WorkerServerSettings
 from tercet.runtime.transport import rpc, servers
 from tercet.runtime.transport.health import Health
-from tercet.v1.worker_pb2 import WorkerInfo
+from tercet.v1.worker_pb2 import Role, WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker.config import EngineConfig
 from tercet_worker.executor import ipc, node_links, nodes
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.executor.nodes import Nodes
+from tercet_worker.kv_transfer.connector import open_memory
 from tercet_worker.lora.base_weights import BaseWeights
 from tercet_worker.server import metrics
 from tercet_worker.server.lora_registry import LoraRegistry
@@ -50,8 +51,9 @@ async def _serve(
     settings: WorkerServerSettings, config: EngineConfig, joined: Nodes, health: Health, store: RedisStore | None
 ) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
-    shutdown, init = lifecycle.Shutdown(settings), ipc.EngineInit(config, settings.log_level, settings.log_format)
-    model, adapters = config.model, LoraRegistry(settings)
+    shutdown, model, adapters = lifecycle.Shutdown(settings), config.model, LoraRegistry(settings)
+    memory_fd, has_tiers = open_memory(settings, model), bool(settings.kv_offloading_size or settings.kv_cache_dir)
+    init = ipc.EngineInit(config, settings.log_level, settings.log_format, memory_fd, has_tiers)
     async with EngineClient.spawn(init, joined) as engine, node_links.keep(joined, settings, engine, health, shutdown):
         tracing.configure("worker", settings.otlp_traces_endpoint)  # its threads and channel must not meet a fork
         if settings.enable_prompt_embeds:
@@ -62,9 +64,9 @@ async def _serve(
         info = _describe(model, ready := engine.ready.result(), adapters)
         has_base = ready.lora_shapes and settings.load_format != "dummy"
         await adapters.start(engine, ready.lora_shapes, BaseWeights.of(model) if has_base else BaseWeights())
-        service = WorkerService(
-            engine, info, settings, adapters, embeds.read if settings.enable_prompt_embeds else None
-        )
+        info.role = Role.Value(f"ROLE_{'UNSPECIFIED' if settings.role == 'both' else settings.role.upper()}")
+        read_embeds = embeds.read if settings.enable_prompt_embeds else None
+        service = WorkerService(engine, info, settings, adapters, read_embeds, memory_fd)
         prometheus_client.REGISTRY.register(metrics.WorkerCollector(service))
         health.progressing = lambda: not (service.stuck or engine.dead.is_set())
         server = servers.new_server(settings)
@@ -78,6 +80,8 @@ async def _serve(
             await shutdown.drain(service.drain(), settings.shutdown_timeout)
 
         tasks = [service.handle_outputs(), service.watchdog(), adapters.watch_manifest(), health.run()]
+        if service.connector:
+            tasks.append(service.connector.tiers.run())
         if store:
             tasks.append(metrics.report_to_redis(service, store))
         if not settings.disable_log_stats:

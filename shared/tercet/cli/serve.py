@@ -40,7 +40,7 @@ _FIRST_MODEL_ONLY = (
     *("enable_lora", "lora_modules", "lora_dir", "num_workers", "tensor_parallel_size", "max_num_batched_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization"),
     *("pipeline_parallel_size", "pipeline_layers", "nnodes", "node_rank", "headless"),
-    *("enable_expert_parallel", "cpu_experts"),
+    *("enable_expert_parallel", "cpu_experts", "num_prefill_workers", "kv_offloading_size", "kv_cache_dir"),
 )
 """These flags go to the first model alone. The rest go to all."""
 _MIN_WEIGHT = 0.1
@@ -61,7 +61,7 @@ def run(settings: ServeSettings, job: Callable[[], Awaitable[None]] | None = Non
     per_model = settings_per_model(settings)
     with contextlib.ExitStack() as taken:
         # All held at once so that they differ. The gateway's is tried now, before a long download rather than after.
-        addresses = [(settings.host, settings.port)] + [(_LOOPBACK, 0)] * sum(1 + one.num_workers for one in per_model)
+        addresses = [(settings.host, settings.port)] + [(_LOOPBACK, 0)] * sum(1 + len(_roles(one)) for one in per_model)
         _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in addresses)
         models = [_fetch(one, len(per_model)) for one in per_model]
     settings, (gateway, renders, workers) = per_model[0], _plan(per_model, models, iter(ports))
@@ -151,8 +151,9 @@ def _plan(
     allocations, renders, workers = iter(divide_machine(per_model, sizes)), [], []
     for one, model in zip(per_model, models, strict=True):
         renders.append(ChildProcess("render", values(one, RenderSettings, host=_LOOPBACK, port=next(ports)), _OFFLINE))
-        for _ in range(one.num_workers):
+        for role in _roles(one):
             overrides, environment = next(allocations)
+            overrides["role"] = role
             if not (one.allow_runtime_lora_updating and one.lora_dir):
                 environment |= _OFFLINE
             elif commit := hub_commit(model.folder):  # it needs the hub for adapters, so it is told the commit
@@ -168,6 +169,14 @@ def _plan(
     return gateway, renders, workers
 
 
+def _roles(settings: ServeSettings) -> list[str]:
+    """Of a model's workers."""
+    if settings.role != "both":
+        raise StartupError("--role is for `tercet worker`; give `tercet serve` --num-prefill-workers.")
+    prefill = ["prefill"] * settings.num_prefill_workers
+    return ["decode" if prefill else "both"] * settings.num_workers + prefill
+
+
 def _weight_bytes(settings: ServeSettings, model: ModelConfig) -> int:
     paths = [] if settings.load_format == "dummy" else checkpoint.weight_files(model.folder, model.hf_config)
     return sum(path.stat().st_size for path in paths)
@@ -179,7 +188,7 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
     Workers get GPUs of their own, and share one by size where they must. A model's workers divide the cores, but
     models do not: idle threads sleep, so each may use what the others leave.
     """
-    workers = [(one, size) for one, size in zip(per_model, sizes, strict=True) for _ in range(one.num_workers)]
+    workers = [(one, size) for one, size in zip(per_model, sizes, strict=True) for _ in _roles(one)]
     gpus = resources.gpus() if len(workers) > 1 else []
     devices, first = [], 0
     for one, _ in workers:
@@ -198,7 +207,7 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
     for (one, size), own in zip(workers, devices, strict=True):
         stated = "gpu_memory_utilization" in _per_model_flags(one, one.model)
         overrides = {
-            "num_threads": one.num_threads or max(1, resources.cores() // one.num_workers),
+            "num_threads": one.num_threads or max(1, resources.cores() // len(_roles(one))),
             "gpu_memory_utilization": one.gpu_memory_utilization * (1 if stated else memory_fraction(size, own)),
         }
         allocations.append(_WorkerResources(overrides, {"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {}))

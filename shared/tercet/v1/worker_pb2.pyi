@@ -25,6 +25,27 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Role:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    """It reads its own prompts."""
+    ROLE_PREFILL: _Role.ValueType  # 1
+    """It reads prompts for decode workers, and takes whole requests only while no other worker can."""
+    ROLE_DECODE: _Role.ValueType  # 2
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+"""It reads its own prompts."""
+ROLE_PREFILL: Role.ValueType  # 1
+"""It reads prompts for decode workers, and takes whole requests only while no other worker can."""
+ROLE_DECODE: Role.ValueType  # 2
+Global___Role: _TypeAlias = Role  # noqa: Y015
+
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -232,6 +253,7 @@ class Sequence(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the gateway, and unique on its stream."""
     seed: _builtins.int
@@ -262,6 +284,8 @@ class Sequence(_message.Message):
     def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """W3C trace headers. Other calls carry them as metadata."""
 
+    @_builtins.property
+    def source(self) -> Global___BlockSource: ...
     def __init__(
         self,
         *,
@@ -278,16 +302,188 @@ class Sequence(_message.Message):
         adapter: _builtins.str = ...,
         share: Global___Share | None = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        source: Global___BlockSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id", "guide", b"guide", "sampling", b"sampling", "share", b"share", "staged_id", b"staged_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id", "guide", b"guide", "sampling", b"sampling", "share", b"share", "source", b"source", "staged_id", b"staged_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id", "adapter", b"adapter", "cache_scope", b"cache_scope", "choice_index", b"choice_index", "guide", b"guide", "id", b"id", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "seed", b"seed", "share", b"share", "staged_id", b"staged_id", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id", "adapter", b"adapter", "cache_scope", b"cache_scope", "choice_index", b"choice_index", "guide", b"guide", "id", b"id", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "seed", b"seed", "share", b"share", "source", b"source", "staged_id", b"staged_id", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__staged_id: _TypeAlias = _typing.Literal["staged_id"]  # noqa: Y015
     _WhichOneofArgType__staged_id: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__staged_id) -> _WhichOneofReturnType__staged_id | None: ...
 
 Global___Sequence: _TypeAlias = Sequence  # noqa: Y015
+
+@_typing.final
+class BlockSource(_message.Message):
+    """Another worker with the same `block_format`, from which a sequence's blocks may be fetched rather than computed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    NUMERICS_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PREFILLS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
+    STAGED_ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """As the gateway dials it."""
+    worker_id: _builtins.str
+    numerics_fingerprint: _builtins.str
+    prefills: _builtins.bool
+    """It is to read the prompt. If not, it has only what it has cached: this many tokens."""
+    cached_tokens: _builtins.int
+    min_tokens: _builtins.int
+    """It is used only for at least this many tokens that the worker does not have."""
+    stream_id: _builtins.str
+    """Where the gateway has staged the sequence's media or embeddings on it."""
+    staged_id: _builtins.int
+    host: _builtins.str
+    """The name that resolved to `address`, for TLS."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        worker_id: _builtins.str = ...,
+        numerics_fingerprint: _builtins.str = ...,
+        prefills: _builtins.bool = ...,
+        cached_tokens: _builtins.int = ...,
+        min_tokens: _builtins.int = ...,
+        stream_id: _builtins.str = ...,
+        staged_id: _builtins.int | None = ...,
+        host: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id", "staged_id", b"staged_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id", "address", b"address", "cached_tokens", b"cached_tokens", "host", b"host", "min_tokens", b"min_tokens", "numerics_fingerprint", b"numerics_fingerprint", "prefills", b"prefills", "staged_id", b"staged_id", "stream_id", b"stream_id", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__staged_id: _TypeAlias = _typing.Literal["staged_id"]  # noqa: Y015
+    _WhichOneofArgType__staged_id: _TypeAlias = _typing.Literal["_staged_id", b"_staged_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__staged_id) -> _WhichOneofReturnType__staged_id | None: ...
+
+Global___BlockSource: _TypeAlias = BlockSource  # noqa: Y015
+
+@_typing.final
+class PrefillRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """The call is refused by any other worker."""
+    stream_id: _builtins.str
+    """Its `staged_id` is of this stream."""
+    @_builtins.property
+    def sequence(self) -> Global___Sequence: ...
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        stream_id: _builtins.str = ...,
+        sequence: Global___Sequence | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "stream_id", b"stream_id", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class PrefillProgress(_message.Message):
+    """One for each step that reads a part of the prompt, and at least one a second."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    computed_tokens: _builtins.int
+    """The blocks of this many tokens can be fetched."""
+    cached_tokens: _builtins.int
+    """Those of them that were cached already."""
+    def __init__(
+        self,
+        *,
+        computed_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillProgress: _TypeAlias = PrefillProgress  # noqa: Y015
+
+@_typing.final
+class FetchBlocksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    NIXL_METADATA_FIELD_NUMBER: _builtins.int
+    NIXL_ADDRESS_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    nixl_metadata: _builtins.bytes
+    """With these, the blocks may be written through NIXL, end to end from this address."""
+    nixl_address: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Two parallel lists: each block's cache group, and its whole chained hash."""
+
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.int] | None = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        nixl_metadata: _builtins.bytes = ...,
+        nixl_address: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "hashes", b"hashes", "nixl_address", b"nixl_address", "nixl_metadata", b"nixl_metadata", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchBlocksRequest: _TypeAlias = FetchBlocksRequest  # noqa: Y015
+
+@_typing.final
+class BlockPiece(_message.Message):
+    """The next bytes of a block. An empty one is a heartbeat, of which there is one each second."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    IS_WRITTEN_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    checksum: _builtins.bytes
+    """In a block's last piece. It covers the block's format and its name too."""
+    is_written: _builtins.bool
+    """The whole block went through NIXL."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        checksum: _builtins.bytes = ...,
+        is_written: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "is_written", b"is_written"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockPiece: _TypeAlias = BlockPiece  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -459,6 +655,7 @@ class GenerateResponse(_message.Message):
     OTHERS_FIELD_NUMBER: _builtins.int
     CACHE_CHANGES_FIELD_NUMBER: _builtins.int
     ACTIVE_VERSIONS_FIELD_NUMBER: _builtins.int
+    TIER_CHANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """Only in the first message of a stream."""
@@ -483,6 +680,10 @@ class GenerateResponse(_message.Message):
     def active_versions(self) -> _containers.MessageMap[_builtins.str, Global___ActiveVersion]:
         """All that the worker keeps in the first message of a stream, and then each change."""
 
+    @_builtins.property
+    def tier_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChange]:
+        """As `cache_changes`, for the blocks that it can load from main memory or from its folder."""
+
     def __init__(
         self,
         *,
@@ -493,10 +694,11 @@ class GenerateResponse(_message.Message):
         others: Global___Demand | None = ...,
         cache_changes: _abc.Iterable[Global___CacheChange] | None = ...,
         active_versions: _abc.Mapping[_builtins.str, Global___ActiveVersion] | None = ...,
+        tier_changes: _abc.Iterable[Global___CacheChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "info", b"info", "load", b"load", "others", b"others"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_versions", b"active_versions", "adapters", b"adapters", "cache_changes", b"cache_changes", "info", b"info", "load", b"load", "others", b"others", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_versions", b"active_versions", "adapters", b"adapters", "cache_changes", b"cache_changes", "info", b"info", "load", b"load", "others", b"others", "tier_changes", b"tier_changes", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -549,6 +751,8 @@ class WorkerInfo(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     SHORT_ROTARY_LEN_FIELD_NUMBER: _builtins.int
     CACHE_SPANS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    BLOCK_FORMAT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made at start-up. It names the worker's load report in Redis."""
     weights_fingerprint: _builtins.str
@@ -574,6 +778,11 @@ class WorkerInfo(_message.Message):
     short_rotary_len: _builtins.int
     """A sequence of up to this many tokens gets the model's short rotary factors, and so has cache blocks of other names.
     0 if the factors do not depend on the length.
+    """
+    role: Global___Role.ValueType
+    block_format: _builtins.str
+    """Blocks can pass between workers where this is equal: it covers the weights and the cache's layout and number
+    format. Empty if it exchanges none.
     """
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
@@ -601,10 +810,12 @@ class WorkerInfo(_message.Message):
         max_loras: _builtins.int = ...,
         short_rotary_len: _builtins.int = ...,
         cache_spans: _abc.Iterable[_builtins.int] | None = ...,
+        role: Global___Role.ValueType = ...,
+        block_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_format", b"block_format", "block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "role", b"role", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

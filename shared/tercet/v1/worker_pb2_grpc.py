@@ -54,6 +54,16 @@ class WorkerStub:
                 request_serializer=tercet_dot_v1_dot_worker__pb2.UpdateAdaptersRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_worker__pb2.Adapters.FromString,
                 _registered_method=True)
+        self.Prefill = channel.unary_stream(
+                '/tercet.v1.Worker/Prefill',
+                request_serializer=tercet_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_worker__pb2.PrefillProgress.FromString,
+                _registered_method=True)
+        self.FetchBlocks = channel.unary_stream(
+                '/tercet.v1.Worker/FetchBlocks',
+                request_serializer=tercet_dot_v1_dot_worker__pb2.FetchBlocksRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_worker__pb2.BlockPiece.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -87,6 +97,20 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prefill(self, request, context):
+        """From another worker. Reads a prompt, and holds its blocks until the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchBlocks(self, request, context):
+        """From another worker. Sends cached blocks in the order asked, up to the first that it does not have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +133,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.UpdateAdapters,
                     request_deserializer=tercet_dot_v1_dot_worker__pb2.UpdateAdaptersRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_worker__pb2.Adapters.SerializeToString,
+            ),
+            'Prefill': grpc.unary_stream_rpc_method_handler(
+                    servicer.Prefill,
+                    request_deserializer=tercet_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_worker__pb2.PrefillProgress.SerializeToString,
+            ),
+            'FetchBlocks': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchBlocks,
+                    request_deserializer=tercet_dot_v1_dot_worker__pb2.FetchBlocksRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_worker__pb2.BlockPiece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -219,6 +253,60 @@ class Worker:
             '/tercet.v1.Worker/UpdateAdapters',
             tercet_dot_v1_dot_worker__pb2.UpdateAdaptersRequest.SerializeToString,
             tercet_dot_v1_dot_worker__pb2.Adapters.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prefill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.Worker/Prefill',
+            tercet_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+            tercet_dot_v1_dot_worker__pb2.PrefillProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.Worker/FetchBlocks',
+            tercet_dot_v1_dot_worker__pb2.FetchBlocksRequest.SerializeToString,
+            tercet_dot_v1_dot_worker__pb2.BlockPiece.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class WorkerStub:
     """The inputs share steps with those of other calls. Cancelling the call aborts them."""
     UpdateAdapters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.UpdateAdaptersRequest, _worker_pb2.Adapters]
     """Writes a change to the manifest that a model's workers share. Every worker then finds it within seconds."""
+    Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillProgress]
+    """From another worker. Reads a prompt, and holds its blocks until the call is cancelled."""
+    FetchBlocks: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchBlocksRequest, _worker_pb2.BlockPiece]
+    """From another worker. Sends cached blocks in the order asked, up to the first that it does not have."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -54,6 +58,10 @@ class WorkerAsyncStub(WorkerStub):
     """The inputs share steps with those of other calls. Cancelling the call aborts them."""
     UpdateAdapters: _aio.UnaryUnaryMultiCallable[_worker_pb2.UpdateAdaptersRequest, _worker_pb2.Adapters]  # type: ignore[assignment]
     """Writes a change to the manifest that a model's workers share. Every worker then finds it within seconds."""
+    Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillProgress]  # type: ignore[assignment]
+    """From another worker. Reads a prompt, and holds its blocks until the call is cancelled."""
+    FetchBlocks: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchBlocksRequest, _worker_pb2.BlockPiece]  # type: ignore[assignment]
+    """From another worker. Sends cached blocks in the order asked, up to the first that it does not have."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -87,5 +95,21 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Adapters, _abc.Awaitable[_worker_pb2.Adapters]]:
         """Writes a change to the manifest that a model's workers share. Every worker then finds it within seconds."""
+
+    @_abc_1.abstractmethod
+    def Prefill(
+        self,
+        request: _worker_pb2.PrefillRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.PrefillProgress], _abc.AsyncIterator[_worker_pb2.PrefillProgress]]:
+        """From another worker. Reads a prompt, and holds its blocks until the call is cancelled."""
+
+    @_abc_1.abstractmethod
+    def FetchBlocks(
+        self,
+        request: _worker_pb2.FetchBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.BlockPiece], _abc.AsyncIterator[_worker_pb2.BlockPiece]]:
+        """From another worker. Sends cached blocks in the order asked, up to the first that it does not have."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

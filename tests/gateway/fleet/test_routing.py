@@ -17,7 +17,7 @@ from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.model import ModelKey, pairing_key
 from tercet_gateway.fleet.placement import MultimodalPayload, Placement
 from tercet_gateway.fleet.routing import Router
-from tercet_gateway.fleet.worker_state import RoutingRequest, WorkerState, size_class_of
+from tercet_gateway.fleet.worker_state import BlockSource, RoutingRequest, WorkerState, size_class_of
 from tercet_gateway.fleet.worker_stream import StagedPayload
 
 CARD = ModelCard(names=["m"], context_len=1000)
@@ -263,3 +263,53 @@ async def test_a_worker_with_no_room_for_images_ends_only_a_request_that_has_not
     with contextlib.nullcontext() if begun else pytest.raises(Unavailable):
         await placement.take()
     assert (placement.staged, placement.max_parallel) == (answers[1] if begun else None, 10)
+
+
+def long_prompt(count=100, **fields):
+    return replace(routing(blocks=range(count)), **{"remote_tokens": 32 * count + 10} | fields)
+
+
+def test_a_tier_draws_a_request_but_less_than_the_cache_does():
+    cold, stored, cached = worker(), worker(), worker(range(100))
+    stored.update(pb.GenerateResponse(tier_changes=[pb.CacheChange(added=range(100))]))
+    assert Router().route(long_prompt(), [cold, stored, cached]).worker is cached
+    reservation = Router().route(long_prompt(), [cold, stored])
+    assert (reservation.worker, reservation.unread_tokens) == (stored, 10)
+    reservation.close()
+    stored.update(pb.GenerateResponse(tier_changes=[pb.CacheChange(removed=[40])]))
+    assert stored.match(range(100), with_tiers=True) == 40
+
+
+@pytest.mark.parametrize(
+    ("theirs", "is_source"),
+    [({}, True), ({"numerics_fingerprint": "other"}, False), ({"block_format": "other"}, False)],
+    ids=str,
+)
+def test_a_busy_worker_is_a_source_only_of_the_same_bits(theirs, is_source):
+    idle, busy = worker(block_format="f"), worker(range(60), others=300, **{"block_format": "f"} | theirs)
+    reservation = Router().route(long_prompt(), [idle, busy])
+    assert reservation.worker is idle
+    assert reservation.source == (BlockSource(busy, 128, 60 * 32) if is_source else None)
+
+
+def test_long_prompts_go_to_prefill_workers_and_wait_in_the_gateway_while_those_are_full():
+    decode, *prefill = (worker(role=role, block_format="f") for role in (pb.ROLE_DECODE, *[pb.ROLE_PREFILL] * 2))
+    router, fleet = Router(), [*prefill, decode]
+    for unsent in (long_prompt(7), long_prompt(remote_tokens=0)):
+        reservation = router.route(unsent, fleet)
+        assert (reservation.worker, reservation.source) == (decode, None)
+        reservation.close()
+    prompts = [replace(long_prompt(200), blocks=lambda _, n=n: range(n, n + 200)) for n in (1000, 2000, 3000)]
+    first, second, third = (router.route(one, fleet) for one in prompts)
+    assert ({first.source.worker, second.source.worker}, third) == (set(prefill), None)
+    assert (decode.unread_tokens, prefill[0].unread_tokens) == (2 * 32, 6410)
+    first.answered()
+    assert router.route(prompts[2], fleet).source.worker is first.source.worker
+
+
+def test_either_role_serves_alone_and_unlike_blocks_are_not_sent():
+    decode, prefill = worker(role=pb.ROLE_DECODE, block_format="f"), worker(role=pb.ROLE_PREFILL, block_format="g")
+    for fleet, expected in (([decode], decode), ([prefill], prefill), ([prefill, decode], decode)):
+        reservation = Router().route(long_prompt(), fleet)
+        assert (reservation.worker, reservation.source) == (expected, None)
+        reservation.close()

@@ -105,14 +105,14 @@ class Simulation:
         tokens = [*sequence.token_ids, self.latest.get(sequence)][:end]
         return ((sequence.request.cache_scope, sequence.short_rotary, tokens[0]), *tokens[1:])
 
-    def step(self):
+    def step(self, may_wait=False):
         """In the engine's order: compute this step, finish the last, then sample."""
         if self.planner and self.planner.is_promising(self.scheduler.running):
             self.finish_in_flight()
         chunks = self.scheduler.schedule()
         drafts = self.planner.schedule_drafts(self.scheduler, chunks) if self.planner and not self.in_flight[0] else {}
         chunks = [row for chunk in chunks for row in (chunk, *drafts.get(chunk.sequence, ()))]
-        assert chunks or self.in_flight[0] or self.scheduler.idle
+        assert chunks or self.in_flight[0] or self.scheduler.idle or may_wait
         assert len(chunks) <= self.config.max_num_seqs
         assert all(chunk.start < chunk.end for chunk in chunks)
         rows = sum(chunk.end - chunk.start for chunk in chunks)

@@ -39,7 +39,7 @@ class Fleet:
         vocabularies = weakref.WeakValueDictionary[tuple[str, int], Vocabulary]()
         self._renders = Discovery(settings.render, lambda at, host: RenderLink(at, dial(at, host), vocabularies))
         self._workers = Discovery(
-            settings.workers, lambda at, host: WorkerLink(at, dial(at, host), settings.worker_timeout, self._join)
+            settings.workers, lambda at, host: WorkerLink(at, host, dial(at, host), settings.worker_timeout, self._join)
         )
         self._connected: list[WorkerStream] = []  # retired ones too, while their requests finish
         self.backlogs: dict[str, Backlog[WorkerStream]] = {}  # by served name
@@ -118,7 +118,8 @@ class Fleet:
 
     async def place(self, model: Model, routing: RoutingRequest) -> Reservation[WorkerStream]:
         if (backlog := self.backlogs.get(model.served_name)) is None:
-            router = Router(round_robin=self._settings.routing == "round-robin")
+            round_robin, tokens = self._settings.routing == "round-robin", self._settings.remote_prefill_tokens
+            router = Router(round_robin=round_robin, remote_prefill_tokens=tokens)
             backlog = self.backlogs[model.served_name] = Backlog(self.eligible, router, self._settings.failover_timeout)
         return await backlog.place(routing)
 

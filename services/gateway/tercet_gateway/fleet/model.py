@@ -53,9 +53,11 @@ class Model:
     def key(self) -> ModelKey:
         return ModelKey(self.base_name, pairing_key(self.description.model), self.context_len, self.adapter)
 
-    def fingerprint(self, worker: WorkerInfo) -> str:
-        """What a reply says of where it came from: the model's version, and then that worker's numerics."""
-        return f"fp_{self.version(worker)}_{worker.numerics_fingerprint[:8]}"
+    def fingerprint(self, worker: WorkerInfo, prefill_numerics: str = "") -> str:
+        """What a reply says of where it came from: the model's version, and then the numerics of its worker or pair."""
+        if prefill_numerics not in ("", numerics := worker.numerics_fingerprint):
+            numerics = _digest(prefill_numerics, numerics)
+        return f"fp_{self.version(worker)}_{numerics[:8]}"
 
     def version(self, worker: WorkerInfo) -> str:
         return _digest(worker.weights_fingerprint, self.render_version, self.adapter)[:12]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tercet.runtime.errors import RequestError, Unavailable
+from tercet.v1 import worker_pb2 as pb
 from tercet.v1.media_pb2 import MediaItem
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse, WorkerInfo
-from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
+from tercet_gateway.fleet.worker_state import BlockSource, Reservation, RoutingRequest
 from tercet_gateway.fleet.worker_stream import StagedPayload, WorkerLost, WorkerStream
 
 _ENGINE_BYTES = 1 << 30  # of one request's payload, of which each sequence may bring the engine its own copy
@@ -42,6 +43,8 @@ class Placement:
         self.routing = routing
         self.reservation: Reservation[WorkerStream] | None = None
         self.staged: StagedPayload | None = None
+        self.source: pb.BlockSource | None = None
+        self._staged_at_source: StagedPayload | None = None
         self._place, self._payload, self._on_placed = place, payload, on_placed
         self._max_failovers, self._crashes = max_failovers, 0
         self.max_parallel = max(1, _ENGINE_BYTES // max(1, payload.size))
@@ -61,6 +64,8 @@ class Placement:
                     self.staged = staged._replace(release=lambda: None)
                 elif self._payload.size:
                     self.staged = await reservation.worker.stage(self._payload.tensors, self._payload.media)
+                if reservation.source:
+                    await self._use_source(reservation.source)
                 if not reservation.worker.broken:
                     return reservation
             except WorkerLost:
@@ -72,6 +77,27 @@ class Placement:
                 await asyncio.sleep(_STAGING_PAUSE_S)
                 continue
             self.lose()
+
+    async def _use_source(self, source: BlockSource[WorkerStream]) -> None:
+        """A prefill worker needs the payload too. If it cannot have it, the request does without that worker."""
+        worker, staged = source.worker, None
+        if source.prefill and self._payload.size:
+            try:
+                staged = self._staged_at_source = await worker.stage(self._payload.tensors, self._payload.media)
+            except RequestError:
+                source.prefill.close()
+                return
+        self.source = pb.BlockSource(
+            address=worker.address,
+            host=worker.host,
+            worker_id=worker.info.id,
+            numerics_fingerprint=worker.numerics,
+            prefills=source.prefill is not None,
+            cached_tokens=source.cached_tokens,
+            min_tokens=source.min_tokens,
+            stream_id=worker.info.stream_id,
+            staged_id=staged.id if staged else None,
+        )
 
     async def pool(self, request: PoolRequest) -> tuple[PoolResponse, WorkerInfo]:
         """If its worker is lost, the call is simply made again."""
@@ -98,8 +124,8 @@ class Placement:
         self.leave()
 
     def leave(self) -> None:
-        if self.staged:
-            self.staged.release()
+        for staged in filter(None, (self.staged, self._staged_at_source)):
+            staged.release()
         if self.reservation:
             self.reservation.close()
-        self.reservation = self.staged = None
+        self.reservation = self.staged = self.source = self._staged_at_source = None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from tercet.model.block_hashes import reusable_blocks
 from tercet.runtime.fairness import LOWEST_PRIORITY
@@ -25,6 +25,7 @@ class RoutingRequest:
     blocks: Callable[[pb.WorkerInfo], Sequence[int]] = lambda _: ()  # of its first prompt, as that worker names them
     numerics: str = ""  # a fingerprint to prefer, once the reply has begun
     is_failover: bool = False  # it has lost a worker, and has waited its turn once already
+    remote_tokens: int = 0  # the most of one sequence's that another worker could compute for it
     size_class: int = 0  # see `size_class_of`
 
 
@@ -38,10 +39,13 @@ class WorkerState:
     def __init__(self, first: pb.GenerateResponse) -> None:
         self.info = first.info
         self.pairing_key, self.version = pairing_key(self.info.model), worker_version(self.info)
+        self.role, self.block_format = self.info.role, self.info.block_format
+        self.numerics = self.info.numerics_fingerprint
         self.engine = "0"  # its number among its model's workers, for metrics
         self.retired = self.broken = self.silent = False
         self._spans = list(self.info.cache_spans) or [0]
         self.cached: set[int] = set()  # as `CacheChange` names them
+        self.in_tiers: set[int] = set()  # likewise, what it can load from main memory or its folder
         self.pending_blocks: Counter[int] = Counter()  # blocks of prompts that are on their way to the cache
         self.reservations: dict[str, set[Reservation[WorkerState]]] = {}  # by tenant
         self.own_sequences = self.own_unread = 0
@@ -94,12 +98,12 @@ class WorkerState:
         peers = [one.unread_tokens for one in waiting if one.routing.size_class <= routing.size_class]
         return sum(peers) >= (self.info.max_num_batched_tokens if len(peers) < len(waiting) else 1)
 
-    def match(self, blocks: Sequence[int]) -> int:
+    def match(self, blocks: Sequence[int], *, with_tiers: bool = False) -> int:
         """How many of these it would not have to compute."""
-        cached, pending_blocks = self.cached, self.pending_blocks
+        cached, pending, in_tiers = self.cached, self.pending_blocks, self.in_tiers if with_tiers else ()
 
         def has(group: int) -> Callable[[int], bool]:
-            return lambda block: block ^ group in cached or block ^ group in pending_blocks
+            return lambda block: (name := block ^ group) in cached or name in pending or name in in_tiers
 
         return reusable_blocks(blocks, self._spans, [has(group) for group in range(len(self._spans))])
 
@@ -112,6 +116,9 @@ class WorkerState:
         for change in response.cache_changes:
             self.cached.difference_update(change.removed)
             self.cached.update(change.added)
+        for change in response.tier_changes:
+            self.in_tiers.difference_update(change.removed)
+            self.in_tiers.update(change.added)
         if response.HasField("adapters"):
             self.update_known_adapters(response.adapters)
         if response.active_versions:
@@ -132,24 +139,43 @@ class WorkerState:
 Worker = TypeVar("Worker", bound=WorkerState, covariant=True)
 
 
+class BlockSource(NamedTuple, Generic[Worker]):
+    """A worker that has more of a request's first prompt cached than its own has, or that is to read its prompts."""
+
+    worker: Worker
+    min_tokens: int  # that are worth a transfer
+    cached_tokens: int = 0
+    prefill: "Reservation[Worker] | None" = None
+
+
 class Reservation(Generic[Worker]):
     """A request's part of a worker's load, from the moment that it is chosen."""
 
-    def __init__(self, worker: Worker, routing: RoutingRequest, blocks: Sequence[int] = ()) -> None:
-        self.worker, self.routing = worker, routing
+    def __init__(
+        self,
+        worker: Worker,
+        routing: RoutingRequest,
+        blocks: Sequence[int] = (),
+        source: BlockSource[Worker] | None = None,
+    ) -> None:
+        self.worker, self.routing, self.source = worker, routing, source
         self.sequences = self.unread_tokens = 0
         self.held_back = 0  # sequences that wait for the request's others to finish
-        self._cached_tokens, self._pending_blocks = (
-            worker.match(blocks) * worker.info.block_size,
-            worker.kept_of(blocks),
-        )
+        self._cached_tokens = worker.match(blocks, with_tiers=True) * worker.info.block_size
+        self._pending_blocks = worker.kept_of(blocks)
         worker.pending_blocks.update(self._pending_blocks)
         worker.reservations.setdefault(routing.tenant, set()).add(self)
         at_once = min(routing.sequences, worker.max_parallel)
         self.resize(at_once, routing.prompt_tokens * at_once // routing.sequences, routing.sequences - at_once)
 
+    @property
+    def is_prefilled_elsewhere(self) -> bool:
+        return bool(self.source and self.source.prefill and self.source.prefill.sequences)
+
     def resize(self, sequences: int, unread_tokens: int, held_back: int = 0) -> None:
-        if unread_tokens:
+        if unread_tokens and self.is_prefilled_elsewhere:
+            unread_tokens = min(unread_tokens, max(1, sequences) * self.worker.info.block_size)
+        elif unread_tokens:
             unread_tokens = max(1, unread_tokens - self._cached_tokens)
         self.worker.own_sequences += sequences - self.sequences
         self.worker.own_unread += unread_tokens - self.unread_tokens
@@ -164,6 +190,8 @@ class Reservation(Generic[Worker]):
             if not pending_blocks[block]:
                 del pending_blocks[block]
         self._pending_blocks, self._cached_tokens = [], 0
+        if self.source and self.source.prefill:
+            self.source.prefill.close()
 
     def close(self) -> None:
         if self in (reservations := self.worker.reservations.get(self.routing.tenant, set())):

@@ -53,8 +53,9 @@ class SequenceListener(Protocol):
 
 
 class WorkerStream(WorkerState):
-    def __init__(self, first: pb.GenerateResponse, channel: grpc.aio.Channel) -> None:
+    def __init__(self, first: pb.GenerateResponse, channel: grpc.aio.Channel, address: str, host: str) -> None:
         super().__init__(first)
+        self.address, self.host = address, host  # the second resolved to the first
         self._stub = WorkerStub(channel)
         self._by_sequence: dict[int, SequenceListener] = {}
         self._in_flight = InFlightCalls()
@@ -138,6 +139,7 @@ class WorkerStream(WorkerState):
             self._by_sequence.clear()
             self._starts.clear()
             self.cached.clear()
+            self.in_tiers.clear()
             self.on_change()
 
     async def _call(self, call: Awaitable[_Reply]) -> _Reply:
@@ -220,11 +222,17 @@ class WorkerLink(Link):
     """Keeps a stream to one worker open."""
 
     def __init__(
-        self, address: str, channel: grpc.aio.Channel, timeout_s: float, on_join: Callable[[WorkerStream], None]
+        self,
+        address: str,
+        host: str,
+        channel: grpc.aio.Channel,
+        timeout_s: float,
+        on_join: Callable[[WorkerStream], None],
     ) -> None:
         super().__init__("worker", address, channel)
         self.stream: WorkerStream | None = None  # kept once broken, so that its model stays known
         self._stub, self._timeout_s, self._on_join = WorkerStub(channel), timeout_s, on_join
+        self._host = host
 
     def retire(self) -> None:
         super().retire()
@@ -259,7 +267,7 @@ class WorkerLink(Link):
         if not self._is_compatible(first.info.model):
             await asyncio.sleep(_REFUSED_S)  # its first message lists its whole cache
             return
-        stream = self.stream = WorkerStream(first, self.channel)
+        stream = self.stream = WorkerStream(first, self.channel, self.address, self._host)
         self._on_join(stream)
         _log.info("Worker %s serves %s", self.address, stream.info.model.names[0])
         try:

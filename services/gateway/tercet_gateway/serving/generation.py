@@ -203,7 +203,9 @@ class Generation:
         if self._placement.reservation is None:
             replayed = sum(choice.prompt_tokens + len(choice.output) for choice in self._to_resume if choice.output)
             tokens = self._unread_prompts + replayed
-            self._placement.routing = replace(self._placement.routing, sequences=self._unfinished, prompt_tokens=tokens)
+            routing = replace(self._placement.routing, sequences=self._unfinished, prompt_tokens=tokens)
+            lengths = (choice.prompt_tokens + len(choice.output) for choice in self._to_resume if choice.output)
+            self._placement.routing = replace(routing, remote_tokens=max([routing.remote_tokens, *lengths]))
             try:
                 await self._placement.take()
             except RequestError as error:
@@ -219,7 +221,8 @@ class Generation:
             self._placement.pin()
         info = reservation.worker.info
         if reservation is not self._fingerprinted:
-            self._fingerprinted, self.fingerprint = reservation, self.plan.model.fingerprint(info)
+            numerics = source.numerics_fingerprint if (source := self._placement.source) else ""
+            self._fingerprinted, self.fingerprint = reservation, self.plan.model.fingerprint(info, numerics)
         reservation.answered()
         self._unread_on_worker -= choice.unread_tokens
         choice.unread_tokens = 0
@@ -263,6 +266,8 @@ class Generation:
         sequence = self.plan.sequence(choice.index)
         if staged := self._placement.staged:
             sequence.staged_id = staged.id
+        if (source := self._placement.source) and (source.prefills or choice.index < self.plan.n):
+            sequence.source.CopyFrom(source)  # what it has cached is of the first prompt
         if choice.output:
             sequence.output_token_ids.extend(choice.output)
             sequence.sampling.ClearField("prompt_logprobs")  # they came with its first token

@@ -89,6 +89,8 @@ class Pipeline(contextlib.ExitStack):
         self.enter_context(self._holding(MultimodalPayload(media=payload.media)))
         placement = self._placement(model, common.priority, size, payload, stats)
         placement.routing.max_tokens = common.sampling.max_tokens
+        if not common.sampling.HasField("prompt_logprobs"):  # which need every token computed where they are reported
+            placement.routing.remote_tokens = max(len(prompt.token_ids) for prompt in plan.prompts)
         if not payload.tensors:  # only a worker can name their blocks
             placement.routing.blocks = _first_prompts_blocks(plan)
         stats.begin(plan.prompts, plan.n, common.sampling, plan.seeds[0])

@@ -124,9 +124,15 @@ class Metrics:
         models = sorted({model for model, _ in self._series})
         admission, backlogs = self._admission, self._fleet.backlogs
         waiting = Counter({model: self._fleet.waiting_sequences(model) for model in models})
-        placed: Counter[str] = Counter()
+        placed, prefill_sequences, prefill_tokens = Counter[str](), Counter[str](), Counter[str]()
         for worker in workers:
-            placed[worker.info.model.names[0]] += sum(map(len, worker.reservations.values()))
+            model = worker.info.model.names[0]
+            for reservation in itertools.chain.from_iterable(worker.reservations.values()):
+                placed[model] += 1
+                if (source := reservation.source) and (prefill := source.prefill) and prefill.sequences:
+                    placed[model] -= not source.worker.broken
+                    prefill_sequences[model] += prefill.sequences
+                    prefill_tokens[model] += prefill.unread_tokens
         unread = Counter({model: backlog.prompt_tokens for model, backlog in backlogs.items()})
         ready = Counter(worker.info.model.names[0] for worker in workers if worker.accepting)
         standby = Counter(worker.info.model.names[0] for worker in self._fleet.standby_workers())
@@ -134,6 +140,8 @@ class Metrics:
             ("backlog_sequences", "Admitted sequences that wait in this gateway", waiting),
             ("backlog_prompt_tokens", "Prompt tokens of the requests that have no worker yet", unread),
             ("seated_requests", "Requests that have a worker", placed),
+            ("prefill_sequences", "Sequences whose prompts prefill workers are to read", prefill_sequences),
+            ("prefill_tokens", "Their tokens that are not cached there", prefill_tokens),
             ("workers", "Workers that take requests", ready),
             ("standby_workers", "Those of them whose weights are not the version in use", standby),
             ("renders", "Render services that are up", Counter(card.names[0] for card in self._fleet.renders())),

@@ -64,6 +64,9 @@ class Engine:
         self.scheduler = Scheduler(config, self.encoder_cache.has) if self.encoder_cache else Scheduler(config)
         self._async_scheduling, self._isolate_failures = async_scheduling, isolate_failures
         self.speculation: SpeculationPlanner | None = None
+        self.num_rows = 0  # of the last step
+        self.is_blocked = False
+        """The last step did nothing, and neither would the next: its sequences wait for loads, or to be aborted."""
         self._in_flight = PendingStep()
         self._outputs: list[RequestOutput] = []
         self._suspects: dict[Sequence, int] = {}  # of a failed step, each with how far it is computed alone
@@ -88,7 +91,7 @@ class Engine:
         profiling.profile_run(self.runner, self.model, self.scheduler.config, max_item_rows)
 
     def add(self, request: Request) -> None:
-        model = self.model
+        model, scores_prompt = self.model, request.sampling.prompt_logprobs is not None
         if error := request.validation_error(model.vocab_size, model.hidden_size, self.scheduler.config.context_len):
             self.reject(request.id, error)
         elif (request.pooling is not None) != isinstance(model, PoolingModel):
@@ -97,7 +100,7 @@ class Engine:
             self.reject(request.id, "the model looks each token up in a second table, so it takes no prompt_embeds")
         elif isinstance(model, CausalModel) and (error := _media_error(model, request)):
             self.reject(request.id, error)
-        elif not (request.sampling.max_tokens or request.pooling or request.sampling.prompt_logprobs is not None):
+        elif not (request.sampling.max_tokens or request.pooling or request.prefill_only or scores_prompt):
             self._outputs.append(RequestOutput(request.id, finish_reason=FinishReason.LENGTH))
         else:
             self.scheduler.add(request)
@@ -111,14 +114,21 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """With async scheduling, the outputs are those of the step before."""
-        if self.encoder_cache and (self.scheduler.wanted_items or self.encoder_cache.is_busy):
+        was_busy = bool(self._in_flight.chunks)
+        if self._is_encoding:
             self._encode_wanted_items()
         if self._suspects and self._has_suspects():
-            self._run_one_by_one(self.scheduler.schedule())
+            self._run_one_by_one(scheduled := self.scheduler.schedule())
         else:
-            self._run_together()
+            scheduled = self._run_together()
+        self.num_rows = sum([end - start for _, start, end, _ in scheduled])
+        self.is_blocked = not (scheduled or was_busy or self._outputs or self._is_encoding)
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    @property
+    def _is_encoding(self) -> bool:
+        return bool(self.encoder_cache and (self.scheduler.wanted_items or self.encoder_cache.is_busy))
 
     def _encode_wanted_items(self) -> None:
         assert self.encoder_cache is not None
@@ -132,7 +142,7 @@ class Engine:
             self.abort(failure.request.id)
             self.reject(failure.request.id, "the encoder failed on one of its media items")
 
-    def _run_together(self) -> None:
+    def _run_together(self) -> list[Chunk]:
         if self.speculation and self._in_flight.chunks and self.speculation.is_promising(self.scheduler.running):
             self._finish_in_flight()
         scheduled = self.scheduler.schedule()
@@ -142,6 +152,7 @@ class Engine:
             self._recover(scheduled)
         if drafts or not (scheduled and self._async_scheduling):
             self._finish_in_flight()
+        return scheduled
 
     def _schedule_drafts(self, scheduled: list[Chunk]) -> dict[Sequence, list[Chunk]]:
         if self.speculation is None or self._in_flight.chunks:

@@ -7,8 +7,10 @@ from enum import Enum
 from itertools import chain
 from typing import NamedTuple
 
+from tercet.model.block_hashes import BlockHasher
 from tercet.model.media_items import MediaItem, MediaRows
 from tercet_worker.config import LoraWeights, PoolingParams
+from tercet_worker.kv_cache.spec import BlockName
 from tercet_worker.structured_output.base import Guide
 
 
@@ -71,6 +73,12 @@ class Request:
     pooling: PoolingParams | None = None  # then `sampling.max_tokens` is 0
     tenant: str = ""
     weight: float = 1.0
+    loadable_tokens: int = 0  # a prefix of which a `LoadRequest` may get the blocks
+    prefill_only: bool = False  # it samples nothing, reports each chunk, and holds its blocks until it is aborted
+
+    def hasher(self, *, short_rotary: bool) -> BlockHasher:
+        adapter, embeds = self.adapter.digest if self.adapter else "", self.embeds.digest if self.embeds else b""
+        return BlockHasher(self.cache_scope, adapter, embeds, self.media, short_rotary=short_rotary)
 
     def validation_error(self, vocab_size: int, hidden_size: int, context_len: int) -> str | None:
         """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""
@@ -131,6 +139,15 @@ class RequestOutput(NamedTuple):
     pooled: bytes = b""
     queued_s: float = 0.0
     preemptions: int = 0
+    num_computed: int = 0  # tokens of the sequence that are in the cache
+
+
+class LoadRequest(NamedTuple):
+    """A request waits for these blocks, each after its index in the sequence, until the load is ended or dropped."""
+
+    id: int
+    request_id: int
+    blocks: list[tuple[int, BlockName]]
 
 
 class EngineStats(NamedTuple):

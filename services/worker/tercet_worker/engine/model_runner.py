@@ -104,6 +104,10 @@ class ModelRunner(ModelRunnerBase):
         if record and model.recordable:
             self._forward = self._kernels.capture(self._forward, config.max_rows)
 
+    @property
+    def caches(self) -> list[Cache]:
+        return self._caches
+
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk], previous: SamplerOutput | None = None) -> Tensor:
         _, hidden, num_rows = self._run(chunks, previous)

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from tercet.model.media_items import MediaItem
 from tercet.runtime import fairness
+from tercet_worker.engine.loads import Loads
 from tercet_worker.engine.messages import EngineStats, Request, RequestOutput
 from tercet_worker.engine.sequence import Chunk, ChunkResult, DraftSequence, Sequence, SortKey
 from tercet_worker.kv_cache.manager import CachedPrefix, KVCacheManager
@@ -81,6 +82,7 @@ class Scheduler:
         self.kv_cache_manager = KVCacheManager(
             config.cache_plan, config.num_pages, prefix_caching=config.prefix_caching
         )
+        self.loads = Loads(self.kv_cache_manager, config.block_size)
         self.running: list[Sequence] = []  # both are ordered by `sort_key`
         self.waiting: list[Sequence] = []
         self._by_id: dict[int, Sequence] = {}
@@ -120,11 +122,19 @@ class Scheduler:
             self._remove(sequence)
             sequence.finished = True
 
+    def end_load(self, load_id: int, cached_tokens: int | None) -> None:
+        if sequence := self.loads.end(load_id, cached_tokens):
+            self._requeue(sequence)
+
+    def settle(self) -> None:
+        """Publish the snapshots that the steps so far have taken, and release what no later step will read."""
+        settle = self.kv_cache_manager.settle
+        self._unsettled = {one: None for one in self._unsettled if not settle(one.block_table, one.num_computed)}
+
     def schedule(self) -> list[Chunk]:
         """Every running sequence gets a token, and prompts share what is left of the budget, in order."""
         if self._unsettled:
-            settle = self.kv_cache_manager.settle
-            self._unsettled = {one: None for one in self._unsettled if not settle(one.block_table, one.num_computed)}
+            self.settle()
         if self.config.short_rotary_len:
             self._requeue_outgrown()
         self._preempt_for_priority()
@@ -146,7 +156,7 @@ class Scheduler:
 
     def _has_prompt_to_read(self) -> bool:
         """Of a sequence above the lowest priority. One that waits for another to compute its prefix does not count."""
-        if any(one.num_computed < one.num_prompt and not _is_lowest(one) for one in self.running):
+        if any(one.num_computed < one.num_prompt and not (_is_lowest(one) or one.load_id) for one in self.running):
             return True
         return any(not (_is_lowest(first) or self._cached_prefix(first).grows) for first in self.waiting[:1])
 
@@ -181,11 +191,11 @@ class Scheduler:
             request_id = sequence.request.id
             if finish := sequence.check_stop(end, token_id, error):
                 self.abort(request_id)
-            if finish or token_id is not None or prompt_logprobs:
+            if finish or token_id is not None or prompt_logprobs or sequence.request.prefill_only:
                 tokens, scores = () if token_id is None else (token_id,), (logprobs,) if logprobs else ()
                 cached, queued_s, preempted = sequence.cached_tokens or 0, sequence.queued_s, sequence.preemptions
                 fields = request_id, tokens, scores, prompt_logprobs, cached, finish, error, pooled, queued_s, preempted
-                outputs.append(_new(RequestOutput, fields))
+                outputs.append(_new(RequestOutput, (*fields, end)))
                 sequence.cached_tokens = sequence.queued_s = sequence.preemptions = 0
         return outputs
 
@@ -227,13 +237,17 @@ class Scheduler:
             ):
                 index, lacks_lora_slot = index + 1, True
                 continue
-            if sequence.layout and self._follows_another(sequence):
+            self._choose_rotary(sequence)
+            if (sequence.layout and self._follows_another(sequence)) or (
+                self.loads and self.loads.bring_blocks_of(sequence)
+            ):
                 index += 1
                 continue
             if sequence.num_placeholders or not self._admit(sequence):
                 break
             insort(self.running, self.waiting.pop(index), key=_sort_key)
-            chunks += self._schedule_chunk(sequence)
+            if not sequence.load_id:
+                chunks += self._schedule_chunk(sequence)
         return chunks
 
     def _follows_another(self, sequence: Sequence) -> bool:
@@ -246,22 +260,28 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         if (prefix := self._cached_prefix(sequence)).grows:
             return False
+        if sequence.request.loadable_tokens and self.loads.begin(sequence, prefix.num_tokens):
+            sequence.running = True
+            return True
         if not self.config.chunked_prefill and sequence.length - prefix.num_tokens > self._token_budget:
             return False
         if not self.kv_cache_manager.admit(sequence.block_table, sequence.length, prefix):
             return False
         sequence.running, sequence.num_computed = True, prefix.num_tokens
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(prefix.num_tokens, sequence.num_prompt)
+            sequence.cached_tokens = min(prefix.num_tokens, sequence.num_prompt, sequence.max_cached_tokens)
             sequence.queued_s = time.monotonic() - sequence.arrival_time
             self._clock.advance(sequence.sort_key.start_tag)
             self._prompt_tokens += sequence.num_prompt
             self._cached_tokens += sequence.cached_tokens
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+    def _choose_rotary(self, sequence: Sequence) -> None:
         if (short := sequence.length <= self.config.short_rotary_len) != sequence.short_rotary:
             sequence.choose_rotary(short=short)
+
+    def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+        self._choose_rotary(sequence)
         # The cache holds no logits, so the last token, and any that is yet to be scored, must be computed.
         reusable = sequence.unscored.start if sequence.unscored else len(sequence.token_ids) - 1
         return self.kv_cache_manager.find_cached_prefix(sequence.block_table, reusable)
@@ -377,6 +397,8 @@ class Scheduler:
         queue = self.running if sequence.running else self.waiting
         del queue[bisect_left(queue, sequence.sort_key, key=_sort_key)]
         self.kv_cache_manager.free(sequence.block_table, sequence.num_computed)
+        if sequence.load_id:
+            self.loads.drop(sequence)
         self._unsettled.pop(sequence, None)
         self.wanted_items.pop(sequence, None)
         sequence.running = False

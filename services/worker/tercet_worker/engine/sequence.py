@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
-from tercet.model.block_hashes import BlockHasher
 from tercet_worker.engine.media_layout import MediaLayout
 from tercet_worker.engine.messages import FinishReason, Request, TokenLogprobs
 from tercet_worker.kv_cache.block_table import BlockTable
@@ -39,6 +38,9 @@ class Sequence:
     fast_decode_until: int = 0  # a decode step before this position needs nothing of the cache manager
     num_scored: int = 0  # prompt positions whose logprobs have been reported
     num_failed_steps: int = 0
+    load_id: int = 0  # of the load that it waits for
+    num_loads: int = 0
+    max_cached_tokens: int = sys.maxsize  # blocks that another worker computed for it do not count as cached
     draft_state: Any = None  # the proposer's own
     arrival_time: float = field(default_factory=time.monotonic)
     # The next output reports these three, and clears them.
@@ -57,13 +59,8 @@ class Sequence:
 
     def choose_rotary(self, *, short: bool) -> None:
         """Only while it holds no blocks, since the factors decide what is in them."""
-        request, self.short_rotary = self.request, short
-        adapter, embeds = (
-            request.adapter.digest if request.adapter else "",
-            request.embeds.digest if request.embeds else b"",
-        )
-        hasher = BlockHasher(request.cache_scope, adapter, embeds, request.media, short_rotary=short)
-        self.block_table = BlockTable(self.token_ids, hasher, self.num_prompt)
+        self.short_rotary = short
+        self.block_table = BlockTable(self.token_ids, self.request.hasher(short_rotary=short), self.num_prompt)
 
     @property
     def num_output(self) -> int:
@@ -75,7 +72,9 @@ class Sequence:
 
     @property
     def has_work(self) -> bool:
-        """False if it only waits for its last result."""
+        """False if it only waits for its last result, or for a load."""
+        if self.load_id:
+            return False
         return self.length < self.max_len if self.num_placeholders else self.num_computed < len(self.token_ids)
 
     @property
@@ -90,7 +89,7 @@ class Sequence:
         if error:  # no token could be chosen. Without constraints, only the model can be the cause
             return FinishReason.IMPASSE if self.request.guide or sampling.allowed_token_ids else FinishReason.ERROR
         if token_id is None:
-            return FinishReason.LENGTH if end == len(self.token_ids) else None
+            return FinishReason.LENGTH if end == len(self.token_ids) and not self.request.prefill_only else None
         if token_id in sampling.stop_token_ids:
             return FinishReason.STOP
         return FinishReason.LENGTH if end + 1 >= self.max_len else None

@@ -5,6 +5,7 @@ import os
 import pickle
 import select
 import struct
+import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -18,7 +19,7 @@ class Channel:
 
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, True)
-        self._connection = Connection(descriptor)
+        self._connection, self._sending = Connection(descriptor), threading.Lock()
         self._poll = select.poll()  # `Connection.poll` would build a selector at every step
         self._poll.register(descriptor, select.POLLIN)
 
@@ -26,7 +27,8 @@ class Channel:
         self.send_packed(pack(message))
 
     def send_packed(self, data: bytes) -> None:
-        self._connection.send_bytes(data)
+        with self._sending:
+            self._connection.send_bytes(data)
 
     def receive(self, timeout_s: float) -> list[Any]:
         """All that has arrived, after waiting so long for the first. Raises `EOFError` once the other end has gone."""

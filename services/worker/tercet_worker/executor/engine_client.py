@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import socket
@@ -16,6 +17,7 @@ from tercet_worker.config import EngineConfig
 from tercet_worker.executor import ipc
 from tercet_worker.executor.channel import ChannelProtocol, frame
 from tercet_worker.executor.nodes import Nodes
+from tercet_worker.kv_cache.spec import BlockName
 
 _log = logging.getLogger(__name__)
 # Idle threads must sleep. Ones that spin take the cores from the other services, and from other workers.
@@ -51,6 +53,8 @@ class EngineClient:
         self.failure = ""
         self.dead = asyncio.Event()
         self.outputs = asyncio.Queue[ipc.EngineOutput]()
+        self._copies: dict[int, tuple[asyncio.Future[list[bool]], list[list[bool]]]] = {}  # with the ranks' answers
+        self._copy_ids, self._first_stage_size = itertools.count(), config.tensor_parallel_size
         self._ranks = config.local_ranks
         self._has_several_ranks = len(self._ranks) * config.nnodes > 1
         self._ready_ranks: dict[int, object] = {}
@@ -73,8 +77,15 @@ class EngineClient:
         if not (driver := self._transports[0]).is_closing():
             driver.write(frame(message))
 
+    def copy_blocks(self, blocks: list[tuple[BlockName, int]], load_id: int = 0) -> asyncio.Future[list[bool]]:
+        """As `BlockCopy`. The result says which were copied. Until then, their shared memory is the engine's."""
+        done = asyncio.Future[list[bool]]()
+        self._copies[copy_id := next(self._copy_ids)] = done, []
+        self.send(ipc.EngineInput(copies=[ipc.BlockCopy(copy_id, blocks, load_id)]))
+        return done
+
     async def _start(self, init: ipc.EngineInit, info: ipc.RankInfo) -> None:
-        inherited = [fd for fd in (info.rendezvous_fd, *info.peer_fds) if fd is not None]
+        inherited = [fd for fd in (init.memory_fd, info.rendezvous_fd, *info.peer_fds) if fd is not None]
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
@@ -116,6 +127,12 @@ class EngineClient:
             return
         if isinstance(message, ipc.EngineOutput):
             self.outputs.put_nowait(message)
+        elif isinstance(message, ipc.BlocksCopied):
+            done, answers = self._copies[message.id]
+            answers.append(message.copied)
+            if len(answers) == self._first_stage_size:
+                del self._copies[message.id]
+                done.set_result(list(map(all, zip(*answers, strict=True))))
         elif isinstance(message, ipc.EngineReady | ipc.StageReady):
             self._ready_ranks[rank] = message
             if len(self._ready_ranks) == len(self._ranks) and not self.ready.done():

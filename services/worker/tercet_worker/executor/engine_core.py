@@ -3,6 +3,7 @@
 That input goes over sockets rather than a collective, so an idle rank sleeps in the kernel, with no timeout.
 """
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tercet_worker.config import LoraWeights
 from tercet_worker.engine.engine import Engine
 from tercet_worker.engine.messages import Request, RequestOutput
 from tercet_worker.executor import ipc
+from tercet_worker.executor.block_copies import BlockCopies
 from tercet_worker.executor.channel import FOREVER, Channel, pack
 from tercet_worker.structured_output.base import Guide, GuideError
 from tercet_worker.structured_output.guidance import GuideCompiler
@@ -23,7 +25,10 @@ _IDLE_STEP_S = 0.5
 
 
 class EngineCore:
-    def __init__(self, engine: Engine, compiler: GuideCompiler, ping_stages: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, engine: Engine, compiler: GuideCompiler, copies: BlockCopies, ping_stages: Callable[[], None] | None
+    ) -> None:
+        self._copies = copies
         self._engine, self._compiler, self._ping_stages = engine, compiler, ping_stages
         self._compiling: dict[int, tuple[Request, Future[Guide]]] = {}  # requests that wait for their guides, by id
         self._adapters: dict[str, LoraWeights] = {}  # by digest
@@ -31,8 +36,11 @@ class EngineCore:
     def run_driver(self, client: Channel, followers: list[Channel]) -> NoReturn:
         """Rank 0's loop. `client` is the gRPC process."""
         engine, outputs = self._engine, list[RequestOutput]()
+        cache, loads = engine.scheduler.kv_cache_manager, engine.scheduler.loads
         while True:
-            wait_s = 0 if not engine.idle else _COMPILING_POLL_S if self._compiling else _IDLE_STEP_S
+            wait_s = (
+                0 if not (engine.idle or engine.is_blocked) else _COMPILING_POLL_S if self._compiling else _IDLE_STEP_S
+            )
             self._handle_inputs(inputs := client.receive(wait_s))
             compiled = {request.id: _error(guide) for request, guide in self._compiling.values() if guide.done()}
             self._add_compiled(compiled)
@@ -40,9 +48,13 @@ class EngineCore:
                 self._ping_stages()
             if followers:
                 _broadcast(ipc.StepBroadcast(inputs, compiled, _checksum(outputs), ping), followers)
-            outputs = engine.step()
-            added, removed = ([*map(short_hash, hashes)] for hashes in engine.scheduler.kv_cache_manager.take_events())
-            client.send(ipc.EngineOutput(outputs, engine.stats, added, removed))
+            started, outputs = time.monotonic(), engine.step()
+            timing = engine.num_rows, time.monotonic() - started
+            added, removed = ([*map(short_hash, hashes)] for hashes in cache.take_events())
+            offers = cache.offers or ()
+            client.send(ipc.EngineOutput(outputs, engine.stats, added, removed, offers, *loads.take_events(), *timing))
+            if offers:
+                cache.offers = []
 
     def run_follower(self, driver: Channel) -> NoReturn:
         outputs: list[RequestOutput] = []
@@ -57,9 +69,14 @@ class EngineCore:
                 self._handle_inputs(step.inputs)
                 self._add_compiled(step.compiled)
                 outputs = self._engine.step()
+                self._engine.scheduler.loads.take_events()
 
     def _handle_inputs(self, inputs: list[ipc.EngineInput]) -> None:
-        for new_requests, aborts, adapters in inputs:
+        for new_requests, aborts, adapters, copies, ended_loads in inputs:
+            for copy in copies:
+                self._copies.run(copy)
+            for ended in ended_loads:
+                self._engine.scheduler.end_load(*ended)
             for digest, adapter in adapters:
                 if adapter:
                     self._adapters[digest] = adapter

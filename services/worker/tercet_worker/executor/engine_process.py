@@ -16,13 +16,15 @@ from tercet_worker.executor.channel import FOREVER, Channel
 
 
 def _serve(client: Channel) -> None:
-    [((config, log_level, log_format), (rank, peer_fds, rendezvous_fd, network))] = client.receive(FOREVER)
+    [(init, (rank, peer_fds, rendezvous_fd, network))] = client.receive(FOREVER)
+    config, log_level, log_format, memory_fd, offers_blocks = init
     logs.configure(f"rank {rank}" if rank else "worker", log_level, log_format)
     if rank % config.tensor_parallel_size and log_level.lower() == "info":
         logging.disable(logging.INFO)  # its stage's first rank says the same
     # These import torch, which takes long enough for a signal to arrive.
     with lifecycle.importing():
         from tercet_worker.distributed import process_group
+        from tercet_worker.executor.block_copies import BlockCopies
         from tercet_worker.executor.engine_core import EngineCore
         from tercet_worker.loading.loader import load, load_later_stage
         from tercet_worker.models.pipeline_stage import PipelineStage
@@ -31,16 +33,19 @@ def _serve(client: Channel) -> None:
     group = process_group.init(config, rank, rendezvous_fd, network)
     if not group.stage.is_first:
         with heap.reusing_freed_memory():
-            follow = load_later_stage(config, group)
+            follow = load_later_stage(config, group, memory_fd)
         _freeze_objects()
         client.send(ipc.StageReady())
         follow()
     with heap.reusing_freed_memory():
-        engine, weights_fingerprint, numerics_fingerprint, lora_shapes = load(config, group)
+        engine, weights_fingerprint, numerics_fingerprint, lora_shapes, copier = load(config, group, memory_fd)
     tokenizer_folder = None if config.model.pooling else config.model.tokenizer_folder
     ping_stages = engine.model.ping if isinstance(engine.model, PipelineStage) else None
-    core = EngineCore(engine, GuideCompiler(tokenizer_folder, engine.model.vocab_size), ping_stages)
+    compiler = GuideCompiler(tokenizer_folder, engine.model.vocab_size)
+    core = EngineCore(engine, compiler, BlockCopies(engine, copier, client), ping_stages)
     engine.warm_up()
+    if offers_blocks and not rank:
+        engine.scheduler.kv_cache_manager.offers = []
     _freeze_objects()
     media = getattr(engine.model, "media", None)
     client.send(
@@ -51,6 +56,7 @@ def _serve(client: Channel) -> None:
             numerics_fingerprint=numerics_fingerprint,
             lora_shapes=lora_shapes,
             media_kinds=tuple(media.encoders) if media else (),
+            block_layout=copier.layout if copier else None,
         )
     )
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tercet_worker.config import EngineConfig, LoraWeights, Network
-from tercet_worker.engine.messages import EngineStats, Request, RequestOutput
+from tercet_worker.engine.messages import EngineStats, LoadRequest, Request, RequestOutput
 from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.kv_cache.spec import BlockLayout, BlockName
 from tercet_worker.structured_output.base import GuideSpec
 
 
@@ -24,6 +25,8 @@ class EngineInit(NamedTuple):
     config: EngineConfig
     log_level: str
     log_format: str
+    memory_fd: int | None = None  # of the shared memory through which blocks leave and enter the cache
+    offers_blocks: bool = False  # there is a tier to keep them
 
 
 class EngineReady(NamedTuple):
@@ -35,6 +38,7 @@ class EngineReady(NamedTuple):
     numerics_fingerprint: str
     lora_shapes: dict[str, tuple[int, int]]  # of the modules that adapters may add to
     media_kinds: tuple[str, ...]  # that it has encoders for
+    block_layout: BlockLayout | None = None  # if it has a `memory_fd`, and a cache to copy
 
 
 class StageReady(NamedTuple):
@@ -51,10 +55,25 @@ class NewRequest(NamedTuple):
     adapter: str = ""  # the digest of one that an earlier input has brought
 
 
+class BlockCopy(NamedTuple):
+    """Each rank of the first stage answers with a `BlocksCopied`."""
+
+    id: int
+    blocks: list[tuple[BlockName, int]]  # each with its offset in the shared memory
+    load_id: int = 0  # that they are for. With none, they are copied out of the cache
+
+
+class BlocksCopied(NamedTuple):
+    id: int
+    copied: list[bool]
+
+
 class EngineInput(NamedTuple):
     new_requests: Sequence[NewRequest] = ()
     aborts: Sequence[int] = ()
     adapters: Sequence[tuple[str, LoraWeights | None]] = ()  # by digest; None drops one
+    copies: Sequence[BlockCopy] = ()
+    ended_loads: Sequence[tuple[int, int | None]] = ()  # as for `Loads.end`
 
 
 class EngineOutput(NamedTuple):
@@ -64,6 +83,11 @@ class EngineOutput(NamedTuple):
     stats: EngineStats
     blocks_added: list[int]  # as in `CacheChange`
     blocks_removed: list[int]
+    offers: Sequence[BlockName] = ()
+    loads: Sequence[LoadRequest] = ()
+    dropped_loads: Sequence[int] = ()
+    num_rows: int = 0  # that the step computed
+    step_s: float = 0.0
 
 
 class StepBroadcast(NamedTuple):

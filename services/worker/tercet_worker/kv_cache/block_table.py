@@ -12,8 +12,8 @@ class BlockTable:
     """Only the manager changes it."""
 
     __slots__ = (
-        *("block_ids", "hasher", "held", "num_prompt", "num_published", "num_slots", "reuse_points"),
-        *("slid_to", "snapshots", "state_slot", "states", "token_ids"),
+        *("block_ids", "hasher", "held", "num_prompt", "num_published", "num_slots", "reserved"),
+        *("reuse_points", "slid_to", "snapshots", "state_slot", "states", "token_ids"),
     )
 
     def __init__(self, token_ids: "array[int]", hasher: BlockHasher, num_prompt: int) -> None:
@@ -24,6 +24,7 @@ class BlockTable:
     def clear(self) -> None:
         self.held = False
         self.block_ids: list[array[int]] = []  # for each group of tokens. Those that have left a window mean nothing
+        self.reserved: list[list[int]] = []  # for each group, all that it holds while it waits for a load
         self.num_slots = 0  # the positions before this have a slot in every such group
         self.slid_to = 0  # windows hold the blocks that are needed to go on from the start of this one
         self.num_published = 0  # leading blocks that came from the prefix cache, or were offered to it

@@ -4,12 +4,15 @@ import sys
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from functools import partial
+from operator import add
 from typing import NamedTuple
 
 from tercet.model.block_hashes import group_hash, reusable_blocks
 from tercet_worker.kv_cache.block_pool import BlockPool, PagePool, SplitBlockPool
 from tercet_worker.kv_cache.block_table import REWRITTEN_TOKENS, BlockTable
 from tercet_worker.kv_cache.plan import CachePlan
+from tercet_worker.kv_cache.spec import BlockName
 from tercet_worker.kv_cache.states import StateKeeper
 
 _MAX_SEEN_BLOCKS = 1 << 16
@@ -31,6 +34,8 @@ class KVCacheManager:
     """
 
     def __init__(self, plan: CachePlan, num_pages: int, *, prefix_caching: bool) -> None:
+        self.offers: list[BlockName] | None = None
+        """Once this is a list, it gets the published blocks that are worth keeping in a lower tier."""
         self._plan, self._block_size, self._prefix_caching = plan, plan.block_size, prefix_caching
         self.pages = pages = PagePool(num_pages)
         self.pools = [BlockPool(pages) if n == 1 else SplitBlockPool(pages, n) for _, _, n in plan.groups]
@@ -38,7 +43,8 @@ class KVCacheManager:
         self._spans = [group.span for group in plan.groups if not group.holds_states]  # of the groups of tokens
         self._states = None
         if plan.has_states:
-            self._states = StateKeeper(self.pools[-1], pages, plan.block_size, prefix_caching=prefix_caching)
+            offer = partial(self._offer, len(self.pools) - 1)
+            self._states = StateKeeper(self.pools[-1], pages, plan.block_size, offer, prefix_caching=prefix_caching)
         self.keeps_everything = not any(plan.spans)
         """Then a sequence can go on from any block, and `settle` has nothing to release."""
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # the blocks of recent prompts, to tell where they part
@@ -97,6 +103,38 @@ class KVCacheManager:
             table.reuse_points = self._reuse_points(table, prefix)
         return True
 
+    def admit_to_load(self, table: BlockTable, length: int, num_tokens: int) -> list[tuple[int, BlockName, int]]:
+        """Hold what `admit` would if that many tokens were cached. All that the table can then do is go to `free`.
+
+        Returns the blocks that are to be filled, in order, each after its index and its name; or none, for no room.
+        """
+        edge = num_tokens // self._block_size
+        hashes = table.hasher.hashes(table.token_ids, edge, self._block_size)
+        needed = [range(_first_needed(span, edge), edge) for span in self._plan.spans]
+        found = [
+            {index: pool.by_hash[hashes[index]] for index in indices if hashes[index] in pool.by_hash}
+            for pool, indices in zip(self.pools, needed, strict=True)
+        ]
+        lacking = [len(indices) - len(blocks) for indices, blocks in zip(needed, found, strict=True)]
+        counts = list(map(add, lacking, self._counts_to_admit(length, CachedPrefix(num_tokens, ()))))
+        if not (any(lacking) and self._has_room(counts, cached := [[*blocks.values()] for blocks in found])):
+            return []
+        for pool, blocks in zip(self.pools, cached, strict=True):
+            pool.hold(blocks)
+        table.held, missing = True, []
+        for group, (indices, own, new) in enumerate(zip(needed, found, self._acquire(counts), strict=True)):
+            missing += [(at, (group, hashes[at]), own.setdefault(at, new.pop())) for at in indices if at not in own]
+            table.reserved.append([*map(own.__getitem__, indices), *new])
+        return sorted(missing)
+
+    def publish_loaded(self, name: BlockName, block: int) -> None:
+        self.pools[name[0]].publish(block, name[1])
+        self._offer(*name)
+
+    def find_block(self, name: BlockName) -> int | None:
+        """Between two steps, whatever is published is computed, or will be before any work that is queued later."""
+        return self.pools[name[0]].by_hash.get(name[1])
+
     def allocate_slots(self, table: BlockTable, start: int, length: int) -> bool:
         """As `admit`, for a table that has computed `start` tokens. At least the next one can then be computed."""
         if length <= table.num_slots:
@@ -145,9 +183,7 @@ class KVCacheManager:
         if (edge := num_computed // self._block_size) > table.slid_to:
             for pool, span, block_ids in zip(self.pools, self._spans, table.block_ids, strict=False):
                 for index in range(_first_needed(span, table.slid_to), _first_needed(span, edge)):
-                    # Twice the window, so that a prompt which parts a little before a reuse point finds its own.
-                    valued = any(0 < point // self._block_size - index <= 2 * span for point in table.reuse_points)
-                    pool.release([block_ids[index]], evict_first=not valued)
+                    pool.release([block_ids[index]], evict_first=not self._is_valued(table, index, span))
             table.slid_to = edge
         if self._states:
             self._states.settle(table, num_computed)
@@ -161,8 +197,11 @@ class KVCacheManager:
     def free(self, table: BlockTable, num_computed: int) -> None:
         if not table.held:
             return
-        if not self.keeps_everything:  # a step that failed may have left out the row of a sequence's last token
+        if not (self.keeps_everything or table.reserved):
+            # A step that failed may have left out the row of a sequence's last token.
             self.settle(table, min(num_computed, len(table.token_ids) - 1))
+            if self._states:
+                self._states.offer_last(table)
         for pool, blocks in zip(self.pools, self._held(table), strict=True):
             pool.release(blocks)
         table.clear()
@@ -204,18 +243,25 @@ class KVCacheManager:
             self._take(table, counts)
         return fits
 
-    def _take(self, table: BlockTable, counts: list[int]) -> None:
+    def _acquire(self, counts: list[int]) -> list[list[int]]:
         for group, pool in self._largest_first:
             pool.reserve(counts[group])
+        blocks: list[list[int]] = [[]] * len(counts)
         for group, pool in self._largest_first:
-            for _ in range(counts[group]):
-                if group < len(table.block_ids):
-                    table.block_ids[group].append(pool.take())
-                else:
-                    table.state_slot = pool.take()
+            blocks[group] = [pool.take() for _ in range(counts[group])]
+        return blocks
+
+    def _take(self, table: BlockTable, counts: list[int]) -> None:
+        for group, blocks in enumerate(self._acquire(counts)):
+            if group < len(table.block_ids):
+                table.block_ids[group].fromlist(blocks)
+            elif blocks:
+                [table.state_slot] = blocks
         table.num_slots = min(map(len, table.block_ids)) * self._block_size if table.block_ids else sys.maxsize
 
-    def _held(self, table: BlockTable) -> list[Sequence[int]]:
+    def _held(self, table: BlockTable) -> Sequence[Sequence[int]]:
+        if table.reserved:
+            return table.reserved
         held: list[Sequence[int]] = [
             block_ids[_first_needed(span, table.slid_to) :]
             for span, block_ids in zip(self._spans, table.block_ids, strict=True)
@@ -228,7 +274,19 @@ class KVCacheManager:
             digest = table.hasher.hash_of_block(token_ids, index, size)
             for group, block_ids in enumerate(table.block_ids):
                 self.pools[group].publish(block_ids[index], digest)
+            if self.offers is not None:  # a reply may end anywhere, so any of its blocks may be in the last window
+                for group, span in enumerate(self._spans):
+                    if not span or (index + 1) * size >= table.num_prompt or self._is_valued(table, index, span):
+                        self.offers.append((group, digest))
             table.num_published += 1
+
+    def _offer(self, group: int, digest: bytes) -> None:
+        if self.offers is not None:
+            self.offers.append((group, digest))
+
+    def _is_valued(self, table: BlockTable, index: int, span: int) -> bool:
+        """Within twice its window of a reuse point, so that a prompt which parts a little earlier finds its own."""
+        return any(0 < point // self._block_size - index <= 2 * span for point in table.reuse_points)
 
     def _reuse_points(self, table: BlockTable, prefix: CachedPrefix) -> tuple[int, ...]:
         """Where it was found, where it parts from the prompts before it, and where its own prompt ends."""

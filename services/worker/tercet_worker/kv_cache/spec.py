@@ -1,6 +1,7 @@
 """What a layer keeps in the cache. A model states one spec for each of its layers. Sizes are of this rank's part."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 Shards = tuple[tuple[int, int, int], ...]
 """This rank's part of an axis: the start, the stop and the total of each piece, end to end. Empty if it has all."""
@@ -48,3 +49,15 @@ class BlockEndSpec:
 
 KVCacheSpec = FullAttentionSpec | LatentSpec | StateSpec | BlockEndSpec
 """Specs are values: `plan_cache` makes the cache groups from them."""
+
+
+BlockName = tuple[int, bytes]
+"""A cache group, and the hash of a block."""
+
+
+class BlockLayout(NamedTuple):
+    """Of blocks outside the cache, where they are whole, whichever ranks hold their parts."""
+
+    block_bytes: tuple[int, ...]  # by group
+    description: str  # of all that they hold, in order
+    is_portable: bool  # to other back ends, and to other numbers of ranks

@@ -4,12 +4,18 @@ A snapshot is taken at each of a sequence's reuse points, and at the last block 
 kind is discarded once there is a later one, so what remains of a finished sequence is its end.
 """
 
+from collections.abc import Callable
+
 from tercet_worker.kv_cache.block_pool import BlockPool, PagePool
 from tercet_worker.kv_cache.block_table import REWRITTEN_TOKENS, BlockTable
 
 
 class StateKeeper:
-    def __init__(self, pool: BlockPool, pages: PagePool, block_size: int, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, pool: BlockPool, pages: PagePool, block_size: int, offer: Callable[[bytes], None], *, prefix_caching: bool
+    ) -> None:
+        """`offer` is given the hashes of the snapshots that are there to stay."""
+        self._offer = offer
         self.pool, self._pages, self._block_size, self._prefix_caching = pool, pages, block_size, prefix_caching
         self.planned: set[bytes] = set()  # the hashes of the snapshots at reuse points that the next step takes
 
@@ -39,6 +45,14 @@ class StateKeeper:
         while len(table.snapshots) > 1 and table.snapshots[1][0] + REWRITTEN_TOKENS <= num_computed:
             self.pool.discard(table.snapshots.pop(0)[1])
 
+    def offer_last(self, table: BlockTable) -> None:
+        """For a table that is about to be freed."""
+        for _, digest in table.snapshots:
+            if digest:
+                self._offer(digest)
+
     def _publish(self, table: BlockTable, position: int) -> None:
         if self.pool.publish(table.states[position], digest := table.hash_at(position, self._block_size)):
             table.snapshots.append((position, b"" if position in table.reuse_points else digest))
+        if position in table.reuse_points:
+            self._offer(digest)

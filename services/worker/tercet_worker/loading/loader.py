@@ -14,8 +14,10 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.engine.engine import Engine
-from tercet_worker.engine.model_runner import allocate_caches
+from tercet_worker.engine.model_runner import ModelRunner, allocate_caches
 from tercet_worker.engine.scheduler import SchedulerConfig
+from tercet_worker.kernels.base import Cache
+from tercet_worker.kv_cache.copier import BlockCopier
 from tercet_worker.loading import backends, cpu_experts, draft_head, fingerprints, pipeline, sizing, speculation
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.model import LoadedModel, load_model, open_checkpoint
@@ -33,6 +35,7 @@ class Loaded(NamedTuple):
     weights_fingerprint: str
     numerics_fingerprint: str
     adaptable: dict[str, tuple[int, int]]  # the shapes of the modules that adapters may add to
+    copier: BlockCopier | None
 
 
 class _Weights(NamedTuple):
@@ -53,18 +56,27 @@ class _Weights(NamedTuple):
         return (self.head or self.target).model
 
 
-def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK) -> Loaded:
-    """For a whole model, or the first stage of a pipeline."""
+def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK, memory_fd: int | None = None) -> Loaded:
+    """For a whole model, or the first stage of a pipeline. Blocks can leave and enter the cache through `memory_fd`."""
     config = speculation.with_method(config)
     started, weights = time.monotonic(), _load_weights(config, group)
     with _reporting_no_room(weights.nbytes):
         engine = _build_engine(config, weights, limits := _choose_limits(config, weights, group), group)
     _log_loaded(weights, limits, started)
     fingerprint = fingerprints.of_weights(weights.target, weights.quantization, native=registry.is_native(config.model))
-    return Loaded(engine, fingerprint, weights.numerics_fingerprint, weights.adaptable)
+    copier = (
+        _copier(engine.model, engine.runner.caches, memory_fd, group)
+        if isinstance(engine.runner, ModelRunner)
+        else None
+    )
+    if copier and config.like_a_gpu:
+        copier.defers = True
+    return Loaded(engine, fingerprint, weights.numerics_fingerprint, weights.adaptable, copier)
 
 
-def load_later_stage(config: EngineConfig, group: ParallelGroup) -> Callable[[], NoReturn]:
+def load_later_stage(
+    config: EngineConfig, group: ParallelGroup, memory_fd: int | None = None
+) -> Callable[[], NoReturn]:
     """Returns its loop."""
     started, weights = time.monotonic(), _load_weights(config, group)
     model = weights.target.model
@@ -73,7 +85,13 @@ def load_later_stage(config: EngineConfig, group: ParallelGroup) -> Callable[[],
         limits = _choose_limits(config, weights, group)
         cache = allocate_caches(model, limits)
     _log_loaded(weights, limits, started)
-    return partial(model.follow, cache)
+    return partial(model.follow, cache, _copier(model, cache, memory_fd, group))
+
+
+def _copier(model: Model, caches: list[Cache], memory_fd: int | None, group: ParallelGroup) -> BlockCopier | None:
+    if memory_fd is None:
+        return None
+    return BlockCopier(model.kernels, model.cache_specs, caches, memory_fd, group.ring, group.stage.index)
 
 
 def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:

@@ -5,7 +5,7 @@ residual stream as its `embeds`, and gets the final hidden states back. So the o
 samplers, and one stage computes at a time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,10 +15,11 @@ from torch import Tensor
 from tercet_worker.config import LoraWeights
 from tercet_worker.distributed.ring import Ring
 from tercet_worker.kernels.base import Batch, Cache, Forward
+from tercet_worker.kv_cache.copier import BlockCopier, Move
 from tercet_worker.kv_cache.spec import KVCacheSpec
 from tercet_worker.models.base import CausalModel
 
-_STEP, _ADAPTER, _PING = "step", "adapter", "ping"
+_STEP, _ADAPTER, _COPY, _PING = "step", "adapter", "copy", "ping"
 
 
 class PipelineStage(CausalModel):
@@ -77,8 +78,13 @@ class PipelineStage(CausalModel):
         self._ring.send(_PING, {})
         self._ring.receive()
 
+    def copy_later_blocks(self, moves: Sequence[Move], *, out: bool) -> None:
+        """Returns once the other stages have copied their parts."""
+        self._ring.send(_COPY, {"moves": moves, "out": out})
+        self._ring.receive()
+
     @torch.inference_mode()
-    def follow(self, cache: list[Cache]) -> NoReturn:
+    def follow(self, cache: list[Cache], copier: BlockCopier | None) -> NoReturn:
         """The loop of every stage but the first."""
         while True:
             kind, values = self._ring.receive()
@@ -87,7 +93,9 @@ class PipelineStage(CausalModel):
             elif kind == _ADAPTER:
                 self.load_adapter(values["slot"], _read_adapter(values))
             else:
-                self._ring.send(_PING, {})
+                if kind == _COPY and copier:
+                    copier.copy(values["moves"], out=values["out"]).result()
+                self._ring.send(kind, values)
 
     def _follow_step(self, batch: Batch, cache: list[Cache]) -> None:
         assert batch.embeds is not None

@@ -10,11 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tercet.runtime import redis_store
+from tercet_worker.kv_transfer.connector import Connector
 from tercet_worker.server.service import WorkerService
 
 _log = logging.getLogger(__name__)
 _REPORT_S, _REPORT_TTL_S = 0.5, 5
 _LOG_S = 10
+_SOURCES = "memory", "folder", "peer", "prefill"
 
 
 async def report_to_redis(service: WorkerService, store: redis_store.RedisStore) -> None:
@@ -63,6 +65,30 @@ class WorkerCollector(Collector):
             family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])
             family.add_metric(service.info.model.names[:1], value)
             yield family
+        if service.connector:
+            yield from _of_blocks(service.connector, service.info.model.names[0])
+
+
+def _of_blocks(connector: Connector, model: str) -> Iterator[Metric]:
+    tiers, memory = connector.tiers, connector.tiers.memory
+    for name, meaning, label, values, counts in (
+        ("loaded_blocks", "Blocks that were loaded rather than computed", "source", _SOURCES, connector.loader.loaded),
+        ("stored_blocks", "Blocks that were copied to a tier", "tier", _SOURCES[:2], tiers.stored),
+        ("block_errors", "Reads, writes and transfers of blocks that failed", "source", _SOURCES, tiers.errors),
+    ):
+        by_label = CounterMetricFamily(f"tercet:worker_{name}_total", meaning, labels=["model_name", label])
+        for value in values:
+            by_label.add_metric([model, value], counts[value])
+        yield by_label
+    for name, meaning, count in (
+        ("offloaded_bytes", "Of the blocks that main memory keeps", memory.kept_bytes),
+        ("blocks_in_transit", "Other blocks in main memory, on their way", memory.num_held - len(memory.kept)),
+        ("nixl_blocks_total", "Blocks that came through NIXL", connector.client.nixl_blocks if connector.client else 0),
+    ):
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])
+        family.add_metric([model], count)
+        yield family
 
 
 async def log_stats(service: WorkerService) -> None:

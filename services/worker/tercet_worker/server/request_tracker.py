@@ -9,8 +9,8 @@ from tercet_worker.executor.engine_client import EngineClient
 
 
 class RequestTracker:
-    def __init__(self, engine: EngineClient) -> None:
-        self._engine, self._ids = engine, itertools.count()
+    def __init__(self, engine: EngineClient, on_end: Callable[[int], None] = lambda _: None) -> None:
+        self._engine, self._ids, self._on_end = engine, itertools.count(), on_end
         self._listeners: dict[int, Callable[[RequestOutput], None]] = {}
 
     def register(self, listener: Callable[[RequestOutput], None]) -> int:
@@ -21,6 +21,8 @@ class RequestTracker:
     def send(self, new_requests: Sequence[ipc.NewRequest] = (), aborts: Iterable[int] = ()) -> None:
         """A request that has finished needs no abort, and one is harmless."""
         live = [request_id for request_id in aborts if self._listeners.pop(request_id, None)]
+        for request_id in live:
+            self._on_end(request_id)
         if new_requests or live:
             self._engine.send(ipc.EngineInput(new_requests, live))
 
@@ -29,3 +31,5 @@ class RequestTracker:
             find = self._listeners.pop if output.finish_reason else self._listeners.get
             if listener := find(output.id, None):
                 listener(output)
+            if output.finish_reason:
+                self._on_end(output.id)

@@ -5,22 +5,25 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import grpc
 
-from tercet.runtime.errors import Unavailable
+from tercet.runtime.errors import NotFound, Unavailable
 from tercet.runtime.lifecycle import first_of
-from tercet.runtime.settings import WorkerSettings
+from tercet.runtime.settings import WorkerServerSettings
 from tercet.runtime.transport import rpc
 from tercet.v1 import worker_pb2 as pb
 from tercet.v1.worker_pb2_grpc import WorkerServicer
 from tercet_worker.engine.messages import EngineStats, FinishReason, RequestOutput
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
+from tercet_worker.kv_transfer.connector import Connector
+from tercet_worker.kv_transfer.peer_service import PeerService
 from tercet_worker.server import staging, translate
 from tercet_worker.server.gateway_stream import GatewayStream
 from tercet_worker.server.lora_registry import LoraRegistry
@@ -29,7 +32,7 @@ from tercet_worker.server.request_tracker import RequestTracker
 
 _log = logging.getLogger(__name__)
 _TICK_S, _TICKS_PER_HEARTBEAT = 0.05, 20
-_MIN_STUCK_S = 30
+_MIN_STUCK_S, _FLUSH_S = 30, 5
 _MAX_STAGED_BYTES = 2 << 30
 _UINT32 = 2**32 - 1
 _ADAPTER_UNLOADED = RequestOutput(0, finish_reason=FinishReason.ERROR, error="its adapter was unloaded")
@@ -42,14 +45,23 @@ class WorkerService(WorkerServicer):
         self,
         engine: EngineClient,
         info: pb.WorkerInfo,
-        settings: WorkerSettings,
+        settings: WorkerServerSettings,
         adapters: LoraRegistry,
         read_embeds: staging.EmbedsReader | None,
+        memory_fd: int | None,
     ) -> None:
         self.info = info
         self._engine, self._ready, self._step_timeout_s = engine, engine.ready.result(), settings.step_timeout
         self._handle = partial(rpc.handle, log_refusals=settings.log_error_stack)
-        self._tracker, self._adapters = RequestTracker(engine), adapters
+        self._cached_blocks: set[int] = set()
+        self.connector: Connector | None = None
+        if memory_fd is not None and self._ready.block_layout:
+            self.connector = Connector(settings, engine, memory_fd, self._cached_blocks, lambda: self.stuck)
+            info.block_format = self.connector.tiers.format.between_workers if self.connector.service else ""
+        self._tracker = (
+            RequestTracker(engine, self.connector.loader.forget) if self.connector else RequestTracker(engine)
+        )
+        self._adapters = adapters
         self._pooling = PoolingHandler(self._tracker, self._ready.config.max_num_batched_tokens)
         self._read_embeds, self._reader_thread = read_embeds, ThreadPoolExecutor(1)
         self._streams: set[GatewayStream] = set()
@@ -57,7 +69,6 @@ class WorkerService(WorkerServicer):
         self._draining = False
         self._active_versions: dict[str, tuple[int, str]] = {}  # terms and fingerprints
         self._stats, self._last_step_time = EngineStats(), time.monotonic()
-        self._cached_blocks: set[int] = set()
         adapters.on_change = self._broadcast_adapters
 
     @property
@@ -90,6 +101,8 @@ class WorkerService(WorkerServicer):
             hello.info.stream_id = stream.id
             hello.others.CopyFrom(self._total_demand())
             hello.cache_changes.add(added=self._cached_blocks)
+            if self.connector:
+                hello.tier_changes.add(added=self.connector.tiers.listing())
             for subject, (term, fingerprint) in self._active_versions.items():
                 hello.active_versions[subject].CopyFrom(pb.ActiveVersion(fingerprint=fingerprint, term=term))
             await context.write(hello)
@@ -109,6 +122,47 @@ class WorkerService(WorkerServicer):
     async def UpdateAdapters(self, request: pb.UpdateAdaptersRequest, context: _Context) -> pb.Adapters:
         return await self._handle("Worker/UpdateAdapters", context, self._adapters.update(request))
 
+    async def Prefill(self, request: pb.PrefillRequest, context: _Context) -> None:  # type: ignore[override]
+        await self._handle("Worker/Prefill", context, self._prefill(request, context))
+
+    async def FetchBlocks(self, request: pb.FetchBlocksRequest, context: _Context) -> None:  # type: ignore[override]
+        async def send() -> None:
+            await _write_all(self._peer_service(request.worker_id).send_blocks(request), context)
+
+        await self._handle("Worker/FetchBlocks", context, send())
+
+    def _peer_service(self, worker_id: str) -> PeerService:
+        if worker_id != self.info.id or not (self.connector and self.connector.service):
+            raise NotFound("Another worker has that address now.")
+        return self.connector.service
+
+    async def _prefill(self, call: pb.PrefillRequest, context: _Context) -> None:
+        service, outputs = self._peer_service(call.worker_id), asyncio.Queue[RequestOutput]()
+        staged = next((stream.staged for stream in self._streams if stream.id == call.stream_id), {})
+        request_id = self._tracker.register(outputs.put_nowait)
+        try:
+            new = await self._new_request(call.sequence, request_id, staged)
+            self._send([new._replace(request=replace(new.request, prefill_only=True))])
+            await _write_all(service.report_progress(outputs), context)
+        finally:
+            self._tracker.send(aborts=[request_id])
+
+    async def _new_request(
+        self, sequence: pb.Sequence, request_id: int, staged: Mapping[int, staging.Staged]
+    ) -> ipc.NewRequest:
+        own = staged.get(sequence.staged_id) if sequence.HasField("staged_id") else None
+        request = translate.to_request(sequence, request_id, own)
+        if self.connector:
+            request = await self.connector.loader.prepare(request, sequence)
+        return ipc.NewRequest(request, translate.to_guide(sequence), sequence.adapter)
+
+    def _send(self, new_requests: list[ipc.NewRequest], aborts: Iterable[int] = ()) -> None:
+        """Adapters are checked last, since one may be unloaded while a request's blocks are looked up."""
+        if orphans := {new.request.id for new in new_requests if new.adapter and new.adapter not in self._adapters}:
+            self._tracker.route([_ADAPTER_UNLOADED._replace(id=request_id) for request_id in orphans])
+            new_requests = [new for new in new_requests if new.request.id not in orphans]
+        self._tracker.send(new_requests, aborts)
+
     async def _stage(self, request: pb.StageRequest) -> pb.StageResponse:
         staged, num_rows = await asyncio.get_running_loop().run_in_executor(
             self._reader_thread, staging.read, request, self._ready, self._read_embeds
@@ -124,11 +178,13 @@ class WorkerService(WorkerServicer):
     async def handle_outputs(self) -> None:
         """A request that was aborted while its output was on the way has no listener, and the output is dropped."""
         while True:
-            outputs, self._stats, added, removed = await self._engine.outputs.get()
-            self._last_step_time = time.monotonic()
-            if added or removed:
-                self._broadcast_cache_change(added, removed)
-            self._tracker.route(outputs)
+            step = await self._engine.outputs.get()
+            self._stats, self._last_step_time = step.stats, time.monotonic()
+            if step.blocks_added or step.blocks_removed:
+                self._broadcast_cache_change(step.blocks_added, step.blocks_removed)
+            if self.connector:
+                self.connector.observe(step)
+            self._tracker.route(step.outputs)
 
     async def watchdog(self) -> None:
         """Send the gateways heartbeats while the engine makes progress, and close their streams when it does not.
@@ -141,6 +197,8 @@ class WorkerService(WorkerServicer):
                 return
             if stuck_ticks == 2:  # at the first, this process may only have been paused, and have steps to read
                 _log.error("The engine has not finished a step in %g s (--step-timeout)", self._step_timeout_s)
+            if self.connector:
+                self._broadcast_tier_change(*self.connector.tiers.take_changes())
             load, total, heartbeat = self.load, self._total_demand(), tick % _TICKS_PER_HEARTBEAT == 0
             for stream in self._streams:
                 if stuck_ticks >= 2:
@@ -155,6 +213,8 @@ class WorkerService(WorkerServicer):
             stream.next_message()
         if self._streams:
             await self._no_streams.wait()
+        if self.connector:
+            await first_of(self.connector.tiers.is_flushed.wait(), asyncio.sleep(_FLUSH_S))
 
     def _broadcast_adapters(self) -> None:
         for stream in self._streams:
@@ -166,6 +226,10 @@ class WorkerService(WorkerServicer):
         change = pb.CacheChange(added=added, removed=removed)
         for stream in self._streams:
             stream.next_message(urgent=False).cache_changes.append(change)
+
+    def _broadcast_tier_change(self, added: list[int], removed: list[int]) -> None:
+        for stream in self._streams if added or removed else ():
+            stream.next_message(urgent=False).tier_changes.add(added=added, removed=removed)
 
     def _broadcast_version(self, subject: str, active: pb.ActiveVersion) -> None:
         if (active.term, active.fingerprint) > self._active_versions.get(subject, (0, "")):
@@ -191,16 +255,11 @@ class WorkerService(WorkerServicer):
                 if sequence.id in stream.request_ids:
                     _log.error("A gateway used one sequence id twice; closing its stream")
                     return
-                if sequence.adapter and sequence.adapter not in self._adapters:
-                    stream.post(sequence.id, _ADAPTER_UNLOADED)
-                    continue
                 stream.begin(sequence, request_id := self._tracker.register(partial(stream.post, sequence.id)))
-                staged = stream.staged.get(sequence.staged_id) if sequence.HasField("staged_id") else None
-                request = translate.to_request(sequence, request_id, staged)
-                new_requests.append(ipc.NewRequest(request, translate.to_guide(sequence), sequence.adapter))
+                new_requests.append(await self._new_request(sequence, request_id, stream.staged))
             for staged_id in message.releases:
                 stream.staged.pop(staged_id, None)
-            self._tracker.send(new_requests, _end(stream, message.aborts))
+            self._send(new_requests, _end(stream, message.aborts))
 
     async def _write(self, stream: GatewayStream, context: _Context) -> None:
         with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the gateway has gone
@@ -212,6 +271,13 @@ class WorkerService(WorkerServicer):
                     response.load.CopyFrom(load)
                     response.others.CopyFrom(others)
                     await context.write(response)
+
+
+async def _write_all(messages: AsyncGenerator[Any, None], context: _Context) -> None:
+    with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the other worker has gone
+        async with contextlib.aclosing(messages):
+            async for message in messages:
+                await context.write(message)
 
 
 def _others(total: pb.Demand, stream: GatewayStream) -> pb.Demand:

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from tercet import __version__
 from tercet.v1.model_pb2 import ModelCard
+from tercet.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL
 from tercet_gateway.fleet.model import task_name
 from tercet_gateway.fleet.worker_state import WorkerState
 from tercet_gateway.protocol.schema import Json
@@ -52,6 +53,7 @@ def _worker(worker: WorkerState, standby: bool) -> Json:
         "id": info.id,
         "model": info.model.names[0],
         "engine": int(worker.engine),
+        "role": {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode"}.get(worker.role, "both"),
         "state": "draining" if not worker.accepting else "silent" if worker.silent else available,
         "running": load.num_running or unreported,
         "waiting": load.num_waiting,

@@ -1,0 +1,171 @@
+"""Copies blocks between the cache and the main memory that a worker's processes share.
+
+There a block has a neutral layout, which is the same for every back end and however the model is split. Each kind of
+layer has its tensors one after the other, as `[layers, ...]` in the order of `Kernels.neutral_views`. A convolution's
+state is `[taps, channels]`, and a recurrence's `[heads, key_size, value_size]`. Each rank copies its own part.
+"""
+
+import contextlib
+import math
+import mmap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tercet_worker.distributed.ring import Ring
+from tercet_worker.kernels.base import Cache, Kernels, StateCache
+from tercet_worker.kernels.operations.recurrent import RecurrentOperations
+from tercet_worker.kv_cache.spec import BlockLayout, FullAttentionSpec, KVCacheSpec, Shards, StateSpec
+
+_ALIGNMENT = 64
+
+Move = tuple[int, int, int]
+"""A group, one of its blocks, and where that lies in the shared memory."""
+
+
+class _Field(NamedTuple):
+    """One tensor of one kind of layer, for all ranks together."""
+
+    group: int
+    kind: str
+    number: int  # among the layer's tensors
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Own(NamedTuple):
+    """This rank's part of a field."""
+
+    field: _Field
+    blocks: Tensor  # [blocks, layers, ...]
+    axis: int  # of the field's shape, along which ranks split it
+    shards: Shards
+
+
+class _Piece(NamedTuple):
+    blocks: Tensor  # [blocks, layers, ...], in the cache
+    offset: int  # of its first layer, in a neutral block
+    shape: tuple[int, ...]  # of its layers there
+    axis: int
+    start: int
+
+    def in_memory(self, memory: Tensor, block_offset: int) -> Tensor:
+        start, size = block_offset + self.offset, math.prod(self.shape) * self.blocks.itemsize
+        layers: Tensor = memory[start : start + size].view(self.blocks.dtype).view(self.shape)
+        return layers.narrow(self.axis, self.start, self.blocks.shape[1 + self.axis]).view(self.blocks.shape[1:])
+
+
+class BlockCopier:
+    """Copies are ordered with the steps on the device, so a block may be given out again as soon as a call returns."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        kernels: Kernels,
+        specs: Sequence[KVCacheSpec],
+        caches: Sequence[Cache],
+        memory_fd: int,
+        ring: Ring | None = None,
+        stage: int = 0,
+    ) -> None:
+        """All the stages of a pipeline make theirs at the same time."""
+        self._kernels, self._memory_fd, self._thread = kernels, memory_fd, ThreadPoolExecutor(1)
+        self._side_stream = torch.Stream(kernels.device) if kernels.device.type == "cuda" else None
+        self.defers = self._side_stream is not None
+        """An export is then gathered on the device, and a thread brings it to main memory beside the next step."""
+        layers: dict[KVCacheSpec, list[Cache]] = {}
+        for spec, cache in zip(specs, caches, strict=True):
+            layers.setdefault(spec, []).append(cache)
+        parts = [part for spec, own in layers.items() for part in _own_parts(kernels, spec, own)]
+        counts = [(part.field, part.blocks.shape[1]) for part in parts]
+        is_padded = any(isinstance(spec, StateSpec) and spec.is_padded for spec in specs)
+        stages = ring.gather((counts, is_padded)) if ring else [(counts, is_padded)]
+        totals, earlier = Counter[_Field](), Counter[_Field]()
+        for index, (theirs, _) in enumerate(stages):
+            for (group, kind, number, dtype, shape), count in theirs:
+                totals[field := _Field(group, kind, number, dtype, tuple(shape))] += count
+                earlier[field] += count if index < stage else 0
+        sizes, offsets = [0] * (1 + max(field.group for field in totals)), {}
+        for field, count in totals.items():
+            layer_bytes = math.prod(field.shape) * getattr(torch, field.dtype).itemsize
+            offsets[field] = sizes[field.group] + earlier[field] * layer_bytes
+            sizes[field.group] += -(-count * layer_bytes // _ALIGNMENT) * _ALIGNMENT
+        description = repr([(*field, count) for field, count in totals.items()])
+        self.layout = BlockLayout(tuple(sizes), description, not any(padded for _, padded in stages))
+        self._pieces: list[list[_Piece]] = [[] for _ in sizes]
+        for part in parts:
+            self._pieces[part.field.group] += _pieces(part, offsets[part.field])
+
+    @cached_property
+    def _memory(self) -> Tensor:
+        """It gets its size once the layout is known."""
+        return torch.frombuffer(mmap.mmap(self._memory_fd, 0), dtype=torch.uint8)
+
+    @torch.inference_mode()
+    def copy(self, moves: Sequence[Move], *, out: bool) -> Future[None]:
+        """Out of the cache, or into it. Once the result is done, the shared memory may be used."""
+        pairs = [
+            (piece.blocks[block], piece.in_memory(self._memory, offset))
+            for group, block, offset in moves
+            for piece in self._pieces[group]
+        ]
+        if out and self.defers:
+            gathered = [(own.clone(memory_format=torch.contiguous_format), shared) for own, shared in pairs]
+            ready = torch.cuda.current_stream().record_event() if self._side_stream else None
+            return self._thread.submit(self._download, gathered, ready)
+        for own, shared in pairs:
+            shared.copy_(own) if out else own.copy_(self._kernels.upload(shared))
+        (done := Future[None]()).set_result(None)
+        return done
+
+    @torch.inference_mode()
+    def _download(self, gathered: list[tuple[Tensor, Tensor]], ready: torch.cuda.Event | None) -> None:
+        if ready:
+            ready.synchronize()
+        with self._side_stream or contextlib.nullcontext():  # so that it waits for no later step
+            for own, shared in gathered:
+                shared.copy_(own)
+
+
+def _own_parts(kernels: Kernels, spec: KVCacheSpec, caches: list[Cache]) -> Iterator[_Own]:
+    """Layers of one spec lie evenly apart, so one view takes them all."""
+    first, second = (_views(kernels, cache) for cache in (caches[0], caches[min(1, len(caches) - 1)]))
+    kind = f"{type(spec).__name__} {getattr(spec, 'window', 0)} {len(first)}"
+    splits: list[tuple[int, Shards]] = [(0, ())] * len(first)
+    if isinstance(spec, FullAttentionSpec):
+        splits = [(0, spec.shards)] * 2
+    elif isinstance(spec, StateSpec):
+        splits = list(zip((1, 0), spec.shards, strict=False))
+    shapes = []
+    for view, (axis, shards) in zip(first, splits, strict=False):
+        shapes.append(shape := list(view.shape[1:] if view.ndim < 5 else view.flatten(3).shape[1:]))
+        shape[axis] = sum(total for _, _, total in shards) or shape[axis]
+    for number, (view, following, (axis, shards)) in enumerate(zip(first, second, splits, strict=False)):
+        field = _Field(
+            caches[0].group, f"{kind} {shapes}", number, str(view.dtype).removeprefix("torch."), tuple(shapes[number])
+        )
+        strides = view.stride(0), following.storage_offset() - view.storage_offset(), *view.stride()[1:]
+        yield _Own(field, view.as_strided((len(view), len(caches), *view.shape[1:]), strides), axis, shards)
+
+
+def _views(kernels: Kernels, cache: Cache) -> list[Tensor]:
+    if not isinstance(cache, StateCache):
+        return kernels.neutral_views(cache)
+    if len(cache.states) == 1 or not (columns := kernels.operations(RecurrentOperations).tile_columns):
+        return list(cache.states)
+    convolution, recurrence = cache.states
+    return [convolution, recurrence.view(*recurrence.shape[:2], -1, recurrence.shape[2], columns).transpose(2, 3)]
+
+
+def _pieces(part: _Own, offset: int) -> Iterator[_Piece]:
+    field, blocks, axis, shards = part
+    own, whole, length = 0, 0, field.shape[axis]
+    for start, stop, total in shards or [(0, length, length)]:
+        piece = blocks.narrow(2 + axis, own, stop - start)
+        yield _Piece(piece, offset, (blocks.shape[1], *field.shape), 1 + axis, whole + start)
+        own, whole = own + stop - start, whole + total

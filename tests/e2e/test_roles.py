@@ -1,0 +1,129 @@
+"""Prefill workers and decode workers."""
+
+import contextlib
+import itertools
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.test_tiers import ERRORS, LOADED, answer, prompt
+from tests.support.processes import QUICK, Tercet, eventually, free_port
+from tests.support.proxies import FaultyProxy
+
+SEEDS = itertools.count(100)
+PROMPT_BYTES = 62 * 6144  # of the blocks of 2,000 tokens
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory, quick_model):
+    """With NIXL, as is the default where it is installed; but for the second prefill worker, which has two ranks."""
+    flags = {"decode": (), "prefill": (), "split": ("--tensor-parallel-size", 2, "--kv-transfer", "grpc")}
+    flags["plain"] = "--kv-transfer", "grpc"
+    folder = tmp_path_factory.mktemp("roles")
+    with contextlib.ExitStack() as stack:
+        yield {
+            name: stack.enter_context(
+                Tercet(
+                    *(folder, "worker", quick_model, *QUICK, "--max-num-batched-tokens", 256, *own),
+                    *("--role", "decode" if name == "decode" else "prefill"),
+                    http_port=free_port(),
+                )
+            )
+            for name, own in flags.items()
+        }
+
+
+@pytest.fixture
+def pair(workers, gateway, quick_render):
+    def connect(prefill):
+        for one in workers.values():
+            one.ready()
+        return gateway([quick_render], [workers["decode"], prefill], "--worker-timeout", 3)
+
+    yield connect
+    for one in workers.values():
+        if one.popen.poll() is None:
+            eventually(lambda one=one: not any(map(one.metric, HELD)))
+        assert "Traceback" not in one.log, one.log
+
+
+HELD = [f"tercet:worker_{name}" for name in ("kv_cache_usage", "blocks_in_transit", "running_sequences")]
+
+
+def growth(process, name, **labels):
+    before = process.metric(name, **labels)
+    return lambda: process.metric(name, **labels) - before
+
+
+@pytest.mark.parametrize(("name", "through_nixl"), [("prefill", 62), ("plain", 0)])
+def test_a_pair_gives_one_workers_bits(workers, pair, quick_server, name, through_nixl):
+    decode, prefill, server = workers["decode"], workers[name], pair(workers[name])
+    loaded, nixl = growth(decode, LOADED, source="prefill"), growth(decode, "tercet:worker_nixl_blocks_total")
+    read, made = (growth(prefill, f"tercet:worker_{kind}_tokens_total") for kind in ("prompt", "generated"))
+    short, long = prompt(next(SEEDS), 200), prompt(next(SEEDS), 2000)
+    assert answer(server, short) == answer(quick_server, short)
+    assert read() == 0
+    assert answer(server, long, n=3) == answer(quick_server, long, n=3)
+    assert (loaded(), nixl(), read(), made()) == (62, through_nixl, 2000, 0)
+    longer = [*long, *prompt(next(SEEDS), 500)]
+    assert answer(server, longer) == answer(quick_server, longer), "with the same count of cached tokens"
+    assert loaded() == 78
+    scored = prompt(next(SEEDS), 400)
+    assert answer(server, scored, echo=True) == answer(quick_server, scored, echo=True)
+    assert {worker["role"] for worker in server.http.get("/v1/fleet").json()["workers"]} == {"prefill", "decode"}
+    assert server.metric("tercet:prefill_sequences") == server.metric("tercet:seated_requests") == 0
+
+
+def test_an_unlike_pair_has_a_fingerprint_and_blocks_of_its_own(workers, pair, quick_server):
+    tokens, loaded = prompt(next(SEEDS), 2000), growth(workers["decode"], LOADED, source="prefill")
+    (choices, fingerprint), _ = answer(pair(workers["split"]), tokens)
+    (expected, own_fingerprint), _ = alone = answer(quick_server, tokens)
+    assert (loaded(), fingerprint != own_fingerprint) == (62, True)
+    assert choices[0]["logprobs"]["token_logprobs"] == pytest.approx(
+        expected[0]["logprobs"]["token_logprobs"], abs=0.01
+    )
+    assert answer(pair(workers["plain"]), tokens) == alone
+
+
+def test_a_transfer_that_is_cut_or_altered_changes_no_reply(workers, pair, quick_server):
+    decode, rng = workers["decode"], random.Random(0)
+    with contextlib.closing(FaultyProxy(workers["plain"].ready().port)) as proxy:
+        server = pair(proxy)
+
+        def transfers_again():
+            loaded = growth(decode, LOADED, source="prefill")
+            answer(server, prompt(next(SEEDS), 400))
+            return loaded() == 12
+
+        for count, flips in enumerate([False, True, False, False, True], 1):
+            eventually(transfers_again)
+            proxy.flips, proxy.cut_after = flips, rng.randrange(PROMPT_BYTES)
+            tokens, failed = prompt(next(SEEDS), 2000), growth(decode, ERRORS, source="prefill")
+            assert answer(server, tokens) == answer(quick_server, tokens)
+            assert (proxy.num_cuts, failed() > 0) == (count, True)
+
+
+def test_a_client_that_leaves_frees_both_workers(workers, pair):
+    server = pair(workers["prefill"])
+    body = {"prompt": [prompt(next(SEEDS), 8000) for _ in range(8)], "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body):
+        eventually(lambda: workers["prefill"].metric("tercet:worker_running_sequences"))
+
+
+@pytest.mark.parametrize(
+    ("victim", "other", "blow"),
+    [("plain", "plain", signal.SIGSTOP), ("prefill", "prefill", signal.SIGKILL), ("decode", "plain", signal.SIGKILL)],
+)
+def test_either_side_may_die_in_the_middle(workers, pair, quick_server, victim, other, blow):
+    server, prompts = pair(workers[other]), [prompt(next(SEEDS), 6000) for _ in range(4)]
+    loaded = growth(workers["decode"], LOADED, source="prefill")
+    with ThreadPoolExecutor(4) as threads:
+        answers = threads.map(lambda tokens: answer(server, tokens)[0], prompts)
+        assert eventually(loaded) < 4 * 187
+        workers[victim].kill() if blow == signal.SIGKILL else workers[victim].popen.send_signal(blow)
+        try:
+            assert list(answers) == [answer(quick_server, tokens)[0] for tokens in prompts]
+        finally:
+            workers[victim].popen.send_signal(signal.SIGCONT)
