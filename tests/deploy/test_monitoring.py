@@ -104,9 +104,9 @@ def test_the_alerts_pass_promtool(promtool):
     assert "SUCCESS: 9 rules found" in promtool("check", "rules", "--lint-fatal", "rules.yaml")
 
 
-def test_every_metric_that_is_named_is_in_a_real_scrape(rules, dashboard, scalers, scrape):
+def test_every_metric_that_is_named_is_in_a_real_scrape(rules, dashboard, scalers, role_scalers, scrape):
     scraped = {name.partition("{")[0] for name in scrape if 'job="llm-tercet-gateway"' in name}
-    for source, least in ((rules, 9), (dashboard, 15), (scalers, 3)):
+    for source, least in ((rules, 9), (dashboard, 15), (scalers, 3), (role_scalers, 5)):
         named = set(METRIC.findall(json.dumps(source)))
         assert len(named) >= least
         assert named - scraped == set()
@@ -117,11 +117,12 @@ def test_the_monitor_sees_tenants_and_a_stranger_does_not(api, scrape):
     assert "trial" not in api.get("/metrics", headers={"Authorization": ""}).raise_for_status().text
 
 
-def test_every_panel_and_scaler_gets_an_answer_from_a_real_scrape(promtool, panels, scalers, scrape):
+def test_every_panel_and_scaler_gets_an_answer_from_a_real_scrape(promtool, panels, scalers, role_scalers, scrape):
     rising = {
         name: f"{value:f}+{value:f}x5" for name, value in scrape.items() if METRIC.match(name) or name[:3] == "up{"
     }
-    promtool.expect(rising, {f"count({query}) > bool 0": 1 for query in [*panels, *scalers.values()]})
+    queries = *panels, *scalers.values(), *role_scalers.values()
+    promtool.expect(rising, {f"count({query}) > bool 0": 1 for query in queries})
 
 
 def test_legends_name_labels_that_their_queries_keep(dashboard):

@@ -44,6 +44,12 @@
       queries:
         "{{model_name}} running": sum by (model_name) (vllm:num_requests_running{MODELS})
         "{{model_name}} queued": sum by (model_name) (vllm:num_requests_waiting{MODELS}) + sum by (model_name) (tercet:backlog_sequences{MODELS})
+    - title: Prefill workers
+      description: What they have yet to read. Their autoscaler goes by the tokens. These sequences count twice under Sequences.
+      unit: short
+      queries:
+        "{{model_name}} tokens": sum by (model_name) (tercet:prefill_tokens{MODELS})
+        "{{model_name}} sequences": sum by (model_name) (tercet:prefill_sequences{MODELS})
     - title: Cache
       description: How full the fullest worker's cache is, and the share of prompt tokens that were found in a cache.
       unit: percentunit
