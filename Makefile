@@ -52,7 +52,7 @@ bench: install  ## Measure MODEL, beside the OpenAI server at PEER if one is giv
 	"$(BIN)/python" bench/compare.py $(MODEL) $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 bench-%: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
-bench-amx: MODEL =
+bench-amx bench-fleet: MODEL =
 bench-embeddings: MODEL = sentence-transformers/all-MiniLM-L6-v2
 bench-transcription: MODEL = openai/whisper-base
 bench-%: install  ## Run bench/%.py: docs/performance.md lists them
@@ -71,6 +71,7 @@ gpu-check: export PYTHONPATH := shared:services/worker:.
 gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
 	$(PYTHON) -m pytest -q tests/worker/kernels/test_*.py tests/worker/gpu -k 'triton or cuda' --ignore tests/worker/gpu/test_compile.py
+	$(PYTHON) -m pytest -q tests/worker/kv_cache/test_copier.py -k cuda
 	$(PYTHON) bench/gpu.py $(ARGS)
 
 .PHONY: images push

@@ -29,14 +29,15 @@ def pin_workers() -> None:
 
 def stream(url: str, max_tokens: int, seed: int) -> tuple[list[float], list[object]]:
     """The time of the request and then of each token, and the tokens with their logprobs."""
-    prompt, times, tokens = random.Random(seed).choices(range(1000, 30000), k=_PROMPT_TOKENS), [time.monotonic()], []
+    prompt = random.Random(seed).choices(range(1000, 30000), k=_PROMPT_TOKENS)
+    times, tokens = [time.monotonic()], list[object]()
     body = {"prompt": prompt, "max_tokens": max_tokens, "seed": seed, "ignore_eos": True, "logprobs": 0, "stream": True}
     with send(f"{url}/v1/completions", body) as reply:
         for line in filter(lambda line: line.startswith(b"data: {"), reply):
             scores = json.loads(line.removeprefix(b"data: "))["choices"][0]["logprobs"]
             times += [time.monotonic()] * len(scores["tokens"])
             tokens += zip(scores["tokens"], scores["token_logprobs"], strict=True)
-    return times, list(tokens)
+    return times, tokens
 
 
 def main() -> None:

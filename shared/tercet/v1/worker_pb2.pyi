@@ -623,7 +623,9 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
-    """One message for each step that has updates. Other news comes within 50 ms, and a heartbeat each second."""
+    """One message for each step that has updates. Other news comes within 50 ms for each ten gateways, and a heartbeat
+    each second.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

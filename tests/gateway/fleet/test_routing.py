@@ -276,7 +276,7 @@ def test_a_tier_draws_a_request_but_less_than_the_cache_does():
     reservation = Router().route(long_prompt(), [cold, stored])
     assert (reservation.worker, reservation.unread_tokens) == (stored, 10)
     reservation.close()
-    stored.update(pb.GenerateResponse(tier_changes=[pb.CacheChange(removed=[40])]))
+    stored.update(pb.GenerateResponse(tier_changes=[pb.CacheChange(removed=range(40, 100))]))
     assert stored.match(range(100), with_tiers=True) == 40
 
 

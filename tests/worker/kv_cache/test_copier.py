@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tercet.runtime.engine_args import SpeculativeConfig
+from tercet.runtime.errors import StartupError
 from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.base import NO_STATE, Batch
@@ -18,7 +19,7 @@ from tercet_worker.kv_cache.plan import plan_cache
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.loading.loader import load
 from tests.support.families import FAMILIES, VOCAB_SIZE
-from tests.support.models import build_model, engine_config, run
+from tests.support.models import build_model, engine_config, needs_gpu, run
 from tests.support.ranks import on_ranks
 
 KINDS = ["llama", "gemma4_text", "qwen3_5_text", "nemotron_h", "lfm2", "glm_moe_dsa"]
@@ -105,6 +106,25 @@ def test_blocks_pass_between_back_ends(folder, name, kernels):
         memory.truncate(0), memory.truncate(64 << 20)
         with opened(folder(name), memory, dtype="float16") as zeroed:
             assert first_gap(go_on(*zeroed, offsets), expected) > 0.1, "the blocks do matter"
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", KINDS)
+def test_blocks_leave_and_enter_a_cuda_cache(folder, name):
+    options = {"kernels": "triton", "dtype": "float16", "deterministic": True, "max_num_seqs": 2}
+    with shared_memory() as memory:
+        with opened(folder(name), memory, **options) as first:
+            expected, offsets = export(*first)
+        with opened(folder(name), memory, **options | {"enforce_eager": True}) as second:
+            assert go_on(*second, offsets) == expected
+        with opened(folder(name), memory, kernels="reference", dtype="float16") as plain:
+            assert first_gap(go_on(*plain, offsets), expected) < 0.03
+
+
+def test_start_up_finds_a_copy_that_loses_blocks(folder, monkeypatch):
+    monkeypatch.setattr(BlockCopier, "_download", lambda *_: None)
+    with shared_memory() as memory, pytest.raises(StartupError, match="--kv-transfer off"):
+        opened(folder("llama"), memory, like_a_gpu=True, max_num_seqs=1).__enter__()
 
 
 @pytest.mark.parametrize(("name", "ranks"), [*((name, 2) for name in KINDS), ("llama", 4), ("qwen3_5_text", 4)])

@@ -54,7 +54,8 @@ class Fleet:
         if not self._probed:
             return {}
         seen = [(link.info.description.model, link.up) for link in self._renders.links.values() if link.info]
-        seen += [(stream.info.model, not stream.broken) for stream in self._streams()]
+        unlike = {(stream.card_key, stream.broken): stream for stream in self._streams()}.values()
+        seen += [(stream.info.model, not stream.broken) for stream in unlike]
         cards = {name: card for card, _ in seen for name in card.names}  # in the addresses' order, whatever is live
         for card in sorted((card for card, live in seen if live), key=lambda card: -card.context_len):
             cards |= dict.fromkeys(card.names, card)

@@ -63,12 +63,16 @@ class Router:
         return self._reserve(routing, choice, source, by_cache=len(eligible) > 1)
 
     def _choose(self, routing: RoutingRequest, workers: Sequence[Worker], *, by_cache: bool) -> _Choice[Worker] | None:
-        open_ = [one for one in workers if one.utilization < _MAX_HIT_UTILIZATION or not one.has_waiting(routing)]
+        busy = {worker: worker.utilization for worker in workers}
+        open_ = [one for one in workers if busy[one] < _MAX_HIT_UTILIZATION or not one.has_waiting(routing)]
         if not open_:
             return None
         matches, hits = dict.fromkeys(workers, 0), dict[Worker, float].fromkeys(workers, 0.0)
+        by_hashing: dict[object, Sequence[int]] = {}
         for worker in workers if by_cache and not self._round_robin else ():
-            blocks, size = routing.blocks(worker.info), worker.info.block_size
+            if (blocks := by_hashing.get(worker.hashing)) is None:
+                blocks = by_hashing[worker.hashing] = routing.blocks(worker.info)
+            size = worker.block_size
             cached = matches[worker] = worker.match(blocks) * size
             if worker.in_tiers:
                 matches[worker] = worker.match(blocks, with_tiers=True) * size
@@ -79,7 +83,7 @@ class Router:
         # The more requests want a prefix, the more of them share the cost of computing it on one more worker. So a
         # conversation stays where its history is, while a popular system prompt spreads.
         sharers = 1 if prefix is None else 1 + self._uses.get(prefix, 0)
-        candidates = [worker for worker in open_ if worker.utilization < 1 or hits[worker] > least]
+        candidates = [worker for worker in open_ if busy[worker] < 1 or hits[worker] > least]
         # A tenant with nothing waiting at a worker may go there at once; the worker's own queue is fair too.
         candidates = candidates or [worker for worker in open_ if not worker.has_waiting(routing)]
         if not candidates:
@@ -147,7 +151,5 @@ class PromptBlocks:
             chain = block_hashes.BlockHasher(*self._start, short_rotary=short)
             tokens = array("q", self._token_ids[:])
             count = (len(tokens) - 1) // size  # the last token is always computed
-            self._by_layout[key] = [
-                block_hashes.short_hash(chain.hash_of_block(tokens, index, size)) for index in range(count)
-            ]
+            self._by_layout[key] = list(map(block_hashes.short_hash, chain.hashes(tokens, count, size)))
         return self._by_layout[key]

@@ -77,9 +77,9 @@ class VersionSelector:
         elif needs_worker or not renders:
             return None
         version = self._versions.choose(f"Renders of {name}", (render.version for render in renders))
-        cards = [*(render.description.model for render in renders), *(worker.info.model for worker in workers)]
+        lengths = [*(one.description.model.context_len for one in renders), *(one.context_len for one in workers)]
         render = next(render for render in renders if render.version == version)
-        return Model(render.description.model.names[0], name, min(card.context_len for card in cards), *render)
+        return Model(render.description.model.names[0], name, min(lengths), *render)
 
     def worker_version(self, name: str) -> str | None:
         return active.version if (active := self.active_worker(name)) else None
@@ -126,7 +126,7 @@ class VersionSelector:
         renders = [render for render in self._renders() if name in render.description.model.names]
         pairing_keys = {pairing_key(render.description.model) for render in renders}
         workers = (worker for worker in self._workers() if worker.accepting and worker.pairing_key in pairing_keys)
-        return renders, [worker for worker in workers if name in worker.info.model.names]
+        return renders, [worker for worker in workers if name in worker.names]
 
     def _active(self, name: str, workers: Collection[WorkerState]) -> WorkerState | None:
         """Any worker of the version that takes new requests."""

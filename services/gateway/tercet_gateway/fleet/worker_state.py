@@ -1,5 +1,6 @@
 """What a gateway knows of one worker: what it serves, what it has cached, and its load. There is no I/O here."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,8 +40,14 @@ class WorkerState:
     def __init__(self, first: pb.GenerateResponse) -> None:
         self.info = first.info
         self.pairing_key, self.version = pairing_key(self.info.model), worker_version(self.info)
-        self.role, self.block_format = self.info.role, self.info.block_format
-        self.numerics = self.info.numerics_fingerprint
+        # Every request reads these of every worker, and a proto's fields are slow to read.
+        self.names, self.context_len = tuple(self.info.model.names), self.info.model.context_len
+        self.weights, self.numerics = self.info.weights_fingerprint, self.info.numerics_fingerprint
+        self.role, self.block_format, self.block_size = self.info.role, self.info.block_format, self.info.block_size
+        self.card_key = self.info.model.SerializeToString(deterministic=True)
+        self.hashing = self.info.prefix_caching, self.block_size, self.info.short_rotary_len
+        self._max_sequences = self.info.max_num_seqs + max(4, self.info.max_num_seqs // 4)
+        self._max_unread = _STEPS_AHEAD * self.info.max_num_batched_tokens
         self.engine = "0"  # its number among its model's workers, for metrics
         self.retired = self.broken = self.silent = False
         self._spans = list(self.info.cache_spans) or [0]
@@ -76,17 +83,16 @@ class WorkerState:
     @property
     def utilization(self) -> float:
         """At 1 it has all that it needs to stay busy, and more would only queue where nobody else can take it."""
-        capacity = self.info.max_num_seqs + max(4, self.info.max_num_seqs // 4)
-        return max(self.sequences / capacity, self.unread_tokens / (_STEPS_AHEAD * self.info.max_num_batched_tokens))
+        return max(self.sequences / self._max_sequences, self.unread_tokens / self._max_unread)
 
     def serves(self, model_key: ModelKey) -> bool:
         """Whether or not it is `accepting`."""
         return (
             model_key.pairing_key == self.pairing_key
-            and model_key.name in self.info.model.names
-            and model_key.context_len <= self.info.model.context_len
+            and model_key.name in self.names
+            and model_key.context_len <= self.context_len
             and (not model_key.adapter or model_key.adapter in self.digests)
-            and model_key.weights in ("", self.info.weights_fingerprint)
+            and model_key.weights in ("", self.weights)
         )
 
     def has_waiting(self, routing: RoutingRequest) -> bool:
@@ -101,11 +107,16 @@ class WorkerState:
     def match(self, blocks: Sequence[int], *, with_tiers: bool = False) -> int:
         """How many of these it would not have to compute."""
         cached, pending, in_tiers = self.cached, self.pending_blocks, self.in_tiers if with_tiers else ()
+        count, first = len(blocks), 0 if self._spans[0] else 1
+        if first:  # this group has every token. A prefix outlives its continuations, so there is one edge to find
+            count = bisect_left(blocks, True, key=lambda one: not (one in cached or one in pending or one in in_tiers))
+        if first == len(self._spans):
+            return count
 
         def has(group: int) -> Callable[[int], bool]:
             return lambda block: (name := block ^ group) in cached or name in pending or name in in_tiers
 
-        return reusable_blocks(blocks, self._spans, [has(group) for group in range(len(self._spans))])
+        return reusable_blocks(blocks[:count], self._spans[first:], list(map(has, range(first, len(self._spans)))))
 
     def kept_of(self, blocks: Sequence[int]) -> list[int]:
         """What it is sure to cache of a prompt: in each group, what is needed to go on from the end."""

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -106,21 +107,41 @@ class BlockCopier:
         """It gets its size once the layout is known."""
         return torch.frombuffer(mmap.mmap(self._memory_fd, 0), dtype=torch.uint8)
 
-    @torch.inference_mode()
     def copy(self, moves: Sequence[Move], *, out: bool) -> Future[None]:
         """Out of the cache, or into it. Once the result is done, the shared memory may be used."""
+        return self._copy(moves, self._memory, out=out)
+
+    def survives_a_round_trip(self) -> bool:
+        """Whether blocks come out as they went in. Nothing may be cached."""
+        generator = torch.Generator().manual_seed(0)
+        for group, size in enumerate(self.layout.block_bytes):
+            sent = torch.randint(1, 64, (size,), dtype=torch.uint8, generator=generator)
+            self._copy([(group, 0, 0)], sent, out=False).result()
+            self._copy([(group, 0, 0)], back := torch.zeros_like(sent), out=True).result()
+            pairs = ([piece.in_memory(one, 0).float() for one in (sent, back)] for piece in self._pieces[group])
+            if not all(starmap(torch.equal, pairs)):
+                return False
+        return True
+
+    @torch.inference_mode()
+    def _copy(self, moves: Sequence[Move], memory: Tensor, *, out: bool) -> Future[None]:
+        done = Future[None]()
         pairs = [
-            (piece.blocks[block], piece.in_memory(self._memory, offset))
+            (piece.blocks[block], piece.in_memory(memory, offset))
             for group, block, offset in moves
             for piece in self._pieces[group]
         ]
         if out and self.defers:
-            gathered = [(own.clone(memory_format=torch.contiguous_format), shared) for own, shared in pairs]
+            try:
+                gathered = [(own.clone(memory_format=torch.contiguous_format), shared) for own, shared in pairs]
+            except torch.OutOfMemoryError as error:
+                done.set_exception(error.with_traceback(None))
+                return done
             ready = torch.cuda.current_stream().record_event() if self._side_stream else None
             return self._thread.submit(self._download, gathered, ready)
         for own, shared in pairs:
             shared.copy_(own) if out else own.copy_(self._kernels.upload(shared))
-        (done := Future[None]()).set_result(None)
+        done.set_result(None)
         return done
 
     @torch.inference_mode()

@@ -40,7 +40,7 @@ class HostMemory:
         edges = [0, *accumulate(count * stride for count, stride in zip(counts, self._strides, strict=True))]
         os.ftruncate(descriptor, edges[-1])
         self._map = mmap.mmap(descriptor, 0)
-        self._unused = [iter(range(*edges[group : group + 2], stride)) for group, stride in enumerate(self._strides)]
+        self._unused = list(map(iter, map(range, edges, edges[1:], self._strides)))
         self._resident, self._returned = ([list[Slot]() for _ in block_bytes] for _ in range(2))  # the free ones
 
     @contextlib.contextmanager

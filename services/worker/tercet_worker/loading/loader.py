@@ -64,13 +64,8 @@ def load(config: EngineConfig, group: ParallelGroup = SINGLE_RANK, memory_fd: in
         engine = _build_engine(config, weights, limits := _choose_limits(config, weights, group), group)
     _log_loaded(weights, limits, started)
     fingerprint = fingerprints.of_weights(weights.target, weights.quantization, native=registry.is_native(config.model))
-    copier = (
-        _copier(engine.model, engine.runner.caches, memory_fd, group)
-        if isinstance(engine.runner, ModelRunner)
-        else None
-    )
-    if copier and config.like_a_gpu:
-        copier.defers = True
+    runner = engine.runner
+    copier = _copier(config, engine.model, runner.caches, memory_fd, group) if isinstance(runner, ModelRunner) else None
     return Loaded(engine, fingerprint, weights.numerics_fingerprint, weights.adaptable, copier)
 
 
@@ -85,13 +80,19 @@ def load_later_stage(
         limits = _choose_limits(config, weights, group)
         cache = allocate_caches(model, limits)
     _log_loaded(weights, limits, started)
-    return partial(model.follow, cache, _copier(model, cache, memory_fd, group))
+    return partial(model.follow, cache, _copier(config, model, cache, memory_fd, group))
 
 
-def _copier(model: Model, caches: list[Cache], memory_fd: int | None, group: ParallelGroup) -> BlockCopier | None:
+def _copier(
+    config: EngineConfig, model: Model, caches: list[Cache], memory_fd: int | None, group: ParallelGroup
+) -> BlockCopier | None:
     if memory_fd is None:
         return None
-    return BlockCopier(model.kernels, model.cache_specs, caches, memory_fd, group.ring, group.stage.index)
+    copier = BlockCopier(model.kernels, model.cache_specs, caches, memory_fd, group.ring, group.stage.index)
+    copier.defers |= config.like_a_gpu
+    if copier.defers and not copier.survives_a_round_trip():
+        raise StartupError("Blocks change on their way to main memory; set --kv-transfer off, with no tiers or --role.")
+    return copier
 
 
 def _load_weights(config: EngineConfig, group: ParallelGroup) -> _Weights:

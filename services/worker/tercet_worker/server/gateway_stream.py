@@ -1,6 +1,7 @@
 """A worker's end of one gateway's stream."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections import deque
@@ -14,6 +15,12 @@ from tercet_worker.server import staging, translate
 
 _LOGPROBS_PER_MESSAGE = 1 << 20
 _DEMAND_TTL_S = 3
+TICK_S, HEARTBEAT_S, _GATEWAYS_PER_TICK = 0.05, 1, 10
+
+
+def news_interval_s(num_gateways: int) -> float:
+    """Between messages that have no tokens. Every gateway hears every worker, so a large fleet's come less often."""
+    return min(HEARTBEAT_S, TICK_S * max(1, math.ceil(num_gateways / _GATEWAYS_PER_TICK)))
 
 
 class GatewayStream:

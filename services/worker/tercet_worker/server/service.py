@@ -25,13 +25,12 @@ from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.kv_transfer.connector import Connector
 from tercet_worker.kv_transfer.peer_service import PeerService
 from tercet_worker.server import staging, translate
-from tercet_worker.server.gateway_stream import GatewayStream
+from tercet_worker.server.gateway_stream import HEARTBEAT_S, TICK_S, GatewayStream, news_interval_s
 from tercet_worker.server.lora_registry import LoraRegistry
 from tercet_worker.server.pooling import PoolingHandler
 from tercet_worker.server.request_tracker import RequestTracker
 
 _log = logging.getLogger(__name__)
-_TICK_S, _TICKS_PER_HEARTBEAT = 0.05, 20
 _MIN_STUCK_S, _FLUSH_S = 30, 5
 _MAX_STAGED_BYTES = 2 << 30
 _UINT32 = 2**32 - 1
@@ -189,9 +188,9 @@ class WorkerService(WorkerServicer):
     async def watchdog(self) -> None:
         """Send the gateways heartbeats while the engine makes progress, and close their streams when it does not.
         Returns when it has been stuck for so long that the worker should be replaced."""
-        stuck_ticks, max_ticks = 0, max(self._step_timeout_s, _MIN_STUCK_S) / _TICK_S
+        stuck_ticks, max_ticks = 0, max(self._step_timeout_s, _MIN_STUCK_S) / TICK_S
         for tick in itertools.count():
-            await asyncio.sleep(_TICK_S)
+            await asyncio.sleep(TICK_S)
             stuck_ticks = stuck_ticks + 1 if self.stuck else 0
             if stuck_ticks > max_ticks:
                 return
@@ -199,11 +198,12 @@ class WorkerService(WorkerServicer):
                 _log.error("The engine has not finished a step in %g s (--step-timeout)", self._step_timeout_s)
             if self.connector:
                 self._broadcast_tier_change(*self.connector.tiers.take_changes())
-            load, total, heartbeat = self.load, self._total_demand(), tick % _TICKS_PER_HEARTBEAT == 0
+            load, total, heartbeat = self.load, self._total_demand(), tick % round(HEARTBEAT_S / TICK_S) == 0
+            is_due = tick % round(news_interval_s(len(self._streams)) / TICK_S) == 0
             for stream in self._streams:
                 if stuck_ticks >= 2:
                     stream.closed.set()
-                elif stream.outbox or heartbeat or stream.last_sent != (load, _others(total, stream)):
+                elif heartbeat or (is_due and (stream.outbox or stream.last_sent != (load, _others(total, stream)))):
                     stream.next_message()
 
     async def drain(self) -> None:
