@@ -7,8 +7,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
 from tests.e2e.test_tiers import ERRORS, LOADED, answer, prompt
+from tests.support.adapters import save_adapter
+from tests.support.media_families import FAMILIES
+from tests.support.pictures import data_url, noise
 from tests.support.processes import QUICK, Tercet, eventually, free_port
 from tests.support.proxies import FaultyProxy
 
@@ -103,6 +107,31 @@ def test_a_transfer_that_is_cut_or_altered_changes_no_reply(workers, pair, quick
             tokens, failed = prompt(next(SEEDS), 2000), growth(decode, ERRORS, source="prefill")
             assert answer(server, tokens) == answer(quick_server, tokens)
             assert (proxy.num_cuts, failed() > 0) == (count, True)
+
+
+def test_a_hybrid_with_an_adapter_and_media_over_tls(start, gateway, tmp_path):
+    save_adapter(FAMILIES["qwen3_5"](model := tmp_path / "model"), tmp_path / "lora", 0, target_modules=["up_proj"])
+    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "key")
+    serving = model, "--grpc-token", "token-Wq55pL", "--grpc-certfile", "key", "--grpc-keyfile", "key"
+    calling = "--grpc-token", "token-Wq55pL", "--grpc-ca-file", "ca"
+    render, own = start("render", *serving), (*serving, *calling, "--lora-modules", "tuned=lora")
+    prefill, decode = (start("worker", *own, "--role", role, http_port=free_port()) for role in ("prefill", "decode"))
+    start("worker", *serving, "--role", "decode").wait_for("--role decode needs --grpc-ca-file")
+    both = gateway([render], [prefill.ready(), decode.ready()], *calling, "--remote-prefill-tokens", 32)
+    alone = gateway([render], [prefill], *calling)
+    content = [
+        {"type": "image_url", "image_url": {"url": data_url(noise(70, 30))}},
+        {"type": "text", "text": "a " * 60},
+    ]
+    options = {"model": "tuned", "max_tokens": 8, "seed": 1, "logprobs": True}
+    replies = [
+        server.chat([{"role": "user", "content": content}], **options, cache_salt=server.address)
+        for server in (both, alone)
+    ]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert decode.metric(LOADED, source="prefill") == (replies[0]["usage"]["prompt_tokens"] - 1) // 32 + 1, "one state"
+    assert decode.metric("tercet:worker_encoded_items_total") == decode.metric("tercet:worker_nixl_blocks_total") == 0
 
 
 def test_a_client_that_leaves_frees_both_workers(workers, pair):

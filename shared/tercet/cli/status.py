@@ -106,6 +106,7 @@ def _table(url: str, fleet: dict[str, Any]) -> str:
             "WORKER": worker["id"],
             # With one model the column would say nothing, and would push the table past 80 characters.
             **({"MODEL": worker["model"]} if len(models) > 1 else {}),
+            **({"ROLE": worker["role"]} if any(one["role"] != "both" for one in fleet["workers"]) else {}),
             "STATE": worker["state"],
             "RUNNING": worker["running"],
             "WAITING": worker["waiting"],
@@ -126,6 +127,6 @@ def _align(rows: list[dict[str, object]]) -> str:
     columns = []
     for title in rows[0]:
         cells = [title, *(terminal.one_line(row[title]) for row in rows)]
-        pad = str.ljust if title in ("MODEL", "TASK", "STATE", "WORKER") else str.rjust
+        pad = str.ljust if title in ("MODEL", "TASK", "ROLE", "STATE", "WORKER") else str.rjust
         columns.append([pad(cell, max(map(len, cells))) for cell in cells])
     return "\n".join("  ".join(line) for line in zip(*columns, strict=True))

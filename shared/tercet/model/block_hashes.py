@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -31,15 +32,20 @@ def group_hash(digest: bytes, group: int) -> bytes:
     return bytes([digest[0] ^ group]) + digest[1:]
 
 
-def reusable_blocks(hashes: Sequence[_Hash], spans: Sequence[int], has: Sequence[Callable[[_Hash], bool]]) -> int:
+def reusable_blocks(
+    hashes: Sequence[_Hash], spans: Sequence[int], has: Sequence[Callable[[_Hash], bool]], *, has_gaps: bool = True
+) -> int:
     """The most leading blocks that need not be computed.
 
     To go on from a block's edge, each cache group must have the `span` blocks before it, or all of them if that is 0.
+    A prefix outlives its continuations, so an estimate can take such a group to have no gaps, and look at far fewer.
     """
     count, groups = len(hashes), list(zip(spans, has, strict=True))
     for span, has_block in groups:
-        if not span:
+        if not span and has_gaps:
             count = len(list(takewhile(has_block, hashes[:count])))
+        elif not span:
+            count = bisect_left(hashes, True, hi=count, key=lambda one: not has_block(one))
     while True:
         needed = ((index, has_block) for span, has_block in groups for index in range(max(0, count - span), count))
         if (missing := next((index for index, has_block in needed if not has_block(hashes[index])), None)) is None:

@@ -313,3 +313,23 @@ def test_either_role_serves_alone_and_unlike_blocks_are_not_sent():
         reservation = Router().route(long_prompt(), fleet)
         assert (reservation.worker, reservation.source) == (expected, None)
         reservation.close()
+
+
+def test_a_prefill_worker_with_the_same_numerics_is_preferred_and_blocks_on_their_way_are_no_source():
+    busy, decode = (worker(role=pb.ROLE_DECODE, block_format="f", others=count) for count in (400, 0))
+    unlike, like = (worker(role=pb.ROLE_PREFILL, block_format="f", numerics_fingerprint=own) for own in ("other", ""))
+    busy.pending_blocks.update(range(100))
+    unlike.cached.update(range(100))
+    reservation = Router().route(long_prompt(), [busy, decode, unlike, like])
+    assert (reservation.worker, reservation.source.prefill.worker) == (decode, like)
+
+
+async def test_a_short_prompt_passes_one_that_waits_for_a_prefill_worker():
+    fleet = [worker(role=role, block_format="f") for role in (pb.ROLE_DECODE, pb.ROLE_PREFILL)]
+    backlog = Backlog(lambda _: fleet, Router(), 60)
+    await backlog.place(long_prompt(200))
+    waiting = asyncio.create_task(backlog.place(replace(long_prompt(200), blocks=lambda _: range(900, 1100))))
+    await asyncio.sleep(0)
+    async with asyncio.timeout(30):
+        assert (await backlog.place(routing())).worker is fleet[0]
+    assert waiting.cancel()

@@ -18,6 +18,7 @@ from tercet_worker.kv_cache.copier import BlockCopier
 from tercet_worker.kv_cache.plan import plan_cache
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
 from tercet_worker.loading.loader import load
+from tests.support.draft_heads import save_with_prediction_layer
 from tests.support.families import FAMILIES, VOCAB_SIZE
 from tests.support.models import build_model, engine_config, needs_gpu, run
 from tests.support.ranks import on_ranks
@@ -106,6 +107,17 @@ def test_blocks_pass_between_back_ends(folder, name, kernels):
         memory.truncate(0), memory.truncate(64 << 20)
         with opened(folder(name), memory, dtype="float16") as zeroed:
             assert first_gap(go_on(*zeroed, offsets), expected) > 0.1, "the blocks do matter"
+
+
+def test_a_draft_heads_part_goes_with_the_block(tmp_path):
+    save_with_prediction_layer("qwen3_next", tmp_path)
+    options = {"speculation": SpeculativeConfig("mtp", 2)}
+    with shared_memory() as memory:
+        with opened(tmp_path, memory, **options) as first:
+            expected, offsets = export(*first)
+        with opened(tmp_path, memory, **options) as second:
+            assert go_on(*second, offsets) == expected
+            assert second[1].layout.description.count("BlockEndSpec") == 1
 
 
 @needs_gpu

@@ -1,7 +1,9 @@
 import asyncio
+import contextlib
 import errno
 import hashlib
 import os
+import threading
 from collections import Counter
 
 import pytest
@@ -11,6 +13,7 @@ from tercet_worker.kv_transfer.costs import FetchCosts
 from tercet_worker.kv_transfer.folder import BlockFolder
 from tercet_worker.kv_transfer.folder_tier import FolderTier
 from tercet_worker.kv_transfer.host_memory import HostMemory, TransferFailed
+from tercet_worker.kv_transfer.window import Window
 from tests.support.processes import eventually
 
 FORMAT, OTHER_FORMAT, SIZE = "a" * 32, "b" * 32, 4080
@@ -86,7 +89,8 @@ async def test_a_full_disk_leaves_no_part_of_a_block_and_makes_room(tmp_path, me
 
 
 async def test_a_disk_that_hangs_is_passed_over_and_keeps_its_slots(tmp_path, memory, monkeypatch):
-    monkeypatch.setattr("tercet_worker.kv_transfer.folder_tier._READ_S", 0.05)
+    monkeypatch.setattr("tercet_worker.kv_transfer.folder_tier._BATCH_S", 0.05)
+    monkeypatch.setattr("tercet_worker.kv_transfer.folder_tier._RETRY_S", 0)
     folder = BlockFolder(tmp_path, FORMAT, 1 << 30)
     folder.write(name(1), block(1))
     os.unlink(path := folder._path(name(1)))
@@ -98,6 +102,29 @@ async def test_a_disk_that_hangs_is_passed_over_and_keeps_its_slots(tmp_path, me
     os.close(os.open(path, os.O_WRONLY))
     await asyncio.to_thread(eventually, lambda: not memory.num_held)
     assert await tier.look_up(lambda _: 1) == 1
+
+    monkeypatch.setattr(folder, "write", lambda *_: answers.wait())
+    with memory.holding() as held, contextlib.ExitStack() as stack:
+        stack.callback((answers := threading.Event()).set)
+        assert (await tier.write([(name(2), memory.take(0, held))]), tier.takes_writes) == (0, False)
+        assert await tier.look_up(lambda _: 1) == 1
+
+
+async def test_a_window_gives_parts_that_do_not_overlap_in_the_order_asked():
+    window, held, order = Window(10), set(), []
+
+    async def use(number, size):
+        async with window.part(size) as start:
+            own = range(start, start + size)
+            assert held.isdisjoint(own)
+            held.update(own)
+            order.append((number, len(held)))
+            await asyncio.sleep(0.001 * (number % 3))
+            held.difference_update(own)
+
+    await asyncio.gather(*(use(number, size) for number, size in enumerate([2, 2, 2, 2, 2, 10, 1, 7, 4, 3])))
+    assert [number for number, _ in order] == list(range(10))
+    assert order[4] == (4, 10)
 
 
 def test_groups_share_the_memory_tier_and_a_held_block_is_never_given_out(memory):

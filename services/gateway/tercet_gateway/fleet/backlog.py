@@ -34,7 +34,7 @@ class Backlog(Generic[Worker]):
     def __init__(self, eligible: Callable[[ModelKey], Sequence[Worker]], router: Router, timeout_s: float) -> None:
         self.sequences = self.prompt_tokens = 0
         self._eligible, self._router, self._timeout_s = eligible, router, timeout_s
-        self._lanes: dict[tuple[str, ModelKey, int], _Lane[Worker]] = {}
+        self._lanes: dict[tuple[str, ModelKey, int, bool], _Lane[Worker]] = {}
         self._clock, self._arrivals = fairness.VirtualClock(), itertools.count()
         self._due = False
 
@@ -45,7 +45,8 @@ class Backlog(Generic[Worker]):
             return reservation
         loop, arrival = asyncio.get_running_loop(), next(self._arrivals)
         since, placed = loop.time(), asyncio.Future[Reservation[Worker]]()
-        lane = self._lanes.setdefault((routing.tenant, routing.model_key, routing.size_class), _Lane())
+        kind = routing.size_class, self._router.may_wait_for_prefill(routing, eligible)
+        lane = self._lanes.setdefault((routing.tenant, routing.model_key, *kind), _Lane())
         lane.waiting[arrival] = routing, placed
         by_priority = all(worker.info.by_priority for worker in eligible)
         heapq.heappush(

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import logging
 import random
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from tercet.runtime.settings import GatewaySettings
 from tercet.runtime.transport.channels import ChannelFactory
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, Task
 from tercet.v1.render_pb2 import EncodeRequest, EncodeResponse
-from tercet.v1.worker_pb2 import ActiveVersion, Adapter
+from tercet.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, ActiveVersion, Adapter
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.discovery import Discovery
 from tercet_gateway.fleet.model import Model, ModelKey, task_name
@@ -25,6 +26,7 @@ from tercet_gateway.fleet.versions import VersionSelector, VersionTracker
 from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
 from tercet_gateway.fleet.worker_stream import WorkerLink, WorkerStream
 
+_log = logging.getLogger(__name__)
 _Reply = TypeVar("_Reply")
 ANY_TASK = tuple(Task.values())
 _PROBE_S, _PROBE_POLL_S = 3, 0.01
@@ -162,6 +164,7 @@ class Fleet:
         stream.engine = next(number for number in map(str, itertools.count()) if number not in taken)
         self._connected, stream.on_change = [*others, stream], self._review
         stream.on_versions, stream.has_replacement = self._versions.update, lambda: self._has_replacement(stream)
+        _check_pairing(stream, others)
         self._versions.update(stream.first_versions)
         self._announce(self._versions.announced())
         self._choose_versions()
@@ -220,3 +223,19 @@ class Fleet:
     def _render_infos(self) -> list[RenderInfo]:
         links = self._renders.links.values() if self._probed else ()
         return [link.info for link in links if link.up and link.info]
+
+
+def _check_pairing(joining: WorkerStream, others: Sequence[WorkerStream]) -> None:
+    for other in others:
+        is_pair = {joining.role, other.role} == {ROLE_PREFILL, ROLE_DECODE} and joining.names == other.names
+        if is_pair and joining.block_format != other.block_format:
+            _log.warning(
+                "Workers %s and %s cannot exchange blocks; give both roles the same weights, --quantization, "
+                "--block-size, --max-model-len, --dtype, --kv-cache-dtype and --speculative-config",
+                *(joining.address, other.address),
+            )
+            return
+        if {joining.role, other.role} == {ROLE_PREFILL, ROLE_UNSPECIFIED} and joining.names == other.names:
+            own = other if joining.role else joining
+            _log.warning("Worker %s has no --role decode, so it does not use the prefill workers", own.address)
+            return

@@ -123,9 +123,16 @@ class Placement:
         self.routing = replace(self.routing, is_failover=True)
         self.leave()
 
+    def release_source(self) -> None:
+        """No sequence has a prompt left for it to read."""
+        if self._staged_at_source:
+            self._staged_at_source.release()
+        self._staged_at_source = None
+
     def leave(self) -> None:
-        for staged in filter(None, (self.staged, self._staged_at_source)):
-            staged.release()
+        self.release_source()
+        if self.staged:
+            self.staged.release()
         if self.reservation:
             self.reservation.close()
-        self.reservation = self.staged = self.source = self._staged_at_source = None
+        self.reservation = self.staged = self.source = None

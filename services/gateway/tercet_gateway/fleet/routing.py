@@ -1,5 +1,6 @@
 """Which worker a request goes to. Each consideration is priced in prompt tokens, and the cheapest worker wins."""
 
+import heapq
 import random
 from array import array
 from collections import Counter, OrderedDict
@@ -16,7 +17,7 @@ _PER_SEQUENCE, _PER_UNREAD_TOKEN, _PER_RECENT_REQUEST = 16, 0.25, 8
 _NEW_ADAPTER, _NO_ADAPTER_SLOT = 64, 1024
 _PER_TIER_TOKEN = 0.9
 """What a token in main memory or a folder is worth, beside one in the cache."""
-_WORTH_A_TRANSFER = 128
+_WORTH_A_TRANSFER, _PEERS_COMPARED = 128, 8
 _JITTER = 8
 """So that gateways which see the same figures do not all make the same choice."""
 _RECENT_DECAY = 0.98
@@ -54,6 +55,7 @@ class Router:
         had = source.cached_tokens if source else choice.matches[chosen]
         if chosen.role == ROLE_DECODE and routing.remote_tokens - had >= self._remote_prefill_tokens:
             prefillers = [worker for worker in prefillers if worker.block_format == chosen.block_format != ""]
+            prefillers = [worker for worker in prefillers if worker.numerics == chosen.numerics] or prefillers
             if prefillers and not (prefill := self._choose(routing, prefillers, by_cache=True)):
                 return None
             if prefillers and prefill:
@@ -61,6 +63,10 @@ class Router:
                     prefill.worker, self._remote_prefill_tokens // 2, prefill=self._reserve(routing, prefill)
                 )
         return self._reserve(routing, choice, source, by_cache=len(eligible) > 1)
+
+    def may_wait_for_prefill(self, routing: RoutingRequest, eligible: Sequence[Worker]) -> bool:
+        is_long = routing.remote_tokens >= self._remote_prefill_tokens
+        return is_long and any(worker.role == ROLE_PREFILL for worker in eligible)
 
     def _choose(self, routing: RoutingRequest, workers: Sequence[Worker], *, by_cache: bool) -> _Choice[Worker] | None:
         busy = {worker: worker.utilization for worker in workers}
@@ -103,8 +109,12 @@ class Router:
         ]
         if not (warmer := [one for one in warmer if one.numerics == own.numerics and routing.remote_tokens]):
             return None
-        peer = max(warmer, key=lambda worker: matches[worker] + _JITTER * random.random())
-        return BlockSource(peer, _WORTH_A_TRANSFER, matches[peer])
+        counts = {  # what is only on its way there cannot be fetched yet
+            one: one.block_size * one.match(routing.blocks(one.info), with_tiers=True, with_pending=False)
+            for one in heapq.nlargest(_PEERS_COMPARED, warmer, lambda one: matches[one] + _JITTER * random.random())
+        }
+        peer = max(counts, key=counts.__getitem__)
+        return BlockSource(peer, _WORTH_A_TRANSFER, counts[peer]) if counts[peer] >= least else None
 
     def _reserve(
         self,

@@ -104,19 +104,17 @@ class WorkerState:
         peers = [one.unread_tokens for one in waiting if one.routing.size_class <= routing.size_class]
         return sum(peers) >= (self.info.max_num_batched_tokens if len(peers) < len(waiting) else 1)
 
-    def match(self, blocks: Sequence[int], *, with_tiers: bool = False) -> int:
+    def match(self, blocks: Sequence[int], *, with_tiers: bool = False, with_pending: bool = True) -> int:
         """How many of these it would not have to compute."""
-        cached, pending, in_tiers = self.cached, self.pending_blocks, self.in_tiers if with_tiers else ()
-        count, first = len(blocks), 0 if self._spans[0] else 1
-        if first:  # this group has every token. A prefix outlives its continuations, so there is one edge to find
-            count = bisect_left(blocks, True, key=lambda one: not (one in cached or one in pending or one in in_tiers))
-        if first == len(self._spans):
-            return count
+        cached, in_tiers = self.cached, self.in_tiers if with_tiers else ()
+        pending = self.pending_blocks if with_pending else ()
+        if self._spans == [0]:  # the same, and quicker for most models
+            return bisect_left(blocks, True, key=lambda one: not (one in cached or one in pending or one in in_tiers))
 
         def has(group: int) -> Callable[[int], bool]:
             return lambda block: (name := block ^ group) in cached or name in pending or name in in_tiers
 
-        return reusable_blocks(blocks[:count], self._spans[first:], list(map(has, range(first, len(self._spans)))))
+        return reusable_blocks(blocks, self._spans, list(map(has, range(len(self._spans)))), has_gaps=False)
 
     def kept_of(self, blocks: Sequence[int]) -> list[int]:
         """What it is sure to cache of a prompt: in each group, what is needed to go on from the end."""

@@ -240,6 +240,8 @@ class Generation:
         if not self._unfinished:
             self.close()  # now, so that the reply's headers, and the client's next request, find its permit released
             return
+        if not self._unread_on_worker and len(self._live) == self._unfinished:
+            self._placement.release_source()
         self._permit.resize(self._unfinished, self._unread_prompts)
         reservation.resize(len(self._live), self._unread_on_worker, self._unfinished - len(self._live))
 

@@ -52,11 +52,16 @@ class Loads:
 
     def bring_blocks_of(self, sequence: Sequence) -> bool:
         """Then it waits, to find them cached. It does not wait for a sequence of a lower priority."""
+        if sequence.awaited and (load := self._loads.get(sequence.awaited[0])) and sequence.awaited[1] in load.pending:
+            return True
         size, priority = self._block_size, sequence.sort_key.priority
         hashes = sequence.block_table.hasher.hashes(sequence.token_ids, (len(sequence.token_ids) - 1) // size, size)
-        names = set(product(range(len(self._cache.pools)), hashes))
-        loads = (load for load in self._loads.values() if load.sequence.sort_key.priority <= priority)
-        return not sequence.unscored and any(not load.pending.keys().isdisjoint(names) for load in loads)
+        names = set(product(range(len(self._cache.pools)), () if sequence.unscored else hashes))
+        for load_id, load in self._loads.items():
+            if load.sequence.sort_key.priority <= priority and not load.pending.keys().isdisjoint(names):
+                sequence.awaited = load_id, next(filter(names.__contains__, reversed(load.pending)))
+                return True
+        return False
 
     def claim(self, load_id: int, name: BlockName) -> int | None:
         """The block to fill before the next step, unless the load has been dropped."""
@@ -78,6 +83,6 @@ class Loads:
         return sequence
 
     def drop(self, sequence: Sequence) -> None:
-        del self._loads[sequence.load_id]
+        sequence.max_cached_tokens = min(sequence.max_cached_tokens, self._loads.pop(sequence.load_id).num_found)
         self._dropped.append(sequence.load_id)
         sequence.load_id = 0

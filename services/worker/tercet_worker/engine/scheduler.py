@@ -77,6 +77,8 @@ class Scheduler:
         self, config: SchedulerConfig, is_encoded: Callable[[Request, MediaItem], bool] = lambda *_: True
     ) -> None:
         self.config, self._is_encoded, self._others_expected_until = config, is_encoded, 0.0
+        self.now: float | None = None
+        """The time by which it decides. Ranks must decide alike, so they all go by the first one's clock."""
         self.wanted_items: dict[Sequence, list[MediaItem]] = {}
         """What running sequences need encoded to go on, as of the last `schedule`."""
         self.kv_cache_manager = KVCacheManager(
@@ -112,7 +114,7 @@ class Scheduler:
         cost = fairness.cost(len(request.prompt_token_ids), request.sampling.max_tokens, 1, request.weight)
         priority = fairness.effective_priority(request.priority, by_priority=self.config.by_priority)
         if priority != fairness.LOWEST_PRIORITY:
-            self._others_expected_until = time.monotonic() + _OTHERS_EXPECTED_S
+            self._others_expected_until = self._time() + _OTHERS_EXPECTED_S
         key = SortKey(priority, self._clock.assign_start_tag(request.tenant, cost), next(self._arrivals))
         self._by_id[request.id] = sequence = Sequence(request, self.config.context_len, key)
         insort(self.waiting, sequence, key=_sort_key)
@@ -148,11 +150,14 @@ class Scheduler:
         arriving, their steps are short too, since a new prompt must wait for the step that is under way."""
         preemptions, running = self._preemptions, self.running
         left_out = running and _is_lowest(running[-1]) and not with_lowest
-        is_short = with_lowest and self.config.chunked_prefill and time.monotonic() < self._others_expected_until
+        is_short = with_lowest and self.config.chunked_prefill and self._time() < self._others_expected_until
         chunks = self._schedule_running(filterfalse(_is_lowest, running) if left_out else running, is_short=is_short)
         if self._preemptions == preemptions or not running:  # or the cache has no room for more
             chunks += self._schedule_waiting(with_lowest=with_lowest)
         return chunks
+
+    def _time(self) -> float:
+        return time.monotonic() if self.now is None else self.now
 
     def _has_prompt_to_read(self) -> bool:
         """Of a sequence above the lowest priority. One that waits for another to compute its prefix does not count."""

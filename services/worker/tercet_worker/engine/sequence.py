@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tercet_worker.engine.media_layout import MediaLayout
 from tercet_worker.engine.messages import FinishReason, Request, TokenLogprobs
 from tercet_worker.kv_cache.block_table import BlockTable
+from tercet_worker.kv_cache.spec import BlockName
 
 
 class SortKey(NamedTuple):
@@ -40,6 +41,7 @@ class Sequence:
     num_failed_steps: int = 0
     load_id: int = 0  # of the load that it waits for
     num_loads: int = 0
+    awaited: tuple[int, BlockName] | None = None  # another's load, and the last block that it brings for this one too
     max_cached_tokens: int = sys.maxsize  # blocks that another worker computed for it do not count as cached
     draft_state: Any = None  # the proposer's own
     arrival_time: float = field(default_factory=time.monotonic)

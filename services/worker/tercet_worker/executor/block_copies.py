@@ -33,6 +33,6 @@ class BlockCopies:
                 _log.error("Could not copy blocks out of the cache: %r", failure)
             self._client.send(ipc.BlocksCopied(copy.id, [not failure and block is not None for block in blocks]))
 
-        if isinstance(model, PipelineStage):
-            model.copy_later_blocks(moves, out=out)
+        if isinstance(model, PipelineStage) and not model.copy_later_blocks(moves, out=out):
+            blocks = [None] * len(blocks)
         self._copier.copy(moves, out=out).add_done_callback(answer)

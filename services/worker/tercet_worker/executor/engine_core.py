@@ -41,13 +41,15 @@ class EngineCore:
             wait_s = (
                 0 if not (engine.idle or engine.is_blocked) else _COMPILING_POLL_S if self._compiling else _IDLE_STEP_S
             )
-            self._handle_inputs(inputs := client.receive(wait_s))
+            inputs = client.receive(wait_s)
+            now = engine.scheduler.now = time.monotonic()
+            self._handle_inputs(inputs)
             compiled = {request.id: _error(guide) for request, guide in self._compiling.values() if guide.done()}
             self._add_compiled(compiled)
             if (ping := wait_s == _IDLE_STEP_S and not inputs) and self._ping_stages:
                 self._ping_stages()
             if followers:
-                _broadcast(ipc.StepBroadcast(inputs, compiled, _checksum(outputs), ping), followers)
+                _broadcast(ipc.StepBroadcast(inputs, compiled, _checksum(outputs), ping, now), followers)
             started, outputs = time.monotonic(), engine.step()
             timing = engine.num_rows, time.monotonic() - started
             added, removed = ([*map(short_hash, hashes)] for hashes in cache.take_events())
@@ -66,6 +68,7 @@ class EngineCore:
                     driver.send(None)
                 if step.last_checksum != _checksum(outputs):
                     raise RuntimeError("This rank's tokens differ from rank 0's.")
+                self._engine.scheduler.now = step.now
                 self._handle_inputs(step.inputs)
                 self._add_compiled(step.compiled)
                 outputs = self._engine.step()

@@ -97,3 +97,4 @@ class StepBroadcast(NamedTuple):
     compiled: dict[int, str | None]  # the requests whose guides are done, each with its error if it has one
     last_checksum: int  # of the step before
     ping: bool  # asks for a reply, since an idle step has no collective in which a frozen rank would show
+    now: float

@@ -8,9 +8,9 @@ state is `[taps, channels]`, and a recurrence's `[heads, key_size, value_size]`.
 import contextlib
 import math
 import mmap
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from itertools import starmap
 from typing import NamedTuple
@@ -24,6 +24,8 @@ from tercet_worker.kernels.operations.recurrent import RecurrentOperations
 from tercet_worker.kv_cache.spec import BlockLayout, FullAttentionSpec, KVCacheSpec, Shards, StateSpec
 
 _ALIGNMENT = 64
+_MAX_GATHERED_BYTES = 512 << 20
+"""On the device, in the memory that --gpu-memory-utilization leaves."""
 
 Move = tuple[int, int, int]
 """A group, one of its blocks, and where that lies in the shared memory."""
@@ -77,6 +79,7 @@ class BlockCopier:
         """All the stages of a pipeline make theirs at the same time."""
         self._kernels, self._memory_fd, self._thread = kernels, memory_fd, ThreadPoolExecutor(1)
         self._side_stream = torch.Stream(kernels.device) if kernels.device.type == "cuda" else None
+        self._downloads = deque[tuple[Future[None], int]]()  # each with its size
         self.defers = self._side_stream is not None
         """An export is then gathered on the device, and a thread brings it to main memory beside the next step."""
         layers: dict[KVCacheSpec, list[Cache]] = {}
@@ -132,17 +135,25 @@ class BlockCopier:
             for piece in self._pieces[group]
         ]
         if out and self.defers:
+            self._make_room(size := sum(own.nbytes for own, _ in pairs))
             try:
                 gathered = [(own.clone(memory_format=torch.contiguous_format), shared) for own, shared in pairs]
             except torch.OutOfMemoryError as error:
                 done.set_exception(error.with_traceback(None))
                 return done
             ready = torch.cuda.current_stream().record_event() if self._side_stream else None
-            return self._thread.submit(self._download, gathered, ready)
+            self._downloads.append((done := self._thread.submit(self._download, gathered, ready), size))
+            return done
         for own, shared in pairs:
             shared.copy_(own) if out else own.copy_(self._kernels.upload(shared))
         done.set_result(None)
         return done
+
+    def _make_room(self, size: int) -> None:
+        while self._downloads and (
+            self._downloads[0][0].done() or size + sum(own for _, own in self._downloads) > _MAX_GATHERED_BYTES
+        ):
+            wait([self._downloads.popleft()[0]])
 
     @torch.inference_mode()
     def _download(self, gathered: list[tuple[Tensor, Tensor]], ready: torch.cuda.Event | None) -> None:

@@ -11,7 +11,7 @@ from tercet_worker.kv_cache.spec import BlockName
 VERSION = 1
 """Of the neutral layout, the checksum and the folder's files."""
 CHECKSUM_BYTES = 16
-_MAX_BATCH_BYTES = 256 << 20
+_MAX_BATCH_BYTES, _MAX_BATCHES_AT_ONCE = 256 << 20, 4
 
 
 class BlockFormat(NamedTuple):
@@ -21,6 +21,7 @@ class BlockFormat(NamedTuple):
     block_bytes: tuple[int, ...]  # by group
     spans: list[int]
     batch_bytes: int  # of the blocks that are moved at a time: a step's worth, and at least one of any group
+    batches_at_once: int  # for one purpose. The engine copies between steps, so they are two steps' worth
 
     @classmethod
     def of(cls, engine: ipc.EngineReady) -> "BlockFormat":
@@ -29,8 +30,17 @@ class BlockFormat(NamedTuple):
         spans, numerics = config.cache_plan.spans, engine.numerics_fingerprint
         shape = config.block_size, config.short_rotary_len, spans, description, is_portable or numerics
         shared = _digest(VERSION, engine.weights_fingerprint, shape)
-        step_bytes = min(_MAX_BATCH_BYTES, config.max_num_batched_tokens // config.block_size * sizes[0])
-        return cls(shared, _digest(shared, numerics), config.block_size, sizes, spans, max(step_bytes, *sizes))
+        step_bytes = max(config.max_num_batched_tokens // config.block_size * sizes[0], *sizes)
+        batch_bytes = max(min(_MAX_BATCH_BYTES, step_bytes), *sizes)
+        at_once = min(_MAX_BATCHES_AT_ONCE, 2 * step_bytes // batch_bytes)
+        return cls(shared, _digest(shared, numerics), config.block_size, sizes, spans, batch_bytes, at_once)
+
+    @property
+    def window_bytes(self) -> int:
+        return self.batches_at_once * self.batch_bytes
+
+    def bytes_of(self, names: list[BlockName]) -> int:
+        return sum(self.block_bytes[group] for group, _ in names)
 
     def batches(self, names: list[BlockName]) -> list[list[BlockName]]:
         batches, room = list[list[BlockName]](), 0

@@ -22,8 +22,9 @@ from tercet_worker.kv_transfer.peer_service import PeerService
 from tercet_worker.kv_transfer.tiers import Tiers
 
 _log = logging.getLogger(__name__)
-_STAGED_BATCHES = 16
-"""Seven may be on their way at once. The rest is for those that were given up while a thread or the engine had them."""
+_STAGED_WINDOWS = 8
+"""Blocks go to and from the tiers, and to and from other workers. The rest is for batches that were given up while a
+thread or the engine had them."""
 
 
 def open_memory(settings: WorkerServerSettings, model: ModelConfig) -> int | None:
@@ -52,12 +53,12 @@ class Connector:
     ) -> None:
         ready: ipc.EngineReady = engine.ready.result()
         own, folder = BlockFormat.of(ready), None
-        memory = HostMemory(memory_fd, own.block_bytes, _tier_bytes(settings), _STAGED_BATCHES * own.batch_bytes)
+        memory = HostMemory(memory_fd, own.block_bytes, _tier_bytes(settings), _STAGED_WINDOWS * own.window_bytes)
         if settings.kv_cache_dir:
             folder = BlockFolder(settings.kv_cache_dir.expanduser(), own.in_tiers, settings.kv_cache_dir_size)
         self.tiers, self.client, self.service = Tiers(engine, own, memory, folder, cached), None, None
         if settings.kv_transfer != "off":
-            self.service = PeerService(self.tiers, nixl := _open_nixl(settings, own.batch_bytes), is_stuck)
+            self.service = PeerService(self.tiers, nixl := _open_nixl(settings, own.window_bytes), is_stuck)
             if _can_dial(settings):
                 channels = ChannelFactory(settings.grpc_token, settings.grpc_ca_file, settings.grpc_server_name)
                 self.client = PeerClient(channels, own.between_workers, nixl)
@@ -80,17 +81,17 @@ def _can_dial(settings: WorkerServerSettings) -> bool:
     return bool(settings.grpc_ca_file or not settings.grpc_certfile)
 
 
-def _open_nixl(settings: WorkerServerSettings, lane_bytes: int) -> NixlLink | None:
+def _open_nixl(settings: WorkerServerSettings, window_bytes: int) -> NixlLink | None:
     """It has no TLS, so it is not the default beside it."""
     is_usual = settings.kv_transfer == "auto" and settings.role != "both" and not settings.grpc_certfile
     if not (settings.kv_transfer == "nixl" or (is_usual and importlib.util.find_spec("nixl"))):
         return None
     try:
-        link = NixlLink(lane_bytes, loopback_only=lifecycle.is_loopback(settings.host))
+        link = NixlLink(window_bytes, loopback_only=lifecycle.is_loopback(settings.host))
     except Exception as error:  # its own have no common base
         if not is_usual:
             raise StartupError(f"Cannot start NIXL ({error!r}); use --kv-transfer grpc.") from None
         _log.warning("Cannot start NIXL (%r), so blocks pass over gRPC", error)
         return None
-    _log.info("Blocks pass through NIXL")
+    _log.info("Blocks pass through NIXL, whose ports take no token; keep them to the workers' network")
     return link

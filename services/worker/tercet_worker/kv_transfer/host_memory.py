@@ -99,7 +99,7 @@ class HostMemory:
             if slot.holders:
                 continue
             self.num_held -= 1
-            if len(resident := self._resident[slot.group]) * len(slot.data) < self._staging_bytes // 4:
+            if len(resident := self._resident[slot.group]) * len(slot.data) < self._staging_bytes // 2:
                 resident.append(slot)
             else:  # the tier has come to hold more of another group
                 self._map.madvise(mmap.MADV_REMOVE, slot.offset, self._strides[slot.group])

@@ -6,7 +6,7 @@ import logging
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -22,10 +22,10 @@ from tercet_worker.kv_transfer.costs import FetchCosts
 from tercet_worker.kv_transfer.host_memory import Slot, TransferFailed
 from tercet_worker.kv_transfer.peer_client import PeerClient
 from tercet_worker.kv_transfer.tiers import Tiers
+from tercet_worker.kv_transfer.window import Window, side_by_side
 
 _log = logging.getLogger(__name__)
-BATCHES_AT_ONCE = 2
-"""From the tiers, from other workers, and for other workers. With two, one is read while the engine takes the other."""
+_SAME_REQUEST_S = 0.2
 
 
 class _Remote(NamedTuple):
@@ -59,8 +59,9 @@ class BlockLoader:
         self._engine, self._ready, self._tiers, self._peers, self._format = engine, ready, tiers, peers, tiers.format
         self._plans: dict[int, _Plan] = {}  # by request
         self._loads: dict[int, asyncio.Task[None]] = {}
-        self._from_tiers, self._from_peers = asyncio.Semaphore(BATCHES_AT_ONCE), asyncio.Semaphore(BATCHES_AT_ONCE)
+        self._from_tiers, self._from_peers = Window(tiers.format.window_bytes), Window(tiers.format.window_bytes)
         self._last_hashed: tuple[object, list[bytes]] = None, []
+        self._last_lookup = list[bytes](), 0, 0.0
 
     async def prepare(self, request: Request, sequence: pb.Sequence) -> Request:
         """With its `loadable_tokens`. `forget` must follow."""
@@ -74,7 +75,10 @@ class BlockLoader:
             request = replace(request, cache_scope=block_hash(scope_hash(request.cache_scope), numerics.encode()))
             theirs, hashes = hashes, self._hashes(request, sequence.adapter)
             renamed = dict(zip(hashes, theirs, strict=True))
-        num_own = await self._tiers.look_up(hashes)
+        looked_up, num_own, until = self._last_lookup
+        if looked_up != hashes or time.monotonic() > until:
+            num_own = await self._tiers.look_up(hashes)
+            self._last_lookup = hashes, num_own, time.monotonic() + _SAME_REQUEST_S
         count = len(hashes) if source.prefills else min(len(hashes), source.cached_tokens // size)
         remote = _Remote(peers, sequence, renamed) if peers and self._is_worth_it(source, count - num_own) else None
         self._plans[request.id] = _Plan(num_own, remote)
@@ -133,6 +137,8 @@ class BlockLoader:
             self._tiers.errors["memory"] += 1
         except Exception:
             _log.exception("A load failed unexpectedly")
+        if load.request_id in self._plans:  # if it is preempted later, its stream must not wait in another's queue
+            self._plans[load.request_id] = _Plan()
         self._engine.send(ipc.EngineInput(ended_loads=[(load.id, cached_tokens)]))
 
     async def _load_own(self, load_id: int, names: list[BlockName]) -> int:
@@ -144,7 +150,7 @@ class BlockLoader:
         async def work() -> None:
             nonlocal count
             for start, batch in pending:
-                async with self._from_tiers:
+                async with self._from_tiers.part(self._format.bytes_of(batch)):
                     if start >= count:
                         return
                     with self._tiers.memory.holding() as held:
@@ -152,7 +158,7 @@ class BlockLoader:
                             count = min(count, start + len(found))
                         await self._import(load_id, batch, found)
 
-        await _side_by_side(work)
+        await side_by_side(self._format.batches_at_once, work)
         self._tiers.distrust(names[count:])
         return count
 
@@ -183,7 +189,7 @@ class BlockLoader:
                 if progress:
                     await progress.reaches(ends[batch[-1]])
                 theirs = [(group, remote.hashes[one] if remote.hashes else one) for group, one in batch]
-                async with self._from_peers:
+                async with self._from_peers.part(self._format.bytes_of(batch)):
                     if has_failed or peers.is_paused(source):
                         return
                     with memory.holding() as held:
@@ -199,19 +205,10 @@ class BlockLoader:
                 if has_failed:
                     return
 
-        await _side_by_side(work)
+        await side_by_side(self._format.batches_at_once, work)
 
     async def _import(self, load_id: int, names: list[BlockName], found: list[tuple[Slot, str]]) -> None:
         if found:
             blocks = [(name, slot.offset) for name, (slot, _) in zip(names, found, strict=False)]
             copied = await self._tiers.memory.lend([one for one, _ in found], self._engine.copy_blocks(blocks, load_id))
             self.loaded.update(source for (_, source), is_copied in zip(found, copied, strict=True) if is_copied)
-
-
-async def _side_by_side(work: Callable[[], Coroutine[None, None, None]]) -> None:
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(BATCHES_AT_ONCE):
-                group.create_task(work())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None

@@ -1,6 +1,6 @@
-"""Moves blocks between workers with NIXL. The sender writes a batch into a lane of the receiver's registered memory.
+"""Moves blocks between workers with NIXL. The sender writes a batch into a part of the receiver's registered memory.
 
-gRPC still carries the requests and the checksums. So a write that comes late, into a lane that has gone to another
+gRPC still carries the requests and the checksums. So a write that comes late, into a part that has gone to another
 call, costs only a recomputation.
 """
 
@@ -17,18 +17,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tercet_worker.kv_transfer.host_memory import TransferFailed
+from tercet_worker.kv_transfer.window import Window
 
-_LANES, _MAX_PEERS = 2, 256
+_MAX_PEERS = 256
 _POLL_S, _WRITE_S = 0.0005, 4
 
 
-class Lane(NamedTuple):
+class Buffer(NamedTuple):
     address: int
     data: memoryview
 
 
 class NixlLink:
-    def __init__(self, lane_bytes: int, *, loopback_only: bool) -> None:
+    def __init__(self, window_bytes: int, *, loopback_only: bool) -> None:
         """Raises `ImportError` without NIXL, and other errors if it finds no way to transfer."""
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # it writes to standard output, and raises as well
         if loopback_only:
@@ -37,25 +38,27 @@ class NixlLink:
 
         self._agent = nixl.nixl_agent(secrets.token_hex(8), nixl.nixl_agent_config())
         self._thread = ThreadPoolExecutor(1)  # an agent takes one call at a time
-        memory = memoryview(mmap.mmap(-1, 2 * _LANES * lane_bytes, mmap.MAP_PRIVATE))
-        base = np.frombuffer(memory, np.uint8).ctypes.data
-        self._agent.register_memory([(base, len(memory), 0, "")], "DRAM")
+        self._memory = memoryview(mmap.mmap(-1, 2 * window_bytes, mmap.MAP_PRIVATE))
+        self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self._agent.register_memory([(self._base, len(self._memory), 0, "")], "DRAM")
         self.metadata: bytes = self._agent.get_agent_metadata()
-        self._receiving, self._sending = asyncio.Queue[Lane](), asyncio.Queue[Lane]()
-        for number, start in enumerate(range(0, len(memory), lane_bytes)):
-            lanes = self._sending if number % 2 else self._receiving
-            lanes.put_nowait(Lane(base + start, memory[start : start + lane_bytes]))
+        self._receiving, self._sending = Window(window_bytes), Window(window_bytes)
         self._peers: OrderedDict[bytes, str] = OrderedDict()  # their names, by their metadata
 
-    def receiving(self) -> contextlib.AbstractAsyncContextManager[Lane]:
-        return _one_of(self._receiving)
+    @contextlib.asynccontextmanager
+    async def receiving(self, size: int) -> AsyncIterator[Buffer]:
+        async with self._receiving.part(size) as start:
+            yield self._buffer(len(self._memory) // 2 + start, size)
+
+    def _buffer(self, start: int, size: int) -> Buffer:
+        return Buffer(self._base + start, self._memory[start : start + size])
 
     async def write(self, blocks: Sequence[memoryview], metadata: bytes, address: int) -> None:
         """One batch, end to end."""
-        async with _one_of(self._sending) as lane:
-            handle = None
+        async with self._sending.part(size := sum(map(len, blocks))) as start:
+            buffer, handle = self._buffer(start, size), None
             try:
-                handle = await self._call(self._begin, lane, blocks, metadata, address)
+                handle = await self._call(self._begin, buffer, blocks, metadata, address)
                 async with asyncio.timeout(_WRITE_S):
                     state = "PROC"
                     while state == "PROC":
@@ -73,28 +76,19 @@ class NixlLink:
     def _call(self, function: Any, *arguments: object) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
 
-    def _begin(self, lane: Lane, blocks: Sequence[memoryview], metadata: bytes, address: int) -> Any:
+    def _begin(self, buffer: Buffer, blocks: Sequence[memoryview], metadata: bytes, address: int) -> Any:
         agent, size = self._agent, 0
         for block in blocks:
-            lane.data[size : (size := size + len(block))] = block
+            buffer.data[size : (size := size + len(block))] = block
         if metadata not in self._peers:
             self._peers[metadata] = agent.add_remote_agent(metadata)
         self._peers.move_to_end(metadata)
         if len(self._peers) > _MAX_PEERS:
             self._forget(next(iter(self._peers)))
-        own, theirs = (agent.get_xfer_descs([(start, size, 0)], "DRAM") for start in (lane.address, address))
+        own, theirs = (agent.get_xfer_descs([(start, size, 0)], "DRAM") for start in (buffer.address, address))
         agent.transfer(handle := agent.initialize_xfer("WRITE", own, theirs, self._peers[metadata]))
         return handle
 
     def _forget(self, metadata: bytes) -> None:
         if name := self._peers.pop(metadata, None):
             self._agent.remove_remote_agent(name)
-
-
-@contextlib.asynccontextmanager
-async def _one_of(lanes: asyncio.Queue[Lane]) -> AsyncIterator[Lane]:
-    lane = await lanes.get()
-    try:
-        yield lane
-    finally:
-        lanes.put_nowait(lane)

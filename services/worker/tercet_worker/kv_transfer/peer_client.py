@@ -18,13 +18,17 @@ from tercet.v1.worker_pb2_grpc import WorkerStub
 from tercet_worker.kv_cache.spec import BlockName
 from tercet_worker.kv_transfer.block_format import checksum
 from tercet_worker.kv_transfer.host_memory import Slot, TransferFailed
-from tercet_worker.kv_transfer.nixl_link import Lane, NixlLink
+from tercet_worker.kv_transfer.nixl_link import Buffer, NixlLink
 
 _log = logging.getLogger(__name__)
 _Message = TypeVar("_Message")
-_SILENT_S = 5
+_SILENT_S, _FETCH_S = 5, 60
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 600
 _MAX_PEERS = 256
+
+
+class _Refused(TransferFailed):
+    """The fault lies with one request, and not with the other worker."""
 
 
 @dataclass
@@ -66,27 +70,32 @@ class PeerClient:
         request = pb.FetchBlocksRequest(worker_id=source.worker_id)
         request.groups.extend(group for group, _ in names)
         request.hashes.extend(digest for _, digest in names)
-        async with self._nixl.receiving() if self._nixl else contextlib.nullcontext() as lane:
-            if self._nixl and lane:
-                request.nixl_metadata, request.nixl_address = self._nixl.metadata, lane.address
+        size = sum(len(slot.data) for slot in slots)
+        async with self._nixl.receiving(size) if self._nixl else contextlib.nullcontext() as buffer:
+            if self._nixl and buffer:
+                request.nixl_metadata, request.nixl_address = self._nixl.metadata, buffer.address
             with self._calling(source) as stub:
-                async with contextlib.aclosing(_messages(stub.FetchBlocks(request))) as pieces:
-                    count = await self._receive(pieces, names, slots, lane)
+                async with contextlib.aclosing(_messages(stub.FetchBlocks(request, timeout=_FETCH_S))) as pieces:
+                    count = await self._receive(pieces, names, slots, buffer)
                 self._peers[_key(source)].num_failures = 0
                 return count
 
     async def _receive(
-        self, pieces: AsyncIterator[pb.BlockPiece], names: Sequence[BlockName], slots: Sequence[Slot], lane: Lane | None
+        self,
+        pieces: AsyncIterator[pb.BlockPiece],
+        names: Sequence[BlockName],
+        slots: Sequence[Slot],
+        buffer: Buffer | None,
     ) -> int:
-        count = filled = in_lane = 0
+        count = filled = in_buffer = 0
         async for piece in pieces:
             data: bytes | memoryview = piece.data
             if not (data or piece.checksum):
                 continue
             if count == len(slots) or filled + len(data) > len(block := slots[count].data):
                 raise TransferFailed("it sent more than was asked for")
-            if piece.is_written and lane:
-                data = lane.data[in_lane : (in_lane := in_lane + len(block))]
+            if piece.is_written and buffer:
+                data = buffer.data[in_buffer : (in_buffer := in_buffer + len(block))]
                 self.nixl_blocks += 1
             block[filled : (filled := filled + len(data))] = data
             if piece.checksum:
@@ -107,7 +116,8 @@ class PeerClient:
         try:
             yield WorkerStub(peer.channel)
         except TransferFailed as failure:
-            if time.monotonic() >= peer.retry_at:  # the calls that were under way count as one
+            # The calls that were under way count as one.
+            if time.monotonic() >= peer.retry_at and not isinstance(failure, _Refused):
                 peer.retry_at = time.monotonic() + min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2**peer.num_failures)
                 peer.num_failures = min(peer.num_failures + 1, 16)
                 _log.warning("Cannot get blocks from worker %s, so they are computed: %s", source.address, failure)
@@ -131,6 +141,7 @@ async def _messages(call: "grpc.aio.UnaryStreamCall[Any, _Message]") -> AsyncGen
         raise TransferFailed(f"it has been silent for {_SILENT_S} s") from None
     except grpc.aio.AioRpcError as error:
         reason = rpc.misconfiguration(error) or error.details() or error.code().name
-        raise TransferFailed(reason.replace("this gateway", "this worker")) from None
+        kind = _Refused if error.code() == grpc.StatusCode.INVALID_ARGUMENT else TransferFailed
+        raise kind(reason.replace("this gateway", "this worker")) from None
     finally:
         call.cancel()

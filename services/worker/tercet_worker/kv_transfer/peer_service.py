@@ -1,8 +1,9 @@
 """Answers other workers: reads prompts for them, and sends them blocks."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from itertools import takewhile
 
 from tercet.runtime.errors import InvalidRequest, Unavailable
@@ -11,12 +12,12 @@ from tercet_worker.engine.messages import RequestOutput
 from tercet_worker.kv_cache.spec import BlockName
 from tercet_worker.kv_transfer.block_format import checksum
 from tercet_worker.kv_transfer.host_memory import Slot, TransferFailed
-from tercet_worker.kv_transfer.loader import BATCHES_AT_ONCE
 from tercet_worker.kv_transfer.nixl_link import NixlLink
 from tercet_worker.kv_transfer.tiers import Tiers
+from tercet_worker.kv_transfer.window import Window
 
 _log = logging.getLogger(__name__)
-_HEARTBEAT_S = 1
+_HEARTBEAT_S, _UNREAD_S = 1, 3
 _PIECE_BYTES, _HASH_BYTES = 1 << 20, 32
 _MAX_NIXL_FAILURES = 256
 
@@ -24,7 +25,7 @@ _MAX_NIXL_FAILURES = 256
 class PeerService:
     def __init__(self, tiers: Tiers, nixl: NixlLink | None, is_stuck: Callable[[], bool]) -> None:
         self._tiers, self._nixl, self._is_stuck = tiers, nixl, is_stuck
-        self._sending = asyncio.Semaphore(BATCHES_AT_ONCE)
+        self._sending = Window(tiers.format.window_bytes)
         self._nixl_failed: set[bytes] = set()  # the metadata of the workers that get their blocks over gRPC instead
 
     async def report_progress(self, outputs: asyncio.Queue[RequestOutput]) -> AsyncGenerator[pb.PrefillProgress, None]:
@@ -44,19 +45,25 @@ class PeerService:
 
     async def send_blocks(self, request: pb.FetchBlocksRequest) -> AsyncGenerator[pb.BlockPiece, None]:
         names, pieces = self._names(request), asyncio.Queue[pb.BlockPiece | None](1)
-        sending = asyncio.create_task(self._send(request, names, pieces))
+
+        async def send() -> None:
+            with contextlib.suppress(TimeoutError, TransferFailed):  # the other worker then computes the rest
+                await self._send(request, names, pieces)
+            await pieces.put(None)
+
+        sending = asyncio.create_task(send())
         try:
-            while True:
+            while not (sending.done() and pieces.empty()):
                 try:
                     async with asyncio.timeout(_HEARTBEAT_S):
                         piece = await pieces.get()
                 except TimeoutError:
                     self._check_engine()
                     piece = pb.BlockPiece()
-                if piece is None or (sending.done() and sending.exception()):
-                    await sending
-                    return
+                if piece is None:
+                    break
                 yield piece
+            await sending
         finally:
             sending.cancel()
 
@@ -73,21 +80,24 @@ class PeerService:
         """The other worker's batches may be larger than this one's."""
         address = request.nixl_address
         for batch in self._tiers.format.batches(names):
-            async with self._sending:
+            async with self._sending.part(self._tiers.format.bytes_of(batch)):
                 with self._tiers.memory.holding() as held:
                     blocks = [slot.data for slot in await self._gather(batch, held)]
                     is_written = await self._write(blocks, request.nixl_metadata, address)
                     address += sum(map(len, blocks)) if is_written else 0
                     for name, block in zip(batch, blocks, strict=False):
-                        starts = range(0, 0 if is_written else len(block), _PIECE_BYTES)
-                        for start in starts[:-1]:
-                            await pieces.put(pb.BlockPiece(data=bytes(block[start : start + _PIECE_BYTES])))
-                        last = bytes(block[starts[-1] :]) if starts else b""
-                        digest = checksum(self._tiers.format.between_workers, name, block)
-                        await pieces.put(pb.BlockPiece(data=last, checksum=digest, is_written=is_written))
+                        for piece in self._pieces(name, block, is_written=is_written):
+                            async with asyncio.timeout(_UNREAD_S):  # a frozen worker must not keep the others waiting
+                                await pieces.put(piece)
             if len(blocks) < len(batch):
-                break
-        await pieces.put(None)
+                return
+
+    def _pieces(self, name: BlockName, block: memoryview, *, is_written: bool) -> Iterator[pb.BlockPiece]:
+        rest, digest = block[: 0 if is_written else None], checksum(self._tiers.format.between_workers, name, block)
+        while len(rest) > _PIECE_BYTES:
+            yield pb.BlockPiece(data=bytes(rest[:_PIECE_BYTES]))
+            rest = rest[_PIECE_BYTES:]
+        yield pb.BlockPiece(data=bytes(rest), checksum=digest, is_written=is_written)
 
     async def _gather(self, names: list[BlockName], held: list[Slot]) -> list[Slot]:
         found = await self._tiers.export(names, held)

@@ -17,6 +17,7 @@ from tercet_worker.kv_transfer.block_format import BlockFormat
 from tercet_worker.kv_transfer.folder import BlockFolder
 from tercet_worker.kv_transfer.folder_tier import FolderTier
 from tercet_worker.kv_transfer.host_memory import HostMemory, Slot, TransferFailed
+from tercet_worker.kv_transfer.window import side_by_side
 
 _MAX_OFFERS, _OFFERS_AT_ONCE = 1 << 16, 512
 
@@ -71,7 +72,7 @@ class Tiers:
             def has(group: int) -> Callable[[bytes], bool]:
                 return lambda one: short_name(name := (group, one)) in self._cached or name in kept or in_folder(name)
 
-            return reusable_blocks(hashes, spans, list(map(has, range(len(spans)))))
+            return reusable_blocks(hashes, spans, list(map(has, range(len(spans)))), has_gaps=False)
 
         count = search(lambda _: False)
         if self._folder and count < len(hashes):
@@ -133,11 +134,17 @@ class Tiers:
         self._distrusted -= unwritten
         wanted = [name for name in names if name in unwritten or (memory.tier_bytes and name not in memory.kept)]
         wanted = [name for name in wanted if name in memory.kept or short_name(name) in self._cached]
-        for batch in self.format.batches(wanted):
-            with memory.holding() as held:
-                found = await self.export(batch, held)
-                for name, slot in found.items():
-                    self.stored["memory"] += bool(memory.tier_bytes) and name not in memory.kept
-                    memory.keep(name, slot)
-                if folder and folder.takes_writes:
-                    self.stored["folder"] += await folder.write([one for one in found.items() if one[0] in unwritten])
+        batches = iter(self.format.batches(wanted))
+
+        async def work() -> None:
+            for batch in batches:
+                with memory.holding() as held:
+                    found = await self.export(batch, held)
+                    for name, slot in found.items():
+                        self.stored["memory"] += bool(memory.tier_bytes) and name not in memory.kept
+                        memory.keep(name, slot)
+                    if folder and folder.takes_writes:
+                        count = await folder.write([one for one in found.items() if one[0] in unwritten])
+                        self.stored["folder"] += count
+
+        await side_by_side(self.format.batches_at_once, work)

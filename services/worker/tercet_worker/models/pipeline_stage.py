@@ -78,10 +78,10 @@ class PipelineStage(CausalModel):
         self._ring.send(_PING, {})
         self._ring.receive()
 
-    def copy_later_blocks(self, moves: Sequence[Move], *, out: bool) -> None:
-        """Returns once the other stages have copied their parts."""
+    def copy_later_blocks(self, moves: Sequence[Move], *, out: bool) -> bool:
+        """Returns whether the other stages have copied their parts."""
         self._ring.send(_COPY, {"moves": moves, "out": out})
-        self._ring.receive()
+        return "failed" not in self._ring.receive()[1]
 
     @torch.inference_mode()
     def follow(self, cache: list[Cache], copier: BlockCopier | None) -> NoReturn:
@@ -93,8 +93,8 @@ class PipelineStage(CausalModel):
             elif kind == _ADAPTER:
                 self.load_adapter(values["slot"], _read_adapter(values))
             else:
-                if kind == _COPY and copier:
-                    copier.copy(values["moves"], out=values["out"]).result()
+                if kind == _COPY and copier and copier.copy(values["moves"], out=values["out"]).exception():
+                    values["failed"] = True
                 self._ring.send(kind, values)
 
     def _follow_step(self, batch: Batch, cache: list[Cache]) -> None:

@@ -71,7 +71,10 @@ function showModel(section, { name, task = "generate", ready, renders = 0, backl
 function updateCards(workers, watched) {
   const before = cards;
   cards = new Map(workers.map((worker) => [worker.id, before?.get(worker.id) ?? new WorkerCard(worker)]));
-  for (const { id, engine } of workers) cards.get(id).name = `Worker ${engine}`; // which a gateway's restart may change
+  for (const { id, engine, role } of workers) {
+    // A gateway's restart may change the number.
+    cards.get(id).name = `${{ prefill: "Prefill worker", decode: "Decode worker" }[role] ?? "Worker"} ${engine}`;
+  }
   if (!watched) for (const card of cards.values()) card.forgetHistory();
   if (!before) return;
   for (const [id, card] of before) if (!cards.has(id)) report(card, "left", watched);
