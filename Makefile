@@ -24,6 +24,10 @@ install: .venv/.installed  ## Fill .venv with the pinned versions
 tools:
 	scripts/install-tools
 
+# Each pytest process would rewrite the tests' assertions anew, and import libraries for plugins that no test uses.
+test test-quick: export PYTHONDONTWRITEBYTECODE :=
+test test-quick: export PYTEST_ADDOPTS += -p no:anyio -p no:langsmith_plugin -p no:schemathesis
+
 test:  ## Run the tests, JOBS files at a time; ARGS goes to pytest
 	@$(MAKE) --no-print-directory -j 2 install tools
 	"$(BIN)/python" -m compileall -q shared services  # the tests start hundreds of processes

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -9,10 +10,17 @@ import pytest
 import torch
 
 from tercet.model.fetch import fetch_folder
+from tercet_worker.executor.heap import reusing_freed_memory
 from tests.support.models import CHAT_MODEL
+
+gc.set_threshold(50_000, 20, 20)  # by default it goes through all the libraries' objects again and again
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
+    with contextlib.suppress(ModuleNotFoundError):  # Triton is for Linux only
+        from tests.support import triton_interpreter
+
+        triton_interpreter.speed_up()
 
 with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
     from hypothesis import settings
@@ -20,6 +28,13 @@ with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
     # Seeded, so that a failure here is a failure everywhere.
     settings.register_profile("tercet", derandomize=True, deadline=None, database=None, max_examples=300)
     settings.load_profile("tercet")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def reused_memory():
+    """Fresh pages are slow. Once a test has made a media loader, glibc would map new ones for each large tensor."""
+    with reusing_freed_memory():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -60,3 +75,7 @@ _SLOWEST = {
 def pytest_collection_modifyitems(items):
     """Files run side by side, and a slow one that started last would then run alone."""
     items.sort(key=lambda item: (item.path.stem.removeprefix("test_") not in _SLOWEST, "e2e" not in item.path.parts))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made lives until the end

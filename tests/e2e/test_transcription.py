@@ -104,8 +104,9 @@ def test_a_stream_has_the_same_text(whisper):
     assert transcribe(whisper, samples, response_format="text") == done.text + "\n"
 
 
-@pytest.mark.parametrize(("form", "sentences", "seconds"), [("json", 180, 600), ("verbose_json", 30, 90)])
+@pytest.mark.parametrize(("form", "sentences", "seconds"), [("json", 90, 300), ("verbose_json", 30, 90)])
 def test_long_recordings_lose_no_words(whisper, form, sentences, seconds):
+    """Five minutes are more windows than the gateway runs at once."""
     samples = speak(text := story(sentences))
     assert len(samples) / RATE > seconds
     file = "talk.ogg", audio_file(samples, **FORMATS["ogg"])

@@ -22,6 +22,7 @@ QUICK = "--served-model-name", "quick"
 ACL_COMMANDS = "+evalsha +script|load +time +select +set +info +unlink +@hash +@list +@sortedset +pexpire +pttl"
 """As docs/tenants.md has them."""
 _SHARING_CORES = {"TERCET_NUM_THREADS": "1"} if "PYTEST_XDIST_WORKER" in os.environ else {}
+_AUTHORITIES = httpx.create_ssl_context(trust_env=False)  # or each client would read them anew
 _PORTS = itertools.cycle(range(10_000 + os.getpid() % 40 * 500, 10_500 + os.getpid() % 40 * 500))
 
 
@@ -165,7 +166,7 @@ class Tercet(Process):
             [sys.executable, "-m", "tercet", command, *arguments, "--port", port], folder, port, environment
         )
         self.url = f"http://127.0.0.1:{http_port or port}"
-        self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False, verify=_AUTHORITIES)
         self._greeting = "Ctrl-C" if command == "serve" else " is on "
 
     def ready(self):
@@ -211,7 +212,8 @@ class Tercet(Process):
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        lines = [line for line in self.http.get("/metrics").text.split("\n") if line.startswith(name)]
+        families = text_string_to_metric_families("\n".join(lines))  # tests poll this, and the parser is slow
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
