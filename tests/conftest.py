@@ -66,15 +66,15 @@ def redis(tmp_path):
 
 
 _SLOWEST = {
-    *("operations", "failover", "serve", "fleet", "accuracy", "bad_input", "instruction_sets", "same_answer"),
-    *("structured", "openapi", "compile", "adapters", "triton_engine", "quick_start", "pooling", "prompt_embeds"),
-    *("images", "transcription", "video", "media_families", "stored", "batches"),
+    *("instruction_sets", "compile", "operations", "accuracy", "families", "media_families", "formats", "video"),
+    *("triton_engine", "triton_quantized", "cluster"),
 }
 
 
 def pytest_collection_modifyitems(items):
-    """Files run side by side, and a slow one that started last would then run alone."""
-    items.sort(key=lambda item: (item.path.stem.removeprefix("test_") not in _SLOWEST, "e2e" not in item.path.parts))
+    """e2e/ runs in one piece, so that its shared servers start once and then stop: even idle, they cost time.
+    The slow files come next, since one that started last would run alone."""
+    items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path.stem.removeprefix("test_") not in _SLOWEST))
 
 
 def pytest_collection_finish():

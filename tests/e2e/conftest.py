@@ -8,13 +8,13 @@ from tests.support.processes import QUICK, Redis, Tercet, serve
 from tests.support.tools import TEMPLATE
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_redis(tmp_path_factory):
     with Redis(tmp_path_factory.mktemp("redis")) as redis:
         yield redis
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory, shared_redis):
     """`tercet serve` with default settings and a real Redis."""
     with serve(tmp_path_factory.mktemp("serve"), "--redis-url", shared_redis.url) as process:
@@ -22,12 +22,12 @@ def server(tmp_path_factory, shared_redis):
         assert "Traceback" not in process.log, process.log
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def parsing(tmp_path_factory):
     """The real model, with a template and parsers for tool calls and reasoning."""
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
@@ -42,14 +42,14 @@ def quick_model(tmp_path_factory):
     return save_quick_chat_model(tmp_path_factory.mktemp("quick"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def quick_render(tmp_path_factory, quick_model):
     """Shared, as is `quick_worker`: put a gateway of your own in front, and leave both alive."""
     with Tercet(tmp_path_factory.mktemp("render"), "render", quick_model, *QUICK) as process:
         yield process
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def quick_worker(tmp_path_factory, quick_model):
     flags = "--num-threads", 1, "--scheduling-policy", "priority"
     with Tercet(tmp_path_factory.mktemp("worker"), "worker", quick_model, *QUICK, *flags) as process:

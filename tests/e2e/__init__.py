@@ -1,0 +1,1 @@
+"""Running services. As a package, its files share their servers and end them together."""
