@@ -190,6 +190,7 @@ SHORT = {
 
 SYNONYMS = {
     "log_level": {"critical": "error", "notset": "debug"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "quantization": {
         "auto_awq": "awq",
         "auto_gptq": "gptq",
@@ -208,6 +209,12 @@ IGNORED_VALUES = {
     "tool_call_parser": ("llama_nemotron_json",),  # a plugin, for a format that the template shows
 }
 """The flag keeps its default."""
+
+FP8_CACHE_FLAGS = {
+    "calculate_kv_scales": "Tercet takes the scales from the checkpoint, or else 1",
+    "kv_cache_dtype_skip_layers": "Tercet holds every layer's cache in one format",
+}
+"""With a 16-bit cache they have no effect, and with one in FP8 they are refused."""
 
 IGNORED_DRAFT_METHODS = ("eagle", "medusa", "mlp_speculator", "suffix", "dflash", "dspark", "custom_class")
 """Speculation changes no token, so where Tercet lacks the method it does as without --speculative-config."""

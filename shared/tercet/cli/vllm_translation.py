@@ -108,9 +108,12 @@ def _refuse_values(values: dict[str, Any]) -> None:
     if (mode := values.get("tokenizer_mode")) in vllm_flags.TOKENIZER_MODES_IN_CODE:
         advice = "drop it, and give --chat-template if the model has none"
         raise FlagError("tokenizer_mode", f"{mode} is vLLM's own code for that family's prompts; {advice}")
-    if values.get("kv_cache_dtype") not in ("auto", *_EMPTY):
-        cause = "Tercet has no quantized cache, whose answers would differ"
-        raise FlagError("kv_cache_dtype", f"{cause}; drop it, for a cache in 16 bits")
+    if values.get("kv_cache_dtype") not in ("auto", "fp8", *_EMPTY):
+        cause = "Tercet's only quantized cache is FP8 in E4M3"
+        raise FlagError("kv_cache_dtype", f"{cause}; set fp8, or drop it for a cache in 16 bits")
+    for name, cause in vllm_flags.FP8_CACHE_FLAGS.items():
+        if values.get("kv_cache_dtype") == "fp8" and values.get(name) not in (False, *_EMPTY):
+            raise FlagError(name, f"{cause}; drop it, or drop --kv-cache-dtype")
 
 
 def _translate_drafts(values: dict[str, Any]) -> list[str]:

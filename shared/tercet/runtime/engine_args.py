@@ -21,6 +21,7 @@ class EngineArgs:
     amx: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     num_threads: int | None = None
     enforce_eager: bool = False
     deterministic: bool = False

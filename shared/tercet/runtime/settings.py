@@ -207,7 +207,9 @@ class WorkerSettings(ModelSettings, RedisSettings):
     quantization: Quantization | None = _flag(
         EngineArgs.quantization, "int8 or int4 rounds the weights as they load; a checkpoint's own format needs no flag"
     )
-    kv_cache_dtype: Literal["auto"] = _flag("auto", "Number format of the cache: float16 on cpu, else the weights'")
+    kv_cache_dtype: Literal["auto", "fp8"] = _flag(
+        EngineArgs.kv_cache_dtype, "Number format of the cache: auto is float16 on cpu, else the weights'; fp8 is E4M3"
+    )
     load_format: Literal["auto", "safetensors", "gguf", "dummy"] = _flag(
         EngineArgs.load_format, "Where weights come from; dummy is random, for benchmarks"
     )

@@ -85,6 +85,7 @@ def test_taken_with_no_effect_and_reported_in_one_line(line, reported, caplog):
         ("--tool-call-parser-plugin calls.py --tool-call-parser hermes", "--tool-call-parser hermes"),
         ("--revision v2 --code-revision v2", "--revision v2"),
         ("-dp 2 -dpl 2", "--num-workers 2"),
+        ("--kv-cache-dtype fp8_e4m3 --no-calculate-kv-scales", "--kv-cache-dtype fp8"),
     ],
 )
 def test_the_rest_of_a_setting_applies(line, own):
@@ -95,7 +96,9 @@ def test_the_rest_of_a_setting_applies(line, own):
     ("line", "named"),
     [
         ("--logits_processors a.b:C", "--logits-processors"),
-        ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype"),
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
+        ("--kv-cache-dtype fp8 --calculate-kv-scales", "--calculate-kv-scales"),
+        ("--kv-cache-dtype fp8_e4m3 --kv-cache-dtype-skip-layers 0 1", "--kv-cache-dtype-skip-layers"),
         ("--tokenizer-mode deepseek_v32", "--tokenizer-mode"),
         ("--tool-parser-plugin mine.py --tool-call-parser mine", "--tool-parser-plugin"),
         ("--structured-outputs-config.reasoning_parser_plugin a.py --reasoning-parser a", "--reasoning-parser-plugin"),

@@ -10,8 +10,8 @@ FORMATS = {  # presets, and their targets
     "w4a16-act-order": {"W4A16": ["Linear"], "act_order": True},
     "w8a16": {"W8A16": ["Linear"]},
     "w8a8": {"W8A8": ["Linear"]},
-    "ct-fp8-tensor": {"FP8": ["Linear"]},
-    "ct-fp8-channel": {"FP8_DYNAMIC": ["Linear"]},
+    "ct-fp8-tensor": {"FP8": ["Linear"], "kv_cache": "tensor"},
+    "ct-fp8-channel": {"FP8_DYNAMIC": ["Linear"], "kv_cache": "attn_head"},
     "ct-fp8-block": {"FP8_BLOCK": ["Linear"]},
     "ct-nvfp4": {"NVFP4": ["Linear"]},
     "ct-mxfp4": {"MXFP4A16": ["Linear"]},
@@ -51,11 +51,16 @@ def write(source, folder, settings):
 
     groups, model = dict(settings), load_source(source, torch.bfloat16)
     act_order, ignore = groups.pop("act_order", False), groups.pop("ignore", ["lm_head"])
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore), show_progress=False)
+    cache = {"type": "float", "num_bits": 8, "strategy": groups.pop("kv_cache")} if "kv_cache" in groups else None
+    config = QuantizationConfig(config_groups=groups, ignore=ignore, kv_cache_scheme=cache)
+    apply_quantization_config(model, config, show_progress=False)
     modules = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
     with torch.no_grad():
         for module in modules.values():
             _calibrate(module)
+        for name, parameter in model.named_parameters():
+            if name.endswith(("k_scale", "v_scale")):
+                parameter.uniform_(0.01, 0.03, generator=torch.manual_seed(sum(name.encode())))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)

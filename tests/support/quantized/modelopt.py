@@ -17,7 +17,10 @@ def write(source, folder, recipe):
     from modelopt.torch.export import export_hf_checkpoint
 
     model = load_source(source, torch.bfloat16)
-    quantization.quantize(model, getattr(quantization, recipe), lambda model: model(torch.arange(16)[None]))
+    config = getattr(quantization, recipe)
+    if recipe == "FP8_DEFAULT_CFG":
+        config = config | {"quant_cfg": config["quant_cfg"] + quantization.FP8_KV_CFG["quant_cfg"]}
+    quantization.quantize(model, config, lambda model: model(torch.arange(16)[None]))
     export_hf_checkpoint(model, export_dir=folder)
     tensors = read_tensors(folder)
     return {name: _decode(tensors, name) for name in tensors if f"{name}_scale" in tensors}

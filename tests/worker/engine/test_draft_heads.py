@@ -14,6 +14,7 @@ from tercet_worker.engine.messages import Embeds, Request, SamplingParams
 from tercet_worker.loading.loader import load
 from tercet_worker.structured_output.base import GuideSpec, ThinkingBudget
 from tercet_worker.structured_output.guidance import GuideCompiler
+from tests.support import fp8_cache
 from tests.support.draft_heads import (
     PREDICTING_FAMILIES,
     draft_errors,
@@ -62,6 +63,19 @@ def check(folder, reference, asked, **options):
 def test_a_prediction_layer(tmp_path, name):
     reference = save_with_prediction_layer(name, tmp_path)
     check(tmp_path, reference, {"speculation": MTP}, like_a_gpu=name in ("deepseek_v32", "qwen3_next"))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm4_moe"])
+def test_a_prediction_layer_with_an_fp8_cache(tmp_path, name):
+    save_with_prediction_layer(name, tmp_path)
+    *_, (own_keys, own_values) = fp8_cache.add_scales(tmp_path).values()
+    check(tmp_path, None, {"speculation": MTP}, kv_cache_dtype="fp8")
+    with open_engine(tmp_path, **SMALL, speculation=MTP, kv_cache_dtype="fp8") as engine:
+        attention = engine.model.head.attention
+    if name == "glm4_moe":
+        assert attention.params.cache_scales[:, 0].tolist() == [own_keys, own_values]
+    else:
+        assert attention.cache_scale == max(own_keys, own_values)
 
 
 def test_the_reference_is_what_transformers_loads_and_predicts(tmp_path):

@@ -1,7 +1,8 @@
 """Compiles what the back end would launch, for a card that need not be here. Prints one JSON line for each kernel.
 
 Its arguments are an architecture, such as 90, and then any of: `plain` for the kernels that every model uses;
-`operations` for those that only some do; `16-bit` or a quantized format, for its products; `formats` for all formats.
+`operations` for those that only some do; `fp8-cache` for those that use such a cache, with heads of 128, and
+`fp8-caches` with every size and latents; `16-bit` or a quantized format, for its products; `formats` for all formats.
 """
 
 import json
@@ -19,6 +20,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from tercet_worker.kernels.base import AttentionParams, CacheShape, QKNorm, SamplingMetadata
 from tercet_worker.kernels.operations.experts import Expert, ExpertActivation, ExpertOperations, Routing
+from tercet_worker.kernels.operations.latent import LatentOperations
 from tercet_worker.kernels.triton.backend import TritonKernels
 from tercet_worker.kernels.triton.linear.tiles import Card
 from tercet_worker.kernels.triton.operations import OVERRIDES
@@ -59,17 +61,17 @@ class Compiling(TritonKernels):
         print(json.dumps({"kernel": kernel.__name__, **found, **constants}, default=str), flush=True)
 
 
-def launch_everything(kernels, shapes):
+def launch_attention(kernels, shapes):
     for heads, kv_heads, size, has_sinks, has_norms in shapes:
         [cache] = kernels.new_cache(CacheShape(1, kv_heads, size, 32), 2)
         norms = QKNorm(torch.ones(size), torch.ones(size), 1e-6) if has_norms else None
+        scales = torch.ones(2, kv_heads) if kernels.has_fp8_cache else None
+        params = AttentionParams(0.1, sinks=torch.zeros(heads) if has_sinks else None, cache_scales=scales)
         for spans in ([([0], 0, 1), ([1], 0, 9)], [([0], 0, 1)] * 256):  # split decode and prefill; unsplit decode
             batch = make_batch(spans, 32)
             qkv = torch.zeros(len(batch.slots), (heads + 2 * kv_heads) * size, dtype=kernels.dtype)
-            queries = kernels.rope_and_cache(qkv, torch.zeros(9, size), cache, batch, norms)
-            kernels.attention(
-                queries, cache, batch, AttentionParams(0.1, sinks=torch.zeros(heads) if has_sinks else None)
-            )
+            queries = kernels.rope_and_cache(qkv, torch.zeros(9, size), cache, batch, norms, scales)
+            kernels.attention(queries, cache, batch, params)
         if size == 96:
             kernels.attention(queries, cache, batch._replace(num_decodes=0), AttentionParams(0.1, causal=False))
             image = batch._replace(num_decodes=0, horizons=batch.positions)
@@ -77,6 +79,10 @@ def launch_everything(kernels, shapes):
         if size == 64:  # as Whisper's heads are
             kernels.attention(queries, cache, batch, AttentionParams(0.1, first_key=1500))
             kernels.attention(queries, cache, batch, AttentionParams(0.1, num_keys=1500))
+
+
+def launch_everything(kernels, shapes):
+    launch_attention(kernels, shapes)
     x, logits = torch.zeros(2, 4096, dtype=kernels.dtype), torch.zeros(2, 128256)
     kernels.rms_norm(x, torch.ones(4096), 1e-5)
     kernels.rms_norm(x, torch.ones(4096), 1e-5, x)
@@ -117,6 +123,12 @@ if __name__ == "__main__":
         if name == "operations":
             for kind in OVERRIDES:
                 kernels.operations(kind).sample_results()
+        elif name == "fp8-cache":
+            launch_attention(kernels.with_fp8_cache(), SHAPES[2:3])
+        elif name == "fp8-caches":
+            launch_attention(Compiling(architecture, torch.bfloat16, deterministic=True).with_fp8_cache(), SHAPES)
+            launch_attention(Compiling(architecture, torch.float16).with_fp8_cache(), SHAPES[2:4])
+            kernels.with_fp8_cache().operations(LatentOperations).sample_results()
         elif name == "plain":
             launch_everything(Compiling(architecture, torch.bfloat16, deterministic=True), SHAPES)
             launch_everything(Compiling(architecture, torch.float16), SHAPES[2:4])

@@ -14,8 +14,11 @@ PRODUCTS = {"linear", "top_experts", "group_pairs", "expert_linear", "sum_expert
 QUANTIZED = PRODUCTS | {"sum_splits", "widen"}
 # Q5_K needs the most registers. FP8 needs the most shared memory, and sm_80 has no type for it.
 CASES = {
-    90: (["plain", "operations", "16-bit", "FP8 by block"], PLAIN | QUANTIZED | {"large_linear", "round_to_fp8"}),
-    80: (["plain", "16-bit", "Q5_K"], PLAIN | QUANTIZED),
+    90: (
+        ["plain", "fp8-cache", "operations", "16-bit", "FP8 by block"],
+        PLAIN | QUANTIZED | {"large_linear", "round_to_fp8"},
+    ),
+    80: (["plain", "fp8-cache", "16-bit", "Q5_K"], PLAIN | QUANTIZED),
     89: (["FP8 by row"], QUANTIZED | {"round_to_fp8"}),
 }
 

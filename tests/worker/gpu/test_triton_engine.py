@@ -129,8 +129,8 @@ class Wrong(TritonKernels):
 
 
 class ByPosition(ReferenceKernels):
-    def rope_and_cache(self, qkv, rotary, cache, batch, norms=None):
-        return super().rope_and_cache(qkv, rotary, cache, batch._replace(rotary_rows=None), norms)
+    def rope_and_cache(self, qkv, rotary, cache, batch, *rest):
+        return super().rope_and_cache(qkv, rotary, cache, batch._replace(rotary_rows=None), *rest)
 
 
 class AlwaysCausal(ReferenceKernels):
@@ -160,6 +160,29 @@ def test_the_check_at_start_up_tells_right_from_wrong():
 )
 def test_the_check_covers_what_only_some_requests_use(faulty, operation):
     assert self_check.mismatch(faulty(DEVICE, torch.float32), 2, CacheShape(1, 1, 64, 32)) == operation
+
+
+class Unscaled(ReferenceKernels):
+    def attention(self, queries, cache, batch, params):
+        return super().attention(queries, cache, batch, params._replace(cache_scales=None))
+
+
+def test_the_check_covers_an_fp8_cache_if_it_is_asked_for(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(backends, "_triton", lambda options, device, dtype: Unscaled(device, dtype))
+    options = weightless_config(tmp_path, {"model_type": "llama", **SHAPE, "num_key_value_heads": 1})
+    assert isinstance(backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK), Unscaled)
+    options = replace(options, kv_cache_dtype="fp8")
+    assert not isinstance(backends._for_gpu(options, DEVICE, torch.float16, SINGLE_RANK), Unscaled)
+    assert "over an FP8 cache" in caplog.text
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_an_fp8_cache_passes_the_checks_at_start_up(dtype, size):
+    shape = CacheShape(1, 2, size, 32)
+    assert self_check.mismatch(TritonKernels(DEVICE, dtype).with_fp8_cache(), 8, shape) is None
+    assert not self_check.attention_varies(TritonKernels(DEVICE, dtype, deterministic=True).with_fp8_cache(), 8, shape)
 
 
 def test_a_card_older_than_ampere_is_named(monkeypatch, caplog, tmp_path):

@@ -16,10 +16,11 @@ from tercet_worker.kernels.quantized_weight import QuantizedWeight
 from tercet_worker.layers.linear import ParallelLinear
 from tercet_worker.loading.loader import load
 from tercet_worker.loading.weights import SafetensorsWeights
+from tests.support import fp8_cache
 from tests.support.models import build_model, engine_config
 from tests.support.quantized import FORMATS, Checkpoints, checks
 from tests.support.quantized.experts import mlps_as_experts
-from tests.support.quantized.files import editing
+from tests.support.quantized.files import editing, read_tensors
 
 # Of any logprob. The cpu back end rounds activations to 8 bits, and compressed-tensors decodes FP4 to bfloat16.
 BOUNDS = {"reference": 0.02, "cpu": 0.1}
@@ -80,6 +81,21 @@ def test_logprobs_are_the_makers_with_an_adapter_or_none(made, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_answers_have_the_same_bits_whatever_surrounds_them(made, name):
     checks.assert_same_bits(made.folder(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "count"),
+    [("ct-fp8-tensor", "{}_scale", 1), ("ct-fp8-channel", "{}_scale", 2), ("modelopt-fp8", "{0}_proj.{0}_scale", 1)],
+)
+def test_an_fp8_cache_has_the_makers_scales_on_two_ranks(made, name, saved, count):
+    tensors, reference = read_tensors(made.folder(name)), made.reference(name)
+    scales = {n: [tensors[f"model.layers.{n}.self_attn.{saved.format(part)}"] for part in "kv"] for n in range(2)}
+    assert all(one.numel() == count and (one != 1).all() for pair in scales.values() for one in pair)
+    with fp8_cache.rounding(scales):
+        error, _ = checks.rank_errors(made.folder(name), reference, make_kernels=fp8_cache.reference_kernels)
+    with fp8_cache.rounding({}):
+        unscaled, _ = checks.rank_errors(made.folder(name), reference, make_kernels=fp8_cache.reference_kernels)
+    assert error < BOUNDS["reference"] < unscaled / 2
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from tercet_worker.kernels.quantized_weight import Weight
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+"""A cache in this dtype holds each number over its scale, rounded to the nearest. It saturates, and a NaN becomes 0."""
 
 
 class Batch(NamedTuple):
@@ -94,6 +97,8 @@ class AttentionParams(NamedTuple):
     # Cross-attention's keys may lie before those of self-attention. Neither of these goes with a window.
     num_keys: int = 0  # if set, a token sees no position from this one on
     first_key: int = 0  # a token at this position or later sees none before it
+    # float32 [2, kv_heads], for an FP8 cache: the scales of each head's keys, and of its values. None means 1.
+    cache_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -217,9 +222,21 @@ class Kernels(ABC):
     dtype: torch.dtype
     """Of the weights that are not quantized."""
     activation_dtype: torch.dtype
-    cache_dtype: torch.dtype
+    plain_cache_dtype: torch.dtype
+    """Of a cache that is not quantized."""
     hardware: str
     """What the kernels run on, as far as it can change their results."""
+    has_fp8_cache = False
+
+    def with_fp8_cache(self, wanted: bool = True) -> Self:
+        """Before any model is built."""
+        self.has_fp8_cache = wanted
+        return self
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """Of a model's cache. Each operation goes by the dtype of the cache that it is given."""
+        return FP8 if self.has_fp8_cache else self.plain_cache_dtype
 
     @cached_property
     def operations_in_use(self) -> dict[type[Operations], Operations]:
@@ -253,8 +270,13 @@ class Kernels(ABC):
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
 
     @abstractmethod
-    def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
-        """In `memory`, if given: a part of some `new_cache_memory`, in `cache_dtype`, with a row for each block."""
+    def new_cache(
+        self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None, *, plain: bool = False
+    ) -> list[LayerCache]:
+        """In `memory`, if given: a part of some `new_cache_memory`, in `cache_dtype`, with a row for each block.
+
+        A `plain` one has no such memory, and is never quantized.
+        """
 
     def neutral_views(self, cache: LayerCache | LatentCache) -> list[Tensor]:
         """Its tensors with their axes in the order in which blocks leave a worker. After the block id, keys are
@@ -298,12 +320,19 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: QKNorm | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
         `rotary` is float32 `[any, width]`: the cosines, then the sines. It rotates the first `width` values of each
         head, pairing value `i` with `i + width / 2`, and leaves the rest. The width may be zero.
+        `cache_scales` are those that `AttentionParams` will have.
         """
 
     @abstractmethod

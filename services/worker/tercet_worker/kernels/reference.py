@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercet_worker.kernels.base import (
+    FP8,
+    FP8_MAX,
     NO_TOKEN,
     Activation,
     AttentionParams,
@@ -64,7 +66,7 @@ class ReferenceKernels(Kernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = self.activation_dtype = self.cache_dtype = dtype
+        self.dtype = self.activation_dtype = self.plain_cache_dtype = dtype
         on_a_gpu = device.type == "cuda"
         self.hardware = torch.cuda.get_device_name(device) if on_a_gpu else torch.backends.cpu.get_cpu_capability()
 
@@ -101,10 +103,13 @@ class ReferenceKernels(Kernels):
             token_ids = token_ids - height
         return out
 
-    def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
+    def new_cache(
+        self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None, *, plain: bool = False
+    ) -> list[LayerCache]:
         size = (shape.num_layers, 2, shape.block_size, shape.num_kv_heads, shape.head_size)
         if memory is None:
-            layers = torch.empty((*size[:2], num_blocks, *size[2:]), dtype=self.cache_dtype, device=self.device)
+            dtype = self.plain_cache_dtype if plain else self.cache_dtype
+            layers = torch.empty((*size[:2], num_blocks, *size[2:]), dtype=dtype, device=self.device)
         else:
             layers = memory[:, : math.prod(size)].unflatten(1, size).movedim(0, 2)
         return [LayerCache(keys, values, shape) for keys, values in layers]
@@ -173,7 +178,13 @@ class ReferenceKernels(Kernels):
         return self._act_and_mul(out, matrix.gate) if matrix.gate else out
 
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: QKNorm | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         kv_heads, half = cache.shape.num_kv_heads, rotary.shape[1] // 2
         heads = qkv.unflatten(1, (-1, cache.shape.head_size))  # [rows, query + key + value heads, head_size]
@@ -185,11 +196,12 @@ class ReferenceKernels(Kernels):
             cos, sin = rotary[rotary_rows(batch), None].chunk(2, dim=-1)
             low, high, rest = qk.tensor_split([half, 2 * half], dim=-1)
             qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-        rotated = qk.to(qkv.dtype)
         slots = batch.of_group(cache.group).slots
         places = slots // cache.shape.block_size, slots % cache.shape.block_size
-        cache.keys[places], cache.values[places] = rotated[:, -kv_heads:], heads[:, -kv_heads:]
-        return torch.flatten(rotated[:, :-kv_heads], 1)
+        key_scales, value_scales = (1.0, 1.0) if cache_scales is None else cache_scales[:, :, None]
+        cache.keys[places] = to_cache(qk[:, -kv_heads:], cache.keys.dtype, key_scales)
+        cache.values[places] = to_cache(heads[:, -kv_heads:], cache.values.dtype, value_scales)
+        return torch.flatten(qk[:, :-kv_heads].to(qkv.dtype), 1)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
         scale, window, sinks, causal = params[:4]
@@ -201,6 +213,9 @@ class ReferenceKernels(Kernels):
             length = min(positions[end - 1] + 1, params.num_keys or sys.maxsize)
             blocks = batch.block_ids[block_starts[sequence] : block_starts[sequence + 1]]
             keys, values = (part[blocks].flatten(0, 1)[:length] for part in (cache.keys, cache.values))
+            if keys.dtype == FP8:
+                scales = (1.0, 1.0) if params.cache_scales is None else params.cache_scales[:, :, None]
+                keys, values = ((keys.float() * scales[0]).to(out.dtype), (values.float() * scales[1]).to(out.dtype))
             if window and causal:  # what has left the window may be NaN, which no mask would hide
                 gone = max(0, positions[start] + 1 - window)
                 keys[:gone] = values[:gone] = 0
@@ -232,6 +247,11 @@ class ReferenceKernels(Kernels):
     def sample(self, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
         token_ids = [_sample_row(row, params) for row, params in zip(logits, metadata, strict=True)]
         return self.upload(torch.tensor(token_ids))
+
+
+def to_cache(x: Tensor, dtype: torch.dtype, scale: Tensor | float = 1.0) -> Tensor:
+    """Only FP8 has a scale. torch's own cast to it makes a NaN of what is too large."""
+    return ((x.float() / scale).nan_to_num().clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else x).to(dtype)
 
 
 def rotary_rows(batch: Batch) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet_worker.kernels.base import AttentionParams, Batch, CacheShape, Kernels, Operations, QKNorm, SamplingMetadata
-from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.kernels.reference import ReferenceKernels, to_cache
 
 _LENGTH, _LONG = 150, 700
 _CROWD = 320
@@ -45,11 +45,14 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str,
     rotary, sinks = random(_LENGTH, size, dtype=torch.float32).tanh(), random(heads, dtype=torch.float32)
     norms = QKNorm(random(size, dtype=torch.float32), random(size, dtype=torch.float32), 1e-6)
     plain = AttentionParams(size**-0.5)
-    for extras, params in ((False, plain), (True, plain._replace(window=100, sinks=sinks))):
+    scales = None
+    if kernels.has_fp8_cache:  # the smaller ones make some values saturate
+        scales = torch.linspace(0.05, 0.006, 2 * shape.num_kv_heads, device=kernels.device).view(2, -1)
+    for extras, params in ((False, plain), (True, plain._replace(window=100, sinks=sinks, cache_scales=scales))):
         for name, spans in steps.items():
             batch = _batch(spans, per_sequence, shape.block_size, kernels.device)
             qkv = random(len(batch.positions), (heads + 2 * shape.num_kv_heads) * size)
-            queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms if extras else None)
+            queries = kernels.rope_and_cache(qkv, rotary, cache, batch, norms if extras else None, params.cache_scales)
             label = name + " with head norms, a window and sinks" * extras
             results[label] = kernels.attention(queries, cache, batch, params)
 
@@ -77,8 +80,11 @@ def run_operations(kernels: Kernels, heads: int, shape: CacheShape) -> dict[str,
 
 def mismatch(kernels: Kernels, heads: int, shape: CacheShape) -> str | None:
     """The first operation that gives wrong results, if any does."""
-    expected = run_operations(ReferenceKernels(kernels.device, torch.float32), heads, shape)
-    return _first_wrong(run_operations(kernels, heads, shape), expected)
+    return _first_wrong(*(run_operations(one, heads, shape) for one in (kernels, reference_for(kernels))))
+
+
+def reference_for(kernels: Kernels) -> Kernels:
+    return ReferenceKernels(kernels.device, torch.float32).with_fp8_cache(kernels.has_fp8_cache)
 
 
 def attention_varies(kernels: Kernels, heads: int, shape: CacheShape) -> bool:
@@ -86,8 +92,9 @@ def attention_varies(kernels: Kernels, heads: int, shape: CacheShape) -> bool:
     generator, per_sequence = torch.Generator().manual_seed(0), -(-_LONG // shape.block_size)
     [cache] = kernels.new_cache(shape, per_sequence)
     for part in (cache.keys, cache.values):
-        part.copy_(torch.randn(part.shape, generator=generator))
-    queries = torch.randn(_CROWD, heads * shape.head_size, generator=generator).to(kernels.device, kernels.cache_dtype)
+        part.copy_(to_cache(torch.randn(part.shape, generator=generator), part.dtype))
+    queries = torch.randn(_CROWD, heads * shape.head_size, generator=generator)
+    queries = queries.to(kernels.device, kernels.plain_cache_dtype)
 
     def attend(spans: list[tuple[int, int, int]], window: int) -> Tensor:
         batch = _batch(spans, per_sequence, shape.block_size, kernels.device)

@@ -11,6 +11,7 @@ from tercet_worker.distributed.group import Partition
 from tercet_worker.kernels.base import AttentionParams, Batch, LayerCache, QKNorm
 from tercet_worker.kernels.operations.elementwise import Columns, ElementwiseOperations, Normalized, columns_of
 from tercet_worker.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
+from tercet_worker.layers.cache_scales import load_cache_scales
 from tercet_worker.layers.linear import ColumnParallelLinear, Outputs, ReplicatedLinear, RowParallelLinear, Selection
 from tercet_worker.layers.norm import RMSNorm
 from tercet_worker.layers.weights import WeightLoader
@@ -65,7 +66,8 @@ class Attention(nn.Module):
         self.rotary = torch.empty(0, 0, device=self.kernels.device) if rotary is None else rotary
         q, kv = (loader.group.partition(count, size) for count in (heads.num_heads, heads.num_kv_heads))
         own_sinks = loader.copy("sinks", heads.num_heads)[q.start // size : q.stop // size].clone() if sinks else None
-        self.params = AttentionParams(size**-0.5 if scale is None else scale, window, own_sinks, sees_ahead=sees_ahead)
+        scale, cache_scales = size**-0.5 if scale is None else scale, load_cache_scales(loader, heads.num_kv_heads)
+        self.params = AttentionParams(scale, window, own_sinks, sees_ahead=sees_ahead, cache_scales=cache_scales)
 
         values: Outputs = {} if keys_as_values else {"v_proj": [kv]}
         separate: Outputs = {"q_proj": _gates_then_queries(q, size) if gated else [q], "k_proj": [kv], **values}
@@ -108,7 +110,7 @@ class Attention(nn.Module):
 
     def _rotate_and_cache(self, projected: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         qkv = self._rearrange(projected) if self._rearranges else projected
-        return self.kernels.rope_and_cache(qkv, self.rotary, cache, batch, self.qk_norm)
+        return self.kernels.rope_and_cache(qkv, self.rotary, cache, batch, self.qk_norm, self.params.cache_scales)
 
     def _rearrange(self, projected: Tensor) -> Tensor:
         """Into the queries, keys and values that `rope_and_cache` takes."""

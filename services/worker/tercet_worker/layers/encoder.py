@@ -134,7 +134,7 @@ class EncoderStack(nn.Module):
         rotary = x.new_empty(rows, 0, dtype=torch.float32) if angles is None else _rotary_table(angles)
         bands = [range(first, min(first + self._band_rows, rows)) for first in range(0, rows, self._band_rows)]
         batches = [self._batch(band, rows) for band in bands]
-        [cache] = kernels.new_cache(self._shape, len(batches[0].block_ids))
+        [cache] = kernels.new_cache(self._shape, len(batches[0].block_ids), plain=True)
         for layer in list(self.layers)[layers]:
             assert isinstance(layer, EncoderLayer)
             yield from self._run_layer(layer, x.split(self._band_rows), batches, rotary, cache)

@@ -12,6 +12,7 @@ from tercet_worker.kernels.operations.latent import LatentNorms, LatentOperation
 from tercet_worker.kernels.quantized_weight import widen
 from tercet_worker.kv_cache.spec import LatentSpec
 from tercet_worker.layers.attention import Heads
+from tercet_worker.layers.cache_scales import load_latent_scale
 from tercet_worker.layers.linear import ColumnParallelLinear, RowParallelLinear, UnsplitLinear
 from tercet_worker.layers.norm import load_layer_norm
 from tercet_worker.layers.weights import WeightLoader
@@ -83,7 +84,7 @@ class LatentAttention(nn.Module):
         hidden_size, heads, query_size, self.size, plain, rotary, value_size = sizes
         Heads(heads, heads, value_size).check_divisible(loader.group.size)
         self.operations, self.rotation, self.scale = loader.kernels.operations(LatentOperations), rotation, scale
-        self.indexer, self.chosen = indexer, chosen or ChosenKeys()
+        self.indexer, self.chosen, self.cache_scale = indexer, chosen or ChosenKeys(), load_latent_scale(loader)
         self.cache_spec = LatentSpec(self.size + rotary, indexer.head_size if indexer else 0)
 
         split, whole = loader.group.partition, SINGLE_RANK.partition
@@ -107,7 +108,7 @@ class LatentAttention(nn.Module):
     def write_cache(self, x: Tensor, cache: LatentCache, batch: Batch) -> Tensor:
         """All that rows need whose own result is not needed. Returns the compressed queries."""
         down = self.down_proj.forward(x, batch)
-        compressed = self.operations.cache_latents(down, self.norms, self.rotation, cache, batch)
+        compressed = self.operations.cache_latents(down, self.norms, self.rotation, cache, batch, self.cache_scale)
         if self.indexer:
             self.chosen.positions = self.indexer.forward(x, compressed, cache, batch)
         return compressed
@@ -116,5 +117,5 @@ class LatentAttention(nn.Module):
         operations, rotation, compressed = self.operations, self.rotation, self.write_cache(x, cache, batch)
         x = self.query_proj.forward(compressed if self.compresses_queries else x, batch)
         x = operations.absorb(x, self.key_up, rotation, batch)
-        x = operations.attend(x, cache, batch, self.scale, self.size, self.chosen.positions)
+        x = operations.attend(x, cache, batch, self.scale, self.size, self.chosen.positions, self.cache_scale)
         return self.o_proj.forward(operations.expand(x, self.value_up), batch)

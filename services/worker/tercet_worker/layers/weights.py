@@ -33,8 +33,15 @@ class WeightSource(Protocol):
 class Checkpoint(WeightSource, Protocol):
     """Weights that come from files."""
 
+    @property
+    def has_cache_scales(self) -> bool:
+        """That are not taken."""
+
     def read(self, name: str) -> Tensor:
         """As `take`, for a caller that checks the shape itself."""
+
+    def holds(self, name: str) -> bool:
+        """Even if it is a tensor that need not be taken, which `names` leaves out."""
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         """As `read` would give it."""

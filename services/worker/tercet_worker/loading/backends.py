@@ -23,6 +23,7 @@ _OVERFLOW_FLOAT16 = "gemma2", "gemma3", "gemma3_text", "glm4"
 
 def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> Kernels:
     """`stored` is the checkpoint's dtype."""
+    _check_cache_dtype(config)
     asked: torch.dtype | None = None if config.dtype == "auto" else getattr(torch, config.dtype)
     threads = max(1, (config.num_threads or resources.cores()) // group.size)
     if config.kernels != "cpu" and torch.cuda.is_available():
@@ -42,7 +43,16 @@ def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> K
         kernels = _for_cpu(config, asked, stored, threads, group)
     if config.block_size % kernels.block_multiple:
         raise StartupError(f"--block-size must be a multiple of {kernels.block_multiple} with {kernels.name} kernels.")
-    return kernels
+    return kernels.with_fp8_cache(config.kv_cache_dtype == "fp8")
+
+
+def _check_cache_dtype(config: EngineConfig) -> None:
+    pooling = config.model.pooling
+    if config.kv_cache_dtype != "auto" and pooling and not (pooling.causal and registry.is_native(config.model)):
+        raise StartupError(
+            f"--kv-cache-dtype {config.kv_cache_dtype} has no use for this model, which keeps no cache from one step "
+            "to the next; drop it."
+        )
 
 
 def _triton(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -82,6 +92,9 @@ def _checked_triton(
         kernels = _triton(config, device, dtype)
         own_heads = shape.num_kv_heads * max(1, heads // group.size // shape.num_kv_heads)
         wrong = self_check.mismatch(kernels, own_heads, shape)
+        if config.kv_cache_dtype == "fp8" and not wrong:  # an image's encoder still attends in 16 bits
+            wrong = self_check.mismatch(kernels.with_fp8_cache(), own_heads, shape)
+            wrong = wrong and f"{wrong} over an FP8 cache"
         if config.deterministic and not wrong and self_check.attention_varies(kernels, own_heads, shape):
             wrong = "attention, whose bits depend on the batch"
     except Exception as error:  # no triton, no C compiler for its launcher, or a card that it cannot compile for

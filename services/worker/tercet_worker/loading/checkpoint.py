@@ -13,6 +13,7 @@ from torch import Tensor
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.quantized_weight import Groups, QuantizedWeight, Weight, widen
 from tercet_worker.layers.weights import missing_tensor, unused_tensor, wrong_shape
+from tercet_worker.loading.cache_scales import is_cache_scale
 from tercet_worker.quantization.columns import transpose
 
 _log = logging.getLogger(__name__)
@@ -52,8 +53,9 @@ class StoredWeights:
         self._checksums: dict[str, bytes] = {}
         self._widened: list[str] = []
         counts = Counter[torch.dtype | None]()
-        for stored in filter(lambda stored: stored.is_weight, tensors.values()):
-            counts[stored.dtype] += math.prod(stored.shape)
+        for name, stored in tensors.items():
+            if stored.is_weight and not is_cache_scale(name):
+                counts[stored.dtype] += math.prod(stored.shape)
         self.quantization, self.num_values, self.num_quantized = quantization, counts.total(), counts[None]
         self.quantized_bytes = sum(stored.nbytes for stored in tensors.values() if stored.dtype is None)
         commonest = max(filter(None, counts), key=counts.__getitem__, default=torch.bfloat16)
@@ -64,6 +66,13 @@ class StoredWeights:
     @property
     def names(self) -> Collection[str]:
         return self._unread.keys()
+
+    def holds(self, name: str) -> bool:
+        return name in self._unread or name in self._optional
+
+    @property
+    def has_cache_scales(self) -> bool:
+        return any(map(is_cache_scale, self._optional))
 
     def subset(self, wanted: Callable[[str], bool]) -> "StoredWeights":
         """Of the tensors with such names. Taking one from either leaves it in the other."""
@@ -106,7 +115,7 @@ class StoredWeights:
             _check_finite(stored.name, weight)
         del self._table_of(stored)[name]
         self._checksums[name] = _checksum(weight)
-        self.on_read(math.prod(stored.shape) if stored.is_weight else 0)
+        self.on_read(math.prod(stored.shape) if stored.is_weight and not is_cache_scale(name) else 0)
         return weight
 
     def read(self, name: str) -> Tensor:

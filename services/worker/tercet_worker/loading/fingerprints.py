@@ -38,7 +38,8 @@ def of_weights(loaded: LoadedModel, quantization: str | None, *, native: bool) -
 
 def of_numerics(kernels: Kernels, dtype: torch.dtype, ranks: int, *, native: bool, whole_experts: bool = False) -> str:
     modules = None if native else importlib.metadata.version("transformers")
-    return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules, whole_experts)
+    cache = [str(kernels.cache_dtype)] if kernels.has_fp8_cache else []  # its scales count among the weights
+    return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules, whole_experts, *cache)
 
 
 def of_stages(numerics: list[str], chosen_layers: str | None) -> str:

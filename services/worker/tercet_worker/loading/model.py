@@ -1,6 +1,7 @@
 """Builds a model from its weights."""
 
 import hashlib
+import logging
 from typing import NamedTuple
 
 import torch
@@ -16,11 +17,14 @@ from tercet_worker.kernels.base import Kernels
 from tercet_worker.layers.pooler import ACTIVATIONS, HeadLayer, Pooler, load_head_linear
 from tercet_worker.layers.weights import WeightLoader, WeightSource
 from tercet_worker.loading import gguf, pipeline
+from tercet_worker.loading.cache_scales import is_cache_scale
 from tercet_worker.loading.checkpoint import StoredWeights
 from tercet_worker.loading.weights import DummyWeights, SafetensorsWeights
 from tercet_worker.models import registry
 from tercet_worker.models.base import CausalModel, PoolingModel
 from tercet_worker.quantization.registry import ROUNDINGS
+
+_log = logging.getLogger(__name__)
 
 
 class LoadedModel(NamedTuple):
@@ -75,10 +79,22 @@ def load_model(
     if group.ring:
         assert isinstance(model, CausalModel)
         model = pipeline.join_stages(model, checkpoint, group.ring)
+    if checkpoint and not group.rank and group.stage.is_first:
+        _report_cache_scales(checkpoint, kernels)
     num_values = sum(taken) if checkpoint else weights.num_values
     checkpoint_digest = checkpoint.finish() if checkpoint else None
     quantized = stays_quantized or bool(rounding) or config.cpu_experts
     return LoadedModel(model, config.model, num_values, quantized, checkpoint_digest, modules_digest)
+
+
+def _report_cache_scales(checkpoint: StoredWeights, kernels: Kernels) -> None:
+    if not kernels.has_fp8_cache:
+        if checkpoint.has_cache_scales:
+            _log.info("The checkpoint has scales for a quantized cache, which only --kv-cache-dtype fp8 uses")
+    elif any(map(is_cache_scale, checkpoint.checksums)):
+        _log.info("The cache is in FP8, with the checkpoint's scales")
+    else:
+        _log.warning("The cache is in FP8 with scales of 1, since none were found in the checkpoint")
 
 
 def _add_sentence_modules(pooler: Pooler, config: EngineConfig, weights: WeightSource) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tercet.model.checkpoint import weight_files
 from tercet.runtime.errors import StartupError
+from tercet_worker.loading.cache_scales import claim_cache_scales
 from tercet_worker.loading.checkpoint import StoredTensor, StoredWeights
 from tercet_worker.quantization.base import CHECK_CONFIG, FileTensor, FileTensors, QuantizedFormat, unsupported
 from tercet_worker.quantization.registry import format_of
@@ -24,7 +25,7 @@ _STATED_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _BYTES_PER_ENTRY = 16 << 10  # they take about as long to load as a header's entry does to parse, times ten
 _WEIGHT_ENDINGS = ("weight", "weight_packed", "_blocks", "_proj")
-# They say how another engine rounds activations and the cache.
+# They say how another engine rounds activations, or a cache of another kind.
 _UNUSED_SCALES = (
     *(
         f".{part}_{kind}"
@@ -119,7 +120,10 @@ class SafetensorsWeights(StoredWeights):
 
     def __init__(self, folder: Path, hf_config: Mapping[str, Any]) -> None:
         format, files = format_of(hf_config), _list_tensors(weight_files(folder, hf_config))
+        scales = claim_cache_scales(hf_config, files) if format else {}
         tensors = _claim_quantized(format, files) if format else {}
+        for name, (saved, _, shape, read) in scales.items():
+            tensors[name] = StoredTensor(saved, shape, torch.float32, 0, read, optional=True)
         tensors |= {name: _plain(stored, format) for name, stored in files.items()}
         # transformers casts to the stated dtype; widening to float32 would change no value.
         stated = _STATED_DTYPES.get(str(hf_config.get("dtype") or hf_config.get("torch_dtype")))

@@ -84,6 +84,14 @@ def attention(kernels):
     yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1, causal=False))
 
 
+def fp8_attention(kernels):
+    [cache] = kernels.with_fp8_cache().new_cache(CacheShape(1, 2, 72, 32), 5)
+    kernels.with_fp8_cache(False)
+    batch, scales = make_batch([([3, 0, 4, 1, 2], 0, 150)], 32), torch.rand(2, 2) / 50
+    queries = kernels.rope_and_cache(torch.randn(150, 720), torch.rand(150, 44), cache, batch, None, scales)
+    yield "attention in FP8", kernels.attention(queries, cache, batch, AttentionParams(0.1, cache_scales=scales))
+
+
 def logits(kernels):
     x = 2 * torch.randn(40, 5003)
     yield "log_softmax", kernels.log_softmax(x)
@@ -108,7 +116,7 @@ def all_results():
         yield from linear_layers(kernels)
         if dtype == torch.float32:
             yield from linear_layers(kernels, "Q4_K")
-            for results in (norms, attention, logits, quantized_products, unlike_formats, kinds):
+            for results in (norms, attention, logits, quantized_products, unlike_formats, kinds, fp8_attention):
                 yield from results(kernels)
         kernels.close()
 

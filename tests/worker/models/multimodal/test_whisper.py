@@ -1,5 +1,7 @@
 """A random Whisper on the engine. The published one is tried in e2e/test_transcription.py."""
 
+import shutil
+from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.engine.messages import FinishReason, Request, SamplingParams, TimestampRules
 from tercet_worker.engine.sampling import timestamps
 from tercet_worker.kernels.cpu.backend import CpuKernels
+from tests.support import fp8_cache
 from tests.support.media_families import save_whisper
 from tests.support.models import open_engine, run
 
@@ -49,6 +52,27 @@ def test_logprobs_match_transformers(saved, kernels, tolerance):
     assert 260 < answer.token_ids[0] <= 265
     for row, position in zip(expected, answer.logprobs, strict=True):
         assert position.logprobs == pytest.approx(row[position.token_ids].tolist(), abs=tolerance)
+
+
+def test_an_fp8_cache_has_scales_for_each_kind_of_attention(saved, tmp_path):
+    shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
+    scales, request = fp8_cache.add_scales(tmp_path), window(1, range(10, 30))
+    with open_engine(tmp_path, kv_cache_dtype="fp8") as engine:
+        [answer] = run(engine, request)
+    features = torch.tensor(request.media.items[0].tensors["features"]).T[None]
+    tokens, model = torch.tensor([[*range(10, 30), *answer.token_ids]]), deepcopy(saved[1])
+
+    def error():
+        expected = model(features, decoder_input_ids=tokens).logits[0, 19:-1].log_softmax(-1)
+        pairs = zip(expected, answer.logprobs, strict=True)
+        return torch.cat([row[one.token_ids] - torch.tensor(one.logprobs) for row, one in pairs]).abs().mean()
+
+    unrounded = error()
+    for name in filter(lambda name: ".decoder." in name, scales):  # nothing is rotated, and the encoder stays as it is
+        for part, scale in zip(("k_proj", "v_proj"), scales[name], strict=True):
+            module = model.get_submodule(f"{name}.{part}")
+            module.register_forward_hook(lambda _, __, x, scale=scale: fp8_cache.rounded(x, scale))
+    assert error() < unrounded / 5
 
 
 @pytest.mark.parametrize(

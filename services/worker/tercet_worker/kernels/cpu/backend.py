@@ -27,7 +27,7 @@ from tercet_worker.kernels.base import (
 from tercet_worker.kernels.cpu import matrices
 from tercet_worker.kernels.cpu.matrices import QuantizedMatrix, StackedMatrix, parts_of
 from tercet_worker.kernels.cpu.memory import ActivationPool, Arena, huge_pages
-from tercet_worker.kernels.cpu.operation import Operation, Rows, checked
+from tercet_worker.kernels.cpu.operation import Operation, Rows, checked, for_cache
 from tercet_worker.kernels.cpu.operations import OVERRIDES
 from tercet_worker.kernels.cpu.ops import attention, linear, quantized, sampling
 from tercet_worker.kernels.cpu.ops.attention import Attention, PagedCache
@@ -51,7 +51,7 @@ class _Recording(NamedTuple):
 
 
 class CpuKernels(Kernels):
-    """Weights in `dtype`, activations and sums in float32, and a float16 cache."""
+    """Weights in `dtype`, activations and sums in float32, and a float16 or FP8 cache."""
 
     name = "cpu"
     block_multiple = 16
@@ -60,7 +60,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self.device = torch.device("cpu")
-        self.dtype, self.activation_dtype, self.cache_dtype = dtype, torch.float32, torch.float16
+        self.dtype, self.activation_dtype, self.plain_cache_dtype = dtype, torch.float32, torch.float16
         self._weights = Arena()
         self._pool = ThreadPool(threads)
         self.reserve(linear.SCRATCH_FLOATS)
@@ -130,14 +130,17 @@ class CpuKernels(Kernels):
     def new_cache_memory(self, num_bytes: int) -> Tensor:
         return huge_pages(num_bytes + 2 * target.ATTENTION_WIDTH)[:num_bytes]  # value tiles read past a narrow head
 
-    def new_cache(self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None) -> list[LayerCache]:
+    def new_cache(
+        self, shape: CacheShape, num_blocks: int, memory: Tensor | None = None, *, plain: bool = False
+    ) -> list[LayerCache]:
         head = shape.head_size * shape.block_size
         width = shape.num_layers * 2 * shape.num_kv_heads * head
         if memory is None:
             # A block's layers lie together, so memory is touched only as blocks come into use. The spare head at the
             # end of each keeps blocks out of each other's cache sets.
             stride = width + max(head, target.ATTENTION_WIDTH)
-            memory = self.new_cache_memory(2 * num_blocks * stride).view(torch.float16).view(num_blocks, stride)
+            dtype = self.plain_cache_dtype if plain else self.cache_dtype
+            memory = self.new_cache_memory(dtype.itemsize * num_blocks * stride).view(dtype).view(num_blocks, stride)
         layers = memory[:, :width].unflatten(1, (shape.num_layers, 2, -1))
         self.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
@@ -250,7 +253,13 @@ class CpuKernels(Kernels):
         return self._linear(x, matrix, None, added, batch)
 
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: QKNorm | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         inputs, size, rotary_width = Rows.of(qkv), cache.shape.head_size, rotary.shape[1]
         width = inputs.width - 2 * cache.shape.num_kv_heads * size
@@ -259,16 +268,16 @@ class CpuKernels(Kernels):
             raise ValueError(f"a rotary table of width {rotary_width} does not fit heads of size {size}")
         table = Rows.of(rotary) if rotary_width else Rows()
         qk_norm = (checked(norms.query_weight, size), checked(norms.key_weight, size), norms.eps) if norms else ()
-        out = self.output(len(qkv), width)
-        return self.submit(RopeAndCache(out, inputs, table, PagedCache.of(cache), *qk_norm), batch)
+        out, paged = self.output(len(qkv), width), PagedCache.of(cache, cache_scales)
+        return self.submit(for_cache(RopeAndCache, cache.keys)(out, inputs, table, paged, *qk_norm), batch)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
-        scale, window, sinks, reach = *params[:3], params[3:]
+        scale, window, sinks, reach = *params[:3], params[3:7]
         if window < 0:
             raise ValueError(f"a window of {window} tokens")
-        inputs = Rows.of(queries)
+        inputs, paged = Rows.of(queries), PagedCache.of(cache, params.cache_scales)
         sinks, out = checked(sinks, _count_query_heads(inputs.width, cache.shape)), self.output(*queries.shape)
-        return self.submit(Attention(out, inputs, PagedCache.of(cache), scale, window, sinks, *reach), batch)
+        return self.submit(for_cache(Attention, cache.keys)(out, inputs, paged, scale, window, sinks, *reach), batch)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape

@@ -1,11 +1,14 @@
 """How an operation is declared, and the types that its arguments are made of."""
 
+import functools
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from tercet_worker.kernels.base import FP8
 from tercet_worker.kernels.cpu.simd.intrinsics import (
+    BYTES,
     FLOATS,
     INT,
     Builder,
@@ -64,6 +67,17 @@ _Operation = TypeVar("_Operation", bound=Operation)
 def operation(cls: type[_Operation]) -> type[_Operation]:
     REGISTRY.append(cls)
     return cls
+
+
+def for_cache(kind: type[_Operation], blocks: Tensor) -> type[_Operation]:
+    """The operation whose `Cached` pointers suit these blocks. FP8's is compiled apart, and only if it is used."""
+    return _for_fp8(kind) if blocks.dtype == FP8 else kind
+
+
+@functools.cache
+def _for_fp8(kind: type) -> Any:
+    members = {"cached": BYTES, "__module__": kind.__module__, "__annotations__": kind.__annotations__}
+    return type(f"Fp8{kind.__name__}", (kind,), members)
 
 
 class Rows(NamedTuple):

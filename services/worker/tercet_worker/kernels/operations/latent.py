@@ -3,6 +3,8 @@
 The cache holds one vector for a token: its latent, and then a rotated key that all heads share. A head's keys and
 values are linear in the latent, so they are never made: `absorb` takes the queries to the latent's space, `attend`
 averages latents, and `expand` takes the averages to values.
+
+In an FP8 cache that vector has one `cache_scale`, and an indexer's key has a scale of 1. Any other cache's must be 1.
 """
 
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercet_worker.kernels.base import Batch, LatentCache, LayerNorm, Matrix, Operations
-from tercet_worker.kernels.reference import rotary_rows
+from tercet_worker.kernels.reference import rotary_rows, to_cache
 
 _MAX_SCORES = 1 << 24
 """A prompt's rows are taken a few at a time, so that memory does not grow with the square of its length."""
@@ -53,7 +55,13 @@ class LatentOperations(Operations):
         return HeadMatrices(own.shape[2], own.shape[1], None, len(own), own)
 
     def cache_latents(
-        self, x: Tensor, norms: LatentNorms, rotation: Rotation, cache: LatentCache, batch: Batch
+        self,
+        x: Tensor,
+        norms: LatentNorms,
+        rotation: Rotation,
+        cache: LatentCache,
+        batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         """A row is a compressed query, a latent and a key. Returns the first, normalized, and caches the other two."""
         query, latent, key = x.float().split([len(norms.query_weight), len(norms.latent_weight), rotation.width], 1)
@@ -61,7 +69,8 @@ class LatentOperations(Operations):
             functional.rms_norm(part, weight.shape, weight, norms.eps)
             for part, weight in ((query, norms.query_weight), (latent, norms.latent_weight))
         )
-        _write(cache.latents, torch.cat([latent, _rotate(key, rotation, batch)], 1), batch.of_group(cache.group))
+        vectors = torch.cat([latent, _rotate(key, rotation, batch)], 1)
+        _write(cache.latents, vectors, batch.of_group(cache.group), cache_scale)
         return query.to(x.dtype)
 
     def absorb(self, queries: Tensor, matrices: HeadMatrices, rotation: Rotation, batch: Batch) -> Tensor:
@@ -71,7 +80,14 @@ class LatentOperations(Operations):
         return torch.cat([absorbed, _rotate(rest, rotation, batch).to(queries.dtype)], 2).flatten(1)
 
     def attend(
-        self, queries: Tensor, cache: LatentCache, batch: Batch, scale: float, size: int, chosen: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        scale: float,
+        size: int,
+        chosen: Tensor | None = None,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         """Each head's average of the latents, which have `size` values. The cache must hold this step's already.
 
@@ -83,8 +99,8 @@ class LatentOperations(Operations):
             if chosen is not None:  # entries that mean nothing are -1, and fall in an extra first column
                 marks = visible.new_zeros(len(visible), len(keys) + 1)
                 visible = marks.scatter_(1, chosen[rows] + 1, True)[:, 1:]
-            scores = (scale * heads[rows].float() @ keys.T).masked_fill_(~visible[:, None], -torch.inf)
-            out[rows] = scores.softmax(2) @ keys[:, :size]
+            scores = (scale * cache_scale * heads[rows].float() @ keys.T).masked_fill_(~visible[:, None], -torch.inf)
+            out[rows] = scores.softmax(2) @ keys[:, :size] * cache_scale
         return out.flatten(1)
 
     def expand(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
@@ -123,6 +139,7 @@ class LatentOperations(Operations):
         """A prompt and then a token, at the widths of the published models."""
         kernels, generator = self.kernels, torch.Generator().manual_seed(0)
         length, heads, size, rotary, block_size = 288, 4, 512, 64, 16
+        cache_scale = 0.03 if kernels.has_fp8_cache else 1.0
 
         def random(*shape: int, dtype: torch.dtype = kernels.activation_dtype) -> Tensor:
             return torch.randn(shape, generator=generator).bfloat16().to(kernels.device, dtype)
@@ -142,9 +159,10 @@ class LatentOperations(Operations):
             arrays = *[positions] * 3, [0, rows], [0, len(cache.latents)], range(len(cache.latents))
             ids, positions, slots, *tables = (torch.as_tensor(array, device=kernels.device) for array in arrays)
             batch = Batch(ids, positions, slots, tables[0], tables[1], tables[2], None, int(rows == 1), rows)
-            compressed = self.cache_latents(random(rows, 128 + size + rotary), norms, rotation, cache, batch)
+            x = random(rows, 128 + size + rotary)
+            compressed = self.cache_latents(x, norms, rotation, cache, batch, cache_scale)
             queries = self.absorb(random(rows, heads * (128 + rotary)), key_up, rotation, batch)
-            attended = self.attend(queries, cache, batch, 0.05, size)
+            attended = self.attend(queries, cache, batch, 0.05, size, None, cache_scale)
             chosen = self.choose_keys(random(rows, 32 * 128), random(rows, 160), key_norm, rotation, cache, batch, 16)
             results |= {
                 f"cache_latents in {step}": compressed,
@@ -152,7 +170,7 @@ class LatentOperations(Operations):
                 f"attend and expand in {step}": self.expand(attended, value_up),
                 # Some rows have keys that nearly tie, which rounding may swap. With this seed the last has none.
                 f"choose_keys in {step}": chosen[-1].float(),
-                f"sparse attend in {step}": self.attend(queries, cache, batch, 0.05, size, chosen)[-1],
+                f"sparse attend in {step}": self.attend(queries, cache, batch, 0.05, size, chosen, cache_scale)[-1],
             }
         return results
 
@@ -166,8 +184,8 @@ def _rotate(x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
     return torch.cat([torch.stack([low * cos - high * sin, high * cos + low * sin], axis).flatten(-2), rest], -1)
 
 
-def _write(blocks: Tensor, vectors: Tensor, batch: Batch) -> None:
-    blocks[batch.slots // blocks.shape[1], batch.slots % blocks.shape[1]] = vectors.to(blocks.dtype)
+def _write(blocks: Tensor, vectors: Tensor, batch: Batch, scale: float = 1.0) -> None:
+    blocks[batch.slots // blocks.shape[1], batch.slots % blocks.shape[1]] = to_cache(vectors, blocks.dtype, scale)
 
 
 def _contexts(blocks: Tensor, batch: Batch, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -12,6 +12,7 @@ share that head. A token gets the same bits from any tile, in prefill or decode:
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton import kv_cache
 from tercet_worker.kernels.triton.numerics import dot
 from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
@@ -70,8 +71,11 @@ def _merge(merged: tl.tuple, top: tl.tensor, total: tl.tensor, acc: tl.tensor) -
 
 
 @triton.jit
-def _normalized(merged: tl.tuple) -> tl.tensor:
-    return merged[2] * (1.0 / tl.where(merged[1] > 0, merged[1], 1.0))[:, None]
+def _normalized(merged: tl.tuple, cache_scales: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr) -> tl.tensor:
+    factor = 1.0 / tl.where(merged[1] > 0, merged[1], 1.0)
+    if cache_scales is not None:
+        factor *= tl.load(cache_scales + KV_HEADS + kv_head)
+    return merged[2] * factor[:, None]
 
 
 @triton.jit
@@ -88,7 +92,7 @@ def _oldest(position: tl.tensor, window: int, FIRST_KEY: tl.constexpr) -> tl.ten
 def paged_attention(
     out: tl.tensor, masses: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
     positions: tl.tensor, horizons: tl.tensor, row_starts: tl.tensor, block_starts: tl.tensor, block_ids: tl.tensor,
-    scale: float, first_sequence: int, window: int, block_stride: int, segments: int,
+    cache_scales: tl.tensor, scale: float, first_sequence: int, window: int, block_stride: int, segments: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW_SHIFT: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     FIRST_KEY: tl.constexpr, SEGMENTED: tl.constexpr, OVERLAP: tl.constexpr,
@@ -138,13 +142,15 @@ def paged_attention(
     acc, ones = tl.zeros([BLOCK_QUERIES, BLOCK_SIZE], tl.float32), tl.full([BLOCK_KEYS, 16], 1.0, tl.float32)
     merged_top, merged_total = _no_keys(sinks, heads)
     merged_acc, scale = acc, scale * _LOG2_E
+    if cache_scales is not None:
+        scale = tl.load(cache_scales + kv_head) * scale
     for start in range(begin, end, BLOCK_KEYS):
         key_positions = start + tl.arange(0, BLOCK_KEYS)
         written = (key_positions >= lowest) & (key_positions < length)
         blocks = tl.load(table + key_positions // PAGE, written, 0)
         offsets = (blocks * block_stride + (key_positions % PAGE * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
-        key = tl.load(keys + offsets, written[:, None] & in_head, 0.0)
-        value = tl.load(values + offsets, written[:, None] & in_head, 0.0)
+        key = kv_cache.read(keys + offsets, written[:, None] & in_head, query.dtype)
+        value = kv_cache.read(values + offsets, written[:, None] & in_head, query.dtype)
         scores = dot(query, tl.trans(key), tl.zeros([BLOCK_QUERIES, BLOCK_KEYS], tl.float32))
         if horizons is not None:
             seen = (key_positions[None, :] <= last_seen) & (key_positions[None, :] > own - window)
@@ -178,16 +184,16 @@ def paged_attention(
             (merged_top, merged_total, merged_acc), top, tl.max(totals, 1), acc
         )
     if masses is None:
-        result = _normalized((merged_top, merged_total, merged_acc))
+        result = _normalized((merged_top, merged_total, merged_acc), cache_scales, kv_head, KV_HEADS)
         tl.store(out + out_rows[:, None] * SIZE + dims[None, :], result, live)
 
 
 @triton.jit(do_not_specialize=["positions", "window", "segments"])
 def merge_segments(
     out: tl.tensor, parts: tl.tensor, masses: tl.tensor, sinks: tl.tensor, positions: tl.tensor,
-    window: int, segments: int,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW_SHIFT: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    FIRST_KEY: tl.constexpr, OVERLAP: tl.constexpr,
+    cache_scales: tl.tensor, window: int, segments: int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW_SHIFT: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, FIRST_KEY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head of one row."""
     wait_for_inputs(OVERLAP)
@@ -203,4 +209,6 @@ def merge_segments(
             top, total = tl.load(masses + 2 * place, used, _INITIAL_MAX), tl.load(masses + 2 * place + 1, used, 0.0)
             acc = tl.load(parts + place[:, None] * SIZE + dims, used & (dims < SIZE), 0.0)
             merged_top, merged_total, merged_acc = _merge((merged_top, merged_total, merged_acc), top, total, acc)
-    tl.store(out + head[:, None] * SIZE + dims, _normalized((merged_top, merged_total, merged_acc)), dims < SIZE)
+    kv_head = tl.program_id(0) % HEADS // (HEADS // KV_HEADS)
+    result = _normalized((merged_top, merged_total, merged_acc), cache_scales, kv_head, KV_HEADS)
+    tl.store(out + head[:, None] * SIZE + dims, result, dims < SIZE)

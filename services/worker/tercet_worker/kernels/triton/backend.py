@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tercet_worker.kernels import self_check
 from tercet_worker.kernels.base import (
+    FP8,
     Activation,
     AttentionParams,
     Batch,
@@ -27,6 +28,7 @@ from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, as_p
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
 from tercet_worker.kernels.triton import attention, rowwise, sampling
 from tercet_worker.kernels.triton.cache import install as install_cache
+from tercet_worker.kernels.triton.kv_cache import for_reading, for_writing
 from tercet_worker.kernels.triton.linear.methods import MethodChooser, Methods, PackedMatrix, multiply
 from tercet_worker.kernels.triton.linear.packing import PackedWeight, has_warpgroups, pack, stack
 from tercet_worker.kernels.triton.linear.products import Products
@@ -97,7 +99,7 @@ class TritonKernels(ReferenceKernels):
         own = super()._new_operations(kind)
         if type(own) is kind or not self.chooser.checks:
             return own
-        what, reference = kind.__name__, kind(ReferenceKernels(self.device, torch.float32))
+        what, reference = kind.__name__, kind(self_check.reference_for(self))
         if self.chooser.passes(what, "a kernel", lambda: not self_check.operations_mismatch(own, reference)):
             return own
         self.chooser.give_up(what)
@@ -202,15 +204,22 @@ class TritonKernels(ReferenceKernels):
         return self.products.act_and_mul(gate_up, activation)
 
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: LayerCache, batch: Batch, norms: QKNorm | None = None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: QKNorm | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         size, kv_heads = cache.shape.head_size, cache.shape.num_kv_heads
         heads, block = qkv.shape[1] // size - 2 * kv_heads, _power_of_two(size)
         queries, block_heads = qkv.new_empty(len(qkv), heads * size), max(1, min(1024 // block, 16))
         self.launch(
             *(rowwise.rope_and_cache, (len(qkv), triton.cdiv(heads + kv_heads, block_heads))),
-            *(queries, cache.keys, cache.values, qkv.contiguous(), rotary, rotary_rows(batch)),
-            *(batch.of_group(cache.group).slots, cache.keys.stride(0), *(norms or (rotary, rotary, 0.0))),
+            *(queries, for_writing(cache.keys), for_writing(cache.values)),
+            *(qkv.contiguous(), rotary, rotary_rows(batch)),
+            *(batch.of_group(cache.group).slots, cache.keys.stride(0), cache_scales, *(norms or (rotary, rotary, 0.0))),
             PAGE=cache.shape.block_size,
             HEADS=heads,
             KV_HEADS=kv_heads,
@@ -230,18 +239,18 @@ class TritonKernels(ReferenceKernels):
         out, heads, block = torch.empty_like(queries), queries.shape[1] // size, _power_of_two(size)
         decodes, prefills = batch.num_decodes, batch.row_starts.shape[0] - 1 - batch.num_decodes
         batch, window = batch.of_group(cache.group), min(window or attention.NO_WINDOW, attention.NO_WINDOW)
+        keys, values = (for_reading(part, self.products.card) for part in (cache.keys, cache.values))
         segments = attention.max_segments(len(batch.block_ids) * cache.shape.block_size, window)
         # A fused multiply-add rounds once, so the compiler must not choose where there is one.
-        shared = {"HEADS": heads, "SIZE": size, "BLOCK_SIZE": block, "enable_fp_fusion": False}
+        shared = {"HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK_SIZE": block, "enable_fp_fusion": False}
         shared |= {"WINDOW_SHIFT": attention.window_shift(window), "FIRST_KEY": params.first_key}
 
         def attend(tile: Tile, first: int, grid: tuple[int, int], out: Tensor, masses: Tensor | None = None) -> None:
             horizons = batch.horizons if params.sees_ahead and first == decodes else None  # a decode sees no further
             self.launch(
-                *(attention.paged_attention, grid, out, masses, queries, cache.keys, cache.values, sinks),
+                *(attention.paged_attention, grid, out, masses, queries, keys, values, sinks),
                 *(batch.positions, horizons, batch.row_starts, batch.block_starts, batch.block_ids),
-                *(scale, first, window, cache.keys.stride(0), segments),
-                KV_HEADS=kv_heads,
+                *(params.cache_scales, scale, first, window, cache.keys.stride(0), segments),
                 PAGE=cache.shape.block_size,
                 CAUSAL=causal,
                 SEGMENTED=self.deterministic or masses is not None,
@@ -252,7 +261,7 @@ class TritonKernels(ReferenceKernels):
                 **shared,
             )
 
-        decode_tile, prefill_tile = self.tiles(heads // kv_heads, block)
+        decode_tile, prefill_tile = self.tiles(heads // kv_heads, block, cache.keys.dtype == FP8)
         if prefills:
             tokens = prefill_tile.queries // (heads // kv_heads)
             attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)), out)
@@ -261,15 +270,17 @@ class TritonKernels(ReferenceKernels):
         if splits > 1:
             masses = queries.new_empty(decodes * heads * segments, 2, dtype=torch.float32)
             attend(decode_tile, 0, (decodes * kv_heads, splits), parts := masses.new_empty(len(masses), size), masses)
-            arguments = out, parts, masses, sinks, batch.positions, window, segments
+            arguments = out, parts, masses, sinks, batch.positions, params.cache_scales, window, segments
             self.launch(attention.merge_segments, (decodes * heads,), *arguments, **shared)
         elif decodes:
             attend(decode_tile, 0, (decodes * kv_heads, 1), out)
         return out
 
-    def tiles(self, group: int, head_block: int) -> tuple[Tile, Tile]:
+    def tiles(self, group: int, head_block: int, fp8: bool = False) -> tuple[Tile, Tile]:
         """For decode and for prefill. Each has room for a whole group of query heads. Only `keys` changes any bits."""
         least, roomy = _power_of_two(group), has_warpgroups(self.products.card.capability) or not self.deterministic
+        if fp8 and head_block == 128 and not has_warpgroups(self.products.card.capability):  # decoding takes registers
+            return Tile(least, 32, 4, 3), Tile(max(64 if self.deterministic else 128, least), 32, 8, 3)
         if head_block <= 128:
             keys = 64 if roomy or head_block <= 64 else 32  # more would spill registers
             return Tile(least, keys, 4, 3), Tile(max(128, least), keys, 8, 3)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton.kv_cache import to_fp8
 from tercet_worker.kernels.triton.numerics import rounded
 from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
@@ -48,7 +49,7 @@ def act_and_mul(
 @triton.jit(do_not_specialize=["rotary_rows", "slots"])
 def rope_and_cache(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, qkv: tl.tensor, rotary: tl.tensor,
-    rotary_rows: tl.tensor, slots: tl.tensor, block_stride: int,
+    rotary_rows: tl.tensor, slots: tl.tensor, block_stride: int, cache_scales: tl.tensor,
     query_weight: tl.tensor, key_weight: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr,
     PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -79,6 +80,12 @@ def rope_and_cache(
         x = x * cos + y * tl.where(low, -sin, sin)
     tl.store(queries + (row * HEADS + heads) * SIZE + dims, x, is_query)
     offsets = slot // PAGE * block_stride + (slot % PAGE * KV_HEADS + heads - HEADS) * SIZE + dims
+    if keys.dtype.element_ty == tl.uint8:
+        key_scale, value_scale = 1.0, 1.0
+        if cache_scales is not None:
+            own = cache_scales + tl.minimum(tl.maximum(heads - HEADS, 0), KV_HEADS - 1)
+            key_scale, value_scale = tl.load(own), tl.load(own + KV_HEADS)
+        x, value = to_fp8(x, key_scale), to_fp8(value, value_scale)
     tl.store(keys + offsets, x, is_key)
     tl.store(values + offsets, value, is_key)
 

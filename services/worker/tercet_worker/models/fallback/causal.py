@@ -13,13 +13,16 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tercet.model.config import ModelConfig
+from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import AttentionParams, Batch, Cache, LayerCache
 from tercet_worker.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
+from tercet_worker.layers.cache_scales import DROP_FLAG, load_cache_scales
 from tercet_worker.layers.rotary import SLIDING
-from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.layers.weights import Checkpoint, WeightLoader
 from tercet_worker.models.base import CausalModel
 from tercet_worker.models.fallback import masks, modules
 from tercet_worker.models.fallback.modules import as_startup_error, unsupported_model
+from tercet_worker.models.tensor_names import canonical_name
 
 _ATTENTION = "tercet"  # no mask function has this name, so transformers builds no mask
 _PROBE_ROWS = 8
@@ -97,6 +100,7 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 class TransformersForCausalLM(CausalModel):
     recordable = graphable = False
+    _params: list[AttentionParams]
 
     def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
         super().__init__()
@@ -109,10 +113,26 @@ class TransformersForCausalLM(CausalModel):
         self._no_rotary = torch.empty(max_len, 0, device=self.kernels.device)  # the modules have rotated already
         self._decoder_forward = self.model.get_decoder().forward
         with as_startup_error("run the model"), torch.inference_mode():
-            self._probe(config, max_len)
+            calls = self._probe(config, max_len)
+        if self.kernels.has_fp8_cache:
+            self._load_cache_scales(calls, loader)
 
-    def _probe(self, config: Any, max_len: int) -> None:
-        """Learn the layers and the sizes, split the model into decoder and head, and check that all this is sound."""
+    def _load_cache_scales(self, calls: list[_AttentionCall], loader: WeightLoader) -> None:
+        weights, names = loader.weights, {module: name for name, module in self.model.named_modules()}
+        assert isinstance(weights, Checkpoint)
+        weights.rename(canonical_name)
+        heads = {call.module: call.keys.shape[1] for call in calls}
+        scales = {one: load_cache_scales(loader.under(canonical_name(names[one])), n) for one, n in heads.items()}
+        if weights.has_cache_scales and (lacking := [names[one] for one in scales if scales[one] is None]):
+            raise StartupError(f"The checkpoint has scales for a cache, but none for {lacking[0]}; {DROP_FLAG}.")
+        pairs = zip(self._params, calls, strict=True)
+        self._params = [params._replace(cache_scales=scales[call.module]) for params, call in pairs]
+
+    def _probe(self, config: Any, max_len: int) -> list[_AttentionCall]:
+        """Learn the layers and the sizes, split the model into decoder and head, and check that all this is sound.
+
+        Returns a call for each layer.
+        """
         calls: list[_AttentionCall] = []
         rows = min(_PROBE_ROWS, max_len)
 
@@ -162,6 +182,7 @@ class TransformersForCausalLM(CausalModel):
         if _differ(self.logits(output.last_hidden_state[0]).to(expected.dtype), expected):
             raise unsupported_model(config, "it does not divide into an embedding, a decoder and a head")
         self.hidden_size, self.vocab_size = x.shape[1], expected.shape[1]
+        return calls[: len(self._params)]
 
     def _masked_windows(self, config: Any, token_ids: Tensor, max_len: int) -> dict[int, int]:
         """By the order of attention's calls, for those whose masks can be read."""
@@ -192,7 +213,7 @@ class TransformersForCausalLM(CausalModel):
             assert isinstance(layer_cache, LayerCache)
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1).flatten(1)
             qkv = qkv.to(self.kernels.activation_dtype).contiguous()
-            queries = self.kernels.rope_and_cache(qkv, self._no_rotary, layer_cache, batch)
+            queries = self.kernels.rope_and_cache(qkv, self._no_rotary, layer_cache, batch, None, params.cache_scales)
             return self.kernels.attention(queries, layer_cache, batch, params)
 
         x = self.model.get_input_embeddings()(batch.token_ids.clamp(min=0))

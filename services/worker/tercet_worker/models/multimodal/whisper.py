@@ -15,6 +15,7 @@ from tercet.model.media import AUDIO
 from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import AttentionParams, Batch, Cache, LayerCache
 from tercet_worker.kv_cache.spec import FullAttentionSpec
+from tercet_worker.layers.cache_scales import load_cache_scales
 from tercet_worker.layers.encoder import Linear, activation_named
 from tercet_worker.layers.norm import load_layer_norm
 from tercet_worker.layers.weights import Checkpoint, WeightLoader
@@ -38,18 +39,20 @@ class _Layer(nn.Module):
         self.cross_output = Linear.load(loader.under("encoder_attn.out_proj"), size, size)
         self.up = Linear.load(loader.under("fc1"), size, inner, activation_named(config["activation_function"]))
         self.down = Linear.load(loader.under("fc2"), inner, size)
-        scale, window = (size // config["decoder_attention_heads"]) ** -0.5, config["max_source_positions"]
-        self._own, self._cross = AttentionParams(scale, first_key=window), AttentionParams(scale, num_keys=window)
+        heads, window = config["decoder_attention_heads"], config["max_source_positions"]
+        own, cross = (load_cache_scales(loader.under(name), heads) for name in ("self_attn", "encoder_attn"))
+        self._own = AttentionParams((size // heads) ** -0.5, first_key=window, cache_scales=own)
+        self._cross = AttentionParams(self._own.scale, num_keys=window, cache_scales=cross)
         self._no_rotary = torch.empty(0, 0, device=self.kernels.device)
 
     def write_cross_cache(self, encoded: Tensor, cache: LayerCache, batch: Batch) -> None:
-        kv = self.cross_kv.forward(encoded)
-        self.kernels.rope_and_cache(torch.cat([encoded, kv], dim=1), self._no_rotary, cache, batch)  # no query is used
+        qkv = torch.cat([encoded, self.cross_kv.forward(encoded)], dim=1)  # no query is used
+        self.kernels.rope_and_cache(qkv, self._no_rotary, cache, batch, None, self._cross.cache_scales)
 
     def forward(self, x: Tensor, residual: Tensor, cache: LayerCache, batch: Batch) -> tuple[Tensor, Tensor]:
         kernels = self.kernels
         x, residual = kernels.layer_norm(x, self.norms[0], residual)
-        x = kernels.rope_and_cache(self.qkv.forward(x), self._no_rotary, cache, batch)
+        x = kernels.rope_and_cache(self.qkv.forward(x), self._no_rotary, cache, batch, None, self._own.cache_scales)
         x = self.output.forward(kernels.attention(x, cache, batch, self._own))
         x, residual = kernels.layer_norm(x, self.norms[1], residual)
         x = self.cross_output.forward(kernels.attention(self.cross_queries.forward(x), cache, batch, self._cross))

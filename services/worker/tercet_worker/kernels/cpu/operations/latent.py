@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, Kernels, LatentCache, LayerNorm
-from tercet_worker.kernels.cpu.operation import Rows, checked
+from tercet_worker.kernels.base import FP8, Batch, Kernels, LatentCache, LayerNorm
+from tercet_worker.kernels.cpu.operation import Rows, checked, for_cache
 from tercet_worker.kernels.cpu.operations.base import CpuOperations
 from tercet_worker.kernels.cpu.ops import linear
 from tercet_worker.kernels.cpu.ops.latent import attention, indexer
@@ -42,15 +42,22 @@ class CpuLatentOperations(CpuOperations, LatentOperations):
         return HeadMatrices(inputs, outputs, None, heads, packed)
 
     def cache_latents(
-        self, x: Tensor, norms: LatentNorms, rotation: Rotation, cache: LatentCache, batch: Batch
+        self,
+        x: Tensor,
+        norms: LatentNorms,
+        rotation: Rotation,
+        cache: LatentCache,
+        batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
-        blocks, query_size = _blocks(cache.latents, cache.group), len(norms.query_weight)
+        blocks, query_size = _blocks(cache.latents, cache.group, cache_scale), len(norms.query_weight)
         query_weight = checked(norms.query_weight) if query_size else None
         weights = query_weight, checked(norms.latent_weight, blocks.width - rotation.width), norms.eps
         out = self.kernels.output(len(x), query_size or 1)  # an operation with no output would not run
         self.kernels.reserve(blocks.width)
         inputs = Rows.of(x, query_size + blocks.width)
-        queries = self.kernels.submit(CacheLatents(out, inputs, *weights, _turning(rotation), blocks), batch)
+        operation = for_cache(CacheLatents, blocks.data)(out, inputs, *weights, _turning(rotation), blocks)
+        queries = self.kernels.submit(operation, batch)
         return queries if query_size else queries[:, :0]
 
     def absorb(self, queries: Tensor, matrices: HeadMatrices, rotation: Rotation, batch: Batch) -> Tensor:
@@ -66,16 +73,23 @@ class CpuLatentOperations(CpuOperations, LatentOperations):
         return self.kernels.submit(MultiplyHeads(out, inputs, *linear.PackedMatrix.of(packed), heads, turning), batch)
 
     def attend(
-        self, queries: Tensor, cache: LatentCache, batch: Batch, scale: float, size: int, chosen: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        scale: float,
+        size: int,
+        chosen: Tensor | None = None,
+        cache_scale: float = 1.0,
     ) -> Tensor:
-        blocks = _blocks(cache.latents, cache.group)
+        blocks = _blocks(cache.latents, cache.group, cache_scale)
         heads, state = queries.shape[1] // blocks.width, attention.state_floats(size)
         parts = self._shared_floats(FEW_ROWS * -(-heads // PANEL) * PARTS * state)
         context = Context(blocks, Rows() if chosen is None else Rows.of(chosen), heads, size, scale, state, parts)
         self.kernels.reserve(attention.scratch_floats(blocks.width, size), 1)
         out = self.kernels.output(len(queries), heads * size)
-        self.kernels.submit(Attend(out, Rows.of(queries, heads * blocks.width), context), batch)
-        return self.kernels.submit(MergeParts(out, context), batch)
+        self.kernels.submit(for_cache(Attend, blocks.data)(out, Rows.of(queries, heads * blocks.width), context), batch)
+        return self.kernels.submit(for_cache(MergeParts, blocks.data)(out, context), batch)
 
     def choose_keys(
         self,
@@ -96,16 +110,16 @@ class CpuLatentOperations(CpuOperations, LatentOperations):
         keys, weights = Rows.of(kernels.layer_norm(x[:, :size], norm)[0]), Rows.of(x[:, size:])
         rotated, out = kernels.output(*queries.shape), kernels.output(len(x), top_k)
         inputs = Rows.of(queries, weights.width * size)
-        kernels.submit(CacheIndexKeys(rotated, inputs, keys, _turning(rotation), blocks), batch)
+        kernels.submit(for_cache(CacheIndexKeys, blocks.data)(rotated, inputs, keys, _turning(rotation), blocks), batch)
         scoring = Scoring(rotated, weights, blocks, Rows(self._shared_floats(FEW_ROWS * context), context, context))
-        kernels.submit(ScoreKeys(out, scoring), batch)
-        return kernels.submit(ChooseKeys(out, scoring), batch)
+        kernels.submit(for_cache(ScoreKeys, blocks.data)(out, scoring), batch)
+        return kernels.submit(for_cache(ChooseKeys, blocks.data)(out, scoring), batch)
 
 
-def _blocks(tensor: Tensor, group: int) -> Blocks:
-    if tensor.dtype != torch.float16 or not tensor[0].is_contiguous() or tensor.shape[1] % LANES:
-        raise TypeError("the cpu kernels take a float16 cache with unbroken blocks of whole vectors")
-    return Blocks(tensor, tensor.stride(0), tensor.shape[1], tensor.shape[2], group)
+def _blocks(tensor: Tensor, group: int, scale: float = 1.0) -> Blocks:
+    if tensor.dtype not in (torch.float16, FP8) or not tensor[0].is_contiguous() or tensor.shape[1] % LANES:
+        raise TypeError("the cpu kernels take a float16 or FP8 cache with unbroken blocks of whole vectors")
+    return Blocks(tensor, tensor.stride(0), tensor.shape[1], tensor.shape[2], group, scale)
 
 
 def _turning(rotation: Rotation) -> Turning:

@@ -1,15 +1,18 @@
 """Paged attention. Prefill and decode are the same code.
 
-A block holds one head's float16 keys as `[head_size, block_size]` and its values as `[block_size, head_size]`. Both of
+A block holds one head's keys as `[head_size, block_size]` and its values as `[block_size, head_size]`. Both of
 attention's products then run along the lanes, and neither needs a sum across them.
 """
 
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from tercet_worker.kernels.base import LayerCache
-from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, operation, row_at
-from tercet_worker.kernels.cpu.simd.intrinsics import Floats, Halves, Ints, ceil_div, kernel
+from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, checked, operation, row_at
+from tercet_worker.kernels.cpu.simd.cached import read_scale
+from tercet_worker.kernels.cpu.simd.intrinsics import Cached, Floats, Ints, ceil_div, kernel
 from tercet_worker.kernels.cpu.simd.reductions import exponentiate, row_max
 from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
 from tercet_worker.kernels.cpu.simd.tiles import key_tile, value_tile
@@ -17,19 +20,28 @@ from tercet_worker.kernels.cpu.simd.vectors import exp, lane_max, load, load_fir
 
 
 class PagedCache(NamedTuple):
-    keys: Halves
-    values: Halves
+    keys: Cached
+    values: Cached
     block_stride: int
     block_size: int
     num_kv_heads: int
     head_size: int
     group: int
+    scales: Rows  # of each head's keys, and of its values. Null means 1
 
     @classmethod
-    def of(cls, cache: LayerCache) -> "PagedCache":
+    def of(cls, cache: LayerCache, scales: Tensor | None) -> "PagedCache":
         keys, shape = cache.keys, cache.shape
         sizes = shape.block_size, shape.num_kv_heads, shape.head_size
-        return cls(keys, cache.values, keys.stride(0), *sizes, cache.group)
+        own = Rows() if scales is None else Rows.of(checked(scales, 2, shape.num_kv_heads))
+        return cls(keys, cache.values, keys.stride(0), *sizes, cache.group, own)
+
+
+@kernel
+def head_scales(cache: PagedCache, head: int) -> tuple[float, float]:
+    if cache.scales.data:
+        return row_at(cache.scales, 0)[head], row_at(cache.scales, 1)[head]
+    return 1.0, 1.0
 
 
 def scratch_sizes(head_size: int, max_length: int) -> tuple[int, int]:
@@ -143,6 +155,8 @@ def _attend_tile(
     scores = sums + ATTENTION_ROWS * ATTENTION_WIDTH
     totals = scores + ATTENTION_ROWS * stride
     queries = totals + ATTENTION_ROWS * LANES
+    key_scale, value_scale = head_scales(cache, head)
+    scale, value_scale = op.scale * read_scale(cache.keys, key_scale), read_scale(cache.values, value_scale)
 
     for index in range(count):
         row, column = (first + index) // group, (head * group + (first + index) % group) * size
@@ -161,10 +175,10 @@ def _attend_tile(
         for i in range(_oldest_visible(op, position) - origin):
             weights[i] = -math.inf
         top = row_max(weights, visible)
-        totals[index] = exponentiate(weights, weights, visible, top, op.scale)
+        totals[index] = exponentiate(weights, weights, visible, top, scale)
         if op.sinks:  # where exp saturates, the sink has left the values next to no weight
             sink = op.sinks[head * group + (first + index) % group]
-            totals[index] += lane_max(exp(splat(sink - top * op.scale)))
+            totals[index] += lane_max(exp(splat(sink - top * scale)))
         for i in range(ceil_div(visible, LANES) * LANES, length, LANES):
             store(weights + i, splat(0.0))
 
@@ -177,6 +191,6 @@ def _attend_tile(
         value_tile(sums, probs, stride, count, skipped, end, values, size, blocks, cache.block_stride, block_size)
         for index in range(count):
             row, column = (first + index) // group, (head * group + (first + index) % group) * size + start
-            out, total = row_at(op.out, row) + column, splat(totals[index])
+            out, total = row_at(op.out, row) + column, splat(totals[index] / value_scale)
             for i in range(0, min(ATTENTION_WIDTH, size - start), LANES):
                 store_first(out + i, size - start - i, load(sums + index * ATTENTION_WIDTH + i) / total)

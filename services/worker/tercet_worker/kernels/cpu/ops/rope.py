@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.ops.attention import PagedCache
+from tercet_worker.kernels.cpu.ops.attention import PagedCache, head_scales
+from tercet_worker.kernels.cpu.simd.cached import write_cached
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.reductions import rms_normalize
 from tercet_worker.kernels.cpu.simd.target import LANES
-from tercet_worker.kernels.cpu.simd.vectors import load_first, store_first, to_half
+from tercet_worker.kernels.cpu.simd.vectors import load_first, store_first
 
 
 @operation
@@ -38,10 +39,11 @@ class RopeAndCache(NamedTuple):
                 keys, values = cache.keys + block + offset, cache.values + block + offset * size
                 _rotate(self, key, x + self.out.width + head * size, angles, self.key_norm_weight)
                 value = x + self.out.width + (cache.num_kv_heads + head) * size
+                key_scale, value_scale = head_scales(cache, head)
                 for i in range(size):
-                    keys[i * cache.block_size] = to_half(key[i])
+                    write_cached(keys + i * cache.block_size, key[i], key_scale)
                 for i in range(size):
-                    values[i] = to_half(value[i])
+                    write_cached(values + i, value[i], value_scale)
 
 
 @kernel

@@ -22,6 +22,7 @@ Halves: TypeAlias = Annotated[Any, HALVES]
 Ints: TypeAlias = Annotated[Any, INTS]
 Bytes: TypeAlias = Annotated[Any, BYTES]
 Address: TypeAlias = Annotated[Any, INT]  # of elements whose type is known only at run time
+Cached: TypeAlias = Annotated[Any, "cached"]  # `Halves`, or `Bytes` in an operation that `for_cache` has made for FP8
 # And what it is while an intrinsic emits its code.
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -114,12 +115,14 @@ def caller(arguments: int, result: Any = VOID) -> Callable[..., Any]:
     )
 
 
-def numba_type(annotation: Any) -> Any:
+def numba_type(annotation: Any, cached: Any = HALVES) -> Any:
     """Of an int, a float, a bool, one of the pointers above, or a `NamedTuple` of such fields."""
     if hasattr(annotation, "__metadata__"):
-        return annotation.__metadata__[0]
+        return cached if annotation is Cached else annotation.__metadata__[0]
     if issubclass(annotation, tuple):
-        return types.NamedTuple([numba_type(field) for field in annotation.__annotations__.values()], annotation)
+        cached = getattr(annotation, "cached", cached)
+        fields = [numba_type(field, cached) for field in annotation.__annotations__.values()]
+        return types.NamedTuple(fields, annotation)
     return {int: INT, float: types.float64, bool: types.boolean}[annotation]
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from tercet_worker.kernels.cpu.simd.cached import CACHED, emit_load_cached, for_both_caches, item_bytes
 from tercet_worker.kernels.cpu.simd.intrinsics import (
     FLOATS,
-    HALVES,
     I8,
     I16,
     I64,
@@ -160,7 +160,7 @@ def weight_tile(
             tile.store(out, I64(PANEL))
 
 
-@intrinsic(VOID, FLOATS, INT, FLOATS, INT, INT, HALVES, INTS, INT)
+@for_both_caches(VOID, FLOATS, INT, FLOATS, INT, INT, CACHED, INTS, INT)
 @_outlined
 def key_tile(
     builder: Builder,
@@ -187,12 +187,12 @@ def key_tile(
             places = [_step(builder, start, loop.index, block_size) for start in starts]
             for place in places[ATTENTION_VECTORS :: _CACHE_LINE // (2 * LANES)]:
                 emit_prefetch(builder, place)
-            vectors = (emit_load_halves(builder, place) for place in places[:ATTENTION_VECTORS])
+            vectors = (emit_load_cached(builder, place) for place in places[:ATTENTION_VECTORS])
             tile.add_products(builder.gep(queries, [loop.index]), head_size, vectors)
         tile.store(scores, scores_stride)
 
 
-@intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, HALVES, INT, INTS, INT, INT)
+@for_both_caches(VOID, FLOATS, FLOATS, INT, INT, INT, INT, CACHED, INT, INTS, INT, INT)
 @_outlined
 def value_tile(
     builder: Builder,
@@ -212,7 +212,7 @@ def value_tile(
 
     The values are in blocks, and `skipped` is less than one of them.
     """
-    load_row = _plain_row(emit_load_halves, ATTENTION_VECTORS)
+    load_row = _plain_row(emit_load_cached, ATTENTION_VECTORS)
     last = builder.sdiv(builder.sub(length, I64(1)), block_size)
 
     def smaller(a: Value, b: Value) -> Value:
@@ -229,7 +229,7 @@ def value_tile(
             first = builder.select(builder.icmp_signed("==", blocks.index, I64(0)), skipped, I64(0))
             with cgutils.for_range(builder, smaller(block_size, builder.sub(length, start)), first) as tokens:
                 ahead = _step(builder, following, tokens.index, head_size)
-                for offset in range(0, ATTENTION_WIDTH, _CACHE_LINE // 2):
+                for offset in range(0, ATTENTION_WIDTH, _CACHE_LINE // item_bytes(values)):
                     emit_prefetch(builder, builder.gep(ahead, [I64(offset)]))
                 vectors = load_row(builder, _step(builder, block, tokens.index, head_size))
                 tile.add_products(builder.gep(weights, [builder.add(start, tokens.index)]), weights_stride, vectors)

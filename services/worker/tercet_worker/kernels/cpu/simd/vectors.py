@@ -16,7 +16,6 @@ from numba.extending import models, register_model
 from tercet_worker.kernels.cpu.simd.intrinsics import (
     FLOAT,
     FLOATS,
-    I16,
     I32,
     I64,
     INT,
@@ -33,7 +32,6 @@ Vector: TypeAlias = Any
 FLOAT_LANES = ir.VectorType(ir.FloatType(), LANES)
 HALF_LANES = ir.VectorType(ir.HalfType(), LANES)
 WORD_LANES = ir.VectorType(I32, LANES)
-_HALF_MAX = 65504.0
 
 
 SUM_LANES = 16
@@ -223,15 +221,6 @@ def exp(builder: Builder, x: Value) -> Value:
 def to_single(builder: Builder, value: Value) -> Value:
     """Round to float32, so that a scalar comparison agrees with a vector's."""
     return value
-
-
-@intrinsic(types.uint16, FLOAT)
-def to_half(builder: Builder, value: Value) -> Value:
-    """Round to float16, saturating: attention multiplies masked values by zero, so they have to be finite."""
-    high, low = ir.FloatType()(_HALF_MAX), ir.FloatType()(-_HALF_MAX)
-    value = _larger(builder, value, low)
-    value = builder.select(builder.fcmp_ordered("<", value, high), value, high)
-    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
 
 
 @intrinsic(FLOAT, types.uint16)

@@ -1,4 +1,4 @@
-"""Attention over latents, and what comes before and after it. A block holds float16 `[block_size, width]`.
+"""Attention over latents, and what comes before and after it. A block holds `[block_size, width]`.
 
 All heads read the same keys, so a panel of heads lies along the lanes while scores are worked out. A row's keys are
 dealt to `PARTS` parts in turn, a chunk at a time. Chunks are folded into their part in order, and then the parts into
@@ -9,7 +9,17 @@ import math
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.simd.intrinsics import Address, Floats, Halves, address_of, ceil_div, halves_at, kernel
+from tercet_worker.kernels.cpu.simd.cached import read_half, read_scale, write_cached
+from tercet_worker.kernels.cpu.simd.intrinsics import (
+    Address,
+    Cached,
+    Floats,
+    Halves,
+    address_of,
+    ceil_div,
+    halves_at,
+    kernel,
+)
 from tercet_worker.kernels.cpu.simd.reductions import rms_normalize
 from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_WIDTH, LANES, LINEAR_ROWS, PANEL
 from tercet_worker.kernels.cpu.simd.tiles import FLOAT32, value_tile, weight_tile
@@ -23,7 +33,6 @@ from tercet_worker.kernels.cpu.simd.vectors import (
     splat,
     store,
     store_first,
-    to_half,
 )
 
 PARTS, FEW_ROWS = 16, 8
@@ -32,11 +41,12 @@ _BAND_ROWS = 4 * LINEAR_ROWS
 
 
 class Blocks(NamedTuple):
-    data: Halves
+    data: Cached
     stride: int
     block_size: int
     width: int
     group: int
+    scale: float
 
 
 class Turning(NamedTuple):
@@ -87,7 +97,7 @@ class CacheLatents(NamedTuple):
             slot = step.slots[cache.group * step.num_rows + row]
             target = cache.data + (slot // cache.block_size * cache.stride + slot % cache.block_size * cache.width)
             for i in range(cache.width):
-                target[i] = to_half(vector[i])
+                write_cached(target + i, vector[i], cache.scale)
 
 
 @operation
@@ -203,6 +213,11 @@ def _num_keys(context: Context, step: Step, row: int) -> int:
 
 
 @kernel
+def _score_scale(context: Context) -> float:
+    return context.scale * read_scale(context.cache.data, context.cache.scale)  # type: ignore[no-any-return]
+
+
+@kernel
 def _used_parts(context: Context, step: Step, row: int) -> int:
     return min(ceil_div(_num_keys(context, step, row), _CHUNK), PARTS)
 
@@ -232,7 +247,7 @@ def _attend_part(
                 _copy(values + (first + index) * width, keys + index * width, cache.data + offset, width)
             address = address_of(panel)
             weight_tile(scores + first * PANEL, keys, width, rows, width, address, FLOAT32, address, 0)
-        _exponentiate(chunk, scores, count, context.scale)
+        _exponentiate(chunk, scores, count, _score_scale(context))
         for head in range(heads):
             for index in range(count):
                 weights[head * _CHUNK + index] = scores[index * PANEL + head]
@@ -249,9 +264,10 @@ def _attend_part(
 
 
 @kernel
-def _copy(halves: Halves, floats: Floats, source: Halves, width: int) -> None:
+def _copy(halves: Halves, floats: Floats, source: Cached, width: int) -> None:
     for i in range(width):
-        halves[i], floats[i] = source[i], from_half(source[i])
+        half = read_half(source + i)
+        halves[i], floats[i] = half, from_half(half)
 
 
 @kernel
@@ -278,7 +294,7 @@ def _fold(context: Context, state: Floats, added: Floats, heads: int, first: boo
             store(state + i, load(added + i))
         return
     for lane in range(0, PANEL, LANES):
-        top, scale = maximum(load(added + lane), load(state + lane)), splat(context.scale)
+        top, scale = maximum(load(added + lane), load(state + lane)), splat(_score_scale(context))
         old, new = exp((load(state + lane) - top) * scale), exp((load(added + lane) - top) * scale)
         store(state + lane, top)
         store(state + PANEL + lane, fma(load(state + PANEL + lane), old, load(added + PANEL + lane) * new))
@@ -293,7 +309,8 @@ def _fold(context: Context, state: Floats, added: Floats, heads: int, first: boo
 @kernel
 def _average(context: Context, out: Floats, state: Floats, heads: int) -> None:
     size, padded = context.size, context.state_floats // PANEL - 2
+    scale = read_scale(context.cache.data, context.cache.scale)
     for head in range(heads):
-        sums, total = state + (2 * PANEL + head * padded), splat(state[PANEL + head])
+        sums, total = state + (2 * PANEL + head * padded), splat(state[PANEL + head] / scale)
         for i in range(0, size, LANES):
             store_first(out + head * size + i, size - i, load_first(sums + i, size - i, 0.0) / total)

@@ -1,4 +1,4 @@
-"""The indexer of sparse attention. A block holds its float16 keys as `[size, block_size]`, so keys lie along the lanes.
+"""The indexer of sparse attention. A block holds its keys as `[size, block_size]`, so keys lie along the lanes.
 
 A step of a few rows shares out each row's scores, and keeps them for `ChooseKeys`. In a larger one a task does both.
 """
@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
 from tercet_worker.kernels.cpu.ops.latent.attention import FEW_ROWS, PARTS, Blocks, Turning, first_block, rotate
+from tercet_worker.kernels.cpu.simd.cached import write_cached
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
 from tercet_worker.kernels.cpu.simd.tiles import key_tile
-from tercet_worker.kernels.cpu.simd.vectors import float_from_bits, fma, load, maximum, splat, store, to_half
+from tercet_worker.kernels.cpu.simd.vectors import float_from_bits, fma, load, maximum, splat, store
 
 SCRATCH_INTS = 2 * ATTENTION_VECTORS
 _INFINITY_BITS, _SIGN_BIT = 0x7F800000, 0x80000000
@@ -40,7 +41,7 @@ class CacheIndexKeys(NamedTuple):
             slot = step.slots[cache.group * step.num_rows + row]
             target = cache.data + (slot // cache.block_size * cache.stride + slot % cache.block_size)
             for i in range(cache.width):
-                target[i * cache.block_size] = to_half(key[i])
+                write_cached(target + i * cache.block_size, key[i], cache.scale)
             out, queries = row_at(self.out, row), row_at(self.queries, row)
             for i in range(self.out.width):
                 out[i] = queries[i]
@@ -92,7 +93,10 @@ class ChooseKeys(NamedTuple):
 
 @kernel
 def _score(scoring: Scoring, scores: Floats, step: Step, row: int, part: int, parts: int, scratch: Scratch) -> None:
-    """One tile of keys in every `parts`. A NaN becomes the lowest score, so that all scores compare."""
+    """One tile of keys in every `parts`. A NaN becomes the lowest score, so that all scores compare.
+
+    The keys' `read_scale` is left out, since it would change no choice.
+    """
     cache, size, length = scoring.cache, scoring.cache.width, step.positions[row] + 1
     table, products, offsets = step.block_ids + first_block(step, cache.group, row), scratch.floats, scratch.ints
     queries, weights, heads = row_at(scoring.queries, row), row_at(scoring.weights, row), scoring.weights.width

@@ -6,9 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from tercet_worker.kernels.base import Batch, LatentCache, LayerNorm
+from tercet_worker.kernels.base import FP8, Batch, LatentCache, LayerNorm
 from tercet_worker.kernels.operations.latent import HeadMatrices, LatentNorms, LatentOperations, Rotation
 from tercet_worker.kernels.reference import rotary_rows
+from tercet_worker.kernels.triton.kv_cache import for_reading, for_writing
 from tercet_worker.kernels.triton.operations.latent import attention, indexer, projections
 
 if TYPE_CHECKING:
@@ -45,13 +46,19 @@ class TritonLatentOperations(LatentOperations):
     kernels: "TritonKernels"
 
     def cache_latents(
-        self, x: Tensor, norms: LatentNorms, rotation: Rotation, cache: LatentCache, batch: Batch
+        self,
+        x: Tensor,
+        norms: LatentNorms,
+        rotation: Rotation,
+        cache: LatentCache,
+        batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         query_size, size = len(norms.query_weight), len(norms.latent_weight)
         out = x.new_empty(len(x), query_size)
         self.kernels.launch(
-            *(projections.cache_latents, (len(x),), out, cache.latents, x.contiguous(), *norms),
-            *(rotation.table, rotary_rows(batch), batch.of_group(cache.group).slots),
+            *(projections.cache_latents, (len(x),), out, for_writing(cache.latents), x.contiguous(), *norms),
+            *(rotation.table, rotary_rows(batch), batch.of_group(cache.group).slots, cache_scale),
             QUERY=query_size,
             SIZE=size,
             BLOCK_QUERY=_block(query_size),
@@ -83,12 +90,20 @@ class TritonLatentOperations(LatentOperations):
         return out
 
     def attend(
-        self, queries: Tensor, cache: LatentCache, batch: Batch, scale: float, size: int, chosen: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        scale: float,
+        size: int,
+        chosen: Tensor | None = None,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         queries, batch, width = queries.contiguous(), batch.of_group(cache.group), cache.latents.shape[2]
         rows, heads, decodes = len(queries), queries.shape[1] // width, batch.num_decodes
-        out = queries.new_empty(rows, heads * size)
-        keys = 64 if self.kernels.products.card.capability == (9, 0) else 32  # 64 take 164 KiB of shared memory
+        out, latents = queries.new_empty(rows, heads * size), for_reading(cache.latents, self.kernels.products.card)
+        # 64 take 164 KiB of shared memory, and decoding so many from FP8 would spill registers.
+        keys = 64 if self.kernels.products.card.capability == (9, 0) and cache.latents.dtype != FP8 else 32
         top_k, row_tiles = 0 if chosen is None else chosen.shape[1], triton.cdiv(heads, _QUERIES)
         # The number of parts fixes the order of the sums, so it depends on the model alone.
         segments = triton.cdiv(top_k, attention.SEGMENT.value) or _MAX_PARTS
@@ -98,8 +113,8 @@ class TritonLatentOperations(LatentOperations):
 
         def run(grid: tuple[int, int], first_row: int, by_row: bool, *parts: Tensor | None) -> None:
             self.kernels.launch(
-                *(attention.latent_attention, grid, out, *parts, queries, cache.latents, chosen),
-                *(*_sequences(batch), first_row, scale),
+                *(attention.latent_attention, grid, out, *parts, queries, latents, chosen),
+                *(*_sequences(batch), first_row, scale * cache_scale, cache_scale),
                 ROTARY=width - size,
                 BY_ROW=by_row,
                 BLOCK_ROTARY=_block(width - size),
@@ -120,7 +135,8 @@ class TritonLatentOperations(LatentOperations):
             sums, masses = (out.new_empty(decodes * heads * num_parts, n, dtype=torch.float32) for n in (size, 2))
             splits = min(num_parts, triton.cdiv(2 * self.kernels.num_sms, decodes * row_tiles))
             run((decodes * row_tiles, splits), 0, True, sums, masses)
-            self.kernels.launch(attention.merge_parts, (decodes * heads,), out, sums, masses, batch.positions, **shape)
+            arguments = out, sums, masses, batch.positions, cache_scale
+            self.kernels.launch(attention.merge_parts, (decodes * heads,), *arguments, **shape)
         elif decodes:
             run((decodes * row_tiles, 1), 0, True, None, None)
         return out
@@ -144,9 +160,10 @@ class TritonLatentOperations(LatentOperations):
         )
         rows, size, context = len(x), len(norm.weight), triton.cdiv(len(rotation.table), 16) * 16
         heads, angles = x.shape[1] - size, (rotation.table, rotary_rows(batch))
+        keys = for_reading(cache.index_keys, self.kernels.products.card)
         shape = {"HEADS": heads, "SIZE": size, "BLOCK_SIZE": _block(size)}
         shape |= _turning(rotation) | _paging(cache.index_keys)
-        launch(indexer.cache_index_keys, (rows,), cache.index_keys, x, *norm, *angles, batch.slots, **shape)
+        launch(indexer.cache_index_keys, (rows,), for_writing(keys), x, *norm, *angles, batch.slots, **shape)
 
         height = min(rows, max(1, _SCORES_BYTES // (4 * context)))
         chosen, scores = x.new_empty(rows, top_k, dtype=torch.int32), x.new_empty(height, context, dtype=torch.int32)
@@ -154,7 +171,7 @@ class TritonLatentOperations(LatentOperations):
             count = min(height, rows - first)
             splits = min(triton.cdiv(4 * self.kernels.num_sms, count), triton.cdiv(context, 256))
             launch(
-                *(indexer.score_keys, (count, splits), scores, queries, x, cache.index_keys, *angles),
+                *(indexer.score_keys, (count, splits), scores, queries, x, keys, *angles),
                 *(*_sequences(batch), first, context),
                 TOP_K=top_k,
                 BLOCK_HEADS=_block(heads),

@@ -12,6 +12,7 @@ a token gets the same bits from prefill as from decode, while one long stream st
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton import kv_cache
 from tercet_worker.kernels.triton.numerics import dot, rounded
 from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
@@ -53,7 +54,7 @@ def _fold(
 def latent_attention(
     out: tl.tensor, parts: tl.tensor, masses: tl.tensor, queries: tl.tensor, latents: tl.tensor, chosen: tl.tensor,
     positions: tl.tensor, row_starts: tl.tensor, block_starts: tl.tensor, block_ids: tl.tensor,
-    num_decodes: int, num_sequences: int, first: int, scale: float,
+    num_decodes: int, num_sequences: int, first: int, scale: float, cache_scale: float,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, TOP_K: tl.constexpr, PARTS: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BY_ROW: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
@@ -107,8 +108,9 @@ def latent_attention(
             places = tl.load(chosen + row * TOP_K + indices, written, 0) if TOP_K > 0 else indices
             blocks = tl.load(table + places // PAGE, written, 0)
             keys = (latents + blocks * PAGE_STRIDE + places % PAGE * WIDTH)[:, None]
-            latent = tl.load(keys + dims[None, :], written[:, None] & (dims < SIZE)[None, :], 0.0)
-            key_end = tl.load(keys + SIZE + turned[None, :], written[:, None] & (turned < ROTARY)[None, :], 0.0)
+            latent = kv_cache.read(keys + dims[None, :], written[:, None] & (dims < SIZE)[None, :], query.dtype)
+            in_key = written[:, None] & (turned < ROTARY)[None, :]
+            key_end = kv_cache.read(keys + SIZE + turned[None, :], in_key, query.dtype)
             scores = dot(latent, query, dot(key_end, query_end, tl.zeros([BLOCK_KEYS, BLOCK_QUERIES], tl.float32)))
             scores = tl.where(indices[:, None] <= newest, scores * (scale * _LOG2_E), -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
@@ -122,17 +124,18 @@ def latent_attention(
             tl.store(masses + (heads * PARTS + part) * 2, top, live)
             tl.store(masses + (heads * PARTS + part) * 2 + 1, total, live)
     if parts is None:
-        tl.store(out + heads * SIZE + dims[:, None], _average(all_sums, all_total, out.dtype.element_ty), in_latent)
+        result = _average(all_sums, all_total, cache_scale, out.dtype.element_ty)
+        tl.store(out + heads * SIZE + dims[:, None], result, in_latent)
 
 
 @triton.jit
-def _average(sums: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return rounded(sums * tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total), DTYPE)
+def _average(sums: tl.tensor, total: tl.tensor, cache_scale: float, DTYPE: tl.constexpr) -> tl.tensor:
+    return rounded(sums * tl.div_rn(tl.full(total.shape, cache_scale, tl.float32), total), DTYPE)
 
 
 @triton.jit(do_not_specialize=["positions"])
 def merge_parts(
-    out: tl.tensor, parts: tl.tensor, masses: tl.tensor, positions: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, masses: tl.tensor, positions: tl.tensor, cache_scale: float,
     HEADS: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, PARTS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -152,4 +155,4 @@ def merge_parts(
             )
             part_sums = tl.load(parts + part * SIZE + dims, used & (dims < SIZE), 0.0)
             top, total, sums = _fold(top, total, sums, part_top, part_total, part_sums)
-    tl.store(out + head * SIZE + dims, _average(sums, total, out.dtype.element_ty), dims < SIZE)
+    tl.store(out + head * SIZE + dims, _average(sums, total, cache_scale, out.dtype.element_ty), dims < SIZE)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from tercet_worker.kernels.triton.numerics import dot, rounded
+from tercet_worker.kernels.triton import kv_cache
+from tercet_worker.kernels.triton.numerics import dot
 from tercet_worker.kernels.triton.operations.latent.attention import sequence_of
 from tercet_worker.kernels.triton.operations.latent.projections import load_rotated, partners, rotate
 from tercet_worker.kernels.triton.overlap import wait_for_inputs
@@ -31,7 +32,7 @@ def cache_index_keys(
     partner = partner * scale * tl.load(weight + others, turns, 0.0) + tl.load(bias + others, turns, 0.0)
     key = rotate(key, partner, dims, rotary + tl.load(rotary_rows + row) * ROTARY, ROTARY, INTERLEAVED)
     slot = tl.load(slots + row)
-    tl.store(keys + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE + dims, rounded(key, keys.dtype.element_ty), inside)
+    kv_cache.write(keys + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE + dims, key, inside, 1.0)
 
 
 @triton.jit(
@@ -63,7 +64,7 @@ def score_keys(
     for start in range(tl.program_id(1) * BLOCK_KEYS, length, tl.num_programs(1) * BLOCK_KEYS):
         places = start + tl.arange(0, BLOCK_KEYS)
         offsets = tl.load(table + places // PAGE, places < length, 0) * PAGE_STRIDE + places % PAGE * SIZE
-        key = tl.load(keys + offsets[:, None] + dims, (places < length)[:, None] & (dims < SIZE), 0.0)
+        key = kv_cache.read(keys + offsets[:, None] + dims, (places < length)[:, None] & (dims < SIZE), query.dtype)
         products = dot(key, query, tl.zeros([BLOCK_KEYS, BLOCK_HEADS], tl.float32))
         bits = tl.sum(tl.maximum(products, 0.0) * weights, 1).to(tl.int32, bitcast=True)
         ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # the two zeros tie

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tercet_worker.kernels.triton import kv_cache
 from tercet_worker.kernels.triton.numerics import dot, rounded
 from tercet_worker.kernels.triton.overlap import wait_for_inputs
 
@@ -26,29 +27,38 @@ def rotate(
 
 
 @triton.jit
+def _rotated(
+    source: tl.tensor, dims: tl.tensor, live: tl.tensor, angles: tl.tensor,
+    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """float32."""
+    x = tl.load(source + dims, live, 0.0)
+    partner = tl.load(source + partners(dims, ROTARY, INTERLEAVED), live & (dims < ROTARY), 0.0)
+    return rotate(x.to(tl.float32), partner.to(tl.float32), dims, angles, ROTARY, INTERLEAVED)
+
+
+@triton.jit
 def load_rotated(
     source: tl.tensor, dims: tl.tensor, live: tl.tensor, angles: tl.tensor,
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    x = tl.load(source + dims, live, 0.0)
-    partner = tl.load(source + partners(dims, ROTARY, INTERLEAVED), live & (dims < ROTARY), 0.0)
-    return rounded(rotate(x.to(tl.float32), partner.to(tl.float32), dims, angles, ROTARY, INTERLEAVED), x.dtype)
+    return rounded(_rotated(source, dims, live, angles, ROTARY, INTERLEAVED), source.dtype.element_ty)
 
 
 @triton.jit
 def _normalize(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: float, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: float, scale: float, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     dims = tl.arange(0, BLOCK)
     values = tl.load(x + dims, dims < SIZE, 0.0).to(tl.float32)
     values = values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * tl.load(weight + dims, dims < SIZE, 0.0)
-    tl.store(out + dims, rounded(values, out.dtype.element_ty), dims < SIZE)
+    kv_cache.write(out + dims, values, dims < SIZE, scale)
 
 
 @triton.jit(do_not_specialize=["rotary_rows", "slots"])
 def cache_latents(
     out: tl.tensor, latents: tl.tensor, x: tl.tensor, query_weight: tl.tensor, latent_weight: tl.tensor, eps: float,
-    rotary: tl.tensor, rotary_rows: tl.tensor, slots: tl.tensor,
+    rotary: tl.tensor, rotary_rows: tl.tensor, slots: tl.tensor, cache_scale: float,
     QUERY: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     BLOCK_QUERY: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_ROTARY: tl.constexpr, OVERLAP: tl.constexpr,
@@ -58,11 +68,11 @@ def cache_latents(
     slot, source = tl.load(slots + row), x + row * (QUERY + SIZE + ROTARY)
     target = latents + slot // PAGE * PAGE_STRIDE + slot % PAGE * (SIZE + ROTARY)
     if QUERY > 0:
-        _normalize(out + row * QUERY, source, query_weight, eps, QUERY, BLOCK_QUERY)
-    _normalize(target, source + QUERY, latent_weight, eps, SIZE, BLOCK_SIZE)
+        _normalize(out + row * QUERY, source, query_weight, eps, 1.0, QUERY, BLOCK_QUERY)
+    _normalize(target, source + QUERY, latent_weight, eps, cache_scale, SIZE, BLOCK_SIZE)
     angles = rotary + tl.load(rotary_rows + row) * ROTARY
-    key = load_rotated(source + QUERY + SIZE, dims, dims < ROTARY, angles, ROTARY, INTERLEAVED)
-    tl.store(target + SIZE + dims, key, dims < ROTARY)
+    key = _rotated(source + QUERY + SIZE, dims, dims < ROTARY, angles, ROTARY, INTERLEAVED)
+    kv_cache.write(target + SIZE + dims, key, dims < ROTARY, cache_scale)
 
 
 @triton.jit(do_not_specialize=["rotary_rows", "rows"])
