@@ -31,7 +31,7 @@ SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 4, "maxItem
 
 
 def make_request(number):
-    text, chat = prose(1 + number % 9, seed=number), "/v1/chat/completions"
+    text, chat = prose(1 + number % 9 * (1 + number % 4), seed=number), "/v1/chat/completions"
     asked = {"model": CHAT_MODEL, "messages": as_messages(text), "seed": number, "max_tokens": 12 + number % 30}
     questions = {name: {"type": "noul", "instructions": f"Is it about {name}?"} for name in ("food", "travel")}
     return [
@@ -72,27 +72,28 @@ class Fleet:
         )
         self.renders = [start("render", model) for model in (CHAT_MODEL, CHAT_MODEL, EMBEDDER, EMBEDDER)]
         # The cache is small enough for evictions and preemptions.
-        self.workers, self.side_ports = [], [free_port() for _ in range(4)]
-        for model, port in zip(
-            [(*chat, "--num-gpu-blocks-override", 32)] * 2 + [(EMBEDDER,)] * 2, self.side_ports, strict=True
-        ):
+        chat += "--num-gpu-blocks-override", 32, "--kv-cache-dir", "blocks", "--kv-cache-dir-size", "500M"
+        prefill, decode = (*chat, "--role", "prefill"), (*chat, "--role", "decode", "--kv-offloading-size", 0.05)
+        self.workers, self.side_ports = [], [free_port() for _ in range(5)]
+        for model, port in zip([prefill, decode, decode, (EMBEDDER,), (EMBEDDER,)], self.side_ports, strict=True):
             own = "--http-port", port, "--num-threads", 1, "--shutdown-timeout", 1
             self.workers.append(start("worker", *model, *shared, *own))
         flags = "--render", *(one.address for one in self.renders), "--workers", *(one.address for one in self.workers)
         flags += "--tenants-file", "tenants.yaml", "--worker-timeout", 5, "--max-failovers", 4
+        flags += "--remote-prefill-tokens", 64
         self.gateways = [start("gateway", *flags, *shared) for _ in range(2)]
         self.outages = Counter()  # by gateway; odd while it is away
         self.await_whole()
 
     def await_whole(self):
         def whole(gateway):
-            return [gateway.metric(f"tercet:{name}") for name in ("renders", "workers", "redis_up")] == [4, 4, 1]
+            return [gateway.metric(f"tercet:{name}") for name in ("renders", "workers", "redis_up")] == [4, 5, 1]
 
         eventually(lambda: all(whole(gateway.healthy()) for gateway in self.gateways), 300)
 
     def plan_blows(self, rng):
         """Each in turn, in a new order each time. The first gateway is spared, so that a leak has time to show."""
-        targets = [("worker", one) for one in self.workers[:3]] + [("render", one) for one in self.renders[1:3]]
+        targets = [("worker", one) for one in self.workers[:4]] + [("render", one) for one in self.renders[1:3]]
         signals = signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP
         blows = [(*target, blow) for target in [*targets, ("redis", self.redis)] for blow in signals]
         blows += [("gateway", self.gateways[1], blow) for blow in signals[:2]]
@@ -171,8 +172,9 @@ def test_soak(tmp_path, hf_model):
             assert [gateway.metric(f"tercet:{name}") for name in ("seated_requests", "backlog_sequences")] == [0, 0]
         for kind in ("sequences", "prompt-tokens", "concurrent-requests"):
             eventually(lambda kind=kind: fleet.redis.held(kind) == 0)
+        names = tuple(f"tercet:worker_{name}" for name in ("kv_cache_usage", "running_seq", "waiting_seq", "blocks_in"))
         for port in fleet.side_ports:
             scrape = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text.splitlines()
-            names = tuple(f"tercet:worker_{name}" for name in ("kv_cache_usage", "running_seq", "waiting_seq"))
-            assert [line.split()[-1] for line in scrape if line.startswith(names)] == ["0.0"] * 3
+            assert {line.split()[-1] for line in scrape if line.startswith(names)} == {"0.0"}
+            print(*(line for line in scrape if line.startswith("tercet:worker_loaded_blocks_total")), sep="\n")
         assert not [one.log for one in [*fleet.gateways, *fleet.renders, *fleet.workers] if "Traceback" in one.log]

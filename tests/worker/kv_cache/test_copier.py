@@ -17,6 +17,7 @@ from tercet_worker.kernels.base import NO_STATE, Batch
 from tercet_worker.kv_cache.copier import BlockCopier
 from tercet_worker.kv_cache.plan import plan_cache
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
+from tercet_worker.kv_transfer.host_memory import new_descriptor
 from tercet_worker.loading.loader import load
 from tests.support.draft_heads import save_with_prediction_layer
 from tests.support.families import FAMILIES, VOCAB_SIZE
@@ -41,7 +42,7 @@ def folder(tmp_path_factory):
 
 @contextlib.contextmanager
 def shared_memory():
-    with open(os.memfd_create("blocks"), "r+b") as file:
+    with open(new_descriptor(), "r+b") as file:
         file.truncate(64 << 20)
         yield file
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-import os
+import sys
 from collections.abc import Callable, Container
 
 from tercet.model.config import ModelConfig
@@ -14,7 +14,7 @@ from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.kv_transfer.block_format import BlockFormat
 from tercet_worker.kv_transfer.folder import BlockFolder
-from tercet_worker.kv_transfer.host_memory import HostMemory
+from tercet_worker.kv_transfer.host_memory import HostMemory, new_descriptor
 from tercet_worker.kv_transfer.loader import BlockLoader
 from tercet_worker.kv_transfer.nixl_link import NixlLink
 from tercet_worker.kv_transfer.peer_client import PeerClient
@@ -38,8 +38,10 @@ def open_memory(settings: WorkerServerSettings, model: ModelConfig) -> int | Non
         raise StartupError("With --grpc-certfile, --role decode needs --grpc-ca-file to reach prefill workers.")
     if settings.kv_transfer == "nixl" and not importlib.util.find_spec("nixl"):
         raise StartupError("--kv-transfer nixl needs the package nixl; install it, or use --kv-transfer grpc.")
-    can_exchange = settings.enable_prefix_caching and settings.nnodes == 1 and not model.pooling
-    return os.memfd_create("blocks") if flags or (can_exchange and settings.kv_transfer != "off") else None
+    if flags and sys.platform != "linux":
+        raise StartupError(f"{flags[0]} needs Linux; drop it.")
+    can_copy = settings.enable_prefix_caching and settings.nnodes == 1 and not model.pooling and sys.platform == "linux"
+    return new_descriptor() if flags or (can_copy and settings.kv_transfer != "off") else None
 
 
 class Connector:
