@@ -18,11 +18,20 @@ from tests.support.families import FAMILIES
 from tests.support.models import build_model, engine_config, logprob_errors, open_engine, run, save_tiny_llama
 from tests.support.quantized.checks import PROMPT, SCORED, assert_same_bits
 from tests.support.quantized.files import editing
+from tests.support.stages import answers, open_pipeline
+from tests.worker.kv_cache.test_copier import export, go_on, opened, shared_memory
 
 FP8 = {"kv_cache_dtype": "fp8"}
 ATTENTION = "model.layers.0.self_attn"
 # Every kind of cache: windows and sinks, shared ones, beside states, and latents with an indexer or none.
 KINDS = "qwen3", "gpt_oss", "gemma4_text", "nemotron_h", "deepseek_v3", "glm_moe_dsa"
+
+
+@pytest.fixture(autouse=True)
+def _keep_torchs_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 def assert_like_transformers(folder, reference, scales, latent=False, **options):
@@ -140,6 +149,29 @@ def test_the_same_memory_holds_twice_the_tokens(tmp_path, name):
     assert sizes[1] == 2 * sizes[0]
     assert {view.dtype for view in views} == {torch.float8_e4m3fn}
     assert views[0].untyped_storage().nbytes() < 1.2 * memory["kv_cache_memory_bytes"]
+
+
+def test_stages_have_the_bits_and_the_fingerprints_of_one_rank(tmp_path):
+    save_tiny_llama(tmp_path)
+    fp8_cache.add_scales(tmp_path)
+    flags = {"kernels": "cpu", "num_threads": 1, "num_gpu_blocks_override": 64, "max_model_len": 96}
+    whole = load(config := engine_config(tmp_path, **flags, **FP8))
+    with open_pipeline(config, 2) as split:
+        assert split[1:3] == whole[1:3]
+        assert answers(split.engine) == answers(whole.engine)
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "glm_moe_dsa"])
+def test_blocks_go_from_one_engine_to_another(tmp_path, name):
+    FAMILIES[name](tmp_path)
+    fp8_cache.add_scales(tmp_path)
+    with shared_memory() as memory:
+        with opened(tmp_path, memory, **FP8) as first:
+            answer, offsets = export(*first)
+        with opened(tmp_path, memory, **FP8) as (engine, copier):
+            assert "float8_e4m3fn" in repr(copier.layout)
+            continued = go_on(engine, copier, offsets)
+    assert (continued, continued.cached_tokens) == (answer, 64)
 
 
 def test_a_draft_model_has_its_own_scales(source, saved):
