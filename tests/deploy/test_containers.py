@@ -20,6 +20,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 IMAGES = "gateway", "render", "worker-cpu", "worker-cuda"
 OTHER_BACKEND = {"worker-cpu": "tercet_worker.kernels.triton", "worker-cuda": "tercet_worker.kernels.cpu"}
 LOADED_BY_NAME = {"gateway": {"fastapi-offline", "python-multipart"}}  # for its files
+OPTIONAL = "nixl"  # an extra, which no image has
 
 
 def module_name(path):
@@ -70,7 +71,7 @@ def libraries_imported(modules, without=None):
         for name in imports_of(module):
             if own := [parent for parent in with_parents(name) if parent in sources()]:
                 pending += own
-            else:
+            elif name != OPTIONAL:
                 library = next((providers()[parent] for parent in with_parents(name) if parent in providers()), name)
                 found[library] = module
     return found

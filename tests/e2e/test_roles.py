@@ -6,6 +6,7 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import trustme
 
@@ -78,6 +79,15 @@ def test_a_pair_gives_one_workers_bits(workers, pair, quick_server, name, throug
     assert answer(server, scored, echo=True) == answer(quick_server, scored, echo=True)
     assert {worker["role"] for worker in server.http.get("/v1/fleet").json()["workers"]} == {"prefill", "decode"}
     assert server.metric("tercet:prefill_sequences") == server.metric("tercet:seated_requests") == 0
+
+
+def test_no_thread_spins_for_nixl_while_its_worker_is_idle(workers):
+    """A thread that spins is always runnable."""
+    worker = workers["decode"].ready()
+    assert "NIXL" in worker.log
+    threads = [psutil.Process(thread.id) for thread in psutil.Process(worker.popen.pid).threads()]
+    for thread in threads:
+        eventually(lambda thread=thread: not thread.is_running() or thread.status() == psutil.STATUS_SLEEPING)
 
 
 def test_an_unlike_pair_has_a_fingerprint_and_blocks_of_its_own(workers, pair, quick_server):

@@ -465,21 +465,25 @@ class BlockPiece(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     IS_WRITTEN_FIELD_NUMBER: _builtins.int
+    IS_ABOUT_TO_WRITE_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     checksum: _builtins.bytes
     """In a block's last piece. It covers the block's format and its name too."""
     is_written: _builtins.bool
     """The whole block went through NIXL."""
+    is_about_to_write: _builtins.bool
+    """In a piece of its own: a write through NIXL follows, for which the caller must poll its agent."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         checksum: _builtins.bytes = ...,
         is_written: _builtins.bool = ...,
+        is_about_to_write: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "is_written", b"is_written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "is_about_to_write", b"is_about_to_write", "is_written", b"is_written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

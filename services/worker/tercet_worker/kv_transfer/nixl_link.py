@@ -36,7 +36,8 @@ class NixlLink:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         import nixl
 
-        self._agent = nixl.nixl_agent(secrets.token_hex(8), nixl.nixl_agent_config())
+        # Its own thread would take a whole core, even when idle. So both ends poll it, during a write alone.
+        self._agent = nixl.nixl_agent(secrets.token_hex(8), nixl.nixl_agent_config(enable_prog_thread=False))
         self._thread = ThreadPoolExecutor(1)  # an agent takes one call at a time
         self._memory = memoryview(mmap.mmap(-1, 2 * window_bytes, mmap.MAP_PRIVATE))
         self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
@@ -49,6 +50,12 @@ class NixlLink:
     async def receiving(self, size: int) -> AsyncIterator[Buffer]:
         async with self._receiving.part(size) as start:
             yield self._buffer(len(self._memory) // 2 + start, size)
+
+    async def poll(self) -> None:
+        """For ever. Over TCP, another worker's write arrives only meanwhile."""
+        while True:
+            await self._call(self._agent.get_new_notifs)
+            await asyncio.sleep(_POLL_S)
 
     def _buffer(self, start: int, size: int) -> Buffer:
         return Buffer(self._base + start, self._memory[start : start + size])

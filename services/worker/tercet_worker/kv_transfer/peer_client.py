@@ -89,6 +89,8 @@ class PeerClient:
     ) -> int:
         count = filled = in_buffer = 0
         async for piece in pieces:
+            if piece.is_about_to_write and self._nixl:
+                piece = await _next_of_a_block(pieces, self._nixl)
             data: bytes | memoryview = piece.data
             if not (data or piece.checksum):
                 continue
@@ -124,6 +126,18 @@ class PeerClient:
             raise
         finally:
             peer.num_calls -= 1
+
+
+async def _next_of_a_block(pieces: AsyncIterator[pb.BlockPiece], nixl: NixlLink) -> pb.BlockPiece:
+    """An empty one, if the call ends first."""
+    polling = asyncio.create_task(nixl.poll())
+    try:
+        async for piece in pieces:
+            if piece.data or piece.checksum:
+                return piece
+        return pb.BlockPiece()
+    finally:
+        polling.cancel()
 
 
 def _key(source: pb.BlockSource) -> tuple[str, str]:

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 _HEARTBEAT_S, _UNREAD_S = 1, 3
 _PIECE_BYTES, _HASH_BYTES = 1 << 20, 32
 _MAX_NIXL_FAILURES = 256
+_Pieces = asyncio.Queue[pb.BlockPiece | None]
 
 
 class PeerService:
@@ -44,7 +45,7 @@ class PeerService:
             progress.cached_tokens += output.cached_tokens
 
     async def send_blocks(self, request: pb.FetchBlocksRequest) -> AsyncGenerator[pb.BlockPiece, None]:
-        names, pieces = self._names(request), asyncio.Queue[pb.BlockPiece | None](1)
+        names, pieces = self._names(request), _Pieces(1)
 
         async def send() -> None:
             with contextlib.suppress(TimeoutError, TransferFailed):  # the other worker then computes the rest
@@ -74,21 +75,18 @@ class PeerService:
             raise InvalidRequest("These are not the names of blocks.")
         return list(dict.fromkeys(names))
 
-    async def _send(
-        self, request: pb.FetchBlocksRequest, names: list[BlockName], pieces: asyncio.Queue[pb.BlockPiece | None]
-    ) -> None:
+    async def _send(self, request: pb.FetchBlocksRequest, names: list[BlockName], pieces: _Pieces) -> None:
         """The other worker's batches may be larger than this one's."""
         address = request.nixl_address
         for batch in self._tiers.format.batches(names):
             async with self._sending.part(self._tiers.format.bytes_of(batch)):
                 with self._tiers.memory.holding() as held:
                     blocks = [slot.data for slot in await self._gather(batch, held)]
-                    is_written = await self._write(blocks, request.nixl_metadata, address)
+                    is_written = await self._write(blocks, request.nixl_metadata, address, pieces)
                     address += sum(map(len, blocks)) if is_written else 0
                     for name, block in zip(batch, blocks, strict=False):
                         for piece in self._pieces(name, block, is_written=is_written):
-                            async with asyncio.timeout(_UNREAD_S):  # a frozen worker must not keep the others waiting
-                                await pieces.put(piece)
+                            await _put(pieces, piece)
             if len(blocks) < len(batch):
                 return
 
@@ -105,9 +103,10 @@ class PeerService:
         found |= {name: slot for name, (slot, _) in zip(rest, await self._tiers.gather(rest, held), strict=False)}
         return [found[name] for name in takewhile(found.__contains__, names)]
 
-    async def _write(self, blocks: list[memoryview], metadata: bytes, address: int) -> bool:
+    async def _write(self, blocks: list[memoryview], metadata: bytes, address: int, pieces: _Pieces) -> bool:
         if not (self._nixl and metadata and blocks) or metadata in self._nixl_failed:
             return False
+        await _put(pieces, pb.BlockPiece(is_about_to_write=True))
         try:
             await self._nixl.write(blocks, metadata, address)
         except TransferFailed as failure:
@@ -121,3 +120,8 @@ class PeerService:
     def _check_engine(self) -> None:
         if self._is_stuck():
             raise Unavailable("Its engine is stuck.")
+
+
+async def _put(pieces: _Pieces, piece: pb.BlockPiece) -> None:
+    async with asyncio.timeout(_UNREAD_S):  # a frozen worker must not keep the others waiting
+        await pieces.put(piece)
