@@ -85,6 +85,13 @@ images:  ## Build REGISTRY/tercet-*:TAG; IMAGES picks some, ENGINE is docker, po
 push:  ## Push the images that 'make images' built with the same REGISTRY, TAG and IMAGES
 	scripts/images push $(ARGS)
 
+.PHONY: cluster-check
+cluster-check: export CLUSTER_DIR ?= build/cluster
+cluster-check: install  ## As root: the chart and its images on a one-node cluster, under traffic; ARGS goes to buildah
+	scripts/cluster-tools "$$CLUSTER_DIR"
+	scripts/cluster-images "$$CLUSTER_DIR" $(ARGS)
+	"$(BIN)/pytest" -x -v -s -n 0 tests/cluster/check.py
+
 check-minimums: tools  ## Serve with the oldest version of each library that pyproject.toml allows
 	scripts/check-minimums $(PYTHON)
 

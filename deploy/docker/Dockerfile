@@ -5,6 +5,8 @@
 ARG IMAGE=gateway
 # Debian, with CPython, pip and Python's headers under /usr/local. Name a digest for a build that repeats exactly.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim-trixie
+# For an engine with no cache of steps: an image that `--target libraries` built, in place of that stage.
+ARG LIBRARIES_IMAGE=libraries
 
 
 # Empty, unless `--build-context wheels=FOLDER` takes its place. pip looks here as well as in its index.
@@ -54,7 +56,7 @@ ENV PATH=${PATH}:/usr/local/nvidia/bin \
 CMD ["worker"]
 
 
-FROM base-${IMAGE}
+FROM base-${IMAGE} AS libraries
 ARG IMAGE
 # Where each worker's torch comes from. Empty is pip's own index, whose torch for Linux is the CUDA build.
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
@@ -64,6 +66,10 @@ ARG TORCH_CUDA_INDEX=
 COPY deploy/docker/install-libraries deploy/docker/pip-install deploy/docker/requirements constraints.txt /opt/tercet/
 RUN --mount=type=secret,id=ca-bundle --mount=type=secret,id=pip-conf --mount=type=bind,from=wheels,target=/mnt \
     /opt/tercet/install-libraries "${IMAGE}"
+
+
+FROM ${LIBRARIES_IMAGE}
+ARG IMAGE
 COPY --from=package /package/usr/local /usr/local
 RUN python -B -c "import tercet_${IMAGE%-*}.main"
 
