@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import operator
 import os
 import random
 import statistics
@@ -79,17 +80,26 @@ def overhead(model: str, tiers: dict[str, list[str]], rounds: int) -> None:
     rng, times = random.Random(2), {label: list[float]() for label in tiers}
     with contextlib.ExitStack() as stack:
         urls = {label: stack.enter_context(serve(model, flags)) for label, flags in tiers.items()}
-        for _ in range(3 + rounds):
+        workers = [one for one in psutil.Process().children(recursive=True) if "worker" in one.cmdline()]
+        workers.sort(key=psutil.Process.create_time)
+        for number in range(3 + rounds):
+            if number == 3:
+                before = list(map(cpu_seconds, workers))
             prompts = [tokens(1000, rng) for _ in range(2)]
             for label in rng.sample(list(urls), len(urls)):
                 times[label].append(sum(complete(urls[label], prompt, 16)[0] for prompt in prompts))
                 time.sleep(_SETTLE_S / 5)
-    print(row(["no reuse", "median cost", "quartiles"]))
-    plain, *others = times
-    for label in others:
-        ratios = [own / base - 1 for own, base in zip(times[label], times[plain], strict=True)][3:]
-        low, middle, high = statistics.quantiles(ratios)
-        print(row([label, f"{middle:+.1%}", f"{low:+.1%} {high:+.1%}"]))
+        after = list(map(cpu_seconds, workers))
+    print(row(["no reuse", "median cost", "quartiles", "beside engine"]))
+    for (label, own_times), first, last in zip(times.items(), before, after, strict=True):
+        ratios = [own / base - 1 for own, base in zip(own_times, times["no tiers"], strict=True)][3:]
+        (low, middle, high), (own_s, engine_s) = statistics.quantiles(ratios), map(operator.sub, last, first)
+        print(row([label, f"{middle:+.1%}", f"{low:+.1%} {high:+.1%}", f"{own_s / engine_s:.2%}"]))
+
+
+def cpu_seconds(worker: psutil.Process) -> tuple[float, float]:
+    """The CPU seconds of the process that has the tiers, and of the engine's. Their ratio drifts less than times do."""
+    return sum(worker.cpu_times()[:2]), sum(sum(child.cpu_times()[:2]) for child in worker.children())
 
 
 def main() -> None:
