@@ -51,7 +51,7 @@ class Router:
         serving = [worker for worker in serving if worker.numerics == routing.numerics] or serving
         if not (choice := self._choose(routing, serving, by_cache=len(eligible) > 1)):
             return None
-        chosen, source = choice.worker, self._peer_source(routing, choice)
+        chosen, source = choice.worker, self._peer_source(routing, choice) if routing.remote_tokens else None
         had = source.cached_tokens if source else choice.matches[chosen]
         if chosen.role == ROLE_DECODE and routing.remote_tokens - had >= self._remote_prefill_tokens:
             prefillers = [worker for worker in prefillers if worker.block_format == chosen.block_format != ""]
@@ -107,7 +107,7 @@ class Router:
         warmer = [
             one for one, count in matches.items() if count >= least and one.block_format == own.block_format != ""
         ]
-        if not (warmer := [one for one in warmer if one.numerics == own.numerics and routing.remote_tokens]):
+        if not (warmer := [one for one in warmer if one.numerics == own.numerics]):
             return None
         counts = {  # what is only on its way there cannot be fetched yet
             one: one.block_size * one.match(routing.blocks(one.info), with_tiers=True, with_pending=False)

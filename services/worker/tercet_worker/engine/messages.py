@@ -76,9 +76,10 @@ class Request:
     loadable_tokens: int = 0  # a prefix of which a `LoadRequest` may get the blocks
     prefill_only: bool = False  # it samples nothing, reports each chunk, and holds its blocks until it is aborted
 
-    def hasher(self, *, short_rotary: bool) -> BlockHasher:
-        adapter, embeds = self.adapter.digest if self.adapter else "", self.embeds.digest if self.embeds else b""
-        return BlockHasher(self.cache_scope, adapter, embeds, self.media, short_rotary=short_rotary)
+    def hasher(self, adapter_digest: str, *, short_rotary: bool) -> BlockHasher:
+        """The gRPC process names blocks too, and there a request has only its adapter's digest."""
+        embeds = self.embeds.digest if self.embeds else b""
+        return BlockHasher(self.cache_scope, adapter_digest, embeds, self.media, short_rotary=short_rotary)
 
     def validation_error(self, vocab_size: int, hidden_size: int, context_len: int) -> str | None:
         """Why this cannot run. Gateways check first, but kernels index memory by these values, so none is trusted."""

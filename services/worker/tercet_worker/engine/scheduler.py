@@ -198,9 +198,9 @@ class Scheduler:
                 self.abort(request_id)
             if finish or token_id is not None or prompt_logprobs or sequence.request.prefill_only:
                 tokens, scores = () if token_id is None else (token_id,), (logprobs,) if logprobs else ()
-                cached, queued_s, preempted = sequence.cached_tokens or 0, sequence.queued_s, sequence.preemptions
-                fields = request_id, tokens, scores, prompt_logprobs, cached, finish, error, pooled, queued_s, preempted
-                outputs.append(_new(RequestOutput, (*fields, end)))
+                cached, queued_s, evicted = sequence.cached_tokens or 0, sequence.queued_s, sequence.preemptions
+                row = request_id, tokens, scores, prompt_logprobs, cached, finish, error, pooled, queued_s, evicted, end
+                outputs.append(_new(RequestOutput, row))
                 sequence.cached_tokens = sequence.queued_s = sequence.preemptions = 0
         return outputs
 

@@ -61,8 +61,9 @@ class Sequence:
 
     def choose_rotary(self, *, short: bool) -> None:
         """Only while it holds no blocks, since the factors decide what is in them."""
-        self.short_rotary = short
-        self.block_table = BlockTable(self.token_ids, self.request.hasher(short_rotary=short), self.num_prompt)
+        request, self.short_rotary = self.request, short
+        hasher = request.hasher(request.adapter.digest if request.adapter else "", short_rotary=short)
+        self.block_table = BlockTable(self.token_ids, hasher, self.num_prompt)
 
     @property
     def num_output(self) -> int:

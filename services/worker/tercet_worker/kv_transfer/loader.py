@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from tercet.model.block_hashes import BlockHasher, block_hash, scope_hash
+from tercet.model.block_hashes import block_hash, scope_hash
 from tercet.runtime.lifecycle import first_of
 from tercet.v1 import worker_pb2 as pb
 from tercet_worker.engine.messages import LoadRequest, Request
@@ -109,7 +109,7 @@ class BlockLoader:
         )
         if key != self._last_hashed[0]:
             is_short = len(token_ids) <= self._ready.config.short_rotary_len
-            hasher = BlockHasher(request.cache_scope, adapter, embeds, media, short_rotary=is_short)
+            hasher = request.hasher(adapter, short_rotary=is_short)
             try:
                 self._last_hashed = key, hasher.hashes(token_ids, (len(token_ids) - 1) // size, size)
             except LookupError:  # a token is no row of an item, and the engine will say so

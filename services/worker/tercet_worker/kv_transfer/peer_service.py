@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
 from itertools import takewhile
+from typing import TypeVar
 
 from tercet.runtime.errors import InvalidRequest, Unavailable
 from tercet.v1 import worker_pb2 as pb
@@ -20,6 +21,8 @@ _log = logging.getLogger(__name__)
 _HEARTBEAT_S, _UNREAD_S = 1, 3
 _PIECE_BYTES, _HASH_BYTES = 1 << 20, 32
 _MAX_NIXL_FAILURES = 256
+_Item = TypeVar("_Item")
+_Heartbeat = TypeVar("_Heartbeat")
 _Pieces = asyncio.Queue[pb.BlockPiece | None]
 
 
@@ -33,11 +36,7 @@ class PeerService:
         progress = pb.PrefillProgress()
         while True:
             yield progress
-            try:
-                async with asyncio.timeout(_HEARTBEAT_S):
-                    output = await outputs.get()
-            except TimeoutError:
-                self._check_engine()
+            if (output := await self._next_or(None, outputs)) is None:
                 continue
             if output.finish_reason:
                 raise InvalidRequest(f"It cannot read the prompt: {output.error}.")
@@ -55,13 +54,7 @@ class PeerService:
         sending = asyncio.create_task(send())
         try:
             while not (sending.done() and pieces.empty()):
-                try:
-                    async with asyncio.timeout(_HEARTBEAT_S):
-                        piece = await pieces.get()
-                except TimeoutError:
-                    self._check_engine()
-                    piece = pb.BlockPiece()
-                if piece is None:
+                if (piece := await self._next_or(pb.BlockPiece(), pieces)) is None:
                     break
                 yield piece
             await sending
@@ -117,9 +110,13 @@ class PeerService:
             return False
         return True
 
-    def _check_engine(self) -> None:
+    async def _next_or(self, heartbeat: _Heartbeat, queue: asyncio.Queue[_Item]) -> _Item | _Heartbeat:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT_S):
+                return await queue.get()
         if self._is_stuck():
             raise Unavailable("Its engine is stuck.")
+        return heartbeat
 
 
 async def _put(pieces: _Pieces, piece: pb.BlockPiece) -> None:

@@ -61,10 +61,7 @@ class WorkerCollector(Collector):
             ("preemptions_total", "Sequences that gave up their blocks", load.preemptions),
             ("encoded_items_total", "Media items that an encoder has run on", load.encoded_items),
         ):
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])
-            family.add_metric(service.info.model.names[:1], value)
-            yield family
+            yield _one_series(name, meaning, service.info.model.names[0], value)
         if service.connector:
             yield from _of_blocks(service.connector, service.info.model.names[0])
 
@@ -85,10 +82,14 @@ def _of_blocks(connector: Connector, model: str) -> Iterator[Metric]:
         ("blocks_in_transit", "Other blocks in main memory, on their way", memory.num_held - len(memory.kept)),
         ("nixl_blocks_total", "Blocks that came through NIXL", connector.client.nixl_blocks if connector.client else 0),
     ):
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])
-        family.add_metric([model], count)
-        yield family
+        yield _one_series(name, meaning, model, count)
+
+
+def _one_series(name: str, meaning: str, model: str, value: float) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"tercet:worker_{name}", meaning, labels=["model_name"])
+    family.add_metric([model], value)
+    return family
 
 
 async def log_stats(service: WorkerService) -> None:
