@@ -27,7 +27,7 @@ def linear_layers(kernels, quantized=None):
     batch = batch._replace(embeds=torch.randn(ROWS, WIDTH), adapter_slots=torch.arange(ROWS) // 5 % 3 + NO_ADAPTER)
     yield "embed", kernels.embed(matrix, batch)
     yield "input_embeds", kernels.input_embeds(batch, WIDTH)
-    for rows in (1, 4, ROWS):
+    for rows in (1, 2, 4, ROWS):
         for activation in (None, "silu", "gelu_tanh", "gelu", "quick_gelu", "relu"):
             yield "linear", kernels.linear(x[:rows], matrix, activation)
         yield "gated_linear", kernels.linear(x[:rows], kernels.matrix(*gated, gate="silu"))
@@ -70,11 +70,11 @@ def norms(kernels):
 
 
 def attention(kernels):
-    lengths, size = [1, 150, 37], 72
+    lengths, size = [1, 530, 37], 72
     tables, num_blocks = shuffled_tables(lengths, 32)
     [cache] = kernels.new_cache(CacheShape(1, 2, size, 32), num_blocks)
     batch = make_batch([(table, 0, length) for table, length in zip(tables, lengths, strict=True)], 32)
-    qkv, rotary = torch.randn(sum(lengths), 10 * size), torch.rand(150, 44)
+    qkv, rotary = torch.randn(sum(lengths), 10 * size), torch.rand(530, 44)
     qk_norm = QKNorm(torch.randn(size), torch.randn(size), 1e-6)
     yield "rope_and_cache with a norm", kernels.rope_and_cache(qkv, rotary, cache, batch, qk_norm)
     yield "rope_and_cache", (queries := kernels.rope_and_cache(qkv, rotary, cache, batch))
@@ -82,6 +82,8 @@ def attention(kernels):
     yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1))
     yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1, 45, torch.randn(6)))
     yield "attention", kernels.attention(queries, cache, batch, AttentionParams(0.1, causal=False))
+    batch = make_batch([(tables[1], 520, 521), (tables[1], 521, 530)], 32)
+    yield "attention", kernels.attention(queries[:10], cache, batch, AttentionParams(0.1))
 
 
 def fp8_attention(kernels):

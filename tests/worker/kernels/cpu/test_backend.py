@@ -114,6 +114,18 @@ def test_recorded_experts_follow_each_steps_own_routes(threads):
     kernels.close()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_few_rows_read_several_panels_at_once_and_keep_their_bits(dtype, gate):
+    kernels, x = CpuKernels(dtype, threads=2), torch.randn(30, 37)
+    for width in range(10, 600, 22):
+        matrix = kernels.matrix(torch.randn(width, 37), torch.randn(width), gate)
+        among_many = kernels.linear(x, matrix)
+        for rows in range(1, 6):
+            assert torch.equal(kernels.linear(x[:rows], matrix), among_many[:rows]), (width, rows)
+    kernels.close()
+
+
 def test_a_window_reads_no_block_before_it(cpu):
     [cache], table = cpu.new_cache(CacheShape(1, 1, 16, 16), 8), list(range(8))
     queries = cpu.rope_and_cache(torch.randn(128, 48), torch.empty(128, 0), cache, make_batch([(table, 0, 128)]))

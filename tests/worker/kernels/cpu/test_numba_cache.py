@@ -14,9 +14,10 @@ import pytest
 
 from tercet_worker.kernels import base
 from tercet_worker.kernels.cpu import numba_cache
-from tercet_worker.kernels.cpu.ops import attention, linear, rope
+from tercet_worker.kernels.cpu.ops import linear, rope
+from tercet_worker.kernels.cpu.ops.attention import paged_cache
 from tercet_worker.kernels.cpu.quantized import rounding, routines
-from tercet_worker.kernels.cpu.simd import target, tiles, vectors
+from tercet_worker.kernels.cpu.simd import cached, target, vectors
 
 CODE = bytes(range(256)) * 9 + random.Random(0).randbytes(2000)
 
@@ -86,7 +87,7 @@ def test_a_key_covers_what_a_module_imports_and_no_other_operation():
         return {Path(inspect.getfile(module)) for module in modules}
 
     sources = numba_cache.sources_of(rope.__name__)
-    assert sources >= files(rope, attention, tiles, vectors, target, base)
+    assert sources >= files(rope, paged_cache, cached, vectors, target, base)
     assert not sources & files(linear, routines)
     assert numba_cache.sources_of(routines.__name__) >= files(rounding)  # imported as a member of its package
 

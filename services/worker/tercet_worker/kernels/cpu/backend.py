@@ -29,8 +29,10 @@ from tercet_worker.kernels.cpu.matrices import QuantizedMatrix, StackedMatrix, p
 from tercet_worker.kernels.cpu.memory import ActivationPool, Arena, huge_pages
 from tercet_worker.kernels.cpu.operation import Operation, Rows, checked, for_cache
 from tercet_worker.kernels.cpu.operations import OVERRIDES
-from tercet_worker.kernels.cpu.ops import attention, linear, quantized, sampling
-from tercet_worker.kernels.cpu.ops.attention import Attention, PagedCache
+from tercet_worker.kernels.cpu.ops import linear, quantized, sampling
+from tercet_worker.kernels.cpu.ops.attention import attend
+from tercet_worker.kernels.cpu.ops.attention.paged_cache import PagedCache
+from tercet_worker.kernels.cpu.ops.attention.workspace import Workspace
 from tercet_worker.kernels.cpu.ops.embedding import Embed, InputEmbeds
 from tercet_worker.kernels.cpu.ops.linear import ApplyGate, Epilogue, Linear, LoraMatmul, PackedMatrix
 from tercet_worker.kernels.cpu.ops.logits import ApplyTokenBitmask, LogSoftmax
@@ -54,7 +56,7 @@ class CpuKernels(Kernels):
     """Weights in `dtype`, activations and sums in float32, and a float16 or FP8 cache."""
 
     name = "cpu"
-    block_multiple = 16
+    block_multiple = target.STRIP
     hardware = target.NAME
     overrides = OVERRIDES
 
@@ -62,7 +64,8 @@ class CpuKernels(Kernels):
         self.device = torch.device("cpu")
         self.dtype, self.activation_dtype, self.plain_cache_dtype = dtype, torch.float32, torch.float16
         self._weights = Arena()
-        self._pool = ThreadPool(threads)
+        self._threads, self._pool = threads, ThreadPool(threads)
+        self._attention = Workspace(threads)
         self.reserve(linear.SCRATCH_FLOATS)
         self._recording: _Recording | None = None
 
@@ -142,7 +145,6 @@ class CpuKernels(Kernels):
             dtype = self.plain_cache_dtype if plain else self.cache_dtype
             memory = self.new_cache_memory(dtype.itemsize * num_blocks * stride).view(dtype).view(num_blocks, stride)
         layers = memory[:, :width].unflatten(1, (shape.num_layers, 2, -1))
-        self.reserve(*attention.scratch_sizes(shape.head_size, num_blocks * shape.block_size))
         return [LayerCache(layers[:, index, 0], layers[:, index, 1], shape) for index in range(shape.num_layers)]
 
     def neutral_views(self, cache: LayerCache | LatentCache) -> list[Tensor]:
@@ -222,7 +224,8 @@ class CpuKernels(Kernels):
         """The epilogue is still without the matrix's own scales and bias."""
         if isinstance(matrix, DenseMatrix):
             epilogue = epilogue._replace(bias=matrix.bias)
-            return self.submit(Linear(out, x, PackedMatrix.of(matrix.weight), epilogue), batch)
+            streams = linear.choose_streams(len(matrix.weight), self._threads)
+            return self.submit(Linear(out, x, PackedMatrix.of(matrix.weight), epilogue, streams), batch)
         assert isinstance(matrix, QuantizedMatrix)
         rounded = self.output(*quantized.rounded_shape(matrix.panels, len(out.data)))
         self.submit(RoundRows(rounded, x, matrix.panels), rows=len(out.data))
@@ -268,16 +271,19 @@ class CpuKernels(Kernels):
             raise ValueError(f"a rotary table of width {rotary_width} does not fit heads of size {size}")
         table = Rows.of(rotary) if rotary_width else Rows()
         qk_norm = (checked(norms.query_weight, size), checked(norms.key_weight, size), norms.eps) if norms else ()
+        self.reserve(size)
         out, paged = self.output(len(qkv), width), PagedCache.of(cache, cache_scales)
         return self.submit(for_cache(RopeAndCache, cache.keys)(out, inputs, table, paged, *qk_norm), batch)
 
     def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
-        scale, window, sinks, reach = *params[:3], params[3:7]
-        if window < 0:
-            raise ValueError(f"a window of {window} tokens")
-        inputs, paged = Rows.of(queries), PagedCache.of(cache, params.cache_scales)
-        sinks, out = checked(sinks, _count_query_heads(inputs.width, cache.shape)), self.output(*queries.shape)
-        return self.submit(for_cache(Attention, cache.keys)(out, inputs, paged, scale, window, sinks, *reach), batch)
+        if params.window < 0:
+            raise ValueError(f"a window of {params.window} tokens")
+        inputs, out = Rows.of(queries), self.output(*queries.shape)
+        checked(params.sinks, _count_query_heads(inputs.width, cache.shape))
+        planning, context = self._attention.prepare(out, cache, params)
+        self.reserve(*attend.scratch_sizes(context))
+        attention, merging = (for_cache(kind, cache.keys) for kind in (attend.Attention, attend.MergeSegments))
+        return self._submit_all(out.data, (planning, attention(context, inputs), merging(context)), batch)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
@@ -315,15 +321,20 @@ class CpuKernels(Kernels):
 
         `rows` is the step's number of rows, where `out` has another.
         """
-        out: Tensor = operation.out.data
+        return self._submit_all(operation.out.data, (operation,), batch, rows)
+
+    def _submit_all(
+        self, out: Tensor, operations: Sequence[Operation], batch: Batch | None, rows: int | None = None
+    ) -> Tensor:
         height, width = out.shape
         rows = height if rows is None else rows
         if batch and batch.positions.shape[0] != rows:
             raise ValueError(f"{rows} rows for a batch of {batch.positions.shape[0]}")
         if self._recording:
-            self._recording.program.append(operation)
+            for operation in operations:
+                self._recording.program.append(operation)
         elif rows and width:
-            self._pool.run(Program(operation), rows, batch)
+            self._pool.run(Program(*operations), rows, batch)
         return out
 
 

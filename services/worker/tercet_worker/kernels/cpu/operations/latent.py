@@ -86,7 +86,7 @@ class CpuLatentOperations(CpuOperations, LatentOperations):
         heads, state = queries.shape[1] // blocks.width, attention.state_floats(size)
         parts = self._shared_floats(FEW_ROWS * -(-heads // PANEL) * PARTS * state)
         context = Context(blocks, Rows() if chosen is None else Rows.of(chosen), heads, size, scale, state, parts)
-        self.kernels.reserve(attention.scratch_floats(blocks.width, size), 1)
+        self.kernels.reserve(attention.scratch_floats(blocks.width, size), attention.SCRATCH_INTS)
         out = self.kernels.output(len(queries), heads * size)
         self.kernels.submit(for_cache(Attend, blocks.data)(out, Rows.of(queries, heads * blocks.width), context), batch)
         return self.kernels.submit(for_cache(MergeParts, blocks.data)(out, context), batch)

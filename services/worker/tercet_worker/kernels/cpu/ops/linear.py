@@ -3,6 +3,7 @@
 A matrix is stored as `[panels, in_features, PANEL]`, so that a tile reads one unbroken stream of memory.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,14 @@ from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tas
 from tercet_worker.kernels.cpu.simd.activations import activate
 from tercet_worker.kernels.cpu.simd.intrinsics import Address, Floats, Ints, address_of, ceil_div, kernel
 from tercet_worker.kernels.cpu.simd.target import LANES, LINEAR_ROWS, PANEL
-from tercet_worker.kernels.cpu.simd.tiles import BFLOAT16, FLOAT16, FLOAT32, weight_tile
+from tercet_worker.kernels.cpu.simd.tiles import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    WIDE_TILE_SIZE,
+    weight_tile,
+    wide_weight_tile,
+)
 from tercet_worker.kernels.cpu.simd.vectors import load, load_first, store, store_first
 
 _FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
@@ -20,6 +28,8 @@ SCRATCH_FLOATS = LINEAR_ROWS * PANEL
 _BAND_FLOATS = 96 * 1024
 """Inputs are taken in bands of rows about this large, which stay in the L2 cache while the weights pass by."""
 _PREFETCH_BYTES = 4096
+_STREAM_SPEEDS = {4: 1.45, 3: 1.4, 2: 1.3, 1: 1.0}
+"""How fast a core reads so many streams of memory at once, as measured on a Zen 3."""
 _LORA_ROWS, _LORA_PANELS = 2 * LINEAR_ROWS, 16
 
 
@@ -61,19 +71,30 @@ def pack(weight: Tensor, out: Tensor) -> None:
         out.copy_(weight.unflatten(0, (len(out), -1)).transpose(1, 2))
 
 
+def choose_streams(panels: int, threads: int) -> int:
+    """How many panels a task should read at once, given that larger tasks divide less evenly among the threads."""
+    return min(_STREAM_SPEEDS, key=lambda count: count * math.ceil(panels / count / threads) / _STREAM_SPEEDS[count])
+
+
 @operation
 class Linear(NamedTuple):
     out: Rows
     x: Rows
     matrix: PackedMatrix
     epilogue: Epilogue
+    max_streams: int
 
     def num_tasks(self, step: Step) -> int:
-        return ceil_div(step.num_rows, _band_rows(self.x.width, step.num_rows)) * _panels(self)
+        bands = ceil_div(step.num_rows, _band_rows(self.x.width, step.num_rows))
+        return bands * ceil_div(_panels(self), _streams(self, step))
 
     def run(self, step: Step, task: int, scratch: Scratch) -> None:
-        """One panel of columns, for one band of rows."""
+        """One panel of columns for one band of rows, or a few panels for a few rows."""
         panels, band_rows = _panels(self), _band_rows(self.x.width, step.num_rows)
+        spacing = ceil_div(panels, _streams(self, step))  # so that a thread's next task goes on with the same streams
+        if task + spacing < panels:
+            _multiply_panels(self, step, scratch.floats, task, ceil_div(panels - task, spacing), spacing)
+            return
         panel, row = task % panels, task // panels * band_rows
         end = min(row + band_rows, step.num_rows)
         multiply_band(self.out, self.x, self.matrix, self.epilogue, step.adapter_slots, scratch.floats, panel, row, end)
@@ -135,6 +156,23 @@ class LoraMatmul(NamedTuple):
 @kernel
 def _panels(op: Linear) -> int:
     return ceil_div(2 * op.out.width if op.epilogue.gated else op.out.width, PANEL)
+
+
+@kernel
+def _streams(op: Linear, step: Step) -> int:
+    return max(1, min(op.max_streams, WIDE_TILE_SIZE // step.num_rows))
+
+
+@kernel
+def _multiply_panels(op: Linear, step: Step, sums: Floats, first: int, count: int, spacing: int) -> None:
+    x, rows, weight_format = op.x, step.num_rows, op.matrix.format
+    size = x.width * PANEL * (4 if weight_format == FLOAT32 else 2)
+    weights = op.matrix.weight + first * size
+    wide_weight_tile(sums, x.data, x.stride, rows, x.width, weights, weight_format, count, spacing * size)
+    for row in range(rows):
+        for index in range(count):
+            own, column = sums + (row * count + index) * PANEL, (first + index * spacing) * PANEL
+            finish_sums(op.out, op.epilogue, step.adapter_slots, own, row, 1, column, PANEL)
 
 
 @kernel

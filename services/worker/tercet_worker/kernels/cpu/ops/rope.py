@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tasks, operation, row_at, task_rows
-from tercet_worker.kernels.cpu.ops.attention import PagedCache, head_scales
+from tercet_worker.kernels.cpu.ops.attention.paged_cache import PagedCache, head_scales
 from tercet_worker.kernels.cpu.simd.cached import write_cached
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
 from tercet_worker.kernels.cpu.simd.reductions import rms_normalize

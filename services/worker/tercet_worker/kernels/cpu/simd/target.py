@@ -31,6 +31,8 @@ NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _de
 PANEL = PANEL_VECTORS * LANES
 """Output columns whose weights are stored together."""
 ATTENTION_WIDTH = ATTENTION_VECTORS * LANES
+STRIP = 16
+"""A block of the cache holds a whole number of strips of this many tokens."""
 QUANTIZED_PANEL = 4 * LANES
 PACKED_ROWS = 8
 """Up to so many rows read quantized weights as they are packed. More share the work of unpacking them."""

@@ -22,6 +22,7 @@ from tercet_worker.kernels.cpu.simd.intrinsics import (
     VOID,
     Builder,
     Value,
+    call,
     emit_cases,
     emit_prefetch,
     intrinsic,
@@ -35,6 +36,7 @@ from tercet_worker.kernels.cpu.simd.target import (
     PANEL,
     PANEL_VECTORS,
     STREAMING,
+    STRIP,
 )
 from tercet_worker.kernels.cpu.simd.vectors import (
     FLOAT_LANES,
@@ -47,7 +49,13 @@ from tercet_worker.kernels.cpu.simd.vectors import (
 )
 
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
+MAX_STREAMS, WIDE_TILE_SIZE = 4, 2 * LINEAR_ROWS // 3
+"""A wide tile has at most so many panels, and so many rows times panels, which leaves registers to unpack them in."""
 _CACHE_LINE = 64
+_STREAM_LEAD = 256
+"""Bytes. Prefetching further ahead would take the place of the hardware's own, which has more room."""
+KEY_SPAN = min(ATTENTION_WIDTH, _CACHE_LINE // 2)
+"""A key tile prefetches from one place for so many of its keys."""
 
 
 class _Tile:
@@ -160,7 +168,47 @@ def weight_tile(
             tile.store(out, I64(PANEL))
 
 
-@for_both_caches(VOID, FLOATS, INT, FLOATS, INT, INT, CACHED, INTS, INT)
+@intrinsic(VOID, FLOATS, FLOATS, INT, INT, INT, INT, INT, INT, INT)
+@_outlined
+def wide_weight_tile(
+    builder: Builder,
+    out: Value,
+    x: Value,
+    x_stride: Value,
+    rows: Value,
+    depth: Value,
+    panel_address: Value,
+    weight_format: Value,
+    panels: Value,
+    panel_distance: Value,
+) -> None:
+    """As `weight_tile`, for two or more panels that lie so many bytes apart. `out` is `[rows, panels, PANEL]`.
+
+    It is for rows too few to fill the registers, whose time goes to reading. A core reads several streams of memory
+    faster than one, since the hardware keeps only so many lines of each in flight.
+    """
+    addresses = [builder.add(panel_address, builder.mul(panel_distance, I64(index))) for index in range(MAX_STREAMS)]
+    for code in emit_cases(builder, weight_format, _WEIGHT_FORMATS):
+        element, load_row = _WEIGHT_FORMATS[code]
+        starts = [builder.inttoptr(address, element.as_pointer()) for address in addresses]
+        for width in emit_cases(builder, panels, range(2, MAX_STREAMS + 1)):
+            for count in emit_cases(builder, rows, range(1, WIDE_TILE_SIZE // width + 1)):
+                tile = _Tile(builder, count, width * PANEL_VECTORS)
+                with cgutils.for_range(builder, depth) as loop:
+                    places = [_step(builder, start, loop.index, I64(PANEL)) for start in starts[:width]]
+                    for place in places:
+                        line = builder.gep(builder.bitcast(place, I8.as_pointer()), [I64(_STREAM_LEAD)])
+                        emit_prefetch(builder, line, keep=not STREAMING)
+                    weights = (vector for place in places for vector in load_row(builder, place))
+                    tile.add_products(builder.gep(x, [loop.index]), x_stride, weights)
+                tile.store(out, I64(width * PANEL))
+
+
+def _strip_at(builder: Builder, base: Value, offsets: Value, strip: Value) -> Value:
+    return builder.gep(base, [builder.load(builder.gep(offsets, [strip]))])
+
+
+@for_both_caches(VOID, FLOATS, INT, FLOATS, INT, INT, CACHED, INTS, INT, CACHED, INTS, INT)
 @_outlined
 def key_tile(
     builder: Builder,
@@ -172,65 +220,71 @@ def key_tile(
     keys: Value,
     offsets: Value,
     block_size: Value,
+    ahead: Value,
+    ahead_offsets: Value,
+    pace: Value,
 ) -> None:
     """`scores[rows, ATTENTION_WIDTH] = queries[rows, head_size] @ keys`
 
-    Vector `v` of the keys' dimension `d` is at `offsets[v] + d * block_size`. The next tile's offsets follow this one's
-    and are prefetched, since the hardware cannot guess where a sequence's next block lies.
+    Dimension `d` of strip `s` is at `offsets[s] + d * block_size`. It prefetches `ahead_offsets[s] + d * pace`
+    for the first strip of each `KEY_SPAN`.
     """
-    starts = [
-        builder.gep(keys, [builder.load(builder.gep(offsets, [I64(index)]))]) for index in range(2 * ATTENTION_VECTORS)
-    ]
+    strips = [I64(index) for index in range(ATTENTION_WIDTH // STRIP)]
+    starts = [_strip_at(builder, keys, offsets, strip) for strip in strips]
+    following = [_strip_at(builder, ahead, ahead_offsets, strip) for strip in strips[:: KEY_SPAN // STRIP]]
+    load_strip = _plain_row(emit_load_cached, STRIP // LANES)
     for count in emit_cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
         tile = _Tile(builder, count, ATTENTION_VECTORS)
         with cgutils.for_range(builder, head_size) as loop:
+            for start in following:
+                emit_prefetch(builder, _step(builder, start, loop.index, pace))
             places = [_step(builder, start, loop.index, block_size) for start in starts]
-            for place in places[ATTENTION_VECTORS :: _CACHE_LINE // (2 * LANES)]:
-                emit_prefetch(builder, place)
-            vectors = (emit_load_cached(builder, place) for place in places[:ATTENTION_VECTORS])
+            vectors = (vector for place in places for vector in load_strip(builder, place))
             tile.add_products(builder.gep(queries, [loop.index]), head_size, vectors)
         tile.store(scores, scores_stride)
 
 
-@for_both_caches(VOID, FLOATS, FLOATS, INT, INT, INT, INT, CACHED, INT, INTS, INT, INT)
+@for_both_caches(VOID, FLOATS, INT, FLOATS, INT, INT, INT, INT, CACHED, INTS, INT, CACHED, INTS, INT, INT, INT)
 @_outlined
 def value_tile(
     builder: Builder,
     out: Value,
+    out_stride: Value,
     weights: Value,
     weights_stride: Value,
     rows: Value,
-    skipped: Value,
-    length: Value,
+    start: Value,
+    end: Value,
     values: Value,
+    offsets: Value,
     head_size: Value,
-    block_ids: Value,
-    block_stride: Value,
-    block_size: Value,
+    ahead: Value,
+    ahead_offsets: Value,
+    piece: Value,
+    pieces: Value,
+    pace: Value,
 ) -> None:
-    """`out[rows, ATTENTION_WIDTH] = weights[rows, skipped:length] @ values[skipped:length]`
+    """`out[rows, ATTENTION_WIDTH] = weights[rows, start:end] @ values[start:end]`
 
-    The values are in blocks, and `skipped` is less than one of them.
+    Token `t` of strip `s` is at `offsets[s] + t * head_size`. Each of the strips `ahead` is cut into `pieces` of
+    `STRIP * pace` numbers, and `piece + s` of all those is prefetched, so that several calls read them in order.
     """
     load_row = _plain_row(emit_load_cached, ATTENTION_VECTORS)
-    last = builder.sdiv(builder.sub(length, I64(1)), block_size)
-
-    def smaller(a: Value, b: Value) -> Value:
-        return builder.select(builder.icmp_signed("<", a, b), a, b)
-
-    def block_at(index: Value) -> Value:
-        return _step(builder, values, builder.load(builder.gep(block_ids, [index])), block_stride)
-
+    first, last = (builder.udiv(token, I64(STRIP)) for token in (start, builder.add(end, I64(STRIP - 1))))
     for count in emit_cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
         tile = _Tile(builder, count, ATTENTION_VECTORS)
-        with cgutils.for_range(builder, builder.add(last, I64(1))) as blocks:
-            block, following = block_at(blocks.index), block_at(smaller(builder.add(blocks.index, I64(1)), last))
-            start = builder.mul(blocks.index, block_size)
-            first = builder.select(builder.icmp_signed("==", blocks.index, I64(0)), skipped, I64(0))
-            with cgutils.for_range(builder, smaller(block_size, builder.sub(length, start)), first) as tokens:
-                ahead = _step(builder, following, tokens.index, head_size)
+        with cgutils.for_range(builder, last, first) as strips:
+            strip = _strip_at(builder, values, offsets, strips.index)
+            number = builder.add(piece, strips.index)
+            following = _strip_at(builder, ahead, ahead_offsets, builder.udiv(number, pieces))
+            following = _step(builder, following, builder.urem(number, pieces), builder.mul(pace, I64(STRIP)))
+            origin = builder.mul(strips.index, I64(STRIP))
+            low = call(builder, "llvm.smax.i64", I64, builder.sub(start, origin), I64(0))
+            high = call(builder, "llvm.smin.i64", I64, builder.sub(end, origin), I64(STRIP))
+            with cgutils.for_range(builder, high, low) as tokens:
+                line = _step(builder, following, tokens.index, pace)
                 for offset in range(0, ATTENTION_WIDTH, _CACHE_LINE // item_bytes(values)):
-                    emit_prefetch(builder, builder.gep(ahead, [I64(offset)]))
-                vectors = load_row(builder, _step(builder, block, tokens.index, head_size))
-                tile.add_products(builder.gep(weights, [builder.add(start, tokens.index)]), weights_stride, vectors)
-        tile.store(out, I64(ATTENTION_WIDTH))
+                    emit_prefetch(builder, builder.gep(line, [I64(offset)]))
+                vectors = load_row(builder, _step(builder, strip, tokens.index, head_size))
+                tile.add_products(builder.gep(weights, [builder.add(origin, tokens.index)]), weights_stride, vectors)
+        tile.store(out, out_stride)

@@ -37,6 +37,8 @@ WORD_LANES = ir.VectorType(I32, LANES)
 SUM_LANES = 16
 """A sum along a row runs in this many lanes whatever the vector's width, so all instruction sets give the same bits."""
 _SUMS = ir.VectorType(ir.FloatType(), SUM_LANES)
+_EXP2_TERMS = 1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273
+"""The polynomial with the least relative error for 2^r, where |r| <= 1/2."""
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -213,8 +215,28 @@ def exp(builder: Builder, x: Value) -> Value:
     series = _constant(1 / math.factorial(7))
     for power in reversed(range(7)):
         series = emit_fma(builder, series, r, _constant(1 / math.factorial(power)))
-    two_to_n = builder.bitcast(builder.shl(builder.bitcast(biased, WORD_LANES), WORD_LANES([23] * LANES)), FLOAT_LANES)
-    return builder.select(vanishes, _constant(0.0), builder.fmul(series, two_to_n))
+    return builder.select(vanishes, _constant(0.0), builder.fmul(series, _power_of_two(builder, biased)))
+
+
+@intrinsic(VECTOR, VECTOR, VECTOR)
+def exp2_of_product(builder: Builder, x: Value, factor: Value) -> Value:
+    """2^(x * factor), for a product that is not above 0. It vanishes where `exp` does, and a NaN stays one.
+
+    It is right to 2 parts in 10^7, and has half of `exp`'s latency, which is what a loop over them waits for.
+    """
+    rounder = _constant(1.5 * 2**23 + 127)
+    biased = emit_fma(builder, x, factor, rounder)
+    minus_n = builder.fsub(rounder, biased)
+    r = emit_fma(builder, x, factor, minus_n)
+    square, terms = builder.fmul(r, r), [_constant(term) for term in _EXP2_TERMS]
+    low, middle, high = (emit_fma(builder, r, terms[power + 1], terms[power]) for power in (0, 2, 4))
+    series = emit_fma(builder, emit_fma(builder, high, square, middle), square, low)
+    vanishes = builder.fcmp_ordered(">", minus_n, _constant(86.0))
+    return builder.select(vanishes, _constant(0.0), builder.fmul(series, _power_of_two(builder, biased)))
+
+
+def _power_of_two(builder: Builder, biased: Value) -> Value:
+    return builder.bitcast(builder.shl(builder.bitcast(biased, WORD_LANES), WORD_LANES([23] * LANES)), FLOAT_LANES)
 
 
 @intrinsic(FLOAT, FLOAT)

@@ -21,7 +21,7 @@ from tercet_worker.kernels.cpu.simd.intrinsics import (
     kernel,
 )
 from tercet_worker.kernels.cpu.simd.reductions import rms_normalize
-from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_WIDTH, LANES, LINEAR_ROWS, PANEL
+from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_WIDTH, LANES, LINEAR_ROWS, PANEL, STRIP
 from tercet_worker.kernels.cpu.simd.tiles import FLOAT32, value_tile, weight_tile
 from tercet_worker.kernels.cpu.simd.vectors import (
     exp,
@@ -37,6 +37,7 @@ from tercet_worker.kernels.cpu.simd.vectors import (
 
 PARTS, FEW_ROWS = 16, 8
 _CHUNK = 128
+SCRATCH_INTS = _CHUNK // STRIP
 _BAND_ROWS = 4 * LINEAR_ROWS
 
 
@@ -141,7 +142,7 @@ def state_floats(size: int) -> int:
 
 def scratch_floats(width: int, size: int) -> int:
     """What `Attend` and `_attend_part` lay out."""
-    tiles = (PANEL + LINEAR_ROWS) * width + 2 * _CHUNK * PANEL + ATTENTION_ROWS * ATTENTION_WIDTH
+    tiles = (PANEL + LINEAR_ROWS) * width + 2 * _CHUNK * PANEL
     return 3 * state_floats(size) + tiles + _CHUNK * (width + ATTENTION_WIDTH) // 2
 
 
@@ -232,10 +233,10 @@ def _attend_part(
     chunk = panel + width * PANEL
     scores = chunk + context.state_floats
     weights = scores + _CHUNK * PANEL
-    sums = weights + _CHUNK * PANEL
-    keys = sums + ATTENTION_ROWS * ATTENTION_WIDTH
-    values, one_block = halves_at(address_of(keys + LINEAR_ROWS * width)), scratch.ints
-    one_block[0] = 0
+    keys = weights + _CHUNK * PANEL
+    values, strips = halves_at(address_of(keys + LINEAR_ROWS * width)), scratch.ints
+    for index in range(SCRATCH_INTS):
+        strips[index] = index * STRIP * width
     for start in range(part * _CHUNK, length, PARTS * _CHUNK):
         count = min(_CHUNK, length - start)
         for first in range(0, count, LINEAR_ROWS):
@@ -253,13 +254,11 @@ def _attend_part(
                 weights[head * _CHUNK + index] = scores[index * PANEL + head]
         for column in range(0, padded, ATTENTION_WIDTH):
             for head in range(0, heads, ATTENTION_ROWS):
-                rows = min(ATTENTION_ROWS, heads - head)
-                own = weights + head * _CHUNK
-                value_tile(sums, own, _CHUNK, rows, 0, count, values + column, width, one_block, 0, _CHUNK)
-                for index in range(rows):
-                    out = chunk + (2 * PANEL + (head + index) * padded + column)
-                    for i in range(0, ATTENTION_WIDTH, LANES):
-                        store(out + i, load(sums + index * ATTENTION_WIDTH + i))
+                rows, own = min(ATTENTION_ROWS, heads - head), weights + head * _CHUNK
+                out = chunk + (2 * PANEL + head * padded + column)
+                value_tile(
+                    out, padded, own, _CHUNK, rows, 0, count, values + column, strips, width, values, strips, 0, 1, 0
+                )
         _fold(context, state, chunk, heads, start == part * _CHUNK)
 
 

@@ -10,11 +10,12 @@ from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, num_row_tas
 from tercet_worker.kernels.cpu.ops.latent.attention import FEW_ROWS, PARTS, Blocks, Turning, first_block, rotate
 from tercet_worker.kernels.cpu.simd.cached import write_cached
 from tercet_worker.kernels.cpu.simd.intrinsics import Floats, kernel
-from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_VECTORS, ATTENTION_WIDTH, LANES
+from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_WIDTH, LANES, STRIP
 from tercet_worker.kernels.cpu.simd.tiles import key_tile
 from tercet_worker.kernels.cpu.simd.vectors import float_from_bits, fma, load, maximum, splat, store
 
-SCRATCH_INTS = 2 * ATTENTION_VECTORS
+_STRIPS = ATTENTION_WIDTH // STRIP
+SCRATCH_INTS = 2 * _STRIPS
 _INFINITY_BITS, _SIGN_BIT = 0x7F800000, 0x80000000
 
 
@@ -101,17 +102,16 @@ def _score(scoring: Scoring, scores: Floats, step: Step, row: int, part: int, pa
     table, products, offsets = step.block_ids + first_block(step, cache.group, row), scratch.floats, scratch.ints
     queries, weights, heads = row_at(scoring.queries, row), row_at(scoring.weights, row), scoring.weights.width
     for start in range(part * ATTENTION_WIDTH, length, parts * ATTENTION_WIDTH):
-        for index in range(2 * ATTENTION_VECTORS):  # this tile's vectors, and the next one's to prefetch
-            tile, vector = divmod(index, ATTENTION_VECTORS)
-            place = min(start + tile * parts * ATTENTION_WIDTH + vector * LANES, (length - 1) // LANES * LANES)
+        for index in range(2 * _STRIPS):  # this tile's strips, and the next one's to prefetch
+            tile, strip = divmod(index, _STRIPS)
+            place = min(start + tile * parts * ATTENTION_WIDTH + strip * STRIP, (length - 1) // STRIP * STRIP)
             offsets[index] = table[place // cache.block_size] * cache.stride + place % cache.block_size
         for i in range(start, start + ATTENTION_WIDTH, LANES):
             store(scores + i, splat(0.0))
         for head in range(0, heads, ATTENTION_ROWS):
             rows = min(ATTENTION_ROWS, heads - head)
-            key_tile(
-                products, ATTENTION_WIDTH, queries + head * size, rows, size, cache.data, offsets, cache.block_size
-            )
+            own, keys, pitch = queries + head * size, cache.data, cache.block_size
+            key_tile(products, ATTENTION_WIDTH, own, rows, size, keys, offsets, pitch, keys, offsets + _STRIPS, pitch)
             for i in range(0, ATTENTION_WIDTH, LANES):
                 total = load(scores + start + i)
                 for index in range(rows):
