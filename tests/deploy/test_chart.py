@@ -102,6 +102,13 @@ def test_a_gpu_worker_has_a_gpu_for_each_rank_and_rolls_without_a_spare(examples
     assert all(made.one("Deployment", name)["spec"]["progressDeadlineSeconds"] > 3600 for name in ("gateway", "worker"))
 
 
+def test_cpu_workers_have_the_same_ranks_on_any_host(default):
+    assert settings(default.container("worker")).tensor_parallel_size == 1
+    flags = {"tensor-parallel-size": 2, "numa-bind-cpus": ["0-3,8", "4-7"], "numa-bind-nodes": [0, 1]}
+    given = settings(render({"worker": {"flags": flags}}).container("worker"))
+    assert [getattr(given, name.replace("-", "_")) for name in flags] == list(flags.values())
+
+
 def test_a_cpu_worker_needs_no_gpu_and_surges_unless_its_cache_is_exclusive(default):
     assert default.container("worker")["resources"] == {"requests": {"cpu": 2, "memory": "6Gi"}}
     assert default.env("worker")["TERCET_NUM_THREADS"]["resourceFieldRef"]["resource"] == "requests.cpu"

@@ -1,4 +1,4 @@
-"""`--tensor-parallel-size`, with real processes on gloo."""
+"""`--tensor-parallel-size`, with real processes."""
 
 import asyncio
 import contextlib

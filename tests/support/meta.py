@@ -5,10 +5,8 @@ import json
 import torch
 
 from tercet.model.config import ModelConfig
-from tercet_worker.kernels.base import Matrix
-from tercet_worker.kernels.quantized_weight import as_parts
-from tercet_worker.kernels.reference import ReferenceKernels
 from tercet_worker.layers.weights import WeightLoader
+from tercet_worker.loading.rank_count import ShapeKernels
 from tercet_worker.models import registry
 
 
@@ -28,16 +26,9 @@ class MetaWeights(dict):
         pass
 
 
-class _MetaKernels(ReferenceKernels):
-    def matrix(self, weights, bias=None, gate=None):
-        """Copying is slow on this device, and a model may have 50,000 matrices."""
-        parts = as_parts(weights)
-        return Matrix(parts[0].shape[1], sum(part.shape[0] for part in parts) // (2 if gate else 1), gate)
-
-
 def build_on_meta(folder, config, max_model_len=None):
     """The model that this config.json makes, and the shapes of the tensors that it takes."""
     (folder / "config.json").write_text(json.dumps(config))
-    shapes, kernels = MetaWeights(), _MetaKernels(torch.device("meta"), torch.bfloat16)
+    shapes, kernels = MetaWeights(), ShapeKernels(torch.device("meta"), torch.bfloat16)
     model = ModelConfig.from_folder(folder, max_model_len=max_model_len)
     return registry.build(model, WeightLoader(shapes, kernels)), shapes

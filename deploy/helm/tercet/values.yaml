@@ -130,6 +130,7 @@ worker:
   # gpu: the CUDA image, with a gpuResource for each of the Pod's ranks, and a toleration for its taint.
   profile: cpu
   gpuResource: nvidia.com/gpu
+  # The flag tensor-parallel-size is 1 unless it is set, whatever the host. On a CPU, its ranks are spread over NUMA nodes.
   # With the flag nnodes above 1, a worker is that many Pods of a LeaderWorkerSet. Resources are of each Pod.
   flags:
     shutdown-timeout: 120 # streams that outlast it resume on another worker

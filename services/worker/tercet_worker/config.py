@@ -12,11 +12,20 @@ from tercet.model.config import ModelConfig
 from tercet.runtime.engine_args import EngineArgs, SpeculativeConfig
 
 
+class Placement(NamedTuple):
+    """Where a rank runs."""
+
+    cpus: tuple[int, ...]
+    num_threads: int
+    memory_nodes: tuple[int, ...] = ()  # that its pages are interleaved over; with none, each lies where it is touched
+
+
 @dataclass(frozen=True)
 class EngineConfig(EngineArgs):
     model: ModelConfig
     speculation: SpeculativeConfig | None = None
     draft_folder: Path | None = None
+    placements: tuple[Placement, ...] = ()  # of the `local_ranks`, if they are bound
     like_a_gpu: bool = False
     """Overlap steps and pad them to graph sizes even on a CPU, where neither is faster, so that both can be tested."""
 

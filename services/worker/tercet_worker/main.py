@@ -21,6 +21,7 @@ from tercet.runtime.transport.health import Health
 from tercet.v1.worker_pb2 import Role, WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tercet_worker.config import EngineConfig
+from tercet_worker.distributed import placement
 from tercet_worker.executor import ipc, node_links, nodes
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.executor.nodes import Nodes
@@ -40,7 +41,7 @@ def run(settings: WorkerServerSettings) -> None:
         health.serve_http(settings.host, settings.http_port)
     if not settings.node_rank:
         servers.check(settings)
-    config = engine_config(settings, fetch_weights(settings))
+    config = placement.place(settings, engine_config(settings, fetch_weights(settings)))
     arguments = settings, config, nodes.join(settings, config), health
     if failure := uvloop.run(_follow(*arguments) if settings.node_rank else _serve(*arguments, store)):
         _log.error(failure)
@@ -115,6 +116,7 @@ async def _follow(settings: WorkerServerSettings, config: EngineConfig, joined: 
 def engine_config(settings: WorkerServerSettings, model: ModelConfig) -> EngineConfig:
     flags = {flag.name: getattr(settings, flag.name) for flag in fields(EngineArgs)}
     flags["enable_lora"] = bool(settings.enable_lora or settings.lora_modules or settings.lora_dir)
+    flags["tensor_parallel_size"] = settings.tensor_parallel_size or 1
     return EngineConfig(model, *fetch_draft(settings), **flags)
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from tercet.cli import flags
+from tercet.cli import cores, flags
 from tercet.cli.supervisor import ChildProcess, supervise
 from tercet.cli.terminal import DEFAULT_URL
 from tercet.model import checkpoint
@@ -192,7 +192,7 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
     gpus = resources.gpus() if len(workers) > 1 else []
     devices, first = [], 0
     for one, _ in workers:
-        ranks = one.tensor_parallel_size * one.pipeline_parallel_size // one.nnodes
+        ranks = (one.tensor_parallel_size or 1) * one.pipeline_parallel_size // one.nnodes
         ranks = ranks if one.kernels != "cpu" and ranks <= len(gpus) else 0
         first = first if first + ranks <= len(gpus) else 0
         devices.append(gpus[first : first + ranks])
@@ -203,11 +203,11 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
         least = max(1, _MIN_WEIGHT * max(beside))
         return max(size, least) / sum(max(other, least) for other in beside)
 
-    allocations = []
-    for (one, size), own in zip(workers, devices, strict=True):
+    allocations, indices = [], [index for one in per_model for index in range(len(_roles(one)))]
+    for (one, size), own, index in zip(workers, devices, indices, strict=True):
         stated = "gpu_memory_utilization" in _per_model_flags(one, one.model)
         overrides = {
-            "num_threads": one.num_threads or max(1, resources.cores() // len(_roles(one))),
+            **cores.worker_flags(one, index, len(_roles(one)), gpus.index(own[0]) if own else None),
             "gpu_memory_utilization": one.gpu_memory_utilization * (1 if stated else memory_fraction(size, own)),
         }
         allocations.append(_WorkerResources(overrides, {"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {}))

@@ -36,8 +36,8 @@ _IGNORED = (
     offload-prefetch-step= offload-params=... enable-cumem-allocator enable-nccl-comm-suspend
     sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...""",
     # Processes, and how they communicate.
-    """api-server-count= renderer-num-workers= disable-custom-all-reduce cpu-distributed-timeout-seconds= numa-bind
-    numa-bind-nodes=... numa-bind-cpus=... decode-context-parallel-size= prefill-context-parallel-size=
+    """api-server-count= renderer-num-workers= disable-custom-all-reduce cpu-distributed-timeout-seconds=
+    decode-context-parallel-size= prefill-context-parallel-size=
     dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= enable-hc-sp
     enable-batch-sharded-sampling enable-ep-weight-filter all2all-backend= enable-dbo ubatch-size=
     dbo-decode-token-threshold= dbo-prefill-token-threshold= enable-shm-tensor-arena enable-eplb eplb-config=

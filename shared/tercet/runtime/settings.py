@@ -10,13 +10,14 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tercet.runtime import keys
+from tercet.runtime import keys, numa
 from tercet.runtime.argument_types import parse_object, size, word_list
 from tercet.runtime.engine_args import EngineArgs, parse_speculative_config
 from tercet.runtime.errors import StartupError
@@ -250,8 +251,17 @@ class WorkerSettings(ModelSettings, RedisSettings):
     kv_transfer: Literal["auto", "nixl", "grpc", "off"] = _flag(
         "auto", "How blocks pass between workers; auto is nixl if it is installed and there is a --role and no TLS"
     )
-    tensor_parallel_size: PositiveInt = _flag(
-        EngineArgs.tensor_parallel_size, "Devices, or CPU processes, that share each layer"
+    tensor_parallel_size: PositiveInt | None = _flag(
+        None, "Devices, or CPU processes, that share each layer; by default 1, or on a CPU up to one for each NUMA node"
+    )
+    numa_bind: bool = _flag(
+        True, "On a CPU with several NUMA nodes, choose the ranks to suit them and bind each to its own"
+    )
+    numa_bind_nodes: Annotated[list[NonNegativeInt], BeforeValidator(numa.node_numbers)] = _flag(
+        [], "The NUMA node of each rank on this machine, such as 0 0 1 1"
+    )
+    numa_bind_cpus: Annotated[list[str], BeforeValidator(numa.cpu_lists)] = _flag(
+        [], "The CPUs of each rank on this machine, such as 0-31 32-63; by default VLLM_CPU_OMP_THREADS_BIND"
     )
     enable_expert_parallel: bool = _flag(
         EngineArgs.enable_expert_parallel, "Give each tensor-parallel rank whole experts, rather than a slice of each"
@@ -298,6 +308,27 @@ class WorkerSettings(ModelSettings, RedisSettings):
         flags = {"--kv-offloading-size": self.kv_offloading_size, "--kv-cache-dir": self.kv_cache_dir}
         flags = {**flags, f"--role {self.role}": self.role != "both", "--kv-transfer nixl": self.kv_transfer == "nixl"}
         return [flag for flag, is_given in flags.items() if is_given]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_vllm_binding(cls, values: dict[str, Any]) -> dict[str, Any]:
+        text = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "").strip().lower()
+        if text in ("", "auto") or any(name.startswith("numa_bind") for name in values):
+            return values
+        if text in ("nobind", "all"):  # the second is its older name
+            return values | {"numa_bind": False}
+        try:
+            return values | {"numa_bind_cpus": numa.cpu_lists(text)}
+        except ValueError:
+            advice = "it must be auto, nobind, or the CPUs of each rank, such as 0-31|32-63"
+            raise StartupError(f"VLLM_CPU_OMP_THREADS_BIND is refused: {advice}.") from None
+
+    @model_validator(mode="after")
+    def _check_binding(self) -> Self:
+        if not self.numa_bind and (self.numa_bind_nodes or self.numa_bind_cpus):
+            flag = "--numa-bind-nodes" if self.numa_bind_nodes else "--numa-bind-cpus"
+            raise StartupError(f"{flag} cannot go with --no-numa-bind; drop one of the two.")
+        return self
 
     @model_validator(mode="after")
     def _check_block_copies(self) -> Self:

@@ -153,6 +153,8 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- /* With no CPU limit, it would start a thread for each of the node's cores. */}}
 {{- $_ = set .env "TERCET_NUM_THREADS" (dict "valueFrom" (dict "resourceFieldRef" (dict "resource" "requests.cpu" "divisor" "1"))) }}
 {{- end }}
+{{- /* Left to choose by their hosts' NUMA nodes, a model's workers could differ in their last bits. */}}
+{{- if not $gpu }}{{ $_ = merge .flags (dict "tensor-parallel-size" 1) }}{{ end }}
 
 {{- $_ = set .cache "made" (and .cache.persistent (not .cache.claimName)) }}
 {{- if .cache.made }}{{ $_ = set .cache "claimName" .name }}{{ end }}

@@ -3,6 +3,7 @@
 If the worker has several ranks, torch.distributed's default group must hold them all, stage after stage.
 """
 
+import functools
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 from tercet_worker.distributed.ring import Ring
+from tercet_worker.distributed.shared_memory import SharedMemory
 from tercet_worker.distributed.stage import Stage
 
 
@@ -30,6 +32,7 @@ class ParallelGroup:
     stages_per_node: int = 1
     handle: "distributed.ProcessGroup | None" = None  # of these ranks, if they are not the default group
     ring: Ring | None = None  # if there are several stages
+    memory: SharedMemory | None = None  # that these ranks share, if they are on a CPU
 
     @property
     def local_rank(self) -> int:
@@ -56,17 +59,26 @@ class ParallelGroup:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
-        if self.size > 1:
+        if self.memory:
+            self.memory.all_reduce(x := x.contiguous())
+        elif self.size > 2 and x.is_cpu:
+            # gloo's order of addition depends on a value's place in the tensor, and so on the batch.
+            x = functools.reduce(Tensor.add_, self._gather(x))
+        elif self.size > 1:
             distributed.all_reduce(x := x.contiguous(), group=self.handle)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's columns, side by side."""
-        if self.size == 1:
-            return x
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        distributed.all_gather(parts, x.contiguous(), group=self.handle)
-        return torch.cat(parts, dim=-1)
+        return x if self.size == 1 else torch.cat(self._gather(x), dim=-1)
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        parts = [x.new_empty(x.shape) for _ in range(self.size)]
+        if self.memory:
+            self.memory.all_gather(parts, x.contiguous())
+        else:
+            distributed.all_gather(parts, x.contiguous(), group=self.handle)
+        return parts
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
         """Over the ranks of all stages, so whether it is called may not depend on which layers a rank holds."""

@@ -1,5 +1,6 @@
 """Joins the ranks of one worker in torch.distributed's default group. On one node, nothing listens beyond loopback."""
 
+import logging
 import os
 from datetime import timedelta
 
@@ -10,8 +11,10 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.config import EngineConfig, Network
 from tercet_worker.distributed.group import SINGLE_RANK, ParallelGroup
 from tercet_worker.distributed.ring import Ring
+from tercet_worker.distributed.shared_memory import SharedMemory
 from tercet_worker.distributed.stage import Stage
 
+_log = logging.getLogger(__name__)
 _TIMEOUT = timedelta(days=1)
 """Long enough to wait for a rank that loads slowly. Dead and frozen ranks are for the gRPC process to notice."""
 
@@ -32,14 +35,21 @@ def init(config: EngineConfig, rank: int, rendezvous_fd: int | None, network: Ne
         backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT, device_id=device
     )
     if num_stages == 1:
-        return ParallelGroup(rank, size)
+        return ParallelGroup(rank, size, memory=None if device else _share_memory(None))
     stages = [[*range(first, first + size)] for first in range(0, world_size, size)]
     handle = distributed.new_subgroups_by_enumeration(stages, _TIMEOUT)[0] if size > 1 else None
     sizes = tuple(map(int, config.pipeline_layers.split(","))) if config.pipeline_layers else ()
     stage, ring = Stage(rank // size, num_stages, sizes), Ring(num_stages, device or torch.device("cpu"), _TIMEOUT)
+    memory, per_node = _share_memory(handle) if size > 1 and not device else None, num_stages // config.nnodes
     return ParallelGroup(
-        rank % size, size, stage=stage, stages_per_node=num_stages // config.nnodes, handle=handle, ring=ring
+        rank % size, size, stage=stage, stages_per_node=per_node, handle=handle, ring=ring, memory=memory
     )
+
+
+def _share_memory(handle: "distributed.ProcessGroup | None") -> SharedMemory | None:
+    if not (memory := SharedMemory.open(handle)):
+        _log.warning("The ranks cannot share memory, so their sums pass over gloo, which is much slower")
+    return memory
 
 
 def _choose_device(config: EngineConfig, rank: int) -> torch.device | None:

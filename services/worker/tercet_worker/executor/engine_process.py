@@ -11,6 +11,7 @@ import traceback
 
 from tercet.runtime import lifecycle, logs
 from tercet.runtime.errors import StartupError
+from tercet_worker.distributed import binding
 from tercet_worker.executor import heap, ipc
 from tercet_worker.executor.channel import FOREVER, Channel
 
@@ -21,6 +22,7 @@ def _serve(client: Channel) -> None:
     logs.configure(f"rank {rank}" if rank else "worker", log_level, log_format)
     if rank % config.tensor_parallel_size and log_level.lower() == "info":
         logging.disable(logging.INFO)  # its stage's first rank says the same
+    binding.bind(config, rank)
     # These import torch, which takes long enough for a signal to arrive.
     with lifecycle.importing():
         from tercet_worker.distributed import process_group

@@ -26,6 +26,8 @@ def choose(config: EngineConfig, stored: torch.dtype, group: ParallelGroup) -> K
     _check_cache_dtype(config)
     asked: torch.dtype | None = None if config.dtype == "auto" else getattr(torch, config.dtype)
     threads = max(1, (config.num_threads or resources.cores()) // group.size)
+    if config.placements:
+        threads = config.placements[group.local_rank].num_threads
     if config.kernels != "cpu" and torch.cuda.is_available():
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         torch.cuda.set_device(device := torch.device("cuda", group.local_rank))

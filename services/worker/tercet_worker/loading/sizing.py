@@ -26,7 +26,7 @@ from tercet_worker.models.media import MediaInputs
 
 _Model = CausalModel | PoolingModel
 _log = logging.getLogger(__name__)
-_CPU_CACHE_BYTES = 4 << 30
+CPU_CACHE_BYTES = 4 << 30
 _CPU_PREFILL_TOKENS_WITH_DECODES = 96
 """Enough rows to keep a CPU's arithmetic busy, and few enough that a stream hardly stalls."""
 _CPU_ENCODER_BUDGET, _GPU_ENCODER_BUDGET = 1 << 14, 1 << 19
@@ -172,7 +172,7 @@ def _with_cache(
         num_blocks = limits.max_num_batched_tokens // limits.block_size + limits.max_running
         num_pages = min(plan.pages_holding(num_blocks, limits.max_running + 1), pages_in(spare // 2))
     elif device.type == "cpu":  # a CPU's memory is shared with everything else on the machine
-        num_pages = pages_in(min(spare // 2, _CPU_CACHE_BYTES // group.local_size))
+        num_pages = pages_in(min(spare // 2, CPU_CACHE_BYTES // group.local_size))
     else:
         padding = page_bytes + (_page_bytes(draft, draft_config(draft, limits).cache_plan) if draft else 0)
         num_pages = pages_in(_spare_after_a_step(config, model, draft, limits, group) - padding)

@@ -75,12 +75,12 @@ def make_planner(
 ) -> SpeculationPlanner | None:
     """It is on by default only where a step's shape can change no bit of an answer, and the costs were measured."""
     same_bits = registry.is_native(config.model) and target.model.kernels.name == "cpu"
-    by_default = same_bits and not config.model.pooling and config.tensor_parallel_size <= 2
+    by_default = same_bits and not config.model.pooling
     asked = config.speculation or SpeculativeConfig("ngram" if by_default else "none")
     if asked.method == "none":
         return None
     costs = GPU_COSTS if overlap else CPU_QUANTIZED_COSTS if target.quantized else CPU_COSTS
-    (in_experts, chosen), active = _expert_values(target.model), _active_values(target.model, target.num_values)
+    (in_experts, chosen), active = _expert_values(target.model), active_values(target.model, target.num_values)
     if in_experts:
         costs = replace(costs, expert_share=chosen / active, expert_chance=chosen / in_experts)
 
@@ -100,7 +100,7 @@ def make_planner(
     if isinstance(draft, LoadedHead):
         assert isinstance(engine.runner, HeadRunner)
         head = draft.model.head
-        cost = _active_values(head, draft.num_values + head.values_read) / active
+        cost = active_values(head, draft.num_values + head.values_read) / active
         attention = attention_cost(target.config.hf_config, [head.attention.cache_spec])
         proposer = HeadProposer(engine.runner, engine.scheduler.kv_cache_manager, cost, attention)
     elif draft:
@@ -111,7 +111,7 @@ def make_planner(
             profiling.dummy_run(runner, draft.model, limits)
             profiling.profile_run(runner, draft.model, limits)
         attention = attention_cost(draft.config.hf_config, draft.model.cache_specs)
-        proposer = DraftModelProposer(runner, limits, _active_values(draft.model, draft.num_values) / active, attention)
+        proposer = DraftModelProposer(runner, limits, active_values(draft.model, draft.num_values) / active, attention)
     else:
         proposer = NgramProposer(asked.prompt_lookup_min, asked.prompt_lookup_max, asked.num_speculative_tokens)
     attention = attention_cost(target.config.hf_config, target.model.cache_specs)
@@ -125,7 +125,7 @@ def _expert_values(model: nn.Module) -> tuple[int, int]:
     return total, sum(layer.values_per_expert * layer.routing.top_k for layer in layers)
 
 
-def _active_values(model: nn.Module, num_values: int) -> int:
+def active_values(model: nn.Module, num_values: int) -> int:
     """Of all its weights, those that a step of one row reads."""
     in_experts, chosen = _expert_values(model)
     return max(1, num_values - in_experts) + chosen
