@@ -1,16 +1,20 @@
 """What tells one worker's answers from another's. Workers with one weights fingerprint are one version of a model."""
 
+import functools
 import hashlib
 import importlib.metadata
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
+import tercet_worker
 from tercet import __version__
 from tercet_worker.kernels.base import Kernels
 from tercet_worker.loading.model import LoadedModel
 
+_ARITHMETIC = "kernels", "layers", "models", "quantization", "distributed"
 _IRRELEVANT = {
     # Where the files came from, and how they are stored. The tensors that were read show what became of these.
     *("_name_or_path", "name_or_path", "_commit_hash", "transformers_version", "transformers_weights"),
@@ -39,7 +43,15 @@ def of_weights(loaded: LoadedModel, quantization: str | None, *, native: bool) -
 def of_numerics(kernels: Kernels, dtype: torch.dtype, ranks: int, *, native: bool, whole_experts: bool = False) -> str:
     modules = None if native else importlib.metadata.version("transformers")
     cache = [str(kernels.cache_dtype)] if kernels.has_fp8_cache else []  # its scales count among the weights
-    return _digest(__version__, kernels.name, kernels.hardware, str(dtype), ranks, modules, whole_experts, *cache)
+    build = __version__, _sources_digest(Path(tercet_worker.__file__).parent)
+    return _digest(build, kernels.name, kernels.hardware, str(dtype), ranks, modules, whole_experts, *cache)
+
+
+@functools.cache
+def _sources_digest(package: Path) -> str:
+    """Builds between two releases have one version. Those that sum differently must not share cached blocks."""
+    paths = sorted(path for name in _ARITHMETIC for path in (package / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 
 
 def of_stages(numerics: list[str], chosen_layers: str | None) -> str:

@@ -39,7 +39,7 @@ GPU_COSTS = CostModel(100, 0.3, 0, 2)
 
 
 class AttentionCost:
-    """Of one row. Each row reads the context for itself, so on a long one a draft token costs nearly a whole step."""
+    """Of one row. Each row attends to the whole context, so on a long one a draft token costs nearly a whole step."""
 
     def __init__(self, per_token: float = 0.0, windows: Iterable[int] = (), states: float = 0.0) -> None:
         """`per_token` is for one layer. `windows` has how many tokens each layer sees, or 0 for all. `states` is what

@@ -4,6 +4,7 @@ An FP8 code's bits, moved into place, are a float16 of 1/256 its value, even if 
 as float16, and `read_scale` makes up the rest. No code is read as a NaN.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +25,8 @@ from tercet_worker.kernels.cpu.simd.intrinsics import (
     call,
     intrinsic,
 )
-from tercet_worker.kernels.cpu.simd.target import LANES
-from tercet_worker.kernels.cpu.simd.vectors import FLOAT_LANES, HALF_LANES, emit_load, emit_load_halves
+from tercet_worker.kernels.cpu.simd.target import LANES, STRIP
+from tercet_worker.kernels.cpu.simd.vectors import FLOAT_LANES, HALF_LANES, emit_load, emit_load_halves, emit_store
 
 CACHED = object()
 """Stands for either pointer among the parameters of `for_both_caches`."""
@@ -37,9 +38,10 @@ def for_both_caches(result: Any, *parameters: Any) -> Callable[[Callable[..., Va
     """As `intrinsic`."""
 
     def register(emit: Callable[..., Value]) -> Callable[..., Any]:
-        for_halves, for_bytes = ([kind if one is CACHED else one for one in parameters] for kind in (HALVES, BYTES))
-        handle = intrinsic(result, *for_halves)(emit)
-        intrinsic(result, *for_bytes, implements=handle)(emit)
+        first, *others = itertools.product(*((HALVES, BYTES) if one is CACHED else (one,) for one in parameters))
+        handle = intrinsic(result, *first)(emit)
+        for kinds in others:
+            intrinsic(result, *kinds, implements=handle)(emit)
         return handle
 
     return register
@@ -65,6 +67,21 @@ def emit_load_cached(builder: Builder, pointer: Value) -> Value:
 def read_half(builder: Builder, pointer: Value) -> Value:
     bits = builder.load(pointer)
     return bits if item_bytes(pointer) == 2 else _emit_half_bits(builder, bits, I16)
+
+
+@for_both_caches(HALVES, CACHED)
+def as_halves(builder: Builder, pointer: Value) -> Value:
+    """Null for FP8."""
+    return pointer if item_bytes(pointer) == 2 else I16.as_pointer()(None)
+
+
+@for_both_caches(VOID, HALVES, CACHED)
+def copy_as_halves(builder: Builder, out: Value, pointer: Value) -> None:
+    """`STRIP` numbers."""
+    bits = emit_load(builder, pointer, ir.VectorType(pointer.type.pointee, STRIP))
+    emit_store(
+        builder, out, bits if item_bytes(pointer) == 2 else _emit_half_bits(builder, bits, ir.VectorType(I16, STRIP))
+    )
 
 
 @for_both_caches(FLOAT, CACHED, FLOAT)

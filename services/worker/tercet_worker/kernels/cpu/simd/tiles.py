@@ -283,7 +283,7 @@ def value_tile(
             high = call(builder, "llvm.smin.i64", I64, builder.sub(end, origin), I64(STRIP))
             with cgutils.for_range(builder, high, low) as tokens:
                 line = _step(builder, following, tokens.index, pace)
-                for offset in range(0, ATTENTION_WIDTH, _CACHE_LINE // item_bytes(values)):
+                for offset in range(0, ATTENTION_WIDTH, _CACHE_LINE // item_bytes(ahead)):
                     emit_prefetch(builder, builder.gep(line, [I64(offset)]))
                 vectors = load_row(builder, _step(builder, strip, tokens.index, head_size))
                 tile.add_products(builder.gep(weights, [builder.add(origin, tokens.index)]), weights_stride, vectors)

@@ -1,6 +1,5 @@
 """Runs a plan's work items, each for one key and value head, and merges the states of the rows that were split."""
 
-import math
 from typing import NamedTuple
 
 from tercet_worker.kernels.cpu.operation import Rows, Scratch, Step, operation, row_at
@@ -17,17 +16,20 @@ from tercet_worker.kernels.cpu.ops.attention.plan import (
     segments,
     work_item,
 )
-from tercet_worker.kernels.cpu.ops.attention.states import SUMS, copy_state, finish_state, merge_state, weigh_scores
+from tercet_worker.kernels.cpu.ops.attention.segment import (
+    OFFSETS_INTS,
+    SCORES_FLOATS,
+    WIDENED_FLOATS,
+    Place,
+    Tile,
+    attend_tile,
+    open_segment,
+)
+from tercet_worker.kernels.cpu.ops.attention.states import copy_state, finish_state, merge_state
 from tercet_worker.kernels.cpu.simd.cached import read_scale
-from tercet_worker.kernels.cpu.simd.intrinsics import Floats, Ints, ceil_div, kernel
-from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, ATTENTION_WIDTH, LANES, STRIP
-from tercet_worker.kernels.cpu.simd.tiles import KEY_SPAN, key_tile, value_tile
-from tercet_worker.kernels.cpu.simd.vectors import load_first, splat, store, store_first
-
-_SCORES_STRIDE = SEGMENT + ATTENTION_WIDTH + STRIP  # a tile may start at any strip. The last avoids cache aliasing
-_STRIPS = (SEGMENT + ATTENTION_WIDTH) // STRIP
-# A thread's ints: where the segment's strips of keys are, those of its values, and those of the segment that is next.
-_KEYS, _VALUES, _AHEAD, _BOUNDS = (index * _STRIPS for index in range(4))
+from tercet_worker.kernels.cpu.simd.intrinsics import Floats, address_of, ceil_div, halves_at, kernel
+from tercet_worker.kernels.cpu.simd.target import ATTENTION_ROWS, LANES
+from tercet_worker.kernels.cpu.simd.vectors import load_first, store_first
 
 
 class Context(NamedTuple):
@@ -42,11 +44,10 @@ class Context(NamedTuple):
 
 
 def scratch_sizes(context: Context) -> tuple[int, int]:
-    """Floats: a tile's scores and states, and an item's states and queries. Ints: as above, and each query's keys."""
-    queries, state = ITEM_ROWS * context.heads, context.state_floats
-    return ATTENTION_ROWS * (_SCORES_STRIDE + state) + queries * (
-        state + context.cache.head_size
-    ), _BOUNDS + 2 * queries
+    """What `Attention` lays out."""
+    queries, state, size = ITEM_ROWS * context.heads, context.state_floats, context.cache.head_size
+    floats = SCORES_FLOATS + WIDENED_FLOATS * size + (ATTENTION_ROWS + queries) * state + queries * size
+    return floats, OFFSETS_INTS + 2 * queries
 
 
 @operation
@@ -62,8 +63,9 @@ class Attention(NamedTuple):
         context, plan, size = self.context, self.context.plan, self.context.cache.head_size
         index, head = divmod(task, context.cache.num_kv_heads)
         item, rows, stride = work_item(plan, index), item_rows(plan, index), context.state_floats
-        count, bounds = item.num_rows * context.heads, scratch.ints + _BOUNDS
-        added = scratch.floats + ATTENTION_ROWS * _SCORES_STRIDE
+        count, bounds = item.num_rows * context.heads, scratch.ints + OFFSETS_INTS
+        scores, widened = scratch.floats, scratch.floats + SCORES_FLOATS
+        added = widened + WIDENED_FLOATS * size
         states = added + ATTENTION_ROWS * stride
         queries = states + count * stride
         for query in range(count):
@@ -74,29 +76,30 @@ class Attention(NamedTuple):
             bounds[2 * query], bounds[2 * query + 1], _ = row_plan(plan, row)
 
         scale, tiles = _score_scale(context, head), ceil_div(count, ATTENTION_ROWS)
-        for segment in segments(item.start, item.end):
-            _locate(context, step, task, segment, scratch.ints)
-            first, origin = 0, segment * SEGMENT
-            for tile in range(tiles):
-                height, own = ceil_div(count - first, tiles - tile), bounds + 2 * first
-                _attend_tile(context, queries + first * size, own, height, origin, scale, tile, tiles, added, scratch)
+        for number in segments(item.start, item.end):
+            place, following = _place(context, step, task, number), _next_place(context, step, task, number)
+            segment = open_segment(context.cache, place, following, scratch.ints, halves_at(address_of(widened)))
+            first = 0
+            for turn in range(tiles):
+                height = ceil_div(count - first, tiles - turn)
+                tile = Tile(queries + first * size, bounds + 2 * first, height, turn, tiles)
+                attend_tile(added, stride, context.cache, segment, tile, scale, scores)
                 for query in range(first, first + height):
-                    start, state = max(bounds[2 * query], item.start), states + query * stride
-                    if start < origin < bounds[2 * query + 1]:
-                        merge_state(state, added + (query - first) * stride, size, scale)
-                    elif origin <= start:
-                        copy_state(state, added + (query - first) * stride, size)
+                    state, own = states + query * stride, added + (query - first) * stride
+                    if max(bounds[2 * query], item.start) >= segment.origin:
+                        copy_state(state, own, size)
+                    elif bounds[2 * query + 1] > segment.origin:
+                        merge_state(state, own, size, scale)
                 first += height
 
-        segment = item.start // SEGMENT
         for query in range(count):
             row, column = rows[query // context.heads], head * context.heads + query % context.heads
-            start, end, first_state = row_plan(plan, row)
+            (start, end, first_state), state = row_plan(plan, row), states + query * stride
             if first_state == NOT_SPLIT:
-                _finish(context, row, column, states + query * stride)
+                _finish(context, row, column, state)
             elif start < item.end and item.start < end:
                 copy_state(
-                    _stored(context, first_state + segment - start // SEGMENT, column), states + query * stride, size
+                    _stored(context, first_state + item.start // SEGMENT - start // SEGMENT, column), state, size
                 )
 
 
@@ -135,109 +138,27 @@ def _stored(context: Context, index: int, query_head: int) -> Floats:
 @kernel
 def _finish(context: Context, row: int, query_head: int, state: Floats) -> None:
     cache, head = context.cache, query_head // context.heads
-    out, sink = (
-        row_at(context.out, row) + query_head * cache.head_size,
-        context.sinks + query_head * bool(context.sinks),
-    )
+    out = row_at(context.out, row) + query_head * cache.head_size
+    sink = context.sinks + query_head if context.sinks else context.sinks
     value_scale = read_scale(cache.values, head_scales(cache, head)[1])
     finish_state(out, state, cache.head_size, _score_scale(context, head), value_scale, sink)
 
 
 @kernel
-def _locate(context: Context, step: Step, task: int, segment: int, offsets: Ints) -> None:
-    """This segment's strips, and those that the thread most likely reads next, to be prefetched meanwhile.
+def _place(context: Context, step: Step, task: int, segment: int) -> Place:
+    index, head = divmod(task, context.cache.num_kv_heads)
+    item = work_item(context.plan, index)
+    start, end = max(item.start, segment * SEGMENT), min(item.end, (segment + 1) * SEGMENT)
+    return Place(step.block_ids + item.table, head, start, end)
 
-    The hardware cannot guess where a sequence's next block lies.
-    """
+
+@kernel
+def _next_place(context: Context, step: Step, task: int, segment: int) -> Place:
+    """What this thread most likely reads next."""
     plan, heads = context.plan, context.cache.num_kv_heads
-    _locate_strips(context, step, task, segment, offsets + _KEYS, offsets + _VALUES)
     if (segment + 1) * SEGMENT < work_item(plan, task // heads).end:
         segment += 1
     elif task + 1 < plan.counts[NUM_ITEMS] * heads:
         task += 1
         segment = work_item(plan, task // heads).start // SEGMENT
-    _locate_strips(context, step, task, segment, offsets + _AHEAD, offsets + _AHEAD)
-
-
-@kernel
-def _locate_strips(context: Context, step: Step, task: int, segment: int, keys: Ints, values: Ints) -> None:
-    """Strips that the item does not see may have no block, so they stand for the nearest that it does."""
-    cache, origin = context.cache, segment * SEGMENT
-    index, head = divmod(task, cache.num_kv_heads)
-    item = work_item(context.plan, index)
-    first, last = max(item.start - origin, 0) // STRIP, (min(item.end - origin, SEGMENT) - 1) // STRIP
-    block, offset = divmod(origin + first * STRIP, cache.block_size)
-    for strip in range(_STRIPS):
-        start = step.block_ids[item.table + block] * cache.block_stride + head * cache.head_size * cache.block_size
-        keys[strip] = start + offset
-        values[strip] = start + offset * cache.head_size
-        if first <= strip < last:
-            block, offset = (block + 1, 0) if offset + STRIP == cache.block_size else (block, offset + STRIP)
-
-
-@kernel
-def _attend_tile(
-    context: Context,
-    queries: Floats,
-    bounds: Ints,
-    count: int,
-    origin: int,
-    scale: float,
-    tile: int,
-    tiles: int,
-    states: Floats,
-    scratch: Scratch,
-) -> None:
-    """The `states` of `count` queries over the segment at `origin`. Those that see none of it get no sound state."""
-    cache, size, scores, stride = context.cache, context.cache.head_size, scratch.floats, context.state_floats
-    start, end = SEGMENT, 0
-    for query in range(count):
-        low, high = max(bounds[2 * query] - origin, 0), min(bounds[2 * query + 1] - origin, SEGMENT)
-        if low < high:
-            start, end = min(start, low), max(end, high)
-    if not end:
-        return
-    # The first few tiles each prefetch a share of the next segment, so that memory is read at an even pace.
-    shares = 4 if tiles >= 4 else 2 if tiles >= 2 else 1
-    share, prefetches = tile & (shares - 1), tile < shares
-
-    aligned = start // STRIP * STRIP  # so that a token's lane is the same in every tile
-    ahead, pace = cache.keys + share * (KEY_SPAN * size // shares), KEY_SPAN // shares * prefetches
-    for key in range(aligned, end, ATTENTION_WIDTH):
-        out, strips = scores + key, scratch.ints + key // STRIP
-        own, following = strips + _KEYS, strips + _AHEAD
-        key_tile(out, _SCORES_STRIDE, queries, count, size, cache.keys, own, cache.block_size, ahead, following, pace)
-
-    for query in range(count):
-        weights, state = scores + query * _SCORES_STRIDE + aligned, states + query * stride
-        visible = max(min(bounds[2 * query + 1] - origin, end) - aligned, 0)
-        # Tokens before the window and after this one weigh exactly nothing, which leaves the sums as decode finds them.
-        for i in range(min(bounds[2 * query] - origin - aligned, visible)):
-            weights[i] = -math.inf
-        weigh_scores(state, weights, visible, scale)
-        for i in range(ceil_div(visible, LANES) * LANES, end - aligned, LANES):
-            store(weights + i, splat(0.0))
-
-    passes, own, following = ceil_div(size, ATTENTION_WIDTH), scratch.ints + _VALUES, scratch.ints + _AHEAD
-    pieces = shares * passes
-    pace = ceil_div(size, pieces) * prefetches
-    for index in range(passes):
-        out, values = states + SUMS + index * ATTENTION_WIDTH, cache.values + index * ATTENTION_WIDTH
-        piece = (share * passes + index) * ceil_div(end, STRIP)
-        value_tile(
-            out,
-            stride,
-            scores,
-            _SCORES_STRIDE,
-            count,
-            start,
-            end,
-            values,
-            own,
-            size,
-            cache.values,
-            following,
-            piece,
-            pieces,
-            pace,
-        )
+    return _place(context, step, task, segment)
