@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -35,6 +36,25 @@ def child(server, word):
 def test_only_the_engine_loads_torch(server):
     with_torch = [p.cmdline()[3] for p in server.descendants() if any("libtorch" in m.path for m in p.memory_maps())]
     assert with_torch == ["tercet_worker.executor.engine_process"]
+
+
+def test_a_second_start_imports_each_slow_library_only_where_it_is_used(tmp_path, server):
+    """`server` was the first. Each count is of the five processes and render's sandbox."""
+    most = dict.fromkeys(("transformers", "redis", "huggingface_hub.hf_api", "opentelemetry.sdk", "PIL", "sympy"), 0)
+    most |= {
+        "httpx2": 1,
+        "fastapi": 1,
+        "numba.stencils": 1,
+       
+        "grpc": 3,
+        "numpy": 3,
+        "pydantic_core": 4,
+    }
+    with serve(tmp_path, environment={"PYTHONPROFILEIMPORTTIME": "1"}) as second:
+        second.ready().complete("Hello", max_tokens=1)
+    imported = Counter(re.findall(r"import time: .*?\| +([\w.]+)$", second.log, re.MULTILINE))
+    assert imported["numba.stencils"]
+    assert {name: imported[name] for name in most if imported[name] > most[name]} == {}
 
 
 def test_the_worker_holds_one_copy_of_the_weights(tmp_path, tiny, chat_folder):

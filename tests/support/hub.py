@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants, hf_api
 
-from tercet.model.hub import snapshot
+from tercet.model.hub import remote
 
 SILENCE = "silence"
 RETRY_AFTER_S = 37
@@ -97,5 +97,5 @@ def mirror_of(folders, monkeypatch, cache):
         monkeypatch.setattr(hf_api.api, "endpoint", served.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
-        monkeypatch.setattr(snapshot, "_RETRY_WAITS_S", (0, 0))
+        monkeypatch.setattr(remote, "_RETRY_WAITS_S", (0, 0))
         yield served

@@ -17,7 +17,6 @@ from starlette.types import ASGIApp
 from tercet.runtime import lifecycle, tracing
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GatewaySettings
-from tercet.runtime.transport import rpc
 from tercet_gateway.app import create_app
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web.connection import Connection
@@ -49,7 +48,7 @@ async def _serve(settings: GatewaySettings) -> None:
     # A step's deltas are thousands of objects, all freed once written. At the default of 700, collections would run
     # in every step and promote them, which brings on full collections over every open stream.
     gc.set_threshold(20_000, 3, 3)
-    _log.info("Gateway is on %s", rpc.host_port(settings.host, settings.port))
+    _log.info("Gateway is on %s", lifecycle.host_port(settings.host, settings.port))
 
     async def serve_http() -> None:
         serving = asyncio.create_task(server.serve([listener]))

@@ -38,9 +38,9 @@ _PROMPT_SETTINGS = {
 class Renderer:
     """Safe to share among threads."""
 
-    def __init__(self, model: ModelConfig, settings: RenderSettings) -> None:
-        self.model = model
-        self.tokenizer, self.format = factory.load(model, settings, defaults.eos_token_ids(model, settings, None))
+    def __init__(self, model: ModelConfig, settings: RenderSettings, *, save_tokenizer: bool = False) -> None:
+        self.model, stated_eos_ids = model, defaults.eos_token_ids(model, settings, None)
+        self.tokenizer, self.format = factory.load(model, settings, stated_eos_ids, save_tokenizer=save_tokenizer)
         self.description = pb.DescribeResponse(
             model=model_card(model),
             eos_token_ids=defaults.eos_token_ids(model, settings, self.tokenizer.eos_token_id),

@@ -18,11 +18,11 @@ from tercet.v1 import render_pb2 as pb
 from tercet.v1.pooling_pb2_grpc import PoolingRenderServicer
 from tercet.v1.render_pb2_grpc import RenderServicer
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse
-from tercet_render.pooling.plugin import PluginRunner
-from tercet_render.pooling.preprocessor import PoolingPreprocessor
 from tercet_render.renderer import Renderer
 
 if TYPE_CHECKING:
+    from tercet_render.pooling.plugin import PluginRunner
+    from tercet_render.pooling.preprocessor import PoolingPreprocessor
     from tercet_render.speech.splitter import RecordingSplitter
 
 _SMALL_REQUEST_BYTES, _FEW_PAIRS = 64 << 10, 128
@@ -93,7 +93,9 @@ class RenderService(RenderServicer):
 
 
 class PoolingService(PoolingRenderServicer):
-    def __init__(self, preprocessor: PoolingPreprocessor, plugin: PluginRunner | None, *, log_refusals: bool) -> None:
+    def __init__(
+        self, preprocessor: "PoolingPreprocessor", plugin: "PluginRunner | None", *, log_refusals: bool
+    ) -> None:
         self._preprocessor, self._plugin, self._run = preprocessor, plugin, partial(_run, log_refusals=log_refusals)
         # As in `RenderService`, what may be slow queues among its own kind.
         self._plain, self._slow, self._plugins = (ThreadPoolExecutor(count) for count in (4, 2, 4))

@@ -16,7 +16,7 @@ from tercet.runtime import lifecycle, tracing
 from tercet.runtime.engine_args import EngineArgs
 from tercet.runtime.redis_store import RedisStore
 from tercet.runtime.settings import WorkerServerSettings
-from tercet.runtime.transport import rpc, servers
+from tercet.runtime.transport import servers
 from tercet.runtime.transport.health import Health
 from tercet.v1.worker_pb2 import Role, WorkerInfo
 from tercet.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -73,7 +73,7 @@ async def _serve(
         server = servers.new_server(settings)
         add_WorkerServicer_to_server(service, server)
         await health.start(server)
-        _log.info("Worker for %s is on %s", info.model.names[0], rpc.host_port(settings.host, settings.port))
+        _log.info("Worker for %s is on %s", info.model.names[0], lifecycle.host_port(settings.host, settings.port))
 
         async def until_drained() -> None:
             await shutdown.requested.wait()

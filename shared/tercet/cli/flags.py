@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from tercet.cli import config_file, dotted_keys, variables, vllm_flags, vllm_translation
+from tercet.cli import dotted_keys, variables, vllm_flags, vllm_translation
 from tercet.runtime.argument_types import is_json_list, nearest, suggestion
 from tercet.runtime.errors import StartupError, quoted
 from tercet.runtime.settings import SECURITY_FIELDS, ServeSettings, ServiceSettings
@@ -96,13 +96,16 @@ def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[S
     values, objects = _parse(parser, arguments, _arities(fields))
     # Services that run apart may share one file, so each lets the others' flags pass.
     in_file = _arities(fields if settings is ServeSettings else variables.FIELDS)
-    config = config_file.ConfigFile({}, {}, {})
+    places: dict[str, str] = {}
     if path := _config_path(values.pop("config", [])):
+        from tercet.cli import config_file  # only now, as every service would wait for YAML's import
+
         config = config_file.read(path, in_file)
-    places = {name: place for name, place in config.places.items() if name not in values and name not in objects}
-    objects = {name: dotted_keys.merged(config.objects.get(name), keys) for name, keys in objects.items()}
+        places = {name: place for name, place in config.places.items() if name not in values and name not in objects}
+        objects = {name: dotted_keys.merged(config.objects.get(name), keys) for name, keys in objects.items()}
+        values = config.values | config.objects | values
     try:
-        values, ignored = vllm_translation.translate(config.values | config.objects | values | objects, fields)
+        values, ignored = vllm_translation.translate(values | objects, fields)
     except vllm_translation.FlagError as error:
         raise StartupError(f"{_located(error.name, places)} is refused: {error.reason}.") from None
     if any("," in key and not is_json_list(key) for key in values.get("api_key", ())):

@@ -117,6 +117,7 @@ def _run_service(arguments: list[str]) -> None:
     logs.configure(name, settings.log_level, settings.log_format)
     command_line.log_ignored()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or numpy's import sets a thread spinning on every core
     lifecycle.follow_supervisor()
     with lifecycle.importing():
         service = importlib.import_module(_SERVICES[name].module)

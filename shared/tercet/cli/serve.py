@@ -25,8 +25,8 @@ from tercet.model.config import ModelConfig
 from tercet.model.fetch import fetch_draft, fetch_lora_modules, fetch_weights, hub_commit
 from tercet.runtime import lifecycle, resources
 from tercet.runtime.errors import StartupError
+from tercet.runtime.lifecycle import host_port
 from tercet.runtime.settings import HttpSettings, RenderSettings, ServeSettings, ServiceSettings, WorkerSettings
-from tercet.runtime.transport.rpc import host_port
 
 _log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"

@@ -51,10 +51,10 @@ def fetch_folder(
     if model.startswith(_PATH_STARTS):
         raise StartupError(f"There is no folder {model}; give a model's folder or its Hugging Face name.")
 
-    from tercet.model.hub import files, snapshot
+    from tercet.model.hub import cache, files
 
     gather = partial(files.gather, weights=weights, overrides=overrides or {}, parts=parts)
-    return snapshot.fetch(model, revision, download_dir, gather)
+    return cache.fetch(model, revision, download_dir, gather)
 
 
 def _fetch_gguf(
@@ -74,11 +74,11 @@ def _fetch_gguf(
     if not (named := chosen or _HUB_FILE.fullmatch(model)) or (not chosen and os.path.isdir(os.path.dirname(model))):
         raise StartupError(f"There is no file {model}; for one on Hugging Face, give owner/name:Q4_K_M or its path.")
 
-    from tercet.model.hub import gguf_files, snapshot
+    from tercet.model.hub import cache, gguf_files
 
     name, quantization = ("", chosen["quantization"]) if chosen else (named["name"], "")
     gather = partial(gguf_files.gather, name=name, quantization=quantization, weights=weights, parts=parts)
-    return snapshot.fetch(named["place"], revision, download_dir, gather, main_files=[name] if name else [])
+    return cache.fetch(named["place"], revision, download_dir, gather, main_files=[name] if name else [])
 
 
 def hub_commit(folder: Path) -> str | None:

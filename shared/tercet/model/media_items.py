@@ -4,14 +4,15 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class MediaItem(NamedTuple):
     kind: str
-    tensors: Mapping[str, NDArray[Any]]
+    tensors: Mapping[str, "NDArray[Any]"]
     num_rows: int
     num_columns: int = 0
     digest: bytes = b""

@@ -40,6 +40,10 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def listen(host: str, port: int, port_flag: str = "--port", host_flag: str = "--host") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

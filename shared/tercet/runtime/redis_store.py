@@ -1,21 +1,20 @@
-"""How services reach Redis. Every key starts with a version prefix, and expires."""
+"""How services reach Redis. Every key starts with a version prefix, and expires.
+
+The client is imported where it is used: that takes a while, and most servers have no Redis.
+"""
 
 import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
-
-from redis.asyncio import Redis, Sentinel
-from redis.asyncio.connection import SSLConnection, parse_url
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import RedisError, ResponseError
 
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RedisSettings
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
 
 _Reply = TypeVar("_Reply")
 _SENTINEL_PORT = 26379
@@ -31,6 +30,13 @@ class RedisStore:
     """Make every call on `redis` through `call`, and none that is unsafe to repeat."""
 
     def __init__(self, settings: RedisSettings) -> None:
+        from redis.asyncio import Redis
+        from redis.asyncio.connection import SSLConnection
+        from redis.asyncio.retry import Retry
+        from redis.backoff import NoBackoff
+        from redis.exceptions import ConnectionError as RedisConnectionError
+        from redis.exceptions import RedisError
+
         assert settings.redis_url
         self._timeout_s = settings.redis_timeout
         self._sentinels: list[Redis] = []
@@ -55,6 +61,8 @@ class RedisStore:
             raise StartupError(f"--redis-url is refused: {reason}.") from None  # the cause may quote the password
 
     async def call(self, command: Awaitable[_Reply]) -> _Reply:
+        from redis.exceptions import RedisError, ResponseError
+
         attempt = asyncio.ensure_future(command)
         try:
             for _ in range(_SLICES):
@@ -76,8 +84,11 @@ class RedisStore:
         for client in (self.redis, *self._sentinels):
             await client.aclose()
 
-    def _through_sentinels(self, url: str, options: dict[str, Any]) -> Redis:
+    def _through_sentinels(self, url: str, options: dict[str, Any]) -> "Redis":
         """`redis+sentinel://[USER:PASSWORD@]HOST[:PORT][,HOST...]/MASTER[/DB][?sentinel_password=...]`"""
+        from redis.asyncio import Sentinel
+        from redis.asyncio.connection import parse_url
+
         parts = urlsplit(url)
         login, at, hosts = parts.netloc.rpartition("@")
         master, _, database = parts.path.strip("/").partition("/")

@@ -11,6 +11,7 @@ from tercet.model.fetch import fetch_folder, fetch_model
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
+from tercet_render.main import plugin_name
 from tercet_render.pooling import plugin
 from tests.support.models import prose
 from tests.support.pooling_texts import Prepared, save_with_tokenizer
@@ -194,7 +195,7 @@ def test_a_plugin_that_cannot_serve_stops_start_up(joining, tmp_path, monkeypatc
 def test_the_flag_names_the_plugin_before_the_model_does(chat_folder):
     def chosen(model, **flags):
         settings = RenderSettings(model=str(model), hf_overrides={"io_processor_plugin": "own"}, **flags)
-        return plugin.plugin_name(fetch_model(settings, weights=False), settings)
+        return plugin_name(fetch_model(settings, weights=False), settings)
 
     folder = fetch_folder(RERANKER)
     assert (chosen(folder), chosen(folder, io_processor_plugin="flag")) == ("own", "flag")

@@ -8,10 +8,15 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tercet.model import checkpoint
 from tercet.model.fetch import fetch_draft, fetch_folder, fetch_lora_modules, fetch_model
-from tercet.model.hub import snapshot
+from tercet.model.hub import remote
+from tercet.model.hub.snapshot import Repository, is_name
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import WorkerSettings
 from tests.support.adapters import save_adapter
@@ -70,8 +75,8 @@ def mirror(published, monkeypatch, tmp_path):
 
 
 def impatient(monkeypatch):
-    monkeypatch.setattr(snapshot, "_WAIT_WITH_A_COPY_S", 0.2)
-    monkeypatch.setattr(snapshot, "_FIRST_WAIT_S", 0.2)
+    monkeypatch.setattr(remote, "_WAIT_WITH_A_COPY_S", 0.2)
+    monkeypatch.setattr(remote, "_FIRST_WAIT_S", 0.2)
 
 
 @pytest.mark.parametrize(("listing", "absent"), [(None, 403), *((listing, 404) for listing in LISTINGS)])
@@ -225,3 +230,14 @@ def test_an_unknown_name_and_a_cache_that_cannot_be_written_are_told_apart(mirro
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match="cannot be written"):
         fetch_folder(NAME, download_dir=tmp_path / "file")
+
+
+@given(st.lists(st.sampled_from(["a", "B1", "_", "-", ".", "/", ".git", "é", " ", "\n", "x" * 95]), max_size=6))
+def test_names_and_their_folders_are_those_of_the_hubs_client(parts):
+    try:
+        validate_repo_id(name := "".join(parts))
+    except ValueError:
+        assert not is_name(name)
+    else:
+        assert is_name(name)
+        assert Repository(name, Path()).folder == Path(repo_folder_name(repo_id=name, repo_type="model"))

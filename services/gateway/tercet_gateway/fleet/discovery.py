@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from tercet.runtime.transport.rpc import host_port
+from tercet.runtime.lifecycle import host_port
 from tercet.v1 import PROTOCOL_REVISION
 from tercet.v1.model_pb2 import ModelCard
 

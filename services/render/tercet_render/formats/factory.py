@@ -12,7 +12,7 @@ from tercet_render.tokenizers.base import Tokenizer
 
 
 def load(
-    model: ModelConfig, settings: RenderSettings, eos_token_ids: Sequence[int] = ()
+    model: ModelConfig, settings: RenderSettings, eos_token_ids: Sequence[int] = (), *, save_tokenizer: bool = False
 ) -> tuple[Tokenizer, ChatFormat]:
     folder = model.tokenizer_folder
     if (path := _mistral_file(folder, settings)) is not None:
@@ -26,7 +26,9 @@ def load(
     from tercet_render.tokenizers.hf import HfTokenizer
 
     lowercase = bool(model.pooling and model.pooling.lowercase)
-    tokenizer = HfTokenizer(folder, trust_remote_code=settings.trust_remote_code, lowercase=lowercase)
+    tokenizer = HfTokenizer(
+        folder, trust_remote_code=settings.trust_remote_code, lowercase=lowercase, save=save_tokenizer
+    )
     if model.hf_config.get("model_type") == "gpt_oss":
         from tercet_render.formats.harmony import HarmonyFormat
 

@@ -16,21 +16,12 @@ from pydantic import BaseModel
 from tercet import plugins
 from tercet.model.config import ModelConfig
 from tercet.runtime.errors import InvalidRequest, StartupError
-from tercet.runtime.settings import RenderSettings
 from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TokenIds
 from tercet.v1.worker_pb2 import PoolRequest, PoolResponse
 from tercet_render.pooling.preprocessor import PoolingPreprocessor
 
 _MAX_PROMPTS = 2048
-
-
-def plugin_name(model: ModelConfig, settings: RenderSettings) -> str:
-    """The plugin's name. Empty without one."""
-    name = str(settings.io_processor_plugin or model.hf_config.get("io_processor_plugin") or "")
-    if name and model.pooling is None:
-        raise StartupError(f"The IO processor plugin {name!r} needs a model that pools; set --runner pooling.")
-    return name
 
 
 def _construct(name: str, model: plugins.ModelInfo, renderer: plugins.TextRenderer) -> plugins.IOProcessor[Any]:

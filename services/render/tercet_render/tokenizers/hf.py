@@ -1,13 +1,12 @@
 """A tokenizer that transformers loads."""
 
 import codecs
-import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import transformers
 from tokenizers import normalizers
 
 from tercet.model.checkpoint import gguf_parts, read_json
@@ -15,11 +14,11 @@ from tercet.runtime.errors import StartupError
 from tercet.v1.render_pb2 import GetVocabularyResponse
 from tercet_render.messages import Chat
 from tercet_render.templates.sources import template_from_text, templates_from_folder
+from tercet_render.tokenizers import saved
 from tercet_render.tokenizers.base import BYTE_TOKEN, Encoded, SpecialTokens, Tokenizer
 from tercet_render.tokenizers.masking import MarkerPatterns, Mask, MaskLevel
 from tercet_render.tokenizers.strict_encoder import StrictEncoder
 
-_NOT_CONFIGURATION = {"vocab", "merges", "token", "is_local", "local_files_only", "post_processor"}
 _JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -38,6 +37,8 @@ def _is_marker(token: Any) -> bool:
 
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:
+    import transformers  # it takes a second or two
+
     # Beside `tekken.json`, transformers would take Mistral's library, and some `tokenizer.json` split text wrongly.
     mistral = {"mistral_format": False, "fix_mistral_regex": True} if (folder / "tekken.json").exists() else {}
     try:
@@ -57,9 +58,13 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
 class HfTokenizer(Tokenizer):
     """Nothing changes the underlying tokenizer's settings after loading, which is what makes it safe to share."""
 
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False, lowercase: bool = False) -> None:
+    def __init__(
+        self, folder: Path, *, trust_remote_code: bool = False, lowercase: bool = False, save: bool = False
+    ) -> None:
+        """With `save`, `hf` may be a `SavedTokenizer`. A model's own code always runs anew."""
         self.templates = templates_from_folder(folder)
-        self.hf = _load(folder, trust_remote_code)
+        load = partial(_load, folder, trust_remote_code)
+        self.hf = saved.read_or_load(folder, load) if save and not trust_remote_code else load()
         if lowercase:  # as sentence-transformers does it
             if not self.hf.is_fast:
                 raise StartupError("do_lower_case needs a tokenizer.json; save the model again.")
@@ -69,7 +74,7 @@ class HfTokenizer(Tokenizer):
         if texts := {name: source.text for name, source in self.templates.items()}:
             self.hf.chat_template = texts["default"] if texts.keys() == {"default"} else texts
         elif self.hf.chat_template and isinstance(self.hf.chat_template, str):  # the tokenizer's own code has set it
-            self.templates = {"default": template_from_text(self.hf.chat_template, type(self.hf).__name__)}
+            self.templates = {"default": template_from_text(self.hf.chat_template, self.info()["tokenizer_class"])}
         self.hf.model_max_length = 1 << 60  # lengths are checked here; transformers would only log a warning
         self._pieces: dict[str, int] = self.hf.get_vocab()
         self._longest_piece = max(map(len, self._pieces))
@@ -116,29 +121,23 @@ class HfTokenizer(Tokenizer):
         return [(token_id >= 0 and self.hf.convert_ids_to_tokens(token_id)) or "" for token_id in token_ids]
 
     def info(self) -> dict[str, Any]:
-        config = {
-            key: value
-            for key, value in self.hf.init_kwargs.items()
-            if not key.endswith(("_file", "_path", "_dir")) and key not in _NOT_CONFIGURATION
-        }
-        config |= {"tokenizer_class": type(self.hf).__name__, "chat_template": self.hf.chat_template}
-        plain: dict[str, Any] = json.loads(json.dumps(config, default=lambda value: getattr(value, "content", None)))
-        return plain
+        return saved.configuration_of(self.hf) | {"chat_template": self.hf.chat_template}
 
     def vocabulary(self, vocab_size: int) -> GetVocabularyResponse:
         decoder = getattr(getattr(self.hf, "backend_tokenizer", None), "decoder", None)
         types = re.findall(r'"type":"(\w+)"', decoder.__getstate__().decode()) if decoder else []  # of all its steps
         alphabet, added = byte_level_alphabet(), self.hf.added_tokens_decoder
-        anchor = self.hf.convert_ids_to_tokens(self.encode("a"))
+        letters, to_bytes = frozenset(alphabet), str.maketrans(alphabet)
+        anchor = [self.hf.convert_ids_to_tokens(token_id) for token_id in self.encode("a")]
         anchor_len = len(self.hf.convert_tokens_to_string(anchor))
 
         def spell(piece: str, token_id: int) -> bytes:
-            if (byte := BYTE_TOKEN.fullmatch(piece)) and "ByteLevel" not in types:
+            if "ByteLevel" not in types and (byte := BYTE_TOKEN.fullmatch(piece)):
                 return bytes.fromhex(byte[1])
             if token_id in added:
                 return (f" {piece}" if "WordPiece" in types else piece).encode()  # WordPiece spaces out every word
-            if "ByteLevel" in types and all(character in alphabet for character in piece):
-                return bytes(alphabet[character] for character in piece)
+            if "ByteLevel" in types and letters.issuperset(piece):
+                return piece.translate(to_bytes).encode("latin-1")
             return str(self.hf.convert_tokens_to_string([*anchor, piece]))[anchor_len:].encode()
 
         token_bytes = [b""] * vocab_size

@@ -20,8 +20,8 @@ from tercet.model import checkpoint
 from tercet.runtime import lifecycle
 from tercet.runtime.engine_args import EngineArgs
 from tercet.runtime.errors import StartupError
+from tercet.runtime.lifecycle import host_port
 from tercet.runtime.settings import WorkerSettings
-from tercet.runtime.transport.rpc import host_port
 from tercet_worker.config import EngineConfig, Network
 
 _log = logging.getLogger(__name__)

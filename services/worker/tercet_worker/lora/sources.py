@@ -38,9 +38,9 @@ def from_request(path: str, root: Path, max_bytes: int) -> Files:
     if path.count("/") != 1 or path.startswith(("/", ".")):
         raise missing
 
-    from tercet.model.hub import client  # it takes a while to import
+    from tercet.model.hub import client, snapshot  # the client takes a while to import
 
-    if not client.is_name(path):
+    if not snapshot.is_name(path):
         raise missing
     try:
         config, commit = client.read(path, ADAPTER_CONFIG, None, MAX_CONFIG_BYTES + 1, _HUB_TIMEOUT_S)

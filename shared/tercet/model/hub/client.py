@@ -3,7 +3,7 @@
 import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 FAILURES = (httpx2.HTTPError, OSError)
 """What the hub's client raises."""
@@ -51,14 +51,6 @@ def describe_failure(error: BaseException) -> str:
     if isinstance(cause, errors.FileMetadataError):
         return "does not answer as a hub does"
     return f"cannot be reached ({type(cause).__name__})"
-
-
-def is_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
-        return False
-    return True
 
 
 def read(name: str, file: str, revision: str | None, limit: int, timeout_s: float) -> tuple[bytes, str | None]:

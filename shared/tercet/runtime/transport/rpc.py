@@ -41,10 +41,6 @@ _CONNECT_ERRORS = {  # gRPC has one code for them all, so they go by its words
 }
 
 
-def host_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 async def handle(
     method: str, context: grpc.aio.ServicerContext[Any, Any], work: Awaitable[_Reply], *, log_refusals: bool
 ) -> _Reply:

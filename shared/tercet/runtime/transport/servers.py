@@ -10,8 +10,9 @@ import grpc
 
 from tercet.runtime import lifecycle
 from tercet.runtime.errors import StartupError
+from tercet.runtime.lifecycle import host_port
 from tercet.runtime.settings import GrpcServerSettings
-from tercet.runtime.transport.rpc import LIMITS, host_port
+from tercet.runtime.transport.rpc import LIMITS
 
 _UNLIMITED = 2**31 - 1
 _SERVER_OPTIONS = [

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from tercet.model import checkpoint
 from tercet.model.fetch import fetch_folder, fetch_model, hub_commit
 from tercet.model.gguf.source import read_tensors
-from tercet.model.hub import snapshot
+from tercet.model.hub import remote
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import RenderSettings
 from tests.support.gguf_files import tiny, write
@@ -29,7 +29,7 @@ def published(tmp_path_factory):
 
 @pytest.fixture
 def mirror(published, monkeypatch, tmp_path):
-    monkeypatch.setattr(snapshot, "_FIRST_READ_BYTES", 100)
+    monkeypatch.setattr(remote, "_FIRST_READ_BYTES", 100)
     with mirror_of({NAME: published}, monkeypatch, tmp_path / "cache") as served:
         served.listing = "siblings"
         yield served
