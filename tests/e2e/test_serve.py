@@ -45,7 +45,6 @@ def test_a_second_start_imports_each_slow_library_only_where_it_is_used(tmp_path
         "httpx2": 1,
         "fastapi": 1,
         "numba.stencils": 1,
-       
         "grpc": 3,
         "numpy": 3,
         "pydantic_core": 4,

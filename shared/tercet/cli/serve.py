@@ -65,6 +65,9 @@ def run(settings: ServeSettings, job: Callable[[], Awaitable[None]] | None = Non
         _, *ports = (taken.enter_context(lifecycle.listen(*address)).getsockname()[1] for address in addresses)
         models = [_fetch(one, len(per_model)) for one in per_model]
     settings, (gateway, renders, workers) = per_model[0], _plan(per_model, models, iter(ports))
+    if resources.cores() <= 2:  # a worker takes longer to start than the other two in turn, so leave it a core
+        for render in renders:
+            render.wait_for_turn = lambda: _until(lambda: _is_listening(_local_host(settings), settings.port))
 
     async def until_ready() -> None:
         started = time.monotonic()
@@ -223,8 +226,9 @@ def _local_host(settings: ServeSettings) -> str:
 
 
 def _is_ready(settings: ServeSettings, models: list[ModelConfig], workers: list[ChildProcess]) -> bool:
-    for worker in workers:  # one of them makes a model healthy; each listens once it is warm
-        socket.create_connection((_LOOPBACK, worker.port), timeout=2).close()
+    # One worker makes a model healthy. Each listens once it is warm.
+    if not all(_is_listening(_LOOPBACK, worker.port) for worker in workers):
+        return False
     paths = (f"/health?{urlencode({'model': model.served_names[0]})}" for model in models)
     host, tls = _local_host(settings), bool(settings.ssl_certfile)
     return all(_is_healthy(host, settings.port, path, tls=tls) for path in paths)
@@ -236,6 +240,12 @@ async def _until(is_ready: Callable[[], bool]) -> None:
             if await asyncio.to_thread(is_ready):
                 return
         await asyncio.sleep(0.05)
+
+
+def _is_listening(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=2):
+        return True
+    return False
 
 
 def _is_healthy(host: str, port: int, path: str = "/health", *, tls: bool = False) -> bool:

@@ -27,9 +27,12 @@ class ChildProcess:
         supervised = {lifecycle.SUPERVISED: "1" if command == "gateway" else lifecycle.HOLD}
         self._environment = flags.to_environment(values) | supervised | environment
         self._process: asyncio.subprocess.Process | None = None
+        self.wait_for_turn: Callable[[], Awaitable[None]] | None = None  # before its first start
 
     async def run(self, ready: asyncio.Event) -> None:
         """Run the child, again and again once the server has been ready. Before that, an exit is a failed start."""
+        if self.wait_for_turn:
+            await self.wait_for_turn()
         delay_s = 0.0
         while True:
             started = time.monotonic()
