@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple
 
 from tercet.model.config import ModelConfig
 from tercet.runtime.engine_args import EngineArgs, SpeculativeConfig
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class Placement(NamedTuple):
@@ -48,7 +49,7 @@ class LoraWeights(NamedTuple):
     """A module, such as `layers.0.mlp.up_proj`, adds `x @ down.T @ up.T` to its output."""
 
     digest: str
-    modules: Mapping[str, tuple[NDArray[np.float32], NDArray[np.float32]]]  # down [rank, in] and up [out, rank]
+    modules: Mapping[str, "tuple[NDArray[np.float32], NDArray[np.float32]]"]  # down [rank, in] and up [out, rank]
     text_only: bool = False  # it also changes an encoder, which is left as it is
 
 

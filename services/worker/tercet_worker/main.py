@@ -26,10 +26,6 @@ from tercet_worker.executor import ipc, node_links, nodes
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.executor.nodes import Nodes
 from tercet_worker.kv_transfer.connector import open_memory
-from tercet_worker.lora.base_weights import BaseWeights
-from tercet_worker.server import metrics
-from tercet_worker.server.lora_registry import LoraRegistry
-from tercet_worker.server.service import WorkerService
 
 _log = logging.getLogger(__name__)
 _LEADER_GRACE_S = 5
@@ -52,17 +48,23 @@ async def _serve(
     settings: WorkerServerSettings, config: EngineConfig, joined: Nodes, health: Health, store: RedisStore | None
 ) -> str | None:
     """Returns what went wrong, unless it was asked to stop. The gRPC port opens only once the engine is warm."""
-    shutdown, model, adapters = lifecycle.Shutdown(settings), config.model, LoraRegistry(settings)
+    shutdown, model = lifecycle.Shutdown(settings), config.model
     memory_fd, has_tiers = open_memory(settings, model), bool(settings.kv_offloading_size or settings.kv_cache_dir)
     init = ipc.EngineInit(config, settings.log_level, settings.log_format, memory_fd, has_tiers)
     async with EngineClient.spawn(init, joined) as engine, node_links.keep(joined, settings, engine, health, shutdown):
         tracing.configure("worker", settings.otlp_traces_endpoint)  # its threads and channel must not meet a fork
+        with lifecycle.importing():  # only now, since the engine takes longest to start
+            from tercet_worker.lora.base_weights import BaseWeights
+            from tercet_worker.server import metrics
+            from tercet_worker.server.lora_registry import LoraRegistry
+            from tercet_worker.server.service import WorkerService
+        adapters = await asyncio.to_thread(LoraRegistry, settings)  # it may download
         if settings.enable_prompt_embeds:
             from tercet_worker.server import embeds  # the one reason for this process to load torch
         await lifecycle.first_of(engine.ready, shutdown.requested.wait())
         if shutdown.requested.is_set():
             return None
-        info = _describe(model, ready := engine.ready.result(), adapters)
+        info = _describe(model, ready := engine.ready.result(), updates_adapters=adapters.updatable)
         has_base = ready.lora_shapes and settings.load_format != "dummy"
         await adapters.start(engine, ready.lora_shapes, BaseWeights.of(model) if has_base else BaseWeights())
         info.role = Role.Value(f"ROLE_{'UNSPECIFIED' if settings.role == 'both' else settings.role.upper()}")
@@ -120,7 +122,7 @@ def engine_config(settings: WorkerServerSettings, model: ModelConfig) -> EngineC
     return EngineConfig(model, *fetch_draft(settings), **flags)
 
 
-def _describe(model: ModelConfig, ready: ipc.EngineReady, adapters: LoraRegistry) -> WorkerInfo:
+def _describe(model: ModelConfig, ready: ipc.EngineReady, *, updates_adapters: bool) -> WorkerInfo:
     config = ready.config
     return WorkerInfo(
         id=secrets.token_hex(8),
@@ -128,7 +130,7 @@ def _describe(model: ModelConfig, ready: ipc.EngineReady, adapters: LoraRegistry
         weights_fingerprint=ready.weights_fingerprint,
         numerics_fingerprint=ready.numerics_fingerprint,
         max_num_seqs=config.max_num_seqs,
-        updates_adapters=adapters.updatable,
+        updates_adapters=updates_adapters,
         max_num_batched_tokens=config.max_num_batched_tokens,
         block_size=config.block_size,
         num_blocks=config.num_blocks,

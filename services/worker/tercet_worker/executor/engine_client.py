@@ -99,6 +99,7 @@ class EngineClient:
         transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=ours)
         self._transports.append(transport)
         transport.write(frame((init, info)))
+        await asyncio.sleep(0)  # uvloop sends it only at the loop's next turn, and the caller may block
 
     async def _stop(self) -> None:
         self.dead.set()

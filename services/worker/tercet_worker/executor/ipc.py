@@ -1,13 +1,15 @@
 """What passes between a worker's gRPC process and its engine processes, over socket pairs that only they hold."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tercet_worker.config import EngineConfig, LoraWeights, Network
 from tercet_worker.engine.messages import EngineStats, LoadRequest, Request, RequestOutput
-from tercet_worker.engine.scheduler import SchedulerConfig
 from tercet_worker.kv_cache.spec import BlockLayout, BlockName
 from tercet_worker.structured_output.base import GuideSpec
+
+if TYPE_CHECKING:  # it imports numpy, which would delay the engine's start
+    from tercet_worker.engine.scheduler import SchedulerConfig
 
 
 class RankInfo(NamedTuple):
@@ -32,7 +34,7 @@ class EngineInit(NamedTuple):
 class EngineReady(NamedTuple):
     """The first message from each rank of the first stage, unless that is a `StartupError` or an `EngineCrash`."""
 
-    config: SchedulerConfig
+    config: "SchedulerConfig"
     hidden_size: int
     weights_fingerprint: str
     numerics_fingerprint: str

@@ -14,8 +14,6 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tercet_worker.kv_transfer.host_memory import TransferFailed
 from tercet_worker.kv_transfer.window import Window
 
@@ -35,6 +33,7 @@ class NixlLink:
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         import nixl
+        import numpy as np
 
         # Its own thread would take a whole core, even when idle. So both ends poll it, during a write alone.
         self._agent = nixl.nixl_agent(secrets.token_hex(8), nixl.nixl_agent_config(enable_prog_thread=False))
