@@ -37,5 +37,6 @@ async def test_two_nodes_get_two_bound_ranks_which_answer_as_tp_2_does(tmp_path)
         assert await answers(chosen) == await answers(given)
         assert (await greeting(chosen)).info.numerics_fingerprint == (await greeting(given)).info.numerics_fingerprint
         assert "On 2 NUMA nodes, this worker runs 2 tensor-parallel ranks" in chosen.log
+        assert "cannot share memory" not in chosen.log
         found = [{tuple(os.sched_getaffinity(thread.id)) for thread in rank.threads()} for rank in ranks(chosen)]
         assert found == [{(cpu,)} for cpu in cpus]

@@ -1,12 +1,14 @@
 """The cores, memory and GPUs that this process may really use, inside a container or a systemd or Slurm job too."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MFD_CLOEXEC = 1
 
 
 def cores(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
@@ -34,6 +36,13 @@ def memory_bytes(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int((folder / name).read_text()))
     return min(limits)
+
+
+def memory_file(name: str) -> int:
+    """A descriptor of memory that no limit on /dev/shm bounds. conda's Python has no `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:

@@ -11,13 +11,13 @@ import torch
 
 from tercet.runtime.engine_args import SpeculativeConfig
 from tercet.runtime.errors import StartupError
+from tercet.runtime.resources import memory_file
 from tercet_worker.distributed.group import SINGLE_RANK
 from tercet_worker.engine.messages import Request, SamplingParams
 from tercet_worker.kernels.base import NO_STATE, Batch
 from tercet_worker.kv_cache.copier import BlockCopier
 from tercet_worker.kv_cache.plan import plan_cache
 from tercet_worker.kv_cache.tensors import allocate_kv_cache
-from tercet_worker.kv_transfer.host_memory import new_descriptor
 from tercet_worker.loading.loader import load
 from tests.support.draft_heads import save_with_prediction_layer
 from tests.support.families import FAMILIES, VOCAB_SIZE
@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
 
 @contextlib.contextmanager
 def shared_memory():
-    with open(new_descriptor(), "r+b") as file:
+    with open(memory_file("blocks"), "r+b") as file:
         file.truncate(64 << 20)
         yield file
 

@@ -9,10 +9,11 @@ from collections import Counter
 import pytest
 import xxhash
 
+from tercet.runtime.resources import memory_file
 from tercet_worker.kv_transfer.costs import FetchCosts
 from tercet_worker.kv_transfer.folder import BlockFolder
 from tercet_worker.kv_transfer.folder_tier import FolderTier
-from tercet_worker.kv_transfer.host_memory import HostMemory, TransferFailed, new_descriptor
+from tercet_worker.kv_transfer.host_memory import HostMemory, TransferFailed
 from tercet_worker.kv_transfer.window import Window
 from tests.support.processes import eventually
 
@@ -33,7 +34,7 @@ def used_bytes(root):
 
 @pytest.fixture
 def memory():
-    with open(new_descriptor(), "r+b") as file:
+    with open(memory_file("blocks"), "r+b") as file:
         yield HostMemory(file.fileno(), [SIZE, 10 * SIZE], 30 * SIZE, 20 * SIZE)
 
 

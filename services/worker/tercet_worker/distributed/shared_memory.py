@@ -10,6 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor, distributed
 
+from tercet.runtime.resources import memory_file
+
 _SLOT_BYTES = 1 << 20
 """A larger tensor passes in pieces, each of which stays in the processor's cache."""
 _SEMAPHORE_BYTES = 128  # so that no two share a cache line
@@ -41,8 +43,8 @@ class SharedMemory:
         place = torch.zeros(2, dtype=torch.int64)  # a process and its descriptor, since a name could be left behind
         with contextlib.ExitStack() as stack:
             if rank == 0:
-                with contextlib.suppress(OSError, AttributeError):  # some builds of Python lack the call
-                    stack.callback(os.close, descriptor := os.memfd_create("tercet-ranks"))
+                with contextlib.suppress(OSError):
+                    stack.callback(os.close, descriptor := memory_file("ranks"))
                     os.ftruncate(descriptor, num_bytes)
                     place = torch.tensor([os.getpid(), descriptor])
             distributed.all_reduce(place, group=handle)

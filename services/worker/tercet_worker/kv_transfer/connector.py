@@ -8,13 +8,14 @@ from collections.abc import Callable, Container
 from tercet.model.config import ModelConfig
 from tercet.runtime import lifecycle, resources
 from tercet.runtime.errors import StartupError
+from tercet.runtime.resources import memory_file
 from tercet.runtime.settings import WorkerServerSettings
 from tercet.runtime.transport.channels import ChannelFactory
 from tercet_worker.executor import ipc
 from tercet_worker.executor.engine_client import EngineClient
 from tercet_worker.kv_transfer.block_format import BlockFormat
 from tercet_worker.kv_transfer.folder import BlockFolder
-from tercet_worker.kv_transfer.host_memory import HostMemory, new_descriptor
+from tercet_worker.kv_transfer.host_memory import HostMemory
 from tercet_worker.kv_transfer.loader import BlockLoader
 from tercet_worker.kv_transfer.nixl_link import NixlLink
 from tercet_worker.kv_transfer.peer_client import PeerClient
@@ -41,7 +42,7 @@ def open_memory(settings: WorkerServerSettings, model: ModelConfig) -> int | Non
     if flags and sys.platform != "linux":
         raise StartupError(f"{flags[0]} needs Linux; drop it.")
     can_copy = settings.enable_prefix_caching and settings.nnodes == 1 and not model.pooling and sys.platform == "linux"
-    return new_descriptor() if flags or (can_copy and settings.kv_transfer != "off") else None
+    return memory_file("blocks") if flags or (can_copy and settings.kv_transfer != "off") else None
 
 
 class Connector:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import mmap
 import os
 from collections import OrderedDict
@@ -14,14 +13,6 @@ from typing import TypeVar
 from tercet_worker.kv_cache.spec import BlockName
 
 _Result = TypeVar("_Result")
-_MFD_CLOEXEC = 1
-
-
-def new_descriptor() -> int:
-    """Of memory that no limit on /dev/shm bounds. conda's Python has no `os.memfd_create`."""
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"blocks", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
 
 
 class TransferFailed(Exception):
