@@ -5,6 +5,7 @@ import logging
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Protocol
 
 import orjson
 
@@ -19,6 +20,14 @@ _log = logging.getLogger(__name__)
 _DELTAS_PER_WRITE, _MANY_LOGPROBS = 256, 1024
 
 
+class Outlet(Protocol):
+    """Takes encoded events without waiting."""
+
+    def is_full(self) -> bool: ...
+
+    def post(self, data: bytes) -> None: ...
+
+
 class Writer(ABC):
     def __init__(self, generation: Generation) -> None:
         self.generation, self.plan, self.request = generation, generation.plan, generation.plan.request
@@ -27,20 +36,30 @@ class Writer(ABC):
     async def body(self) -> Json:
         """Runs the generation to its end."""
 
-    async def stream(self) -> AsyncIterator[tuple[bytes, bool]]:
-        """Runs the generation, and yields its encoded events with whether they are the last. An error is an event."""
+    async def stream(self, outlet: Outlet | None = None) -> AsyncIterator[tuple[bytes, bool]]:
+        """Runs the generation, and yields its encoded events with whether they are the last. An error is an event.
+
+        Events that need not wait for anything are posted to `outlet` instead, in their turn.
+        """
         interval, has_logprobs = self.request.params.stream_interval, self.request.logprobs is not None
-        encode, held = self.events, dict[int, Delta]()
+        held = dict[int, Delta]()
+        encode = self.events if interval == 1 else lambda deltas: self.events(_gather(deltas, held, interval))
+
+        def post(delta: Delta) -> bool:
+            if outlet is None or outlet.is_full():
+                return False
+            outlet.post(encode((delta,)))
+            return True
+
         try:
             yield self.opening(), False
-            async for batch in self.generation.deltas():
+            async for batch in self.generation.deltas(None if has_logprobs else post):
                 for start in range(0, len(batch), _DELTAS_PER_WRITE):  # it is long only behind a slow reader
                     if start:
                         await asyncio.sleep(0)
                     deltas = batch[start : start + _DELTAS_PER_WRITE]
-                    due = deltas if interval == 1 else _gather(deltas, held, interval)
                     in_thread = has_logprobs and is_large(deltas)
-                    yield await asyncio.to_thread(encode, due) if in_thread else encode(due), False
+                    yield await asyncio.to_thread(encode, deltas) if in_thread else encode(deltas), False
             await self.finish()
             last = self.closing()
         except RequestError as error:
@@ -73,7 +92,7 @@ def is_large(deltas: list[Delta]) -> bool:
     return sum(len(scores) * len(scores[0].token_ids) for scores in lists) > _MANY_LOGPROBS
 
 
-def _gather(deltas: list[Delta], held: dict[int, Delta], interval: int) -> Iterator[Delta]:
+def _gather(deltas: Iterable[Delta], held: dict[int, Delta], interval: int) -> Iterator[Delta]:
     """Holds each choice's deltas back until they have `stream_interval` tokens."""
     for delta in deltas:
         (merged := held.setdefault(delta.index, Delta(delta.index))).merge(delta)

@@ -7,7 +7,7 @@ import asyncio
 import time
 from array import array
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 
 from tercet.runtime.errors import InvalidRequest, RequestError
@@ -93,10 +93,16 @@ class Generation:
         self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._loop = asyncio.get_running_loop()
-        self._wakeup: asyncio.Future[None] = self._loop.create_future()  # an Event would cost more, at every token
+        self._wakeup: asyncio.Future[None] = self._loop.create_future()
+        self._take: Callable[[Delta], bool] | None = None
 
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """In batches: all that has arrived since the last."""
+    async def deltas(self, take: Callable[[Delta], bool] | None = None) -> AsyncIterator[list[Delta]]:
+        """In batches: all that has arrived since the last.
+
+        Waking the caller's task costs more than writing a token does. So while it waits, and has nothing else to do,
+        each delta is first offered to `take`, in the task that reads the worker. One that is taken is not yielded.
+        """
+        self._take = take
         while self._unfinished or self._deltas:
             if not self._deltas:
                 if len(self._live) < self._unfinished:
@@ -112,9 +118,14 @@ class Generation:
     async def choices(self) -> list[Delta]:
         """Each one whole."""
         choices = [Delta(index) for index in range(self.plan.num_choices)]
-        async for deltas in self.deltas():
+
+        def take(delta: Delta) -> bool:
+            choices[delta.index].merge(delta)
+            return True
+
+        async for deltas in self.deltas(take):
             for delta in deltas:
-                choices[delta.index].merge(delta)
+                take(delta)
         return choices
 
     def close(self) -> None:
@@ -123,6 +134,7 @@ class Generation:
             for sequence_id in self._live:
                 reservation.worker.abort(sequence_id)
         self._live.clear()
+        self._take = None  # it refers to this generation, which would then be freed only by the collector
         self._placement.leave()
         self._permit.release(self.usage.prompt_tokens + self.usage.completion_tokens if self._started else 0)
         self._stats.output_tokens = self.usage.completion_tokens
@@ -152,9 +164,11 @@ class Generation:
         if delta is None:
             return
         self.usage.count(delta)
-        self._deltas.append(delta)
-        self._wake()
-        if choice.unread_tokens or delta.finish_reason:
+        opens_or_ends = choice.unread_tokens or delta.finish_reason
+        if opens_or_ends or not self._offer(delta):
+            self._deltas.append(delta)
+            self._wake()
+        if opens_or_ends:
             self._account(update.id, choice, opens=opens, ends=bool(delta.finish_reason))
 
     def fail(self, error: RequestError) -> None:
@@ -188,6 +202,15 @@ class Generation:
         self._unfinished = 0
         self.close()
         self._wake()
+
+    def _offer(self, delta: Delta) -> bool:
+        if self._take is None or self._wakeup.done() or len(self._live) < self._unfinished:
+            return False
+        try:
+            return self._take(delta)
+        except Exception as error:  # it is the caller's own
+            self._wakeup.set_exception(error)
+            return True
 
     def _wake(self) -> None:
         if not self._wakeup.done():

@@ -27,8 +27,6 @@ class RequestMiddleware:
         request_id = Headers(scope=scope).get("x-request-id", "")[:MAX_REQUEST_ID] or secrets.token_hex(16)
         logs.request_id.set(request_id)
         logs.trace_id.set("")  # a connection's later requests inherit the context of its first
-        # Every layer wraps `send`, but only for a reply's start or end. What lies between can go straight out.
-        scope["state"]["send_direct"] = send
         status, route = 499, route_of(scope)
         if route not in self._routes:
             route = next((name for pattern, name in self._patterns if pattern.match(route)), route)

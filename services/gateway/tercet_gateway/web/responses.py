@@ -5,11 +5,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import orjson
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from tercet.runtime.lifecycle import first_of
+from tercet_gateway.web.body_stream import BodyStream, get_body_stream
 
 KEEP_ALIVE = b": keep-alive\n\n"
 _PIECE_BYTES = 256 << 10
@@ -48,30 +49,29 @@ class EventStreamResponse(Response):
         """
         super().__init__()
         self._events, self._ping = events, ping
-        self._last_events, self._last_write = b"", time.monotonic()
+        self._last_events = b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        send_direct, interval_s = scope["state"]["send_direct"], scope["app"].state.settings.sse_keep_alive_interval
+        stream, interval_s = get_body_stream(Request(scope)), scope["app"].state.settings.sse_keep_alive_interval
         if self._ping:
             interval_s = interval_s or _PING_INTERVAL_S
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        writing = self._write_events(send_direct)
-        await (first_of(writing, self._keep_alive(send_direct, interval_s)) if interval_s else writing)
+        stream.last_write = time.monotonic()
+        writing = self._write_events(stream)
+        await (first_of(writing, self._keep_alive(stream, interval_s)) if interval_s else writing)
+        stream.flush(time.monotonic())
         # Through the middleware, so that a client which has seen the last event finds its limits released.
         await send({"type": "http.response.body", "body": self._last_events})
 
-    async def _write_events(self, send: Send) -> None:
+    async def _write_events(self, stream: BodyStream) -> None:
         async for data, is_last in self._events:
             if is_last:
                 self._last_events = data
             elif data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-                self._last_write = time.monotonic()
+                await stream.send(data)
 
-    async def _keep_alive(self, send: Send, interval_s: float) -> None:
+    async def _keep_alive(self, stream: BodyStream, interval_s: float) -> None:
         while True:
-            await asyncio.sleep(self._last_write + interval_s - time.monotonic())
-            if time.monotonic() >= self._last_write + interval_s:
-                data = self._ping() if self._ping else KEEP_ALIVE
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-                self._last_write = time.monotonic()
+            await asyncio.sleep(stream.last_write + interval_s - time.monotonic())
+            if time.monotonic() >= stream.last_write + interval_s:
+                await stream.send(self._ping() if self._ping else KEEP_ALIVE)

@@ -7,6 +7,7 @@ from tercet_gateway.api.anthropic.writer import AnthropicWriter
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
+from tercet_gateway.web.body_stream import get_body_stream
 from tercet_gateway.web.json_route import JsonRoute
 from tercet_gateway.web.responses import EventStreamResponse, json_response
 
@@ -19,7 +20,11 @@ async def create_message(body: MessagesRequest, http: Request) -> Response:
     request = await offload(body.to_request, headers.overrides(http), pipeline.fleet.model(body.model))
     planned = await pipeline.plan(request)
     writer = AnthropicWriter(body, await pipeline.generate(planned))
-    return EventStreamResponse(writer.stream(), writer.ping) if body.stream else json_response(await writer.body())
+    return (
+        EventStreamResponse(writer.stream(get_body_stream(http)), writer.ping)
+        if body.stream
+        else json_response(await writer.body())
+    )
 
 
 @router.post("/v1/messages/count_tokens")

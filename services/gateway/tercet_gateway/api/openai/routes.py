@@ -10,6 +10,7 @@ from tercet_gateway.api.openai.completions_writer import CompletionFormat
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
+from tercet_gateway.web.body_stream import get_body_stream
 from tercet_gateway.web.json_route import JsonRoute
 from tercet_gateway.web.responses import EventStreamResponse, json_response
 
@@ -33,7 +34,7 @@ async def _complete(body: ChatRequest | CompletionRequest, form: type[ChoiceForm
     generation = await pipeline.generate(planned)
     writer = ChunkWriter(form, generation, pipeline.settings)
     if body.stream:
-        return EventStreamResponse(writer.stream())
+        return EventStreamResponse(writer.stream(get_body_stream(http)))
     return json_response(await writer.body(), headers=headers.load_metrics(http, generation.worker_load))
 
 

@@ -17,6 +17,7 @@ from tercet_gateway.serving import sampling
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
+from tercet_gateway.web.body_stream import get_body_stream
 from tercet_gateway.web.json_route import JsonRoute
 from tercet_gateway.web.responses import EventStreamResponse, json_response
 
@@ -78,7 +79,11 @@ async def generate(body: GenerateRequest, http: Request) -> Response:
     request = await offload(body.to_request, headers.overrides(http), pipeline.fleet.model(params.model))
     planned = await pipeline.plan(request)
     writer = ChunkWriter(GenerateFormat, await pipeline.generate(planned), pipeline.settings)
-    return EventStreamResponse(writer.stream()) if params.stream else json_response(await writer.body())
+    return (
+        EventStreamResponse(writer.stream(get_body_stream(http)))
+        if params.stream
+        else json_response(await writer.body())
+    )
 
 
 @router.post("/v1/chat/completions/derender")

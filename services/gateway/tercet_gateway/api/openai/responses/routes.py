@@ -19,6 +19,7 @@ from tercet_gateway.serving.offload import offload
 from tercet_gateway.storage.store import Key
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
+from tercet_gateway.web.body_stream import get_body_stream
 from tercet_gateway.web.json_route import JsonRoute
 from tercet_gateway.web.responses import KEEP_ALIVE, EventStreamResponse, json_response
 
@@ -67,7 +68,11 @@ async def create_response(body: ResponsesRequest, http: Request) -> Response:
         return EventStreamResponse(refusal_stream(body, request.id, ErrorInfo.of(error)))
     writer = ResponseWriter(body, await pipeline.generate(planned), turn.name)
     writer.save = partial(responses.save, turn) if body.store else None
-    return EventStreamResponse(writer.stream(), writer.ping) if body.stream else json_response(await writer.body())
+    return (
+        EventStreamResponse(writer.stream(get_body_stream(http)), writer.ping)
+        if body.stream
+        else json_response(await writer.body())
+    )
 
 
 @router.post("/v1/responses/input_tokens")
