@@ -58,6 +58,58 @@ async def test_a_responses_events_spell_the_text_that_http_gives(quick_server, c
     assert is_last.index(True) == len(pieces) - 1
 
 
+class Outlet(list):
+    """It is full after every third post, until something is sent."""
+
+    room, posts = 3, 0
+
+    def is_full(self):
+        return not self.room
+
+    def post(self, data):
+        self.room, self.posts = self.room - 1, self.posts + 1
+        assert self.room >= 0
+        self.append(data)
+
+
+async def events_of(core, body, outlet=None):
+    written = Outlet() if outlet is None else outlet
+    async with generating(core, body) as generation:
+        async for data, _ in ChunkWriter(ChatFormat, generation, core.settings).stream(outlet):
+            written.append(data)
+            written.room = 3
+    *events, done = b"".join(written).split(b"data: ")[1:]
+    assert done == b"[DONE]\n\n"
+    return [orjson.loads(event) for event in events]
+
+
+def choice_of(events, index):
+    chunks = [choice for event in events for choice in event["choices"] if choice["index"] == index]
+    token_ids = [token_id for chunk in chunks for token_id in chunk.get("token_ids", ())]
+    return "".join(chunk["delta"]["content"] for chunk in chunks), token_ids, chunks[-1]["finish_reason"]
+
+
+@pytest.mark.parametrize("interval", [1, 3])
+async def test_posted_events_keep_their_place_among_those_that_wait(core, interval):
+    fields = {"logprobs": False, "stream": True, "max_tokens": 64, "ignore_eos": True, "n": 2}
+    body = ChatRequest(**CHAT | fields, stream_interval=interval, return_token_ids=True)
+    plain, posted = await events_of(core, body), await events_of(core, body, outlet := Outlet())
+    assert outlet.posts > 3
+    for index in range(2):
+        assert choice_of(posted, index) == choice_of(plain, index)
+        assert len(choice_of(posted, index)[1]) == 64
+
+
+async def test_a_fault_in_a_posted_event_ends_its_stream_with_an_error(core):
+    class Faulty(Outlet):
+        def post(self, data):
+            raise ValueError
+
+    body = ChatRequest(**CHAT | {"logprobs": False, "max_tokens": 8000, "ignore_eos": True})
+    assert (await events_of(core, body, Faulty()))[-1]["error"]["code"] == 500
+    assert (core.in_progress, core.healthy()) == (0, True)
+
+
 async def test_leaving_the_pipeline_early_aborts_the_sequences_and_releases_the_queue(core):
     [worker], queued = core.fleet.workers(), core.admission.limiter.meter("sequences", "quick")
     async with generating(core, ChatRequest(**CHAT | {"max_tokens": 8000, "ignore_eos": True})) as generation:

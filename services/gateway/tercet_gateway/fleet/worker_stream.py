@@ -161,12 +161,12 @@ class WorkerStream(WorkerState):
                 self._wake.set()
 
     async def _read(self, call: Call) -> None:
+        get, pop = self._by_sequence.get, self._by_sequence.pop
         while isinstance(response := await call.read(), pb.GenerateResponse):
             self._silent_ticks = 0
             self.update(response)
             for update in response.updates:
-                find = self._by_sequence.pop if update.finish_reason else self._by_sequence.get
-                if listener := find(update.id, None):
+                if listener := (pop if update.finish_reason else get)(update.id, None):
                     try:
                         listener.receive(update)
                     except Exception:

@@ -12,8 +12,6 @@ from tercet_gateway.output.checks import SchemaChecks
 from tercet_gateway.output.parsed_output import ParsedOutput
 from tercet_gateway.output.stops import StopMatcher
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 @dataclass(slots=True)
 class Delta:
@@ -65,11 +63,11 @@ class ChoiceDecoder:
     ) -> None:
         """Where this one's content is not the bare answer, `checks` is another decoder that has them."""
         self.index, self._decoding, self._checks = index, decoding, checks
-        self._utf8 = _Utf8Decoder(errors="replace")
+        self._open_character = b""
         self._stops = StopMatcher(decoding.stop, include_stop=decoding.include_stop) if decoding.stop else None
         self._parsed = ParsedOutput(parser, self._stops) if parser else None
         self._is_plain = not (self._stops or self._parsed or checks)
-        self._added_ids, self._bytes_of = decoding.vocabulary.added_ids, decoding.vocabulary.token_bytes.__getitem__
+        self._added_ids, self._token_bytes = decoding.vocabulary.added_ids, decoding.vocabulary.token_bytes
         self._prompt_logprobs: list[pb.TokenLogprobs] = []
         self.num_tokens = 0
 
@@ -78,18 +76,21 @@ class ChoiceDecoder:
 
         Raises a `RequestError` where an answer or a call turns out to break its schema.
         """
-        token_ids, finish, decoding = update.token_ids[:], update.finish_reason, self._decoding
-        logprobs = update.logprobs
-        if self._is_plain and self.num_tokens and not (finish or logprobs) and self._added_ids.isdisjoint(token_ids):
+        token_ids, finish = update.token_ids[:], update.finish_reason
+        if self._is_plain and self.num_tokens and not finish and self._added_ids.isdisjoint(token_ids):
             # Most updates are of this kind, for which all that follows comes to the same.
-            text = self._utf8.decode(b"".join(map(self._bytes_of, token_ids)))
+            text = ""
+            for token_id in token_ids:
+                text += self._text(self._token_bytes[token_id])
             self.num_tokens += len(token_ids)
             return Delta(self.index, ParsedDelta("", text, []), len(token_ids), 0, token_ids, [], [])
+        if logprobs := update.logprobs:  # then every token has them
+            self._is_plain = False
         if self.num_tokens == 0:
             self._prompt_logprobs += update.prompt_logprobs
             if not token_ids and not finish:
                 return None
-        delta = Delta(self.index, prompt_logprobs=self._prompt_logprobs)
+        delta, decoding = Delta(self.index, prompt_logprobs=self._prompt_logprobs), self._decoding
         self._prompt_logprobs = []
 
         for position, token_id in enumerate(token_ids):
@@ -126,8 +127,15 @@ class ChoiceDecoder:
             self._checks.add(delta.parsed, is_whole=delta.finish_reason == "stop" and delta.stop_reason is None)
         return delta
 
+    def _text(self, data: bytes, *, final: bool = False) -> str:
+        """As an incremental decoder, which would take twice as long."""
+        data = self._open_character + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._open_character = data[used:]
+        return text
+
     def _finish(self, delta: Delta, stop_token_id: int | None) -> None:
-        self._show(None, self._utf8.decode(b"", final=True), delta.parsed)
+        self._show(None, self._text(b"", final=True), delta.parsed)
         is_cut = stop_token_id not in self._decoding.eos_token_ids
         delta.finish_reason = "length" if stop_token_id is None else "stop"
         delta.stop_reason = stop_token_id if is_cut else None
@@ -137,11 +145,11 @@ class ChoiceDecoder:
     def _take(self, token_id: int, out: ParsedDelta) -> None:
         vocabulary = self._decoding.vocabulary
         if token_id not in vocabulary.added_ids:
-            self._show(token_id, self._utf8.decode(vocabulary.token_bytes[token_id]), out)
+            self._show(token_id, self._text(vocabulary.token_bytes[token_id]), out)
             return
         text = vocabulary.token_text(token_id)
         if not (self._decoding.skip_special_tokens and token_id in vocabulary.special_ids):
-            self._show(None, self._utf8.decode(b"", final=True), out)
+            self._show(None, self._text(b"", final=True), out)
             self._show(token_id, text, out)
         elif self._parsed:  # it may be markup, and the parser skips it otherwise
             self._show(token_id, text, out)
