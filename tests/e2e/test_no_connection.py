@@ -63,19 +63,19 @@ class Outlet(list):
 
     room, posts = 3, 0
 
-    def is_full(self):
-        return not self.room
-
     def post(self, data):
         self.room, self.posts = self.room - 1, self.posts + 1
         assert self.room >= 0
         self.append(data)
+        return self.room > 0
 
 
 async def events_of(core, body, outlet=None):
     written = Outlet() if outlet is None else outlet
     async with generating(core, body) as generation:
-        async for data, _ in ChunkWriter(ChatFormat, generation, core.settings).stream(outlet):
+        async for data, _ in ChunkWriter(ChatFormat, generation, core.settings).stream(
+            None if outlet is None else outlet.post
+        ):
             written.append(data)
             written.room = 3
     *events, done = b"".join(written).split(b"data: ")[1:]

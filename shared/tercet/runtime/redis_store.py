@@ -6,7 +6,7 @@ The client is imported where it is used: that takes a while, and most servers ha
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
@@ -15,6 +15,7 @@ from tercet.runtime.settings import RedisSettings
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
+    from redis.asyncio.connection import AbstractConnection
 
 _Reply = TypeVar("_Reply")
 _SENTINEL_PORT = 26379
@@ -110,6 +111,37 @@ class RedisStore:
         self._sentinels = sentinel.sentinels
         client: Redis = sentinel.master_for(unquote(master), **options | url_options | tls)
         return client
+
+
+class FrequentScript:
+    """A script that keeps a connection between its runs. The client's pool and its layers around a command take longer
+    than Redis does to answer, so they are used only to connect, and to recover. Run it through `RedisStore.call`."""
+
+    def __init__(self, store: RedisStore, text: str) -> None:
+        from redis.exceptions import ConnectionError as RedisConnectionError
+        from redis.exceptions import NoScriptError
+
+        self._recoverable = NoScriptError, RedisConnectionError
+        self._pool, self._script = store.redis.connection_pool, store.redis.register_script(text)
+        self._idle: list[AbstractConnection] = []
+
+    async def __call__(self, keys: Sequence[str], arguments: Sequence[bytes]) -> Any:
+        words = [b"EVALSHA", self._script.sha.encode(), b"%d" % len(keys), *map(str.encode, keys), *arguments]
+        command = b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+        connection, is_sound = self._idle.pop() if self._idle else await self._pool.get_connection(), False
+        try:
+            with contextlib.suppress(*self._recoverable):
+                await connection.send_packed_command(command)
+                reply = await connection.read_response()
+                is_sound = not connection.should_reconnect()
+                return reply
+        finally:
+            if is_sound:
+                self._idle.append(connection)
+            else:
+                await connection.disconnect(nowait=True)
+                await self._pool.release(connection)
+        return await self._script(keys, arguments)
 
 
 def _check_url(url: str) -> None:

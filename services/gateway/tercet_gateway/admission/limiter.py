@@ -105,22 +105,23 @@ class Limiter:
         if self._leases is None:
             await asyncio.Future()
             return
-        renewal = 0.0
+        renewing = asyncio.create_task(self._keep_renewing())
         try:
-            while True:
-                if time.monotonic() >= renewal:
-                    renewal = time.monotonic() + self._renew_s
-                    self._renew()
+            while await self._wake.wait():
                 self._wake.clear()
                 await self._flush(self._leases)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(renewal - time.monotonic()):
-                        await self._wake.wait()
         finally:
+            renewing.cancel()
             self.change(self._presence, 0)
             self._changed.update(self._meters.values())  # a batch may have been cut short
             await self._flush(self._leases)
             await self._leases.aclose()
+
+    async def _keep_renewing(self) -> None:
+        while True:
+            self._renew()
+            self._wake.set()
+            await asyncio.sleep(self._renew_s)
 
     def _renew(self) -> None:
         self._changed.update(meter for meter in self._meters.values() if meter.own)

@@ -4,8 +4,7 @@ import asyncio
 import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Protocol
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import orjson
 
@@ -20,14 +19,6 @@ _log = logging.getLogger(__name__)
 _DELTAS_PER_WRITE, _MANY_LOGPROBS = 256, 1024
 
 
-class Outlet(Protocol):
-    """Takes encoded events without waiting."""
-
-    def is_full(self) -> bool: ...
-
-    def post(self, data: bytes) -> None: ...
-
-
 class Writer(ABC):
     def __init__(self, generation: Generation) -> None:
         self.generation, self.plan, self.request = generation, generation.plan, generation.plan.request
@@ -36,24 +27,24 @@ class Writer(ABC):
     async def body(self) -> Json:
         """Runs the generation to its end."""
 
-    async def stream(self, outlet: Outlet | None = None) -> AsyncIterator[tuple[bytes, bool]]:
+    async def stream(self, post: Callable[[bytes], bool] | None = None) -> AsyncIterator[tuple[bytes, bool]]:
         """Runs the generation, and yields its encoded events with whether they are the last. An error is an event.
 
-        Events that need not wait for anything are posted to `outlet` instead, in their turn.
+        Events that need not wait go to `post` instead, in their turn. It returns whether there is room for more.
         """
         interval, has_logprobs = self.request.params.stream_interval, self.request.logprobs is not None
         held = dict[int, Delta]()
-        encode = self.events if interval == 1 else lambda deltas: self.events(_gather(deltas, held, interval))
 
-        def post(delta: Delta) -> bool:
-            if outlet is None or outlet.is_full():
-                return False
-            outlet.post(encode((delta,)))
-            return True
+        def encode(deltas: list[Delta]) -> bytes:
+            return self.events(deltas if interval == 1 else _gather(deltas, held, interval))
+
+        def take(delta: Delta) -> bool:
+            assert post
+            return post(self.later_events(delta) if interval == 1 else encode([delta]))
 
         try:
             yield self.opening(), False
-            async for batch in self.generation.deltas(None if has_logprobs else post):
+            async for batch in self.generation.deltas(take if post and not has_logprobs else None):
                 for start in range(0, len(batch), _DELTAS_PER_WRITE):  # it is long only behind a slow reader
                     if start:
                         await asyncio.sleep(0)
@@ -79,6 +70,10 @@ class Writer(ABC):
     @abstractmethod
     def events(self, deltas: Iterable[Delta]) -> bytes: ...
 
+    def later_events(self, delta: Delta) -> bytes:
+        """As `events`, for one delta of a worker whose first has been written."""
+        return self.events((delta,))
+
     @abstractmethod
     def closing(self) -> bytes: ...
 
@@ -92,7 +87,7 @@ def is_large(deltas: list[Delta]) -> bool:
     return sum(len(scores) * len(scores[0].token_ids) for scores in lists) > _MANY_LOGPROBS
 
 
-def _gather(deltas: Iterable[Delta], held: dict[int, Delta], interval: int) -> Iterator[Delta]:
+def _gather(deltas: list[Delta], held: dict[int, Delta], interval: int) -> Iterator[Delta]:
     """Holds each choice's deltas back until they have `stream_interval` tokens."""
     for delta in deltas:
         (merged := held.setdefault(delta.index, Delta(delta.index))).merge(delta)

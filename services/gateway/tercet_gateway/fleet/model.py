@@ -1,5 +1,6 @@
 """A model as one request sees it."""
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -96,6 +97,7 @@ def render_version(description: DescribeResponse) -> str:
     return _digest(own.SerializeToString(deterministic=True))
 
 
+@functools.lru_cache(maxsize=256)  # each request asks for its fingerprint
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -62,6 +62,14 @@ class SamplingParams(CommonParams):
     stream_options: fields.StreamOptions | None = None
     stream_interval: fields.StreamInterval = 1
 
+    @staticmethod
+    def of(body: RequestModel) -> "SamplingParams":
+        """From a body that has all these fields, and has checked each. `model_construct` takes five times as long."""
+        values = vars(body)
+        params = _DEFAULTS.model_copy(update={name: values[name] for name in vars(_DEFAULTS)})
+        params.model_post_init(None)
+        return params
+
     def model_post_init(self, context: Any) -> None:
         if self.truncate_prompt_tokens == 0:
             raise InvalidRequest("truncate_prompt_tokens of 0 would leave no prompt.", param="truncate_prompt_tokens")
@@ -98,3 +106,6 @@ class SamplingParams(CommonParams):
         if len(named) > 1:
             raise InvalidRequest(f"{named[0][0]} and {named[1][0]} each constrain the reply; give only one.")
         return named[0] if named else None
+
+
+_DEFAULTS = SamplingParams.model_construct()

@@ -4,6 +4,7 @@ All that a worker needs to go on with a sequence is kept here, so losing the wor
 """
 
 import asyncio
+import math
 import time
 from array import array
 from collections import deque
@@ -26,7 +27,7 @@ _IDS_PER_START = 1 << 18
 _FAILURES = frozenset({pb.FINISH_REASON_ERROR, pb.FINISH_REASON_IMPASSE})
 
 
-@dataclass
+@dataclass(slots=True)
 class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -85,6 +86,7 @@ class Generation:
         # only once the last one's deltas have been taken.
         self.fingerprint: str | None = None
         self._placement, self._permit, self._stats = placement, permit, stats
+        self._is_metered = permit.reserved_tokens < math.inf
         self._unfinished, self._unread_prompts, self._started = plan.num_choices, plan.prompt_tokens, 0
         self._live: dict[int, Choice] = {}  # by sequence id
         self._to_resume: deque[Choice] = deque()  # whose worker was lost
@@ -100,13 +102,13 @@ class Generation:
         """In batches: all that has arrived since the last.
 
         Waking the caller's task costs more than writing a token does. So while it waits, and has nothing else to do,
-        each delta is first offered to `take`, in the task that reads the worker. One that is taken is not yielded.
+        deltas go to `take` instead, in the task that reads the worker. It returns whether it can take the next too.
         """
-        self._take = take
         while self._unfinished or self._deltas:
             if not self._deltas:
                 if len(self._live) < self._unfinished:
                     await self._place_remaining()
+                self._take = take if len(self._live) == self._unfinished else None
                 self._wakeup = self._loop.create_future()
                 await self._wakeup
             batch, self._deltas = self._deltas, []
@@ -134,7 +136,7 @@ class Generation:
             for sequence_id in self._live:
                 reservation.worker.abort(sequence_id)
         self._live.clear()
-        self._take = None  # it refers to this generation, which would then be freed only by the collector
+        self._take = None
         self._placement.leave()
         self._permit.release(self.usage.prompt_tokens + self.usage.completion_tokens if self._started else 0)
         self._stats.output_tokens = self.usage.completion_tokens
@@ -147,10 +149,11 @@ class Generation:
             self.fail(self._failure(update))
             return
         choice, token_ids = self._live[update.id], update.token_ids[:]  # a slice is far quicker than iterating
-        tokens = self.usage.prompt_tokens + self.usage.completion_tokens + len(token_ids)
-        if tokens > self._permit.reserved_tokens and not self._permit.reserve(tokens):
-            self._cut_short()
-            return
+        if self._is_metered:
+            tokens = self.usage.prompt_tokens + self.usage.completion_tokens + len(token_ids)
+            if tokens > self._permit.reserved_tokens and not self._permit.reserve(tokens):
+                self._cut_short()
+                return
         if opens := not choice.output:
             choice.cached_tokens += update.cached_tokens
         choice.output.fromlist(token_ids)
@@ -165,9 +168,12 @@ class Generation:
             return
         self.usage.count(delta)
         opens_or_ends = choice.unread_tokens or delta.finish_reason
-        if opens_or_ends or not self._offer(delta):
-            self._deltas.append(delta)
-            self._wake()
+        if self._take and not opens_or_ends:
+            if not self._take(delta):
+                self._take = None
+            return
+        self._deltas.append(delta)
+        self._wake()
         if opens_or_ends:
             self._account(update.id, choice, opens=opens, ends=bool(delta.finish_reason))
 
@@ -203,16 +209,8 @@ class Generation:
         self.close()
         self._wake()
 
-    def _offer(self, delta: Delta) -> bool:
-        if self._take is None or self._wakeup.done() or len(self._live) < self._unfinished:
-            return False
-        try:
-            return self._take(delta)
-        except Exception as error:  # it is the caller's own
-            self._wakeup.set_exception(error)
-            return True
-
     def _wake(self) -> None:
+        self._take = None
         if not self._wakeup.done():
             self._wakeup.set_result(None)
 

@@ -60,16 +60,18 @@ async def _disconnection(receive: Receive) -> None:
 async def pieces_of(http: Request, limit: int, timeout_s: float, too_large: BodyTooLarge) -> AsyncIterator[bytes]:
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
-    pieces, size, now = http.stream(), 0, asyncio.get_running_loop().time
+    size, has_more, now = 0, True, asyncio.get_running_loop().time
     due = now() + timeout_s
-    while True:
+    while has_more:
         try:
             async with asyncio.timeout_at(due):
-                if (piece := await anext(pieces, None)) is None:
-                    return
+                message = await http.receive()
         except TimeoutError:
             pace = f"a pace of {_MIN_BYTES_PER_S} bytes a second"
             raise RequestTimeout(f"The body fell {timeout_s:g} s behind {pace} (--read-timeout).") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        piece, has_more = message.get("body", b""), message.get("more_body", False)
         if (size := size + len(piece)) > limit:
             raise too_large
         due = min(due + len(piece) / _MIN_BYTES_PER_S, now() + timeout_s)

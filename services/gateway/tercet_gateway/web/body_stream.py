@@ -20,21 +20,18 @@ class BodyStream:
         self._pieces: list[bytes] = []
         self.last_write = 0.0
 
-    def is_full(self) -> bool:
-        """Whether the client has too much left to read."""
-        return self._flow.write_paused
-
-    def post(self, data: bytes) -> None:
-        """It is written in the loop's next turn. The caller must look at `is_full` first."""
+    def post(self, data: bytes) -> bool:
+        """It is written in the loop's next turn. Returns False if the client is behind, and `send` must come next."""
         if not self._pieces:
             if not _posted:
                 asyncio.get_running_loop().call_soon(_flush_posted)
             _posted.append(self)
         self._pieces.append(data)
+        return not self._flow.write_paused
 
     async def send(self, data: bytes) -> None:
         """Waits for room, and writes it after all that was posted."""
-        if self.is_full() and not self._cycle.disconnected:
+        if self._flow.write_paused and not self._cycle.disconnected:
             await self._flow.drain()
         self._pieces.append(data)
         self.flush(time.monotonic())

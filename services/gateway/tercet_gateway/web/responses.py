@@ -67,7 +67,7 @@ class EventStreamResponse(Response):
         async for data, is_last in self._events:
             if is_last:
                 self._last_events = data
-            elif data:
+            else:
                 await stream.send(data)
 
     async def _keep_alive(self, stream: BodyStream, interval_s: float) -> None:

@@ -138,7 +138,7 @@ class ChatRequest(RequestModel):
         )
 
     def to_request(self, overrides: Overrides, *formats: Format) -> GenerationRequest:
-        params = SamplingParams.model_construct(**{name: getattr(self, name) for name in SamplingParams.model_fields})
+        params = SamplingParams.of(self)
         conversations, tools, constraint = self.conversations(), self.offered_tools(), params.constraint(*formats)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")

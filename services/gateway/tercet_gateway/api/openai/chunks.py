@@ -95,9 +95,9 @@ class ChunkWriter(Writer):
         self._running_usage = forced or (options.include_usage and options.continuous_usage_stats)
         self._opening_usage = copy.copy(generation.usage)  # before any token
         self._uses_templates = self._format.only_text_varies and not self._running_usage
-        self._begun: set[int] = set()
-        # By choice, for content and for reasoning: what goes around the text.
-        self._templates: tuple[dict[int, list[bytes]], ...] = {}, {}
+        self._begun: set[int] = set()  # the choices that may have templates
+        self._content_templates: dict[int, list[bytes]] = {}  # by choice: what goes around the text
+        self._reasoning_templates: dict[int, list[bytes]] = {}
 
     async def body(self) -> Json:
         choices = await self.generation.choices()
@@ -106,9 +106,23 @@ class ChunkWriter(Writer):
     def events(self, deltas: Iterable[Delta]) -> bytes:
         if self.generation.fingerprint is not self._fingerprint:
             return self._change_worker() + self.events(deltas)
-        if self._uses_templates:
-            return b"".join(map(self._delta, deltas))
-        return self._chunks(map(self._format.chunk, self._format.in_order(deltas)))
+        return b"".join(map(self.later_events, deltas))
+
+    def later_events(self, delta: Delta) -> bytes:
+        parsed, index = delta.parsed, delta.index
+        if not (delta.finish_reason or parsed.calls) and (not parsed.content) != (not parsed.reasoning):
+            templates = self._content_templates if parsed.content else self._reasoning_templates
+            if (template := templates.get(index)) is None and index in self._begun:
+                template = templates[index] = self._template(index, of_reasoning=not parsed.content)
+            if template:
+                return orjson.dumps(parsed.content or parsed.reasoning).join(template)
+        if not self._uses_templates:
+            return self._chunks(map(self._format.chunk, self._format.in_order((delta,))))
+        self._begun.add(index)
+        if delta.finish_reason:
+            self._content_templates.pop(index, None)
+            self._reasoning_templates.pop(index, None)
+        return self._chunks([self._format.chunk(delta)])
 
     def closing(self) -> bytes:
         usage = {"choices": [], "usage": self.generation.usage.for_chat()}
@@ -120,7 +134,7 @@ class ChunkWriter(Writer):
     def _change_worker(self) -> bytes:
         is_first = self._fingerprint is None
         self._head["system_fingerprint"] = self._fingerprint = self.generation.fingerprint
-        self._templates = {}, {}
+        self._content_templates, self._reasoning_templates = {}, {}
         return self._chunks(self._format.opening_chunks(), self._opening_usage) if is_first else b""
 
     def _chunks(self, chunks: Iterable[Json | None], usage: Usage | None = None) -> bytes:
@@ -129,21 +143,6 @@ class ChunkWriter(Writer):
             shared = shared | {"usage": (usage or self.generation.usage).for_chat()}
         return b"".join([_event(shared | chunk) for chunk in chunks if chunk])
 
-    def _delta(self, delta: Delta) -> bytes:
-        parsed, index = delta.parsed, delta.index
-        if not (delta.finish_reason or parsed.calls) and (not parsed.content) != (not parsed.reasoning):
-            templates = self._templates[not parsed.content]
-            if index not in templates and index in self._begun:
-                placeholder = (
-                    ParsedDelta(content=_PLACEHOLDER) if parsed.content else ParsedDelta(reasoning=_PLACEHOLDER)
-                )
-                templates[index] = self._chunks([self._format.chunk(Delta(index, placeholder))]).split(
-                    orjson.dumps(_PLACEHOLDER)
-                )
-            if template := templates.get(index):
-                return orjson.dumps(parsed.content or parsed.reasoning).join(template)
-        self._begun.add(index)
-        if delta.finish_reason:
-            for templates in self._templates:
-                templates.pop(index, None)
-        return self._chunks([self._format.chunk(delta)])
+    def _template(self, index: int, *, of_reasoning: bool) -> list[bytes]:
+        placeholder = ParsedDelta(reasoning=_PLACEHOLDER) if of_reasoning else ParsedDelta(content=_PLACEHOLDER)
+        return self._chunks([self._format.chunk(Delta(index, placeholder))]).split(orjson.dumps(_PLACEHOLDER))

@@ -80,7 +80,7 @@ async def generate(body: GenerateRequest, http: Request) -> Response:
     planned = await pipeline.plan(request)
     writer = ChunkWriter(GenerateFormat, await pipeline.generate(planned), pipeline.settings)
     return (
-        EventStreamResponse(writer.stream(get_body_stream(http)))
+        EventStreamResponse(writer.stream(get_body_stream(http).post))
         if params.stream
         else json_response(await writer.body())
     )

@@ -69,7 +69,7 @@ async def create_response(body: ResponsesRequest, http: Request) -> Response:
     writer = ResponseWriter(body, await pipeline.generate(planned), turn.name)
     writer.save = partial(responses.save, turn) if body.store else None
     return (
-        EventStreamResponse(writer.stream(get_body_stream(http)), writer.ping)
+        EventStreamResponse(writer.stream(get_body_stream(http).post), writer.ping)
         if body.stream
         else json_response(await writer.body())
     )
