@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from tercet.runtime.errors import StartupError
-from tercet.runtime.redis_store import RedisStore, RedisUnavailable
+from tercet.runtime.redis_store import FrequentScript, RedisStore, RedisUnavailable
 from tercet.runtime.settings import RedisSettings
 from tests.gateway.admission.gateways import until
 from tests.gateway.admission.servers import Certificates, GuardedRedis
@@ -133,6 +133,29 @@ async def test_a_stall_of_this_process_is_no_outage_but_silence_is(redis):
             await store.call(store.redis.echo("late"))
         redis.popen.send_signal(signal.SIGCONT)
         assert await store.call(store.redis.echo("next")) == b"next"
+
+
+async def test_a_frequent_script_outlives_a_flush_a_lost_connection_and_a_late_answer(redis):
+    async with contextlib.aclosing(RedisStore(RedisSettings(redis_url=redis.url, redis_timeout=0.5))) as store:
+        script, other = FrequentScript(store, "return KEYS[1] .. ARGV[1]"), redis.client
+
+        async def check(word):
+            for _ in range(2):
+                assert await store.call(script(["é"], [word])) == "é".encode() + word
+
+        await check(b"first\r\n")
+        opened = other.info("stats")["total_connections_received"]
+        await check(b"")
+        assert other.info("stats")["total_connections_received"] == opened
+        other.script_flush()
+        await check(b"flushed")
+        assert other.client_kill_filter(_type="normal", skipme=True)
+        await check(b"killed")
+        redis.popen.send_signal(signal.SIGSTOP)
+        with pytest.raises(RedisUnavailable, match="no answer"):
+            await check(b"late")
+        redis.popen.send_signal(signal.SIGCONT)
+        await check(b"next")
 
 
 @pytest.mark.parametrize(
