@@ -23,7 +23,7 @@ async def serving(events, **flags):
     async def endpoint(http):
         return EventStreamResponse(events(get_body_stream(http).post))
 
-    app, settings = Starlette(routes=[Route("/", endpoint)]), GatewaySettings(**flags)
+    app, settings = Starlette(routes=[Route("/", endpoint)]), GatewaySettings(render=["127.0.0.1:1"], **flags)
     app.state.settings, protocol = settings, partial(Connection, Gateway(settings))
     server = uvicorn.Server(uvicorn.Config(app, http=protocol, ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
