@@ -128,7 +128,8 @@ class FrequentScript:
     async def __call__(self, keys: Sequence[str], arguments: Sequence[bytes]) -> Any:
         words = [b"EVALSHA", self._script.sha.encode(), b"%d" % len(keys), *map(str.encode, keys), *arguments]
         command = b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
-        connection, is_sound = self._idle.pop() if self._idle else await self._pool.get_connection(), False
+        connection = self._idle.pop() if self._idle else await self._pool.get_connection()  # type: ignore[no-untyped-call]
+        is_sound = False
         try:
             with contextlib.suppress(*self._recoverable):
                 await connection.send_packed_command(command)
