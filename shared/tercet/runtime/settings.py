@@ -91,7 +91,9 @@ def _vllm_switch(variable: str) -> bool:
 
 
 class ServiceSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TERCET_", env_ignore_empty=True, enable_decoding=False, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="TERCET_", env_ignore_empty=True, enable_decoding=False, frozen=True, defer_build=True
+    )
 
     host: _Host = _flag("127.0.0.1", "Address to listen on")
     port: int = _flag(8000, "Port to listen on", ge=1, le=65535)

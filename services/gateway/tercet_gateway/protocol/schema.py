@@ -5,13 +5,18 @@ through. Its `param` is set for the same fields as in vLLM; the message always n
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import pydantic
+from pydantic.warnings import UnsupportedFieldAttributeWarning
 
 from tercet.model.prompts import prefix_errors
 from tercet.runtime.errors import InvalidRequest, quoted
+
+# FastAPI gives each body an alias, and silences this only for validators that are built at once.
+warnings.filterwarnings("ignore", "The 'alias' attribute with value 'body'", UnsupportedFieldAttributeWarning)
 
 Json = dict[str, Any]
 INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
@@ -115,6 +120,8 @@ def check_type(allowed: Callable[[str], bool], message: str, param: str | None =
 
 
 class RequestModel(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(defer_build=True)  # so a start does not wait for every route's validator
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, body: Any) -> Any:

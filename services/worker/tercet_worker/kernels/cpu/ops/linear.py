@@ -65,8 +65,9 @@ def pair_gate_and_up(weight: Tensor) -> Tensor:
 def pack(weight: Tensor, out: Tensor) -> None:
     """Copy whole panels of `[out_features, in_features]` weights into `out`, in the order that `weight_tile` reads."""
     if out.dtype == torch.bfloat16:
-        pairs = weight.unflatten(0, (len(out), -1, 2, LANES))
-        out.unflatten(2, (-1, LANES, 2)).copy_(pairs.permute(0, 4, 1, 3, 2))
+        pairs, places = weight.unflatten(0, (len(out), -1, 2, LANES)), out.unflatten(2, (-1, LANES, 2))
+        for half in range(2):  # in one copy, torch's inner loop would be two values long
+            places[..., half].copy_(pairs[:, :, half].permute(0, 3, 1, 2))
     else:
         out.copy_(weight.unflatten(0, (len(out), -1)).transpose(1, 2))
 
