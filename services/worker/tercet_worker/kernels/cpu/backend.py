@@ -282,8 +282,9 @@ class CpuKernels(Kernels):
         checked(params.sinks, _count_query_heads(inputs.width, cache.shape))
         planning, context = self._attention.prepare(out, cache, params)
         self.reserve(*attend.scratch_sizes(context))
-        attention, merging = (for_cache(kind, cache.keys) for kind in (attend.Attention, attend.MergeSegments))
-        return self._submit_all(out.data, (planning, attention(context, inputs), merging(context)), batch)
+        attention = for_cache(attend.Attention, cache.keys)(context, inputs)
+        merging = for_cache(attend.MergeSegments, cache.keys)(context)
+        return self._submit_all(out.data, (planning, attention, merging), batch)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape

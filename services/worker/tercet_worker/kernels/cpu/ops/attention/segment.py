@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
     queries: Floats
     bounds: Ints  # the start and end of the keys that each sees
-    count: int
+    height: int
     number: int  # among the tiles that pass over the segment...
     of: int  # ...which are so many
 
@@ -90,7 +90,7 @@ def attend_tile(
 ) -> None:
     """A query that sees none of the segment gets no sound state."""
     start, end = SEGMENT, 0
-    for query in range(tile.count):
+    for query in range(tile.height):
         low, high = _visible(segment, tile, query)
         if low < high:
             start, end = min(start, low), max(end, high)
@@ -98,7 +98,7 @@ def attend_tile(
         return
     aligned = start // STRIP * STRIP  # so that a token's lane is the same in every tile
     _score(scores, cache, segment, tile, aligned, end)
-    for query in range(tile.count):
+    for query in range(tile.height):
         weights, (low, high) = scores + query * _SCORES_STRIDE, _visible(segment, tile, query)
         high = max(min(high, end), aligned)
         # Tokens before the window and after this one weigh exactly nothing, which leaves the sums as decode finds them.
@@ -127,10 +127,10 @@ def _prefetch_share(tile: Tile) -> tuple[int, int, bool]:
 def _score(scores: Floats, cache: PagedCache, segment: Segment, tile: Tile, start: int, end: int) -> None:
     (share, shares, prefetches), size = _prefetch_share(tile), cache.head_size
     ahead, pace = cache.keys + share * (KEY_SPAN * size // shares), KEY_SPAN // shares * prefetches
-    keys, pitch, count = segment.keys, segment.key_pitch, tile.count
+    keys, pitch, height = segment.keys, segment.key_pitch, tile.height
     for key in range(start, end, ATTENTION_WIDTH):
         own, following = segment.key_strips + key // STRIP, segment.next_strips + key // STRIP
-        key_tile(scores + key, _SCORES_STRIDE, tile.queries, count, size, keys, own, pitch, ahead, following, pace)
+        key_tile(scores + key, _SCORES_STRIDE, tile.queries, height, size, keys, own, pitch, ahead, following, pace)
 
 
 @kernel
@@ -145,7 +145,7 @@ def _sum_values(
             stride,
             weights,
             _SCORES_STRIDE,
-            tile.count,
+            tile.height,
             start,
             end,
             segment.values + index * ATTENTION_WIDTH,

@@ -39,20 +39,11 @@ class Workspace:
             self._grow(2 * len(out.data))
         shape, paged = cache.shape, PagedCache.of(cache, params.cache_scales)
         heads, floats = out.width // shape.head_size, state_floats(shape.head_size)
-        plan = Plan(torch.empty(2, dtype=torch.int64), *self._lists, self._by_block)
+        rows, split_rows, items = self._lists
+        plan = Plan(torch.empty(2, dtype=torch.int64), rows, split_rows, items, self._by_block)
         mask = Mask(params.window, params.causal, params.sees_ahead, params.num_keys, params.first_key)
         few_rows = ITEM_ROWS * max(1, _TASKS_PER_THREAD * self._threads // shape.num_kv_heads)
         max_states = min(_MAX_STATES, _STATE_FLOATS // (heads * floats))
-        return (
-            PlanAttention(plan, mask, cache.group, shape.block_size, few_rows, max_states),
-            Context(
-                out,
-                paged,
-                heads // shape.num_kv_heads,
-                params.scale,
-                params.sinks,
-                plan,
-                self._states,
-                floats,
-            ),
-        )
+        planning = PlanAttention(plan, mask, cache.group, shape.block_size, few_rows, max_states)
+        group = heads // shape.num_kv_heads
+        return planning, Context(out, paged, group, params.scale, params.sinks, plan, self._states, floats)
