@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 import torch
 
-from gpu_timing import graph_seconds, seconds
+from gpu_timing import device, graph_seconds, seconds
 from tercet.model.config import ModelConfig
 from tercet_worker.config import EngineConfig
 from tercet_worker.engine.engine import Engine
@@ -48,24 +48,47 @@ class Shape(NamedTuple):
     fp8: bool = False  # by blocks, with a 16-bit head, as such models are published
 
 
+class Load(NamedTuple):
+    streams: tuple[int, ...] = (1, 32, 256)
+    prompt: int = 128
+    reply: int = 128
+    long_prompts: int = 16
+    long_prompt: int = 2048
+    rounds: int = 3
+
+
+class Figures(NamedTuple):
+    step_s: dict[int, float]  # by the number of streams, like the next
+    request_rates: dict[int, float]  # output tokens a second, prefill included
+    bandwidth_share: float  # with the fewest streams
+    prefill_rate: float
+
+
+TINY_LOAD = Load((1, 2), 2, 2, 1, 8, 1)
 SHAPES = {
     "Llama-3.2-1B": Shape(_LLAMA_3 | _LLAMA_1B),
     "Llama-3.1-8B": Shape(_LLAMA_3 | _LLAMA_8B),
     "Llama-3.1-8B-FP8": Shape(_LLAMA_3 | _LLAMA_8B, fp8=True),
     "Qwen3-30B-A3B-FP8": Shape(_QWEN_30B | {"norm_topk_prob": True}, fp8=True),
 }
-STREAMS, PROMPT, REPLY = (1, 32, 256), 128, 128
-LONG_PROMPTS, LONG_PROMPT = 16, 2048
+_TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+_TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 32}
+_TINY |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+TINY_SHAPES = {
+    name: shape._replace(config={key: _TINY.get(key, value) for key, value in shape.config.items()})
+    for name, shape in SHAPES.items()
+}
 MLP, PART_ROWS, FORMAT_ROWS = ((14336, 4096), (4096, 14336)), 512, (1, 16, 2048)
 
 
 def card_limits() -> tuple[float, float]:
     """Bytes a second, read and written together; and operations a second."""
-    source, target = torch.randn(2, 1 << 29, dtype=torch.bfloat16, device="cuda")
-    a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
+    size = 8192 if device().type == "cuda" else 32
+    source, target = torch.randn(2, 8 * size**2, dtype=torch.bfloat16, device=device())
+    a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device())
     copy_s = seconds(lambda: [target.copy_(source) for _ in range(20)], 5) / 20
     product_s = seconds(lambda: [a @ b.T for _ in range(20)], 5) / 20
-    return 2 * source.nbytes / copy_s, 2 * 8192**3 / product_s
+    return 2 * source.nbytes / copy_s, 2 * size**3 / product_s
 
 
 def time_matrices(kernels: TritonKernels, weight: Callable[[int, int], Weight]) -> list[float]:
@@ -96,8 +119,8 @@ def measure_formats(*, deterministic: bool) -> None:
         print(f"  {name:26}{ratios}", flush=True)
 
 
-def prompts(count: int, length: int) -> list[list[int]]:
-    return [random.choices(range(1000, 100000), k=length) for _ in range(count)]
+def prompts(count: int, length: int, vocabulary: int = 100_000) -> list[list[int]]:
+    return [random.choices(range(vocabulary), k=length) for _ in range(count)]
 
 
 def serve(engine: Engine, batch: list[list[int]], reply: int, step_times: list[float]) -> None:
@@ -115,8 +138,8 @@ def serve(engine: Engine, batch: list[list[int]], reply: int, step_times: list[f
 @cache
 def _fp8_weight(rows: int, columns: int) -> Weight:
     """Every matrix of one shape is a copy of it."""
-    part = random_weight("FP8 by block", min(rows, PART_ROWS), columns).map_tensors(torch.Tensor.cuda)
-    return part[torch.arange(rows, device="cuda") % min(rows, PART_ROWS)]
+    part = random_weight("FP8 by block", min(rows, PART_ROWS), columns).map_tensors(lambda one: one.to(device()))
+    return part[torch.arange(rows, device=device()) % min(rows, PART_ROWS)]
 
 
 def _take_fp8(weights: DummyWeights, name: str, rows: int, columns: int) -> Weight:
@@ -128,6 +151,8 @@ def load_engine(shape: Shape, *, deterministic: bool) -> Engine:
         Path(folder, "config.json").write_text(json.dumps(shape.config))
         model = ModelConfig.from_folder(Path(folder), runner="generate")
     options: dict[str, Any] = {"kernels": "triton", "load_format": "dummy", "num_gpu_blocks_override": 2400}
+    if device().type == "cpu":
+        options |= {"dtype": "bfloat16", "max_num_seqs": 2, "max_num_batched_tokens": 8}
     with ExitStack() as patches:
         if shape.fp8:  # a checkpoint's experts come one by one
             patches.enter_context(patch.object(DummyWeights, "take_weight", _take_fp8))
@@ -153,35 +178,49 @@ def weights_per_token(config: dict[str, Any]) -> tuple[int, int, int]:
     return projections, hidden * (config["vocab_size"] + layers * experts), kv_width
 
 
-def measure_ours(shape: Shape, limits: tuple[float, float], *, deterministic: bool, profile: bool) -> dict[int, float]:
-    """Prints its rows, and returns output tokens a second, prefill included, for each number of streams."""
-    engine, config, rates = load_engine(shape, deterministic=deterministic), shape.config, {}
+def measure_ours(
+    shape: Shape, load: Load, limits: tuple[float, float], *, deterministic: bool, profile: bool = False
+) -> Figures:
+    """It prints them too."""
+    engine, config = load_engine(shape, deterministic=deterministic), shape.config
     gc.freeze()
     (projections, others, kv_width), layers = weights_per_token(config), config["num_hidden_layers"]
-    for streams in STREAMS:
-        steps: list[float] = []
-        elapsed = [seconds(partial(serve, engine, prompts(streams, PROMPT), REPLY, steps)) for _ in range(3)]
-        step_s, rates[streams] = statistics.median(steps), streams * REPLY / statistics.median(elapsed)
+
+    def median_seconds(count: int, length: int, reply: int, steps: list[float]) -> float:
+        batches = (prompts(count, length, config["vocab_size"]) for _ in range(load.rounds))
+        return statistics.median(seconds(partial(serve, engine, batch, reply, steps)) for batch in batches)
+
+    step_s, rates, shares, rate = {}, {}, [], 0.0
+    for streams in load.streams:
+        rates[streams] = streams * load.reply / median_seconds(streams, load.prompt, load.reply, steps := list[float]())
+        step_s[streams] = own = statistics.median(steps)
         read = (1 if shape.fp8 else 2) * projections + 2 * others
-        read += 2 * streams * (PROMPT + REPLY // 2) * 2 * layers * kv_width
+        read += 2 * streams * (load.prompt + load.reply // 2) * 2 * layers * kv_width
+        shares.append(read / own / limits[0])
         # How many experts several streams read depends on their routes.
-        share = f", {read / step_s / limits[0]:4.0%} of bandwidth" * (streams == 1 or "num_experts" not in config)
-        print(f"  decode, {streams:3} streams: {1000 * step_s:6.3f} ms a step, {streams / step_s:7.0f} tokens/s{share}")
-    elapsed = [seconds(partial(serve, engine, prompts(LONG_PROMPTS, LONG_PROMPT), 1, [])) for _ in range(3)]
-    rate = LONG_PROMPTS * LONG_PROMPT / statistics.median(elapsed)
-    query_width = kv_width * config["num_attention_heads"] // config["num_key_value_heads"]
-    share = f"{rate * 2 * (projections + layers * query_width * LONG_PROMPT) / limits[1]:.0%} of the matmul rate"
-    print(f"  prefill, {LONG_PROMPTS} x {LONG_PROMPT} tokens: {rate:.0f} tokens/s, {share}", flush=True)
+        share = f", {shares[-1]:4.0%} of bandwidth" * (streams == 1 or "num_experts" not in config)
+        print(
+            f"  decode, {streams:3} streams: {1000 * own:6.3f} ms a step, {streams / own:7.0f} tokens/s{share}",
+            flush=True,
+        )
+    if count := load.long_prompts:
+        rate = count * load.long_prompt / median_seconds(count, load.long_prompt, 1, [])
+        query_width = kv_width * config["num_attention_heads"] // config["num_key_value_heads"]
+        used = rate * 2 * (projections + layers * query_width * load.long_prompt) / limits[1]
+        print(
+            f"  prefill, {count} x {load.long_prompt} tokens: {rate:.0f} tokens/s, {used:.0%} of the matmul rate",
+            flush=True,
+        )
     if profile:
         print_profile(engine, layers)
     gc.unfreeze()
-    return rates
+    return Figures(step_s, rates, shares[0], rate)
 
 
 def print_profile(engine: Engine, layers: int) -> None:
     """One stream's step. Kernels overlap, so each is charged from the end of the one before to its own end."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        serve(engine, prompts(1, PROMPT), 8, [])
+        serve(engine, prompts(1, Load().prompt), 8, [])
     on_card = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
     events = sorted(on_card, key=lambda event: event.time_range.end)
     first, last = [index for index, event in enumerate(events) if event.name == "sample"][-3:-1]
@@ -196,25 +235,26 @@ def print_profile(engine: Engine, layers: int) -> None:
 def measure_transformers(config: dict[str, Any], ours: dict[int, float], attention: str) -> None:
     import transformers
 
+    prompt, reply = Load().prompt, Load().reply
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16, attn_implementation=attention
         ).eval()
     # Greedy, which is its cheapest way to choose a token; and no token ends a reply.
-    generation = transformers.GenerationConfig(max_new_tokens=REPLY, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    generation = transformers.GenerationConfig(max_new_tokens=reply, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = transformers.ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=2048, use_cuda_graph=True)
     with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as manager:
 
         def serve_peer(batch: list[list[int]]) -> None:
-            manager.add_requests(batch, max_new_tokens=REPLY)
+            manager.add_requests(batch, max_new_tokens=reply)
             results = [manager.get_result(timeout=120) for _ in batch]
-            if any(result is None or len(result.generated_tokens) != REPLY for result in results):
+            if any(result is None or len(result.generated_tokens) != reply for result in results):
                 raise SystemExit("transformers did not finish its replies.")
 
         for streams, rate in ours.items():
             # The better of two rounds, since the first also captures its graphs.
             theirs = (
-                streams * REPLY / min(seconds_on_host(partial(serve_peer, prompts(streams, PROMPT))) for _ in range(2))
+                streams * reply / min(seconds_on_host(partial(serve_peer, prompts(streams, prompt))) for _ in range(2))
             )
             print(
                 f"  whole requests, {streams:3} streams: {rate:6.0f} tokens/s, "
@@ -247,10 +287,10 @@ def main() -> None:
         for deterministic in (False, True):
             print(name + ", deterministic" * deterministic, flush=True)
             free_memory()
-            rates = measure_ours(SHAPES[name], limits, deterministic=deterministic, profile=arguments.profile)
+            ours = measure_ours(SHAPES[name], Load(), limits, deterministic=deterministic, profile=arguments.profile)
         if arguments.peer and not SHAPES[name].fp8:
             free_memory()
-            measure_transformers(SHAPES[name].config, rates, arguments.peer)
+            measure_transformers(SHAPES[name].config, ours.request_rates, arguments.peer)
     if arguments.formats:
         measure_formats(deterministic=True)
 

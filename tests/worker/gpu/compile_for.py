@@ -26,6 +26,7 @@ from tercet_worker.kernels.triton.linear.tiles import Card
 from tercet_worker.kernels.triton.operations import OVERRIDES
 from tests.support.batches import make_batch
 from tests.worker.gpu.formats import FORMATS, random_weight
+from tests.worker.gpu.machine_code import writes_to_busy_operands
 
 # Heads, key and value heads, head size, sinks and head norms of gpt-oss, Phi-3, Qwen3 and Gemma 3.
 SHAPES = [(64, 8, 64, True, False), (32, 32, 96, False, False), (32, 8, 128, False, True), (8, 4, 256, False, True)]
@@ -55,9 +56,12 @@ class Compiling(TritonKernels):
             cubin.write(compiled.asm["cubin"])
             cubin.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+            decodes = constants.get("LAYOUT") and "wgmma" in compiled.asm["ptx"]  # so an operand is in registers
+            races = len(writes_to_busy_operands(cubin.name)) if decodes else 0
         registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-        found = {"shared": compiled.metadata.shared, "spilled": spilled, "registers": registers}
+        found = {"shared": compiled.metadata.shared, "spilled": spilled, "registers": registers, "races": races}
         found["warpgroups"] = "wgmma" in compiled.asm["ptx"]
+        found["copy_engine"] = "cp.async.bulk.tensor" in compiled.asm["ptx"]
         print(json.dumps({"kernel": kernel.__name__, **found, **constants}, default=str), flush=True)
 
 
@@ -93,9 +97,9 @@ def launch_everything(kernels, shapes):
     kernels.sample(logits, [SamplingMetadata(1, 0, 0, 1, 0)] * 2)
 
 
-def launch_methods(kernels, weight, gate=None):
+def launch_methods(kernels, weight, gate=None, inputs=4096):
     """Every method that could be chosen, but torch's own, which are not for a CPU."""
-    x = torch.zeros(1, 4096, dtype=kernels.dtype)
+    x = torch.zeros(1, inputs, dtype=kernels.dtype)
     for methods in kernels.products.candidates(weight).values():
         for method in methods:
             if method.tile:
@@ -107,6 +111,8 @@ def launch_format(architecture, name):
     for deterministic in (False, True):
         kernels = Compiling(architecture, torch.bfloat16, deterministic=deterministic)
         launch_methods(kernels, (matrix := kernels.matrix(make(2048, 4096))).weight, "silu" if deterministic else None)
+    if name == "16-bit" and architecture == 90:  # an 8B's down projection, whose terms are split
+        launch_methods(kernels, torch.empty(4096, 14336, dtype=kernels.dtype), inputs=14336)
     kernels.embed(matrix, make_batch([([0], 0, 1)]))
     operations = kernels.operations(ExpertOperations)
     experts = operations.pack([Expert([make(256, 512)] * 2, make(512, 256))] * 4, 4, ExpertActivation())

@@ -197,7 +197,7 @@ def test_a_tile_that_gives_other_bits_is_replaced(caplog, monkeypatch):
     kernels = make_kernels(checks=True, kind=OneUnitOff, deterministic=True)
     weight = (torch.randint(-2, 3, (16, 8)) / 2).to(DEVICE, torch.bfloat16)  # whose sums hardly round
     chosen = kernels.chooser.for_plain(weight, None, None)
-    assert [chosen[rows].tile.rows for rows in (16, 32)] == [16, 64]
+    assert [chosen[rows].tile.outputs for rows in (16, 32)] == [16, 64]
     assert "16-bit weights, the general kernel gives wrong results" in caplog.text
 
 

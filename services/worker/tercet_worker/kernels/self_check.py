@@ -89,8 +89,14 @@ def reference_for(kernels: Kernels) -> Kernels:
 
 def attention_varies(kernels: Kernels, heads: int, shape: CacheShape) -> bool:
     """Whether a token's bits differ between prefill, a lone decode and a crowded one."""
+    prefill, *decodes = attention_samples(kernels, heads, shape)
+    return not all(torch.equal(decode, prefill[:, -decode.shape[1] :]) for decode in decodes)
+
+
+def attention_samples(kernels: Kernels, heads: int, shape: CacheShape, *, plain: bool = False) -> list[Tensor]:
+    """One sequence's last tokens as a prompt, as a crowd of decodes and as a few: `[no window or one, rows, width]`."""
     generator, per_sequence = torch.Generator().manual_seed(0), -(-_LONG // shape.block_size)
-    [cache] = kernels.new_cache(shape, per_sequence)
+    [cache] = kernels.new_cache(shape, per_sequence, plain=plain)
     for part in (cache.keys, cache.values):
         part.copy_(to_cache(torch.randn(part.shape, generator=generator), part.dtype))
     queries = torch.randn(_CROWD, heads * shape.head_size, generator=generator)
@@ -103,11 +109,8 @@ def attention_varies(kernels: Kernels, heads: int, shape: CacheShape) -> bool:
         return kernels.attention(queries[-len(batch.positions) :].clone(), cache, batch, params)
 
     decodes = [(0, position, position + 1) for position in range(_LONG - _CROWD, _LONG)]
-    for window in (0, 200):
-        prefill = attend([(0, _LONG - _CROWD, _LONG)], window)
-        if not all(torch.equal(attend(some, window), prefill[-len(some) :]) for some in (decodes, decodes[-3:])):
-            return True
-    return False
+    steps = [(0, _LONG - _CROWD, _LONG)], decodes, decodes[-3:]
+    return [torch.stack([attend(spans, window) for window in (0, 200)]) for spans in steps]
 
 
 def operations_mismatch(operations: Operations, reference: Operations) -> str | None:

@@ -1,8 +1,8 @@
 """Launches the Triton kernels. Plain weights and the cache are laid out as in the reference back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -26,11 +26,12 @@ from tercet_worker.kernels.base import (
 from tercet_worker.kernels.operations.experts import ExpertOperations
 from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight, as_parts
 from tercet_worker.kernels.reference import ReferenceKernels, rotary_rows
-from tercet_worker.kernels.triton import attention, rowwise, sampling
+from tercet_worker.kernels.triton import attention, attention_tiles, rowwise, sampling, tuned
+from tercet_worker.kernels.triton.attention_tiles import Tile, Tiles
 from tercet_worker.kernels.triton.cache import install as install_cache
 from tercet_worker.kernels.triton.kv_cache import for_reading, for_writing
 from tercet_worker.kernels.triton.linear.methods import MethodChooser, Methods, PackedMatrix, multiply
-from tercet_worker.kernels.triton.linear.packing import PackedWeight, has_warpgroups, pack, stack
+from tercet_worker.kernels.triton.linear.packing import PackedWeight, pack, stack
 from tercet_worker.kernels.triton.linear.products import Products
 from tercet_worker.kernels.triton.linear.tiles import Card
 from tercet_worker.kernels.triton.operations import OVERRIDES
@@ -38,13 +39,6 @@ from tercet_worker.kernels.triton.operations.experts import TritonExperts
 
 _MAX_SPLITS = 32
 _VOCABULARY_BLOCK = 4096
-
-
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
 
 
 @dataclass(frozen=True)
@@ -81,7 +75,9 @@ class TritonKernels(ReferenceKernels):
         self._graph_pool: Any = None
         card = card or _card_of(device)
         self.num_sms, self.overlaps = card.num_sms, device.type == "cuda" and card.capability >= (9, 0)
-        self.products = Products(self.launch, device, dtype, card, deterministic=deterministic)
+        self.tuned = tuned.load(torch.cuda.get_device_name(device)) if device.type == "cuda" else {}
+        self.chosen_tiles: dict[tuple[int, ...], Tiles] = {}
+        self.products = Products(self.launch, device, dtype, card, self.tuned, deterministic=deterministic)
         self.chooser = MethodChooser(self.products, dtype, checks=device.type == "cuda", deterministic=deterministic)
         self.hardware += ", deterministic" if deterministic else ""
 
@@ -261,32 +257,39 @@ class TritonKernels(ReferenceKernels):
                 **shared,
             )
 
-        decode_tile, prefill_tile = self.tiles(heads // kv_heads, block, cache.keys.dtype == FP8)
+        tiles = self._attention_tiles(heads, cache)
         if prefills:
-            tokens = prefill_tile.queries // (heads // kv_heads)
-            attend(prefill_tile, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)), out)
+            tokens = tiles.prefill.queries // (heads // kv_heads)
+            attend(tiles.prefill, decodes, (prefills * kv_heads, triton.cdiv(batch.max_query_len, tokens)), out)
         # It depends on the batch alone, and not on the sequences' lengths, so that a graph can hold it.
         splits = min(2 * self.num_sms // (decodes * kv_heads), _MAX_SPLITS) if decodes else 0
         if splits > 1:
             masses = queries.new_empty(decodes * heads * segments, 2, dtype=torch.float32)
-            attend(decode_tile, 0, (decodes * kv_heads, splits), parts := masses.new_empty(len(masses), size), masses)
+            parts = masses.new_empty(len(masses), size)
+            attend(tiles.split_decode, 0, (decodes * kv_heads, splits), parts, masses)
             arguments = out, parts, masses, sinks, batch.positions, params.cache_scales, window, segments
             self.launch(attention.merge_segments, (decodes * heads,), *arguments, **shared)
         elif decodes:
-            attend(decode_tile, 0, (decodes * kv_heads, 1), out)
+            attend(tiles.decode, 0, (decodes * kv_heads, 1), out)
         return out
 
-    def tiles(self, group: int, head_block: int, fp8: bool = False) -> tuple[Tile, Tile]:
-        """For decode and for prefill. Each has room for a whole group of query heads. Only `keys` changes any bits."""
-        least, roomy = _power_of_two(group), has_warpgroups(self.products.card.capability) or not self.deterministic
-        if fp8 and head_block == 128 and not has_warpgroups(self.products.card.capability):  # decoding takes registers
-            return Tile(least, 32, 4, 3), Tile(max(64 if self.deterministic else 128, least), 32, 8, 3)
-        if head_block <= 128:
-            keys = 64 if roomy or head_block <= 64 else 32  # more would spill registers
-            return Tile(least, keys, 4, 3), Tile(max(128, least), keys, 8, 3)
-        if head_block <= 256:
-            return Tile(least, 32, 4, 3), Tile(max(32 if self.deterministic else 64, least), 32, 8, 2)
-        return Tile(least, 16, 8, 2), Tile(least, 16, 8, 2)
+    def _attention_tiles(self, heads: int, cache: LayerCache) -> Tiles:
+        """They are checked when a shape first comes, which is never while a graph is captured."""
+        shape, fp8 = cache.shape, cache.keys.dtype == FP8
+        if (key := (heads, shape.num_kv_heads, shape.head_size, shape.block_size, fp8)) not in self.chosen_tiles:
+
+            def sample(tiles: Tiles) -> list[Tensor]:
+                self.chosen_tiles[key] = tiles
+                try:
+                    return self_check.attention_samples(self, heads, replace(shape, num_layers=1), plain=not fp8)
+                finally:
+                    del self.chosen_tiles[key]
+
+            sizes = heads // shape.num_kv_heads, _power_of_two(shape.head_size)
+            problem = attention_tiles.Problem(*sizes, fp8, self.deterministic)
+            chosen = attention_tiles.choose(problem, self.products.card, self.tuned, self.chooser, sample)
+            self.chosen_tiles[key] = chosen
+        return self.chosen_tiles[key]
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out, (rows, width) = torch.empty_like(logits := logits.contiguous()), logits.shape

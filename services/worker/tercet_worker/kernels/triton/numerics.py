@@ -16,6 +16,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def awaited(total: tl.tensor) -> tl.tensor:
+    """Of a `dot` in a loop whose first operand is in registers. It makes the product finish before the next turn.
+
+    On Hopper it would run on meanwhile, and ptxas before 13.3 gives those registers to other values too soon."""
+    if not _INTERPRETED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total
+
+
+@triton.jit
 def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From float32, to the nearest."""
     if _INTERPRETED and (DTYPE.is_bf16() or DTYPE.is_fp8()):  # it cuts bits off, or loses a carry

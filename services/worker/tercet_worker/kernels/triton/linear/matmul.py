@@ -1,14 +1,15 @@
 """Matrix products whose bits do not depend on the tile.
 
-A tensor core adds a row's terms sixteen at a time, in order, however many rows and outputs it takes at once. Only
-splitting the terms changes that order. cuBLAS splits them by the number of rows; here the caller decides.
+A tensor core adds a row's terms sixteen at a time, in order, however many rows and outputs it takes at once. NVIDIA
+does not promise that, so `methods` checks it on the card. Only splitting the terms changes that order. cuBLAS splits
+them by the number of rows; here the caller decides.
 """
 
 import triton
 import triton.language as tl
 
 from tercet_worker.kernels.triton.linear import dequantize
-from tercet_worker.kernels.triton.numerics import dot, rounded
+from tercet_worker.kernels.triton.numerics import awaited, dot, rounded
 from tercet_worker.kernels.triton.overlap import prefetch, wait_for_inputs
 from tercet_worker.kernels.triton.rowwise import gated
 
@@ -84,7 +85,7 @@ def product(
                 total = tl.fma(sums, 1.0, total)  # the compiler would make a plain sum the tensor core's
         elif LAYOUT is not None:
             values = rounded(dequantize.weights(weight, columns, step, LAYOUT), activations.dtype)
-            total = dot(values, activations, total)
+            total = awaited(dot(values, activations, total))
         elif RAGGED:
             plain = tl.load(weight_starts[:, None] + terms[None, :], (terms < inputs)[None, :], 0.0)
             total = dot(plain, activations, total)
@@ -103,8 +104,9 @@ def linear(
     rows: int, outputs: int, inputs: int, scale_stride: int, steps_per_split: int,
     LAYOUT: tl.constexpr, GATE: tl.constexpr, RAGGED: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, STAGES: tl.constexpr,
+    SERIAL_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` is `[splits, rows, outputs]`: each split sums some of the steps."""
+    """`out` is `[splits, rows, outputs]`: each split sums some of the steps. Or one program adds several splits."""
     GATED: tl.constexpr = GATE is not None
     WIDTH: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
     row_tile, tile = _place(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.cdiv(outputs, WIDTH))
@@ -119,6 +121,12 @@ def linear(
         x, x_scales, scale_stride, row_ids, row_ids < rows, weight, columns, inputs, first_step, end_step,
         LAYOUT, RAGGED, BLOCK_INPUTS, STAGES,
     )  # fmt: skip
+    for split in tl.static_range(1, SERIAL_SPLITS):
+        end_step = tl.minimum((split + 1) * steps_per_split, tl.cdiv(inputs, BLOCK_INPUTS))
+        total += product(
+            x, x_scales, scale_stride, row_ids, row_ids < rows, weight, columns, inputs, split * steps_per_split,
+            end_step, LAYOUT, RAGGED, BLOCK_INPUTS, STAGES,
+        )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + columns).to(tl.float32)[:, None]
     result = rounded(total, out.dtype.element_ty)
@@ -130,41 +138,72 @@ def linear(
     tl.store(out + places, result, (row_ids < rows)[None, :] & (own < outputs))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "first_input"])
 def large_linear(
-    out: tl.tensor, x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor,
-    rows: int, outputs: int, inputs: int, out_stride: int, inputs_per_split: tl.tensor,
-    GATE: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
+    out: tl.tensor, x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, earlier: tl.tensor,
+    rows: int, outputs: int, inputs: int, out_stride: int, first_input: int, inputs_per_split: int,
+    GATE: tl.constexpr, SERIAL: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For a plain weight, `[halves, outputs, inputs]`, on cards whose copy engine loads whole tiles.
 
-    With `inputs_per_split`, it adds its terms in the order of that many splits."""
+    `out` is `[splits, rows, outputs]`, with the splits from `first_input` on. If `SERIAL`, one program adds them all.
+    `earlier` has the sums of those before. If `PERSISTENT`, there is one split, and `out` is a descriptor too."""
     WIDTH: tl.constexpr = BLOCK_OUTPUTS if GATE is None else BLOCK_OUTPUTS // 2
     row_tiles, output_tiles = tl.cdiv(rows, BLOCK_ROWS), tl.cdiv(outputs, WIDTH)
+    begin = first_input + tl.program_id(1) * inputs_per_split
     wait_for_inputs(OVERLAP)
     for number in tl.range(tl.program_id(0), row_tiles * output_tiles, tl.num_programs(0), flatten=PERSISTENT):
         row_tile, tile = _place(tl.cast(number, tl.int32), row_tiles, output_tiles)
         first_row, first = row_tile * BLOCK_ROWS, tile * WIDTH
-        if inputs_per_split is None:
-            total = _large_product(x, weight, first_row, first, 0, inputs, BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS)
-        else:
+        if SERIAL:
             total = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
             for start in range(0, inputs, inputs_per_split):
                 end = tl.minimum(start + inputs_per_split, inputs)
                 total += _large_product(
                     x, weight, first_row, first, start, end, BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS
                 )
-        if bias is not None:
-            lanes = tl.arange(0, BLOCK_OUTPUTS)
-            columns = lanes // WIDTH * outputs + tl.minimum(first + lanes % WIDTH, outputs - 1)
-            total += tl.load(bias + columns).to(tl.float32)[None, :]
-        result = rounded(total, out.dtype.element_ty)
-        if GATE is not None:
-            gate, up = tl.split(tl.permute(tl.reshape(result, (BLOCK_ROWS, 2, WIDTH)), (0, 2, 1)))
-            result = gated(gate, up, GATE)
-        row_ids, own = (first_row + tl.arange(0, BLOCK_ROWS))[:, None], (first + tl.arange(0, WIDTH))[None, :]
-        tl.store(out + row_ids.to(tl.int64) * out_stride + own, result, (row_ids < rows) & (own < outputs))
+        elif PERSISTENT:
+            total = _large_product(x, weight, first_row, first, 0, inputs, BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS)
+        else:
+            end = tl.minimum(begin + inputs_per_split, inputs)
+            total = _large_product(x, weight, first_row, first, begin, end, BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS)
+        if earlier is None:
+            _finish(out, total, bias, None, first_row, first, rows, outputs, out_stride, GATE, PERSISTENT)
+        else:  # there are no registers for all the earlier sums at once
+            left, right = _sides(total)
+            _finish(out, left, bias, earlier, first_row, first, rows, outputs, out_stride, None, False)
+            _finish(out, right, bias, earlier, first_row, first + WIDTH // 2, rows, outputs, out_stride, None, False)
+
+
+@triton.jit
+def _sides(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    pairs = tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1))
+    return tl.split(pairs)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor, total: tl.tensor, bias: tl.tensor, earlier: tl.tensor, first_row: tl.tensor, first: tl.tensor,
+    rows: int, outputs: int, out_stride: int, GATE: tl.constexpr, DESCRIBED: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = total.shape[1] if GATE is None else total.shape[1] // 2
+    row_ids, own = (first_row + tl.arange(0, total.shape[0]))[:, None], (first + tl.arange(0, WIDTH))[None, :]
+    inside = (row_ids < rows) & (own < outputs)
+    if earlier is not None:
+        total += tl.load(earlier + row_ids * outputs + own, inside, 0.0)
+    if bias is not None:
+        lanes = tl.arange(0, total.shape[1])
+        columns = lanes // WIDTH * outputs + tl.minimum(first + lanes % WIDTH, outputs - 1)
+        total += tl.load(bias + columns).to(tl.float32)[None, :]
+    result = rounded(total, out.dtype if DESCRIBED else out.dtype.element_ty)
+    if GATE is not None:
+        gate, up = _sides(result)
+        result = gated(gate, up, GATE)
+    if DESCRIBED:
+        out.store([first_row, first], result)
+    else:
+        tl.store(out + (tl.program_id(1) * rows + row_ids).to(tl.int64) * out_stride + own, result, inside)
 
 
 @triton.jit

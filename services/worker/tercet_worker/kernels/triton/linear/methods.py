@@ -15,7 +15,7 @@ from tercet.runtime.errors import StartupError
 from tercet_worker.kernels.base import Gate, Matrix
 from tercet_worker.kernels.quantized_weight import QuantizedWeight, Weight
 from tercet_worker.kernels.triton.linear.packing import STEP, PackedWeight
-from tercet_worker.kernels.triton.linear.products import DeviceWeight, Method, Products
+from tercet_worker.kernels.triton.linear.products import DeviceWeight, Method, Products, height_of
 
 _log = logging.getLogger(__name__)
 _SAMPLED_OUTPUTS, _MANY_ROWS = 256, 300
@@ -159,7 +159,17 @@ class _Sample:
         if self._general:
             x, general = self._general_product
             right &= _same(self._multiply(method, x[-rows:].clone(), None), general[-rows:])
+            # Another order of sums changes few rounded results, so it takes many rows to show.
+            copies = self._copies(method)
+            right &= _same(self._multiply(method, x.repeat(copies, 1), None), general.repeat(copies, 1))
         return right
+
+    def _copies(self, method: Method) -> int:
+        """Of the general product's rows, so that some program of a persistent tile takes a second one."""
+        if not (method.tile and method.tile.persistent):
+            return 1
+        across = math.ceil(height_of(self._weight) / method.tile.outputs)
+        return math.ceil((self._products.card.num_sms // across + 1) * method.tile.rows / _MANY_ROWS)
 
     def looks_up(self) -> bool:
         if isinstance(self._weight, Tensor):

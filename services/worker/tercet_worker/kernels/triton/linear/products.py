@@ -13,7 +13,7 @@ from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tercet_worker.kernels.base import Gate
-from tercet_worker.kernels.triton import rowwise
+from tercet_worker.kernels.triton import rowwise, tuned
 from tercet_worker.kernels.triton.linear import dequantize, fp8, matmul, tiles
 from tercet_worker.kernels.triton.linear.packing import STEP, PackedWeight
 from tercet_worker.kernels.triton.linear.tiles import Card, Tile
@@ -37,6 +37,7 @@ class Method(NamedTuple):
     multiply: Callable[[Tensor, Any, Tensor | None, Gate | None], Tensor]  # contiguous activations, a weight, a bias
     tile: Tile | None = None
     splits: int = 1
+    with_tile: "Callable[[Tile], Method] | None" = None  # the same sums, if its tile can be tuned
 
 
 Candidates = dict[float, list[Method]]
@@ -51,10 +52,17 @@ class Products:
     """No method reads the device, and each needs more memory only for more rows, which the profile run relies on."""
 
     def __init__(
-        self, launch: Callable[..., None], device: torch.device, dtype: torch.dtype, card: Card, *, deterministic: bool
+        self,
+        launch: Callable[..., None],
+        device: torch.device,
+        dtype: torch.dtype,
+        card: Card,
+        tuned_tiles: tuned.Tuned,
+        *,
+        deterministic: bool,
     ) -> None:
         self._launch, self._device, self._dtype = launch, device, dtype
-        self.card, self._deterministic = card, deterministic
+        self.card, self._tuned, self._deterministic = card, tuned_tiles, deterministic
 
     @cached_property
     def _scratch(self) -> Tensor:
@@ -63,6 +71,14 @@ class Products:
 
     def candidates(self, weight: DeviceWeight) -> Candidates:
         """If results must not depend on the batch, all should give the same bits, and all end in the same method."""
+        found = self.usual_candidates(weight)
+        for most, methods in found.items():
+            if (usual := methods[0]).with_tile and usual.tile:
+                tile = tuned.tile_for(self._tuned, problem_name(weight, usual, most), usual.tile)
+                found[most] = methods if tile == usual.tile else [usual.with_tile(tile), *methods]
+        return found
+
+    def usual_candidates(self, weight: DeviceWeight) -> Candidates:
         if isinstance(weight, Tensor):
             return self._for_plain(weight)
         if not self._deterministic:
@@ -75,25 +91,31 @@ class Products:
         found: Candidates = {
             rows: [self.fused(tiles.dequantizing(self.card, rows), splits), general] for rows in _FUSED_ROWS
         }
-        tile = tiles.large(self.card, _MANY_ROWS, weight.rows, split=splits > 1)
+        tile = tiles.widened(splits)
         widened = Method("the widening kernel", partial(self._widened, tile, splits), tile, splits)
         return found | {math.inf: [widened, general] if self._has_copy_engine(weight.layout.columns) else [general]}
 
     def _for_plain(self, weight: Tensor) -> Candidates:
-        height, inputs = weight.shape
+        card, (height, inputs) = self.card, weight.shape
+        splits = tiles.plain_splits(card, height, inputs) if self._deterministic else 1
 
-        def best(rows: int) -> Method:
+        def best(rows: int) -> list[Tile]:
             if rows <= tiles.MOST_NARROW_ROWS:
-                return self.fused(tiles.narrow(self.card, rows, height))
-            if self._has_copy_engine(inputs):
-                return self.large(tiles.large(self.card, rows, height))
-            return self.fused(tiles.general(self.card, rows, height))
+                narrow = tiles.narrow(card, rows, height)
+                return [narrow, tiles.WARPGROUP] if self._deterministic and card.capability[0] == 9 else [narrow]
+            if not self._has_copy_engine(inputs):
+                return [tiles.general(card, rows, height)]
+            tile = tiles.large(card, rows, height, inputs, splits)
+            return [tile, tiles.widened(1)] if tile.persistent else [tile]
+
+        def methods(chosen: list[Tile]) -> list[Method]:
+            return [self.fused(tile, splits) for tile in chosen]
 
         if self._deterministic:
-            return {most: [best(rows), self.fused(tiles.GENERAL)] for most, rows in _ranges(_PLAIN_ROWS)}
+            return {most: methods([*best(rows), tiles.GENERAL]) for most, rows in _ranges(_PLAIN_ROWS)}
         cublas = Method("cuBLAS", self._cublas)
-        few: Candidates = {rows: [best(rows), cublas] for rows in (16, tiles.MOST_NARROW_ROWS)}
-        return (few if self.card.capability[0] == 9 else {}) | {math.inf: [cublas]}
+        few: Candidates = {rows: [*methods(best(rows)), cublas] for rows in (16, tiles.MOST_NARROW_ROWS)}
+        return (few if card.capability[0] == 9 else {}) | {math.inf: [cublas]}
 
     def _for_speed(self, weight: PackedWeight) -> Candidates:
         def fused(rows: int) -> Method:
@@ -160,8 +182,12 @@ class Products:
         return out
 
     def fused(self, tile: Tile, splits: int = 1, *, in_fp8: bool = False) -> Method:
-        name = "the FP8 kernel" if in_fp8 else "the general kernel"
-        return Method(name, partial(self._fused, tile, splits, in_fp8), tile, splits)
+        name = "the FP8 kernel" if in_fp8 else "the copy engine's kernel" if tile.copy_engine else "the general kernel"
+        multiply, with_tile = (
+            partial(self._fused, tile, splits, in_fp8),
+            partial(self.fused, splits=splits, in_fp8=in_fp8),
+        )
+        return Method(name, multiply, tile, splits, with_tile)
 
     def _in_fp8(self, weight: PackedWeight, rows: int) -> Method:
         return self.fused(tiles.in_fp8(self.card, rows, weight.rows), in_fp8=True)
@@ -176,15 +202,22 @@ class Products:
         bias: Tensor | None,
         gate: Gate | None,
     ) -> Tensor:
-        rows, height, steps = len(x), height_of(weight), triton.cdiv(x.shape[1], tile.inputs)
-        if splits == 1:
+        rows, height, split = len(x), height_of(weight), _inputs_per_split(weight, splits)
+        if (splits := triton.cdiv(x.shape[1], split)) == 1 or tile.schedule == "serial":
             out = x.new_empty(rows, height // 2 if gate else height)
-            self.multiply_into(out[None], tile, x, weight, bias, gate, in_fp8=in_fp8)
+            self.multiply_into(out[None], tile, x, weight, bias, gate, split=split, in_fp8=in_fp8)
             return out
-        out, splits = x.new_empty(rows, height), triton.cdiv(steps, triton.cdiv(steps, splits))
-        most = _SCRATCH_BYTES // (4 * splits * height)
+        out, kept = x.new_empty(rows, height), 1 if tile.schedule == "chained" else splits
+        most = _SCRATCH_BYTES // (4 * kept * height)
         for own, some in zip(out.split(most), x.split(most), strict=True):
-            self.multiply_into(sums := self._scratch_for((splits, *own.shape), torch.float32), tile, some, weight)
+            sums = self._scratch_for((kept, *own.shape), torch.float32)
+            if tile.schedule == "chained":
+                assert isinstance(weight, Tensor)
+                for number in range(splits):
+                    target, own_bias = (own[None], bias) if number == splits - 1 else (sums, None)
+                    self._large(target, tile, some, weight, own_bias, None, split, number, sums if number else None)
+                continue
+            self.multiply_into(sums, tile, some, weight, split=split)
             grid, sizes = (len(own), triton.cdiv(height, 512)), (len(own), height, splits)
             self._launch(matmul.sum_splits, grid, own, sums, bias, *sizes, MAX_SPLITS=_MAX_SPLITS, BLOCK=512)
         return self.act_and_mul(out, gate)
@@ -198,16 +231,23 @@ class Products:
         bias: Tensor | None = None,
         gate: Gate | None = None,
         *,
+        split: int | None = None,
         in_fp8: bool = False,
     ) -> None:
-        """`out` is `[splits, rows, outputs]`, of any dtype."""
+        """`out` is `[splits, rows, outputs]`, of any dtype. If it has only one, that gets the sum of all.
+
+        `split` is the number of inputs in each."""
+        split = split or _inputs_per_split(weight, 1)
+        if tile.copy_engine:
+            assert isinstance(weight, Tensor)
+            return self._large(out, tile, x, weight, bias, gate, split)
         (splits, rows, outputs), (x, x_scales) = out.shape, self.operands(x, weight, in_fp8=in_fp8)
-        steps = triton.cdiv(x.shape[1], tile.inputs)
         count = triton.cdiv(rows, tile.rows) * triton.cdiv(height_of(weight), tile.outputs)
-        self._launch(
+        return self._launch(
             *(matmul.linear, (count, splits), out, x, x_scales, arrays_of(weight), bias),
-            *(rows, outputs, x.shape[1], len(x), triton.cdiv(steps, splits)),
+            *(rows, outputs, x.shape[1], len(x), split // tile.inputs),
             GATE=gate,
+            SERIAL_SPLITS=triton.cdiv(x.shape[1], split) if splits == 1 else 1,
             **tile_constants(tile, weight, x.shape[1]),
         )
 
@@ -225,34 +265,32 @@ class Products:
         self._launch(fp8.round_to_fp8, grid, out, scales, x, len(x), **shape, num_warps=warps)
         return out, scales
 
-    def large(self, tile: Tile) -> Method:
-        def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None) -> Tensor:
-            out = x.new_empty(len(x), len(weight) // 2 if gate else len(weight))
-            self._large(out, tile, None, x, weight, bias, gate)
-            return out
-
-        return Method("the copy engine's kernel", multiply, tile)
-
     def _large(
         self,
         out: Tensor,
         tile: Tile,
-        split: int | None,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         gate: Gate | None,
+        split: int,
+        first_split: int = 0,
+        earlier: Tensor | None = None,
     ) -> None:
-        (rows, outputs), inputs, halves = out.shape, x.shape[1], 2 if gate else 1
-        count = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs // halves)
-        block = [halves, tile.outputs // halves, tile.inputs]
+        (splits, rows, outputs), inputs, halves = out.shape, x.shape[1], 2 if gate else 1
+        count = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, width := tile.outputs // halves)
+        persistent = tile.persistent and split >= inputs and outputs % 8 == 0  # the copy engine wants aligned rows
         self._launch(
-            *(matmul.large_linear, (min(count, self.card.num_sms) if tile.persistent else count,), out),
+            *(matmul.large_linear, (min(count, self.card.num_sms) if persistent else count, splits)),
+            TensorDescriptor(out, [rows, outputs], [out.stride(1), 1], [tile.rows, width]) if persistent else out,
             TensorDescriptor(x, [rows, inputs], [inputs, 1], [tile.rows, tile.inputs]),
-            TensorDescriptor(weight, [halves, outputs, inputs], [outputs * inputs, inputs, 1], block),
-            *(bias, rows, outputs, inputs, out.stride(0), split),
+            TensorDescriptor(
+                weight, [halves, outputs, inputs], [outputs * inputs, inputs, 1], [halves, width, tile.inputs]
+            ),
+            *(bias, earlier, rows, outputs, inputs, out.stride(1), first_split * split, split),
             GATE=gate,
-            PERSISTENT=tile.persistent,
+            SERIAL=tile.schedule == "serial" and split < inputs,
+            PERSISTENT=persistent,
             BLOCK_ROWS=tile.rows,
             BLOCK_OUTPUTS=tile.outputs,
             BLOCK_INPUTS=tile.inputs,
@@ -269,14 +307,13 @@ class Products:
         """Without a tile, for cuBLAS."""
         out, columns = x.new_empty(len(x), weight.rows), weight.layout.columns
         height = triton.next_power_of_2(_SCRATCH_BYTES // (columns * x.itemsize) + 1) // 2
-        split = STEP * triton.cdiv(weight.layout.steps, splits) if splits > 1 else None
         for first in range(0, weight.rows, height):
             own = out[:, first : first + height]  # cuBLAS writes to such a view directly
             widened = self._scratch_for((own.shape[1], columns), x.dtype)
             self._widen(widened, weight, None, first)
             own_bias = None if bias is None else bias[first : first + height]
             if tile:
-                self._large(own, tile, split, x, widened, own_bias, None)
+                self._large(own[None], tile, x, widened, own_bias, None, _inputs_per_split(weight, splits))
             elif own_bias is None:
                 torch.mm(x, widened.T, out=own)
             else:
@@ -306,6 +343,22 @@ class Products:
         assert weight.int4pack_scales is not None
         out = torch._weight_int4pack_mm(x, weight.arrays.low, weight.layout.scales.size, weight.int4pack_scales)
         return self.act_and_mul(out if bias is None else out.add_(bias), gate)
+
+
+def problem_name(weight: DeviceWeight, usual: Method, most_rows: float) -> str:
+    """In the tuned tiles. It names all that decides the sums, so that both modes share a tile where they can."""
+    if isinstance(weight, Tensor):
+        what = f"16-bit weights, {len(weight)}x{weight.shape[1]}"
+    else:
+        what = f"{weight.layout.description}, {weight.rows}x{weight.layout.columns}, {usual.name}"
+    rows = f"up to {most_rows} rows" if most_rows < math.inf else "more rows"
+    return what + f", {usual.splits} splits" * (usual.splits > 1) + f", {rows}"
+
+
+def _inputs_per_split(weight: DeviceWeight, splits: int) -> int:
+    if isinstance(weight, PackedWeight):
+        return STEP * math.ceil(weight.layout.steps / splits)
+    return tiles.PLAIN_SPLIT_UNIT * math.ceil(weight.shape[1] / (tiles.PLAIN_SPLIT_UNIT * splits))
 
 
 def _ranges(limits: tuple[int, ...]) -> list[tuple[float, int]]:

@@ -1,9 +1,13 @@
-"""Which tile suits a product. No choice here changes a result. bench/gpu_tiles.py times the others beside it."""
+"""Which tile suits a product. Only the number of splits changes a result. `make gpu-tune` times other tiles."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tercet_worker.kernels.triton.linear.packing import STEP, has_warpgroups
+
+Schedule = Literal["parallel", "serial", "chained"]
+"""How splits run: each in programs of its own, with a kernel to add them; in one program, with a second set of sums;
+or as one launch after another, each adding to the last. All sum each split from zero, and add the splits in order."""
 
 
 class Tile(NamedTuple):
@@ -14,7 +18,9 @@ class Tile(NamedTuple):
     stages: int
     registers: int | None = None  # the most for a thread. None leaves it to the assembler
     prefetch: int = 0  # bytes of its weights, fetched while the kernel before it runs
-    persistent: bool = False  # each SM has one program, which takes tile after tile
+    persistent: bool = False  # each SM has one program, which loads its next tile while it stores the last
+    copy_engine: bool = False  # it loads the operands, which must be plain
+    schedule: Schedule = "parallel"
 
 
 class Card(NamedTuple):
@@ -26,31 +32,64 @@ MOST_NARROW_ROWS = 32
 _PREFETCH = 64 << 10
 GENERAL = Tile(64, 64, 64, 4, 4)
 """For plain weights of any shape, on any card."""
-_LARGE = (
-    Tile(64, 32, 128, 4, 8),
-    Tile(64, 64, 128, 4, 6),
-    Tile(64, 128, 64, 4, 4),
-    Tile(128, 128, 64, 8, 5),
-    Tile(128, 256, 64, 8, 4),
+WARPGROUP = Tile(16, 64, 128, 4, 5, 128, _PREFETCH)
+"""The smallest that gets the instruction of the large tiles on Hopper, in case the other one gives other bits."""
+_LARGE = tuple(
+    Tile(*sizes, copy_engine=True)
+    for sizes in (
+        (64, 32, 128, 4, 8),
+        (64, 64, 128, 4, 6),
+        (64, 128, 64, 4, 4),
+        (128, 128, 64, 8, 5),
+        (128, 256, 64, 8, 4),
+    )
 )
+PLAIN_SPLIT_UNIT = 512
+"""A plain weight's splits start at multiples of this, and so at the edge of any tile."""
+_PASS_COST = 100_000
+"""Of one more launch, in the numbers that an SM loads meanwhile."""
+
+
+def plain_splits(card: Card, height: int, inputs: int) -> int:
+    """When bits must not depend on the batch. An MLP's down projection has so few outputs that at some hundred rows
+    only small tiles would fill the card, and those wait for their operands."""
+    return 2 if card.capability[0] == 9 and inputs >= max(2 * height, 8192) else 1
 
 
 def narrow(card: Card, rows: int, height: int) -> Tile:
-    """For a few rows and a plain weight. Its terms are never split, so the tile is narrow enough to busy every SM."""
+    """For a few rows and a plain weight. One program adds all terms, so the tile is narrow, to busy every SM."""
     outputs = next((size for size in (64, 32) if height / size >= 0.9 * card.num_sms), 16)
     inputs, rows = 128 if outputs == 64 else 256, 16 if rows <= 16 else 32
     stages = (96 << 10) // (2 * inputs * (rows + outputs))  # so that the next product has room to start
-    return Tile(rows, outputs, inputs, min(4, rows * outputs // 128), min(stages + 1, 6), 128, _PREFETCH)
+    return Tile(
+        rows, outputs, inputs, min(4, rows * outputs // 128), min(stages + 1, 6), 128, _PREFETCH, schedule="serial"
+    )
 
 
-def large(card: Card, rows: int, height: int, *, split: bool = False) -> Tile:
+def large(card: Card, rows: int, height: int, inputs: int, splits: int = 1) -> Tile:
     """For a plain weight. A tile takes as long as its operands take to come from the L2 cache."""
 
-    def time(tile: Tile) -> tuple[int, int]:
-        waves = math.ceil(math.ceil(rows / tile.rows) * math.ceil(height / tile.outputs) / card.num_sms)
-        return waves * (tile.rows + tile.outputs), waves
+    def count(tile: Tile) -> int:
+        return math.ceil(rows / tile.rows) * math.ceil(height / tile.outputs)
 
-    return min(_LARGE[:-1] if split else _LARGE, key=time)  # splits take a second set of sums
+    def time(tile: Tile) -> tuple[float, int]:
+        at_once = splits if tile.schedule == "parallel" else 1
+        waves = math.ceil(at_once * count(tile) / card.num_sms)
+        stored = {"parallel": splits, "serial": 0, "chained": splits - 1}[tile.schedule] if splits > 1 else 0
+        # A float32 that is written and read again is four such numbers, and may have to come from memory.
+        passes = stored and _PASS_COST + 3 * 4 * stored * rows * height / card.num_sms
+        return waves * (tile.rows + tile.outputs) * inputs / at_once + passes, waves
+
+    if splits > 1:  # the widest tile has no room for a second set of sums
+        serial = (tile._replace(schedule="serial") for tile in _LARGE[:-1])
+        return min(*_LARGE, *serial, _LARGE[-1]._replace(schedule="chained"), key=time)
+    tile = min(_LARGE, key=time)
+    return tile._replace(stages=3, persistent=True) if tile == _LARGE[-1] and count(tile) > 2 * card.num_sms else tile
+
+
+def widened(splits: int) -> Tile:
+    """For many rows, and a quantized weight that has been decoded into the scratch memory."""
+    return (_LARGE[-2] if splits > 1 else _LARGE[-1])._replace(schedule="serial")
 
 
 def general(card: Card, rows: int, height: int) -> Tile:

@@ -22,11 +22,11 @@ from tercet_worker.kernels.operations.experts import (
 )
 from tercet_worker.kernels.quantized_weight import Weight
 from tercet_worker.kernels.reference import ReferenceKernels
+from tercet_worker.kernels.triton import tuned
 from tercet_worker.kernels.triton.linear import packing, tiles
 from tercet_worker.kernels.triton.linear.methods import in_column_order
 from tercet_worker.kernels.triton.linear.packing import PackedWeight
 from tercet_worker.kernels.triton.linear.products import DeviceWeight, arrays_of, height_of, tile_constants
-from tercet_worker.kernels.triton.linear.tiles import Tile
 from tercet_worker.kernels.triton.operations import expert_matmul, expert_routes
 
 _MOST_UNGROUPED_PAIRS = 32
@@ -73,6 +73,7 @@ class TritonExperts(ExpertOperations):
     def __init__(self, kernels: Kernels) -> None:
         super().__init__(kernels)
         self._checked: dict[object, bool] = {}
+        self._tuned: tuned.Tuned = self.kernels.tuned
 
     def router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         rest, parts = weight.to(self.kernels.device, torch.float32), list[Tensor]()
@@ -140,10 +141,14 @@ class TritonExperts(ExpertOperations):
     def _is_right(self, expert: Expert, activation: ExpertActivation) -> bool:
         """The first layer of each kind has an expert checked in every tile, which compiles them too."""
         alone, chooser = self._pack([expert], 1, activation, 0), self.kernels.chooser
-        layouts = [getattr(stack.weight, "layout", None) for stack in (*alone.up, *alone.down)]
+        weights = [stack.weight for stack in (*alone.up, *alone.down)]
+        layouts = [weight.layout if isinstance(weight, PackedWeight) else None for weight in weights]
         if (key := (*layouts, expert.down.shape, activation, expert.up_bias is None)) not in self._checked:
             what = "experts with " + (layouts[0].description if layouts[0] else "16-bit weights")
-            self._checked[key] = chooser.passes(what, "the experts' kernel", partial(self._agrees, expert, alone))
+            agrees = partial(self._agrees, expert, alone)
+            if self._tuned and not chooser.passes(what, "a tuned tile", agrees):
+                self._tuned = {}
+            self._checked[key] = chooser.passes(what, "the experts' kernel", agrees)
             if not self._checked[key]:
                 chooser.give_up(what)
         return self._checked[key]
@@ -155,11 +160,10 @@ class TritonExperts(ExpertOperations):
         reference, x = ExpertOperations(ReferenceKernels(device, torch.float32)), (x / 4).to(self.kernels.dtype)
         expected = reference.experts(x.float(), reference.pack([expert], 1, alone.activation), routes)
         results = [self._experts(x, alone, routes, None, self._group(routes, alone, size)) for size in _TILE_ROWS]
-        if self.kernels.deterministic:
-            few = self.experts(x[:3], alone, Routes(*(part[:3] for part in routes)))
-            if not all(torch.equal(result, results[0][: len(result)]) for result in (*results, few)):
-                return False
-        return all((result - expected).norm() <= _TOLERANCE * expected.norm() for result in results)
+        results.append(self.experts(x[:3], alone, Routes(*(part[:3] for part in routes))))
+        if self.kernels.deterministic and not all(torch.equal(one, results[0][: len(one)]) for one in results):
+            return False
+        return all((one - expected[: len(one)]).norm() <= _TOLERANCE * expected[: len(one)].norm() for one in results)
 
     def experts(self, x: Tensor, matrices: ExpertMatrices, routes: Routes, added: Tensor | None = None) -> Tensor:
         if not isinstance(matrices, _StackedExperts):
@@ -220,7 +224,10 @@ class TritonExperts(ExpertOperations):
         for first, count, first_output, weight, bias in stacks:
             in_fp8 = isinstance(weight, PackedWeight) and products.has_fp8_arithmetic(weight)
             inputs, scales = products.operands(in_column_order(x, weight), weight, in_fp8=in_fp8)
-            tile, height = self.tile(weight, groups.tile_rows, in_fp8=in_fp8), height_of(weight) // count
+            height = height_of(weight) // count
+            tile = tiles.for_experts(products.card, groups.tile_rows, plain=isinstance(weight, Tensor), fp8=in_fp8)
+            problem = problem_name(weight, height, None if groups.order is None else groups.tile_rows)
+            tile = tuned.tile_for(self._tuned, problem, tile)._replace(rows=tile.rows)
             if activation:  # its experts are not known in time
                 tile = tile._replace(prefetch=0)
             self.kernels.launch(
@@ -234,8 +241,14 @@ class TritonExperts(ExpertOperations):
                 **tile_constants(tile, weight, inputs.shape[1]),
             )
 
-    def tile(self, weight: DeviceWeight, rows: int, *, in_fp8: bool) -> Tile:
-        return tiles.for_experts(self.kernels.products.card, rows, plain=isinstance(weight, Tensor), fp8=in_fp8)
+
+def problem_name(weight: DeviceWeight, height: int, tile_rows: int | None) -> str:
+    """In the tuned tiles. `height` is one expert's, and there are no `tile_rows` where pairs are not grouped."""
+    if isinstance(weight, Tensor):
+        what = f"16-bit weights, {height}x{weight.shape[1]}"
+    else:
+        what = f"{weight.layout.description}, {height}x{weight.layout.columns}"
+    return f"experts with {what}, " + (f"tiles of {tile_rows} rows" if tile_rows else "single rows")
 
 
 def _stacks_on(weight: DeviceWeight, above: DeviceWeight) -> bool:
