@@ -6,7 +6,7 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install tools test test-quick lint format proto bench soak soak-jobs compare-commits gpu-check lock check-minimums
+.PHONY: run install tools test test-quick lint format proto bench soak soak-jobs compare-commits gpu-check gpu-tune lock check-minimums
 
 run: install  ## Serve MODEL on PORT; ARGS takes more flags
 	exec "$(BIN)/tercet" serve $(MODEL) --port $(PORT) $(ARGS)
@@ -71,12 +71,46 @@ soak: soak-jobs  ## That, and ten minutes of mixed traffic and kills; SOAK_SECON
 compare-commits: install  ## Check that this checkout gives the very replies that the commit BASE gives
 	BASE=$(or $(BASE),HEAD) "$(BIN)/pytest" -n 0 tests/compare_commits.py $(ARGS)
 
-gpu-check: export PYTHONPATH := shared:services/worker:.
-gpu-check:  ## Test and measure on a GPU, with the torch, triton, transformers and pytest that are at hand
-	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
-	$(PYTHON) -m pytest -q tests/worker/kernels/test_*.py tests/worker/gpu -k 'triton or cuda' --ignore tests/worker/gpu/test_compile.py
-	$(PYTHON) -m pytest -q tests/worker/kv_cache/test_copier.py -k cuda
-	$(PYTHON) bench/gpu.py $(ARGS)
+# These use the torch, triton, transformers and pytest that are at hand. Each part of the check is stopped within ten minutes.
+GPU_JOBS ?= 12
+GPU_PARTS := kernels quantized families features speed
+GPU := tests/worker/gpu
+GPU_KERNELS := $(wildcard tests/worker/kernels/test_*.py) $(GPU)/test_triton_tiles.py $(GPU)/test_triton_tuning.py
+GPU_QUANTIZED := $(GPU)/test_triton_quantized.py $(GPU)/test_triton_quantized_models.py
+GPU_FAMILIES := $(GPU)/test_triton_models.py $(GPU)/test_triton_families.py
+GPU_FEATURES := $(filter-out $(GPU_KERNELS) $(GPU_QUANTIZED) $(GPU_FAMILIES) $(GPU)/test_compile.py,$(wildcard $(GPU)/test_*.py))
+GPU_WHOLE_CARD := sized_by_profiling or share_of_the_card
+gpu-pytest = timeout --foreground --signal INT --kill-after 15 $(1) $(PYTHON) -m pytest -q -n $(2) --durations 5 --continue-on-collection-errors
+
+.PHONY: gpu-present $(GPU_PARTS:%=gpu-check-%)
+gpu-tune $(GPU_PARTS:%=gpu-check-%): export PYTHONPATH := shared:services/worker:.:$(PYTHONPATH)
+gpu-tune $(GPU_PARTS:%=gpu-check-%): gpu-present
+
+gpu-present:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
+
+gpu-tune:  ## On a GPU: store the fastest tiles, and measure against the targets, in nine minutes
+	$(PYTHON) bench/gpu_tune.py $(ARGS)
+
+gpu-check:  ## On a GPU: test and measure, as the parts gpu-check-NAME, whichever of them fail
+	@$(MAKE) --no-print-directory -j 1 --keep-going $(GPU_PARTS:%=gpu-check-%)
+
+gpu-check-kernels:
+	$(call gpu-pytest,560,$(GPU_JOBS)) $(GPU_KERNELS) -k 'triton or cuda'
+
+gpu-check-quantized:
+	$(call gpu-pytest,560,$(GPU_JOBS)) $(GPU_QUANTIZED)
+
+gpu-check-families:
+	$(call gpu-pytest,560,$(GPU_JOBS)) $(GPU_FAMILIES)
+
+gpu-check-features:
+	$(call gpu-pytest,420,$(GPU_JOBS)) $(GPU_FEATURES) tests/worker/kv_cache/test_copier.py tests/worker/engine/test_accuracy.py \
+		-k '(triton or cuda or (llama_variants and auto)) and not ($(GPU_WHOLE_CARD))'; status=$$?; \
+	$(call gpu-pytest,130,0) $(GPU_FEATURES) -k '$(GPU_WHOLE_CARD)' && exit $$status
+
+gpu-check-speed:
+	timeout --foreground --kill-after 15 560 $(PYTHON) bench/gpu.py $(ARGS)
 
 .PHONY: images push
 images:  ## Build REGISTRY/tercet-*:TAG; IMAGES picks some, ENGINE is docker, podman or buildah, and ARGS goes to it

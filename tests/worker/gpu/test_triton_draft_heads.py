@@ -4,13 +4,25 @@ from dataclasses import replace
 
 import pytest
 
-from tercet_worker.engine.messages import Request
+from tercet.runtime.engine_args import SpeculativeConfig
+from tercet_worker.engine.messages import Request, SamplingParams
 from tests.support.draft_heads import draft_errors, drafting_always, save_eagle3, save_with_prediction_layer
 from tests.support.families import FAMILIES
 from tests.support.models import needs_gpu, open_engine, run
-from tests.worker.engine.test_draft_heads import EAGLE3, GREEDY, MTP, OFF, PROMPT, SMALL, answers_of
 
-OPTIONS = SMALL | {"kernels": "triton", "dtype": "float16", "deterministic": True, "like_a_gpu": True}
+OFF, MTP, EAGLE3 = SpeculativeConfig("none"), SpeculativeConfig("mtp", 3), SpeculativeConfig("eagle3", 3)
+OPTIONS = {"kernels": "triton", "dtype": "float16", "deterministic": True, "like_a_gpu": True, "block_size": 16}
+OPTIONS |= {"max_model_len": 64, "num_threads": 1, "max_num_seqs": 16, "max_num_batched_tokens": 24}
+PROMPT = [(37 * n + 11) % 251 for n in range(43)]
+# With so few tokens to choose from, a random head is often right and often wrong.
+GREEDY = SamplingParams(9, logprobs=2, allowed_token_ids=[5, 7])
+
+
+def answers_of(engine):
+    """Greedy and sampled, of prompts that are read in chunks and share blocks."""
+    prompts = [PROMPT, [*PROMPT[:32], 3, 4], [*PROMPT[:20], 6], PROMPT[30:], [*PROMPT[:32], 8], PROMPT[9:]]
+    samplings = GREEDY, replace(GREEDY, temperature=1.5)
+    return run(engine, *(Request(n, prompt, samplings[n % 2], seed=n) for n, prompt in enumerate(prompts)))
 
 
 def saved(name, folder):
