@@ -109,7 +109,7 @@ def product_tiles(card: Card, usual: Method, rows: int, *, plain: bool) -> list[
 
 def _random(kind: str, rows: int, columns: int) -> Weight:
     if kind == "16-bit":
-        return _activations(rows, columns) / columns**0.5
+        return _activations(rows, columns) / math.sqrt(columns)
     weight: Weight = random_weight(kind, rows, columns).map_tensors(lambda tensor: tensor.to(device()))
     return weight
 

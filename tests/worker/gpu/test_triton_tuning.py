@@ -74,6 +74,7 @@ def test_tuning_goes_on_after_a_crash_and_a_hang_is_ended(monkeypatch):
 
 def test_the_kernels_read_each_tile_under_the_name_that_it_is_stored_by(monkeypatch):
     stages, names = [], []
+    monkeypatch.setattr(gpu_cases, "device", lambda: torch.device("cpu"))  # a real card would split these decodes
     monkeypatch.setattr(TritonKernels, "launch", lambda *_, num_stages=None, **__: stages.append(num_stages))
     for case in gpu_cases.cases(gpu_cases.TINY):
         case.run(case.tiles[-1]._replace(stages=100 + len(names)))
