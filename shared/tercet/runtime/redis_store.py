@@ -125,14 +125,12 @@ class FrequentScript:
         self._pool, self._script = store.redis.connection_pool, store.redis.register_script(text)
         self._idle: list[AbstractConnection] = []
 
-    async def __call__(self, keys: Sequence[str], arguments: Sequence[bytes]) -> Any:
-        words = [b"EVALSHA", self._script.sha.encode(), b"%d" % len(keys), *map(str.encode, keys), *arguments]
-        command = b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+    async def __call__(self, keys: Sequence[str], arguments: Sequence[bytes | str | int]) -> Any:
         connection = self._idle.pop() if self._idle else await self._pool.get_connection()  # type: ignore[no-untyped-call]
         is_sound = False
         try:
             with contextlib.suppress(*self._recoverable):
-                await connection.send_packed_command(command)
+                await connection.send_command("EVALSHA", self._script.sha, len(keys), *keys, *arguments)
                 reply = await connection.read_response()
                 is_sound = not connection.should_reconnect()
                 return reply

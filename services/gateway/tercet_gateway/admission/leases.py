@@ -38,7 +38,7 @@ class QuotaRequest(NamedTuple):
 class LeaseStore:
     def __init__(self, store: RedisStore, life_s: float = LEASE_LIFE_S) -> None:
         self._store, self._life_s = store, life_s
-        self._id, self._script = secrets.token_hex(8).encode(), FrequentScript(store, _SCRIPT)
+        self._id, self._script = secrets.token_hex(8), FrequentScript(store, _SCRIPT)
 
     async def apply(
         self, meters: Sequence[Meter], requests: Sequence[Sequence[QuotaRequest]]
@@ -53,7 +53,7 @@ class LeaseStore:
             for request in requests
         ]
         own = [self._lease(meter) for meter in meters]
-        arguments = self._id, orjson.dumps(own), orjson.dumps(quotas), b"%d" % _TENANT_PERCENT
+        arguments = self._id, orjson.dumps(own), orjson.dumps(quotas), _TENANT_PERCENT
         reply = await self._store.call(self._script([meter.key for meter in meters], arguments))
         others, outcomes = orjson.loads(reply)
         now = time.monotonic()

@@ -6,16 +6,23 @@ import time
 from starlette.requests import Request
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-_posted: list["BodyStream"] = []
-"""Those with data for the loop's next turn. A system call spoils the processor's caches for the Python that follows it,
-so a step's tokens cost a quarter less when all are encoded first and then all are written."""
+
+class PostedStreams(list["BodyStream"]):
+    """A server's streams with data for the loop's next turn. A system call spoils the processor's caches for the Python
+    that follows it, so a step's tokens cost a quarter less when all are encoded first and then all are written."""
+
+    def flush(self) -> None:
+        streams, now = self.copy(), time.monotonic()
+        self.clear()
+        for stream in streams:
+            stream.flush(now)
 
 
 class BodyStream:
-    __slots__ = ("_cycle", "_flow", "_has_body", "_pieces", "_transport", "last_write")
+    __slots__ = ("_cycle", "_flow", "_has_body", "_pieces", "_posted", "_transport", "last_write")
 
-    def __init__(self, cycle: RequestResponseCycle, transport: asyncio.Transport) -> None:
-        self._cycle, self._flow, self._transport = cycle, cycle.flow, transport
+    def __init__(self, cycle: RequestResponseCycle, transport: asyncio.Transport, posted: PostedStreams) -> None:
+        self._cycle, self._flow, self._transport, self._posted = cycle, cycle.flow, transport, posted
         self._has_body = cycle.scope["method"] != "HEAD"
         self._pieces: list[bytes] = []
         self.last_write = 0.0
@@ -23,9 +30,9 @@ class BodyStream:
     def post(self, data: bytes) -> bool:
         """It is written in the loop's next turn. Returns False if the client is behind, and `send` must come next."""
         if not self._pieces:
-            if not _posted:
-                asyncio.get_running_loop().call_soon(_flush_posted)
-            _posted.append(self)
+            if not self._posted:
+                asyncio.get_running_loop().call_soon(self._posted.flush)
+            self._posted.append(self)
         self._pieces.append(data)
         return not self._flow.write_paused
 
@@ -48,10 +55,3 @@ class BodyStream:
 def get_body_stream(http: Request) -> BodyStream:
     stream: BodyStream = http.state.body_stream
     return stream
-
-
-def _flush_posted() -> None:
-    streams, now = _posted.copy(), time.monotonic()
-    _posted.clear()
-    for stream in streams:
-        stream.flush(now)

@@ -16,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web import errors
-from tercet_gateway.web.body_stream import BodyStream
+from tercet_gateway.web.body_stream import BodyStream, PostedStreams
 
 MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED = 64 << 10, 256, 128
 _HANG_UP_POLL_S = 0.1
@@ -130,7 +130,8 @@ class Connection(HttpToolsProtocol):
             app = _before_sending(app, cycle, _allow_any_length)
         elif cycle.waiting_for_100_continue:
             app = _before_sending(app, cycle, _close_unless_continued)
-        self._running, cycle.scope["state"]["body_stream"] = cycle, BodyStream(cycle, real)
+        posted = self.app_state.setdefault("posted_streams", PostedStreams())
+        self._running, cycle.scope["state"]["body_stream"] = cycle, BodyStream(cycle, real, posted)
         super()._start_asgi_task(cycle, app)
 
     def on_response_complete(self) -> None:

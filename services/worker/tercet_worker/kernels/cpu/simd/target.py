@@ -30,6 +30,8 @@ def _detect() -> Target:
 NAME, LANES, PANEL_VECTORS, LINEAR_ROWS, ATTENTION_VECTORS, ATTENTION_ROWS = _detect()
 PANEL = PANEL_VECTORS * LANES
 """Output columns whose weights are stored together."""
+LINEAR_UNROLL = 4 if NAME == "avx2" else 1
+"""A step of the others' tiles has twice the arithmetic, so a loop's own instructions matter less."""
 ATTENTION_WIDTH = ATTENTION_VECTORS * LANES
 STRIP = 16
 """A block of the cache holds a whole number of strips of this many tokens."""

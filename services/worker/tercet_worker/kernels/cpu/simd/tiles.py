@@ -5,7 +5,7 @@ why a row's result does not depend on the rows beside it.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -33,6 +33,7 @@ from tercet_worker.kernels.cpu.simd.target import (
     ATTENTION_WIDTH,
     LANES,
     LINEAR_ROWS,
+    LINEAR_UNROLL,
     PANEL,
     PANEL_VECTORS,
     STREAMING,
@@ -78,6 +79,7 @@ class _Tile:
             pairs = ((factor, vector) for vector in enumerate(vectors) for factor in held)
         else:
             held = list(enumerate(vectors))
+            _emit_barrier(builder)
             pairs = ((factor, vector) for factor in enumerate(factors) for vector in held)
         for (row, factor), (index, vector) in pairs:
             total = self._sums[row][index]
@@ -103,13 +105,32 @@ def _outlined(emit: Callable[..., None]) -> Callable[..., None]:
         function = ir.Function(builder.module, kind, builder.module.get_unique_name(emit.__name__))
         function.linkage = "internal"
         function.attributes.add("noinline")
-        function.attributes.add("optsize")  # unrolling spills them too
+        function.attributes.add("optsize")  # LLVM's own unrolling spills them too
         inner = ir.IRBuilder(function.append_basic_block())
         emit(inner, *function.args)
         inner.ret_void()
         builder.call(function, arguments)
 
     return emit_call
+
+
+def _emit_barrier(builder: Builder) -> None:
+    """Stops LLVM from loading ahead for what follows, which would spill a tile's sums."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def _unrolled(builder: Builder, count: Value, factor: int) -> Iterator[tuple[Value, int]]:
+    """Emit the loop's body `factor` times in one loop, and once more for the rest. Yields the index and the turn.
+
+    The sums hardly leave a core room to issue a loop's own counting.
+    """
+    middle = builder.and_(count, I64(-factor))
+    for low, high, turns in [(I64(0), middle, factor), (middle, count, 1)][: 1 + (factor > 1)]:
+        with cgutils.for_range_slice(builder, low, high, I64(turns)) as (first, _):
+            for turn in range(turns):
+                yield builder.add(first, I64(turn)), turn
+                if turns > 1:
+                    _emit_barrier(builder)
 
 
 def _step(builder: Builder, pointer: Value, count: Value, stride: Value) -> Value:
@@ -161,10 +182,11 @@ def weight_tile(
         for count in emit_cases(builder, rows, range(1, LINEAR_ROWS + 1)):
             tile = _Tile(builder, count, PANEL_VECTORS)
             alone = count < (LINEAR_ROWS + 1) // 2  # rows are dealt evenly, so tiles that share a panel are higher
-            with cgutils.for_range(builder, depth) as loop:
-                emit_prefetch(builder, _step(builder, ahead, loop.index, prefetch_step), keep=not (STREAMING and alone))
-                weights = load_row(builder, _step(builder, panel, loop.index, I64(PANEL)))
-                tile.add_products(builder.gep(x, [loop.index]), x_stride, weights)
+            for index, turn in _unrolled(builder, depth, 1 if alone else LINEAR_UNROLL):
+                if turn * PANEL * (4 if code == FLOAT32 else 2) % _CACHE_LINE == 0:
+                    emit_prefetch(builder, _step(builder, ahead, index, prefetch_step), keep=not (STREAMING and alone))
+                weights = load_row(builder, _step(builder, panel, index, I64(PANEL)))
+                tile.add_products(builder.gep(x, [index]), x_stride, weights)
             tile.store(out, I64(PANEL))
 
 
