@@ -232,6 +232,18 @@ def test_keys(tmp_path):
     assert Tenants(HttpSettings(tenants_file=path)).find(b"") is None
 
 
+def test_a_key_with_no_name_has_one_label_everywhere(tmp_path):
+    (path := tmp_path / "t.yaml").write_text(FILE)
+    listed = Tenants(HttpSettings(tenants_file=path))
+    label = listed.find(b"sk-hashed").key_name
+    assert re.fullmatch("key-[0-9a-f]{8}", label)
+    assert label[4:] not in digest("sk-hashed").hex()
+    assert Tenants(HttpSettings(api_key=["sk-hashed"])).listed_keys() == [("default", label, None)]
+    assert ("search", label, None) in listed.listed_keys()
+    assert len({key.name for key in listed.listed_keys()}) == 6
+    assert ANONYMOUS.key_name == ""
+
+
 class Followed:
     def __init__(self, path, caplog):
         path.write_text(FILE)

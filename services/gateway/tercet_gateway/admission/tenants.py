@@ -8,10 +8,13 @@ import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import NamedTuple
 
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission import tenants_file
+from tercet_gateway.admission.keys import Key
 from tercet_gateway.admission.tenants_file import DEFAULT_TENANT, TenantConfig
 
 _log = logging.getLogger(__name__)
@@ -26,6 +29,11 @@ class Tenant:
     name: str
     config: TenantConfig
     key_id: str = ""  # tells apart the keys of --api-key, whose holders may be strangers to each other
+    key: Key | None = None  # the one that it called with
+
+    @property
+    def key_name(self) -> str:
+        return self.key.name if self.key else ""
 
     @property
     def owner(self) -> str:
@@ -48,12 +56,17 @@ class Tenant:
 ANONYMOUS = Tenant(DEFAULT_TENANT, TenantConfig(highest_priority=None, admin=True))
 
 
+class ListedKey(NamedTuple):
+    tenant: str
+    name: str
+    expires: datetime | None
+
+
 class Tenants:
     def __init__(self, settings: HttpSettings) -> None:
         self._path, self._secret = settings.tenants_file, secrets.token_bytes(32)
-        self._api_keys = {
-            tenants_file.digest(key.encode()): replace(ANONYMOUS, key_id=_key_id(key)) for key in settings.api_key
-        }
+        digests = {key: tenants_file.digest(key.encode()) for key in settings.api_key}
+        self._api_keys = {one: replace(ANONYMOUS, key_id=_key_id(key), key=Key(one)) for key, one in digests.items()}
         self.requires_key = bool(self._api_keys or self._path)
         self.stale = False  # what is in force is not all that the file says
         self._last_good: dict[bytes, Tenant] = {}  # by its key's digest, each tenant as it last was with no error
@@ -72,6 +85,10 @@ class Tenants:
 
     def by_owner(self, owner: str) -> Tenant | None:
         return self._by_owner.get(owner)
+
+    def listed_keys(self) -> list[ListedKey]:
+        """Those of the file and of --api-key, expired or not."""
+        return [ListedKey(one.name, one.key.name, one.key.expires) for one in self._by_key.values() if one.key]
 
     async def follow(self) -> None:
         while self._path:
@@ -116,7 +133,9 @@ class Tenants:
         the file. If the error is its own it is no admin meanwhile, since the edit may have been meant to say so."""
         owners = {digest: tenant.name for digest, tenant in self._last_good.items()}
         entries, errors = tenants_file.parse(content, self._api_keys, owners)
-        fresh = {digest: Tenant(name, entry) for name, entry in entries.items() for digest in entry.keys}
+        fresh = {
+            digest: Tenant(name, entry, key=Key(digest)) for name, entry in entries.items() for digest in entry.keys
+        }
         unread = {digest: tenant for digest, tenant in self._last_good.items() if errors and tenant.name not in entries}
         mentioned = tenants_file.mentioned_keys(content) if unread else ()
         kept = {

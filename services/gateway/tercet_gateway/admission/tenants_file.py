@@ -100,6 +100,8 @@ class TenantConfig(BaseModel):
     max_concurrent_requests: _Limit = None
     requests_per_minute: _Limit = None
     tokens_per_minute: _Limit = None
+    tokens_per_day: _Limit = None
+    tokens_per_month: _Limit = None
     highest_priority: Annotated[Annotated[int, Field(ge=-(2**31), lt=2**31)] | None, _or_none(*_NULL)] = 0
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
     cache_group: Annotated[Annotated[str, Field(pattern=_NAME)] | None, _or_none(*_NONE)] = None
