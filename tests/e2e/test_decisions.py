@@ -1,14 +1,20 @@
 import functools
+import itertools
+import json
 import math
 import secrets
+import statistics
 
 import pytest
 import torch
 import typesafe_sdk
 from transformers import AutoTokenizer
 
+from tercet.cli.eval import main as eval_command
 from tercet.v1.worker_pb2 import TokenLogprobs
 from tercet_gateway.api.decisions.answers import Answer
+from tercet_gateway.api.decisions.orders import orderings
+from tercet_gateway.api.decisions.questions import CHOICE, Option, Question
 from tests.support.models import CHAT_MODEL, prose, save_tiny_llama
 from tests.support.processes import Tercet, as_messages, serve
 
@@ -192,6 +198,81 @@ def test_the_most_questions_and_options(server):
     answers = server.post("/v1/systemone", state="", questions=questions)["answers"]
     assert [len(answer["probabilities"]) for answer in answers.values()] == [1, 26, 10] + [2] * 61
     assert [sum(answer["probabilities"].values()) for answer in answers.values()] == pytest.approx([1] * 64)
+
+
+def choice(names):
+    return {"type": "choice", "instructions": "Subject?", "criteria": dict.fromkeys(names)}
+
+
+def test_averaging_is_the_mean_of_the_rotations_whatever_the_given_order(server):
+    names = ["age", "lid", "price"]
+    rotations = {str(turn): choice(names[turn:] + names[:turn]) for turn in range(3)}
+    plain = server.post("/v1/systemone", state=STATE, questions=QUESTIONS | rotations)
+    orders = {" ".join(order): choice(order) for order in itertools.permutations(names)}
+    averaged = server.post("/v1/systemone", state=STATE, questions=QUESTIONS | orders, average_orders=True)
+
+    turns, answer = [plain["answers"][key] for key in rotations], averaged["answers"]["age lid price"]
+    assert len({one["choice"] for one in turns}) > 1  # or there would be nothing to mend
+    assert answer["probabilities"] == {
+        name: statistics.fmean(one["probabilities"][name] for one in turns) for name in names
+    }
+    assert answer["choice"] == max(names, key=answer["probabilities"].get)
+    agreement = [one["choice"] for one in turns].count(answer["choice"]) / 3
+    for key in orders:
+        assert averaged["answers"][key] == answer
+        assert " ".join(averaged["answers"][key]["probabilities"]) == key
+        assert averaged["diagnostics"][key]["order_agreement"] == agreement
+    for part, key in itertools.product(("answers", "diagnostics"), ("spam", "harm")):
+        assert averaged[part][key] == plain[part][key]
+
+
+def test_openais_dialect_averages_too(server):
+    def ask(values, **fields):
+        question = {"type": "choice", "instructions": "Subject?", "choices": [{"value": value} for value in values]}
+        [answer] = server.post("/v1/decisions", **BODIES["/v1/decisions"] | {"questions": [question]} | fields)[
+            "answers"
+        ]
+        assert [one["value"] for one in answer["probabilities"]] == values
+        return answer["choice"], {one["value"]: one["probability"] for one in answer["probabilities"]}
+
+    assert ask(["lid", True]) != ask([True, "lid"])
+    assert ask(["lid", True], average_orders=True) == ask([True, "lid"], average_orders=True)
+
+
+def test_a_tie_between_averages_does_not_go_by_the_given_order():
+    first_place = Answer([0.9, 0.1], 1.0, True, 0)
+    for names in ("ab", "ba"):
+        [orders] = orderings([Question("q", CHOICE, "", [Option(name) for name in names])], average=True)
+        assert names[Answer.mean([first_place] * 2, orders).top] == "a"
+
+
+def test_averaging_has_a_limit_on_its_prompts(server):
+    questions = {str(number): choice("abcde") for number in range(52)}
+    response = send(server, "/v1/systemone", {"questions": questions, "average_orders": True})
+    assert (response.status_code, "take 260; the most is 256" in response.text) == (400, True)
+
+
+def test_eval_scores_a_file_and_names_a_row_that_the_server_refuses(server, tmp_path, capsys):
+    rows = [("The lid cracked.", "quality"), ("word " * 9000, "price"), ("Too dear; no.", "price"), ("Cheap", "Price")]
+    (file := tmp_path / "reviews.csv").write_text("Text,Label\n" + "".join(f"{a},{b}\n" for a, b in rows), "utf-8-sig")
+    outputs = "--json", str(tmp_path / "scores.json"), "--plot", str(tmp_path / "scores.svg")
+    flags = "--question", "Main subject?", "--option", "quality", "defects", "--option", "price", "--url", server.url
+    assert eval_command.run([str(file), *flags, *outputs]) == 1
+
+    report, (out, errors) = json.loads((tmp_path / "scores.json").read_text()), capsys.readouterr()
+    assert "Only 3 of 4" in errors
+    assert "row 3: HTTP 400: The state and question" in errors
+    del rows[1]
+    for way, average in (("one_order", False), ("averaged", True)):
+        replies = (server.post("/v1/systemone", state=a, questions=QUESTIONS, average_orders=average) for a, _ in rows)
+        answers = [reply["answers"]["topic"] for reply in replies]
+        assert [one[way]["probabilities"] for one in report["examples"]] == [one["probabilities"] for one in answers]
+        right = [one["choice"] == label.lower() for one, (_, label) in zip(answers, rows, strict=True)]
+        assert report[way]["accuracy"] == pytest.approx(sum(right) / 3)
+        assert f" {sum(right) / 3:.1%} (" in out
+    changed = [one["order_agreement"] < 1 for one in report["examples"]]
+    assert report["order_sensitivity"] == pytest.approx(sum(changed) / 3)
+    assert "Calibration" in (tmp_path / "scores.svg").read_text()
 
 
 @pytest.mark.parametrize(("logprob", "shares", "mass"), [(-math.inf, [0.5, 0.5], 0), (-2, [0, 1], math.exp(-2))])

@@ -1,4 +1,4 @@
-"""HTTP to a gateway, for `tercet chat` and `tercet status`.
+"""HTTP to a gateway, for `tercet chat`, `tercet status` and `tercet eval`.
 
 It follows neither redirects nor proxy variables, so the key goes to the given host alone.
 """
@@ -47,6 +47,10 @@ class Client:
 
     def get(self, path: str) -> Any:
         with self._request("GET", path, _SHORT_TIMEOUT_S) as response, self.parsing(path):
+            return json.loads(_read_bounded(response))
+
+    def post(self, path: str, body: dict[str, Any], timeout_s: float) -> Any:
+        with self._request("POST", path, timeout_s, json.dumps(body)) as response, self.parsing(path):
             return json.loads(_read_bounded(response))
 
     def events(self, path: str, body: dict[str, Any], timeout_s: float) -> Generator[Any, None, None]:

@@ -46,6 +46,7 @@ _CLIENTS = {
     "chat": _Client("tercet.cli.chat", "Chat with a model that is being served"),
     "status": _Client("tercet.cli.status", "Show a gateway's models and workers"),
     "bench": _Client("tercet.cli.bench.main", "Measure any OpenAI server"),
+    "eval": _Client("tercet.cli.eval.main", "Score a model's decisions on a file of labelled examples"),
     "run-batch": _Client("tercet.cli.batch.main", "Run a file of requests in OpenAI's batch format"),
 }
 

@@ -4,9 +4,11 @@ import argparse
 import difflib
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -100,3 +102,21 @@ def json_object(text: str, loads: Callable[[str], Any] = json.loads) -> dict[str
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("it must be a JSON object")
     return value
+
+
+def _writable(text: str) -> Path:
+    """Checked now, rather than after minutes of measuring."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}")
+    return path
+
+
+def json_file(text: str) -> Path | str:
+    return text if text == "-" else _writable(text)
+
+
+def picture_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise argparse.ArgumentTypeError("its name must end in .svg, .png or .pdf")
+    return _writable(text)

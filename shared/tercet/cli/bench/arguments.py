@@ -6,14 +6,13 @@ import math
 import os
 import re
 import secrets
-from pathlib import Path
 from typing import Any
 
 import orjson
 
 from tercet.cli.bench.client import Server
 from tercet.cli.bench.workloads import WORKLOADS, Workload
-from tercet.runtime.argument_types import base_url, count, json_object, positive, whole
+from tercet.runtime.argument_types import base_url, count, json_file, json_object, picture_file, positive, whole
 from tercet.runtime.errors import StartupError
 
 _SIZES = "prompt_tokens", "output_tokens", "shared_tokens", "requests", "concurrency", "rate"
@@ -57,8 +56,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--timeout", type=positive, default=600, metavar="S", help="Seconds after which a request has failed (600)")
 
     add = parser.add_argument_group("output").add_argument
-    add("--json", type=_json_file, metavar="FILE", help="Write every figure here; - prints them in place of the table")
-    add("--plot", type=_picture_file, metavar="FILE", help="Draw them as .svg, .png or .pdf")
+    add("--json", type=json_file, metavar="FILE", help="Write every figure here; - prints them in place of the table")
+    add("--plot", type=picture_file, metavar="FILE", help="Draw them as .svg, .png or .pdf")
     add("--progress", action=argparse.BooleanOptionalAction, help="Show a bar; by default only on a terminal")
     return parser.parse_args(arguments)
 
@@ -98,21 +97,3 @@ def _sized(args: argparse.Namespace, concurrency: int | None, rate: float | None
 
 def _object(text: str) -> dict[str, Any]:
     return json_object(text, orjson.loads)
-
-
-def _writable(text: str) -> Path:
-    """Checked now, rather than after minutes of measuring."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text}")
-    return path
-
-
-def _json_file(text: str) -> Path | str:
-    return text if text == "-" else _writable(text)
-
-
-def _picture_file(text: str) -> Path:
-    if Path(text).suffix.lower() not in (".svg", ".png", ".pdf"):
-        raise argparse.ArgumentTypeError("its name must end in .svg, .png or .pdf")
-    return _writable(text)

@@ -1,6 +1,8 @@
 """Each question is a one-token generation, and its answer is its labels' probabilities."""
 
+import itertools
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import orjson
 from tercet.runtime.errors import InvalidRequest, PromptTooLong, Unsupported
 from tercet.v1.render_pb2 import ChatOptions
 from tercet.v1.worker_pb2 import TokenLogprobs
+from tercet_gateway.api.decisions.orders import Ordering, orderings
 from tercet_gateway.api.decisions.questions import Question
 from tercet_gateway.protocol.request import Conversation, GenerationRequest, NamedValue, PromptSuffix
 from tercet_gateway.protocol.sampling_params import SamplingParams
@@ -27,6 +30,7 @@ class DecisionRequest:
     questions: Sequence[Question]
     priority: int
     cache_salt: str | None
+    average_orders: bool
     instructions: str = ""
     media: Mapping[str, Sequence[str]] = field(default_factory=dict)  # URLs, by the type of their parts
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -37,6 +41,8 @@ class Answer:
     probabilities: list[float]  # one for each option; they add up to 1
     label_mass: float
     argmax_is_label: bool
+    top: int  # the likeliest option
+    order_agreement: float = 1.0  # the share of its prompts in which that one is the likeliest
 
     @classmethod
     def at(cls, position: TokenLogprobs, label_ids: Sequence[int]) -> "Answer":
@@ -46,11 +52,26 @@ class Answer:
         weights = [math.exp(logprob - best) for logprob in logprobs]
         total = math.fsum(weights)
         mass = min(1.0, total * math.exp(best))  # rounding in float32 can take it past 1
-        return cls([weight / total for weight in weights], mass, position.token_ids[0] in label_ids)
+        probabilities = [weight / total for weight in weights]
+        return cls(probabilities, mass, position.token_ids[0] in label_ids, probabilities.index(max(probabilities)))
 
-    @property
-    def top(self) -> int:
-        return self.probabilities.index(max(self.probabilities))
+    @classmethod
+    def mean(cls, answers: Sequence["Answer"], orders: Sequence[Ordering]) -> "Answer":
+        """With the options in the caller's order. A tie goes to the one that is first in the first prompt."""
+        pairs = [(answer, order.places) for answer, order in zip(answers, orders, strict=True)]
+        options = sorted(range(len(first := orders[0].places)), key=first.__getitem__)
+        probabilities = [
+            statistics.fmean(answer.probabilities[places[option]] for answer, places in pairs)
+            for option in range(len(options))
+        ]
+        top = max(options, key=probabilities.__getitem__)
+        return cls(
+            probabilities,
+            statistics.fmean(answer.label_mass for answer in answers),
+            all(answer.argmax_is_label for answer in answers),
+            top,
+            statistics.fmean(answer.top == places[top] for answer, places in pairs),
+        )
 
     @property
     def confidence(self) -> float:
@@ -71,9 +92,10 @@ async def decide(pipeline: Pipeline, decision: DecisionRequest) -> DecisionResul
     model = pipeline.fleet.model(decision.model, needs_worker=False)
     if not model.description.HasField("labels"):
         raise Unsupported(f"{model.name} cannot serve decisions; its render service logs why at start-up.")
-    labels, questions = model.description.labels, decision.questions
+    labels, orders = model.description.labels, orderings(decision.questions, average=decision.average_orders)
+    questions = [order.question for own in orders for order in own]
     label_ids = [[labels.token_ids[label] for label in question.labels] for question in questions]
-    request, ending = _request(decision, sorted(set().union(*label_ids))), labels.prompt_ending[:]
+    request, ending = _request(decision, questions, sorted(set().union(*label_ids))), labels.prompt_ending[:]
     try:
         generation = await pipeline.generate(await pipeline.plan(request))
         for question, prompt in zip(questions, generation.plan.prompts, strict=True):
@@ -92,11 +114,12 @@ async def decide(pipeline: Pipeline, decision: DecisionRequest) -> DecisionResul
         ) from error
     except InvalidRequest as error:
         raise InvalidRequest(error.message) from error  # its param would name a field of chat's
-    answers = [Answer.at(choice.logprobs[0], ids) for choice, ids in zip(choices, label_ids, strict=True)]
+    found = (Answer.at(choice.logprobs[0], ids) for choice, ids in zip(choices, label_ids, strict=True))
+    answers = [Answer.mean([*itertools.islice(found, len(own))], own) for own in orders]
     return DecisionResult(model.name, answers, generation.usage)
 
 
-def _request(decision: DecisionRequest, label_ids: list[int]) -> GenerationRequest:
+def _request(decision: DecisionRequest, questions: Sequence[Question], label_ids: list[int]) -> GenerationRequest:
     media = [{"type": kind, kind: {"url": url}} for kind, urls in decision.media.items() for url in urls]
     system = [{"role": "system", "content": decision.instructions}] if decision.instructions else []
     user = {"role": "user", "content": [*media, {"type": "text", "text": decision.state}]}
@@ -104,7 +127,7 @@ def _request(decision: DecisionRequest, label_ids: list[int]) -> GenerationReque
     return GenerationRequest(
         id=decision.id,
         prefix=Conversation([*system, user], []),
-        prompts=[PromptSuffix(question.wording()) for question in decision.questions],
+        prompts=[PromptSuffix(question.wording()) for question in questions],
         params=SamplingParams(
             model=decision.model, cache_salt=decision.cache_salt, temperature=0, logprob_token_ids=label_ids
         ),

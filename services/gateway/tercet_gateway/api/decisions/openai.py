@@ -123,6 +123,7 @@ class DecisionsRequest(_Strict):
     input: _TextOr[Annotated[list[Annotated[_InputMessage, FEW_FIELDS]], at_most(1 << 17)]]
     questions: Annotated[list[_AnyQuestion], at_most(200), Field(min_length=1)]
     safety_identifier: Annotated[str, Field(max_length=128)] | None = None
+    average_orders: bool = False
     joint: Joint = False
     cache_salt: fields.CacheSalt = None
 
@@ -135,6 +136,7 @@ class DecisionsRequest(_Strict):
             questions=[question.translate(index) for index, question in enumerate(self.questions)],
             priority=overrides.priority_or(0),
             cache_salt=self.cache_salt,
+            average_orders=self.average_orders,
         )
 
     def reply(self, result: DecisionResult) -> Json:

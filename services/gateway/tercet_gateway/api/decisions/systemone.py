@@ -3,7 +3,7 @@
 import time
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, model_validator
 
 from tercet.runtime.errors import InvalidRequest, quoted
 from tercet_gateway.api.decisions import questions
@@ -78,6 +78,7 @@ class SystemOneRequest(BaseModel):
     audio: _Urls = []
     videos: _Urls = []
     chat_template_kwargs: dict[str, Any] = {}
+    average_orders: StrictBool = False
     joint: Joint = False
 
     @model_validator(mode="before")
@@ -99,6 +100,7 @@ class SystemOneRequest(BaseModel):
             questions=[question.translate(key) for key, question in self.questions.items()],
             priority=overrides.priority_or(self.priority),
             cache_salt=self.cache_salt,
+            average_orders=self.average_orders,
             instructions=self.instructions,
             media={"image_url": self.images, "video_url": self.videos, "audio_url": self.audio},
             variables=self.chat_template_kwargs,
@@ -111,6 +113,8 @@ class SystemOneRequest(BaseModel):
         ):
             answers[key] = {"type": raw.type, **_written(question, answer), "confidence": answer.confidence}
             diagnostics[key] = {"label_mass": answer.label_mass, "argmax_is_label": answer.argmax_is_label}
+            if self.average_orders and question.kind is CHOICE:
+                diagnostics[key]["order_agreement"] = answer.order_agreement
         return {
             "id": decision.id,
             "object": "structured_decision",

@@ -1,0 +1,1 @@
+"""`tercet eval`: scores a model's decisions on labelled examples."""
