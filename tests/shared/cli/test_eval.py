@@ -42,7 +42,7 @@ SAVED = {
     "Windows' line ends in a cell": as_table(lineterminator="\n").replace("\n", "\r\n"),
     "a title and empty rows": 'Tickets, "May"\n,\n' + as_table([ROWS[0], ("", ""), *ROWS[1:], (), ("", "")]),
     "other columns": as_table([("", b, 7, a, "") for a, b in ROWS], ("", " Label", "id", "TEXT ", "")),
-    "labels as typed": as_table([*ROWS[:2], (ROWS[2][0], " Billing\xa0")]),
+    "labels as typed": as_table([*ROWS[:2], (ROWS[2][0], " \uff22illing.\xa0")]),
     "two files joined": as_table(ROWS[:1]) + "\ufeff" + as_table(ROWS[1:]),
     "JSON lines": as_lines(),
     "JSON lines from Windows": ("\n" + as_lines().replace("\n", "\r\n\r\n")).encode("utf-16"),

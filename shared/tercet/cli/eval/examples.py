@@ -44,8 +44,8 @@ def read(path: Path, columns: Columns, encoding: str | None, options: Sequence[s
 
 
 def folded(name: str) -> str:
-    """Without what a spreadsheet changes unasked: case, spaces, and the zeros after a whole number."""
-    name = " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """Without what typing and spreadsheets vary: case, width, spaces, a full stop, and a whole number's zeros."""
+    name = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
 
 
@@ -149,7 +149,7 @@ def _with_options(examples: list[Example], options: Sequence[str]) -> list[Examp
     if not examples:
         raise _Unreadable("it has no examples")
     counts = Counter(example.label for example in examples)
-    least_first = sorted(counts, key=lambda label: (counts[label], label))
+    least_first = sorted(counts, key=lambda label: (counts[label], -len(label), label))
     spellings, seen = {folded(name): name for name in options or least_first}, set()
     for place, _, label in examples:
         if (key := folded(label)) not in spellings:
