@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoModelForCausalLM
 
+from tercet.cli import status
 from tests.support.adapters import save_adapter
-from tests.support.models import save_quick_chat_model
+from tests.support.models import CHAT_MODEL, save_quick_chat_model
 from tests.support.processes import QUICK, eventually, free_port
 
 SEEDED = {"prompt": "Once", "max_tokens": 6, "seed": 1, "ignore_eos": True}
@@ -60,7 +61,7 @@ def changes(answers):
 
 
 def test_an_upgrade_and_its_rollback_each_switch_once_and_fail_nothing(
-    start, gateway, quick_model, new_model, quick_render, tmp_path
+    start, gateway, quick_model, new_model, quick_render, tmp_path, capsys
 ):
     """Each version has its own adapter under the name `sql`, too."""
     for seed, model in enumerate([quick_model, new_model]):
@@ -76,7 +77,16 @@ def test_an_upgrade_and_its_rollback_each_switch_once_and_fail_nothing(
     second = gateway([quick_render], [new, old])  # it never saw the old version alone
     assert (replies(first, second), replies(first, second, model="sql")) == ({before}, {sql_before})
     assert first.metric("tercet:standby_workers") == 1
-    assert [worker["state"] for worker in first.http.get("/v1/fleet").json()["workers"]] == ["ready", "standby"]
+    shown = first.http.get("/v1/fleet").json()["workers"]
+    sources = [(worker["state"], worker["checkpoint"], worker["revision"]) for worker in shown]
+    assert sources == [("ready", str(quick_model), None), ("standby", str(new_model), None)]
+    assert shown[0]["fingerprint"] != shown[1]["fingerprint"]
+    assert status.run(["--url", first.url, "--interval", "0.01"]) == 0
+    table = " ".join(capsys.readouterr().out.split())
+    for one in shown:
+        assert f"{one['fingerprint']} 1 - {one['checkpoint']}" in table
+        assert f"{one['id']} {one['fingerprint']} {one['state']}" in table
+        assert first.metric("tercet:worker_info", checkpoint=one["checkpoint"], fingerprint=one["fingerprint"]) == 1
 
     begun = first.stream(**SEEDED | {"max_tokens": 1500})
     next(begun)
@@ -96,6 +106,11 @@ def test_an_upgrade_and_its_rollback_each_switch_once_and_fail_nothing(
         assert new.popen.wait(100) == 0
     assert list(map(changes, answers)) == [[after, before], [sql_after, sql_before]]
     assert "Traceback" not in first.log + second.log
+
+
+def test_a_checkpoint_from_the_hub_shows_its_commit(server, chat_folder):
+    shown = {(one["checkpoint"], one["revision"]) for one in server.http.get("/v1/fleet").json()["workers"]}
+    assert shown == {(CHAT_MODEL, chat_folder.name)}
 
 
 def test_one_text_has_one_vector_until_its_weights_are_gone(start, gateway, quick_model, new_model):

@@ -11,7 +11,7 @@ import uvloop
 
 from tercet.model.card import model_card
 from tercet.model.config import ModelConfig
-from tercet.model.fetch import fetch_draft, fetch_weights
+from tercet.model.fetch import fetch_draft, fetch_weights, hub_commit
 from tercet.runtime import lifecycle, tracing
 from tercet.runtime.engine_args import EngineArgs
 from tercet.runtime.redis_store import RedisStore
@@ -127,6 +127,7 @@ def _describe(model: ModelConfig, ready: ipc.EngineReady, *, updates_adapters: b
     return WorkerInfo(
         id=secrets.token_hex(8),
         model=model_card(replace(model, max_model_len=config.context_len)),
+        revision=hub_commit(model.folder),
         weights_fingerprint=ready.weights_fingerprint,
         numerics_fingerprint=ready.numerics_fingerprint,
         max_num_seqs=config.max_num_seqs,

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import time
+from collections import Counter
 from typing import Any, NamedTuple
 
 from tercet.cli import terminal
@@ -12,6 +13,7 @@ from tercet.runtime.argument_types import positive
 
 _ROUTE = "/v1/fleet"
 _READY, _UNKNOWN, _NOT_READY = 0, 1, 3  # argparse has 2
+_TEXT_COLUMNS = "MODEL", "TASK", "ROLE", "STATE", "WORKER", "FINGERPRINT", "REVISION", "CHECKPOINT"
 _CLEAR = "\x1b[H\x1b[J"
 
 
@@ -101,12 +103,18 @@ def _table(url: str, fleet: dict[str, Any]) -> str:
         }
         for model in fleet["models"]
     ]
+    sources = Counter((one["fingerprint"], one["revision"] or "-", one["checkpoint"]) for one in fleet["workers"])
+    versions = [
+        {"FINGERPRINT": fingerprint, "WORKERS": count, "REVISION": revision[:8], "CHECKPOINT": checkpoint}
+        for (fingerprint, revision, checkpoint), count in sources.items()
+    ]
     workers = [
         {
             "WORKER": worker["id"],
             # With one model the column would say nothing, and would push the table past 80 characters.
             **({"MODEL": worker["model"]} if len(models) > 1 else {}),
             **({"ROLE": worker["role"]} if any(one["role"] != "both" for one in fleet["workers"]) else {}),
+            **({"FINGERPRINT": worker["fingerprint"]} if len(versions) > 1 else {}),
             "STATE": worker["state"],
             "RUNNING": worker["running"],
             "WAITING": worker["waiting"],
@@ -116,7 +124,7 @@ def _table(url: str, fleet: dict[str, Any]) -> str:
         }
         for worker in fleet["workers"]
     ]
-    return "\n\n".join([heading, *(_align(rows) for rows in (models, workers) if rows)])
+    return "\n\n".join([heading, *(_align(rows) for rows in (models, versions, workers) if rows)])
 
 
 def _rate(tokens_per_s: float | None) -> str:
@@ -127,6 +135,6 @@ def _align(rows: list[dict[str, object]]) -> str:
     columns = []
     for title in rows[0]:
         cells = [title, *(terminal.one_line(row[title]) for row in rows)]
-        pad = str.ljust if title in ("MODEL", "TASK", "ROLE", "STATE", "WORKER") else str.rjust
+        pad = str.ljust if title in _TEXT_COLUMNS else str.rjust
         columns.append([pad(cell, max(map(len, cells))) for cell in cells])
-    return "\n".join("  ".join(line) for line in zip(*columns, strict=True))
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))

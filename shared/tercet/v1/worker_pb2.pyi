@@ -759,6 +759,7 @@ class WorkerInfo(_message.Message):
     CACHE_SPANS_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     BLOCK_FORMAT_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made at start-up. It names the worker's load report in Redis."""
     weights_fingerprint: _builtins.str
@@ -790,6 +791,8 @@ class WorkerInfo(_message.Message):
     """Blocks can pass between workers where this is equal: it covers the weights and the cache's layout and number
     format. Empty if it exchanges none.
     """
+    revision: _builtins.str
+    """The hub's commit of the checkpoint, whose name is the card's `root`. Empty for a folder."""
     @_builtins.property
     def model(self) -> _model_pb2.ModelCard: ...
     @_builtins.property
@@ -818,10 +821,11 @@ class WorkerInfo(_message.Message):
         cache_spans: _abc.Iterable[_builtins.int] | None = ...,
         role: Global___Role.ValueType = ...,
         block_format: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_format", b"block_format", "block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "role", b"role", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_format", b"block_format", "block_size", b"block_size", "by_priority", b"by_priority", "cache_spans", b"cache_spans", "id", b"id", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_blocks", b"num_blocks", "numerics_fingerprint", b"numerics_fingerprint", "prefix_caching", b"prefix_caching", "revision", b"revision", "role", b"role", "short_rotary_len", b"short_rotary_len", "stream_id", b"stream_id", "updates_adapters", b"updates_adapters", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -41,6 +41,8 @@ def test_polls_never_overlap_and_pause_while_the_tab_is_hidden(new_tab, front):
     set_hidden(page, True)
     polls[0].continue_()
     expect(page.locator(".worker")).to_have_count(1)
+    [worker] = front.http.get("/v1/fleet").json()["workers"]
+    expect(page.locator(".worker .source")).to_have_text(f"{worker['checkpoint']} · {worker['fingerprint']}")
     assert five_seconds_later() == 1
     set_hidden(page, False)
     assert five_seconds_later() == 2

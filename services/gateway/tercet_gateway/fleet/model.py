@@ -84,6 +84,18 @@ def pairing_key(card: ModelCard) -> PairingKey:
     )
 
 
+class WorkerSource(NamedTuple):
+    """What a worker has loaded, as operators see it."""
+
+    checkpoint: str
+    revision: str
+    fingerprint: str  # workers that have the same are one version
+
+    @classmethod
+    def of(cls, info: WorkerInfo) -> "WorkerSource":
+        return cls(info.model.root, info.revision, worker_version(info)[:12])
+
+
 def worker_version(info: WorkerInfo) -> str:
     return _digest(info.weights_fingerprint, pairing_key(info.model))
 

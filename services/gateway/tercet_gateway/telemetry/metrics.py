@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController
 from tercet_gateway.fleet.fleet import Fleet
+from tercet_gateway.fleet.model import WorkerSource
 from tercet_gateway.fleet.worker_state import WorkerState
 from tercet_gateway.storage.jobs import Jobs
 from tercet_gateway.telemetry.engine_metrics import EngineMetrics
@@ -50,8 +51,9 @@ class Metrics:
             self._usage[tenant, model, kind] += count
 
     async def text(self, tenants: bool = False) -> bytes:
-        """With `tenants`, it has the series that name a tenant too."""
-        snapshot = _Snapshot([*self.collect(), *self._process.collect(), *(self._of_tenants() if tenants else ())])
+        """With `tenants`, it has the series that name a tenant or a checkpoint too."""
+        private = [*self._of_tenants(), self._of_sources()] if tenants else []
+        snapshot = _Snapshot([*self.collect(), *self._process.collect(), *private])
         # Each worker adds 300 lines, so they are written in a thread, and tokens keep flowing.
         return await asyncio.to_thread(prometheus_client.generate_latest, snapshot)
 
@@ -86,6 +88,11 @@ class Metrics:
         ]
         names = (*_ENGINE, "block_size", "num_gpu_blocks", "enable_prefix_caching")
         yield _family("vllm:cache_config_info", "The cache's settings", names, dict.fromkeys(configs, 1))
+
+    def _of_sources(self) -> Metric:
+        sources = [(one.info.model.names[0], one.engine, *WorkerSource.of(one.info)) for one in self._fleet.connected()]
+        names = (*_ENGINE, *WorkerSource._fields)
+        return _family("tercet:worker_info", "What each worker has loaded", names, dict.fromkeys(sources, 1))
 
     def _of_whole_load(self, workers: Sequence[WorkerState]) -> Iterator[Metric]:
         """One series each, for routers that read no more."""

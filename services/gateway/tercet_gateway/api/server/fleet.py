@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from tercet import __version__
 from tercet.v1.model_pb2 import ModelCard
 from tercet.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL
-from tercet_gateway.fleet.model import task_name
+from tercet_gateway.fleet.model import WorkerSource, task_name
 from tercet_gateway.fleet.worker_state import WorkerState
 from tercet_gateway.protocol.schema import Json
 from tercet_gateway.serving.gateway import Gateway
@@ -45,7 +45,7 @@ def _model(gateway: Gateway, name: str, card: ModelCard) -> Json:
 
 
 def _worker(worker: WorkerState, standby: bool) -> Json:
-    info, load = worker.info, worker.load
+    info, load, source = worker.info, worker.load, WorkerSource.of(worker.info)
     available = "standby" if standby else "ready"
     # A worker reports after each step, and the first step of a long prompt takes seconds.
     unreported = min(max(0, worker.sequences - load.num_waiting), info.max_num_seqs)
@@ -53,6 +53,9 @@ def _worker(worker: WorkerState, standby: bool) -> Json:
         "id": info.id,
         "model": info.model.names[0],
         "engine": int(worker.engine),
+        "checkpoint": source.checkpoint,
+        "revision": source.revision or None,
+        "fingerprint": source.fingerprint,
         "role": {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode"}.get(worker.role, "both"),
         "state": "draining" if not worker.accepting else "silent" if worker.silent else available,
         "running": load.num_running or unreported,

@@ -13,10 +13,11 @@ export class WorkerCard {
   element = this.#parts.root;
   name = "";
 
-  constructor({ id }) {
+  constructor({ id, checkpoint, revision, fingerprint }) {
     this.shortId = id.slice(0, 6);
     this.element.dataset.id = id;
     this.#parts.id.textContent = this.shortId;
+    this.#parts.source.textContent = `${checkpoint}${revision ? ` at ${revision.slice(0, 8)}` : ""} · ${fingerprint}`;
   }
 
   /** A worker that generates nothing, such as an embedder, is measured by what it reads. */
