@@ -1,8 +1,43 @@
-"""What Tercet's services share, and the `tercet` command.
+"""Tercet's Python API, what its services share, and the `tercet` command.
 
-Tercet's public surface is its HTTP routes, its command line, the protos in `tercet.v1` and `tercet.plugins`. Every
-other module, in this package and in the services' packages, is private and may change in any release.
+Tercet's public surface is its HTTP routes, its command line, the names in `__all__`, the protos in `tercet.v1` and
+`tercet.plugins`. Every other module, in this package and in the services' packages, is private and may change in any
+release.
 """
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "EmbedsPrompt",
+    "LoRARequest",
+    "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> object:
+    """The API is imported at its first use, since every service imports this package."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tercet' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module("tercet.offline.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

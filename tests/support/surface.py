@@ -9,6 +9,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import tercet
 from tercet import plugins, v1
 from tercet.cli import main
 from tercet.runtime.settings import GatewaySettings
@@ -77,8 +78,19 @@ def plugin_interface():
             yield from ((f"plugins {name}", member) for member in members if not member.startswith("_"))
 
 
+def python_api():
+    for name in set(tercet.__all__) - {"__version__"}:
+        yield "python", name
+        found = getattr(tercet, name)
+        members = {member for member in (*vars(found), *inspect.get_annotations(found)) if not member.startswith("_")}
+        yield from ((f"python {name}", member) for member in members)
+        for member in members:
+            if inspect.isfunction(method := getattr(found, member, None)):
+                yield from ((f"python {name}.{member}", one) for one in list(inspect.signature(method).parameters)[1:])
+
+
 def current():
-    return {*routes(), *flags(), *helm_values(), *protos(), *plugin_interface()}
+    return {*routes(), *flags(), *helm_values(), *protos(), *plugin_interface(), *python_api()}
 
 
 def recorded():
