@@ -30,6 +30,15 @@ with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
     settings.load_profile("tercet")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """`tercet serve` keeps usage there. A `Process` has a folder of its own besides."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("TERCET_USAGE_FILE", raising=False)
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def reused_memory():
     """Fresh pages are slow. Once a test has made a media loader, glibc would map new ones for each large tensor."""

@@ -49,7 +49,7 @@ SOUND = {
 }
 """A request that each route answers. A body made wholly at random nearly always breaks some rule."""
 BODILESS = ["/health", "/ping", "/live", "/metrics", "/version", "/load", "/v1/models", "/v1/fleet", "/tokenizer_info"]
-BODILESS += ["/v1/models/{model}"]
+BODILESS += ["/v1/models/{model}", "/v1/usage", "/v1/keys"]
 PATHS = list(dict.fromkeys([*SOUND, "/classify", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", *BODILESS]))
 STORED = [f"/v1/responses/{{response_id}}{end}" for end in ("", "/cancel", "/input_items")]
 STORED += [f"/v1/files{end}" for end in ("", "/{file_id}", "/{file_id}/content")]

@@ -126,10 +126,12 @@ def test_children_that_die_are_started_again(tmp_path, tiny):
         expected = server.ready().complete("The", seed=1)["choices"]
         family = psutil.Process(server.popen.pid).children()
         assert len(family) == 4
+        assert server.http.get("/v1/usage").json()["total"]["requests"] == 1
         for process in family:
             process.kill()
         eventually(lambda: not any(map(alive, family)))
         assert server.healthy().complete("The", seed=1)["choices"] == expected
+        assert server.http.get("/v1/usage").json()["total"]["requests"] == 2
 
 
 @pytest.mark.parametrize(

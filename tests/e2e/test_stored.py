@@ -241,6 +241,8 @@ def test_a_response_that_no_gateway_can_go_on_with_keeps_its_output(fleet, redis
     deltas = [event.delta for event in client.retrieve(own, stream=True) if hasattr(event, "delta")]
     assert (cancelled.status, cancelled.output_text, len(deltas) > 3) == ("cancelled", "".join(deltas), True)
     eventually(lambda: billed(other) == (cancelled.usage.total_tokens,) * 2)
+    [row] = other.http.get("/v1/usage").json()["data"]
+    assert (row["requests"], row["output_tokens"]) == (1, cancelled.usage.output_tokens)
 
 
 def test_refusals(clients):

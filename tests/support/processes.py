@@ -54,7 +54,7 @@ class Process:
     def __init__(self, command, folder, port, environment=None):
         self.port, self.address = port, f"127.0.0.1:{port}"
         self._command, self._log = [str(word) for word in command], folder / f"{port}.log"
-        self._environment = os.environ | _SHARING_CORES | (environment or {})
+        self._environment = os.environ | _SHARING_CORES | {"XDG_STATE_HOME": str(folder)} | (environment or {})
         self.start()
 
     def start(self):

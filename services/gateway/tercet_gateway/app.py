@@ -21,7 +21,7 @@ from tercet_gateway.api.openai.responses import routes as responses
 from tercet_gateway.api.openapi import DocumentedApi
 from tercet_gateway.api.pooling import routes as pooling
 from tercet_gateway.api.render import routes as render
-from tercet_gateway.api.server import adapters, fleet, models, pages, probes
+from tercet_gateway.api.server import adapters, fleet, models, pages, probes, usage
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web import errors
 from tercet_gateway.web.auth import AuthMiddleware
@@ -64,6 +64,7 @@ def build_api(gateway: Gateway) -> FastAPI:
     )
     api.state.settings = settings
     errors.install(api)
+    usage.install(api)
     for router in _routers(settings):
         api.include_router(router)
     api.add_middleware(AuthMiddleware, gateway)
@@ -84,6 +85,7 @@ def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
         models,
         probes,
         fleet,
+        usage,
         pages,
     ):
         yield module.router

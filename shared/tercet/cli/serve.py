@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import re
 import secrets
 import shlex
@@ -54,10 +55,11 @@ class _WorkerResources(NamedTuple):
 
 
 def run(settings: ServeSettings, job: Callable[[], Awaitable[None]] | None = None) -> None:
-    """With a `job`, the server announces nothing, and stops when that is done."""
+    """With a `job`, the server announces nothing, keeps no usage, and stops when that is done."""
     if settings.node_rank:
         _run_headless(settings)
         return
+    settings = settings.model_copy(update={"usage_file": "off" if job else _usage_file(settings)})
     per_model = settings_per_model(settings)
     with contextlib.ExitStack() as taken:
         # All held at once so that they differ. The gateway's is tried now, before a long download rather than after.
@@ -76,6 +78,22 @@ def run(settings: ServeSettings, job: Callable[[], Awaitable[None]] | None = Non
             print(_banner(local_url(settings), settings, models, time.monotonic() - started), flush=True)
 
     asyncio.run(supervise(gateway, [*workers, *renders], settings, until_ready, job))
+
+
+def _usage_file(settings: ServeSettings) -> str | None:
+    """By default one for each port, so that servers side by side keep their tenants apart."""
+    if settings.usage_file or settings.redis_url:
+        return settings.usage_file
+    state = os.environ.get("XDG_STATE_HOME", "")
+    folder = Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "tercet")
+    path = folder / f"usage-{settings.port}.sqlite3"
+    with contextlib.suppress(OSError):
+        if folder.is_absolute():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK) or path.exists():
+                return str(path)
+    _log.warning("Cannot write to %s, so usage and budgets start afresh at a restart; give --usage-file", folder)
+    return "off"
 
 
 def _run_headless(settings: ServeSettings) -> None:

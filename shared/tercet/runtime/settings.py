@@ -391,6 +391,10 @@ class HttpSettings(RedisSettings, MediaFileSettings):
     )
     max_stored_bytes: _Size = _flag(1 << 30, "Most bytes of responses, files and batches")
     max_stored_bytes_per_tenant: _Size = _flag(512 << 20, "Most of those for one tenant, or one key of --api-key")
+    usage_file: str | None = _flag(
+        None, "SQLite file that keeps usage where there is no Redis, or off; `tercet serve` has one by default"
+    )
+    usage_retention_days: int = _flag(400, "Days for which usage is kept", ge=31, le=3660)
     takeover_timeout: float = _flag(
         10, "Seconds of silence after which another gateway takes this one's jobs", ge=0.5, le=3600
     )

@@ -19,12 +19,11 @@ class LocalGateway:
     def __init__(self, url, *, sequences=10, tokens=1000, several=False, life_s=30, renew_s=0.1, **flags):
         limits = {"max_num_queued_reqs": sequences, "max_num_queued_tokens": tokens}
         settings = HttpSettings(redis_url=url, **limits, **{"redis_timeout": 20} | flags)
-        self.controller = AdmissionController(settings)
+        leases = LeaseStore(RedisStore(settings), life_s) if url else None
+        self.limiter = Limiter(leases, fail_closed=settings.redis_fail_closed, renew_s=renew_s)
+        self.controller = AdmissionController(settings, self.limiter)
         self.controller.tenants.several = several
-        if url:
-            leases = LeaseStore(RedisStore(settings), life_s)
-            self.controller.limiter = Limiter(leases, fail_closed=settings.redis_fail_closed, renew_s=renew_s)
-        self.limiter = self.controller.limiter
+        self.ledger = self.controller.ledger
         self.task = asyncio.create_task(self.limiter.run())
 
     def admission(self, tenant="t", **config):

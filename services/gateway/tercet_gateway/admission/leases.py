@@ -57,8 +57,9 @@ class LeaseStore:
         reply = await self._store.call(self._script([meter.key for meter in meters], arguments))
         others, outcomes = orjson.loads(reply)
         now = time.monotonic()
-        for meter, (amount, first_ms, last_ms, _) in zip(meters, others, strict=True):
+        for meter, (amount, first_ms, last_ms, _, spent) in zip(meters, others, strict=True):
             meter.others, meter.others_span = amount, (now + first_ms / 1000, now + last_ms / 1000)
+            meter.spent = spent
         exceeded = [
             request[position - 1] if position else None for request, position in zip(requests, outcomes, strict=True)
         ]

@@ -6,6 +6,7 @@ dead gateway's expire.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import time
@@ -15,10 +16,12 @@ from typing import NamedTuple
 from tercet.runtime import redis_store
 from tercet.runtime.errors import Unavailable
 from tercet_gateway.admission.leases import LeaseStore, QuotaRequest
-from tercet_gateway.admission.meters import Allocation, Meter, WindowMeter
+from tercet_gateway.admission.meters import Allocation, BudgetMeter, Meter, WindowMeter
 
 _log = logging.getLogger(__name__)
 _BATCH = 256
+_RENEWALS_PER_LOOK = 10
+"""At a budget that this gateway holds none of, so that an outage finds it knowing about how much is left."""
 
 AcquireResult = list[Allocation] | QuotaRequest
 """What was granted, or the quota request that does not fit."""
@@ -55,9 +58,16 @@ class Limiter:
             self._meters[names] = (WindowMeter if windowed else Meter)(redis_store.key(*names))
         return self._meters[names]
 
+    def add(self, meter: Meter) -> None:
+        self._meters[meter.key,] = meter
+
+    def remove(self, meter: Meter) -> None:
+        del self._meters[meter.key,]
+        self._changed.discard(meter)
+
     def left(self, meter: Meter, limit: int) -> int:
         """At the last look; negative if the meter is over its limit."""
-        return min(limit - meter.total, self._share(limit) - meter.own if self._limited_to_share else limit)
+        return min(limit - meter.total, self._share(meter, limit) - meter.own if self._limited_to_share else limit)
 
     def would_refuse(self, quotas: Sequence[QuotaRequest]) -> bool:
         """Whether they would have been refused at the last look."""
@@ -118,8 +128,10 @@ class Limiter:
             await self._leases.aclose()
 
     async def _keep_renewing(self) -> None:
-        while True:
+        for turn in itertools.count(1):
             self._renew()
+            if turn % _RENEWALS_PER_LOOK == 0:
+                self._changed.update(meter for meter in self._meters.values() if isinstance(meter, BudgetMeter))
             self._wake.set()
             await asyncio.sleep(self._renew_s)
 
@@ -178,12 +190,13 @@ class Limiter:
     def _beyond_share(self, quotas: Sequence[QuotaRequest]) -> QuotaRequest | None:
         """A request that is larger than the share may still run alone."""
         for quota in quotas:
-            if not quota.fits(self._share(quota.limit) if quota.meter.own else quota.limit, lambda meter: meter.own):
+            limit = self._share(quota.meter, quota.limit) if quota.meter.own else quota.limit - quota.meter.spent
+            if not quota.fits(limit, lambda meter: meter.own):
                 return quota
         return None
 
-    def _share(self, limit: int) -> int:
-        return math.ceil(limit / self._gateways)
+    def _share(self, meter: Meter, limit: int) -> int:
+        return math.ceil((limit - meter.spent) / self._gateways)
 
 
 def _take(quotas: Sequence[QuotaRequest]) -> list[Allocation]:

@@ -14,6 +14,7 @@ class Meter:
     def __init__(self, key: str) -> None:
         self.key, self._own = key, 0
         self.others = 0
+        self.spent = 0  # for good, and in no gateway's part. Only a budget has any
         self.others_span = 0.0, 0.0  # when the first and the last of theirs will be released
 
     @property
@@ -22,7 +23,7 @@ class Meter:
 
     @property
     def total(self) -> int:
-        return self.own + self.others
+        return self.own + self.others + self.spent
 
     def take(self, amount: int) -> "Allocation":
         self._own += amount
@@ -35,6 +36,14 @@ class Meter:
     def wait_s(self, excess: int) -> float:
         """About how long it will take for the total to fall by this much."""
         return 1
+
+
+class BudgetMeter(Meter):
+    """Counts a tenant's tokens in a day or a month, which `ends` at that Unix time."""
+
+    def __init__(self, key: str, ends: int, spent: int) -> None:
+        super().__init__(key)
+        self.ends, self.spent = ends, spent
 
 
 @dataclass(slots=True)

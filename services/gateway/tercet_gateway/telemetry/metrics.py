@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController
+from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController, RequestAdmission
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import WorkerSource
 from tercet_gateway.fleet.worker_state import WorkerState
@@ -45,10 +45,14 @@ class Metrics:
             self._series[model, engine] = EngineMetrics(context_len)
         return self._series[model, engine]
 
-    def bill(self, tenant: str, model: str, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
+    def bill(
+        self, admission: RequestAdmission, model: str, prompt_tokens: int, cached_tokens: int, output_tokens: int
+    ) -> None:
+        """All usage passes here, so the metric, the stored record and the budgets agree."""
         counts = prompt_tokens - cached_tokens, cached_tokens, output_tokens
         for kind, count in zip(_TOKEN_KINDS, counts, strict=True):
-            self._usage[tenant, model, kind] += count
+            self._usage[admission.tenant.name, model, kind] += count
+        admission.record(model, *counts)
 
     async def text(self, tenants: bool = False) -> bytes:
         """With `tenants`, it has the series that name a tenant or a checkpoint too."""
@@ -172,6 +176,8 @@ class Metrics:
                 f"tercet:{name}", description, ("kind",), {(kind,): counts[kind] for kind in self._jobs.kinds}
             )
         yield _family("tercet:tasks", "Tasks on the event loop", (), {(): len(asyncio.all_tasks())})
+        description = "Tokens of usage that wait in memory to be written"
+        yield _family("tercet:unwritten_usage_tokens", description, (), {(): admission.ledger.unwritten_tokens})
         if admission.settings.tenants_file:
             description = "1 while the tenants file has a mistake, or cannot be read"
             yield _family("tercet:tenants_file_stale", description, (), {(): int(admission.tenants.stale)})

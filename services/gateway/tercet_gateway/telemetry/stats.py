@@ -30,7 +30,7 @@ class RequestStats:
         self.placed_at: float | None = None  # on its latest worker
         self.output_tokens = 0
         self._metrics, self._span, self._model, self._id, self._logged = metrics, span, model, reply_id, logged
-        self._tenant, self._charge = admission.tenant.name, admission.charge
+        self._tenant, self._admission = admission.tenant.name, admission
         self._reasons: list[str] = []
         self._unfinished: int | None = None  # of its sequences, once it is admitted
         self._prompt_tokens = self._cached_tokens = self._longest = 0
@@ -134,7 +134,7 @@ class RequestStats:
             if unfinished and error.status >= 500:  # the messages of the others may quote the request
                 self._context.run(_log.warning, "Request %r failed: %s", self._id, error.message)
         tokens = self._prompt_tokens, self._cached_tokens, self.output_tokens
-        self._charge(self._metrics.bill, self._tenant, self._model.name, *tokens)
+        self._admission.charge(self._metrics.bill, self._admission, self._model.name, *tokens)
         self._span.set_attributes(
             {
                 "gen_ai.usage.output_tokens": self.output_tokens,

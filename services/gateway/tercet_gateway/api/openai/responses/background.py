@@ -13,6 +13,7 @@ from tercet.runtime.errors import RequestError, TryLater, Unavailable
 from tercet.runtime.lifecycle import first_of
 from tercet.v1.journal_pb2 import StoredPlan
 from tercet.v1.worker_pb2 import SequenceUpdate
+from tercet_gateway.admission.budgets import BudgetSpent
 from tercet_gateway.admission.controller import RequestAdmission
 from tercet_gateway.api.openai.responses import journal
 from tercet_gateway.api.openai.responses.request import ResponsesRequest
@@ -117,7 +118,8 @@ class _Run:
             except _Stalled:
                 await asyncio.sleep(1)
             except RequestError as error:
-                if not (isinstance(error, TryLater) and self._is_patient) or record.is_cancelled:
+                is_final = record.is_cancelled or isinstance(error, BudgetSpent)
+                if is_final or not (isinstance(error, TryLater) and self._is_patient):
                     return await self._abandon(response, record.fields, steps, error)
                 await asyncio.sleep(min(1, error.retry_after_s))
             except LeaseLost:
@@ -140,7 +142,8 @@ class _Run:
         await self._end(response | {"output": output, "usage": usage.for_responses()}, error)
         if tenant:
             counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-            self._gateway.metrics.bill(tenant.name, response["model"], *counts)
+            admission = RequestAdmission(self._gateway.admission, tenant, defers=True)
+            self._gateway.metrics.bill(admission, response["model"], *counts)
             self._gateway.admission.count_tokens(tenant.name, usage.prompt_tokens + usage.completion_tokens)
 
     async def proceed(self, admission: RequestAdmission) -> None:
@@ -218,7 +221,7 @@ class _Run:
         gateway, job = self._gateway, self._job
         if (tenant := gateway.admission.tenants.by_owner(job.owner)) is None:
             raise Unavailable("The key that asked for this response is no longer known.")
-        # Its tokens were reserved when it was first admitted.
+        # Its minute's tokens were reserved when it was first admitted. What it held of a budget has been released.
         tenant = replace(tenant, config=tenant.config.model_copy(update={"tokens_per_minute": None}))
         admission, stored = (
             RequestAdmission(gateway.admission, tenant, defers=True),
