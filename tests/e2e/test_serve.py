@@ -210,7 +210,7 @@ def flagged(tmp_path_factory):
     ]
     (folder := tmp_path_factory.mktemp("flagged")).joinpath("serve.yaml").write_text(CONFIG)
     with serve(folder, *flags, environment={"TERCET_MAX_BODY_BYTES": "10k"}) as server:
-        server.http.headers["Authorization"] = "Bearer new"
+        server.http.headers["Authorization"], server.keeps_alive = "Bearer new", True
         yield server.ready()
 
 

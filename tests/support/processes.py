@@ -159,6 +159,8 @@ class Redis(Process):
 
 
 class Tercet(Process):
+    keeps_alive = False  # whether its streams may hold such comments
+
     def __init__(self, folder, command, *arguments, port=None, environment=None, http_port=None):
         """`http_port` gives a worker or a render service the port that `metric` and `health` ask."""
         port, arguments = port or free_port(), (*arguments, *(("--http-port", http_port) if http_port else ()))
@@ -201,6 +203,8 @@ class Tercet(Process):
                 *events, pending = (pending + piece).split(b"\n\n")
                 for event in events:
                     assert not done
+                    if self.keeps_alive and event == b": keep-alive":
+                        continue
                     assert event.startswith(b"data: ")
                     if not (done := event == b"data: [DONE]"):
                         yield strict_json(event.removeprefix(b"data: "))
