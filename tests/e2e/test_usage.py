@@ -24,6 +24,7 @@ BUDGET, PROMPT = 25_000, list(range(100, 340))
 TENANTS = {
     "capped": {"tokens_per_day": BUDGET},
     "talker": {"tokens_per_month": 150},
+    "orphan": {"tokens_per_day": 9000},
     "batcher": {"tokens_per_day": 40},
     **{name: {} for name in ("varied", "leaver", "-1", "plain")},
     "ops": {"admin": True},
@@ -103,6 +104,7 @@ def test_three_gateways_keep_a_daily_budget_though_one_is_killed(three, store):
     with ThreadPoolExecutor(6) as pool:
         early = sum(pool.map(call, three * 2, [5] * 6), Counter())
         eventually(lambda: total(living[0], "capped") == early)
+        orphan = start_orphan(doomed, store)
         with doomed.http.stream("POST", "/v1/completions", json=ENDLESS, headers=bearer("capped")) as cut_off:
             last_moments = call(doomed, 2)
             assert (cut_off.status_code, last_moments["requests"]) == (200, 2)
@@ -114,6 +116,23 @@ def test_three_gateways_keep_a_daily_budget_though_one_is_killed(three, store):
     assert reported["cached_tokens"] > 0
     assert tokens(reported) == BUDGET == int(store.client.hget(budget_key, "spent")) == each * reported["requests"]
     assert total(living[0], "capped") == reported
+
+    responses = sdk(living[0], "orphan").responses
+    eventually(lambda: responses.retrieve(orphan).status != "in_progress")
+    failed = responses.retrieve(orphan)
+    assert (failed.status, "has spent its budget" in failed.error.message) == ("failed", True)
+    eventually(lambda: total(living[0], "orphan") == counts_of(failed.usage.model_dump()))
+
+
+def start_orphan(gateway, store):
+    """A background response, whose budget is spent by the time that another gateway takes it over."""
+    options = {"max_output_tokens": 8000, "extra_body": {"ignore_eos": True}, "background": True, "stream": True}
+    with sdk(gateway, "orphan").responses.create(model="quick", input="Tea", **options) as events:
+        created = next(events)
+        next(event for event in events if event.type == "response.output_text.delta")
+    store.client.hset(budget := f"tercet:v1:tokens-per-day:orphan:{today()}", "spent", 9000)
+    store.client.persist(budget)  # or it would go with its lease
+    return created.response.id
 
 
 def test_every_kind_of_request_is_recorded_once(three):
