@@ -42,7 +42,7 @@ _LOGGED = "--enable-log-requests", "--log-format", "json"
 def _commands(args: argparse.Namespace, flags: list[str], script: Path) -> list[list[object]]:
     tercet = sys.executable, "-m", "tercet"
     if args.unscripted:
-        return [[*tercet, "serve", args.model, "--port", 8000, *_LOGGED, *flags]]
+        return [[*tercet, "serve", args.model, "--port", 8000, "--usage-file", "off", *_LOGGED, *flags]]
     longer = json.dumps({"max_position_embeddings": scenarios.CONTEXT})
     model = args.model, "--hf-overrides", longer, "--served-model-name", args.model, scenarios.CODEX_MODEL
     return [

@@ -20,7 +20,8 @@ def spare_port() -> int:
 @contextlib.contextmanager
 def serve(model: str, flags: list[str]) -> Iterator[str]:
     port = spare_port()
-    command = [sys.executable, "-m", "tercet", "serve", model, "--port", str(port), "--log-level", "warning", *flags]
+    own = "--port", str(port), "--log-level", "warning", "--usage-file", "off"
+    command = [sys.executable, "-m", "tercet", "serve", model, *own, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             if not any("is serving" in line for line in process.stdout or ()):

@@ -127,7 +127,7 @@ def _describe(model: ModelConfig, ready: ipc.EngineReady, *, updates_adapters: b
     return WorkerInfo(
         id=secrets.token_hex(8),
         model=model_card(replace(model, max_model_len=config.context_len)),
-        revision=hub_commit(model.folder),
+        revision=hub_commit(model.folder) or "",
         weights_fingerprint=ready.weights_fingerprint,
         numerics_fingerprint=ready.numerics_fingerprint,
         max_num_seqs=config.max_num_seqs,

@@ -83,7 +83,8 @@ def _from_lines(text: str, columns: Columns) -> Iterator[Example]:
         state, label = ([*record.values()][place] for place in places)
         if isinstance(label, list | dict):
             raise _Unreadable(f"line {number} has several labels; give one")
-        yield Example(f"line {number}", state, label if isinstance(label, str | None) else json.dumps(label))
+        label = label if isinstance(label, str) else "" if label is None else json.dumps(label)
+        yield Example(f"line {number}", state, label)
 
 
 def _from_table(text: str, columns: Columns) -> Iterator[Example]:
@@ -139,7 +140,7 @@ def _wanted(columns: Columns) -> str:
 def _checked(example: Example, columns: Columns) -> Example:
     place, state, label = example
     state = state.strip() if isinstance(state, str) else state
-    for column, value in zip(columns, (state, label := " ".join((label or "").split())), strict=True):
+    for column, value in zip(columns, (state, label := " ".join(label.split())), strict=True):
         if value in (None, ""):
             raise _Unreadable(f"{place} has nothing under {quoted(column)}; fill it in, or remove it")
     return Example(place, state, label)
