@@ -45,6 +45,7 @@ _SERVICES = {
 _CLIENTS = {
     "chat": _Client("tercet.cli.chat", "Chat with a model that is being served"),
     "status": _Client("tercet.cli.status", "Show a gateway's models and workers"),
+    "check": _Client("tercet_gateway.check", "Check a tenants file or a config before it is deployed"),
     "bench": _Client("tercet.cli.bench.main", "Measure any OpenAI server"),
     "eval": _Client("tercet.cli.eval.main", "Score a model's decisions on a file of labelled examples"),
     "run-batch": _Client("tercet.cli.batch.main", "Run a file of requests in OpenAI's batch format"),
@@ -114,7 +115,7 @@ def _run_service(arguments: list[str]) -> None:
     with lifecycle.importing():
         command_line = read(arguments)
     name, settings = command_line.command, command_line.settings
-    _require_auth(name, settings)
+    require_auth(name, settings)
     logs.configure(name, settings.log_level, settings.log_format)
     command_line.log_ignored()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # what matters of it reaches our own log
@@ -132,7 +133,7 @@ def _run_service(arguments: list[str]) -> None:
         lifecycle.exit_within(0)
 
 
-def _require_auth(name: str, settings: "ServiceSettings") -> None:
+def require_auth(name: str, settings: "ServiceSettings") -> None:
     from tercet.runtime import lifecycle
 
     if name in ("render", "worker"):

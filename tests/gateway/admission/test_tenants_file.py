@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from tercet.runtime.errors import InvalidRequest, StartupError
 from tercet.runtime.settings import HttpSettings
+from tercet_gateway.admission.keys import Key
+from tercet_gateway.admission.salvage import Salvage
 from tercet_gateway.admission.tenants import ANONYMOUS, Tenant, Tenants
-from tercet_gateway.admission.tenants_file import MAX_BYTES, TenantConfig, mentioned_keys, parse
+from tercet_gateway.admission.tenants_file import MAX_BYTES, TenantConfig, parse
 
 
 def digest(key):
@@ -23,7 +25,10 @@ def read(text):
     """Each tenant's terms and keys, from a file that must have no mistake."""
     entries, errors = parse(text if isinstance(text, bytes) else text.encode())
     assert not errors
-    return {name: (TenantConfig(**entry.model_dump(exclude={"keys"})), entry.keys) for name, entry in entries.items()}
+    return {
+        name: (TenantConfig(**entry.model_dump(exclude={"keys"})), [key.digest for key in entry.keys])
+        for name, entry in entries.items()
+    }
 
 
 FILE = f"""\
@@ -76,7 +81,7 @@ def test_however_it_was_saved(mark, encoding, newline):
     assert list(parse(saved(FILE.replace("600", "many"))).errors) == ["search"]
     broken = saved(FILE.replace("- sk-secret", "# - sk-secret").replace("]", ""))
     keys = "sk-secret", "sk-hashed", "0123", "a:b#c"
-    assert [digest(key) in mentioned_keys(broken) for key in keys] == [False, True, True, True]
+    assert [bool(Salvage(broken, ()).key(Key(digest(key)))) for key in keys] == [False, True, True, True]
 
 
 def test_a_file_of_the_first_release_opens_whole():
@@ -107,7 +112,7 @@ def test_a_file_of_the_first_release_opens_whole():
         ("max-concurrent-requests: '8'", {"max_concurrent_requests": 8}),
         ("Weight: 2", {"weight": 2}),
         ("highest_priority: ~", {"highest_priority": None}),
-        *((f"{field}:", {}) for field in TenantConfig.model_fields),
+        *((f"{field}:", {}) for field in TenantConfig.model_fields if field != "models"),
         *((f"{field}: null", {}) for field in TenantConfig.model_fields if field != "highest_priority"),
         *((f"cache_group: {word}", {}) for word in ("none", "None", "'none'", "false", "off", "''")),
         *((f"requests_per_minute: {words}", {}) for words in ("no limit", "none", "unlimited")),
@@ -198,7 +203,7 @@ def test_a_mistake_names_its_place_and_no_key(old, new, complaint, tmp_path):
 
 
 def test_another_encoding_is_named():
-    assert "not UTF-8" in parse(FILE.encode("latin-1")).errors[""]
+    assert "not UTF-8" in parse(FILE.encode("latin-1")).errors[""][0]
 
 
 @given(st.integers(0, len(FILE)), st.integers(0, 9), st.text("\n \t\"'\\[]{}:,-?!&*#|>%@`<~xU", max_size=4))
@@ -257,7 +262,7 @@ class Followed:
         for _ in range(looks):
             self.tenants.poll()
         working = [key for key in ("sk-secret", "sk-hashed", "0123", "sk-new") if self.tenants.find(key.encode())]
-        return " ".join(working), [stats.levelname for stats in self._caplog.records]
+        return " ".join(working), [stats.levelname for stats in self._caplog.records if stats.name.endswith("tenants")]
 
 
 @pytest.fixture

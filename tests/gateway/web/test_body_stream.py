@@ -21,7 +21,7 @@ from tests.gateway.admission.gateways import until
 @contextlib.asynccontextmanager
 async def serving(events, **flags):
     async def endpoint(http):
-        return EventStreamResponse(events(get_body_stream(http).post))
+        return EventStreamResponse(events(get_body_stream(http).post), lambda error: b"")
 
     app, settings = Starlette(routes=[Route("/", endpoint)]), GatewaySettings(render=["127.0.0.1:1"], **flags)
     app.state.settings, protocol = settings, partial(Connection, Gateway(settings))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -26,7 +26,8 @@ from tercet_gateway.protocol.messages import MEDIA_KINDS
 from tercet_gateway.protocol.request import Conversation, GenerationRequest
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Generation
-from tercet_gateway.serving.planning import Plan
+from tercet_gateway.serving.limited_fleet import LimitedFleet
+from tercet_gateway.serving.planning import Plan, Planner
 from tercet_gateway.telemetry.stats import RequestStats
 
 _MAX_STAGED_CHOICES = 1024  # each may copy its embeddings to the engine
@@ -51,6 +52,8 @@ class Pipeline(contextlib.ExitStack):
         super().__init__()
         self.gateway, self.admission = gateway, admission
         self.settings, self.fleet, self.planner = gateway.settings, gateway.fleet, gateway.planner
+        if (models := admission.tenant.config.models) is not None:
+            self.fleet, self.planner = _limited_to(gateway, models)
 
     async def plan(self, request: GenerationRequest) -> PlannedRequest:
         """Finds the model, renders the prompts and applies every check."""
@@ -184,6 +187,13 @@ class Pipeline(contextlib.ExitStack):
             yield
         finally:
             self.gateway.payload_bytes -= size
+
+
+@lru_cache(maxsize=4096)
+def _limited_to(gateway: Gateway, models: tuple[str, ...]) -> tuple[LimitedFleet, Planner]:
+    """A planner must outlast its request, or under --seed each would draw the same seeds."""
+    fleet = LimitedFleet(gateway.fleet, models)
+    return fleet, Planner(fleet, gateway.settings)
 
 
 def _has_media(request: GenerationRequest) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -15,7 +16,8 @@ from tercet.runtime.errors import TryLater, quoted
 from tercet.runtime.lifecycle import is_loopback
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.admission.controller import RequestAdmission
-from tercet_gateway.admission.tenants import ANONYMOUS, Tenant
+from tercet_gateway.admission.tenants import ANONYMOUS, KeyRevoked, Tenant
+from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.pipeline import Pipeline
 from tercet_gateway.web.errors import error_response, http_error_response, unauthorized
@@ -38,10 +40,14 @@ def on_metrics_port(scope: Scope, settings: HttpSettings) -> bool:
 
 
 def tenant_of(headers: Headers, gateway: Gateway) -> Tenant | None:
+    return next(filter(None, map(gateway.admission.tenants.find, _offered_keys(headers))), None)
+
+
+def _offered_keys(headers: Headers) -> Iterator[bytes]:
+    """Some of Anthropic's clients send both, and the bearer token may be meant for a proxy."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    bearer, find = key.strip(" ") if scheme.lower() == "bearer" else "", gateway.admission.tenants.find
-    # Some of Anthropic's clients send both, and the bearer token may be meant for a proxy.
-    return find(bearer.encode("latin-1")) or find(headers.get("x-api-key", "").encode("latin-1"))
+    yield key.strip(" ").encode("latin-1") if scheme.lower() == "bearer" else b""
+    yield headers.get("x-api-key", "").encode("latin-1")
 
 
 def _needs_no_key(scope: Scope) -> bool:
@@ -81,9 +87,30 @@ class AuthMiddleware:
         except TryLater as refusal:
             app = error_response(Request(scope), refusal)
         try:
-            await app(scope, receive, send_with_limits if limited else send)
+            if tenant.key and not tenant.key_id:  # those of --api-key cannot be revoked
+                await self._revocably(tenant, app, scope, receive, send_with_limits if limited else send)
+            else:
+                await app(scope, receive, send_with_limits if limited else send)
         finally:
             admission.leave()
+
+    async def _revocably(self, tenant: Tenant, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """If the key stops working, the request ends as it would had its client gone, and then the client is told."""
+        has_started = has_ended = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_started, has_ended
+            await send(message)
+            has_started, has_ended = True, message["type"] == "http.response.body" and not message.get("more_body")
+
+        try:
+            async with self._gateway.admission.tenants.while_key_works(tenant):
+                await app(scope, receive, send_and_note)
+        except KeyRevoked as error:
+            if not has_started:
+                await error_response(Request(scope), error)(scope, receive, send)
+            elif not has_ended and (stream := scope["state"].get("event_stream")):
+                await stream.fail(ErrorInfo.of(error), scope, send)
 
     def _identify(self, scope: Scope) -> Tenant | Response:
         """The caller's tenant, or the refusal."""
@@ -95,7 +122,10 @@ class AuthMiddleware:
             trusts_loopback = self._on_loopback
         if trusts_loopback and not settings.allow_unauthenticated and (error := _foreign_site_error(headers, settings)):
             return http_error_response(Request(scope), error)
-        return (ANONYMOUS if _needs_no_key(scope) else tenant_of(headers, gateway)) or unauthorized(Request(scope))
+        if tenant := ANONYMOUS if _needs_no_key(scope) else tenant_of(headers, gateway):
+            return tenant
+        gateway.admission.tenants.log_refusal(_offered_keys(headers), (scope.get("client") or ("",))[0])
+        return unauthorized(Request(scope))
 
 
 def _foreign_site_error(headers: Headers, settings: HttpSettings) -> HTTPException | None:

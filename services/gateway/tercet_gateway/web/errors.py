@@ -27,6 +27,8 @@ def error_response(request: Request, error: RequestError) -> Response:
         headers["Retry-After"] = str(max(1, math.ceil(error.retry_after_s)))
     elif isinstance(error, RequestTimeout):
         headers["Connection"] = "close"
+    elif error.status == HTTPStatus.UNAUTHORIZED:
+        headers["WWW-Authenticate"] = "Bearer"
     elif error.status >= 500:  # OpenAI's and Anthropic's clients would send it twice more, to the same end
         headers["X-Should-Retry"] = "false"
     return json_response(_body(request, ErrorInfo.of(error)), error.status, headers)

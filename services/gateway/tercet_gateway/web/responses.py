@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from tercet.runtime.lifecycle import first_of
+from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.web.body_stream import BodyStream, get_body_stream
 
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -42,19 +43,26 @@ def large_response(pieces: Iterable[bytes], media_type: str, headers: dict[str, 
 
 
 class EventStreamResponse(Response):
-    def __init__(self, events: AsyncIterator[tuple[bytes, bool]], ping: Callable[[], bytes] | None = None) -> None:
+    def __init__(
+        self,
+        events: AsyncIterator[tuple[bytes, bool]],
+        failure: Callable[[ErrorInfo], bytes],
+        ping: Callable[[], bytes] | None = None,
+    ) -> None:
         """Each item is some encoded events, and whether they are the last.
 
+        `failure` makes the events that end a stream which is cut short from outside.
         `ping` is for a dialect whose clients give up on a silent stream. It makes an event that adds nothing.
         """
         super().__init__()
-        self._events, self._ping = events, ping
+        self._events, self._failure, self._ping = events, failure, ping
         self._last_events = b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream, interval_s = get_body_stream(Request(scope)), scope["app"].state.settings.sse_keep_alive_interval
         if self._ping:
             interval_s = interval_s or _PING_INTERVAL_S
+        scope["state"]["event_stream"] = self
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         stream.last_write = time.monotonic()
         writing = self._write_events(stream)
@@ -62,6 +70,11 @@ class EventStreamResponse(Response):
         stream.flush(time.monotonic())
         # Through the middleware, so that a client which has seen the last event finds its limits released.
         await send({"type": "http.response.body", "body": self._last_events})
+
+    async def fail(self, error: ErrorInfo, scope: Scope, send: Send) -> None:
+        """Ends a stream whose sending has been cancelled."""
+        get_body_stream(Request(scope)).flush(time.monotonic())
+        await send({"type": "http.response.body", "body": self._last_events or self._failure(error)})
 
     async def _write_events(self, stream: BodyStream) -> None:
         async for data, is_last in self._events:

@@ -21,7 +21,7 @@ async def create_message(body: MessagesRequest, http: Request) -> Response:
     planned = await pipeline.plan(request)
     writer = AnthropicWriter(body, await pipeline.generate(planned))
     return (
-        EventStreamResponse(writer.stream(get_body_stream(http).post), writer.ping)
+        EventStreamResponse(writer.stream(get_body_stream(http).post), writer.failure, writer.ping)
         if body.stream
         else json_response(await writer.body())
     )

@@ -35,7 +35,7 @@ async def _respond(body: TranscriptionRequest, task: str, http: Request) -> Resp
     reply_id, priority = overrides.reply_id(f"{task}-", body.request_id), overrides.priority_or(body.priority)
     writer = TranscriptionWriter(Transcription(WindowRunner(pipeline, model, body, reply_id, priority, task)))
     if body.stream:
-        return EventStreamResponse(await writer.stream())
+        return EventStreamResponse(await writer.stream(), writer.failure)
     content, own_headers = await writer.body(), {"x-finish-reason": writer.finish_reason}
     if isinstance(content, str):
         return Response(

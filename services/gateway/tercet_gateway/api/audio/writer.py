@@ -16,6 +16,7 @@ from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.protocol.schema import Json
 
 _log = logging.getLogger(__name__)
+_DONE = b"data: [DONE]\n\n"
 
 
 class TranscriptionWriter:
@@ -49,13 +50,16 @@ class TranscriptionWriter:
             used = self._transcription.prompt_tokens, self._transcription.output_tokens
             usage = {"type": "tokens", "input_tokens": used[0], "output_tokens": used[1], "total_tokens": sum(used)}
             choice = {"delta": {"content": ""}, "finish_reason": self.finish_reason}
-            last = self._event("transcript.text.done", self._whole() | {"usage": usage}, choice)
+            last = self._event("transcript.text.done", self._whole() | {"usage": usage}, choice) + _DONE
         except RequestError as error:
-            last = _data(ErrorInfo.of(error).for_openai())
+            last = self.failure(ErrorInfo.of(error))
         except Exception:
             _log.exception("A request failed unexpectedly")
-            last = _data(ErrorInfo.of(RequestError.unexpected()).for_openai())
-        yield last + b"data: [DONE]\n\n", True
+            last = self.failure(ErrorInfo.of(RequestError.unexpected()))
+        yield last, True
+
+    def failure(self, error: ErrorInfo) -> bytes:
+        return _data(error.for_openai()) + _DONE
 
     def _event(self, kind: str, fields: Json, choice: Json) -> bytes:
         """OpenAI's event is vLLM's chunk too."""

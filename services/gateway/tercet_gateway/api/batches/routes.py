@@ -90,6 +90,7 @@ async def create_batch(body: BatchRequest, http: Request) -> Response:
     }
     output_ttl_s = files.ttl_of(store, body.output_expires_after.seconds if body.output_expires_after else None)
     fields = {"batch": orjson.dumps(batch), "output_ttl": b"%f" % output_ttl_s}
+    fields["key"] = get_pipeline(http).admission.tenant.key_fingerprint.encode()
     jobs = get_pipeline(http).gateway.jobs
     await jobs.create(Write(key, fields, owner=owner, starts="", keeps=[files.key_of(body.input_file_id)]))
     jobs.look_now()

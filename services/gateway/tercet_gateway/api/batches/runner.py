@@ -15,6 +15,7 @@ from tercet.runtime.batch_lines import Line
 from tercet.runtime.errors import NotFound, RequestError
 from tercet.runtime.lifecycle import first_of
 from tercet_gateway.admission.controller import RequestAdmission
+from tercet_gateway.admission.tenants import KeyRevoked, Tenant
 from tercet_gateway.api.batches import files, inputs
 from tercet_gateway.api.batches.dispatch import Reply, dispatch
 from tercet_gateway.api.batches.results import Results
@@ -36,13 +37,17 @@ class BatchRunner:
         self.gateway, self.app, self.slots = gateway, app, asyncio.Semaphore(gateway.settings.max_batch_concurrency)
 
     async def take_over(self, job: Job) -> None:
-        if (record := await job.read(job.key, "batch", "output_ttl")) is None:
+        if (record := await job.read(job.key, "batch", "output_ttl", "key")) is None:
             raise LeaseLost
-        await _Run(self, job, orjson.loads(record.fields["batch"])).to_its_end(float(record.fields["output_ttl"]))
+        fingerprint = record.fields.get("key", b"").decode()
+        await asyncio.to_thread(self.gateway.admission.tenants.by_owner, job.owner, fingerprint)  # the first is slow
+        run = _Run(self, job, orjson.loads(record.fields["batch"]), fingerprint)
+        await run.to_its_end(float(record.fields["output_ttl"]))
 
 
 class _Run:
-    def __init__(self, runner: BatchRunner, job: Job, batch: Json) -> None:
+    def __init__(self, runner: BatchRunner, job: Job, batch: Json, key_fingerprint: str) -> None:
+        self._key_fingerprint = key_fingerprint
         self._runner, self._job, self._batch, self._results = runner, job, batch, Results(job)
         self._stopping, self._failure = asyncio.Event(), list[RequestError]()
 
@@ -57,6 +62,8 @@ class _Run:
                     self._enter("in_progress")
             if not errors:
                 await first_of(self._run_lines(), self._watch())
+        except KeyRevoked as error:
+            errors = [inputs.error("key_revoked", error.message)]
         except RequestError as error:
             errors = [inputs.error("file_not_found" if isinstance(error, NotFound) else "storage_full", error.message)]
         except LeaseLost:
@@ -147,17 +154,35 @@ class _Run:
             await self._results.add(number, line.custom_id, None, _EXPIRED)
 
     async def _answer(self, line: Line, request_id: str) -> tuple[Reply, RequestAdmission]:
-        """A failure that is not the request's own is not its result."""
-        gateway, tries = self._runner.gateway, _TRIES_AFTER_FAILURE
+        """A failure that is not the request's own is not its result. A key that this gateway has never seen may be in
+        a file that has yet to reach it."""
+        tenants, tries = self._runner.gateway.admission.tenants, _TRIES_AFTER_FAILURE
         while True:
             pause_s = 1
-            if tenant := gateway.admission.tenants.by_owner(self._job.owner):
-                async with self._runner.slots:
-                    # A batch keeps its tenant at the limit, and no line may be cut for that.
-                    admission = RequestAdmission(gateway.admission, tenant, defers=True, overdraws=True)
-                    reply = await dispatch(self._runner.app, gateway, admission, line, request_id)
+            tenant = tenants.by_owner(self._job.owner, self._key_fingerprint)
+            if tenant and tenants.is_revoked(tenant):
+                raise KeyRevoked
+            if tenant and (answer := await self._dispatch(tenant, line, request_id)):
+                reply, admission = answer
                 tries -= reply.status == 500
                 if reply.status not in (429, 500, 503) or tries < 0:
                     return reply, admission
                 pause_s = int(reply.headers.get(b"retry-after", 1))
             await asyncio.sleep(pause_s * random.uniform(1, 1.5))
+
+    async def _dispatch(self, tenant: Tenant, line: Line, request_id: str) -> tuple[Reply, RequestAdmission] | None:
+        """None if its key does not work, or stops working meanwhile. What it has used by then is charged."""
+        gateway, tenants = self._runner.gateway, self._runner.gateway.admission.tenants
+        async with self._runner.slots:
+            if not tenants.works(tenant):
+                return None
+            # A batch keeps its tenant at the limit, and no line may be cut for that.
+            admission = RequestAdmission(gateway.admission, tenant, defers=True, overdraws=True)
+            try:
+                with contextlib.suppress(KeyRevoked):
+                    async with tenants.while_key_works(tenant):
+                        return await dispatch(self._runner.app, gateway, admission, line, request_id), admission
+            finally:
+                if not tenants.works(tenant):  # another line may have seen it first, and stopped this one
+                    admission.settle()
+        return None

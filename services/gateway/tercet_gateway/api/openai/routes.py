@@ -34,7 +34,7 @@ async def _complete(body: ChatRequest | CompletionRequest, form: type[ChoiceForm
     generation = await pipeline.generate(planned)
     writer = ChunkWriter(form, generation, pipeline.settings)
     if body.stream:
-        return EventStreamResponse(writer.stream(get_body_stream(http).post))
+        return EventStreamResponse(writer.stream(get_body_stream(http).post), writer.failure)
     return json_response(await writer.body(), headers=headers.load_metrics(http, generation.worker_load))
 
 

@@ -20,9 +20,9 @@ from tercet_gateway.protocol.request import GenerationRequest, NamedValue, Overr
 from tercet_gateway.protocol.sampling_params import SamplingParams
 from tercet_gateway.protocol.schema import ANY_LENGTH, INT32, Json, RequestModel, TokenIds, at_most
 from tercet_gateway.serving import sampling
-from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Usage
 from tercet_gateway.serving.offload import offload
+from tercet_gateway.serving.pipeline import Pipeline
 from tercet_gateway.serving.planning import Plan
 
 _Count = Annotated[int, Field(ge=0, le=INT32[1])]
@@ -99,12 +99,12 @@ class DerenderChatRequest(_Derender):
     prompt_tokens: _Count | None = None
     prompt_token_ids: TokenIds | None = None
 
-    async def derender(self, gateway: Gateway, overrides: Overrides) -> Json:
-        if self.chat_request is None and gateway.fleet.model(self.model, needs_worker=False).has_markup:
+    async def derender(self, pipeline: Pipeline, overrides: Overrides) -> Json:
+        if self.chat_request is None and pipeline.fleet.model(self.model, needs_worker=False).has_markup:
             raise InvalidRequest("This model's replies are parsed, which needs chat_request.", param="chat_request")
         original = await offload(self.chat_request.to_request, overrides) if self.chat_request else None
         prompts, counts = [self.prompt_token_ids] if self.prompt_token_ids else None, [self.prompt_tokens]
-        return await _derender(gateway, ChatFormat, self.model, original, [self.generate_response], prompts, counts)
+        return await _derender(pipeline, ChatFormat, self.model, original, [self.generate_response], prompts, counts)
 
 
 class DerenderCompletionRequest(_Derender):
@@ -123,15 +123,15 @@ class DerenderCompletionRequest(_Derender):
             if raw is not None and len(raw) != len(self.generate_responses):
                 raise InvalidRequest(f"{name} must have one prompt for each of generate_responses.", param=name)
 
-    async def derender(self, gateway: Gateway, overrides: Overrides) -> Json:
+    async def derender(self, pipeline: Pipeline, overrides: Overrides) -> Json:
         original = await offload(self.completion_request.to_request, overrides) if self.completion_request else None
         generated, prompts = self.generate_responses, self.prompt_token_ids
         counts: Sequence[int | None] = self.prompt_tokens or [None for _ in generated]
-        return await _derender(gateway, CompletionFormat, self.model, original, generated, prompts, counts)
+        return await _derender(pipeline, CompletionFormat, self.model, original, generated, prompts, counts)
 
 
 async def _derender(
-    gateway: Gateway,
+    pipeline: Pipeline,
     choice_format: type[ChoiceFormat],
     model: str | None,
     original: GenerationRequest | None,
@@ -139,10 +139,10 @@ async def _derender(
     prompt_token_ids: list[list[int]] | None,
     prompt_tokens: Sequence[int | None],
 ) -> Json:
-    max_logprobs = gateway.settings.max_logprobs
+    max_logprobs = pipeline.settings.max_logprobs
     request = replace(original or _default_request(generated, max_logprobs), id=generated[0].request_id)
     request.params.model = model or request.params.model
-    plan = await gateway.planner.render(replace(request, prompts=prompt_token_ids or request.prompts))
+    plan = await pipeline.planner.render(replace(request, prompts=prompt_token_ids or request.prompts))
     usage, choices = Usage(reasoning_tokens=0 if plan.reasons else None), []
     for number, (response, count) in enumerate(zip(generated, prompt_tokens, strict=True)):
         known = len(plan.prompts[number].token_ids) if original or prompt_token_ids else 0

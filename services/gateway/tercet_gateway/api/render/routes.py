@@ -80,7 +80,7 @@ async def generate(body: GenerateRequest, http: Request) -> Response:
     planned = await pipeline.plan(request)
     writer = ChunkWriter(GenerateFormat, await pipeline.generate(planned), pipeline.settings)
     return (
-        EventStreamResponse(writer.stream(get_body_stream(http).post))
+        EventStreamResponse(writer.stream(get_body_stream(http).post), writer.failure)
         if params.stream
         else json_response(await writer.body())
     )
@@ -88,9 +88,9 @@ async def generate(body: GenerateRequest, http: Request) -> Response:
 
 @router.post("/v1/chat/completions/derender")
 async def derender_chat_completion(body: DerenderChatRequest, http: Request) -> Response:
-    return json_response(await body.derender(get_pipeline(http).gateway, headers.overrides(http)))
+    return json_response(await body.derender(get_pipeline(http), headers.overrides(http)))
 
 
 @router.post("/v1/completions/derender")
 async def derender_completion(body: DerenderCompletionRequest, http: Request) -> Response:
-    return json_response(await body.derender(get_pipeline(http).gateway, headers.overrides(http)))
+    return json_response(await body.derender(get_pipeline(http), headers.overrides(http)))

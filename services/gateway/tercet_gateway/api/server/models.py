@@ -11,7 +11,7 @@ from tercet.v1.model_pb2 import ModelCard
 from tercet_gateway.fleet.fleet import ANY_TASK
 from tercet_gateway.fleet.model import task_name
 from tercet_gateway.protocol.schema import Json
-from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.serving.pipeline import Pipeline
 from tercet_gateway.web.auth import get_pipeline
 from tercet_gateway.web.responses import json_response
 
@@ -42,7 +42,7 @@ async def list_models(
     before_id: str | None = None,
 ) -> Response:
     """All of them, unless Anthropic's parameters ask for a page."""
-    cards = _cards(get_pipeline(request).gateway)
+    cards = _cards(get_pipeline(request))
     for cursor in (after_id, before_id):
         if cursor and cursor not in cards:
             raise NotFound(f"No model named {quoted(cursor)} is served.")
@@ -64,16 +64,18 @@ async def list_models(
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(request: Request, model: str) -> Response:
-    gateway = get_pipeline(request).gateway
-    if model not in (cards := _cards(gateway)):
-        gateway.fleet.model(model, ANY_TASK, needs_worker=False)  # it tells a model that is loading from an unknown one
+    pipeline = get_pipeline(request)
+    if model not in (cards := _cards(pipeline)):
+        pipeline.fleet.model(model, ANY_TASK, needs_worker=False)  # it tells one that is loading from an unknown one
         raise NotFound(f"No model named {quoted(model)} is served.", param="model")
     return json_response(cards[model])
 
 
-def _cards(gateway: Gateway) -> dict[str, Json]:
-    bases, adapters = gateway.fleet.cards(), gateway.fleet.adapters()
-    cards = [_card(name, card.root, None, card) for name, card in bases.items()]
+def _cards(pipeline: Pipeline) -> dict[str, Json]:
+    """Of those that the caller may use."""
+    gateway = pipeline.gateway
+    bases, adapters = gateway.fleet.cards(), pipeline.fleet.adapters()
+    cards = [_card(name, card.root, None, card) for name, card in pipeline.fleet.cards().items()]
     cards += [_card(name, adapter.path, base, bases[base]) for name, (base, adapter) in adapters.items()]
     for card in cards:
         base, digest = card["parent"] or card["id"], adapters[card["id"]][1].digest if card["parent"] else ""

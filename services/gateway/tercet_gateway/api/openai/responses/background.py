@@ -15,6 +15,7 @@ from tercet.v1.journal_pb2 import StoredPlan
 from tercet.v1.worker_pb2 import SequenceUpdate
 from tercet_gateway.admission.budgets import BudgetSpent
 from tercet_gateway.admission.controller import RequestAdmission
+from tercet_gateway.admission.tenants import KeyRevoked, Tenant
 from tercet_gateway.api.openai.responses import journal
 from tercet_gateway.api.openai.responses.request import ResponsesRequest
 from tercet_gateway.api.openai.responses.stored import KIND, Turn
@@ -96,7 +97,8 @@ class _Run:
 
         def prepare() -> Write:
             stored.body = orjson.dumps(turn.body.raw)
-            write = turn.write(response, plan=stored.SerializeToString())
+            key = pipeline.admission.tenant.key_fingerprint.encode()
+            write = turn.write(response, plan=stored.SerializeToString(), key=key)
             return replace(write, entries=[journal.pack(job.key, 0, opening)])
 
         await job.create(self._gateway.jobs, await asyncio.to_thread(prepare))
@@ -106,7 +108,7 @@ class _Run:
     async def resume(self) -> None:
         """From what is stored."""
         while True:
-            record = await self._job.read(self._job.key, "response", "plan", "origin")
+            record = await self._job.read(self._job.key, "response", "plan", "origin", "key")
             if record is None or not record.is_running:
                 raise LeaseLost
             response, steps = (
@@ -132,7 +134,7 @@ class _Run:
         self, response: Json, fields: dict[str, bytes], steps: list[SequenceUpdate], error: RequestError
     ) -> None:
         """Without a model to replay them with, its output is what its stored events say."""
-        usage, tenant = Usage(), self._gateway.admission.tenants.by_owner(self._job.owner)
+        usage, tenant = Usage(), await self._tenant(fields) or self._gateway.admission.tenants.by_owner(self._job.owner)
         if steps:
             usage.prompt_tokens = len(StoredPlan.FromString(fields["plan"]).encoded.prompts[0].token_ids)
             usage.cached_tokens = Origin(*orjson.loads(fields["origin"])).cached_tokens
@@ -146,11 +148,16 @@ class _Run:
             self._gateway.metrics.bill(admission, response["model"], *counts)
             self._gateway.admission.count_tokens(tenant.name, usage.prompt_tokens + usage.completion_tokens)
 
+    async def _tenant(self, fields: dict[str, bytes]) -> Tenant | None:
+        fingerprint = fields.get("key", b"").decode()
+        return await asyncio.to_thread(self._gateway.admission.tenants.by_owner, self._job.owner, fingerprint)
+
     async def proceed(self, admission: RequestAdmission) -> None:
         """Its usage is charged only by the gateway that stores its end."""
         failure: RequestError | None = None
         try:
-            await first_of(self._generate(), self._job.cancelled.wait())
+            async with self._gateway.admission.tenants.while_key_works(admission.tenant):
+                await first_of(self._generate(), self._job.cancelled.wait())
         except JobCancelled:
             pass
         except RequestError as error:
@@ -189,10 +196,10 @@ class _Run:
             await asyncio.sleep(_WRITE_INTERVAL_S)
 
     async def _end(self, response: Json, failure: RequestError | None) -> None:
-        job = self._job
+        job, was_interrupted = self._job, isinstance(failure, KeyRevoked)
         while True:
             is_cancelled = job.cancelled.is_set()
-            if is_cancelled:  # a write may have been under way
+            if is_cancelled or was_interrupted:  # a write may have been under way
                 record = await job.read(job.key)
                 if record and record.length > self._length:
                     self._length, self._unstored = record.length, b""
@@ -219,8 +226,10 @@ class _Run:
 
     async def _resume(self, response: Json, fields: dict[str, bytes], steps: list[SequenceUpdate]) -> None:
         gateway, job = self._gateway, self._job
-        if (tenant := gateway.admission.tenants.by_owner(job.owner)) is None:
+        if (tenant := await self._tenant(fields)) is None:
             raise Unavailable("The key that asked for this response is no longer known.")
+        if not gateway.admission.tenants.works(tenant):
+            raise KeyRevoked
         # Its minute's tokens were reserved when it was first admitted. What it held of a budget has been released.
         tenant = replace(tenant, config=tenant.config.model_copy(update={"tokens_per_minute": None}))
         admission, stored = (

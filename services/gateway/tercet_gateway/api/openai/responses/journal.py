@@ -91,12 +91,10 @@ async def follow(store: Store, key: Key, owner: str, after: int) -> AsyncIterato
             if position == record.length:
                 await asyncio.sleep(pause_s := _LEAST_PAUSE_S if events else min(_MOST_PAUSE_S, 1.5 * pause_s))
     except RequestError as error:
-        info = ErrorInfo.of(error)
-        event = {
-            "type": "error",
-            "code": "server_error",
-            "message": info.message,
-            "param": None,
-            **info.for_responses(),
-        }
-        yield named_events([event | {"sequence_number": after + 1}]), True
+        yield error_event(ErrorInfo.of(error), after + 1), True
+
+
+def error_event(error: ErrorInfo, number: int) -> bytes:
+    """It ends one reader's stream, and is not stored."""
+    event = {"type": "error", "code": "server_error", "message": error.message, "param": None, **error.for_responses()}
+    return named_events([event | {"sequence_number": number}])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
@@ -32,7 +33,19 @@ def _responses(http: Request) -> Responses:
 
 
 def _events(responses: Responses, key: Key, after: int = -1) -> Response:
-    return EventStreamResponse(journal.follow(responses.store, key, responses.owner, after), lambda: KEEP_ALIVE)
+    return _numbered(journal.follow(responses.store, key, responses.owner, after), after + 1)
+
+
+def _numbered(events: AsyncIterator[tuple[bytes, bool]], number: int = 0) -> Response:
+    """For events that no writer counts. `number` is the first's."""
+
+    async def counted() -> AsyncIterator[tuple[bytes, bool]]:
+        nonlocal number
+        async for data, is_last in events:
+            yield data, is_last
+            number += data.count(b"\n\n")
+
+    return EventStreamResponse(counted(), lambda error: journal.error_event(error, number), lambda: KEEP_ALIVE)
 
 
 async def _stop(responses: Responses, found: Stored) -> None:
@@ -65,11 +78,11 @@ async def create_response(body: ResponsesRequest, http: Request) -> Response:
         if not body.stream:
             raise
         # OpenAI tells of it within the stream, and only then does Codex compact its history.
-        return EventStreamResponse(refusal_stream(body, request.id, ErrorInfo.of(error)))
+        return _numbered(refusal_stream(body, request.id, ErrorInfo.of(error)))
     writer = ResponseWriter(body, await pipeline.generate(planned), turn.name)
     writer.save = partial(responses.save, turn) if body.store else None
     return (
-        EventStreamResponse(writer.stream(get_body_stream(http).post), writer.ping)
+        EventStreamResponse(writer.stream(get_body_stream(http).post), writer.failure, writer.ping)
         if body.stream
         else json_response(await writer.body())
     )

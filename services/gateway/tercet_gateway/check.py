@@ -1,0 +1,160 @@
+"""`tercet check`: reads a tenants file or a configuration as a service would, and starts nothing."""
+
+import argparse
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tercet.cli import main
+from tercet.runtime.errors import StartupError
+from tercet.runtime.settings import HttpSettings, ServeSettings
+from tercet_gateway.admission import tenants_file
+from tercet_gateway.admission.keys import format_expiry
+
+_SERVICES = "serve", "gateway", "render", "worker"
+_SOON = timedelta(days=7)
+_TENANTS_LABEL = re.compile(rb"""(?i)(?<![\w-])(tenants|keys)['"]?[ \t]*:""")
+_ANY_MODEL = "MODEL"
+
+
+class _Finding(NamedTuple):
+    level: str  # ok, warning or error
+    text: str
+
+
+def run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tercet check",
+        usage=f"tercet check FILE...\n       tercet check {'|'.join(_SERVICES)} [that command's arguments]",
+        description="Check tenants files and --config files, or a service's whole command line. Nothing is started or "
+        "fetched. The exit status is 1 if there is a mistake.",
+    )
+    parser.add_argument("files", nargs="*", metavar="FILE", help="A tenants file, or a config for `tercet serve`")
+    parser.add_argument("--tenants-file", action="append", default=[], metavar="FILE", help="Take it for tenants")
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help="Take it for a config")
+    if arguments and arguments[0] in _SERVICES:
+        checks = [_command(arguments)]
+    else:
+        options = parser.parse_intermixed_args(arguments)
+        checks = [
+            *(_tenants(Path(path)) if _holds_tenants(path) else _config(path) for path in options.files),
+            *(_tenants(Path(path)) for path in options.tenants_file),
+            *map(_config, options.config),
+        ]
+    if not checks:
+        parser.error("name a file or a command")
+    findings = dict.fromkeys(finding for check in checks for finding in check)
+    for level, text in findings:
+        print(f"{level}: {text}")
+    return int(any(finding.level == "error" for finding in findings))
+
+
+def _holds_tenants(path: str) -> bool:
+    """By its text, since it may not be YAML. One that cannot be read is reported as well by either check."""
+    if not Path(path).is_file():  # a pipe can be read only once
+        return True
+    try:
+        return bool(_TENANTS_LABEL.search(re.sub(rb"#[^\r\n]*", b"", _read(Path(path)).replace(b"\0", b""))))
+    except OSError:
+        return True
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(tenants_file.MAX_BYTES + 1)
+
+
+def _tenants(path: Path, settings: HttpSettings | None = None) -> Iterator[_Finding]:
+    try:
+        content = _read(path)
+    except OSError as error:
+        yield _Finding("error", f"Cannot read {path} ({error.strerror}).")
+        return
+    taken = {tenants_file.digest(key.encode()) for key in settings.api_key} if settings else ()
+    entries, errors = tenants_file.parse(content, taken)
+    yield from (_Finding("error", f"{path}: {error}.") for own in errors.values() for error in own)
+    for name, entry in entries.items():
+        if not entry.keys or entry.models == ():
+            yield _Finding("warning", f"{path}: tenant {name} has no {'models' if entry.keys else 'keys'}.")
+        for position, key in enumerate(entry.keys, 1):
+            if key.expires and key.expires < datetime.now(UTC) + _SOON:
+                fate = f"{'expired' if key.has_expired else 'expires'} at {format_expiry(key.expires)}"
+                yield _Finding("warning", f"{path}: tenant {name}, keys, entry {position}: {key.name} {fate}.")
+    if not errors:
+        keys = sum(len(entry.keys) for entry in entries.values())
+        yield _Finding("ok", f"{path} has {_counted(len(entries), 'tenant')} and {_counted(keys, 'key')}.")
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _config(path: str) -> Iterator[_Finding]:
+    """A file may leave the model to the command line."""
+    arguments = ["serve", "--config", path]
+    with contextlib.suppress(OSError):
+        if not re.search(rb"""(?m)(^|[{,])[^\w#\n]*model['"]?\s*:""", _read(Path(path)).replace(b"\0", b"")):
+            arguments.insert(1, _ANY_MODEL)
+    return _command(arguments, path)
+
+
+def _command(arguments: list[str], subject: str = "") -> Iterator[_Finding]:
+    try:
+        command, settings, ignored = main.read(arguments)
+    except StartupError as error:
+        yield from (_Finding("error", mistake) for mistake in _mistakes(arguments, str(error)))
+        return
+    if ignored:
+        yield _Finding("warning", f"These flags have no effect on `tercet {command}`: {', '.join(ignored)}.")
+    mistakes = []
+    for check in (partial(main.require_auth, command), _models, _redis):
+        try:
+            check(settings)
+        except StartupError as error:
+            mistakes.append(_Finding("error", f"{subject}: {error}" if subject else str(error)))
+    yield from mistakes or [_Finding("ok", f"`tercet {command}` takes {subject or 'these settings'}.")]
+    if isinstance(settings, HttpSettings) and settings.tenants_file:
+        yield from _tenants(settings.tenants_file, settings)
+
+
+def _models(settings: object) -> None:
+    if isinstance(settings, ServeSettings) and settings.model != _ANY_MODEL:
+        from tercet.cli import serve
+
+        serve.settings_per_model(settings)
+
+
+def _redis(settings: object) -> None:
+    if isinstance(settings, HttpSettings) and settings.redis_fail_closed and not settings.redis_url:
+        from tercet_gateway.admission.controller import AdmissionController
+
+        AdmissionController(settings)  # which refuses it before it does anything else
+
+
+def _mistakes(arguments: list[str], message: str) -> Iterator[str]:
+    """A service stops at a config's first mistake. To find the others, a copy is read again without that flag."""
+    yield message
+    if not (place := re.match(r"(.+?), line (\d+): ", message)):
+        return
+    path, number = place[1], int(place[2])
+    with contextlib.suppress(OSError, UnicodeError), tempfile.NamedTemporaryFile() as copy:
+        content = _read(Path(path).expanduser())
+        lines = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
+        arguments = [copy.name if word == path else word.replace(f"={path}", f"={copy.name}") for word in arguments]
+        while copy.name in "".join(arguments) and number <= len(lines) and re.match(r"[^\s{]", lines[number - 1]):
+            end = next((at for at in range(number, len(lines)) if re.match(r"--|[\w'\"]", lines[at])), len(lines))
+            lines[number - 1 : end] = [""] * (end - number + 1)
+            Path(copy.name).write_text("\n".join(lines), "utf-8")
+            try:
+                main.read(arguments)
+                return
+            except StartupError as error:  # one that names no line may come of the missing flags
+                if not (place := re.match(rf"{re.escape(copy.name)}, line (\d+): ", str(error))):
+                    return
+                number = int(place[1])
+                yield str(error).replace(copy.name, path)
