@@ -149,6 +149,14 @@ def test_what_an_edit_takes_away_holds_whatever_else_is_wrong(tenants, broken):
     assert ("small" in limited, "org/large" in limited) == (True, False)
 
 
+def test_a_name_that_is_also_a_field_is_not_taken_for_it(tenants):
+    text = FILE.replace("other:", "admin:").replace("    models: [", "    admin: true\n    models: [")
+    tenants.rewrite(text := text.replace("weight: 3", "cache_group: models\n    weight: 3"))
+    tenants.rewrite(text.replace(", org/large]", "]") + "]")
+    found = (tenants.find(key).config.models for key in (b"sk-secret-plain", b"sk-secret-ops", b"sk-secret-other"))
+    assert list(found) == [("small",), None, ("org/large",)]
+
+
 def test_a_mistake_grants_nothing(tenants):
     tenants.rewrite(expired := FILE.replace("2999", "2020"))
     tenants.rewrite(expired.replace("2020", "2999").replace("[small, org/large]", "all") + "]")

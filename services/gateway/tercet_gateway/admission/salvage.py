@@ -14,8 +14,10 @@ from tercet_gateway.admission.tenants_file import EVERY_MODEL, key_digest
 
 _KEY_ENTRY_EDGE = re.compile(r"(?im)^[ \t]*-\s|[{}]|\bkeys['\"]?[ \t]*:")
 _EXPIRY = re.compile(r"""(?i)(?<![^\s,'"])expir[a-z_-]{0,9}['"]?(?:[ \t]*[:=]\s*|[ \t]+)([^\n,\]]*)""")
-_MODELS = re.compile(r"""(?i)(?<![^\s,{'"])(?:allowed[_-])?models?['"]?(?:[ \t]*[:=]|[ \t]+\[|[ \t]*\n)""")
-_LABEL = re.compile(r"(?<![\w.@-])([\w.@-]{1,64})['\"]?[ \t]*:")
+_MODELS = re.compile(r"""(?i)(?<![^\s,{'"])(?:allowed[_-])?models?['"]?(?:[ \t]*[:=]|[ \t]+\[|\s*\n\s*-\s)""")
+_LABEL = re.compile(
+    r"(?<![\w.@-])([\w.@-]{1,64})['\"]?[ \t]*:(?![ \t]*(?i:true|false|yes|no)\b)"
+)  # a tenant may be named `admin`
 
 
 class Salvage:
