@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tercet.cli import main
+from tercet.cli.per_model import settings_per_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import HttpSettings, ServeSettings
 from tercet_gateway.admission import tenants_file
@@ -124,9 +125,7 @@ def _command(arguments: list[str], subject: str = "") -> Iterator[_Finding]:
 
 def _models(settings: object) -> None:
     if isinstance(settings, ServeSettings) and settings.model != _ANY_MODEL:
-        from tercet.cli import serve
-
-        serve.settings_per_model(settings)
+        settings_per_model(settings)
 
 
 def _redis(settings: object) -> None:

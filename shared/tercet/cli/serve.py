@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from tercet.cli import cores, flags
+from tercet.cli import cores
+from tercet.cli.per_model import per_model_flags, prefix_errors, settings_per_model
 from tercet.cli.supervisor import ChildProcess, supervise
 from tercet.cli.terminal import DEFAULT_URL
 from tercet.model import checkpoint
@@ -33,17 +34,6 @@ _log = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 """The files are on disk before a child starts, and staying offline keeps a restarted one on the others' revision."""
-_FIRST_MODEL_ONLY = (
-    *("served_model_name", "revision", "tokenizer", "tokenizer_mode", "hf_overrides", "max_model_len", "dtype"),
-    *("runner", "convert", "pooler_config", "io_processor_plugin", "mm_processor_kwargs", "enable_prompt_embeds"),
-    *("chat_template", "chat_template_content_format", "default_chat_template_kwargs", "generation_config"),
-    *("override_generation_config", "tool_call_parser", "enable_auto_tool_choice", "reasoning_parser"),
-    *("enable_lora", "lora_modules", "lora_dir", "num_workers", "tensor_parallel_size", "max_num_batched_tokens"),
-    *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization"),
-    *("pipeline_parallel_size", "pipeline_layers", "nnodes", "node_rank", "headless"),
-    *("enable_expert_parallel", "cpu_experts", "num_prefill_workers", "kv_offloading_size", "kv_cache_dir"),
-)
-"""These flags go to the first model alone. The rest go to all."""
 _MIN_WEIGHT = 0.1
 """A small model still needs room for a step, so it counts as at least this fraction of the largest on its device."""
 _QUESTION = "Why is the sky blue?"
@@ -105,35 +95,8 @@ def _run_headless(settings: ServeSettings) -> None:
     asyncio.run(supervise(worker, [], settings, lambda: _until(lambda: _is_healthy(_LOOPBACK, port))))
 
 
-def settings_per_model(settings: ServeSettings) -> list[ServeSettings]:
-    models = [settings.model, *settings.other_models]
-    if unknown := settings.per_model.keys() - set(models):
-        raise StartupError(f"--per-model names {min(unknown)!r}, which is not among the models; spell it as MODEL is.")
-    defaults = {name: ServeSettings.model_fields[name].default for name in _FIRST_MODEL_ONLY}
-    defaults["pipeline_layers"] = None  # its default comes from a variable, which is for the first model too
-    allowed = ServeSettings.model_fields.keys() - {*HttpSettings.model_fields, "model", "other_models", "per_model"}
-    per_model: list[ServeSettings] = []
-    for model in models:
-        own = _per_model_flags(settings, model)
-        if refused := own.keys() - allowed:
-            raise StartupError(f"--per-model cannot set {min(refused)!r}; it takes the flags of render and worker.")
-        values = dict(settings) | (defaults if per_model else {}) | own | {"model": model}
-        with _prefix_errors(model, len(models)):
-            per_model.append(flags.build(ServeSettings, values))
-    names = [name for one in per_model for name in one.names]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise StartupError(f"Two models have the name {min(repeated)}; give each its own.")
-    return per_model
-
-
-def _per_model_flags(settings: ServeSettings, model: str) -> dict[str, Any]:
-    if not isinstance(values := settings.per_model.get(model, {}), dict):
-        raise StartupError(f"--per-model needs an object of flags for {model}.")
-    return {name.removeprefix("--").replace("-", "_"): value for name, value in values.items()}
-
-
 def _fetch(settings: ServeSettings, num_models: int) -> ModelConfig:
-    with _prefix_errors(settings.model, num_models):
+    with prefix_errors(settings.model, num_models):
         _require_example_template(settings.chat_template or "")
         _log.info("Fetching %s", settings.model)
         fetch_lora_modules(settings)
@@ -146,15 +109,6 @@ def _require_example_template(template: str) -> None:
     if re.fullmatch(r"(\./|/vllm-workspace/)?examples/[\w./-]+", template) and not Path(template).exists():
         advice = "copy it from vLLM's repository, or drop the flag to use the model's own template"
         raise StartupError(f"--chat-template names {template}, which is not here; {advice}.")
-
-
-@contextlib.contextmanager
-def _prefix_errors(model: str, num_models: int) -> Iterator[None]:
-    """Where there are several models, a start-up error says whose it is."""
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"{model}: {error}" if num_models > 1 else str(error)) from None
 
 
 def _plan(
@@ -226,7 +180,7 @@ def divide_machine(per_model: Sequence[ServeSettings], sizes: Sequence[int]) -> 
 
     allocations, indices = [], [index for one in per_model for index in range(len(_roles(one)))]
     for (one, size), own, index in zip(workers, devices, indices, strict=True):
-        stated = "gpu_memory_utilization" in _per_model_flags(one, one.model)
+        stated = "gpu_memory_utilization" in per_model_flags(one, one.model)
         overrides = {
             **cores.worker_flags(one, index, len(_roles(one)), gpus.index(own[0]) if own else None),
             "gpu_memory_utilization": one.gpu_memory_utilization * (1 if stated else memory_fraction(size, own)),

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from tercet.cli import flags, main, serve
+from tercet.cli.per_model import settings_per_model
 from tercet.runtime import resources
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GatewaySettings, ServeSettings
@@ -252,9 +253,7 @@ def test_workers_divide_the_gpus(monkeypatch, visible, line, expected):
 def test_a_models_own_flags_go_to_the_first_and_the_rest_to_all(monkeypatch):
     monkeypatch.setenv("TERCET_REVISION", "v2")
     line = """b c --max-model-len 99 --max-num-seqs 5 --per-model '{"c": {"max-model-len": "1K", "max_num_seqs": 7}}'"""
-    found = [
-        (one.model, one.revision, one.max_model_len, one.max_num_seqs) for one in serve.settings_per_model(parse(line))
-    ]
+    found = [(one.model, one.revision, one.max_model_len, one.max_num_seqs) for one in settings_per_model(parse(line))]
     assert found == [("org/model", "v2", 99, 5), ("b", None, None, 5), ("c", None, 1024, 7)]
 
 
@@ -270,13 +269,13 @@ def test_a_models_own_flags_go_to_the_first_and_the_rest_to_all(monkeypatch):
 )
 def test_mistakes_with_several_models(line, said):
     with pytest.raises(StartupError, match=said):
-        serve.settings_per_model(parse(line))
+        settings_per_model(parse(line))
 
 
 def test_models_share_a_gpu_by_size(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     allocations = serve.divide_machine(
-        serve.settings_per_model(parse("b c --gpu-memory-utilization 0.88")), [10**10, 10**9, 5]
+        settings_per_model(parse("b c --gpu-memory-utilization 0.88")), [10**10, 10**9, 5]
     )
     found = [(own["CUDA_VISIBLE_DEVICES"], round(share["gpu_memory_utilization"], 6)) for share, own in allocations]
     assert found == [("0", 0.8), ("1", 0.88), ("0", 0.08)]
