@@ -14,7 +14,7 @@ from tercet.cli import main
 from tercet.cli.per_model import settings_per_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import HttpSettings, ServeSettings
-from tercet_gateway.admission import tenants_file
+from tercet_gateway.admission import controller, tenants_file
 from tercet_gateway.admission.keys import format_expiry
 
 _SERVICES = "serve", "gateway", "render", "worker"
@@ -129,10 +129,8 @@ def _models(settings: object) -> None:
 
 
 def _redis(settings: object) -> None:
-    if isinstance(settings, HttpSettings) and settings.redis_fail_closed and not settings.redis_url:
-        from tercet_gateway.admission.controller import AdmissionController
-
-        AdmissionController(settings)  # which refuses it before it does anything else
+    if isinstance(settings, HttpSettings):
+        controller.check_settings(settings)
 
 
 def _mistakes(arguments: list[str], message: str) -> Iterator[str]:

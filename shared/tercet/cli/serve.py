@@ -88,8 +88,7 @@ def _usage_file(settings: ServeSettings) -> str | None:
 
 def _run_headless(settings: ServeSettings) -> None:
     """A node after the first runs a worker and nothing else."""
-    with lifecycle.listen(_LOOPBACK, 0) as free:
-        port = free.getsockname()[1]
+    port = lifecycle.free_port()
     values = settings.model_dump(mode="json", include=set(WorkerSettings.model_fields))
     worker = ChildProcess("worker", values | {"host": _LOOPBACK, "port": port, "http_port": port}, {})
     asyncio.run(supervise(worker, [], settings, lambda: _until(lambda: _is_healthy(_LOOPBACK, port))))

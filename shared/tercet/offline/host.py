@@ -74,8 +74,7 @@ def _settings(keywords: dict[str, Any], folder: Path) -> ServeSettings:
     settings = cast(ServeSettings, command_line.settings)
     logs.configure("llm", settings.log_level, settings.log_format)
     command_line.log_ignored()
-    with lifecycle.listen("127.0.0.1", 0) as free:
-        private = {"host": "127.0.0.1", "port": free.getsockname()[1], "api_key": [secrets.token_urlsafe()]}
+    private = {"host": "127.0.0.1", "port": lifecycle.free_port(), "api_key": [secrets.token_urlsafe()]}
     private |= {"disable_playground": True, "shutdown_timeout": 0, "store_ttl": 0}
     if settings.enable_lora:  # vLLM's max_cpu_loras sizes a cache, and never refuses an adapter
         most = max(settings.max_cpu_loras, ServeSettings.model_fields["max_cpu_loras"].default)

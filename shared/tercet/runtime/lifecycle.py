@@ -40,6 +40,12 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+def free_port() -> int:
+    """On loopback."""
+    with listen("127.0.0.1", 0) as free:
+        return int(free.getsockname()[1])
+
+
 def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -134,16 +134,18 @@ def cpu_lists(value: Any) -> Any:
     """A flag's value, with a list for each rank: as words, between bars as in vLLM's variable, or in JSON."""
     if not isinstance(value, str | list):
         return value
-    words = [word for text in ([value] if isinstance(value, str) else value) for word in _entries(str(text))]
-    return [format_list(parse_list(word)) for word in words]
+    return [format_list(parse_list(word)) for word in _words(value)]
 
 
 def node_numbers(value: Any) -> Any:
     """The same, with a node for each rank. Commas may part them too."""
     if not isinstance(value, str | list):
         return value
-    words = [word for text in ([value] if isinstance(value, str) else value) for word in _entries(str(text))]
-    return [number for word in words for number in word.split(",") if number]
+    return [number for word in _words(value) for number in word.split(",") if number]
+
+
+def _words(value: str | list[Any]) -> list[str]:
+    return [word for text in ([value] if isinstance(value, str) else value) for word in _entries(str(text))]
 
 
 def _entries(text: str) -> list[str]:

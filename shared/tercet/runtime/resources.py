@@ -38,6 +38,11 @@ def memory_bytes(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     return min(limits)
 
 
+def cache_folder() -> Path:
+    """Where files are kept that can be made again. It is not absolute if the user has no home."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "tercet")
+
+
 def memory_file(name: str) -> int:
     """A descriptor of memory that no limit on /dev/shm bounds. conda's Python has no `os.memfd_create`."""
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:

@@ -44,12 +44,16 @@ class RequestSize(NamedTuple):
     reply_tokens: int | None  # the most, over all its sequences; None if the caller set no limit
 
 
+def check_settings(settings: HttpSettings) -> None:
+    if settings.redis_fail_closed and not settings.redis_url:
+        raise StartupError("--redis-fail-closed needs --redis-url.")
+
+
 class AdmissionController:
     """What all requests' admissions share."""
 
     def __init__(self, settings: HttpSettings, limiter: Limiter | None = None) -> None:
-        if settings.redis_fail_closed and not settings.redis_url:
-            raise StartupError("--redis-fail-closed needs --redis-url.")
+        check_settings(settings)
         self.settings, self.tenants = settings, Tenants(settings)
         self.limiter = limiter or Limiter(
             LeaseStore(RedisStore(settings)) if settings.redis_url else None, fail_closed=settings.redis_fail_closed

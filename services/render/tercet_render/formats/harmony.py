@@ -19,6 +19,7 @@ from openai_harmony import Role
 from tercet.replies import named
 from tercet.replies.overrides import with_names
 from tercet.runtime.errors import InvalidRequest, StartupError, quoted
+from tercet.runtime.resources import cache_folder
 from tercet.runtime.settings import RenderSettings
 from tercet.v1.render_pb2 import PromptLimits
 from tercet_render import messages
@@ -173,7 +174,7 @@ def load_encoding(tokenizer: HfTokenizer) -> harmony.HarmonyEncoding:
     """With no download, where the model's own tokenizer has the same vocabulary."""
     if os.environ.get(_VARIABLE):
         return _load(f"check that {_VARIABLE} names a folder that holds {_FILE}")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tercet" / "harmony"
+    cache = cache_folder() / "harmony"
     if _is_cached(cache / _FILE):
         return _load_from(cache)
     if (ranks := _ranks(tokenizer)) is None:

@@ -10,7 +10,6 @@ import hashlib
 import importlib.metadata
 import json
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from typing import Any
 import tokenizers
 
 from tercet.model.checkpoint import write_atomically
+from tercet.runtime.resources import cache_folder
 
 _log = logging.getLogger(__name__)
 _ATTRIBUTES = (
@@ -84,7 +84,7 @@ def configuration_of(hf: Any) -> dict[str, Any]:
 
 def read_or_load(folder: Path, load: Callable[[], Any]) -> Any:
     """A `SavedTokenizer`; or transformers' own from `load`, if that cannot be saved."""
-    cache = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "tercet", "tokenizers")
+    cache = cache_folder() / "tokenizers"
     path, stamp = cache / f"{hashlib.sha256(bytes(folder.absolute())).hexdigest()[:32]}.gz", _stamp(folder)
     with contextlib.suppress(Exception):  # damaged bytes can raise anything
         if (content := gzip.decompress(path.read_bytes())).startswith(stamp):

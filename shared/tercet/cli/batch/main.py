@@ -91,8 +91,7 @@ def _serve_settings(flags: list[str], args: argparse.Namespace) -> "ServeSetting
     private: dict[str, object] = {"api_key": [secrets.token_urlsafe()], "root_path": "", "shutdown_delay": 0}
     private |= dict.fromkeys(["tenants_file", "redis_url", "ssl_certfile", "ssl_keyfile"])
     if not args.enable_metrics:
-        with lifecycle.listen("127.0.0.1", 0) as free:
-            private |= {"host": "127.0.0.1", "port": free.getsockname()[1]}
+        private |= {"host": "127.0.0.1", "port": lifecycle.free_port()}
     return cast("ServeSettings", settings.model_copy(update=private))
 
 

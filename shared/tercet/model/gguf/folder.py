@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 from tercet.model import checkpoint
 from tercet.model.gguf import file_names, source
 from tercet.runtime.errors import StartupError
+from tercet.runtime.resources import cache_folder
 
 
 class GgufPaths(NamedTuple):
@@ -82,8 +83,8 @@ def _is_whole(folder: Path) -> bool:
 def _caches(download_dir: Path | None) -> Iterator[Path]:
     if download_dir:
         yield download_dir.expanduser().absolute() / ".tercet-gguf"
-    if (home := Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))).is_absolute():
-        yield home / "tercet" / "gguf"
+    if (cache := cache_folder()).is_absolute():
+        yield cache / "gguf"
     with contextlib.suppress(OSError):
         (private := Path(tempfile.gettempdir(), f"tercet-gguf-{os.getuid()}")).mkdir(0o700, exist_ok=True)
         # Anyone may have taken that name.

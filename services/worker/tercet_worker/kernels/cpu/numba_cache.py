@@ -21,6 +21,7 @@ import llvmlite
 import numba
 
 from tercet.model.checkpoint import write_atomically
+from tercet.runtime.resources import cache_folder
 
 _log = logging.getLogger(__name__)
 _Loaded = TypeVar("_Loaded")
@@ -54,7 +55,7 @@ def _imports_of(module: str) -> list[str]:
 def path_for(name: str, sources: Iterable[Path], key: object) -> Path:
     """The file for a build. The `repr` of `key` holds all else that decides its content, the processor included."""
     settings = {name: value for name, value in os.environ.items() if name.startswith("NUMBA_")}
-    root = settings.pop("NUMBA_CACHE_DIR", None) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
+    root = settings.pop("NUMBA_CACHE_DIR", None) or cache_folder()
     versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, sys.abiflags
     digests = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(sources)]
     parts = digests, sorted(settings.items()), versions, key
