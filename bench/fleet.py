@@ -30,6 +30,7 @@ from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.admission.controller import AdmissionController, RequestAdmission, RequestSize
 from tercet_gateway.admission.tenants import ANONYMOUS
+from tercet_gateway.catalog.catalog import Catalog
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.render_link import RenderInfo
 from tercet_gateway.fleet.routing import PromptBlocks
@@ -72,7 +73,7 @@ async def routing(num_workers: int, num_gateways: int) -> list[str]:
     for count, index in enumerate(turns):
         histories[index] += rng.choices(range(30000), k=_TURN_TOKENS)
         fleet, blocks = rng.choice(gateways)[0], PromptBlocks(history := histories[index], b"", "", None)
-        started, model = time.process_time(), fleet.model("m")
+        started, model = time.process_time(), Catalog(fleet).model("m")
         request = RoutingRequest(model.key, "", 1, 0, 1, len(history), 256, blocks, remote_tokens=len(history))
         running.append(reservation := await fleet.place(model, request))
         spent_s += time.process_time() - started

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness import send, serve
 from tercet.cli import main as tercet
-from tercet.cli.per_model import settings_per_model
+from tercet.cli.serve.per_model import settings_per_model
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import ServeSettings
 

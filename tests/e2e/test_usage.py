@@ -13,7 +13,7 @@ import anthropic
 import openai
 import pytest
 
-from tercet.cli import serve
+from tercet.cli.serve import main as serve
 from tercet.runtime.settings import ServeSettings
 from tercet_gateway.usage.records import today
 from tests.e2e.test_tenants import ENDLESS, SHORT, ask, bearer, key, write

@@ -214,7 +214,7 @@ class Tercet(Process):
     def server_load(self):
         return self.http.get("/load").json()["server_load"]
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples that have these labels."""
         lines = [line for line in self.http.get("/metrics").text.split("\n") if line.startswith(name)]
         families = text_string_to_metric_families("\n".join(lines))  # tests poll this, and the parser is slow

@@ -21,7 +21,7 @@ from tercet_gateway.api.openai.responses import routes as responses
 from tercet_gateway.api.openapi import DocumentedApi
 from tercet_gateway.api.pooling import routes as pooling
 from tercet_gateway.api.render import routes as render
-from tercet_gateway.api.server import adapters, fleet, models, pages, probes, usage
+from tercet_gateway.api.server import adapters, fleet, model_updates, models, pages, probes, usage
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.web import errors
 from tercet_gateway.web.auth import AuthMiddleware
@@ -29,7 +29,7 @@ from tercet_gateway.web.middleware import RequestMiddleware
 from tercet_gateway.web.paths import is_probe, route_of
 
 _EXPOSED_HEADERS = [
-    *("x-request-id", "request-id", "retry-after", "x-should-retry", "x-finish-reason"),
+    *("x-request-id", "request-id", "retry-after", "x-should-retry", "x-finish-reason", "x-model-version"),
     *(f"x-ratelimit-{name}-{unit}" for name in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
 ]
 
@@ -83,6 +83,7 @@ def _routers(settings: GatewaySettings) -> Iterator[APIRouter]:
         pooling,
         adapters,
         models,
+        model_updates,
         probes,
         fleet,
         usage,

@@ -1,4 +1,4 @@
-"""`tercet check`: reads a tenants file or a configuration as a service would, and starts nothing."""
+"""`tercet check`: reads a tenants file, a fleet file or a configuration as a service would, and starts nothing."""
 
 import argparse
 import contextlib
@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tercet.cli import main
-from tercet.cli.per_model import settings_per_model
+from tercet.cli.serve.per_model import settings_per_model
 from tercet.runtime.errors import StartupError
-from tercet.runtime.settings import HttpSettings, ServeSettings
+from tercet.runtime.settings import GatewaySettings, HttpSettings, ServeSettings
 from tercet_gateway.admission import controller, tenants_file
 from tercet_gateway.admission.keys import format_expiry
+from tercet_gateway.fleet import fleet_file
 
 _SERVICES = "serve", "gateway", "render", "worker"
 _SOON = timedelta(days=7)
 _TENANTS_LABEL = re.compile(rb"""(?i)(?<![\w-])(tenants|keys)['"]?[ \t]*:""")
+_WEIGHTS_LABEL = re.compile(rb"""(?i)(?<![\w-])weights['"]?[ \t]*:""")
 _ANY_MODEL = "MODEL"
 
 
@@ -32,19 +34,23 @@ def run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="tercet check",
         usage=f"tercet check FILE...\n       tercet check {'|'.join(_SERVICES)} [that command's arguments]",
-        description="Check tenants files and --config files, or a service's whole command line. Nothing is started or "
-        "fetched. The exit status is 1 if there is a mistake.",
+        description="Check tenants files, fleet files and --config files, or a service's whole command line. Nothing "
+        "is started or fetched. The exit status is 1 if there is a mistake.",
     )
-    parser.add_argument("files", nargs="*", metavar="FILE", help="A tenants file, or a config for `tercet serve`")
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="A tenants or fleet file, or a config for `tercet serve`"
+    )
     parser.add_argument("--tenants-file", action="append", default=[], metavar="FILE", help="Take it for tenants")
+    parser.add_argument("--fleet-file", action="append", default=[], metavar="FILE", help="Take it for a fleet file")
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="Take it for a config")
     if arguments and arguments[0] in _SERVICES:
         checks = [_command(arguments)]
     else:
         options = parser.parse_intermixed_args(arguments)
         checks = [
-            *(_tenants(Path(path)) if _holds_tenants(path) else _config(path) for path in options.files),
+            *map(_any_file, options.files),
             *(_tenants(Path(path)) for path in options.tenants_file),
+            *(_fleet(Path(path)) for path in options.fleet_file),
             *map(_config, options.config),
         ]
     if not checks:
@@ -55,14 +61,23 @@ def run(arguments: list[str]) -> int:
     return int(any(finding.level == "error" for finding in findings))
 
 
-def _holds_tenants(path: str) -> bool:
-    """By its text, since it may not be YAML. One that cannot be read is reported as well by either check."""
-    if not Path(path).is_file():  # a pipe can be read only once
-        return True
+def _any_file(path: str) -> Iterator[_Finding]:
+    """Its kind goes by its text, since it may not be YAML. One that cannot be read is reported as well by any check."""
+    with contextlib.suppress(OSError):
+        if Path(path).is_file():  # a pipe can be read only once
+            text = re.sub(rb"#[^\r\n]*", b"", _read(Path(path)).replace(b"\0", b""))
+            if not _TENANTS_LABEL.search(text):
+                return _fleet(Path(path)) if _WEIGHTS_LABEL.search(text) else _config(path)
+    return _tenants(Path(path))
+
+
+def _fleet(path: Path) -> Iterator[_Finding]:
     try:
-        return bool(_TENANTS_LABEL.search(re.sub(rb"#[^\r\n]*", b"", _read(Path(path)).replace(b"\0", b""))))
-    except OSError:
-        return True
+        spec = fleet_file.read(path)
+    except ValueError as error:
+        yield _Finding("error", f"{error}.")
+    else:
+        yield _Finding("ok", f"{path} has weights for {_counted(len(spec.weights), 'name')}.")
 
 
 def _read(path: Path) -> bytes:
@@ -121,6 +136,8 @@ def _command(arguments: list[str], subject: str = "") -> Iterator[_Finding]:
     yield from mistakes or [_Finding("ok", f"`tercet {command}` takes {subject or 'these settings'}.")]
     if isinstance(settings, HttpSettings) and settings.tenants_file:
         yield from _tenants(settings.tenants_file, settings)
+    if isinstance(settings, GatewaySettings) and settings.fleet_file:
+        yield from _fleet(settings.fleet_file)
 
 
 def _models(settings: object) -> None:

@@ -1,4 +1,4 @@
-"""HTTP to a gateway, for `tercet chat`, `tercet status` and `tercet eval`.
+"""HTTP to a gateway, for the commands that are its clients.
 
 It follows neither redirects nor proxy variables, so the key goes to the given host alone.
 """

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from tercet.cli import dotted_keys, vllm_flags
-from tercet.runtime import yaml_errors
+from tercet.runtime import yaml_files
 from tercet.runtime.argument_types import suggestion
 from tercet.runtime.errors import StartupError
 
@@ -57,7 +57,7 @@ def read(path: str, arities: Mapping[str, vllm_flags.Arity]) -> ConfigFile:
 def _entries(content: bytes) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
     if len(content) > MAX_BYTES:
         raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB")
-    with yaml_errors.described(content):
+    with yaml_files.described(content):
         root = yaml.compose(content, _Loader)
     if root is None or not root.value:
         raise ValueError("the file is empty; give it a line such as `port: 8000`, or drop --config")

@@ -36,7 +36,7 @@ class _Client(NamedTuple):
 
 _SERVICES = {
     "serve": _Service(
-        "tercet.cli.serve", "ServeSettings", "Serve models: start and supervise all three services", " MODEL..."
+        "tercet.cli.serve.main", "ServeSettings", "Serve models: start and supervise all three services", " MODEL..."
     ),
     "gateway": _Service("tercet_gateway.main", "GatewaySettings", "Run the HTTP gateway alone", ""),
     "render": _Service("tercet_render.main", "RenderServerSettings", "Run a model's chat template and tokenizer alone"),
@@ -45,7 +45,8 @@ _SERVICES = {
 _CLIENTS = {
     "chat": _Client("tercet.cli.chat", "Chat with a model that is being served"),
     "status": _Client("tercet.cli.status", "Show a gateway's models and workers"),
-    "check": _Client("tercet_gateway.check", "Check a tenants file or a config before it is deployed"),
+    "models": _Client("tercet.cli.models", "Add, replace or remove a running server's models, or weigh their versions"),
+    "check": _Client("tercet_gateway.check", "Check a tenants file, a fleet file or a config before it is deployed"),
     "bench": _Client("tercet.cli.bench.main", "Measure any OpenAI server"),
     "eval": _Client("tercet.cli.eval.main", "Score a model's decisions on a file of labelled examples"),
     "run-batch": _Client("tercet.cli.batch.main", "Run a file of requests in OpenAI's batch format"),

@@ -13,7 +13,7 @@ from tercet.runtime.argument_types import positive
 
 _ROUTE = "/v1/fleet"
 _READY, _UNKNOWN, _NOT_READY = 0, 1, 3  # argparse has 2
-_TEXT_COLUMNS = "MODEL", "TASK", "ROLE", "STATE", "WORKER", "FINGERPRINT", "REVISION", "CHECKPOINT"
+_TEXT_COLUMNS = "MODEL", "VERSION", "TASK", "ROLE", "STATE", "WORKER", "FINGERPRINT", "REVISION", "CHECKPOINT"
 _CLEAR = "\x1b[H\x1b[J"
 
 
@@ -34,8 +34,10 @@ def _take_sample(client: Client, earlier: _Sample | None = None) -> _Sample:
             for total in ("prompt_tokens", "generated_tokens"):
                 grown = worker[total] - old[total] if old else -1
                 worker[f"{total}_per_s"] = round(grown / (now - earlier.taken_s), 1) if earlier and grown >= 0 else None
-        unready = ", ".join(model["name"] for model in fleet["models"] if not model["ready"])
-        reason = f"it cannot serve {unready}" if unready else None if fleet["models"] else "it has found no model yet"
+        ready = {model["name"]: model["ready"] for model in fleet["models"] if not model["hidden"]}
+        weighted = [version for weights in fleet["weights"].values() for version, weight in weights.items() if weight]
+        unready = ", ".join(name for name in dict.fromkeys([*ready, *weighted]) if not ready.get(name))
+        reason = f"it cannot serve {unready}" if unready else None if ready else "it has found no model yet"
         return _Sample(fleet | {"ready": reason is None}, now, reason)
 
 
@@ -96,12 +98,18 @@ def _table(url: str, fleet: dict[str, Any]) -> str:
         {
             "MODEL": model["name"],
             "TASK": model["task"],
-            "STATE": "ready" if model["ready"] else "not ready",
+            "STATE": "hidden" if model["hidden"] else "ready" if model["ready"] else "not ready",
             "RENDERS": model["renders"],
             "WORKERS": sum(worker["model"] == model["name"] for worker in fleet["workers"]),
             "BACKLOG": model["backlog"],
         }
         for model in fleet["models"]
+    ]
+    weights = [
+        {"MODEL": name, "VERSION": version, "WEIGHT": share}
+        for name, own in fleet["weights"].items()
+        for version, share in terminal.shares(own).items()
+        if list(own) != [name]
     ]
     sources = Counter((one["fingerprint"], one["revision"] or "-", one["checkpoint"]) for one in fleet["workers"])
     versions = [
@@ -124,7 +132,7 @@ def _table(url: str, fleet: dict[str, Any]) -> str:
         }
         for worker in fleet["workers"]
     ]
-    return "\n\n".join([heading, *(_align(rows) for rows in (models, versions, workers) if rows)])
+    return "\n\n".join([heading, *(_align(rows) for rows in (models, weights, versions, workers) if rows)])
 
 
 def _rate(tokens_per_s: float | None) -> str:

@@ -34,3 +34,7 @@ def print_note(text: str, end: str = "\n") -> None:
 
 def print_error(problem: object) -> None:
     print(f"tercet: {problem}", file=sys.stderr, flush=True)
+
+
+def shares(weights: dict[str, float]) -> dict[str, str]:
+    return {version: f"{100 * weight / sum(weights.values()):.3g}%" for version, weight in weights.items()}

@@ -7,9 +7,8 @@ from tercet.v1.model_pb2 import ModelCard, PoolingCard, Task
 
 
 def model_card(model: ModelConfig) -> ModelCard:
-    task = model.pooling.task if model.pooling else "transcribe" if model.transcribes else "generate"
     return ModelCard(
-        task=Task.Value(f"TASK_{task.upper()}"),
+        task=Task.Value(f"TASK_{model.task.upper()}"),
         pooling=_pooling_card(model.pooling) if model.pooling else None,
         names=model.served_names,
         root=model.name,

@@ -36,6 +36,10 @@ class ModelConfig:
     def transcribes(self) -> bool:
         return self.media is not None and self.media.family == media.WHISPER
 
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "transcribe" if self.transcribes else "generate"
+
     @classmethod
     def from_folder(
         cls,

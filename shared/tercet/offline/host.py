@@ -15,7 +15,8 @@ import threading
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from tercet.cli import main, serve, variables, vllm_flags
+from tercet.cli import main, variables, vllm_flags
+from tercet.cli.serve import main as serve
 from tercet.runtime import lifecycle, logs
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import MAX_STOP_STRINGS, HttpSettings, RenderSettings, ServeSettings, WorkerSettings

@@ -84,6 +84,13 @@ class NotFound(RequestError):
     type = "NotFoundError"
 
 
+class Conflict(RequestError):
+    """The change does not fit what is being served."""
+
+    status = 409
+    type = "Conflict"
+
+
 class Unsupported(RequestError):
     """The model does not serve this route."""
 

@@ -23,6 +23,8 @@ SUPERVISED = "_TERCET_SUPERVISED"
 """Set for the children of `tercet serve`. Their standard input is a pipe that closes when the supervisor dies.
 The value is `HOLD` for those that must outlast the gateway's drain; a byte on the pipe says that it has begun."""
 HOLD = "hold"
+SUPERVISOR_PORT = "_TERCET_SUPERVISOR_PORT"
+"""Set for the gateway of a `tercet serve` whose models can change. It asks there which services are running."""
 _HOLD_NOTICE_S = 2
 _EXIT_S = 15
 """For all that follows the drain: closing connections, and sending the last spans."""

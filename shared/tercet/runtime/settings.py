@@ -21,6 +21,7 @@ from tercet.runtime import keys, numa
 from tercet.runtime.argument_types import parse_object, size, word_list
 from tercet.runtime.engine_args import EngineArgs, parse_speculative_config
 from tercet.runtime.errors import StartupError
+from tercet.runtime.lifecycle import SUPERVISOR_PORT
 from tercet.runtime.parser_names import ReasoningParser, ToolParser
 
 
@@ -65,7 +66,7 @@ Quantization = Literal[
 ]  # fmt: skip
 
 _Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(word_list)]
-_Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
+Addresses = Annotated[_Words, AfterValidator(_parse_addresses)]
 _Object = Annotated[dict[str, Any], BeforeValidator(parse_object)]
 _Host = Annotated[str, AfterValidator(lambda host: host.strip("[] "))]
 _Size = Annotated[PositiveInt, BeforeValidator(size)]
@@ -404,6 +405,7 @@ class HttpSettings(RedisSettings, MediaFileSettings):
     failover_timeout: NonNegativeFloat = _flag(60, "Seconds that an admitted request waits while no worker can take it")
     max_failovers: int = _flag(2, "Times that a request moves on from a worker that died or froze under it", ge=0)
     routing: Literal["cache-aware", "round-robin"] = _flag("cache-aware", "How a request's worker is chosen")
+    max_tracked_turns: _Size = _flag(100_000, "Latest turns of conversations whose versions are remembered")
     remote_prefill_tokens: _Size = _flag(256, "Fewest uncached tokens for which a prompt goes to a prefill worker")
     shutdown_delay: NonNegativeFloat = _flag(0, "Seconds after SIGTERM in which /health fails but requests are taken")
     client_timeout: PositiveFloat = _flag(60, "Seconds after which a client that reads none of its reply is dropped")
@@ -439,9 +441,16 @@ class GrpcClientSettings(ServiceSettings):
 
 
 class GatewaySettings(HttpSettings, GrpcClientSettings):
-    render: _Addresses = _flag(..., "Render services, as host:port; a host may resolve to many")
-    workers: _Addresses = _flag([], "Workers, as host:port; a host may resolve to many")
+    render: Addresses = _flag([], "Render services, as host:port; a host may resolve to many")
+    workers: Addresses = _flag([], "Workers, as host:port; a host may resolve to many")
     expected_models: _Words = _flag([], "Names that get a 503, not a 404, while no service has announced them")
+    fleet_file: Path | None = _flag(None, "YAML file of versions' weights, and more addresses; changes apply at once")
+
+    @model_validator(mode="after")
+    def _check_addresses(self) -> Self:
+        if not (self.render or self.fleet_file or os.environ.get(SUPERVISOR_PORT)):
+            raise StartupError("--render is required, unless --fleet-file lists the render services.")
+        return self
 
 
 class RenderServerSettings(RenderSettings, GrpcServerSettings):
@@ -457,6 +466,7 @@ class ServeSettings(HttpSettings, RenderSettings, WorkerSettings):
     num_prefill_workers: int = _flag(0, "Prefill workers to start beside those, which then have the role decode", ge=0)
     other_models: _Words = _flag([], "More models to serve behind the same gateway")
     per_model: _Object = _flag({}, 'Flags for one model alone, as JSON: {"MODEL": {"max_model_len": 512}}')
+    allow_model_updates: bool = _flag(False, "Let admins add, replace and remove models, and set versions' weights")
 
     @model_validator(mode="before")
     @classmethod

@@ -85,7 +85,7 @@ def test_the_render_follows_the_workers_tokenizer_and_workers_with_no_render_do_
 def test_an_adapter_has_one_version_on_the_weights_in_use_if_they_have_it():
     workers = [worker("a", sql="1"), worker("a", sql="1"), worker("a", sql="2"), worker("b", sql="3", law="4")]
     for selector in in_any_order([render()], workers):
-        assert {name: found.digest for name, (_, found) in selector.adapters().items()} == {"sql": "1", "law": "4"}
+        assert {name: found["m"].digest for name, found in selector.adapters().items()} == {"sql": "1", "law": "4"}
         assert selector.of_one_version("m", workers[2:]) == [workers[2]]
 
 
@@ -98,7 +98,7 @@ def test_an_idle_gateway_goes_over_adapters_only_after_a_change():
         assert choose.call_count == 1
     workers[0].update_known_adapters(pb.Adapters(version=1, adapters=[pb.Adapter(name="sql", digest="2")]))
     selector.review_adapters()
-    assert reported["Adapter sql"].fingerprint == "1"
+    assert reported["Adapter sql of m"].fingerprint == "1"
     workers[1].retired = True
     selector.review_adapters()
-    assert reported["Adapter sql"].fingerprint == "2"
+    assert reported["Adapter sql of m"].fingerprint == "2"

@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from tercet.runtime.settings import GatewaySettings
+from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.app import create_app
 from tercet_gateway.fleet.model import Model
@@ -17,7 +18,9 @@ GROWING = {"_parse", "validate", "check_token_ids", "fit"}
 
 async def called_on_the_loop(body):
     gateway = Gateway(GatewaySettings(render=["127.0.0.1:1"]))
-    gateway.fleet.model = lambda *_, **__: Model("m", "m", 4096, DescribeResponse(), TOKENS)
+    card = ModelCard(names=["m"], task=TASK_GENERATE)
+    gateway.fleet.cards = lambda: {"m": card}
+    gateway.fleet.model = lambda *_, **__: Model("m", "m", 4096, DescribeResponse(model=card), TOKENS)
     app, names = create_app(gateway), set()
 
     async def with_state(scope, receive, send):

@@ -1,6 +1,7 @@
 """What a request's sequences are told, and the limits on its reply."""
 
 import asyncio
+import random
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,7 @@ def planned(defaults=None, *, no_limit=False, **fields):
     request = CompletionRequest(**{"prompt": [1, 2, 3]} | fields).to_request(Overrides())
     request = replace(request, max_tokens=None) if no_limit else request  # as in chat
     model = Model("m", "m", 131072, DescribeResponse(defaults=defaults), TOKENS)
-    return asyncio.run(Planner(None, HttpSettings()).plan(request, model))
+    return asyncio.run(Planner(None, None, HttpSettings(), random.Random()).plan(request, model))
 
 
 def max_tokens(*arguments, **fields):

@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-from tercet.cli import flags, main, serve
-from tercet.cli.per_model import settings_per_model
+from tercet.cli import flags, main
+from tercet.cli.serve import machine
+from tercet.cli.serve.per_model import settings_per_model
 from tercet.runtime import resources
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import GatewaySettings, ServeSettings
@@ -244,7 +245,7 @@ def test_a_container_limits_cores_and_memory(tmp_path):
 )
 def test_workers_divide_the_gpus(monkeypatch, visible, line, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    allocations = serve.divide_machine([parse(f"{line} --gpu-memory-utilization 0.8")], [10**9])
+    allocations = machine.divide_machine([parse(f"{line} --gpu-memory-utilization 0.8")], [10**9])
     assert [
         (own.get("CUDA_VISIBLE_DEVICES"), share["gpu_memory_utilization"]) for share, own in allocations
     ] == expected
@@ -274,7 +275,7 @@ def test_mistakes_with_several_models(line, said):
 
 def test_models_share_a_gpu_by_size(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    allocations = serve.divide_machine(
+    allocations = machine.divide_machine(
         settings_per_model(parse("b c --gpu-memory-utilization 0.88")), [10**10, 10**9, 5]
     )
     found = [(own["CUDA_VISIBLE_DEVICES"], round(share["gpu_memory_utilization"], 6)) for share, own in allocations]

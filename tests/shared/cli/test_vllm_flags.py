@@ -8,7 +8,8 @@ from unittest import mock
 
 import pytest
 
-from tercet.cli import flags, main, serve, vllm_flags
+from tercet.cli import flags, main, vllm_flags
+from tercet.cli.serve import services
 from tercet.runtime.errors import StartupError
 
 
@@ -151,7 +152,7 @@ def test_the_hubs_token_reaches_the_library_and_the_children():
 
 def test_a_template_in_vllms_tree_is_missed_before_the_model_is_fetched():
     with pytest.raises(StartupError, match="copy it from vLLM's repository"):
-        serve._fetch(main.parse(["serve", "/no/model", "--chat-template", "examples/tools.jinja"])[1], 1)
+        services.fetch(main.parse(["serve", "/no/model", "--chat-template", "examples/tools.jinja"])[1], 1)
 
 
 def test_help_shows_only_tercets_own_flags(capsys):

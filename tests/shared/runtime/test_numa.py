@@ -3,8 +3,9 @@ import os
 import psutil
 import pytest
 
-from tercet.cli import main, serve
+from tercet.cli import main
 from tercet.cli.flags import to_environment
+from tercet.cli.serve import machine
 from tercet.runtime import numa
 from tercet.runtime.errors import StartupError
 from tercet.runtime.settings import WorkerSettings
@@ -106,7 +107,7 @@ def test_vllms_flags_and_variable_reach_a_worker(monkeypatch, line, variable, ex
 def test_mistakes_stop_start_up(monkeypatch, line, variable, said):
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", variable)
     with pytest.raises(StartupError, match=said):
-        serve.divide_machine([parse(line)], [1])
+        machine.divide_machine([parse(line)], [1])
 
 
 SOCKET_0, SOCKET_1 = "0-7,16-23", "8-15,24-31"
@@ -127,5 +128,5 @@ SOCKET_0, SOCKET_1 = "0-7,16-23", "8-15,24-31"
 )
 def test_serve_gives_a_models_workers_nodes_of_their_own(tmp_path, monkeypatch, line, quota, expected):
     pretend(monkeypatch, tmp_path, **TWO_SOCKETS, quota=quota)
-    found = [flags for flags, _ in serve.divide_machine([parse(line)], [1])]
+    found = [flags for flags, _ in machine.divide_machine([parse(line)], [1])]
     assert [(flags.get("num_threads"), flags.get("numa_bind_cpus")) for flags in found] == expected

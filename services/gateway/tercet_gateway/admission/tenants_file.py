@@ -4,17 +4,16 @@ import difflib
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from tercet.runtime import yaml_errors
 from tercet.runtime.keys import check_key
+from tercet.runtime.yaml_files import REPEATED, load_as_text
 from tercet_gateway.admission.keys import Key, parse_expiry
 
 DEFAULT_TENANT = "default"
@@ -26,22 +25,6 @@ _NONE = (*_NULL, "none", "nil", "no", "false", "off", "-")
 EVERY_MODEL = (*_NULL, "all")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9}
 _GUESSABLE = ("", "\n", "none", "null", "$KEY", "KEY", *(f"replace-me-{number}" for number in range(1, 5)))
-_REPEATED, _TAGGED = object(), object()
-
-
-class _Loader(yaml.BaseLoader):
-    """Every scalar stays text, so that the key `0123` is no number. PyYAML would pass over a tag or a repeated name;
-    each leaves a marker here, which only its own tenant fails on."""
-
-    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
-        return node.value if node.tag == self.DEFAULT_SCALAR_TAG else _TAGGED
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        entries: dict[Hashable, Any] = {}
-        for label, value in self.construct_pairs(node, deep):
-            name = label if isinstance(label, str) else ""
-            entries[name] = _REPEATED if name in entries else value
-        return entries
 
 
 def digest(key: bytes) -> bytes:
@@ -164,7 +147,7 @@ def _by_field(raw: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for spelling, value in raw.items():
         name = spelling.lower().replace("-", "_")
-        fields[name] = _REPEATED if name in fields else value
+        fields[name] = REPEATED if name in fields else value
     return fields
 
 
@@ -194,7 +177,7 @@ class TenantsFile(NamedTuple):
 def parse(content: bytes, taken: Collection[bytes] = (), owners: Mapping[bytes, str] | None = None) -> TenantsFile:
     """`taken` are the digests of the keys of --api-key. A key that two tenants list is no error of its `owners`."""
     try:
-        sections = _load(content)
+        sections = load_as_text(content, MAX_BYTES)
     except ValueError as error:
         return TenantsFile({}, {"": [str(error)]})
     entries, errors = dict[str, TenantEntry](), dict[str, list[str]]()
@@ -229,18 +212,11 @@ def _clashes(tenant: str, keys: list[Key], uses: Counter[bytes], owners: Mapping
             yield f"{place}, name: entry {first} has it too; give each of a tenant's keys its own"
 
 
-def _load(content: bytes) -> Any:
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB")
-    with yaml_errors.described(content):
-        return yaml.load(content, _Loader)
-
-
 def _entry(number: int, name: str, fields: Any, *, has_api_keys: bool) -> TenantEntry:
     """What stands in a name's place is quoted only once the entry has a tenant's shape."""
     if not re.fullmatch(_NAME, name):
         raise ValueError(f"tenant number {number}: a name is 1 to 64 letters, digits and `_.@-`")
-    if fields is _REPEATED:
+    if fields is REPEATED:
         raise ValueError(f"tenant {name} is given twice")
     if not isinstance(fields, dict):
         raise ValueError(f"tenant number {number} must be a mapping of fields, such as `keys`")
@@ -256,7 +232,7 @@ def _described(tenant: str, detail: ErrorDetails) -> str:
         alike = difflib.get_close_matches(str(path[-1]), fields, 1, 0.7)
         unknown = f"{path[-1]}: did you mean {alike[0]}?" if alike else "an unknown field."
         path, problem = path[:-1], f", {unknown} The fields are {', '.join(fields)}"
-    elif detail["input"] is _REPEATED:
+    elif detail["input"] is REPEATED:
         problem = ": it is given twice"
     elif detail["type"] == "missing":
         problem = ": it is missing"

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Generic, TypeVar
 from urllib.parse import urlsplit
 
 import grpc
 
-from tercet.runtime.lifecycle import host_port
+from tercet.runtime.lifecycle import first_of, host_port
 from tercet.v1 import PROTOCOL_REVISION
 from tercet.v1.model_pb2 import ModelCard
 
@@ -79,12 +79,18 @@ _Link = TypeVar("_Link", bound=Link)
 
 
 class Discovery(Generic[_Link]):
-    def __init__(self, names: list[str], connect: Callable[[str, str], _Link]) -> None:
+    def __init__(self, connect: Callable[[str, str], _Link]) -> None:
         """`connect` takes an address, and the host that resolved to it."""
         self.links: dict[str, _Link] = {}  # by numeric address
-        self._addresses: dict[str, list[str]] = {name: [] for name in names}
+        self._addresses: dict[str, list[str]] = {}
         self._unresolved: set[str] = set()
         self._connect, self._looked = connect, False
+        self._changed = asyncio.Event()
+
+    def set_names(self, names: Iterable[str]) -> None:
+        if (addresses := {name: self._addresses.get(name, []) for name in names}) != self._addresses:
+            self._addresses = addresses
+            self._changed.set()
 
     @property
     def probed(self) -> bool:
@@ -95,9 +101,10 @@ class Discovery(Generic[_Link]):
         async with asyncio.TaskGroup() as tasks:
             try:
                 while True:
+                    self._changed.clear()
                     await asyncio.gather(*map(self._resolve, self._addresses))
                     self._follow(tasks)
-                    await asyncio.sleep(_RESOLVE_S)
+                    await first_of(self._changed.wait(), asyncio.sleep(_RESOLVE_S))
             finally:
                 for link in self.links.values():
                     link.retire()  # gRPC can swallow a task's cancellation, and the link would then try for ever
@@ -123,4 +130,5 @@ class Discovery(Generic[_Link]):
             self._unresolved.add(name)
         else:
             self._unresolved.discard(name)
-            self._addresses[name] = sorted({host_port(str(entry[4][0]), int(entry[4][1])) for entry in found})
+            if name in self._addresses:  # it may have been taken out meanwhile
+                self._addresses[name] = sorted({host_port(str(entry[4][0]), int(entry[4][1])) for entry in found})

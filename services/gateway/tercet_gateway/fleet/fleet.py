@@ -1,34 +1,34 @@
-"""Which models are served, and where a request for one goes."""
+"""Which services are running, by their served names, and where a request for one of them goes."""
 
 import asyncio
 import itertools
 import logging
 import random
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from tercet.model.vocabulary import Vocabulary
-from tercet.runtime.errors import NotFound, Unavailable, Unsupported, quoted
+from tercet.runtime.errors import Unavailable
 from tercet.runtime.lifecycle import first_of
 from tercet.runtime.settings import GatewaySettings
 from tercet.runtime.transport.channels import ChannelFactory
-from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, Task
+from tercet.v1.model_pb2 import ModelCard
 from tercet.v1.render_pb2 import EncodeRequest, EncodeResponse
 from tercet.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, ActiveVersion, Adapter
 from tercet_gateway.fleet.backlog import Backlog
 from tercet_gateway.fleet.discovery import Discovery
-from tercet_gateway.fleet.model import Model, ModelKey, task_name
+from tercet_gateway.fleet.model import Model, ModelKey
 from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S, RenderInfo, RenderLink
 from tercet_gateway.fleet.routing import Router
+from tercet_gateway.fleet.spec import FleetSpec
 from tercet_gateway.fleet.versions import VersionSelector, VersionTracker
 from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
 from tercet_gateway.fleet.worker_stream import WorkerLink, WorkerStream
 
 _log = logging.getLogger(__name__)
 _Reply = TypeVar("_Reply")
-ANY_TASK = tuple(Task.values())
 _PROBE_S, _PROBE_POLL_S = 3, 0.01
 """A new gateway waits for this long to hear from every service, or it would serve whichever version answered first."""
 _CHOICE_S = 1
@@ -36,17 +36,32 @@ _CHOICE_S = 1
 
 class Fleet:
     def __init__(self, settings: GatewaySettings) -> None:
-        self._settings, self._has_workers = settings, bool(settings.workers)
+        self._settings = settings
         dial = ChannelFactory(settings.grpc_token, settings.grpc_ca_file, settings.grpc_server_name).open
         vocabularies = weakref.WeakValueDictionary[tuple[str, int], Vocabulary]()
-        self._renders = Discovery(settings.render, lambda at, host: RenderLink(at, dial(at, host), vocabularies))
+        self._renders = Discovery(lambda at, host: RenderLink(at, dial(at, host), vocabularies))
         self._workers = Discovery(
-            settings.workers, lambda at, host: WorkerLink(at, host, dial(at, host), settings.worker_timeout, self._join)
+            lambda at, host: WorkerLink(at, host, dial(at, host), settings.worker_timeout, self._join)
         )
         self._connected: list[WorkerStream] = []  # retired ones too, while their requests finish
         self.backlogs: dict[str, Backlog[WorkerStream]] = {}  # by served name
         self._versions, self._probed = VersionTracker(self._announce), False
         self._selector = VersionSelector(self._render_infos, self._streams, self._versions)
+        self._drained: set[str] = set()  # the served names whose latest worker to go had been told to
+        self._warnings: set[str] = set()
+        self.spec = FleetSpec()
+        self.apply(self.spec)
+
+    def apply(self, spec: FleetSpec) -> None:
+        for name, weights in spec.weights.items():
+            if weights != self.spec.weights.get(name):
+                shares = (f"{version} {weight / sum(weights.values()):.1%}" for version, weight in weights.items())
+                _log.info("New conversations with %s go to %s", name, ", ".join(shares))
+        settings, self.spec = self._settings, spec
+        self.expected_models = list(dict.fromkeys([*settings.expected_models, *spec.expected_models]))
+        self._has_workers = bool(settings.workers or spec.workers)
+        self._renders.set_names([*settings.render, *spec.render])
+        self._workers.set_names([*settings.workers, *spec.workers])
 
     async def run(self) -> None:
         await first_of(self._renders.run(), self._workers.run(), self._follow_versions())
@@ -63,9 +78,12 @@ class Fleet:
             cards |= dict.fromkeys(card.names, card)
         return cards
 
-    def adapters(self) -> dict[str, tuple[str, Adapter]]:
-        """By name, each with its base model's."""
+    def adapters(self) -> dict[str, dict[str, Adapter]]:
+        """By name, and then by the base models that have it."""
         return self._selector.adapters()
+
+    def adapter(self, name: str) -> dict[str, Adapter]:
+        return self._selector.adapter(name)
 
     def healthy(self, name: str | None = None) -> bool:
         """Whether that model, or else any, can be served."""
@@ -80,21 +98,17 @@ class Fleet:
         model, worker = self._selector.model(name, True), self._selector.active_worker(name)
         return replace(model, adapter=adapter).version(worker.info) if model and worker else None
 
-    def model(
-        self, requested: str | None, tasks: Collection[Task.ValueType] = (TASK_GENERATE,), *, needs_worker: bool = True
-    ) -> Model:
-        """With none requested, the first that has one of the tasks."""
-        if not (cards := self.cards()):
-            raise Unavailable("No model is ready yet.")
-        name = requested or self._default_name(cards, tasks)
-        base, adapter = (name, None) if name in cards else self._selector.adapter(name) or (name, None)
-        if base not in cards:
-            raise self._unknown_model(name, cards)
-        if (task := cards[base].task) not in tasks:
-            raise Unsupported(f"{name} is served for the task {task_name(task)}, which this route does not take.")
-        if model := self._selector.model(base, True) or self._selector.model(base, needs_worker):
-            return replace(model, name=name, adapter=adapter.digest, text_only=adapter.text_only) if adapter else model
-        raise Unavailable(f"{name} needs a render service and a worker with the same tokenizer, and has none ready.")
+    def model(self, name: str, *, needs_worker: bool = True) -> Model | None:
+        return self._selector.model(name, True) or self._selector.model(name, needs_worker)
+
+    def was_stopped(self, name: str) -> bool:
+        """Whether a model that has no worker ready is without one on purpose, rather than by a failure."""
+        return name in self._drained or any(one.load.draining and name in one.names for one in self.connected())
+
+    def names_with_workers(self) -> set[str] | None:
+        """Lost workers count too. None while the very first is awaited."""
+        names = {name for stream in self._streams() for name in stream.names}
+        return names if names or not self._has_workers else None
 
     async def encode(self, model: Model, request: EncodeRequest) -> EncodeResponse:
         request.tokenizer_fingerprint = model.description.model.tokenizer_fingerprint
@@ -164,11 +178,16 @@ class Fleet:
         stream.engine = next(number for number in map(str, itertools.count()) if number not in taken)
         self._connected, stream.on_change = [*others, stream], self._review
         stream.on_versions, stream.has_replacement = self._versions.update, lambda: self._has_replacement(stream)
+        stream.on_end = lambda: self._note_end(stream)
+        self._drained.difference_update(stream.names)
         _check_pairing(stream, others)
         self._versions.update(stream.first_versions)
         self._announce(self._versions.announced())
         self._choose_versions()
         self._review()
+
+    def _note_end(self, stream: WorkerStream) -> None:
+        (self._drained.update if stream.load.draining else self._drained.difference_update)(stream.names)
 
     def _has_replacement(self, leaving: WorkerStream) -> bool:
         return any(
@@ -186,20 +205,6 @@ class Fleet:
     def _streams(self) -> list[WorkerStream]:
         return [link.stream for link in self._workers.links.values() if link.stream and self._probed]
 
-    def _default_name(self, cards: Mapping[str, ModelCard], tasks: Collection[Task.ValueType]) -> str:
-        """A model that has not come yet may prove to be the first for the task, so none after it stands in."""
-        names = [*self._settings.expected_models, *cards]
-        return next((name for name in names if name not in cards or cards[name].task in tasks), names[0])
-
-    def _unknown_model(self, name: str, cards: Mapping[str, ModelCard]) -> NotFound | Unavailable:
-        """Only workers know of adapters, so any name may belong to a model whose first worker has not come yet."""
-        known = {served for stream in self._streams() for served in stream.info.model.names}
-        if name in self._settings.expected_models:
-            return Unavailable(f"{name} is still loading.")
-        if (self._has_workers and not known) or not known.issuperset(self._settings.expected_models):
-            return Unavailable(f"No model named {quoted(name)} is ready, and some are still loading.")
-        return NotFound(f"No model named {quoted(name)} is served. The models are: {', '.join(cards)}.", param="model")
-
     async def _follow_versions(self) -> None:
         """Choices are made as requests come. This is so that an idle gateway, too, knows and tells which is in use."""
         for _ in range(round(_PROBE_S / _PROBE_POLL_S)):
@@ -210,6 +215,21 @@ class Fleet:
         while True:
             self._choose_versions()
             await asyncio.sleep(_CHOICE_S)
+            self._warn_of_weights()
+
+    def _warn_of_weights(self) -> None:
+        """Of what only the services can show, so each is logged once for as long as it holds."""
+        cards, warnings = self.cards(), set()
+        for name, weights in self.spec.weights.items():
+            warnings |= {
+                f"No service is named {one} yet, so it gets no requests" for one in weights if one not in cards
+            }
+            is_pooling = any(cards[one].HasField("pooling") for one in weights if one in cards)
+            if is_pooling and sum(map(bool, weights.values())) > 1:
+                warnings.add(f"{name} is a pooling model, which is never split: its heaviest version takes all")
+        for warning in warnings - self._warnings:
+            _log.warning("%s", warning)
+        self._warnings = warnings
 
     def _choose_versions(self) -> None:
         for name in self.cards():

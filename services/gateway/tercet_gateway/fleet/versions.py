@@ -1,4 +1,4 @@
-"""Which version takes new requests, where a model's weights, its renders or an adapter run in several at once.
+"""Which version takes new requests, where the workers, renders or adapters of one served name differ.
 
 It is the one that most services have, so a rollout never leaves less than half of them at work. A tie goes to the one
 that has been chosen last, so a service that crashes and returns does not swing the choice back and forth. Gateways tell
@@ -95,8 +95,8 @@ class VersionSelector:
             version = self._versions.preferred(f"Workers of {name}", counts)
         return [worker for worker in eligible if worker.version == version]
 
-    def adapters(self) -> dict[str, tuple[str, Adapter]]:
-        """By name, each with its base model's."""
+    def adapters(self) -> dict[str, dict[str, Adapter]]:
+        """By name, and then by the base models that have it."""
         names = dict.fromkeys(name for worker in self._workers() for name in worker.adapters_by_name)
         return {name: found for name in names if (found := self.adapter(name))}
 
@@ -109,17 +109,19 @@ class VersionSelector:
             self._last_seen = seen
             self.adapters()
 
-    def adapter(self, name: str) -> tuple[str, Adapter] | None:
-        """A lost worker's stay known only while its model has no other."""
-        workers = self._workers()
-        live = {worker.info.model.names[0] for worker in workers if worker.accepting}
-        having = [worker for worker in workers if name in worker.adapters_by_name]
-        if not (having := [worker for worker in having if worker.accepting or worker.info.model.names[0] not in live]):
-            return None
-        having = self.of_one_version(having[0].info.model.names[0], having)
-        offers = [(worker.info.model.names[0], worker.adapters_by_name[name]) for worker in having]
-        digest = self._versions.choose(f"Adapter {name}", (adapter.digest for _, adapter in offers))
-        return next((base, adapter) for base, adapter in offers if adapter.digest == digest)
+    def adapter(self, name: str) -> dict[str, Adapter]:
+        """By the base models that have it. A lost worker's stay known only while its model has no other."""
+        workers, having = self._workers(), dict[str, list[WorkerState]]()
+        live = {worker.names[0] for worker in workers if worker.accepting}
+        for worker in workers:
+            if name in worker.adapters_by_name and (worker.accepting or worker.names[0] not in live):
+                having.setdefault(worker.names[0], []).append(worker)
+        found = {}
+        for base, own in having.items():
+            offers = [worker.adapters_by_name[name] for worker in self.of_one_version(base, own)]
+            digest = self._versions.choose(f"Adapter {name} of {base}", (adapter.digest for adapter in offers))
+            found[base] = next(adapter for adapter in offers if adapter.digest == digest)
+        return found
 
     def _paired(self, name: str) -> tuple[list[RenderInfo], list[WorkerState]]:
         """The model's renders, and those of its workers that take requests and go with one of them."""

@@ -69,6 +69,7 @@ class WorkerStream(WorkerState):
         self._versions: dict[str, pb.ActiveVersion] = {}  # to be told
         self.first_versions = dict(first.active_versions)
         self.has_replacement: Callable[[], bool] = lambda: True  # another worker can serve all that this one can
+        self.on_end: Callable[[], None] = lambda: None
 
     def start(self, sequence: pb.Sequence, listener: SequenceListener) -> int:
         sequence.id = next(self._ids)
@@ -140,6 +141,7 @@ class WorkerStream(WorkerState):
             self._starts.clear()
             self.cached.clear()
             self.in_tiers.clear()
+            self.on_end()
             self.on_change()
 
     async def _call(self, call: Awaitable[_Reply]) -> _Reply:
@@ -274,7 +276,9 @@ class WorkerLink(Link):
             await stream.run(call, self._timeout_s)
         except TimeoutError:
             _log.warning("Lost worker %s: silent for %g s", self.address, self._timeout_s)
+            return
         except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
-            _log.warning("Lost worker %s: its stream broke", self.address)
-        else:
-            _log.info("Worker %s has left", self.address)
+            if not self._retired:
+                _log.warning("Lost worker %s: its stream broke", self.address)
+                return
+        _log.info("Worker %s has left", self.address)

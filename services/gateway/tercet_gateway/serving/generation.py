@@ -78,8 +78,15 @@ class Choice:
 class Generation:
     """A request whose client stops reading starts no more sequences, and does not look for a new worker."""
 
-    def __init__(self, plan: Plan, placement: Placement, permit: Permit, stats: RequestStats) -> None:
-        self.plan = plan
+    def __init__(
+        self,
+        plan: Plan,
+        placement: Placement,
+        permit: Permit,
+        stats: RequestStats,
+        observe: Callable[[Delta], None] | None = None,
+    ) -> None:
+        self.plan, self._observe = plan, observe
         self.usage = Usage(plan.prompt_tokens, reasoning_tokens=0 if plan.reasons else None)
         self.worker_load = pb.Load()
         # Of the worker that made the latest batch of deltas. A batch never mixes two, since a new worker is sought
@@ -167,6 +174,8 @@ class Generation:
         if delta is None:
             return
         self.usage.count(delta)
+        if self._observe:
+            self._observe(delta)
         opens_or_ends = choice.unread_tokens or delta.finish_reason
         if self._take and not opens_or_ends:
             if not self._take(delta):

@@ -3,8 +3,8 @@
 import contextlib
 import math
 from collections.abc import AsyncIterator, Iterator
-from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from tercet.runtime.errors import InvalidRequest, RequestError, Unavailable
 from tercet.v1.journal_pb2 import StoredPlan
 from tercet.v1.worker_pb2 import PoolRequest
 from tercet_gateway.admission.controller import RequestAdmission, RequestSize
+from tercet_gateway.catalog.catalog import Catalog, VersionHints
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.fleet.placement import MultimodalPayload, Placement
 from tercet_gateway.fleet.routing import PromptBlocks
@@ -26,8 +27,8 @@ from tercet_gateway.protocol.messages import MEDIA_KINDS
 from tercet_gateway.protocol.request import Conversation, GenerationRequest
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.generation import Generation
-from tercet_gateway.serving.limited_fleet import LimitedFleet
 from tercet_gateway.serving.planning import Plan, Planner
+from tercet_gateway.serving.version_choice import VersionChoice
 from tercet_gateway.telemetry.stats import RequestStats
 
 _MAX_STAGED_CHOICES = 1024  # each may copy its embeddings to the engine
@@ -48,16 +49,29 @@ class Pipeline(contextlib.ExitStack):
     """Serves one request, within a `with` block. However the block ends, the request's sequences are aborted and all
     that it holds is released."""
 
-    def __init__(self, gateway: Gateway, admission: RequestAdmission) -> None:
+    def __init__(self, gateway: Gateway, admission: RequestAdmission, hints: VersionHints | None = None) -> None:
         super().__init__()
         self.gateway, self.admission = gateway, admission
-        self.settings, self.fleet, self.planner = gateway.settings, gateway.fleet, gateway.planner
-        if (models := admission.tenant.config.models) is not None:
-            self.fleet, self.planner = _limited_to(gateway, models)
+        self.settings, self.fleet = gateway.settings, gateway.fleet
+        self.catalog = Catalog(gateway.fleet, admission.tenant.config.models, hints)
+        self.planner = Planner(gateway.fleet, self.catalog, gateway.settings, gateway.seeds)
+        self.version = VersionChoice(self.catalog, gateway.affinity, admission.tenant.owner)
+
+    def __enter__(self) -> Self:
+        self.gateway.catalogs[self] = self.catalog
+        self.callback(self.gateway.catalogs.pop, self)
+        return self
+
+    def fork(self, admission: RequestAdmission) -> "Pipeline":
+        """For a part of this request that ends at another time. It has the same version of the model."""
+        part = Pipeline(self.gateway, admission)
+        part.catalog, part.planner, part.version = self.catalog, self.planner, self.version
+        return part
 
     async def plan(self, request: GenerationRequest) -> PlannedRequest:
         """Finds the model, renders the prompts and applies every check."""
-        model = self.fleet.model(request.params.model, (request.task,))
+        await self.version.for_request(request)
+        model = self.catalog.model(request.params.model, (request.task,))
         tenant, tensors = self.admission.tenant, request.embeds
         priority = tenant.priority(request.priority)
         with contextlib.ExitStack() as stack:
@@ -97,7 +111,7 @@ class Pipeline(contextlib.ExitStack):
         if not payload.tensors:  # only a worker can name their blocks
             placement.routing.blocks = _first_prompts_blocks(plan)
         stats.begin(plan.prompts, plan.n, common.sampling, plan.seeds[0])
-        generation = kind(plan, placement, permit, stats)
+        generation = kind(plan, placement, permit, stats, self.version.begin())
         self.callback(generation.close)
         if payload.size:  # a worker may refuse it
             await placement.take()
@@ -187,13 +201,6 @@ class Pipeline(contextlib.ExitStack):
             yield
         finally:
             self.gateway.payload_bytes -= size
-
-
-@lru_cache(maxsize=4096)
-def _limited_to(gateway: Gateway, models: tuple[str, ...]) -> tuple[LimitedFleet, Planner]:
-    """A planner must outlast its request, or under --seed each would draw the same seeds."""
-    fleet = LimitedFleet(gateway.fleet, models)
-    return fleet, Planner(fleet, gateway.settings)
 
 
 def _has_media(request: GenerationRequest) -> bool:

@@ -11,10 +11,11 @@ import orjson
 from tercet.model import prompts
 from tercet.replies.parser import ParserParams, ReplyParser
 from tercet.replies.reasoning import state_after
-from tercet.runtime.errors import InvalidRequest, MalformedRequest, NotFound, Unavailable
+from tercet.runtime.errors import InvalidRequest, MalformedRequest, Unavailable
 from tercet.runtime.settings import HttpSettings
 from tercet.v1 import render_pb2, worker_pb2
 from tercet.v1.journal_pb2 import StoredPlan
+from tercet_gateway.catalog.catalog import Catalog
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.checks import SchemaChecks
@@ -102,8 +103,8 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, fleet: Fleet, settings: HttpSettings) -> None:
-        self._fleet, self._settings, self._seeds = fleet, settings, random.Random(settings.seed)
+    def __init__(self, fleet: Fleet, catalog: Catalog, settings: HttpSettings, seeds: random.Random) -> None:
+        self._fleet, self._catalog, self._settings, self._seeds = fleet, catalog, settings, seeds
 
     async def plan(self, request: GenerationRequest, model: Model, embed_rows: Sequence[int] = ()) -> Plan:
         params = request.params
@@ -133,10 +134,7 @@ class Planner:
 
     async def restore(self, request: GenerationRequest, stored: StoredPlan) -> Plan:
         """The plan that another gateway made. Only the tokenizer need be the same now."""
-        try:
-            model = self._fleet.model(stored.model, needs_worker=False)
-        except NotFound as error:  # this gateway may not have met it yet
-            raise Unavailable(error.message) from None
+        model = self._catalog.resume(stored.model, stored.description.model)
         if not model.matches(stored.description.model):
             raise Unavailable(f"{stored.model} no longer has the tokenizer that began this reply.")
         model = replace(model, context_len=stored.context_len, description=stored.description)
@@ -148,7 +146,7 @@ class Planner:
 
     async def render(self, request: GenerationRequest) -> Plan:
         """A plan that will not be run, and so needs no worker."""
-        return await self.plan(request, self._fleet.model(request.params.model, needs_worker=False))
+        return await self.plan(request, self._catalog.model(request.params.model, needs_worker=False))
 
     def max_tokenize_tokens(self, model: Model) -> int:
         return min(self._settings.max_tokenize_tokens or max(2 * model.context_len, 131072), INT32[1])
@@ -169,7 +167,7 @@ class Planner:
         return prompt
 
     async def count_tokens(self, request: GenerationRequest) -> int:
-        [source], model = request.prompts, self._fleet.model(request.params.model, needs_worker=False)
+        [source], model = request.prompts, self._catalog.model(request.params.model, needs_worker=False)
         prompt = await self.tokenize(model, source, request.params.mm_processor_kwargs, chat=request.chat)
         return min(len(prompt.token_ids), sampling.prompt_limits(request, model).keep_tokens or len(prompt.token_ids))
 

@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from tercet_gateway.admission.controller import FLEET_REFUSALS, AdmissionController, RequestAdmission
 from tercet_gateway.fleet.fleet import Fleet
+from tercet_gateway.fleet.fleet_file import FleetFile
 from tercet_gateway.fleet.model import WorkerSource
 from tercet_gateway.fleet.worker_state import WorkerState
 from tercet_gateway.storage.jobs import Jobs
@@ -31,12 +32,12 @@ class _Snapshot(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, admission: AdmissionController, jobs: Jobs) -> None:
+    def __init__(self, fleet: Fleet, admission: AdmissionController, jobs: Jobs, fleet_file: FleetFile | None) -> None:
         self.failovers: Counter[str] = Counter()  # by model
         self.resumed_sequences: Counter[str] = Counter()
         self.responses: Counter[tuple[str, str]] = Counter()  # by route and status
         self._usage: Counter[tuple[str, str, str]] = Counter()  # by tenant, model and kind of token
-        self._fleet, self._admission, self._jobs = fleet, admission, jobs
+        self._fleet, self._admission, self._jobs, self._fleet_file = fleet, admission, jobs, fleet_file
         self._series: dict[tuple[str, str], EngineMetrics] = {}
         self._process = prometheus_client.ProcessCollector(registry=None)
 
@@ -72,6 +73,7 @@ class Metrics:
         yield from self._of_whole_load(list(workers.values()))
         yield from self._of_requests()
         yield from self._of_fleet(list(workers.values()))
+        yield from self._of_versions()
 
     def _of_workers(self, workers: Mapping[tuple[str, str], WorkerState]) -> Iterator[Metric]:
         shares = {labels: worker.own_sequences / max(1, worker.sequences) for labels, worker in workers.items()}
@@ -183,6 +185,19 @@ class Metrics:
             yield _family("tercet:tenants_file_stale", description, (), {(): int(admission.tenants.stale)})
         if admission.settings.redis_url:
             yield _family("tercet:redis_up", "1 while Redis answers", (), {(): int(admission.limiter.shared)})
+
+    def _of_versions(self) -> Iterator[Metric]:
+        shares = {
+            (version, name): weight / sum(weights.values())
+            for name, weights in self._fleet.spec.weights.items()
+            for version, weight in weights.items()
+        }
+        if shares:
+            description = "A version's share of the new conversations with a name, from 0 to 1"
+            yield _family("tercet:version_weight", description, (*_MODEL, "name"), shares)
+        if self._fleet_file:
+            description = "1 while the fleet file has a mistake, or cannot be read"
+            yield _family("tercet:fleet_file_stale", description, (), {(): int(self._fleet_file.stale)})
 
     def _of_tenants(self) -> Iterator[Metric]:
         refusals = self._admission.tenant_refusals

@@ -21,6 +21,7 @@ from tercet_gateway.protocol.error_bodies import ErrorInfo
 from tercet_gateway.serving.gateway import Gateway
 from tercet_gateway.serving.pipeline import Pipeline
 from tercet_gateway.web.errors import error_response, http_error_response, unauthorized
+from tercet_gateway.web.headers import version_hints
 from tercet_gateway.web.paths import is_probe, route_of
 
 
@@ -70,7 +71,7 @@ class AuthMiddleware:
             await tenant(scope, receive, send)
             return None
         app, admission = self._app, RequestAdmission(self._gateway.admission, tenant)
-        scope["state"]["pipeline"] = Pipeline(self._gateway, admission)
+        scope["state"]["pipeline"] = Pipeline(self._gateway, admission, version_hints(scope))
 
         async def send_with_limits(message: Message) -> None:
             if message["type"] == "http.response.start":

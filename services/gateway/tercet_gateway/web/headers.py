@@ -4,12 +4,17 @@ import contextlib
 import json
 
 from fastapi import Request
+from starlette.types import Scope
 
 from tercet.runtime.errors import InvalidRequest
 from tercet.v1.worker_pb2 import Load
+from tercet_gateway.catalog.catalog import VersionHints
 from tercet_gateway.protocol.fields import MAX_REQUEST_ID
 from tercet_gateway.protocol.request import Overrides
 from tercet_gateway.protocol.schema import INT32
+
+VERSION_HEADER = b"x-model-version"
+_SESSION_HEADERS = b"x-session-id", b"x-claude-code-session-id", b"session-id", b"session_id"
 
 
 def overrides(request: Request) -> Overrides:
@@ -21,6 +26,13 @@ def overrides(request: Request) -> Overrides:
         if INT32[0] <= int(priority) <= INT32[1]:
             return Overrides(request_id, int(priority))
     raise InvalidRequest("X-Vllm-Priority must be a 32-bit integer.")
+
+
+def version_hints(scope: Scope) -> VersionHints:
+    """The sessions' headers are vLLM's, Claude Code's and Codex's."""
+    headers = dict(scope["headers"])
+    session = next(filter(None, map(headers.get, _SESSION_HEADERS)), b"")
+    return VersionHints(headers.get(VERSION_HEADER, b"").decode(errors="replace"), session.decode("latin-1"))
 
 
 def load_metrics(request: Request, load: Load) -> dict[str, str]:

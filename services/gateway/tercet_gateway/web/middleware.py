@@ -10,11 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tercet.runtime import logs
 from tercet_gateway.protocol.fields import MAX_REQUEST_ID
 from tercet_gateway.serving.gateway import Gateway
+from tercet_gateway.web.headers import VERSION_HEADER
 from tercet_gateway.web.paths import is_anthropic, is_probe, route_of
 
 
 class RequestMiddleware:
-    """Normalizes each request, gives it an id, and counts its status."""
+    """Normalizes each request, gives it an id, names the version that answers it, and counts its status."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway, routes: Sequence[Route]) -> None:
         self._app, self._gateway, self._routes = app, gateway, {route.path_format for route in routes}
@@ -39,6 +40,8 @@ class RequestMiddleware:
         async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
+                if (pipeline := scope["state"].get("pipeline")) and (version := pipeline.catalog.version):
+                    added.append((VERSION_HEADER, version.encode()))
                 status, message["headers"] = message["status"], [*message.get("headers", ()), *added]
             await send(message)
 

@@ -96,7 +96,7 @@ def _serve_settings(flags: list[str], args: argparse.Namespace) -> "ServeSetting
 
 
 def _serve_and_run(settings: "ServeSettings", source: Path, results: ResultsFile, concurrency: int | None) -> None:
-    from tercet.cli import serve
+    from tercet.cli.serve import main as serve
 
     most = concurrency or 2 * settings.num_workers * settings.max_num_seqs
     runner = BatchRunner(source, results, Target(serve.local_url(settings), settings.api_key[0], most))

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from tercet_gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
 from tercet_gateway.api.anthropic.writer import AnthropicWriter
+from tercet_gateway.protocol.request import GenerationRequest
 from tercet_gateway.serving.offload import offload
 from tercet_gateway.web import headers
 from tercet_gateway.web.auth import get_pipeline
@@ -17,8 +18,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, http: Request) -> Response:
     pipeline = get_pipeline(http)
-    request = await offload(body.to_request, headers.overrides(http), pipeline.fleet.model(body.model))
-    planned = await pipeline.plan(request)
+    planned = await pipeline.plan(await _translate(body, http, needs_worker=True))
     writer = AnthropicWriter(body, await pipeline.generate(planned))
     return (
         EventStreamResponse(writer.stream(get_body_stream(http).post), writer.failure, writer.ping)
@@ -29,7 +29,14 @@ async def create_message(body: MessagesRequest, http: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountTokensRequest, http: Request) -> Response:
-    pipeline = get_pipeline(http)
-    model = pipeline.fleet.model(body.model, needs_worker=False)
-    request = await offload(body.to_request, headers.overrides(http), model)
-    return json_response({"input_tokens": await pipeline.planner.count_tokens(request)})
+    request = await _translate(body, http, needs_worker=False)
+    return json_response({"input_tokens": await get_pipeline(http).planner.count_tokens(request)})
+
+
+async def _translate(body: CountTokensRequest, http: Request, *, needs_worker: bool) -> GenerationRequest:
+    """The translation depends on the model, whose version depends on the translated conversation."""
+    pipeline, overrides = get_pipeline(http), headers.overrides(http)
+    assumed = pipeline.catalog.model(body.model, needs_worker=False)
+    await pipeline.version.for_request(request := await offload(body.to_request, overrides, assumed))
+    model = pipeline.catalog.model(body.model, needs_worker=needs_worker)
+    return request if model.served_name == assumed.served_name else await offload(body.to_request, overrides, model)

@@ -15,6 +15,7 @@ from tercet_gateway.web.form_route import MULTIPART, FormRoute
 from tercet_gateway.web.responses import EventStreamResponse, json_response
 
 router = APIRouter(route_class=FormRoute)
+_DRAWN_BYTES = 64 << 10  # of a recording, that its version is chosen by
 _Body = Annotated[TranscriptionRequest, Form(media_type=MULTIPART)]
 
 
@@ -30,7 +31,8 @@ async def create_translation(body: _Body, http: Request) -> Response:
 
 async def _respond(body: TranscriptionRequest, task: str, http: Request) -> Response:
     pipeline, overrides = get_pipeline(http), headers.overrides(http)
-    model = pipeline.fleet.model(body.model, (TASK_TRANSCRIBE,))
+    await pipeline.version.for_content(body.model, TASK_TRANSCRIBE, [body.file[-_DRAWN_BYTES:]])
+    model = pipeline.catalog.model(body.model, (TASK_TRANSCRIBE,))
     await pipeline.admission.precheck(model.served_name)
     reply_id, priority = overrides.reply_id(f"{task}-", body.request_id), overrides.priority_or(body.priority)
     writer = TranscriptionWriter(Transcription(WindowRunner(pipeline, model, body, reply_id, priority, task)))

@@ -91,8 +91,8 @@ class WindowRunner:
             generation: Generation | None = None
             try:
                 # Its times are measured from its own start, unless it is the one that the caller waits for first.
-                with Pipeline(
-                    gateway, RequestAdmission(gateway.admission, admission.tenant) if waits else admission
+                with self.pipeline.fork(
+                    RequestAdmission(gateway.admission, admission.tenant) if waits else admission
                 ) as own:
                     generation = await own.generate(await own.plan(request))
                     async for deltas in generation.deltas():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from tercet.runtime.errors import InvalidRequest, PromptTooLong, Unsupported
+from tercet.v1.model_pb2 import TASK_GENERATE
 from tercet.v1.render_pb2 import ChatOptions
 from tercet.v1.worker_pb2 import TokenLogprobs
 from tercet_gateway.api.decisions.orders import Ordering, orderings
@@ -89,7 +90,9 @@ class DecisionResult(NamedTuple):
 
 
 async def decide(pipeline: Pipeline, decision: DecisionRequest) -> DecisionResult:
-    model = pipeline.fleet.model(decision.model, needs_worker=False)
+    urls = itertools.chain.from_iterable(decision.media.values())
+    await pipeline.version.for_content(decision.model, TASK_GENERATE, [decision.state, *urls])
+    model = pipeline.catalog.model(decision.model, needs_worker=False)
     if not model.description.HasField("labels"):
         raise Unsupported(f"{model.name} cannot serve decisions; its render service logs why at start-up.")
     labels, orders = model.description.labels, orderings(decision.questions, average=decision.average_orders)

@@ -52,7 +52,7 @@ async def _vectors(
 
 @router.post("/v1/embeddings")
 async def embeddings(body: request.EmbeddingRequest, http: Request) -> Response:
-    job = _job(http, "embd-", body, get_pipeline(http).fleet.model(body.model, (TASK_EMBED, TASK_TOKEN_EMBED)))
+    job = _job(http, "embd-", body, get_pipeline(http).catalog.model(body.model, (TASK_EMBED, TASK_TOKEN_EMBED)))
     return await _vectors(job, body, kind="embedding", key="embedding", check_ids=True)
 
 
@@ -63,11 +63,11 @@ async def cohere_embed() -> Response:
 
 @router.post("/pooling")
 async def pooling(body: request.PoolingRequest, http: Request) -> Response:
-    fleet = get_pipeline(http).fleet
+    catalog = get_pipeline(http).catalog
     preferred = next(
-        (name for name, card in fleet.cards().items() if _TASK_NAMES.get(card.task, "") == body.task), None
+        (name for name, card in catalog.cards().items() if _TASK_NAMES.get(card.task, "") == body.task), None
     )
-    job = _job(http, "pooling-", body, fleet.model(body.model or preferred, _TASK_NAMES))
+    job = _job(http, "pooling-", body, catalog.model(body.model or preferred, _TASK_NAMES))
     own = _TASK_NAMES[job.card.task]
     if body.task is not None and body.task not in (own, "plugin"):
         problem = "is retired" if body.task in ("score", "encode") else "is not served"
@@ -83,7 +83,7 @@ async def pooling(body: request.PoolingRequest, http: Request) -> Response:
 
 @router.post("/classify")
 async def classify(body: request.ClassifyRequest, http: Request) -> Response:
-    job = _job(http, "classify-", body, get_pipeline(http).fleet.model(body.model, (TASK_CLASSIFY,)))
+    job = _job(http, "classify-", body, get_pipeline(http).catalog.model(body.model, (TASK_CLASSIFY,)))
     dimensions, inputs = job.dimensions(body.dimensions), await job.prepare_inputs(body)
     outputs = await job.pool(inputs, body.use_activation, dimensions)
     pieces = encodings.classes_json(job.envelope(count_tokens(inputs)), outputs, job.card.pooling.labels)
@@ -93,7 +93,7 @@ async def classify(body: request.ClassifyRequest, http: Request) -> Response:
 @router.post("/score")
 @router.post("/v1/score")
 async def score(body: request.ScoreRequest, http: Request) -> Response:
-    job = _job(http, "score-", body, scoring.scoring_model(get_pipeline(http).fleet, body.model))
+    job = _job(http, "score-", body, scoring.scoring_model(get_pipeline(http).catalog, body.model))
     scores, tokens = await scoring.score(job, body, body.pairs())
     items = [{"index": index, "object": "score", "score": value} for index, value in enumerate(scores)]
     return json_response(job.envelope(tokens) | {"data": items})
@@ -103,7 +103,7 @@ async def score(body: request.ScoreRequest, http: Request) -> Response:
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
 async def rerank(body: request.RerankRequest, http: Request) -> Response:
-    job = _job(http, "score-", body, scoring.scoring_model(get_pipeline(http).fleet, body.model))
+    job = _job(http, "score-", body, scoring.scoring_model(get_pipeline(http).catalog, body.model))
     scores, tokens = await scoring.score(job, body, pairs := body.pairs())
     ranked = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
     results = [

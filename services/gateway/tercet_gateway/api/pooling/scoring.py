@@ -11,7 +11,7 @@ from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TASK_CLASSIFY, TASK_EMBED, TASK_TOKEN_EMBED, ModelCard
 from tercet_gateway.api.pooling.job import PoolingJob, count_tokens
 from tercet_gateway.api.pooling.request import Pairs, RerankRequest, ScoreRequest
-from tercet_gateway.fleet.fleet import Fleet
+from tercet_gateway.catalog.catalog import Catalog
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.serving.pipeline import PoolOutput
 
@@ -22,10 +22,10 @@ def _can_score(card: ModelCard) -> bool:
     return card.task in _TASKS and (card.task != TASK_CLASSIFY or card.pooling.output_size == 1)
 
 
-def scoring_model(fleet: Fleet, requested: str | None) -> Model:
+def scoring_model(catalog: Catalog, requested: str | None) -> Model:
     """With none requested, the first cross-encoder, or else the first embedder."""
-    scorers = {name: card for name, card in fleet.cards().items() if _can_score(card)}
-    model = fleet.model(
+    scorers = {name: card for name, card in catalog.cards().items() if _can_score(card)}
+    model = catalog.model(
         requested or min(scorers, key=lambda name: scorers[name].task != TASK_CLASSIFY, default=None), _TASKS
     )
     if not _can_score(card := model.description.model):

@@ -100,7 +100,7 @@ class DerenderChatRequest(_Derender):
     prompt_token_ids: TokenIds | None = None
 
     async def derender(self, pipeline: Pipeline, overrides: Overrides) -> Json:
-        if self.chat_request is None and pipeline.fleet.model(self.model, needs_worker=False).has_markup:
+        if self.chat_request is None and pipeline.catalog.model(self.model, needs_worker=False).has_markup:
             raise InvalidRequest("This model's replies are parsed, which needs chat_request.", param="chat_request")
         original = await offload(self.chat_request.to_request, overrides) if self.chat_request else None
         prompts, counts = [self.prompt_token_ids] if self.prompt_token_ids else None, [self.prompt_tokens]

@@ -11,7 +11,7 @@ from tercet_gateway.api.render.derender import DerenderChatRequest, DerenderComp
 from tercet_gateway.api.render.generate import GenerateFormat, GenerateRequest
 from tercet_gateway.api.render.render import render_chat, render_completions
 from tercet_gateway.api.render.tokenize import DetokenizeRequest, TokenizeRequest
-from tercet_gateway.fleet.fleet import ANY_TASK
+from tercet_gateway.catalog.catalog import ANY_TASK
 from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S
 from tercet_gateway.serving import sampling
 from tercet_gateway.serving.offload import offload
@@ -28,7 +28,7 @@ info_router = APIRouter()
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, http: Request) -> Response:
     pipeline, source = get_pipeline(http), await offload(body.source)
-    model = pipeline.fleet.model(body.model, tasks=ANY_TASK, needs_worker=False)
+    model = pipeline.catalog.model(body.model, tasks=ANY_TASK, needs_worker=False)
     prompt = await pipeline.planner.tokenize(
         model,
         source,
@@ -46,7 +46,7 @@ async def tokenize(body: TokenizeRequest, http: Request) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, http: Request) -> Response:
     pipeline = get_pipeline(http)
-    model = pipeline.fleet.model(body.model, tasks=ANY_TASK, needs_worker=False)
+    model = pipeline.catalog.model(body.model, tasks=ANY_TASK, needs_worker=False)
     if len(body.tokens) > (most := pipeline.planner.max_tokenize_tokens(model)):
         raise InvalidRequest(f"tokens has more than {most} ids (--max-tokenize-tokens).", param="tokens")
     sampling.check_token_ids(body.tokens, model, "tokens", "tokens")
@@ -55,9 +55,11 @@ async def detokenize(body: DetokenizeRequest, http: Request) -> Response:
 
 @info_router.get("/tokenizer_info")
 async def tokenizer_info(http: Request, model: str | None = None) -> Response:
-    fleet = get_pipeline(http).fleet
-    served, request = fleet.model(model, tasks=ANY_TASK, needs_worker=False), GetTokenizerInfoRequest()
-    info = await fleet.ask_render(served, lambda link: link.stub.GetTokenizerInfo(request, timeout=RENDER_TIMEOUT_S))
+    pipeline, request = get_pipeline(http), GetTokenizerInfoRequest()
+    served = pipeline.catalog.model(model, tasks=ANY_TASK, needs_worker=False)
+    info = await pipeline.fleet.ask_render(
+        served, lambda link: link.stub.GetTokenizerInfo(request, timeout=RENDER_TIMEOUT_S)
+    )
     return Response(info.info_json, media_type="application/json")
 
 
@@ -76,7 +78,7 @@ async def render_completion(body: CompletionRequest, http: Request) -> Response:
 @router.post("/inference/v1/generate")
 async def generate(body: GenerateRequest, http: Request) -> Response:
     pipeline, params = get_pipeline(http), body.sampling_params
-    request = await offload(body.to_request, headers.overrides(http), pipeline.fleet.model(params.model))
+    request = await offload(body.to_request, headers.overrides(http), pipeline.catalog.model(params.model))
     planned = await pipeline.plan(request)
     writer = ChunkWriter(GenerateFormat, await pipeline.generate(planned), pipeline.settings)
     return (

@@ -1,6 +1,7 @@
 """Loading and unloading LoRA adapters at run time. A worker records each change, and the others follow the record."""
 
 import asyncio
+import contextlib
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -35,13 +36,15 @@ async def load_lora_adapter(body: LoadRequest, http: Request) -> Response:
     bases = _workers_by_model(fleet)
     if not (name and body.lora_path):
         raise AdapterRefused("lora_name and lora_path must not be empty.")
-    if name in (cards := fleet.cards()):
+    if name in (cards := fleet.cards()) or name in fleet.spec.weights:
         raise AdapterRefused(f"{quoted(name)} is the name of a base model.")
-    owner, _ = fleet.adapters().get(name, (None, None))
+    owners = list(fleet.adapter(name))
     requested = cards[body.base_model].names[0] if body.base_model in cards else body.base_model
-    base = requested or owner or (next(iter(bases)) if len(bases) == 1 else None)
-    if owner not in (None, base):
-        raise AdapterRefused(f"{quoted(name)} is loaded already, for {owner}.")
+    implied = owners or list(bases)
+    base = requested or (implied[0] if len(implied) == 1 else None)
+    groups = [{base}, *fleet.spec.weights.values()]  # each version of a model may have its own
+    if base and not any(all(one in group for one in (base, *owners)) for group in groups):
+        raise AdapterRefused(f"{quoted(name)} is loaded already, for {', '.join(owners)}.")
     if base not in bases:
         raise AdapterRefused(f"base_model must be one of those that take adapters at run time: {', '.join(bases)}.")
     load = LoadAdapter(name=name, path=body.lora_path, replace=body.load_inplace)
@@ -56,14 +59,14 @@ async def unload_lora_adapter(body: UnloadRequest, http: Request) -> Response:
     if not name:
         raise AdapterRefused("lora_name must not be empty.")
     # One that no worker could read is in no list, and must still be removable from its manifest.
-    owner, _ = fleet.adapters().get(name, (None, None))
-    for base in [owner] if owner in bases else bases:
-        try:
+    removed = False
+    for base in [owner for owner in fleet.adapter(name) if owner in bases] or bases:
+        with contextlib.suppress(NotFound):
             await _update(bases[base], UpdateAdaptersRequest(unload=name))
-        except NotFound:
-            continue
-        return PlainTextResponse(f"Success: LoRA adapter {quoted(name, 256)} removed successfully.")
-    raise NotFound(f"No adapter named {quoted(name)} was loaded at run time.")
+            removed = True
+    if not removed:
+        raise NotFound(f"No adapter named {quoted(name)} was loaded at run time.")
+    return PlainTextResponse(f"Success: LoRA adapter {quoted(name, 256)} removed successfully.")
 
 
 def _workers_by_model(fleet: Fleet) -> dict[str, list[WorkerStream]]:

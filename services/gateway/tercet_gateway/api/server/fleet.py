@@ -29,6 +29,7 @@ async def view_fleet(http: Request) -> Response:
             "in_progress": gateway.in_progress,
             "redis": redis,
             "models": [_model(gateway, name, card) for name, card in cards.items()],
+            "weights": gateway.fleet.spec.weights,
             "workers": [_worker(worker, worker in standby) for worker in workers],
         }
     )
@@ -38,7 +39,8 @@ def _model(gateway: Gateway, name: str, card: ModelCard) -> Json:
     return {
         "name": name,
         "task": task_name(card.task),
-        "ready": gateway.healthy(name),
+        "ready": gateway.is_open and gateway.fleet.healthy(name),
+        "hidden": name in gateway.fleet.spec.hidden,
         "renders": sum(render.names[0] == name for render in gateway.fleet.renders()),
         "backlog": gateway.fleet.waiting_sequences(name),
     }

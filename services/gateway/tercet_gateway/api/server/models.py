@@ -8,7 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tercet.runtime.errors import NotFound, quoted
 from tercet.v1.model_pb2 import ModelCard
-from tercet_gateway.fleet.fleet import ANY_TASK
+from tercet.v1.worker_pb2 import Adapter
+from tercet_gateway.catalog.catalog import ANY_TASK
 from tercet_gateway.fleet.model import task_name
 from tercet_gateway.protocol.schema import Json
 from tercet_gateway.serving.pipeline import Pipeline
@@ -66,23 +67,29 @@ async def list_models(
 async def retrieve_model(request: Request, model: str) -> Response:
     pipeline = get_pipeline(request)
     if model not in (cards := _cards(pipeline)):
-        pipeline.fleet.model(model, ANY_TASK, needs_worker=False)  # it tells one that is loading from an unknown one
+        pipeline.catalog.model(model, ANY_TASK, needs_worker=False)  # it tells one that is loading from an unknown one
         raise NotFound(f"No model named {quoted(model)} is served.", param="model")
     return json_response(cards[model])
 
 
 def _cards(pipeline: Pipeline) -> dict[str, Json]:
     """Of those that the caller may use."""
-    gateway = pipeline.gateway
-    bases, adapters = gateway.fleet.cards(), pipeline.fleet.adapters()
-    cards = [_card(name, card.root, None, card) for name, card in pipeline.fleet.cards().items()]
-    cards += [_card(name, adapter.path, base, bases[base]) for name, (base, adapter) in adapters.items()]
-    for card in cards:
-        base, digest = card["parent"] or card["id"], adapters[card["id"]][1].digest if card["parent"] else ""
-        card |= {"ready": gateway.healthy(base), "version": gateway.fleet.version(base, digest)}
-        text_only = card["parent"] and adapters[card["id"]][1].text_only
-        card["media"] = [] if text_only else gateway.fleet.media_kinds(base)
-    return {card["id"]: card for card in cards}
+    fleet, catalog, cards = pipeline.fleet, pipeline.catalog, {}
+    served = fleet.cards()
+    for name, card in catalog.cards().items():
+        cards[name] = _card(name, card.root, None, card) | _state(pipeline, catalog.leading_version(name))
+    for name, (base, adapter) in catalog.adapters().items():
+        cards[name] = _card(name, adapter.path, base, served[base]) | _state(pipeline, base, adapter)
+    return cards
+
+
+def _state(pipeline: Pipeline, served_name: str, adapter: Adapter | None = None) -> Json:
+    fleet = pipeline.fleet
+    return {
+        "ready": pipeline.gateway.is_open and fleet.healthy(served_name),
+        "version": fleet.version(served_name, adapter.digest if adapter else ""),
+        "media": [] if adapter and adapter.text_only else fleet.media_kinds(served_name),
+    }
 
 
 def _card(name: str, root: str, parent: str | None, base: ModelCard) -> Json:

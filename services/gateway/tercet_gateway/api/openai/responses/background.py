@@ -45,7 +45,7 @@ async def start(caller: Pipeline, turn: Turn, request: GenerationRequest) -> Jso
     async def work(job: Job) -> None:
         run = _Run(gateway, job)
         try:
-            with contextlib.suppress(_Stalled), Pipeline(gateway, admission) as pipeline:
+            with contextlib.suppress(_Stalled), caller.fork(admission) as pipeline:
                 try:
                     started.set_result(await run.begin(pipeline, turn, request))
                 except Exception as error:

@@ -66,8 +66,9 @@ async def create_response(body: ResponsesRequest, http: Request) -> Response:
     if body.store:  # what the caller chose still ends the id
         chosen = overrides.request_id or body.request_id
         request = replace(request, id="_".join(filter(None, ("resp", turn.name, chosen))))
+    await pipeline.version.for_request(request, turn.earlier_model)
     if body.truncation == "auto":
-        await pipeline.admission.precheck(pipeline.fleet.model(body.model).served_name)
+        await pipeline.admission.precheck(pipeline.catalog.model(body.model).served_name)
         request = await truncation.fit(pipeline.planner, request)
     if body.background:
         response = await background.start(pipeline, turn, request)
@@ -90,8 +91,9 @@ async def create_response(body: ResponsesRequest, http: Request) -> Response:
 
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, http: Request) -> Response:
-    body = (await _responses(http).resolve(body)).body
-    planner, request = get_pipeline(http).planner, await offload(body.to_request, headers.overrides(http))
+    pipeline, body = get_pipeline(http), (turn := await _responses(http).resolve(body)).body
+    planner, request = pipeline.planner, await offload(body.to_request, headers.overrides(http))
+    await pipeline.version.for_request(request, turn.earlier_model)
     if body.truncation == "auto":
         request = await truncation.fit(planner, request)
     return json_response({"object": "response.input_tokens", "input_tokens": await planner.count_tokens(request)})

@@ -30,6 +30,7 @@ class Turn(NamedTuple):
     name: str  # of its response's record, and in the ids of its items
     own_items: Sequence[Json]
     earlier: Sequence[Key] = ()
+    earlier_model: str | None = None  # that made the response before
 
     def write(self, response: Json, **fields: bytes) -> Write:
         items = [_as_listed(item, f"{self.name}i{number:x}") for number, item in enumerate(self.own_items)]
@@ -78,7 +79,8 @@ class Responses:
         sources = {one.key.name: _by_id(one) for one in chain}
         own = [await self._item(item["id"], sources) if is_reference(item) else item for item in own]
         body_bytes.set(body_bytes.get() + self._bytes)
-        return Turn(await offload(body.with_input, [*items_of(chain), *own]), name, own, [one.key for one in chain])
+        body = await offload(body.with_input, [*items_of(chain), *own])
+        return Turn(body, name, own, [one.key for one in chain], chain[-1].response["model"] if chain else None)
 
     async def save(self, turn: Turn, response: Json) -> Json:
         """A finished response, as its caller is to see it."""

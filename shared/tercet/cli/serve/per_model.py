@@ -25,27 +25,47 @@ def settings_per_model(settings: ServeSettings) -> list[ServeSettings]:
     models = [settings.model, *settings.other_models]
     if unknown := settings.per_model.keys() - set(models):
         raise StartupError(f"--per-model names {min(unknown)!r}, which is not among the models; spell it as MODEL is.")
-    defaults = {name: ServeSettings.model_fields[name].default for name in _FIRST_MODEL_ONLY}
-    defaults["pipeline_layers"] = None  # its default comes from a variable, which is for the first model too
-    allowed = ServeSettings.model_fields.keys() - {*HttpSettings.model_fields, "model", "other_models", "per_model"}
     per_model: list[ServeSettings] = []
     for model in models:
         own = per_model_flags(settings, model)
-        if refused := own.keys() - allowed:
+        if refused := own.keys() - per_model_fields():
             raise StartupError(f"--per-model cannot set {min(refused)!r}; it takes the flags of render and worker.")
-        values = dict(settings) | (defaults if per_model else {}) | own | {"model": model}
         with prefix_errors(model, len(models)):
-            per_model.append(flags.build(ServeSettings, values))
+            per_model.append(model_settings(settings, model, own, is_first=not per_model))
     names = [name for one in per_model for name in one.names]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"Two models have the name {min(repeated)}; give each its own.")
     return per_model
 
 
+def per_model_fields() -> set[str]:
+    of_server = {*HttpSettings.model_fields, "model", "other_models", "per_model", "allow_model_updates"}
+    return ServeSettings.model_fields.keys() - of_server
+
+
+def model_settings(settings: ServeSettings, model: str, own: dict[str, Any], *, is_first: bool) -> ServeSettings:
+    defaults = {name: ServeSettings.model_fields[name].default for name in _FIRST_MODEL_ONLY}
+    defaults["pipeline_layers"] = None  # its default comes from a variable, which is for the first model too
+    values = dict(settings) | ({} if is_first else defaults) | own
+    return flags.build(ServeSettings, values | {"model": model, "per_model": {model: own}})
+
+
 def per_model_flags(settings: ServeSettings, model: str) -> dict[str, Any]:
     if not isinstance(values := settings.per_model.get(model, {}), dict):
         raise StartupError(f"--per-model needs an object of flags for {model}.")
+    return by_field(values)
+
+
+def by_field(values: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("--").replace("-", "_"): value for name, value in values.items()}
+
+
+def roles(settings: ServeSettings) -> list[str]:
+    """Of a model's workers."""
+    if settings.role != "both":
+        raise StartupError("--role is for `tercet worker`; give `tercet serve` --num-prefill-workers.")
+    prefill = ["prefill"] * settings.num_prefill_workers
+    return ["decode" if prefill else "both"] * settings.num_workers + prefill
 
 
 @contextlib.contextmanager

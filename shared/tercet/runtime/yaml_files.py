@@ -1,10 +1,34 @@
-"""Says what is wrong with a YAML file without quoting it, since it may hold keys."""
+"""Reads the YAML files that operators write. A mistake is described without quoting the file, which may hold keys."""
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import yaml
+
+REPEATED, _TAGGED = object(), object()
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        return node.value if node.tag == self.DEFAULT_SCALAR_TAG else _TAGGED
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        entries: dict[Hashable, Any] = {}
+        for label, value in self.construct_pairs(node, deep):
+            name = label if isinstance(label, str) else ""
+            entries[name] = REPEATED if name in entries else value
+        return entries
+
+
+def load_as_text(content: bytes, max_bytes: int) -> Any:
+    """Every scalar stays text, so that `0123` is no number. PyYAML would pass over a tag or a repeated name; each
+    leaves a marker here, which only the part of the file that holds it fails on."""
+    if len(content) > max_bytes:
+        raise ValueError(f"the file is larger than {max_bytes >> 20} MiB")
+    with described(content):
+        return yaml.load(content, _TextLoader)
 
 
 @contextlib.contextmanager

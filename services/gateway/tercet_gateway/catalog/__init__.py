@@ -1,0 +1,1 @@
+"""The names that requests give: which model, and which version of it, each one stands for."""

@@ -1,0 +1,1 @@
+"""The `tercet serve` command, which runs all three services on one machine."""
