@@ -14,7 +14,7 @@ Schema = dict[str, Any]
 
 PATH = Path(__file__).parent / "tercet" / "values.schema.json"
 SET_BY_THE_CHART = {
-    *("model", "port", "http_port", "render", "workers", "tenants_file"),
+    *("model", "port", "http_port", "render", "workers", "tenants_file", "fleet_file"),
     *("api_key", "grpc_token", "redis_url", "redis_password", "allow_unauthenticated", "expected_models"),
     *("node_rank", "headless", "master_addr", "master_port"),
 }
@@ -149,6 +149,7 @@ def build() -> Schema:
     model = section(
         "model",
         model={"type": "string", "minLength": 1},
+        weight={"type": ["number", "string", "null"], "minimum": 0, "maximum": 100, "pattern": r"^[0-9]+\.[0-9]+$"},
         flags=flags(settings.ModelSettings, settings.ServiceSettings.model_fields),
         volumes=OBJECTS,
         volumeMounts=OBJECTS,

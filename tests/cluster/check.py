@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.cluster.kubernetes import add_local_volume, start_kubernetes
 from tests.cluster.node import open_node
 from tests.cluster.release import Release, name_of
 from tests.cluster.traffic import CLIENTS, Traffic, undisturbed_texts
+from tests.support.conversations import Chat, assert_none_moved, steady_chats
 from tests.support.models import save_quick_chat_model
 
 pytestmark = pytest.mark.timeout(0)  # every wait has a limit of its own
@@ -39,10 +41,18 @@ WITH_ROLES = {
 }
 
 
+def canary(weight):
+    new = _MODEL | {"model": "/models/new", "flags": {"served-model-name": "quick@v2"}, "weight": weight}
+    worker = {"worker": {"replicas": 1, "cache": {"claimName": "llm-tercet-chat-worker"}}}
+    return {"models": {"chat": {"weight": 100 - weight}, "chat-v2": new | worker}}
+
+
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     folder = Path(os.environ["CLUSTER_DIR"]).resolve()
-    model = save_quick_chat_model(tmp_path_factory.mktemp("quick"))  # while there is still a way to the hub
+    # Made while there is still a way to the hub.
+    models = {"quick": save_quick_chat_model(tmp_path_factory.mktemp("quick"))}
+    models["new"] = save_quick_chat_model(tmp_path_factory.mktemp("new"), seed=1)
     with pytest.MonkeyPatch.context() as patch, open_node(folder) as node:
         patch.setenv("PATH", str(folder / "tools/conda/bin"), prepend=os.pathsep)
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -51,9 +61,10 @@ def release(tmp_path_factory):
         namespace = cluster.restricted_namespace("llm")
 
         node.run("mkdir", "/var/volumes/blocks", "/var/volumes/redis", "/var/volumes/models")
-        for file in shutil.move(model, node.volumes / "models/quick").iterdir():
-            file.chmod(0o644)
-        (node.volumes / "models/quick").chmod(0o755)
+        for name, model in models.items():
+            for file in shutil.move(model, node.volumes / "models" / name).iterdir():
+                file.chmod(0o644)
+            (node.volumes / "models" / name).chmod(0o755)
         add_local_volume(cluster, "models", "llm", "models", "ReadOnlyMany")
         add_local_volume(cluster, "cache", "llm", "llm-tercet-chat-worker", "ReadWriteMany")
         add_local_volume(cluster, "redis", "llm", "llm-tercet-redis", "ReadWriteOnce")
@@ -164,6 +175,34 @@ def test_streams_of_a_killed_worker_go_on_at_the_other(release, traffic):
             if resumed() > before:
                 break
     assert resumed() > before
+
+
+def test_a_canary_goes_forward_and_back_and_is_removed_with_no_request_lost(release):
+    def weigh(weight):
+        def shares():
+            return [release.metric([pod], "tercet:version_weight", model_name="quick@v2") for pod in gateways]
+
+        began = time.monotonic()
+        release.apply(INSTALLED, SCALED, canary(weight))
+        release.wait_until(lambda: shares() == [weight / 100] * 2, "the weights")
+        print(f"A weight of {weight} was in force after {time.monotonic() - began:.0f} s")
+
+    gateways, before, held = release.pods("gateway"), set(map(name_of, release.pods())), []
+    with release.front() as front:
+        with steady_chats([front]) as chats:
+            for weight, least, most in (0, 0, 0), (10, 3, 20), (100, 100, 100), (0, 0, 0), (50, 30, 70):
+                weigh(weight)
+                begun = [Chat([front], f"Question {weight} {number}") for number in range(100)]
+                assert least <= [chat.turn() for chat in begun].count("quick@v2") <= most
+                held += begun[:20]
+                for chat in held:
+                    chat.turn()
+        assert_none_moved(held + chats)
+        with steady_chats([front]) as last:  # all at once, as in an emergency
+            release.apply(INSTALLED, SCALED)
+        assert {chat.turn() for chat in held} == {"quick"}
+    print(f"{sum(len(chat.versions) for chat in held + chats + last)} turns of conversations, none lost")
+    assert set(map(name_of, release.pods())) == before
 
 
 def test_a_rolling_upgrade_loses_nothing(release, traffic):

@@ -1,6 +1,7 @@
 """The chart's release on the node, seen as its operator and its clients see it."""
 
 import base64
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -76,10 +77,20 @@ class Release:
     def key(self):
         return base64.b64decode(self.namespace.get("secrets/llm-tercet")["data"]["api-key"]).decode()
 
-    def client(self):
+    @property
+    def url(self):
         """Of the gateways' Service, so through kube-proxy."""
-        address = self.namespace.get("services/llm-tercet-gateway")["spec"]["clusterIP"]
-        return openai_client(SimpleNamespace(url=f"http://{address}"), self.key).with_options(timeout=200)
+        return f"http://{self.namespace.get('services/llm-tercet-gateway')['spec']['clusterIP']}"
+
+    def client(self):
+        return openai_client(self, self.key).with_options(timeout=200)
+
+    @contextlib.contextmanager
+    def front(self):
+        """Each request has a connection of its own, and so may reach either gateway."""
+        headers = {"Authorization": f"Bearer {self.key}", "Connection": "close"}
+        with httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False) as http:
+            yield SimpleNamespace(http=http)
 
     def metric(self, pods, name, **labels):
         """The sum of its samples in these Pods that have these labels."""

@@ -12,6 +12,7 @@ from tests.support.chart import CHART, EXAMPLES, OFFLINE, helm, render, selects
 from tests.support.manifests import open_paths, settings
 
 PRODUCTION = CHART / "examples" / "production.yaml"
+CANARY = "models.a.model=m,models.b.model=n,models.b.flags.served-model-name=m@v2"
 SERVICES = "gateway", "render", "worker"
 
 
@@ -329,6 +330,12 @@ def test_a_meshs_tunnel_follows_every_allowed_path():
             "generateSecretsOffline=false",
             "Set secrets.apiKey.name, secrets.grpcToken.name, secrets.redisPassword.name,",
         ),
+        ("models.a.model=m,models.a.weight=10", "the weights of the versions of m add up to 10, not 100"),
+        (f"{CANARY},models.b.weight=100", "models.b is a version of m, so models.a needs a weight too"),
+        (f"{CANARY},models.a.weight=90", "add up to 90, not 100"),
+        (f"{CANARY},models.a.weight=110,models.b.weight=-10", "/models/b/weight"),
+        ("models.a.model=m,models.b.model=m,models.b.weight=100", "both served as m. Give one a served-model-name"),
+        ("models.a.model=m,models.a.weight=100,redis.bundled=false", "Versions by weight need Redis"),
         ("generateSecretsOffline=false,secrets.apiKey.name=a,redis.bundled=false", "Set secrets.grpcToken.name,"),
     ],
 )

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tercet_gateway.fleet import spec
 from tests.support.chart import CHART, EXAMPLES, render
 from tests.support.cluster import control_plane
 from tests.support.processes import eventually
 
 WORKERS = "app.kubernetes.io/component=worker"
 PODS = {
+    "canary": {"gateway": 2, "render": 2, "worker": 3, "redis": 1},
     "chat-and-embedder": {"gateway": 2, "render": 2, "worker": 3, "redis": 1},
     "cpu": {"gateway": 2, "render": 1, "worker": 2, "redis": 1},
     "one-gpu": {"gateway": 2, "render": 1, "worker": 1, "redis": 1},
@@ -117,6 +119,36 @@ def test_prefill_workers_are_added_and_removed_in_place(cluster):
     upgrade(enabled=False)
     eventually(lambda: roles() == {None: 1}, 90)
     assert [namespace.get(resource)["metadata"]["uid"] for resource in lasting] == uids
+
+
+def test_a_canary_goes_forward_and_back_and_restarts_nothing_else(cluster):
+    def apply(command="upgrade", **weights):
+        served = {"old": ["chat", "alias"], "new": ["chat@v2", "alias"]}
+        models = {
+            key: {"model": key, "weight": own, "flags": {"served-model-name": served[key]}}
+            for key, own in weights.items()
+        }
+        if command == "upgrade":
+            namespace.helm("upgrade", "--install", "llm", CHART, values={"models": models})
+        else:
+            namespace.helm("rollback", "llm")
+        namespace.roll_out()
+        return spec.parse(namespace.get("configmaps/llm-tercet-fleet")["data"]["fleet.yaml"].encode())
+
+    namespace = cluster.restricted_namespace("versions")
+    assert apply(old=None).weights == {}
+    first = names(namespace.list("pods"))
+    told = apply(old="99.5", new=0.5)
+    assert told.weights == {name: {"chat": 99.5, "chat@v2": 0.5} for name in ("chat", "alias")}
+    assert told.workers == ["llm-tercet-new-worker:9000", "llm-tercet-old-worker:9000"]
+    both = names(namespace.list("pods"))
+    assert (first < both, len(both - first)) == (True, 2)
+    assert apply(old=0, new=100).weights["chat"] == {"chat": 0, "chat@v2": 100}
+    assert apply("rollback") == told
+    assert names(namespace.list("pods")) == both
+    assert apply(new=100).render == ["llm-tercet-new-render:9000"]
+    eventually(lambda: census(namespace) == {"gateway": 2, "render": 1, "worker": 1, "redis": 1}, 90)
+    assert both - first < names(namespace.list("pods"))
 
 
 def test_an_upgrade_leaves_the_count_to_the_autoscaler(cluster):

@@ -23,7 +23,7 @@ def rules(node):
 
 @pytest.fixture(scope="module")
 def dashboard(node):
-    (text,) = node.manifests.one("ConfigMap")["data"].values()
+    (text,) = node.manifests.one("ConfigMap", "-dashboard")["data"].values()
     return json.loads(text)
 
 

@@ -38,6 +38,8 @@ class Node(contextlib.ExitStack):
             texts = {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
             self.secrets[secret["metadata"]["name"]] = texts
         self._pods = {name: Pod(self, folder / name, template) for name, template in manifests.templates().items()}
+        for pod in self._pods.values():
+            pod.mount_volumes()
 
     def pod(self, ending):
         (pod,) = [pod for name, pod in self._pods.items() if name.endswith(ending)]
@@ -63,6 +65,9 @@ class Node(contextlib.ExitStack):
             folder.symlink_to(self._claims[claim["claimName"]])
             return
         folder.mkdir()
+        if config := volume.get("configMap"):
+            for name, text in self.manifests.one("ConfigMap", config["name"])["data"].items():
+                (folder / name).write_text(self.resolve(text))
         if secret := volume.get("secret"):
             texts = self.secrets[secret["secretName"]]
             for item in secret.get("items") or [{"key": key, "path": key} for key in texts]:
@@ -76,12 +81,14 @@ class Pod:
         self.ports = {}  # by name, and by the declared number
         for port in self.container.get("ports", ()):
             self.ports[port["name"]] = self.ports[port["containerPort"]] = free_port()
-        folder.mkdir()
-        volumes = {volume["name"]: volume for volume in template["spec"].get("volumes", ())}
         self._mounts = [mount["mountPath"] for mount in self.container.get("volumeMounts", ())]
+
+    def mount_volumes(self):
+        self.folder.mkdir()
+        volumes = {volume["name"]: volume for volume in self.template["spec"].get("volumes", ())}
         for mount in self.container.get("volumeMounts", ()):
             assert "subPath" not in mount
-            node.fill(self.path(mount["mountPath"]), volumes[mount["name"]])
+            self._node.fill(self.path(mount["mountPath"]), volumes[mount["name"]])
 
     def path(self, inside):
         return self.folder / inside.lstrip("/")

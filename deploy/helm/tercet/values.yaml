@@ -18,6 +18,7 @@ models: {}
 #    flags:                # those that render and worker must agree on
 #      served-model-name: chat
 #      max-model-len: 16384
+#    weight: 90            # percent of new conversations, among the entries that are served as chat or chat@VERSION
 #    volumes: []           # for both render and worker
 #    volumeMounts: []
 #    render: {}            # anything under `render` below, for this model alone. Maps merge, and lists replace.
@@ -117,7 +118,7 @@ render:
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 2Gi}
   startupSeconds: 600
-  preStopSeconds: 5
+  preStopSeconds: 10 # longer than the workers', so that a version which is removed takes no request it cannot render
   # Gateways find Pods through DNS, so a rollout waits out its cache before it stops the next old one.
   minReadySeconds: 30
   disruptionBudget:

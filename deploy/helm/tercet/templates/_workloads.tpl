@@ -6,6 +6,7 @@ model's overrides merged in, and these added:
   command           gateway, render or worker
   hasRoles          whether its model has prefill workers
   key, servedName   of its model
+  weight, versionOf for a version of a model: its weight, and the names that point at it
   flags, env        all that its process gets, but for secrets
   group             for a worker of several nodes, the name of its LeaderWorkerSet
   mostReplicas      for workers, the count that they may reach
@@ -41,10 +42,19 @@ model's overrides merged in, and these added:
 {{- end }}
 {{- $names := get $w.flags "served-model-name" | default (list $model.model) }}
 {{- if kindIs "string" $names }}{{ $names = regexSplit "\\s*,\\s*" (trim $names) -1 | compact }}{{ end }}
-{{- $expected = concat $expected $names | uniq }}
+{{- $public := $names }}
+{{- if not (kindIs "invalid" $model.weight) }}
+{{- $public = prepend (rest $names) (regexReplaceAll "(.)@[\\w.-]+$" (first $names) "${1}") }}
+{{- $_ := merge $w (dict "versionOf" $public) }}
+{{- $_ = set $w "weight" (float64 $model.weight) }}
+{{- end }}
+{{- $expected = concat $expected $public | uniq }}
 {{- $_ := merge $w (dict "name" (print $fullname "-" $key "-" $component) "component" $component "key" $key) }}
 {{- $_ = merge $w (dict "command" $command "servedName" (first $names) "hasRoles" $hasRoles) }}
+{{- /* Gateways learn of NAME@VERSION from the fleet file alone, so that none restarts as a canary comes and goes. */}}
+{{- if eq (first $public) (first $names) }}
 {{- $_ = set $addresses $command (append (get $addresses $command) (print $w.name ":9000")) }}
+{{- end }}
 {{- $slowest = max $slowest $w.startupSeconds }}
 {{- $workloads = append $workloads $w }}
 {{- end }}
@@ -52,7 +62,10 @@ model's overrides merged in, and these added:
 
 {{- $gateway := include "tercet.overlay" (list $common .Values.gateway) | fromJson }}
 {{- $_ := merge $gateway (dict "name" (print $fullname "-gateway") "component" "gateway" "command" "gateway") }}
-{{- $_ = merge $gateway.flags (dict "port" 8000 "render" (join "," $addresses.render) "workers" (join "," $addresses.worker)) }}
+{{- $_ = merge $gateway.flags (dict "port" 8000) }}
+{{- if $addresses.render }}
+{{- $_ = merge $gateway.flags (dict "render" (join "," $addresses.render) "workers" (join "," $addresses.worker)) }}
+{{- end }}
 {{- $_ = set $gateway.flags "expected-models" $expected }}
 {{- /* A gateway is ready only once a model is. */}}
 {{- $_ = set $gateway "readySeconds" (max $slowest $gateway.startupSeconds) }}
@@ -103,13 +116,18 @@ variable is replaced whole, so that a null in hf-overrides stays one.
 {{- /* Proxies drop a stream that is silent for a minute, as one is while it waits in the queue. */}}
 {{- $_ = set .flags "sse-keep-alive-interval" 15 }}
 {{- end }}
+{{- $fleet := dict "name" "fleet" "configMap" (dict "name" (print (include "tercet.fullname" .root) "-fleet")) }}
+{{- $_ = set . "volumes" (append (.volumes | default list) $fleet) }}
+{{- $fleet = dict "name" "fleet" "mountPath" "/etc/tercet/fleet" "readOnly" true }}
+{{- $_ = set . "volumeMounts" (append (.volumeMounts | default list) $fleet) }}
+{{- $_ = set .flags "fleet-file" "/etc/tercet/fleet/fleet.yaml" }}
 {{- if $values.secrets.tenants.name }}
 {{- $secret := dict "secretName" $values.secrets.tenants.name "defaultMode" 0440 }}
 {{- $_ = set $secret "items" (list (dict "key" $values.secrets.tenants.key "path" "tenants.yaml")) }}
-{{- $_ = set . "volumes" (append (.volumes | default list) (dict "name" "tenants" "secret" $secret)) }}
+{{- $_ = set . "volumes" (append .volumes (dict "name" "tenants" "secret" $secret)) }}
 {{- /* No subPath, with which the file would never change. */}}
 {{- $mount := dict "name" "tenants" "mountPath" "/etc/tercet/tenants" "readOnly" true }}
-{{- $_ = set . "volumeMounts" (append (.volumeMounts | default list) $mount) }}
+{{- $_ = set . "volumeMounts" (append .volumeMounts $mount) }}
 {{- $_ = set .flags "tenants-file" "/etc/tercet/tenants/tenants.yaml" }}
 {{- end }}
 {{- end }}
