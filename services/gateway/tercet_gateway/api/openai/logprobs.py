@@ -22,10 +22,18 @@ class LogprobWriter:
 
     def chat(self, positions: Iterable[TokenLogprobs]) -> Json:
         spellings = self._vocabulary.token_bytes
-        return _content(
-            [{"token": self._name(id_), "logprob": logprob, "bytes": list(spellings[id_])} for id_, logprob in entries]
-            for entries in map(_entries, positions)
-        )
+
+        def entries(position: TokenLogprobs) -> list[Json]:
+            found = [
+                {"token": self._name(id_), "logprob": logprob, "bytes": list(spellings[id_])}
+                for id_, logprob in _entries(position)
+            ]
+            if self._tokens_as_ids:
+                for entry, rank in zip(found, position.ranks, strict=True):
+                    entry["rank"] = rank or None  # derender may not be told
+            return found
+
+        return _content(map(entries, positions))
 
     def completion(
         self, positions: Iterable[TokenLogprobs], most: int | None, first_token: int | None = None
@@ -34,6 +42,7 @@ class LogprobWriter:
         tokens: list[str] = [] if first_token is None else [self._name(first_token)]
         token_logprobs: list[float | None] = [None] * len(tokens)
         top_logprobs: list[orjson.Fragment | None] = [None] * len(tokens)
+        top_ranks = list(top_logprobs)
         for position in positions:
             (token, logprob), *alternatives = ((self._name(token_id), value) for token_id, value in _entries(position))
             top: dict[str, float] = {}
@@ -42,7 +51,11 @@ class LogprobWriter:
             tokens.append(token)
             token_logprobs.append(logprob)
             top_logprobs.append(_encoded(top | {token: logprob}))
-        return {"tokens": tokens, "token_logprobs": token_logprobs, "top_logprobs": top_logprobs}
+            if self._tokens_as_ids:
+                ranks = dict(zip(map(self._name, position.token_ids), position.ranks, strict=True))
+                top_ranks.append(_encoded({name: ranks[name] or None for name in (*top, token)}))
+        written: Json = {"tokens": tokens, "token_logprobs": token_logprobs, "top_logprobs": top_logprobs}
+        return written | ({"top_ranks": top_ranks} if self._tokens_as_ids else {})
 
     def tokens(self, positions: Iterable[TokenLogprobs]) -> Json:
         return _content(

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from tercet.v1 import pooling_pb2 as pb
 from tercet.v1.model_pb2 import TASK_EMBED, TASK_TOKEN_EMBED
 from tercet.v1.pooling_pb2_grpc import PoolingRenderStub
 from tercet.v1.worker_pb2 import PoolInput, PoolRequest
-from tercet_gateway.api.pooling.request import ClassifyRequest, PoolingInput, PoolingParams
+from tercet_gateway.api.pooling.request import ClassifyRequest, PoolingInput, PoolingParams, ScoreRequest
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S
 from tercet_gateway.protocol.messages import Message, chat_options
@@ -34,6 +34,7 @@ class PoolingJob:
         self.model, self.card, self.pipeline = model, model.description.model, pipeline
         self.fingerprint: str | None = None  # of the worker that answered
         self._body, self._priority = body, overrides.priority_or(body.priority)
+        self._token_ids: orjson.Fragment | None = None
 
     def fitting(self, *, special_by_default: bool = True) -> pb.Fitting:
         body, context_len = self._body, self.model.context_len
@@ -94,6 +95,8 @@ class PoolingJob:
         response = await self.pipeline.fleet.ask_render(
             self.model, lambda link: PoolingRenderStub(link.channel).Prepare(request, timeout=RENDER_TIMEOUT_S)
         )
+        if isinstance(body := self._body, ClassifyRequest | ScoreRequest) and body.return_token_ids:
+            self._token_ids = await asyncio.to_thread(_token_ids, body, request.scoring, response.inputs)
         return response.inputs
 
     async def pool(
@@ -111,7 +114,8 @@ class PoolingJob:
         """All of a list reply but its `data`."""
         usage = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens, "completion_tokens": 0}
         head = {"id": self.id, "object": "list", "created": self.created, "model": self.model.name}
-        return head | {"system_fingerprint": self.fingerprint, "usage": usage}
+        token_ids = {} if self._token_ids is None else {"prompt_token_ids": self._token_ids}
+        return head | {"system_fingerprint": self.fingerprint, "usage": usage} | token_ids
 
 
 def _packed(inputs: list[PoolingInput]) -> pb.Sources:
@@ -130,6 +134,15 @@ def _packed(inputs: list[PoolingInput]) -> pb.Sources:
         else:
             batch.sources.add(messages_json=orjson.dumps(source))
     return batch
+
+
+def _token_ids(body: PoolingParams, scoring: pb.Scoring, inputs: Sequence[PoolInput]) -> orjson.Fragment:
+    """A list for each item of the reply. An embedder's pair has its query's, and then its document's."""
+    rows: Iterable[list[int]] = (one.token_ids[:] for one in inputs)
+    if isinstance(body, ScoreRequest) and not scoring.pairs:
+        own = {(passage.input_type, passage.text): row for passage, row in zip(scoring.passages, rows, strict=True)}
+        rows = (own["query", query] + own["document", document] for query, document in body.pairs().texts)
+    return orjson.Fragment(b"[" + b",".join(map(orjson.dumps, rows)) + b"]")
 
 
 def _check_finite(outputs: list[PoolOutput]) -> None:

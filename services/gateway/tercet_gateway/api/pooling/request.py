@@ -128,6 +128,7 @@ class ClassifyRequest(PoolingParams):
     add_generation_prompt: bool = False
     continue_final_message: bool = False
     chat_template: str | None = None
+    return_token_ids: bool = False
 
     def inputs(self) -> list[PoolingInput]:
         if self.input is not None and self.messages is not None:
@@ -147,6 +148,13 @@ class VectorRequest(ClassifyRequest):
     embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
     endianness: Literal["native", "big", "little"] = "native"
 
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        if self.return_token_ids and self.encoding_format.startswith("bytes"):
+            raise InvalidRequest(
+                "return_token_ids needs an encoding_format of float or base64.", param="return_token_ids"
+            )
+
 
 class EmbeddingRequest(VectorRequest):
     input: Annotated[_Plain | _OneChat | _ManyChats, Discriminator(_kind)] | None = None  # type: ignore[assignment]
@@ -158,6 +166,11 @@ class EmbeddingRequest(VectorRequest):
 class PoolingRequest(VectorRequest):
     task: str | None = None
     data: Any = None
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        if self.return_token_ids and (self.data is not None or self.task == "plugin"):
+            raise InvalidRequest("return_token_ids is not supported with a plugin.", param="return_token_ids")
 
 
 class _Content(TypedDict):
@@ -224,6 +237,7 @@ class ScoreRequest(PoolingParams):
     text_2: _Side | None = None
     data_1: _Side | None = None
     data_2: _Side | None = None
+    return_token_ids: bool = False
     max_tokens_per_query: _MaxTokens = 0
     max_tokens_per_doc: _MaxTokens = 0
 
