@@ -8,14 +8,20 @@ release.
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EmbedsPrompt",
+    "EngineArgs",
+    "FlexibleArgumentParser",
     "LoRARequest",
     "Logprob",
+    "PoolerConfig",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -27,6 +33,8 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "__version__",
+    "load_chat_template",
+    "print_embeddings",
 ]
 
 

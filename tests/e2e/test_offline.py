@@ -1,7 +1,11 @@
 """The `LLM` class, used as scripts for vLLM use it, against the HTTP server and transformers."""
 
 import asyncio
+import base64
 import contextlib
+import copy
+import dataclasses
+import io
 import json
 import os
 import signal
@@ -10,6 +14,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import httpx
 import numpy as np
 import psutil
@@ -17,13 +22,26 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tercet import LLM, LoRARequest, SamplingParams, StructuredOutputsParams, TokensPrompt
+from tercet import (
+    LLM,
+    BeamSearchParams,
+    EngineArgs,
+    FlexibleArgumentParser,
+    LoRARequest,
+    SamplingParams,
+    StructuredOutputsParams,
+    TokensPrompt,
+    load_chat_template,
+    print_embeddings,
+)
+from tercet.offline import media, model_files
 from tests.support.adapters import save_adapter
 from tests.support.media_families import FAMILIES
 from tests.support.models import prose
 from tests.support.pictures import data_url, encoded, noise
 from tests.support.pooling_texts import save_with_tokenizer
 from tests.support.processes import Process, alive, eventually, free_port
+from tests.support.recordings import RATE, media_url, moving_square, read_samples, tone, video_file
 
 PROMPTS = ["Hello, my name is", "Café 龘 🦉", prose(3)]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why is the sky blue?"}]
@@ -54,7 +72,8 @@ def llm(quick_model, tmp_path_factory):
         for name, value in variables.items():
             patch.setenv(name, str(value))
         options = {"enable_lora": True, "enable_prompt_embeds": True, "max_num_seqs": 16, "num_threads": 1}
-        made = stack.enter_context(LLM(model=quick_model, swap_space=4, dtype=torch.float16, seed=7, **options))
+        arguments = EngineArgs(model=quick_model, swap_space=4, dtype=torch.float16, seed=7, **options)
+        made = stack.enter_context(LLM.from_engine_args(arguments))
         made.generate("a", GREEDY)
         patch.undo()
         processes = processes_of(made)
@@ -67,6 +86,61 @@ def llm(quick_model, tmp_path_factory):
 def test_importing_the_package_imports_nothing_else():
     script = "import sys; before = set(sys.modules); import tercet; print(*set(sys.modules) - before)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["tercet"]
+
+
+def test_a_scripts_parser_gathers_the_keywords(capsys):
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--num-workers", default="earlier")
+    assert EngineArgs.add_cli_args(parser) is parser
+    parser.add_argument_group("Own").add_argument("--chat-template", dest="later")
+    parser.add_argument("--out_file")
+    parser.set_defaults(model="some/model", enforce_eager=True)
+    words = (
+        "--max_model_len 512 -tp 2 --revision 1e3 --no-enable-prefix-caching --hf-overrides.a_b.c=0.5 --swap-space 4"
+    )
+    args = parser.parse_args([*words.split(), "--allowed-media-domains", "a", "b", "--chat-template=t", "--out_file=f"])
+    expected = {"model": "some/model", "enforce_eager": True, "max_model_len": 512, "tensor_parallel_size": 2}
+    expected |= {"revision": "1e3", "enable_prefix_caching": False, "hf_overrides": {"a_b": {"c": 0.5}}, "seed": 0}
+    expected |= {"swap_space": 4, "allowed_media_domains": ["a", "b"], "num_workers": "earlier"}
+    assert (args.later, args.out_file) == ("t", "f")
+    gathered = dataclasses.asdict(EngineArgs.from_cli_args(args))
+    assert {name: value for name, value in gathered.items() if value is not None} == expected
+    assert "--max-model-len" in parser.format_help()
+    for flag in ("--config", "--host"):
+        with pytest.raises(SystemExit):
+            parser.parse_args([flag, "x"])
+        assert flag in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_helpers_that_examples_import(tmp_path, capsys):
+    (tmp_path / "template").write_text("{{ messages }}")
+    assert load_chat_template(str(tmp_path / "template")) == load_chat_template("{{ messages }}") == "{{ messages }}"
+    with pytest.raises(ValueError, match="missing cannot be read"):
+        load_chat_template(tmp_path / "missing")
+    print_embeddings([0.5] * 9)
+    assert capsys.readouterr().out == "Embeddings: [0.5, 0.5, 0.5, 0.5, ...] (size=9)\n"
+
+
+def test_the_default_limit_comes_from_the_chosen_generation_config(tmp_path):
+    def limit(source, **overrides):
+        settings = {"model": str(tmp_path), "revision": None, "download_dir": None, "hf_overrides": {}}
+        return model_files.max_new_tokens(
+            settings | {"generation_config": source, "override_generation_config": overrides}
+        )
+
+    (tmp_path / "config.json").write_text('{"max_new_tokens": 30}')
+    assert limit("auto") == 30
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 40}')
+    assert (limit("auto"), limit(str(tmp_path)), limit("vllm")) == (40, 40, None)
+    assert (limit("vllm", max_new_tokens=5), limit("auto", max_new_tokens=None)) == (5, None)
+
+
+def test_a_recording_is_sent_with_its_samples_unchanged():
+    samples = tone(0.1)
+    for given in (samples, torch.tensor(samples).expand(2, -1), np.stack([samples] * 2, 1)):
+        [part] = media.as_chat({"prompt": "", "multi_modal_data": {"audio": (given, RATE)}})["messages"][0]["content"]
+        content = base64.b64decode(media.data_url(part["audio_url"]["url"]).partition(",")[2])
+        assert np.array_equal(read_samples(content), samples)
 
 
 def test_it_listens_on_loopback_alone_and_for_its_own_key(llm):
@@ -96,6 +170,13 @@ def test_generate_gives_the_servers_bits(llm, quick_server, capsys):
             assert [one.rank for one in best[:2]] == [1, 2]
 
 
+def test_an_echoed_prompt_has_its_ranks_beside_token_ids(quick_server):
+    asked = {"echo": True, "logprobs": 1, "prompt_logprobs": 1, "return_tokens_as_token_ids": True, "max_tokens": 1}
+    [choice] = quick_server.complete(PROMPTS[0], **asked)["choices"]
+    ranks = [one and {f"token_id:{key}": one[key]["rank"] for key in one} for one in choice["prompt_logprobs"]]
+    assert choice["logprobs"]["top_ranks"][:-1] == ranks
+
+
 def vars_of(logprob):
     return {"logprob": logprob.logprob, "rank": logprob.rank, "decoded_token": logprob.decoded_token}
 
@@ -109,7 +190,7 @@ def test_prompts_of_every_kind_with_params_of_their_own(llm, quick_model):
     word = tokenizer.decode(tokens[2])
     params = [
         SamplingParams(seed=2, stop_token_ids=[tokens[1]], max_tokens=None),
-        SamplingParams(seed=2, stop=word, max_tokens=10**6),
+        SamplingParams(seed=2, stop=word, max_tokens=10**6, logprobs=1),
         SamplingParams(seed=2, max_tokens=6, detokenize=False, logprobs=0),
         SamplingParams(seed=2, max_tokens=6, logprobs=2),
     ]
@@ -117,7 +198,9 @@ def test_prompts_of_every_kind_with_params_of_their_own(llm, quick_model):
     assert (by_id.token_ids, by_id.finish_reason, by_id.stop_reason) == (tokens[:2], "stop", tokens[1])
     assert (by_text.text, by_text.stop_reason) == (whole.outputs[0].text.partition(word)[0], word)
     assert (silent.text, silent.token_ids, list(silent.logprobs[0])) == ("", tokens, tokens[:1])
-    assert (embedded.token_ids, [one.rank for one in embedded.logprobs[0].values()]) == (tokens, [None, 1, 2])
+    rank = silent.logprobs[0][tokens[0]].rank
+    assert (embedded.token_ids, [one.rank for one in embedded.logprobs[0].values()]) == (tokens, [rank, 1, 2])
+    assert by_text.logprobs[0][tokens[0]].rank == rank > 2
     [cut] = llm.generate(PROMPTS[0], GREEDY, tokenization_kwargs={"truncate_prompt_tokens": 2})
     assert cut.prompt_token_ids == ids[-2:]
     assert llm.generate([]) == []
@@ -146,6 +229,30 @@ def test_chat_and_decide_give_the_servers_bits(llm, quick_server):
     assert [one["answers"] for one in llm.decide([{"state": state} for state in PROMPTS], **body)] == answers
 
 
+def test_beam_search_finds_what_transformers_does(llm, quick_model, monkeypatch):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(quick_model, dtype=torch.float32), llm.get_tokenizer()
+    outputs = llm.beam_search([{"prompt": prompt} for prompt in PROMPTS[:2]], BeamSearchParams(3, 4))
+    for prompt, output in zip(PROMPTS[:2], outputs, strict=True):
+        options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 4, "length_penalty": 0.0}
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        expected = model.generate(ids, return_dict_in_generate=True, output_scores=True, **options)
+        assert [beam.tokens for beam in output.sequences] == expected.sequences.tolist()
+        assert np.allclose([beam.cum_logprob for beam in output.sequences], expected.sequences_scores, atol=0.02)
+        assert [beam.text for beam in output.sequences] == tokenizer.batch_decode(expected.sequences)
+
+    best = outputs[0].sequences[0].tokens
+    ending = copy.deepcopy(tokenizer)
+    ending.eos_token = tokenizer.convert_ids_to_tokens(best[-4])
+    monkeypatch.setattr(llm, "_tokenizer", ending)
+    [short], [whole], [long] = (
+        llm.beam_search(PROMPTS[0], BeamSearchParams(3, 4, **options))
+        for options in ({}, {"ignore_eos": True}, {"length_penalty": 20})
+    )
+    assert (short.sequences[0].tokens, short.sequences[0].finish_reason) == (best[:-3], "stop")
+    assert {(len(beam.tokens), beam.finish_reason) for beam in whole.sequences} == {(len(best), "length")}
+    assert len(long.sequences[0].tokens) == len(best)
+
+
 def test_an_adapter_from_any_folder_matches_peft(llm, quick_model, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(quick_model, dtype=torch.float32)
     references = save_adapter(base, tmp_path, 1, strength=0.1), base
@@ -172,12 +279,29 @@ def test_many_prompts_keep_their_order_and_the_seed_repeats_them(llm):
 
 
 def test_mistakes_are_exceptions_that_name_their_cause(llm):
+    def with_media(**data):
+        llm.generate({"prompt": "a", "multi_modal_data": data})
+
+    frames = np.zeros((3, 8, 8, 3), np.uint8)
+    with pytest.raises(AttributeError, match="sleep is not supported"):
+        llm.sleep()
     for call, cause in [
         (lambda: llm.generate(["a"] * 299 + ["a " * 9000], GREEDY), r"^prompts\[299\]: .*prompt is too long"),
         (lambda: llm.generate("a", SamplingParams(top_p=2)), "top_p is 2"),
         (lambda: llm.generate(["a", "b"], [GREEDY]), "sampling_params has 1 items for 2 prompts"),
         (lambda: llm.generate({"prompt": "a", "encoder_prompt": "b"}), "encoder_prompt"),
         (lambda: llm.generate("a", tokenization_kwargs={"stride": 2}), "stride"),
+        (lambda: llm.beam_search("a", BeamSearchParams(11, 1)), "over 10 needs .* max_logprobs"),
+        (lambda: BeamSearchParams(2, 1, structured_outputs=StructuredOutputsParams(regex="a")), "structured_outputs"),
+        (lambda: llm.chat([{"role": "user", "content": [{"image_embeds": torch.ones(1)}]}]), "image_embeds"),
+        (lambda: with_media(image=torch.ones(1, 4, 8)), "Embeddings are not supported"),
+        (lambda: with_media(image=[None]), "multi_modal_uuids"),
+        (lambda: with_media(video=frames), "fps"),
+        (lambda: with_media(video=(frames, {"fps": 9, "frames_indices": [0, 2, 5]})), "evenly spaced"),
+        (lambda: with_media(audio=(np.ones(9, np.int16), RATE)), "floats"),
+        (lambda: with_media(depth="a"), "depth"),
+        (lambda: llm.beam_search("a", BeamSearchParams(2, 1), concurrency_limit=0), "concurrency_limit"),
+        (lambda: llm.reward("a"), "served for the task generate"),
         (lambda: llm.embed("a"), "served for the task generate"),
         (lambda: SamplingParams(logits_processors=[print]), "logits_processors"),
         (lambda: SamplingParams(temperature=float("nan")), "temperature"),
@@ -225,16 +349,34 @@ def test_a_start_that_fails_raises_its_cause(quick_model, keywords, cause):
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
-def test_images_as_pil_objects(tmp_path):
+def check_video(llm, params):
+    def watch(video, **options):
+        prompt = {"prompt": "<|vision_start|><|video_pad|><|vision_end|>", "multi_modal_data": {"video": video}}
+        [output] = llm.generate(prompt, params, mm_processor_kwargs=options)
+        return output.prompt_token_ids, output.outputs
+
+    file = video_file(moving_square(21, 24, 16), fps=10)
+    with av.open(io.BytesIO(file)) as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
+    whole = watch(media_url(file))
+    assert watch((frames, {"fps": 10, "do_sample_frames": True})) == whole
+    chosen = torch.tensor(frames[::4]).permute(0, 3, 1, 2), {"fps": 10, "frames_indices": range(0, 21, 4)}
+    assert watch(chosen) == watch(media_url(file), num_frames=6) != whole
+
+
+def test_images_and_video_as_objects(tmp_path):
     FAMILIES["qwen3_vl"](tmp_path)
     image, text = noise(24, 16), 'Say "{{ é }}"\\\n'
 
     def asking(part):
         return [{"role": "user", "content": [part, {"type": "text", "text": text}]}]
 
-    llm = LLM(tmp_path, limit_mm_per_prompt={"image": 1}, num_threads=1)
+    llm = LLM(
+        tmp_path, limit_mm_per_prompt={"image": 1}, override_generation_config={"max_new_tokens": 3}, num_threads=1
+    )
+    assert llm.get_default_sampling_params().max_tokens == 3
     url = {"type": "image_url", "image_url": {"url": data_url(encoded(image))}}
-    asked = {"temperature": 0, "max_tokens": 6, "return_token_ids": True, "logprobs": True}
+    asked = {"temperature": 0, "max_tokens": 3, "return_token_ids": True, "logprobs": True}
     reply = own_route(llm, "/v1/chat/completions", messages=asking(url), **asked)
     prompt = llm.get_tokenizer().apply_chat_template(
         asking({"type": "image"}), tokenize=False, add_generation_prompt=True
@@ -242,6 +384,8 @@ def test_images_as_pil_objects(tmp_path):
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
     outputs = llm.chat(asking({"type": "image_pil", "image_pil": image}), params)
     outputs += llm.generate({"prompt": prompt, "multi_modal_data": {"image": image}}, params)
+    as_array = {"multi_modal_data": {"image": [np.asarray(image)]}, "multi_modal_uuids": {"image": ["noise"]}}
+    outputs += llm.generate({"prompt": prompt} | as_array, params)
     [choice] = reply["choices"]
     for output in outputs:
         assert output.prompt_token_ids == reply["prompt_token_ids"]
@@ -254,6 +398,7 @@ def test_images_as_pil_objects(tmp_path):
         )
     with pytest.raises(ValueError, match="image"):
         llm.generate({"prompt": "No marker", "multi_modal_data": {"image": image}})
+    check_video(llm, params)
     processes = processes_of(llm)
     del llm
     assert not any(map(alive, processes))
@@ -261,16 +406,37 @@ def test_images_as_pil_objects(tmp_path):
 
 SCRIPT = """
 import json, os, sys, time
-from tercet import LLM, PoolingParams
+import httpx
+from tercet import LLM, PoolerConfig, PoolingParams
 
-embedder = LLM(model=sys.argv[1], runner="pooling", num_threads=1)
+embedder = LLM(model=sys.argv[1], runner="pooling", pooler_config=PoolerConfig(task="embed"), num_threads=1)
 classifier = LLM(model=sys.argv[2], runner="pooling", enforce_eager=True, num_threads=1)
 texts = json.loads(sys.argv[3])
-found = {
-    "embed": [one.outputs.embedding for one in embedder.embed(texts, use_tqdm=False)],
-    "classify": [one.outputs.probs for one in classifier.classify(texts, use_tqdm=False)],
-    "score": [one.outputs.score for one in classifier.score(texts[0], texts, use_tqdm=False)],
-    "cosine": [one.outputs.score for one in embedder.score(texts[:1], texts, use_tqdm=False)],
+results = {
+    "embed": embedder.embed(texts, use_tqdm=False),
+    "classify": classifier.classify(texts, use_tqdm=False),
+    "score": classifier.score(texts[0], texts, use_tqdm=False),
+    "cosine": embedder.score(texts[:1], texts, use_tqdm=False),
+}
+found = {name: [[*vars(one.outputs).values()][0] for one in outputs] for name, outputs in results.items()}
+found["ids"] = {name: [one.prompt_token_ids for one in outputs] for name, outputs in results.items()}
+
+def served(llm, path, key, **body):
+    headers = {"X-Api-Key": llm._server.api_key}
+    reply = httpx.post(llm._server.url + path, json=body, headers=headers, trust_env=False, timeout=60)
+    return [one[key] for one in reply.json()["data"]]
+
+found["refused"] = httpx.post(
+    embedder._server.url + "/pooling",
+    json={"input": "a", "encoding_format": "bytes", "return_token_ids": True},
+    headers={"X-Api-Key": embedder._server.api_key},
+    trust_env=False,
+).json()["error"]["param"]
+found["served"] = {
+    "embed": served(embedder, "/v1/embeddings", "embedding", input=texts),
+    "classify": served(classifier, "/classify", "probs", input=texts),
+    "score": served(classifier, "/score", "score", queries=texts[0], documents=texts),
+    "cosine": served(embedder, "/score", "score", queries=texts[0], documents=texts),
 }
 raw = classifier.encode(texts[0], PoolingParams(use_activation=False), pooling_task="classify", use_tqdm=False)
 found["logit"] = raw[0].outputs.data.item()
@@ -300,6 +466,11 @@ def test_a_script_with_two_pooling_models_that_forks_and_is_killed(tmp_path):
             os.kill(found["lingers"], signal.SIGKILL)
 
     tokenizer = AutoTokenizer.from_pretrained(classifier)
+    for name, values in found["served"].items():
+        assert np.array_equal(np.float32(found[name]), np.float32(values))
+    ids, pairs = tokenizer(texts).input_ids, tokenizer(texts[:1] * 70, texts).input_ids
+    own = AutoTokenizer.from_pretrained(embedder)(texts).input_ids
+    assert found["ids"] == {"embed": own, "classify": ids, "score": pairs, "cosine": [own[0] + one for one in own]}
     model = AutoModelForSequenceClassification.from_pretrained(classifier).requires_grad_(False)
     alone = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
     paired = model(**tokenizer(texts[:1] * 70, texts, padding=True, return_tensors="pt")).logits
@@ -308,4 +479,5 @@ def test_a_script_with_two_pooling_models_that_forks_and_is_killed(tmp_path):
     assert found["logit"] == pytest.approx(alone[0].item(), abs=1e-2)
     vectors = np.array(found["embed"])
     assert np.allclose(found["cosine"], vectors @ vectors[0], atol=1e-5)
+    assert found["refused"] == "return_token_ids"
     assert found["child"] == [0, model.config.hidden_size]

@@ -3,7 +3,13 @@
 from tercet.offline.inputs import EmbedsPrompt as EmbedsPrompt
 from tercet.offline.inputs import TextPrompt as TextPrompt
 from tercet.offline.inputs import TokensPrompt as TokensPrompt
+from tercet.offline.inputs import load_chat_template as load_chat_template
+from tercet.offline.keywords import EngineArgs as EngineArgs
+from tercet.offline.keywords import FlexibleArgumentParser as FlexibleArgumentParser
+from tercet.offline.keywords import PoolerConfig as PoolerConfig
 from tercet.offline.llm import LLM as LLM
+from tercet.offline.outputs import BeamSearchOutput as BeamSearchOutput
+from tercet.offline.outputs import BeamSearchSequence as BeamSearchSequence
 from tercet.offline.outputs import ClassificationOutput as ClassificationOutput
 from tercet.offline.outputs import ClassificationRequestOutput as ClassificationRequestOutput
 from tercet.offline.outputs import CompletionOutput as CompletionOutput
@@ -15,6 +21,8 @@ from tercet.offline.outputs import PoolingRequestOutput as PoolingRequestOutput
 from tercet.offline.outputs import RequestOutput as RequestOutput
 from tercet.offline.outputs import ScoringOutput as ScoringOutput
 from tercet.offline.outputs import ScoringRequestOutput as ScoringRequestOutput
+from tercet.offline.outputs import print_embeddings as print_embeddings
+from tercet.offline.params import BeamSearchParams as BeamSearchParams
 from tercet.offline.params import LoRARequest as LoRARequest
 from tercet.offline.params import PoolingParams as PoolingParams
 from tercet.offline.params import SamplingParams as SamplingParams

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tercet.offline import inputs
+from tercet.offline import inputs, media
 from tercet.offline.client import Client, Session, UseTqdm, map_groups, naming, progress_bar
 from tercet.offline.outputs import CompletionOutput, Logprob, RequestOutput
 from tercet.offline.params import Json, LoRARequest
@@ -45,7 +45,7 @@ def render_prompts(client: Client, jobs: list[Job], prompts: list[Json], tokeniz
     async def render(session: Session, group: Sequence[int]) -> list[Json]:
         own, path, _ = kinds[group[0]]
         if path == _CHAT:
-            return [inputs.as_chat(prompts[index]) | own for index in group]
+            return [media.as_chat(prompts[index]) | own for index in group]
         if path == _COMPLETIONS:
             return [{"prompt_embeds": inputs.saved_tensor(prompts[index]["prompt_embeds"])} | own for index in group]
         rendered = await session.ask(f"{_COMPLETIONS}/render", own | {"prompt": [sources[index] for index in group]})
@@ -59,8 +59,9 @@ def render_prompts(client: Client, jobs: list[Job], prompts: list[Json], tokeniz
 
 def render_chats(client: Client, jobs: list[Job], chats: Sequence[Any], options: Json, use_tqdm: UseTqdm) -> None:
     async def render(session: Session, index: int) -> None:
-        job, messages = jobs[index], list(map(inputs.with_image_urls, chats[index]))
-        if inputs.has_media(messages):  # generate takes only ids
+        with naming(index, len(jobs)):
+            job, messages = jobs[index], list(map(media.with_image_urls, chats[index]))
+        if media.has_media(messages):  # generate takes only ids
             job.path, job.body = _CHAT, options | {"messages": messages}
         else:
             with naming(index, len(jobs)):
@@ -79,18 +80,22 @@ def run(client: Client, jobs: list[Job], use_tqdm: UseTqdm) -> list[RequestOutpu
 
     async def generate(session: Session, index: int) -> RequestOutput:
         nonlocal output_tokens
-        job = jobs[index]
         with naming(index, len(jobs)):
-            reply = await session.ask(job.path, _request(job))
-            if job.path == _CHAT:
-                await _unparse(session, job, reply)
-        output_tokens += reply["usage"]["completion_tokens"]
+            result = await complete(session, jobs[index])
+        output_tokens += sum(len(one.token_ids) for one in result.outputs)
         bar.set_postfix_str(f"{output_tokens / (time.monotonic() - started):.0f} output tokens/s", refresh=False)
         bar.update()
-        return _request_output(job, reply)
+        return result
 
     with progress_bar(use_tqdm, len(jobs)) as bar:
         return client.map(generate, range(len(jobs)))
+
+
+async def complete(session: Session, job: Job) -> RequestOutput:
+    reply = await session.ask(job.path, _request(job))
+    if job.path == _CHAT:
+        await _unparse(session, job, reply)
+    return _request_output(job, reply)
 
 
 def _chat_sampling(job: Job) -> Json:
@@ -146,29 +151,26 @@ def _request_output(job: Job, reply: Json) -> RequestOutput:
 def _completion_output(job: Job, choice: Json) -> CompletionOutput:
     logprobs = total = None
     if written := choice["logprobs"]:
-        positions = written["content"] if "content" in written else _as_chat_logprobs(written, job.sampling["logprobs"])
-        logprobs = [_position(one, in_order=not job.sampling.get("logprob_token_ids")) for one in positions]
+        positions = written["content"] if "content" in written else _as_chat_logprobs(written)
+        logprobs = list(map(_position, positions))
         total = math.fsum(one["logprob"] for one in positions)
     text = choice["text"] if job.sampling["detokenize"] else ""
     ending = _finish_reason(choice), choice["stop_reason"]
     return CompletionOutput(choice["index"], text, choice["token_ids"], total, logprobs, *ending, job.lora)
 
 
-def _as_chat_logprobs(written: Json, most: int) -> list[Json]:
-    """A completion lists the chosen token after its alternatives, unless it is one of them."""
+def _as_chat_logprobs(written: Json) -> list[Json]:
     positions = []
-    for token, top in zip(written["tokens"], written["top_logprobs"], strict=True):
-        listed = [{"token": name, "logprob": logprob} for name, logprob in top.items()]
-        unranked = len(listed) == most + 1 and listed[-1]["token"] == token
-        positions.append({"token": token, "logprob": top[token], "top_logprobs": listed[:-1] if unranked else listed})
+    for token, top, ranks in zip(written["tokens"], written["top_logprobs"], written["top_ranks"], strict=True):
+        entries = {name: {"token": name, "logprob": logprob, "rank": ranks[name]} for name, logprob in top.items()}
+        positions.append(entries[token] | {"top_logprobs": list(entries.values())})
     return positions
 
 
-def _position(chosen: Json, *, in_order: bool) -> dict[int, Logprob]:
-    """Where a reply states no ranks, they follow from the order of the alternatives."""
+def _position(chosen: Json) -> dict[int, Logprob]:
     found = {}
-    for place, entry in enumerate([chosen, *chosen["top_logprobs"]]):
+    for entry in (chosen, *chosen["top_logprobs"]):
         token_id = entry["token_id"] if "token_id" in entry else int(entry["token"].removeprefix("token_id:"))
         text = bytes(entry["bytes"]).decode(errors="replace") if "bytes" in entry else None
-        found[token_id] = Logprob(entry["logprob"], entry.get("rank", place if place and in_order else None), text)
+        found[token_id] = Logprob(entry["logprob"], entry["rank"], text)
     return found

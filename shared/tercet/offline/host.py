@@ -17,21 +17,11 @@ from typing import Any, TextIO, cast
 
 from tercet.cli import main, variables, vllm_flags
 from tercet.cli.serve import main as serve
+from tercet.offline.keywords import ARITIES, SERVER_ONLY
 from tercet.runtime import lifecycle, logs
 from tercet.runtime.errors import StartupError
-from tercet.runtime.settings import MAX_STOP_STRINGS, HttpSettings, RenderSettings, ServeSettings, WorkerSettings
+from tercet.runtime.settings import MAX_STOP_STRINGS, ServeSettings
 
-_GATEWAY_KEYWORDS = {
-    *("log_level", "log_format", "log_error_stack", "enable_log_requests", "seed", "max_logprobs", "max_stop_strings"),
-    *("max_body_bytes", "max_media_bytes", "worker_timeout", "failover_timeout", "max_failovers", "routing"),
-    *("remote_prefill_tokens", "num_workers", "num_prefill_workers"),
-}
-_MODEL_KEYWORDS = {*RenderSettings.model_fields, *WorkerSettings.model_fields} - {
-    *HttpSettings.model_fields,
-    *("lora_dir", "allow_runtime_lora_updating", "nnodes", "node_rank", "headless", "master_addr", "master_port"),
-}
-_SERVER_ONLY = {"config", *variables.FIELDS} - _GATEWAY_KEYWORDS - _MODEL_KEYWORDS
-"""These could open the server to others, or tie it to a deployment. A new flag of the gateway is among them."""
 _DEFAULTS = {
     "log_level": "warning",
     "log_format": "text",
@@ -68,7 +58,7 @@ def _follow_script(pid: int) -> None:
 
 
 def _settings(keywords: dict[str, Any], folder: Path) -> ServeSettings:
-    if refused := keywords.keys() & _SERVER_ONLY:
+    if refused := keywords.keys() & SERVER_ONLY:
         raise StartupError(f"{min(refused)} is for `tercet serve`; an LLM's server is private, and has one model.")
     _clean_environment()
     command_line = main.read(["serve", *(word for item in keywords.items() for word in _flag(*item))])
@@ -84,7 +74,7 @@ def _settings(keywords: dict[str, Any], folder: Path) -> ServeSettings:
 
 
 def _clean_environment() -> None:
-    dropped = {*map(variables.variable_name, _SERVER_ONLY), "VLLM_API_KEY", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}
+    dropped = {*map(variables.variable_name, SERVER_ONLY), "VLLM_API_KEY", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}
     for name in [name for name in os.environ if name.upper() in dropped or name == lifecycle.SUPERVISED]:
         del os.environ[name]
     for name, value in _DEFAULTS.items():
@@ -94,7 +84,7 @@ def _clean_environment() -> None:
 def _flag(name: str, value: Any) -> list[str]:
     """So that a keyword is read by the same tables as the flag of its name."""
     flag, field = name.replace("_", "-"), variables.FIELDS.get(name)
-    if field.annotation is bool if field else vllm_flags.ARITIES.get(name) == "switch":
+    if ARITIES.get(name) == "switch":
         if value not in (True, False):
             raise StartupError(f"{name} must be True or False.")
         return [f"--{flag}" if value else f"--no-{flag}"]
@@ -111,6 +101,7 @@ def _serve(settings: ServeSettings, answers: TextIO) -> None:
     async def announce() -> None:
         address = {"url": serve.local_url(settings), "api_key": settings.api_key[0]}
         shown = {"model", "tokenizer", "revision", "download_dir", "trust_remote_code", "lora_dir", "seed"}
+        shown |= {"generation_config", "override_generation_config", "hf_overrides", "max_logprobs"}
         values = settings.model_dump(mode="json", include=shown | {"num_workers", "max_num_seqs"})
         print(json.dumps(address | {"settings": values}), file=answers)
         await asyncio.Event().wait()

@@ -2,18 +2,20 @@
 
 import base64
 import io
-import json
 import numbers
 import os
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+from tercet.offline import media
 from tercet.offline.params import Json
 
 
 class TextPrompt(TypedDict):
     prompt: str
-    multi_modal_data: NotRequired[Json]  # {"image": one PIL image or URL, or a list with one for each marker}
+    multi_modal_data: NotRequired[Json]  # for "image", "video" or "audio": one item, or a list with one for each marker
+    multi_modal_uuids: NotRequired[Json]  # no effect, since the content is hashed
     mm_processor_kwargs: NotRequired[Json]
     cache_salt: NotRequired[str]
 
@@ -50,11 +52,8 @@ def _read_prompt(item: Any, place: str, keys: Collection[str]) -> Json:
     prompt = {key: value for key, value in item.items() if value is not None}
     if refused := [key for key, value in prompt.items() if key not in keys and value != {}]:
         raise ValueError(f"{place} has {refused[0]!r}, which this call does not take.")
-    if media := prompt.get("multi_modal_data"):
-        if others := media.keys() - {"image"}:
-            raise ValueError(f"{place} has {min(others)!r} in multi_modal_data; give it to `chat`, as a URL in a part.")
-        if prompt.keys() & {"prompt_token_ids", "prompt_embeds"}:
-            raise ValueError(f"{place} has multi_modal_data, which needs a prompt that is text.")
+    if prompt.get("multi_modal_data") and prompt.keys() & {"prompt_token_ids", "prompt_embeds"}:
+        raise ValueError(f"{place} has multi_modal_data, which needs a prompt that is text.")
     if "prompt_token_ids" in prompt:
         prompt["prompt_token_ids"] = list(prompt["prompt_token_ids"])
         if not all(isinstance(token_id, int | numbers.Integral) for token_id in prompt["prompt_token_ids"]):
@@ -83,36 +82,14 @@ def tokenization_fields(options: Mapping[str, Any] | None) -> Json:
     return {name: value for name, value in fields.items() if name in _TOKENIZATION and value is not None}
 
 
-def with_image_urls(message: Any) -> Any:
-    """An `image_pil` part becomes an `image_url`, whose image `to_json` writes when the request is sent."""
-    if not isinstance(message, Mapping) or not isinstance(content := message.get("content"), list):
-        return message
-    parts = [
-        {"type": "image_url", "image_url": {"url": part["image_pil"]}}
-        if isinstance(part, Mapping) and "image_pil" in part
-        else part
-        for part in content
-    ]
-    return {**message, "content": parts}
-
-
-def as_chat(prompt: Json) -> Json:
-    """Only chat takes images. So a prompt that has some becomes a template, which writes its text and nothing else."""
-    images = prompt["multi_modal_data"]["image"]
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in (images if type(images) is list else [images])]
-    return {
-        "messages": [{"role": "user", "content": parts}],
-        "chat_template": "{{ " + json.dumps(prompt["prompt"], ensure_ascii=False) + " }}",
-        "add_special_tokens": True,
-        "mm_processor_kwargs": prompt.get("mm_processor_kwargs"),
-    }
-
-
-def has_media(messages: Sequence[Any]) -> bool:
-    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    kinds = "image_url", "video_url", "audio_url", "input_audio", "prompt_embeds"
-    return any(isinstance(part, Mapping) and part.keys() & kinds for part in parts)
+def load_chat_template(chat_template: str | os.PathLike[str] | None, *, is_literal: bool = False) -> str | None:
+    """From a file, unless it is a template already."""
+    if chat_template is None or (isinstance(chat_template, str) and (is_literal or set(chat_template) & set("{}\n"))):
+        return chat_template
+    try:
+        return Path(chat_template).read_text()
+    except OSError as error:
+        raise ValueError(f"The chat template {chat_template} cannot be read: {error.strerror}.") from None
 
 
 def saved_tensor(tensor: Any) -> str:
@@ -124,10 +101,8 @@ def saved_tensor(tensor: Any) -> str:
 
 def to_json(value: Any) -> Any:
     """For the values that JSON has no form of."""
-    if hasattr(value, "getpixel"):  # a PIL image; PNG loses nothing
-        image = value if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else value.convert("RGB")
-        image.save(file := io.BytesIO(), "PNG", compress_level=1)
-        return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    if url := media.data_url(value):
+        return url
     if hasattr(value, "tolist"):  # numpy's and torch's
         return value.tolist()
     if hasattr(value, "model_dump"):

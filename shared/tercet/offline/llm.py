@@ -2,27 +2,35 @@
 
 import array
 import base64
+import functools
 import itertools
 import os
 import random
 import weakref
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from tercet.cli.main import allow_many_files
-from tercet.offline import generation, inputs, outputs, pooling
+from tercet.offline import beams, generation, inputs, model_files, outputs, pooling
 from tercet.offline.adapters import Adapters
 from tercet.offline.client import Client, Session, UseTqdm, naming, progress_bar
 from tercet.offline.inputs import Prompt
-from tercet.offline.params import Json, LoRARequest, PoolingParams, SamplingParams, sampling_fields
+from tercet.offline.keywords import EngineArgs
+from tercet.offline.params import BeamSearchParams, Json, LoRARequest, PoolingParams, SamplingParams, sampling_fields
 from tercet.offline.server import Server
 
+_Result = TypeVar("_Result")
 _Prompts = Prompt | Sequence[Prompt]
 _Sampling = SamplingParams | Sequence[SamplingParams] | None
 _Pooling = PoolingParams | Sequence[PoolingParams] | None
 _Lora = LoRARequest | Sequence[LoRARequest | None] | None
 _PROMPT_KEYS = "prompt", "prompt_token_ids", "cache_salt"
+_MEDIA_KEYS = "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"
+_UNSUPPORTED = {
+    *("llm_engine", "model_config", "renderer", "collective_rpc", "apply_model", "set_tokenizer", "get_world_size"),
+    *("enqueue", "enqueue_chat", "wait_for_completion", "sleep", "wake_up", "reset_prefix_cache", "reset_mm_cache"),
+    *("get_metrics", "start_profile", "stop_profile", "init_weight_transfer_engine", "update_weights"),
+}
 
 
 class LLM:
@@ -41,7 +49,16 @@ class LLM:
         # Drawn here, in the prompts' order. The gateway would draw them in the order of arrival.
         self._seeds = random.Random(self._server.settings["seed"])
         self._request_ids = map(str, itertools.count())
-        self._tokenizer: Any = None
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            cause = "is not supported by Tercet" if name in _UNSUPPORTED else "does not exist"
+            raise AttributeError(f"LLM.{name} {cause}.", name=name, obj=self)
 
     def close(self) -> None:
         """Returns once the model's processes have ended, and their memory is free."""
@@ -62,11 +79,11 @@ class LLM:
         lora_request: _Lora = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Json | None = None,
+        mm_processor_kwargs: Json | None = None,
     ) -> list[outputs.RequestOutput]:
         """Continues each prompt. The results are in the prompts' order."""
-        items = inputs.read_prompts(
-            prompts, (*_PROMPT_KEYS, "prompt_embeds", "multi_modal_data", "mm_processor_kwargs")
-        )
+        items = inputs.read_prompts(prompts, (*_PROMPT_KEYS, *_MEDIA_KEYS, "prompt_embeds"))
+        items = [{"mm_processor_kwargs": mm_processor_kwargs} | item for item in items]
         jobs = self._jobs(len(items), sampling_params, lora_request)
         for job, item, rank in zip(jobs, items, inputs.for_each(priority, len(items), "priority"), strict=True):
             job.common |= {"priority": rank, "cache_salt": item.get("cache_salt")}
@@ -104,6 +121,28 @@ class LLM:
         generation.render_chats(self._client, jobs, chats, options, use_tqdm)
         return generation.run(self._client, jobs, use_tqdm)
 
+    def beam_search(
+        self,
+        prompts: _Prompts,
+        params: BeamSearchParams,
+        lora_request: _Lora = None,
+        use_tqdm: UseTqdm = False,
+        concurrency_limit: int | None = None,
+    ) -> list[outputs.BeamSearchOutput]:
+        """The likeliest continuations of each prompt. `concurrency_limit` is how many prompts are searched at once."""
+        if concurrency_limit is not None and concurrency_limit < 1:
+            raise ValueError("concurrency_limit must be at least 1.")
+        items, step = inputs.read_prompts(prompts, _PROMPT_KEYS), beams.step_params(params)
+        if 0 <= (most := self._server.settings["max_logprobs"]) < 2 * params.beam_width:
+            raise ValueError(f"A beam_width over {most // 2} needs an LLM whose max_logprobs is twice that width.")
+        jobs = self._jobs(len(items), step, lora_request)
+        for job, item in zip(jobs, items, strict=True):
+            job.common["cache_salt"] = item.get("cache_salt")
+        generation.render_prompts(self._client, jobs, items, {})
+        return beams.run(
+            self._client, jobs, params, self._tokenizer, self._context_len, use_tqdm=use_tqdm, at_once=concurrency_limit
+        )
+
     def embed(
         self,
         prompts: _Prompts,
@@ -120,7 +159,7 @@ class LLM:
             "/v1/embeddings", prompts, use_tqdm, pooling_params, lora_request, tokenization_kwargs, given
         )
         vectors = (array.array("f", base64.b64decode(one["embedding"])).tolist() for one in found)
-        return [outputs.EmbeddingRequestOutput(next(self._request_ids), outputs.EmbeddingOutput(v)) for v in vectors]
+        return self._results(outputs.EmbeddingRequestOutput, map(outputs.EmbeddingOutput, vectors), found)
 
     def classify(
         self,
@@ -134,7 +173,7 @@ class LLM:
         """The probability of each class, for each prompt."""
         found = self._pool("/classify", prompts, use_tqdm, pooling_params, lora_request, tokenization_kwargs, {})
         classes = (outputs.ClassificationOutput(one["probs"]) for one in found)
-        return [outputs.ClassificationRequestOutput(next(self._request_ids), one) for one in classes]
+        return self._results(outputs.ClassificationRequestOutput, classes, found)
 
     def encode(
         self,
@@ -152,7 +191,11 @@ class LLM:
         given = {"task": pooling_task}
         found = self._pool("/pooling", prompts, use_tqdm, pooling_params, lora_request, tokenization_kwargs, given)
         tensors = (outputs.PoolingOutput(torch.tensor(one["data"], dtype=torch.float32)) for one in found)
-        return [outputs.PoolingRequestOutput(next(self._request_ids), one) for one in tensors]
+        return self._results(outputs.PoolingRequestOutput, tensors, found)
+
+    def reward(self, prompts: _Prompts, /, **options: Any) -> list[outputs.PoolingRequestOutput[outputs.PoolingOutput]]:
+        """`encode` for the task `token_classify`."""
+        return self.encode(prompts, pooling_task="token_classify", **options)
 
     def score(
         self,
@@ -177,7 +220,7 @@ class LLM:
         )
         found = pooling.run(self._client, "/score", pairs, options, use_tqdm)
         scores = (outputs.ScoringOutput(one["score"]) for one in found)
-        return [outputs.ScoringRequestOutput(next(self._request_ids), one) for one in scores]
+        return self._results(outputs.ScoringRequestOutput, scores, found)
 
     @overload
     def decide(self, bodies: Mapping[str, Any] | None = None, /, **fields: Any) -> Json: ...
@@ -204,25 +247,28 @@ class LLM:
         return answers[0] if is_one else answers
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of a call that gives none: the model's generation config, and at most 16 tokens."""
-        [rendered] = self._client.ask("/v1/completions/render", {"prompt": [0]})
-        return SamplingParams(**rendered["sampling_params"])
+        """Those of a call that gives none: the model's generation config, and 16 tokens unless that has a limit."""
+        body = {"prompt": [0], "max_tokens": self._context_len}  # so that `min_tokens` is not cut to 16
+        [rendered] = self._client.ask("/v1/completions/render", body)
+        params = SamplingParams(**rendered["sampling_params"])
+        params.max_tokens = self._max_new_tokens or max(16, params.min_tokens)
+        return params
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model. It is the script's own copy, so changing it changes no prompt."""
-        if self._tokenizer is None:
-            from transformers import AutoTokenizer
-
-            from tercet.model.fetch import fetch_folder
-
-            settings = self._server.settings
-            name, downloads = settings["tokenizer"] or settings["model"], settings["download_dir"]
-            revision = settings["revision"] if name == settings["model"] else None
-            folder = fetch_folder(
-                name, revision=revision, download_dir=downloads and Path(downloads), parts=("tokenizer",)
-            )
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings["trust_remote_code"])
         return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return model_files.load_tokenizer(self._server.settings)
+
+    @functools.cached_property
+    def _max_new_tokens(self) -> int | None:
+        return model_files.max_new_tokens(self._server.settings)
+
+    def _results(self, kind: Callable[..., _Result], values: Iterable[Any], found: list[Json]) -> list[_Result]:
+        pairs = zip(values, found, strict=True)
+        return [kind(next(self._request_ids), value, one["token_ids"]) for value, one in pairs]
 
     def _models(self, loras: list[LoRARequest | None]) -> list[str | None]:
         self._server.check()

@@ -1,5 +1,6 @@
 """What the calls return, with vLLM's names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -46,6 +47,22 @@ class RequestOutput:
 
 
 @dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's come first, and so they do in `text`
+    logprobs: list[dict[int, Logprob]]
+    lora_request: LoRARequest | None = None
+    cum_logprob: float = 0.0
+    text: str | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first
+
+
+@dataclass
 class PoolingOutput:
     data: Any  # a torch.Tensor
 
@@ -57,6 +74,12 @@ class EmbeddingOutput:
     @property
     def hidden_size(self) -> int:
         return len(self.embedding)
+
+
+def print_embeddings(embeds: Sequence[float], prefix: str = "Embeddings") -> None:
+    """Its first values and its length. vLLM's examples import this."""
+    shown = [*map(str, embeds[:4]), *(["..."] if len(embeds) > 4 else [])]
+    print(f"{prefix}: [{', '.join(shown)}] (size={len(embeds)})")
 
 
 @dataclass
@@ -77,7 +100,7 @@ class ScoringOutput:
 class PoolingRequestOutput(Generic[_Output]):
     request_id: str
     outputs: _Output
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: list[int]
     num_cached_tokens: int | None = None
     finished: bool = True
 

@@ -111,6 +111,30 @@ def sampling_fields(params: SamplingParams, context_len: int) -> Json:
     return fields | {name: int(fields[name]) for name in ("logprobs", "prompt_logprobs") if fields.get(name) is True}
 
 
+@dataclass
+class BeamSearchParams:
+    """A beam's merit is its logprob over its length, prompt included, to the power of `length_penalty`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False  # no effect, since there are no stop strings
+    structured_outputs: StructuredOutputsParams | None = None  # refused
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        if self.structured_outputs:
+            raise ValueError("BeamSearchParams.structured_outputs is not supported by Tercet.")
+        for name in ("beam_width", "max_tokens"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"BeamSearchParams.{name} must be at least 1.")
+
+
 @dataclass(kw_only=True)
 class PoolingParams:
     use_activation: bool | None = None

@@ -30,11 +30,12 @@ def _passage(item: Any) -> Any:
 
 
 def run(client: Client, path: str, items: list[Json], options: list[Json], use_tqdm: UseTqdm) -> list[Json]:
-    """The reply's entry for each item. An item has its own value of each field that a request takes a list in."""
+    """The reply's entry for each item, with its `token_ids`. An item has its part of each list in a request."""
 
     async def ask(session: Session, group: Sequence[int]) -> list[Json]:
         lists = {name: [items[index][name] for index in group] for name in items[group[0]]}
-        return list((await session.ask(path, options[group[0]] | lists))["data"])
+        reply = await session.ask(path, options[group[0]] | lists | {"return_token_ids": True})
+        return [one | {"token_ids": ids} for one, ids in zip(reply["data"], reply["prompt_token_ids"], strict=True)]
 
     kinds = [(own, *map(type, item.values())) for own, item in zip(options, items, strict=True)]
     sizes = [sum(len(value) for value in item.values() if isinstance(value, str | list)) for item in items]
