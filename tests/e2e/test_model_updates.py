@@ -145,6 +145,16 @@ def test_a_change_goes_on_through_a_restart_of_the_gateway_and_one_can_be_called
     assert names(front, headers=APP) == ["quick", "alias", "quick@v3"]
 
 
+def test_an_embedding_model_switches_whole_or_not_at_all(front, quick_model):
+    change(front, "add", quick_model, "--name", "vectors@b", "--convert", "embed")
+    with pytest.raises(ClientError, match="400: vectors is a pooling model"):
+        change(front, "weights", "vectors", "vectors=90", "vectors@b=10")
+    before = front.post("/v1/embeddings", input="tea")
+    change(front, "weights", "vectors", "vectors@b=1")
+    after = front.post("/v1/embeddings", input="tea")
+    assert (before["model"], after["model"], before["data"] == after["data"]) == ("vectors", "vectors@b", False)
+
+
 def test_the_last_models_can_be_removed_and_the_server_still_stops(front):
     for name in ("quick", "vectors"):
         change(front, "remove", name)

@@ -251,6 +251,16 @@ def test_workers_divide_the_gpus(monkeypatch, visible, line, expected):
     ] == expected
 
 
+@pytest.mark.parametrize(
+    ("line", "busy", "expected"),
+    [("", "0", "1"), ("-tp 2", "1", "0,2"), ("-tp 2", "02", "0,1"), ("--kernels cpu", "0", None)],
+)
+def test_a_model_that_is_added_takes_free_gpus_if_there_are_enough(monkeypatch, line, busy, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    [(_, environment)] = machine.divide_machine([parse(line)], [1], set(busy))
+    assert environment.get("CUDA_VISIBLE_DEVICES") == expected
+
+
 def test_a_models_own_flags_go_to_the_first_and_the_rest_to_all(monkeypatch):
     monkeypatch.setenv("TERCET_REVISION", "v2")
     line = """b c --max-model-len 99 --max-num-seqs 5 --per-model '{"c": {"max-model-len": "1K", "max_num_seqs": 7}}'"""

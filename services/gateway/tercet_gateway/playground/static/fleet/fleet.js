@@ -36,7 +36,7 @@ function showFailure({ status, message }) {
   return status === 403 ? Infinity : EVERY_MS;
 }
 
-function show({ in_progress, redis, models, workers }) {
+function show({ in_progress, redis, models, weights, workers }) {
   updateCards(workers, Date.now() - lookedAt < GAP_MS);
   lookedAt = Date.now();
   // A worker that is finishing its last requests may outlast its model's entry.
@@ -44,7 +44,7 @@ function show({ in_progress, redis, models, workers }) {
   for (const model of models) named.set(model.name, model);
   sections = new Map([...named.keys()].sort().map((name) => [name, sections.get(name) ?? copyOf("model")]));
   for (const [name, section] of sections) {
-    showModel(section, named.get(name), workers.filter(({ model }) => model === name));
+    showModel(section, named.get(name), sharesOf(name, weights), workers.filter(({ model }) => model === name));
   }
   setChildren(list, [...sections.values()].map(({ root }) => root));
   list.classList.remove("stale");
@@ -53,11 +53,20 @@ function show({ in_progress, redis, models, workers }) {
   return EVERY_MS;
 }
 
-function showModel(section, { name, task = "generate", ready, renders = 0, backlog = 0 }, workers) {
+/** Of the names that point at this version and at others. */
+function sharesOf(version, weights) {
+  const split = Object.entries(weights).filter(([, own]) => Object.hasOwn(own, version) && Object.keys(own).length > 1);
+  return split.map(([name, own]) => {
+    const total = Object.values(own).reduce((sum, weight) => sum + weight);
+    return `${Number(((100 * own[version]) / total).toPrecision(3))}% of ${name}`;
+  });
+}
+
+function showModel(section, { name, task = "generate", ready, hidden, renders = 0, backlog = 0 }, shares, workers) {
   const facts = [format.count(workers.length, "worker"), format.count(renders, "render"), `backlog ${format.number(backlog)}`];
   setText(section.name, name);
-  setText(section.facts, (task === "generate" ? facts : [task, ...facts]).join(" · "));
-  setText(section.trouble, ready ? "" : "Starting, or waiting for a worker or a render.");
+  setText(section.facts, [...shares, ...(task === "generate" ? [] : [task]), ...facts].join(" · "));
+  setText(section.trouble, hidden ? "Being added or removed." : ready ? "" : "Starting, or waiting for a worker or a render.");
 
   const now = performance.now();
   const own = workers.map(({ id }) => cards.get(id));
