@@ -50,7 +50,7 @@ def fleet(tmp_path_factory, quick_model, quick_render):
         flags = (
             *("--render", f"{quick_render.ready().address},{render.address}", "--workers", worker.address),
             *("--tenants-file", "tenants.yaml", "--redis-url", redis.url, "--redis-timeout", 20),
-            *("--worker-timeout", 600, "--enable-tokenizer-info-endpoint"),
+            *("--worker-timeout", 600, "--takeover-timeout", 5, "--enable-tokenizer-info-endpoint"),
         )
         gateways = [stack.enter_context(Tercet(folder, "gateway", *flags)) for _ in range(2)]
         for gateway in gateways:
@@ -184,3 +184,18 @@ def test_a_key_takes_its_work_with_it_at_every_gateway_and_no_other_keys(fleet, 
     for gateway in fleet.gateways:
         assert f"Tenant {fate}: key old {fate}" in gateway.log
         assert f"key old of tenant {fate} has" in gateway.log
+
+
+def test_a_revoked_keys_response_is_ended_by_the_gateway_that_takes_it_over(fleet):
+    old, new = ({"key": f"sk-secret-orphaned-{name}", "name": name} for name in ("old", "new"))
+    fleet.write(orphaned={"keys": [old, new]})
+    eventually(lambda: all(taken(fleet, "orphaned-old")))
+    (living, doomed), response = fleet.gateways, {"model": "base", "input": "Hi", "extra_body": ENDLESS}
+    fleet.worker.suspend()
+    try:
+        background = openai_client(doomed, old["key"]).responses.create(background=True, **response).id
+        doomed.kill()
+        fleet.write(orphaned={"keys": [new]})
+        assert "revoked" in ended(openai_client(living, new["key"]).responses.retrieve, background).error.message
+    finally:
+        fleet.worker.resume()

@@ -153,6 +153,8 @@ def test_an_embedding_model_switches_whole_or_not_at_all(front, quick_model):
     change(front, "weights", "vectors", "vectors@b=1")
     after = front.post("/v1/embeddings", input="tea")
     assert (before["model"], after["model"], before["data"] == after["data"]) == ("vectors", "vectors@b", False)
+    [row] = front.http.get("/v1/usage", params={"model": "vectors@b"}).json()["data"]
+    assert (row["requests"], row["input_tokens"], row["output_tokens"]) == (1, after["usage"]["prompt_tokens"], 0)
 
 
 def test_the_last_models_can_be_removed_and_the_server_still_stops(front):

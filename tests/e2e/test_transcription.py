@@ -3,6 +3,7 @@
 import difflib
 import io
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -72,6 +73,14 @@ def test_greedy_tokens_are_transformers(whisper, reference, options):
     (generate, tokenizer), samples = reference, speak(story(5))
     reply = transcribe(whisper, samples, include=["logprobs"], **options)
     assert [one.token for one in reply.logprobs] == [tokenizer.decode(one) for one in generate(samples, **options)]
+
+
+def test_a_recording_is_one_request_in_usage_with_the_tokens_that_its_stream_reports(whisper):
+    before = Counter(whisper.http.get("/v1/usage").json()["total"])
+    *_, last = transcribe(whisper, speak(SENTENCE), stream=True)
+    used = Counter(whisper.http.get("/v1/usage").json()["total"]) - before
+    assert (used["requests"], used["output_tokens"]) == (1, last.usage.output_tokens)
+    assert used["input_tokens"] + used["cached_tokens"] == last.usage.input_tokens > 2 * 1500  # with the language's
 
 
 def test_segments_are_transformers_and_subtitles_hold_them(whisper, reference):

@@ -42,7 +42,7 @@ def total(gateway, caller):
 
 def counts_of(usage):
     prompt, output = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
-    cached = usage[f"{prompt}_tokens_details"]["cached_tokens"]
+    cached = usage.get(f"{prompt}_tokens_details", {}).get("cached_tokens", 0)
     values = 1, usage[f"{prompt}_tokens"] - cached, cached, usage[f"{output}_tokens"]
     return Counter(dict(zip(COUNTS, values, strict=True)))
 
@@ -146,11 +146,16 @@ def test_every_kind_of_request_is_recorded_once(three):
     usages.append(eventually(lambda: client.responses.retrieve(background.id).usage))
     expected = sum((counts_of(usage.model_dump()) for usage in usages), Counter())
     expected += counts_of(ask(one, "varied", prompt=["a", "b c"]).json()["usage"])
+    questions = {"hot": {"type": "noul", "instructions": "Is it hot?"}}
+    decided = one.http.post(
+        "/v1/systemone", json={"state": "Tea", "questions": questions, "cache_salt": "new"}, headers=bearer("varied")
+    )
+    expected += counts_of(decided.raise_for_status().json()["usage"])
     for line in results(client, finished(client, start_batch(client, 3))):
         expected += counts_of(line["response"]["body"]["usage"])
     assert ask(one, "varied", max_tokens=-5).status_code == 400
     assert ask(one, "varied", "/tokenize", prompt="free").is_success
-    assert expected["requests"] == 7
+    assert expected["requests"] == 8
     eventually(lambda: total(other, "varied") == expected)
 
     with one.http.stream("POST", "/v1/completions", json=ENDLESS, headers=bearer("leaver")) as stream:

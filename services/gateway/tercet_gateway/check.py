@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import re
-import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -123,7 +122,7 @@ def _command(arguments: list[str], subject: str = "") -> Iterator[_Finding]:
     try:
         command, settings, ignored = main.read(arguments)
     except StartupError as error:
-        yield from (_Finding("error", mistake) for mistake in _mistakes(arguments, str(error)))
+        yield from (_Finding("error", mistake) for mistake in _mistakes(arguments, error))
         return
     if ignored:
         yield _Finding("warning", f"These flags have no effect on `tercet {command}`: {', '.join(ignored)}.")
@@ -150,25 +149,18 @@ def _redis(settings: object) -> None:
         controller.check_settings(settings)
 
 
-def _mistakes(arguments: list[str], message: str) -> Iterator[str]:
-    """A service stops at a config's first mistake. To find the others, a copy is read again without that flag."""
-    yield message
-    if not (place := re.match(r"(.+?), line (\d+): ", message)):
-        return
-    path, number = place[1], int(place[2])
-    with contextlib.suppress(OSError, UnicodeError), tempfile.NamedTemporaryFile() as copy:
-        content = _read(Path(path).expanduser())
-        lines = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
-        arguments = [copy.name if word == path else word.replace(f"={path}", f"={copy.name}") for word in arguments]
-        while copy.name in "".join(arguments) and number <= len(lines) and re.match(r"[^\s{]", lines[number - 1]):
-            end = next((at for at in range(number, len(lines)) if re.match(r"--|[\w'\"]", lines[at])), len(lines))
-            lines[number - 1 : end] = [""] * (end - number + 1)
-            Path(copy.name).write_text("\n".join(lines), "utf-8")
-            try:
-                main.read(arguments)
-                return
-            except StartupError as error:  # one that names no line may come of the missing flags
-                if not (place := re.match(rf"{re.escape(copy.name)}, line (\d+): ", str(error))):
-                    return
-                number = int(place[1])
-                yield str(error).replace(copy.name, path)
+def _mistakes(arguments: list[str], error: StartupError) -> Iterator[str]:
+    """A service stops at a config's first mistake. To find the others, it is read again without that flag."""
+    yield str(error)
+    skipped = set[int]()
+    while (line := _line_of(error)) and line not in skipped:
+        skipped.add(line)
+        try:
+            main.read(arguments, skipped)
+        except StartupError as next_error:
+            if _line_of(error := next_error) not in (None, *skipped):  # any other may come of the missing flags
+                yield str(error)
+
+
+def _line_of(error: StartupError) -> int | None:
+    return int(place[1]) if (place := re.match(r".+?, line (\d+): ", str(error))) else None

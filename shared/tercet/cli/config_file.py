@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import yaml
@@ -33,7 +33,7 @@ _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d+(\.\d*)?[eE][
 _Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
-def read(path: str, arities: Mapping[str, vllm_flags.Arity]) -> ConfigFile:
+def read(path: str, arities: Mapping[str, vllm_flags.Arity], skipped_lines: Collection[int] = ()) -> ConfigFile:
     """`arities` has the flags that the file may set."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -46,7 +46,9 @@ def read(path: str, arities: Mapping[str, vllm_flags.Arity]) -> ConfigFile:
         raise StartupError(f"{path}: {error}.") from None
     config = ConfigFile({}, {}, {})
     for key, node in entries:
-        place = f"{path}, line {key.start_mark.line + 1}"
+        if (line := key.start_mark.line + 1) in skipped_lines:
+            continue
+        place = f"{path}, line {line}"
         try:
             config.places[_add(config, key.value, node, arities)] = place
         except ValueError as error:

@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -90,7 +90,12 @@ def _arities(fields: Mapping[str, FieldInfo]) -> dict[str, vllm_flags.Arity]:
     return others | {name: _arity(field) for name, field in fields.items()}
 
 
-def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[ServiceSettings]) -> CommandLine:
+def read(
+    parser: argparse.ArgumentParser,
+    arguments: list[str],
+    settings: type[ServiceSettings],
+    skipped_lines: Collection[int],
+) -> CommandLine:
     """`arguments` start with the command, whose flags are those of `settings`. They win over those of --config."""
     command, fields = arguments[0], settings.model_fields
     values, objects = _parse(parser, arguments, _arities(fields))
@@ -100,7 +105,7 @@ def read(parser: argparse.ArgumentParser, arguments: list[str], settings: type[S
     if path := _config_path(values.pop("config", [])):
         from tercet.cli import config_file  # only now, as every service would wait for YAML's import
 
-        config = config_file.read(path, in_file)
+        config = config_file.read(path, in_file, skipped_lines)
         places = {name: place for name, place in config.places.items() if name not in values and name not in objects}
         objects = {name: dotted_keys.merged(config.objects.get(name), keys) for name, keys in objects.items()}
         values = config.values | config.objects | values

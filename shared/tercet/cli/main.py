@@ -12,6 +12,7 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from tercet import __version__
@@ -79,7 +80,8 @@ def parse(arguments: list[str]) -> tuple[str, "ServiceSettings"]:
     return command_line.command, command_line.settings
 
 
-def read(arguments: list[str]) -> "CommandLine":
+def read(arguments: list[str], skipped_lines: Collection[int] = ()) -> "CommandLine":
+    """The flags that begin on those lines of --config are left out."""
     from tercet.cli import flags
     from tercet.runtime import settings
 
@@ -102,7 +104,7 @@ def read(arguments: list[str]) -> "CommandLine":
     if not arguments or (name := arguments[0]) not in _SERVICES:
         parser.parse_args(arguments)  # shows help, the version or an error, and exits
         parser.error("the command must come first")
-    return flags.read(parser, _with_dashes(arguments), getattr(settings, _SERVICES[name].settings))
+    return flags.read(parser, _with_dashes(arguments), getattr(settings, _SERVICES[name].settings), skipped_lines)
 
 
 def _with_dashes(arguments: list[str]) -> list[str]:

@@ -164,6 +164,12 @@ class RequestAdmission:
         own._slot, self._slot = self._slot, None
         return own
 
+    def later_part(self) -> "RequestAdmission":
+        """For more work of this request, which is admitted and timed apart. In usage it adds only its tokens."""
+        part = RequestAdmission(self._controller, self.tenant)
+        part._day, part._is_recorded = self._day, True
+        return part
+
     def charge(self, count: Callable[[*_Usage], None], *usage: *_Usage) -> None:
         if self._charges is None:
             count(*usage)

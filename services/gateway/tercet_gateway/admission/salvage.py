@@ -4,6 +4,7 @@ Nothing here can grant anything: the results only narrow what the last good file
 """
 
 import contextlib
+import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -23,7 +24,7 @@ _LABEL = re.compile(
 class Salvage:
     def __init__(self, content: bytes, tenants: Collection[str]) -> None:
         """`tenants` are the names that the last good file had."""
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+        text = content.decode(json.detect_encoding(content), "replace")
         text = re.sub(r"\r\n?", "\n", text.replace("\0", ""))
         self._text = re.sub(r"(?:^|(?<=[^!-~]|[\[,]))#[^\n]*", "", text)
         self._mentioned, self._expiries = _digests(self._text), dict[bytes, list[datetime]]()

@@ -6,11 +6,11 @@ import random
 import sys
 from pathlib import Path
 
-import orjson
 import uvloop
 from tqdm import tqdm
 
 from tercet import __version__
+from tercet.cli import reports
 from tercet.cli.bench import arguments, table
 from tercet.cli.bench.client import Round, Server
 from tercet.cli.bench.results import Result, summarize
@@ -34,19 +34,17 @@ def run(argv: list[str]) -> int:
 def _report(args: argparse.Namespace, results: list[Result]) -> None:
     about = {"tercet": __version__, "seed": args.seed, "rounds": args.rounds, "chat": args.chat}
     document = about | {"words": args.chat or args.words, "extra_body": args.extra_body, "results": results}
-    json = orjson.dumps(document, option=orjson.OPT_INDENT_2)
-    print(json.decode() if args.json == "-" else table.table(results), flush=True)
-    for warning in table.warnings(results):
-        print(warning, file=sys.stderr)
-    try:
-        if isinstance(args.json, Path):
-            args.json.write_bytes(json + b"\n")
-        if args.plot:
-            from tercet.cli.bench import plot  # matplotlib takes half a second to import
 
-            plot.save(results, args.plot)
-    except OSError as error:
-        raise StartupError(f"Cannot write the results ({error}).") from None
+    def save_plot(path: Path) -> None:
+        from tercet.cli.bench import plot  # matplotlib takes half a second to import
+
+        plot.save(results, path)
+
+    try:
+        reports.write(args, document, table.table(results), save_plot)
+    finally:
+        for warning in table.warnings(results):
+            print(warning, file=sys.stderr)
 
 
 async def _measure(

@@ -7,10 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import orjson
 from tqdm import tqdm
 
-from tercet.cli import client
+from tercet.cli import client, reports
 from tercet.cli.client import Client, ClientError
 from tercet.cli.eval import examples
 from tercet.cli.eval.examples import Columns, Example
@@ -93,17 +92,12 @@ def _ask_all(asker: _Asker, given: Sequence[Example], concurrency: int, outcomes
 
 
 def _report(report: Report, args: argparse.Namespace) -> None:
-    json = orjson.dumps(report, option=orjson.OPT_INDENT_2)
-    print(json.decode() if args.json == "-" else table(report), flush=True)
-    try:
-        if isinstance(args.json, Path):
-            args.json.write_bytes(json + b"\n")
-        if args.plot:
-            from tercet.cli.eval import plot  # matplotlib takes half a second to import
+    def save_plot(path: Path) -> None:
+        from tercet.cli.eval import plot  # matplotlib takes half a second to import
 
-            plot.save(report, args.plot)
-    except OSError as error:
-        raise StartupError(f"Cannot write the results ({error}).") from None
+        plot.save(report, path)
+
+    reports.write(args, report, table(report), save_plot)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -20,7 +20,6 @@ class Window:
     start: float
     end: float
     no_speech: float = 0.0
-    prompt_tokens: int = 0
     deltas: asyncio.Queue[Delta | Exception | None] = field(default_factory=asyncio.Queue)
 
 
@@ -28,7 +27,7 @@ class Transcription:
     def __init__(self, runner: WindowRunner) -> None:
         self.model, self.body, self.task, self.id = runner.model, runner.body, runner.task, runner.reply_id
         self.language = runner.body.language_code(runner.model.description.speech, runner.task)
-        self.seconds, self.prompt_tokens, self.output_tokens = 0.0, 0, 0
+        self.seconds, self.usage = 0.0, runner.usage
         self.is_cut = False  # some window's text reached the limit
         self._runner, self._tasks, self._room = runner, set[asyncio.Task[None]](), asyncio.Semaphore(_WINDOWS_AT_ONCE)
         self._windows = asyncio.Queue[Window | Exception | None]()
@@ -39,10 +38,8 @@ class Transcription:
         self._spawn(self._read(), self._windows)
         async for window in _drained(self._windows):
             async for delta in _drained(window.deltas):
-                self.output_tokens += delta.num_tokens
                 self.is_cut |= delta.finish_reason == "length"
                 yield window, delta
-            self.prompt_tokens += window.prompt_tokens
             self._room.release()
 
     async def _read(self) -> None:
@@ -65,9 +62,7 @@ class Transcription:
         if self.body.response_format == "verbose_json" and not has_listened:
             _, window.no_speech = await self._runner.listen(split, waits=waits)
             waits = True
-        window.prompt_tokens = await self._runner.transcribe(
-            split, self.language, window.deltas.put_nowait, waits=waits
-        )
+        await self._runner.transcribe(split, self.language, window.deltas.put_nowait, waits=waits)
 
     def _spawn(self, work: Coroutine[Any, Any, None], results: asyncio.Queue[Any]) -> None:
         """The queue's last entry says how the work ended."""

@@ -3,18 +3,17 @@
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tercet.runtime.errors import TryLater
 from tercet.v1.model_pb2 import TASK_TRANSCRIBE
 from tercet.v1.render_pb2 import Prompt, SplitRecordingResponse
-from tercet_gateway.admission.controller import RequestAdmission
 from tercet_gateway.api.audio.request import TranscriptionRequest
 from tercet_gateway.fleet.model import Model
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.protocol.request import GenerationRequest, NamedValue
 from tercet_gateway.protocol.sampling_params import SamplingParams
-from tercet_gateway.serving.generation import Generation
+from tercet_gateway.serving.generation import Generation, Usage
 from tercet_gateway.serving.pipeline import Pipeline
 
 _PATIENCE_S, _LEAST_PAUSE_S = 300, 0.25
@@ -30,6 +29,7 @@ class WindowRunner:
     reply_id: str
     priority: int
     task: str
+    usage: Usage = field(default_factory=Usage)  # of all that has run, as it is billed
 
     async def listen(self, window: SplitRecordingResponse, *, waits: bool) -> tuple[str, float]:
         """Its language, and the probability that nobody speaks. The prefix cache keeps the window for `transcribe`."""
@@ -52,8 +52,7 @@ class WindowRunner:
 
     async def transcribe(
         self, window: SplitRecordingResponse, language: str, receive: Callable[[Delta], None], *, waits: bool
-    ) -> int:
-        """Returns the length of its prompt."""
+    ) -> None:
         speech, body = self.model.description.speech, self.body
         tokens = [*window.earlier_token_ids, speech.start_token_id]
         if speech.task_token_ids:
@@ -69,7 +68,6 @@ class WindowRunner:
             banned_first_token_ids=speech.banned_first_token_ids,
         )
         await self._run(request, receive, waits)
-        return window.item.num_rows + len(tokens)
 
     def _request(
         self, window: SplitRecordingResponse, tokens: list[int], params: SamplingParams, max_tokens: int
@@ -85,19 +83,19 @@ class WindowRunner:
         )
 
     async def _run(self, request: GenerationRequest, receive: Callable[[Delta], None], waits: bool) -> None:
-        gateway, admission, loop = self.pipeline.gateway, self.pipeline.admission, asyncio.get_running_loop()
+        admission, loop = self.pipeline.admission, asyncio.get_running_loop()
         deadline = loop.time() + _PATIENCE_S
         while True:
             generation: Generation | None = None
             try:
                 # Its times are measured from its own start, unless it is the one that the caller waits for first.
-                with self.pipeline.fork(
-                    RequestAdmission(gateway.admission, admission.tenant) if waits else admission
-                ) as own:
+                with self.pipeline.fork(admission.later_part() if waits else admission) as own:
                     generation = await own.generate(await own.plan(request))
                     async for deltas in generation.deltas():
                         for delta in deltas:
                             receive(delta)
+                self.usage.prompt_tokens += generation.usage.prompt_tokens
+                self.usage.completion_tokens += generation.usage.completion_tokens
                 return
             except TryLater as refusal:
                 if generation or not waits or loop.time() + refusal.retry_after_s > deadline:

@@ -47,7 +47,7 @@ class TranscriptionWriter:
             while first:
                 yield self._event("transcript.text.delta", first, {"delta": {"content": first["delta"]}}), False
                 first = await anext(pieces, None)
-            used = self._transcription.prompt_tokens, self._transcription.output_tokens
+            used = self._transcription.usage.prompt_tokens, self._transcription.usage.completion_tokens
             usage = {"type": "tokens", "input_tokens": used[0], "output_tokens": used[1], "total_tokens": sum(used)}
             choice = {"delta": {"content": ""}, "finish_reason": self.finish_reason}
             last = self._event("transcript.text.done", self._whole() | {"usage": usage}, choice) + _DONE
