@@ -26,6 +26,12 @@ def examples():
     return {path.stem: render(None, "--values", path) for path in EXAMPLES}
 
 
+def test_a_version_serves_on_until_the_gateways_have_heard_of_its_removal(examples):
+    pods = [examples["canary"].pod(name) for name in ("chat-worker", "v2-worker", "v2-render")]
+    assert [pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"] for pod in pods] == [5, 120, 125]
+    assert [pod["terminationGracePeriodSeconds"] for pod in pods] == [140, 255, 170]
+
+
 def test_the_schema_is_in_step_with_the_settings():
     written = runpy.run_path(str(CHART.parent / "schema.py"))["build"]()
     assert json.loads((CHART / "values.schema.json").read_text()) == written, "Run: python deploy/helm/schema.py"

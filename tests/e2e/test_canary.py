@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from tercet.cli import status
+from tercet.cli.batch import main as batch
 from tests.support.conversations import Chat, assert_none_moved, steady_chats
 from tests.support.models import save_quick_chat_model
 from tests.support.processes import ACL_COMMANDS, Redis, Tercet, eventually
@@ -126,9 +127,23 @@ def test_token_ids_go_to_the_heaviest_version_and_operators_see_the_weights(roll
     assert {front.complete([number], max_tokens=1)["model"] for number in range(10, 22)} == {NEW}
     assert {front.complete(str(number), max_tokens=1)["model"] for number in range(12)} == {OLD, NEW}
     assert [card["id"] for card in front.http.get("/v1/models").json()["data"]] == [OLD, NEW]
+    assert front.http.get("/v1/models/quick").json()["weights"] == {OLD: 45, NEW: 55}
     assert front.metric("tercet:version_weight", model_name=NEW, name=OLD) == 0.55
     assert status.run(["--url", front.url, "--interval", "0.01"]) == 0
     assert f"quick {OLD} 45% quick {NEW} 55%" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_batch_run_keeps_no_result_of_a_canary_that_is_rolled_back(rollout, tmp_path):
+    def models(weights):
+        rollout.weigh(weights)
+        assert batch.run(["-i", str(source), "-o", str(output), "--url", rollout.fronts[0].url]) == 0
+        return {json.loads(line)["response"]["body"]["model"] for line in output.read_text().splitlines()}
+
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    bodies = ({"model": OLD, "prompt": str(number), "max_tokens": 1} for number in range(12))
+    lines = ({"custom_id": body["prompt"], "method": "POST", "url": "/v1/completions", "body": body} for body in bodies)
+    source.write_text("\n".join(map(json.dumps, lines)))
+    assert (models({OLD: 55, NEW: 45}), models({OLD: 100, NEW: 0})) == ({OLD, NEW}, {OLD})
 
 
 def test_a_mistake_in_the_file_leaves_the_weights_as_they_were(rollout):

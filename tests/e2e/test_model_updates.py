@@ -77,6 +77,7 @@ def test_a_version_is_added_given_weight_and_taken_back_under_streams(front, new
         ("add NEW --trust-remote-code", "400: --trust-remote-code may only be as the server's command line has it"),
         ("replace quikc NEW", "404: No model named 'quikc' is served. The models are: quick, alias"),
         ("remove quikc", "404: No model named"),
+        ("remove quick", "409: quick has the versions quick, quick@b; name one"),
         ("remove quick b", "404: quick has no version 'b'. It has: quick, quick@b"),
         ("remove quick quick", "409: quick has all the weight"),
         ("weights quick v2=10", "404: quick has no version 'v2'"),
@@ -159,7 +160,7 @@ def test_an_embedding_model_switches_whole_or_not_at_all(front, quick_model):
 
 def test_the_last_models_can_be_removed_and_the_server_still_stops(front):
     for name in ("quick", "vectors"):
-        change(front, "remove", name)
+        change(front, "remove", name, "--all-versions")
     assert (names(front), front.health(), services(front, "worker")) == ([], 503, [])
     front.popen.terminate()
     assert front.popen.wait(60) == 0

@@ -11,7 +11,7 @@ from tercet.cli.client import connect, new_parser
 _TIMEOUT_S = 86400  # a download, or a drain, takes as long as it takes
 _USAGE = """tercet models add MODEL [--name NAME[@VERSION]] [flags of render and worker]
        tercet models replace NAME MODEL [flags of render and worker]
-       tercet models remove NAME [VERSION]
+       tercet models remove NAME [VERSION | --all-versions]
        tercet models weights NAME VERSION=WEIGHT..."""
 
 
@@ -19,6 +19,7 @@ def run(argv: list[str]) -> int:
     parser = new_parser("models", "Change the models of a `tercet serve` that has --allow-model-updates.")
     parser.usage = _USAGE
     parser.add_argument("--name", "--served-model-name", help="Of a model that is added; by default MODEL")
+    parser.add_argument("--all-versions", action="store_true", help="Remove a name that has several")
     args, rest = parser.parse_known_args(argv)
     words = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
     flags = _flags(rest[len(words) :], parser)
@@ -29,7 +30,8 @@ def run(argv: list[str]) -> int:
         case ["replace", name, model] if args.name is None:
             route, body = "add_model", {"model": model, "name": name, "flags": flags, "replace": True}
         case ["remove", name, *version] if len(version) < 2 and not flags and args.name is None:
-            route, body = "remove_model", {"name": name, "version": version[0] if version else None}
+            route = "remove_model"
+            body = {"name": name, "version": version[0] if version else None, "all_versions": args.all_versions}
         case ["weights", name, *pairs] if pairs and not flags and args.name is None:
             route, body = "set_weights", {"name": name, "weights": _weights(pairs, parser)}
         case _:

@@ -36,7 +36,7 @@ def fleet_of(weights, *served, down=(), adapters=None, task=TASK_GENERATE, **spe
 
 def chosen(fleet, name, earlier=None, opening=b"", allowed=None, pin=""):
     catalog = Catalog(fleet, allowed, VersionHints(pin))
-    catalog.choose(name, catalog.versions_of(name, ANY_TASK), opening, earlier)
+    catalog.choose(name, ANY_TASK, opening, earlier)
     return catalog.model(name, ANY_TASK)
 
 
@@ -102,6 +102,23 @@ def test_a_tenant_sees_the_versions_of_its_models_and_no_others(allowed, visible
             Catalog(fleet, allowed).model(name)
     with pytest.raises(NotFound):
         Catalog(fleet, ["m@2"], VersionHints("m")).model("m@2")
+
+
+def test_a_versions_further_name_opens_no_other_version_and_all_names_are_one_model():
+    fleet = fleet_of({name: {"m": 1, "m@2": 1} for name in ("alias", "m")}, "m alias", "m@2 alias")
+    assert list(Catalog(fleet, ["m@2"]).cards()) == ["m@2"]
+    assert {Catalog(fleet).versions_of(name, ANY_TASK).group for name in ("alias", "m", "m@2")} == {"m"}
+
+
+def test_only_a_name_that_ran_without_weights_keeps_unknown_conversations_and_only_for_a_while(monkeypatch):
+    def untracked(fleet):
+        return Catalog(fleet).untracked_version(Catalog(fleet).versions_of("m", ANY_TASK))
+
+    weights = {"m": {"m": 0, "m@2": 1}}
+    (later := fleet_of({}, "m", "m@2")).apply(FleetSpec(weights=weights))
+    assert (untracked(later), untracked(fleet_of(weights, "m", "m@2"))) == ("m", None)
+    monkeypatch.setattr("tercet_gateway.fleet.fleet._UNTRACKED_S", 0)
+    assert untracked(later) is None
 
 
 def test_a_request_keeps_its_version_once_that_is_hidden_and_so_does_one_that_is_taken_over():

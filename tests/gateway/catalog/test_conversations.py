@@ -8,7 +8,7 @@ import pytest
 from tercet.replies.reply import CallDelta, ParsedDelta
 from tercet.runtime.settings import HttpSettings
 from tercet_gateway.catalog.affinity import Affinity
-from tercet_gateway.catalog.conversations import Reply, Turn
+from tercet_gateway.catalog.conversations import KEYS_PER_TURN, Reply, Turn
 from tercet_gateway.protocol.request import Conversation
 from tests.gateway.admission.gateways import until
 
@@ -27,13 +27,16 @@ def picture(url):
 
 SYSTEM, FIRST, ANSWER = said("system", "It is noon."), said("user", "Hi"), said("assistant", "Hello.")
 SECOND, NEXT = said("user", "List the files"), said("user", "Thanks")
-CALL = {"id": "a", "function": {"name": "ls", "arguments": "{}"}}
+CALL = {"id": "a", "function": {"name": "ls", "arguments": '{"path": "é", "all": true}'}}
 REPLY = said("assistant", "I will look.", tool_calls=[CALL])
 
 
 def left_by(earlier, *pieces):
-    reply = Reply.of(earlier.begun)
-    for piece in pieces or (ParsedDelta("Hm.", "\nI will"), ParsedDelta("", " look. ", [CallDelta(0, "ls", "{")])):
+    reply = Reply(earlier.begun)
+    for piece in pieces or (
+        ParsedDelta("Hm.", "\nI will"),
+        ParsedDelta("", " look. ", [CallDelta(0, "ls", '{"all":true,"path":"\\u00e9"}')]),
+    ):
         reply.add(piece)
     return {*earlier.start_keys, *earlier.end_keys(reply)}
 
@@ -42,9 +45,10 @@ def left_by(earlier, *pieces):
     ("messages", "found"),
     [
         ([SYSTEM, FIRST, ANSWER, SECOND, REPLY, NEXT], [True, True, True]),
-        ([said("system", "It is one."), FIRST, ANSWER, SECOND, REPLY, said("tool", "a.txt")], [True, True, True]),
+        ([said("system", "It is one."), FIRST, ANSWER, SECOND, REPLY, said("tool", "a.txt")], [False, True, False]),
         (
             [
+                SYSTEM,
                 FIRST,
                 ANSWER,
                 SECOND,
@@ -54,10 +58,13 @@ def left_by(earlier, *pieces):
             ],
             [True, True, True],
         ),
-        ([FIRST, ANSWER, said("user", [{"type": "text", "text": "List the files"}]), REPLY, NEXT], [True, True, True]),
+        (
+            [SYSTEM, FIRST, ANSWER, said("user", [{"type": "text", "text": "List the files"}]), REPLY, NEXT],
+            [True, True, True],
+        ),
         ([SYSTEM, SECOND, REPLY, NEXT], [False, True, False]),
-        ([FIRST, ANSWER, SECOND, said("assistant", "<think>Hm.</think>I wi"), NEXT], [False, False, True]),
-        ([FIRST, ANSWER, NEXT, REPLY, NEXT], [False, False, False]),
+        ([SYSTEM, FIRST, ANSWER, SECOND, said("assistant", "<think>Hm.</think>I wi"), NEXT], [False, False, True]),
+        ([SYSTEM, FIRST, ANSWER, NEXT, REPLY, NEXT], [False, False, False]),
     ],
     ids=["as it was", "new system prompt", "reply in two", "text as a part", "trimmed", "reply edited", "another"],
 )
@@ -65,6 +72,22 @@ def test_the_next_turn_finds_what_the_last_has_left(messages, found):
     left = left_by(turn(SYSTEM, FIRST, ANSWER, SECOND))
     assert [key in left for key in turn(*messages).lookup_keys] == found
     assert left.isdisjoint(turn(*messages, scope=b"strangers").lookup_keys)
+
+
+def test_a_long_reply_is_found_after_its_question_has_lost_its_context():
+    def is_found(text):
+        left = left_by(turn(said("user", "Context: ...\nHi")), ParsedDelta("", text))
+        return not left.isdisjoint(turn(FIRST, said("assistant", text), NEXT).lookup_keys)
+
+    assert (is_found("As the context says, " * 4), is_found("Yes.")) == (True, False)
+
+
+def test_agents_that_differ_only_in_their_system_prompts_and_arguments_share_no_key():
+    def left(number):
+        call = ParsedDelta(calls=[CallDelta(0, "lookup", f'{{"id": {number}}}')])
+        return left_by(turn(said("system", f"Task {number}"), said("user", "Begin")), call)
+
+    assert left(1).isdisjoint(left(2))
 
 
 def test_a_reply_that_the_caller_began_is_found_whole():
@@ -77,9 +100,18 @@ def test_a_session_is_found_with_none_of_its_history():
     assert left_by(turn(FIRST, session="a")).isdisjoint(turn(FIRST, session="b").lookup_keys)
 
 
-def test_the_opening_is_all_that_comes_before_the_first_reply():
+def test_the_opening_is_all_that_comes_before_the_first_answer():
     assert turn(SYSTEM, FIRST).opening == turn(SYSTEM, FIRST, ANSWER, SECOND).opening
-    unlike = [[FIRST], [SYSTEM, FIRST], [FIRST, SECOND], [picture("data:a")], [picture("data:b")]]
+    assert turn(ANSWER, FIRST).lookup_keys == [], "a greeting is no earlier turn"
+    unlike = [
+        [FIRST],
+        [SYSTEM, FIRST],
+        [FIRST, SECOND],
+        [ANSWER, FIRST],
+        [ANSWER, SECOND],
+        [picture("data:a")],
+        [picture("data:b")],
+    ]
     assert len({turn(*messages).opening for messages in unlike}) == len(unlike)
 
 
@@ -98,7 +130,7 @@ async def test_the_latest_turns_are_remembered_and_no_more_than_twice_as_many(sh
     settings = {"max_tracked_turns": 10, "redis_url": redis.url if shared else None}
     async with running(**settings) as writer, running(**settings) as other:
         for number in range(55):
-            writer.remember([b"%d %d" % (number, part) for part in range(4)], f"v{number}")
+            writer.remember([b"%d %d" % (number, part) for part in range(KEYS_PER_TURN)], f"v{number}")
             assert await writer.recall([b"none", b"%d 0" % number, b"0 0"]) == f"v{number}"
         found = await asyncio.gather(*((other if shared else writer).recall([b"%d 3" % one]) for one in range(55)))
     assert found == [None] * 40 + [f"v{number}" for number in range(40, 55)]

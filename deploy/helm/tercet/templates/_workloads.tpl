@@ -54,6 +54,9 @@ model's overrides merged in, and these added:
 {{- /* Gateways learn of NAME@VERSION from the fleet file alone, so that none restarts as a canary comes and goes. */}}
 {{- if eq (first $public) (first $names) }}
 {{- $_ = set $addresses $command (append (get $addresses $command) (print $w.name ":9000")) }}
+{{- else }}
+{{- /* So a version that is removed must serve on until that file has reached them, and its render for longer. */}}
+{{- $_ = set $w "preStopSeconds" (max $w.preStopSeconds (eq $command "render" | ternary 125 120)) }}
 {{- end }}
 {{- $slowest = max $slowest $w.startupSeconds }}
 {{- $workloads = append $workloads $w }}

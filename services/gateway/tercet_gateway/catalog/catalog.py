@@ -32,7 +32,7 @@ class Target(NamedTuple):
 
     name: str
     weights: Weights  # of the served names that can answer for it
-    group: str = ""  # the name that points at those versions, if any does
+    group: str = ""  # the first of the names that point at those versions, if any does
     adapters: Mapping[str, Adapter] = {}  # by served name, if the name is an adapter's
 
 
@@ -104,8 +104,13 @@ class Catalog:
         """None unless the model has versions."""
         return target if self._fleet.spec.weights and (target := self._target(requested, tasks)).group else None
 
-    def choose(self, requested: str | None, target: Target, opening: bytes, earlier: str | None) -> str:
+    def untracked_version(self, target: Target) -> str | None:
+        """That a conversation which is under way, and is not remembered, is likely to have begun on."""
+        return next(filter(self._fleet.was_lately_alone, target.weights), None)
+
+    def choose(self, requested: str | None, tasks: Tasks, opening: bytes, earlier: str | None) -> str:
         """The version for a conversation. `earlier` has answered it before."""
+        target = self._target(requested, tasks)
         version = self._pinned(target) or self._kept(target, earlier) or draw(self._open(target), opening)
         self._choices[requested] = _Choice(target, version)
         return version
@@ -128,7 +133,7 @@ class Catalog:
         if (name := requested or self._default_name(cards, tasks)) in cards:
             _check_task(name, cards[name], tasks)
             if name in groups:
-                return Target(name, groups[name], name)
+                return Target(name, groups[name], self._first_name(name))
             return Target(name, {name: 1}, self._group_of([name]) if groups else "")
         if target := self._adapter_target(name, self._fleet.adapter(name)):
             return target
@@ -174,14 +179,23 @@ class Catalog:
 
     def _group_of(self, versions: Collection[str]) -> str:
         groups = self._fleet.spec.weights.items()
-        return next((name for name, weights in groups if not weights.keys().isdisjoint(versions)), "")
+        name = next((name for name, weights in groups if not weights.keys().isdisjoint(versions)), "")
+        return name and self._first_name(name)
+
+    def _first_name(self, name: str) -> str:
+        """Of those that point at the same versions, the one that the versions are named after."""
+        groups = self._fleet.spec.weights
+        alike = [other for other, weights in groups.items() if weights.keys() == groups[name].keys()]
+        stems = {stem for version in groups[name] for stem in (version, version.rpartition("@")[0])}
+        return min(alike, key=lambda other: (other not in stems, other))
 
     def _reachable(self, served: Mapping[str, ModelCard]) -> set[str]:
         """Any of a model's names stands for all of them, and for its versions. An adapter and its base model do not
         stand for each other."""
         groups = self._fleet.spec.weights
         names = {*served, *groups} if self._allowed is None else set(self._allowed)
-        names.update([name for name, card in served.items() if not names.isdisjoint(card.names)])
+        whole = {name for name in names if name in groups or not self._group_of([name])}  # rather than one version
+        names.update([name for name, card in served.items() if not whole.isdisjoint(card.names)])
         return names.union(*(groups[name] for name in names if name in groups))
 
     def _default_name(self, cards: Mapping[str, ModelCard], tasks: Tasks) -> str:

@@ -1,11 +1,17 @@
 """Recognizes a conversation from one turn to the next, though clients send no id and edit its history.
 
-A turn leaves three keys, and the next one looks them up in this order: the history with the reply; the last question
-with the reply, for a client that drops or rewrites old turns; and the history alone, for one that edits the reply or
-cuts it short. System messages, reasoning and a reply's white space are left out, since they seldom come back as they
-were. A session's id comes before all three.
+A turn leaves these keys, and the next one looks them up in this order:
+
+- A session's id.
+- The whole history, with the reply.
+- The last question with the reply, for a client that drops old turns or changes its system prompt.
+- A long reply alone, for one that keeps a question without the context that it was sent with.
+- The history alone, for one that edits the reply or cuts it short.
+
+Reasoning and a reply's white space are left out, since they seldom come back as they were.
 """
 
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,12 +20,13 @@ from typing import cast
 
 import orjson
 
-from tercet.replies.reply import ParsedDelta
+from tercet.replies.reply import CallDelta, ParsedDelta
 from tercet_gateway.protocol.messages import MEDIA_KINDS, Message, text_of
 from tercet_gateway.protocol.request import Conversation
 
-KEYS_PER_TURN = 4
+KEYS_PER_TURN = 5
 _KEY_BYTES = 12
+_LONG_REPLY_BYTES = 64  # a shorter one may well be another conversation's too
 
 
 def digest(*parts: bytes) -> bytes:
@@ -32,20 +39,21 @@ def digest(*parts: bytes) -> bytes:
 
 @dataclass
 class Reply:
-    texts: list[str] = field(default_factory=list)
-    calls: list[str] = field(default_factory=list)  # their names
+    """Its earlier part is as a client sends it, and the rest as it is generated."""
 
-    @classmethod
-    def of(cls, messages: Sequence[Message]) -> "Reply":
-        calls = (call["function"]["name"] for message in messages for call in message.get("tool_calls") or ())
-        return cls(list(map(text_of, messages)), list(calls))
+    messages: Sequence[Message] = ()
+    texts: list[str] = field(default_factory=list)
+    calls: list[CallDelta] = field(default_factory=list)
 
     def add(self, delta: ParsedDelta) -> None:
         self.texts.append(delta.content)
-        self.calls += (call.name for call in delta.calls if call.name is not None)
+        self.calls += delta.calls
 
-    def digest(self) -> bytes:
-        return digest("".join("".join(self.texts).split()).encode(), orjson.dumps(self.calls))
+    def normalized(self) -> bytes:
+        sent = (call["function"] for message in self.messages for call in message.get("tool_calls") or ())
+        calls = [*((one["name"], one.get("arguments")) for one in sent), *ParsedDelta(calls=self.calls).whole().calls]
+        pieces = [*map(text_of, self.messages), *self.texts, *(name + _sorted_json(given) for name, given in calls)]
+        return "".join("".join(pieces).split()).encode()
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Turn:
     """`scope` keeps apart the conversations of different callers and models."""
 
     scope: bytes
-    opening: bytes  # what the conversation began with. It is the same in every turn
+    opening: bytes  # what the conversation began with, up to its first answer. It is the same in every turn
     session: bytes = b""
     history: bytes = b""  # up to this turn's question, with it. Empty for a request that is no conversation
     question: bytes = b""
@@ -68,17 +76,21 @@ class Turn:
     @classmethod
     def of(cls, scope: bytes, session: str, conversation: Conversation) -> "Turn":
         messages = cast(list[Message], conversation.messages)
-        first = cls.alone(scope, session, map(_content, itertools.takewhile(lambda one: not _is_reply(one), messages)))
-        spoken = (message for message in messages if message["role"] not in ("system", "developer"))
-        history, question, begun, earlier_keys = scope, b"", list[Message](), list[bytes]()
-        for is_reply, group in itertools.groupby(spoken, _is_reply):
+        asked = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+        answered = next((at for at in range(asked, len(messages)) if _is_reply(messages[at])), len(messages))
+        opening = list(map(_content, messages[:answered]))
+        later = (message for message in messages[answered:] if not _is_instruction(message))
+        spoken = (own for message, own in zip(messages, opening, strict=False) if not _is_instruction(message))
+        history, question = digest(scope, *opening), digest(*spoken)
+        last: tuple[bytes, bytes, bytes] | None = None  # the history, question and reply of the turn before
+        begun = list[Message]()
+        for is_reply, group in itertools.groupby(later, _is_reply):
             if is_reply:
                 begun = list(group)
-                continue
-            if begun:
-                earlier_keys = [*_reply_keys(scope, history, question, reply := Reply.of(begun).digest()), history]
-                history, begun = digest(history, reply), []
-            history = digest(history, question := digest(*map(_content, group)))
+            else:
+                last, begun = (history, question, Reply(begun).normalized()), []
+                history = digest(history, last[2], question := digest(*map(_content, group)))
+        first, earlier_keys = cls.alone(scope, session, opening), [*_reply_keys(scope, *last), last[0]] if last else []
         return cls(scope, first.opening, first.session, history, question, begun, earlier_keys)
 
     @property
@@ -90,11 +102,23 @@ class Turn:
         return list(filter(None, [self.session, self.history]))
 
     def end_keys(self, reply: Reply) -> list[bytes]:
-        return _reply_keys(self.scope, self.history, self.question, reply.digest())
+        return _reply_keys(self.scope, self.history, self.question, reply.normalized())
 
 
 def _reply_keys(scope: bytes, history: bytes, question: bytes, reply: bytes) -> list[bytes]:
-    return [digest(history, reply), digest(scope, question, reply)]
+    alone = [digest(scope, reply)] if len(reply) >= _LONG_REPLY_BYTES else []
+    return [digest(history, reply), digest(scope, question, reply), *alone]
+
+
+def _sorted_json(arguments: object) -> str:
+    with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        value = orjson.loads(arguments) if isinstance(arguments, str) else arguments
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+    return str(arguments)
+
+
+def _is_instruction(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
 
 
 def _is_reply(message: Message) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import random
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -32,6 +33,8 @@ _Reply = TypeVar("_Reply")
 _PROBE_S, _PROBE_POLL_S = 3, 0.01
 """A new gateway waits for this long to hear from every service, or it would serve whichever version answered first."""
 _CHOICE_S = 1
+_UNTRACKED_S = 3600
+"""For this long after a name gets versions, conversations from before then are expected to come back."""
 
 
 class Fleet:
@@ -49,11 +52,14 @@ class Fleet:
         self._selector = VersionSelector(self._render_infos, self._streams, self._versions)
         self._drained: set[str] = set()  # the served names whose latest worker to go had been told to
         self._warnings: set[str] = set()
+        self._alone_until: dict[str, float] = {}  # by served name, when it became one of several versions
         self.spec = FleetSpec()
         self.apply(self.spec)
 
     def apply(self, spec: FleetSpec) -> None:
         for name, weights in spec.weights.items():
+            if name not in self.spec.weights and name not in self.spec.hidden and name in self.cards():
+                self._alone_until[name] = time.monotonic()
             if weights != self.spec.weights.get(name):
                 shares = (f"{version} {weight / sum(weights.values()):.1%}" for version, weight in weights.items())
                 _log.info("New conversations with %s go to %s", name, ", ".join(shares))
@@ -104,6 +110,10 @@ class Fleet:
     def was_stopped(self, name: str) -> bool:
         """Whether a model that has no worker ready is without one on purpose, rather than by a failure."""
         return name in self._drained or any(one.load.draining and name in one.names for one in self.connected())
+
+    def was_lately_alone(self, name: str) -> bool:
+        """Then it has answered conversations that nobody remembers, since that begins only with a name's weights."""
+        return name in self._alone_until and time.monotonic() - self._alone_until[name] < _UNTRACKED_S
 
     def names_with_workers(self) -> set[str] | None:
         """Lost workers count too. None while the very first is awaited."""

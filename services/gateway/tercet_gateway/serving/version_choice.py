@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tercet.v1.model_pb2 import Task
 from tercet_gateway.catalog.affinity import Affinity
-from tercet_gateway.catalog.catalog import Catalog, Target
+from tercet_gateway.catalog.catalog import Catalog
 from tercet_gateway.catalog.conversations import Reply, Turn
 from tercet_gateway.output.choice import Delta
 from tercet_gateway.protocol.request import Conversation, GenerationRequest, PromptSource
@@ -32,11 +32,14 @@ class VersionChoice:
     ) -> None:
         if self._turn or not (target := self._catalog.versions_of(requested, (task,))):
             return
-        scope = f"{self._owner}\0{target.group}".encode()
+        # An adapter may be missing from a session's version, and must not take the session with it.
+        scope = "\0".join([self._owner, target.group, target.name if target.adapters else ""]).encode()
         turn = self._turn = await offload(_turn_of, scope, self._catalog.hints.session, content)
         if earlier not in target.weights:
-            earlier = await self._affinity.recall(turn.lookup_keys) or self._before_versions(turn, target)
-        self._version = self._catalog.choose(requested, target, turn.opening, earlier)
+            earlier = await self._affinity.recall(turn.lookup_keys)
+        if earlier is None and turn.earlier_keys and self._affinity.is_complete:
+            earlier = self._catalog.untracked_version(target)
+        self._version = self._catalog.choose(requested, (task,), turn.opening, earlier)
 
     def begin(self) -> Callable[[Delta], None] | None:
         """The request is admitted. Gives what is to see its reply."""
@@ -49,16 +52,10 @@ class VersionChoice:
         assert self._turn
         if delta.index < _MAX_CHOICES:
             if (reply := self._replies.get(delta.index)) is None:
-                reply = self._replies[delta.index] = Reply.of(self._turn.begun)
+                reply = self._replies[delta.index] = Reply(self._turn.begun)
             reply.add(delta.parsed)
             if delta.finish_reason:
                 self._affinity.remember(self._turn.end_keys(reply), self._version)
-
-    def _before_versions(self, turn: Turn, target: Target) -> str | None:
-        """Nothing is remembered of a name until it has versions. So an unknown conversation that is under way may have
-        begun on the services that have the name itself."""
-        is_likely = turn.earlier_keys and self._affinity.is_complete and target.weights.get(target.group)
-        return target.group if is_likely else None
 
 
 def _turn_of(scope: bytes, session: str, content: Sequence[PromptSource]) -> Turn:

@@ -68,7 +68,7 @@ class BatchRunner:
         while True:
             response = await self._request("GET", "/v1/models", None, retry=waiting)
             try:
-                self._versions = {card["id"]: card["version"] for card in response["body"]["data"]}
+                self._versions = _versions_of({card["id"]: card for card in response["body"]["data"]})
             except (LookupError, TypeError):
                 raise StartupError(f"{self._target.url} is not a Tercet of this version; check --url.") from None
             if self._versions and all(self._versions.values()):
@@ -111,6 +111,20 @@ class BatchRunner:
             problem = f"{self._target.url} has given no result for {_PATIENCE_S} s ({one_line(cause)})"
             raise StartupError(f"{problem}; the same command goes on from here.")
         await asyncio.sleep(seconds * random.uniform(1, 1.5))
+
+
+def _versions_of(cards: dict[str, Any]) -> dict[str, str]:
+    """A model that is split has its results from all the versions that have weight, and so have its adapters."""
+    versions = {}
+    for name, card in cards.items():
+        base = card["parent"] and next(
+            (one for one in cards.values() if card["parent"] in one.get("weights", ())), None
+        )
+        weights = (base or card).get("weights", {})
+        shares = {one: [weight, cards.get(one, {}).get("version")] for one, weight in weights.items() if weight}
+        is_split = card["version"] and len(shares) > 1
+        versions[name] = json.dumps([card["version"], shares], sort_keys=True) if is_split else card["version"]
+    return versions
 
 
 def _decoded(text: str) -> Any:

@@ -18,7 +18,10 @@ _NOT_THE_GATEWAY = OSError, ValueError, LookupError, TypeError, RecursionError
 
 
 @contextlib.asynccontextmanager
-async def serving(listener: socket.socket, token: str, updates: ModelUpdates) -> AsyncIterator[None]:
+async def serving(
+    listener: socket.socket, token: str, updates: ModelUpdates, started: asyncio.Event
+) -> AsyncIterator[None]:
+    """Changes wait until the command line's models have `started`."""
     actions: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {
         "sync": updates.sync,
         "add": updates.add,
@@ -31,6 +34,8 @@ async def serving(listener: socket.socket, token: str, updates: ModelUpdates) ->
             async with asyncio.timeout(_READ_S):
                 call = json.loads(await reader.readline())
             if hmac.compare_digest(call["token"], token):
+                if call["action"] != "sync":
+                    await started.wait()
                 writer.write(json.dumps(await _reply(actions[call["action"]], call["arguments"])).encode())
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

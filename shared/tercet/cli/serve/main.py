@@ -57,11 +57,13 @@ def run(settings: ServeSettings, job: Callable[[], Awaitable[None]] | None = Non
 
     async def serve() -> None:
         async with contextlib.AsyncExitStack() as stack:
+            started = asyncio.Event()
             if listener:
                 updates = ModelUpdates(settings, supervisor, planned)
-                await stack.enter_async_context(control.serving(listener, token, updates))
+                await stack.enter_async_context(control.serving(listener, token, updates, started))
             backends = [child for one in planned for child in one.children]
             await supervisor.start([*backends, supervisor.front], until_ready)
+            started.set()
             await (job or asyncio.Future[None])()
 
     asyncio.run(supervisor.run(settings, serve))

@@ -108,12 +108,17 @@ class ModelUpdates:
         _log.info("%s serves %s%s", served_name, model, f", in place of {', '.join(replaced)}" if replaced else "")
         return self._described(name) | {"version": served_name}
 
-    async def remove(self, name: str, version: str | None) -> dict[str, Any]:
+    async def remove(self, name: str, version: str | None, all_versions: bool) -> dict[str, Any]:
         if name in self._versions and self._versions[name].name != name and not version:
             name, version = self._versions[name].name, name
         name = self._names.get(name, name)
         if not (own := [one for one in self._versions.values() if one.name == name]):
             raise self._not_found(name)
+        if (
+            not (version or all_versions)
+            and len(kept := [one.served_name for one in own if one.state != "draining"]) > 1
+        ):
+            raise Conflict(f"{name} has the versions {', '.join(kept)}; name one, or ask for all (--all-versions).")
         if not (leaving := [one for one in own if version in (None, one.served_name)]):
             raise _no_version(name, version or "", [one.served_name for one in own])
         gone = {one.served_name for one in leaving}

@@ -31,6 +31,7 @@ class AddModelRequest(_Change):
 class RemoveModelRequest(_Change):
     name: Name
     version: Annotated[Name | None, Field(description="Remove only this one of the name's versions")] = None
+    all_versions: Annotated[bool, Field(description="Needed to remove a name that has several")] = False
 
 
 class SetWeightsRequest(_Change):

@@ -78,6 +78,8 @@ def _cards(pipeline: Pipeline) -> dict[str, Json]:
     served = fleet.cards()
     for name, card in catalog.cards().items():
         cards[name] = _card(name, card.root, None, card) | _state(pipeline, catalog.leading_version(name))
+        if len(weights := fleet.spec.weights.get(name, {})) > 1:
+            cards[name]["weights"] = weights
     for name, (base, adapter) in catalog.adapters().items():
         cards[name] = _card(name, adapter.path, base, served[base]) | _state(pipeline, base, adapter)
     return cards
