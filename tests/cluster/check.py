@@ -178,6 +178,9 @@ def test_streams_of_a_killed_worker_go_on_at_the_other(release, traffic):
 
 
 def test_a_canary_goes_forward_and_back_and_is_removed_with_no_request_lost(release):
+    def is_open(gateway):
+        return "quick@v2" in release.get(gateway, "/v1/fleet").json()["open_versions"]["quick"]
+
     def weigh(weight):
         def shares():
             return [release.metric([pod], "tercet:version_weight", model_name="quick@v2") for pod in gateways]
@@ -185,12 +188,13 @@ def test_a_canary_goes_forward_and_back_and_is_removed_with_no_request_lost(rele
         began = time.monotonic()
         release.apply(INSTALLED, SCALED, canary(weight))
         release.wait_until(lambda: shares() == [weight / 100] * 2, "the weights")
+        release.wait_until(lambda: not weight or all(map(is_open, gateways)), "the canary")
         print(f"A weight of {weight} was in force after {time.monotonic() - began:.0f} s")
 
     gateways, before, held = release.pods("gateway"), set(map(name_of, release.pods())), []
     with release.front() as front:
         with steady_chats([front]) as chats:
-            for weight, least, most in (0, 0, 0), (10, 3, 20), (100, 100, 100), (0, 0, 0), (100, 100, 100):
+            for weight, least, most in (10, 3, 20), (100, 100, 100), (0, 0, 0), (100, 100, 100):
                 weigh(weight)
                 begun = [Chat([front], f"Question {weight} {number}") for number in range(100)]
                 assert least <= [chat.turn() for chat in begun].count("quick@v2") <= most

@@ -92,10 +92,12 @@ class Release:
         with httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False) as http:
             yield SimpleNamespace(http=http)
 
+    def get(self, pod, path):
+        options = {"headers": {"Authorization": f"Bearer {self.key}"}, "timeout": 60, "trust_env": False}
+        return httpx.get(f"http://{pod['status']['podIP']}:8000{path}", **options).raise_for_status()
+
     def metric(self, pods, name, **labels):
         """The sum of its samples in these Pods that have these labels."""
-        options = {"headers": {"Authorization": f"Bearer {self.key}"}, "timeout": 60, "trust_env": False}
-        pages = [httpx.get(f"http://{pod['status']['podIP']}:8000/metrics", **options) for pod in pods]
-        families = [one for page in pages for one in text_string_to_metric_families(page.raise_for_status().text)]
+        families = [one for pod in pods for one in text_string_to_metric_families(self.get(pod, "/metrics").text)]
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())

@@ -24,26 +24,30 @@ class Rollout:
         self.start = lambda *arguments: stack.enter_context(Tercet(folder, *arguments))
         self.worker = self.start("worker", model, "--served-model-name", NEW)
         self.render = self.start("render", model, "--served-model-name", NEW)
-        self.redis, self.file = stack.enter_context(Redis(folder)), folder / "fleet.yaml"
+        self.redis, self.files = stack.enter_context(Redis(folder)), [folder / "one.yaml", folder / "other.yaml"]
         self.redis.client.execute_command(f"ACL SETUSER default resetkeys ~tercet:* -@all {ACL_COMMANDS} +acl +keys")
-        self.file.write_text("weights:\n")
-        flags = "--render", old_render.address, "--workers", old_worker.address, "--fleet-file", self.file
-        self.fronts = [self.start("gateway", *flags, "--redis-url", self.redis.url) for _ in range(2)]
+        flags, self.fronts = ("--render", old_render.address, "--workers", old_worker.address), []
+        for file in self.files:
+            file.write_text("weights:\n")
+            self.fronts.append(self.start("gateway", *flags, "--fleet-file", file, "--redis-url", self.redis.url))
         for process in self.worker, self.render:
             process.ready()
         for front in self.fronts:
             front.healthy()
 
-    def weigh(self, weights):
+    def weigh(self, weights, count=2):
+        """Tells that many of the gateways."""
         addresses = {"render": [self.render.address], "workers": [self.worker.address]} if NEW in weights else {}
-        self.file.write_text(json.dumps({"weights": {"quick": weights} if weights else {}, **addresses}))
+        for file in self.files[:count]:
+            file.write_text(json.dumps({"weights": {"quick": weights} if weights else {}, **addresses}))
 
         def applied(front):
             fleet = front.http.get("/v1/fleet").json()
             ready = {model["name"] for model in fleet["models"] if model["ready"]}
-            return fleet["weights"].get("quick", {}) == weights and ready == {OLD, *weights}
+            is_open = count < 2 or fleet["open_versions"].get("quick", []) == [one for one in weights if weights[one]]
+            return fleet["weights"].get("quick", {}) == weights and ready == {OLD, *weights} and is_open
 
-        eventually(lambda: all(map(applied, self.fronts)), 120)
+        eventually(lambda: all(map(applied, self.fronts[:count])), 120)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +66,10 @@ def test_a_canary_goes_forward_and_back_under_streams_and_no_conversation_moves(
     rollout.weigh({})
     fronts, held = rollout.fronts, []
     with steady_chats(fronts) as chats:
-        for weights in ({}, {OLD: 90, NEW: 10}, {OLD: 0, NEW: 100}, {OLD: 100, NEW: 0}):
+        rollout.weigh({OLD: 0, NEW: 100}, count=1)  # the other gateway could not go on with its conversations
+        held += [Chat(fronts, f"Early {number}") for number in range(4)]
+        assert {chat.turn() for chat in held} == {OLD}
+        for weights in ({OLD: 90, NEW: 10}, {OLD: 0, NEW: 100}, {OLD: 100, NEW: 0}):
             rollout.weigh(weights)
             # The same few openings in every phase, so only their replies tell the conversations apart.
             begun = [Chat(fronts, f"Question {number}") for number in range(100 if weights.get(NEW) == 10 else 4)]
@@ -130,7 +137,7 @@ def test_token_ids_go_to_the_heaviest_version_and_operators_see_the_weights(roll
     assert front.http.get("/v1/models/quick").json()["weights"] == {OLD: 45, NEW: 55}
     assert front.metric("tercet:version_weight", model_name=NEW, name=OLD) == 0.55
     assert status.run(["--url", front.url, "--interval", "0.01"]) == 0
-    assert f"quick {OLD} 45% quick {NEW} 55%" in " ".join(capsys.readouterr().out.split())
+    assert f"quick {OLD} 45% open quick {NEW} 55% open" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_batch_run_keeps_no_result_of_a_canary_that_is_rolled_back(rollout, tmp_path):
@@ -148,7 +155,8 @@ def test_a_batch_run_keeps_no_result_of_a_canary_that_is_rolled_back(rollout, tm
 
 def test_a_mistake_in_the_file_leaves_the_weights_as_they_were(rollout):
     rollout.weigh({OLD: 0, NEW: 100})
-    rollout.file.write_text("weights:\n  quick:\n    quick: ninety\n")
+    for file in rollout.files:
+        file.write_text("weights:\n  quick:\n    quick: ninety\n")
     eventually(lambda: all(front.metric("tercet:fleet_file_stale") for front in rollout.fronts))
     assert "weights, quick, quick: a weight is a number" in rollout.fronts[0].log
     assert set(first_versions(rollout.fronts, 3)) == {NEW}

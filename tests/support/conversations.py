@@ -55,4 +55,5 @@ def steady_chats(fronts, clients=2, turns=6):
 
 
 def assert_none_moved(chats):
-    assert [chat.versions for chat in chats if len(set(chat.versions)) > 1 or len(chat.fingerprints) > 1] == []
+    moved = [chat.versions for chat in chats if len(set(chat.versions)) > 1 or len(chat.fingerprints) > 1]
+    assert not moved, moved

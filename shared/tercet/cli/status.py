@@ -106,7 +106,12 @@ def _table(url: str, fleet: dict[str, Any]) -> str:
         for model in fleet["models"]
     ]
     weights = [
-        {"MODEL": name, "VERSION": version, "WEIGHT": share}
+        {
+            "MODEL": name,
+            "VERSION": version,
+            "WEIGHT": share,
+            "STATE": "open" if version in fleet["open_versions"][name] else "closed",
+        }
         for name, own in fleet["weights"].items()
         for version, share in terminal.shares(own).items()
         if list(own) != [name]

@@ -11,10 +11,10 @@ from tercet.v1 import worker_pb2 as pb
 from tercet.v1.model_pb2 import TASK_EMBED, TASK_GENERATE, ModelCard
 from tercet.v1.render_pb2 import DescribeResponse
 from tercet_gateway.catalog.catalog import ANY_TASK, Catalog, VersionHints
-from tercet_gateway.catalog.weights import draw
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.render_link import RenderInfo
 from tercet_gateway.fleet.spec import FleetSpec
+from tercet_gateway.fleet.weights import draw
 from tercet_gateway.fleet.worker_state import WorkerState
 
 OPENINGS = [b"%d" % number for number in range(4000)]
@@ -70,6 +70,20 @@ def test_a_version_that_is_loading_gets_nothing_and_one_with_no_weight_stands_in
         Catalog(fleet_of({"m": {"m": 1, "m@2": 1}}, "m")).model("m@2")
 
 
+@pytest.mark.parametrize("task", [TASK_GENERATE, TASK_EMBED])
+def test_new_weights_wait_until_their_version_is_ready_everywhere_and_then_hold_for_good(task):
+    fleet, found = fleet_of({}, "m", "m@2", down=["m@2"], task=task), []
+    new, fleet.weights.known_everywhere = fleet._workers.links["m@2"].stream, set()
+    fleet.apply(FleetSpec(weights={"m": {"m": 0, "m@2": 1}}))
+    for new.broken, fleet.weights.known_everywhere in (True, {"m"}), (False, {"m"}), (False, {"m", "m@2"}), (False, ()):
+        fleet.weights.review()
+        found.append(chosen(fleet, "m").name)
+    assert found == ["m", "m", "m@2", "m@2"]
+    new.broken = True
+    with pytest.raises(Unavailable):
+        chosen(fleet, "m")
+
+
 def test_a_conversation_leaves_a_version_that_is_down_only_if_it_has_no_weight():
     assert chosen(fleet_of({"m": {"m": 1, "m@2": 0}}, "m", "m@2", down=["m@2"]), "m", "m@2").name == "m"
     with pytest.raises(Unavailable):
@@ -117,7 +131,7 @@ def test_only_a_name_that_ran_without_weights_keeps_unknown_conversations_and_on
     weights = {"m": {"m": 0, "m@2": 1}}
     (later := fleet_of({}, "m", "m@2")).apply(FleetSpec(weights=weights))
     assert (untracked(later), untracked(fleet_of(weights, "m", "m@2"))) == ("m", None)
-    monkeypatch.setattr("tercet_gateway.fleet.fleet._UNTRACKED_S", 0)
+    monkeypatch.setattr("tercet_gateway.fleet.weights._UNTRACKED_S", 0)
     assert untracked(later) is None
 
 

@@ -38,7 +38,7 @@ class Limiter:
         self._leases, self._fail_closed, self._renew_s = leases, fail_closed, renew_s
         self._meters: dict[tuple[str, ...], Meter] = {}
         self._presence = self.meter("gateways").take(1)
-        self._gateways = 1
+        self.gateways = 1
         self._registered, self._share_until = False, 0.0
         self._changed: set[Meter] = set()
         self._pending: list[_PendingAcquire] = []
@@ -156,7 +156,7 @@ class Limiter:
             self._share_until, self.shared = time.monotonic() + 2 * self._renew_s, True
             self._renew()
         self._registered, limited = True, self._limited_to_share
-        self._gateways = max(self._presence.meter.total, self._gateways if limited else 1)
+        self.gateways = max(self._presence.meter.total, self.gateways if limited else 1)
         for request, refusal in zip(requests, refusals, strict=True):
             exceeded = refusal or (self._beyond_share(request.quotas) if limited else None)
             if not refusal and (exceeded or request.result.done()):
@@ -168,7 +168,7 @@ class Limiter:
 
     def _fall_back(self, requests: list[_PendingAcquire], error: Exception) -> None:
         if self.shared:
-            policy = "refusing requests" if self._fail_closed else f"admitting on 1/{self._gateways} of the limits"
+            policy = "refusing requests" if self._fail_closed else f"admitting on 1/{self.gateways} of the limits"
             _log.warning("Cannot reach Redis, so %s: %s", policy, error)
         self.shared, waiting, self._pending = False, [*requests, *self._pending], []
         self._changed.update(self._meters.values())  # Redis may have any of them wrong when it is back
@@ -196,7 +196,7 @@ class Limiter:
         return None
 
     def _share(self, meter: Meter, limit: int) -> int:
-        return math.ceil((limit - meter.spent) / self._gateways)
+        return math.ceil((limit - meter.spent) / self.gateways)
 
 
 def _take(quotas: Sequence[QuotaRequest]) -> list[Allocation]:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from tercet.runtime.errors import NotFound, RequestError, Unavailable, Unsupported, quoted
 from tercet.v1.model_pb2 import TASK_GENERATE, ModelCard, Task
 from tercet.v1.worker_pb2 import Adapter
-from tercet_gateway.catalog.weights import draw, heaviest_first
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.model import Model, task_name
 from tercet_gateway.fleet.spec import Weights
+from tercet_gateway.fleet.weights import draw, heaviest_first
 
 Tasks = Collection[Task.ValueType]
 ANY_TASK, GENERATE = tuple(Task.values()), (TASK_GENERATE,)
@@ -84,7 +84,7 @@ class Catalog:
 
     def leading_version(self, name: str) -> str:
         """The served name that answers for one of `cards` where no conversation is known."""
-        return self._leading(Target(name, weights)) if (weights := self._fleet.spec.weights.get(name)) else name
+        return self._leading(Target(name, weights, name)) if (weights := self._fleet.spec.weights.get(name)) else name
 
     def model(self, requested: str | None, tasks: Tasks = GENERATE, *, needs_worker: bool = True) -> Model:
         """With none requested, the first that has one of the tasks."""
@@ -106,7 +106,7 @@ class Catalog:
 
     def untracked_version(self, target: Target) -> str | None:
         """That a conversation which is under way, and is not remembered, is likely to have begun on."""
-        return next(filter(self._fleet.was_lately_alone, target.weights), None)
+        return next(filter(self._fleet.weights.was_lately_alone, target.weights), None)
 
     def choose(self, requested: str | None, tasks: Tasks, opening: bytes, earlier: str | None) -> str:
         """The version for a conversation. `earlier` has answered it before."""
@@ -155,14 +155,7 @@ class Catalog:
         return None if is_leaving and not self._fleet.healthy(earlier) else earlier
 
     def _open(self, target: Target) -> Weights:
-        """The versions that take new conversations. Vectors or scores of two versions cannot be compared, so a pooling
-        model has only its heaviest, even while that is down."""
-        if len(weights := target.weights) == 1:
-            return weights
-        heaviest, cards = {heaviest_first(weights)[0]: 1}, self._fleet.cards()
-        if any(cards[version].HasField("pooling") for version in weights if version in cards):
-            return heaviest
-        return {one: weight for one, weight in weights.items() if weight and self._fleet.healthy(one)} or heaviest
+        return self._fleet.weights.open(target.group, target.weights)
 
     def _leading(self, target: Target) -> str:
         return heaviest_first(self._open(target))[0]

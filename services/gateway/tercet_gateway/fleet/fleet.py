@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import random
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from tercet_gateway.fleet.render_link import RENDER_TIMEOUT_S, RenderInfo, Rende
 from tercet_gateway.fleet.routing import Router
 from tercet_gateway.fleet.spec import FleetSpec
 from tercet_gateway.fleet.versions import VersionSelector, VersionTracker
+from tercet_gateway.fleet.weights import VersionWeights
 from tercet_gateway.fleet.worker_state import Reservation, RoutingRequest
 from tercet_gateway.fleet.worker_stream import WorkerLink, WorkerStream
 
@@ -33,8 +33,6 @@ _Reply = TypeVar("_Reply")
 _PROBE_S, _PROBE_POLL_S = 3, 0.01
 """A new gateway waits for this long to hear from every service, or it would serve whichever version answered first."""
 _CHOICE_S = 1
-_UNTRACKED_S = 3600
-"""For this long after a name gets versions, conversations from before then are expected to come back."""
 
 
 class Fleet:
@@ -51,18 +49,12 @@ class Fleet:
         self._versions, self._probed = VersionTracker(self._announce), False
         self._selector = VersionSelector(self._render_infos, self._streams, self._versions)
         self._drained: set[str] = set()  # the served names whose latest worker to go had been told to
-        self._warnings: set[str] = set()
-        self._alone_until: dict[str, float] = {}  # by served name, when it became one of several versions
-        self.spec = FleetSpec()
+        self.weights = VersionWeights(self.cards, self.healthy)
+        self.spec, self._has_workers = FleetSpec(), False
         self.apply(self.spec)
 
     def apply(self, spec: FleetSpec) -> None:
-        for name, weights in spec.weights.items():
-            if name not in self.spec.weights and name not in self.spec.hidden and name in self.cards():
-                self._alone_until[name] = time.monotonic()
-            if weights != self.spec.weights.get(name):
-                shares = (f"{version} {weight / sum(weights.values()):.1%}" for version, weight in weights.items())
-                _log.info("New conversations with %s go to %s", name, ", ".join(shares))
+        self.weights.change(spec.weights, self.cards().keys() - self.spec.hidden)
         settings, self.spec = self._settings, spec
         self.expected_models = list(dict.fromkeys([*settings.expected_models, *spec.expected_models]))
         self._has_workers = bool(settings.workers or spec.workers)
@@ -110,10 +102,6 @@ class Fleet:
     def was_stopped(self, name: str) -> bool:
         """Whether a model that has no worker ready is without one on purpose, rather than by a failure."""
         return name in self._drained or any(one.load.draining and name in one.names for one in self.connected())
-
-    def was_lately_alone(self, name: str) -> bool:
-        """Then it has answered conversations that nobody remembers, since that begins only with a name's weights."""
-        return name in self._alone_until and time.monotonic() - self._alone_until[name] < _UNTRACKED_S
 
     def names_with_workers(self) -> set[str] | None:
         """Lost workers count too. None while the very first is awaited."""
@@ -225,21 +213,7 @@ class Fleet:
         while True:
             self._choose_versions()
             await asyncio.sleep(_CHOICE_S)
-            self._warn_of_weights()
-
-    def _warn_of_weights(self) -> None:
-        """Of what only the services can show, so each is logged once for as long as it holds."""
-        cards, warnings = self.cards(), set()
-        for name, weights in self.spec.weights.items():
-            warnings |= {
-                f"No service is named {one} yet, so it gets no requests" for one in weights if one not in cards
-            }
-            is_pooling = any(cards[one].HasField("pooling") for one in weights if one in cards)
-            if is_pooling and sum(map(bool, weights.values())) > 1:
-                warnings.add(f"{name} is a pooling model, which is never split: its heaviest version takes all")
-        for warning in warnings - self._warnings:
-            _log.warning("%s", warning)
-        self._warnings = warnings
+            self.weights.review()
 
     def _choose_versions(self) -> None:
         for name in self.cards():

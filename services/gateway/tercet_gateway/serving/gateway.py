@@ -11,6 +11,7 @@ from tercet_gateway.catalog.catalog import Catalog
 from tercet_gateway.fleet.fleet import Fleet
 from tercet_gateway.fleet.fleet_file import FleetFile
 from tercet_gateway.fleet.supervisor_link import SupervisorLink
+from tercet_gateway.serving import version_census
 from tercet_gateway.storage.jobs import Jobs
 from tercet_gateway.storage.memory import MemoryStore
 from tercet_gateway.storage.redis import RedisRecords
@@ -34,7 +35,9 @@ class Gateway:
         self.draining = False
 
     async def run(self) -> None:
+        has_peers = self.fleet_file and self.settings.redis_url
         await first_of(
+            *([version_census.follow(self.fleet, self.admission.limiter)] if has_peers else []),
             self.fleet.run(),
             *(source.follow() for source in (self.fleet_file, self.supervisor) if source),
             self.affinity.run(),

@@ -21,7 +21,7 @@ async def view_fleet(http: Request) -> Response:
     gateway = require_admin(http, "see the fleet")
     cards = {card.names[0]: card for card in gateway.fleet.cards().values()}
     workers = sorted(gateway.fleet.connected(), key=lambda worker: (worker.info.model.names[0], int(worker.engine)))
-    standby = gateway.fleet.standby_workers()
+    standby, weights = gateway.fleet.standby_workers(), gateway.fleet.weights
     redis = ("up" if gateway.admission.limiter.shared else "down") if gateway.settings.redis_url else None
     return json_response(
         {
@@ -30,6 +30,7 @@ async def view_fleet(http: Request) -> Response:
             "redis": redis,
             "models": [_model(gateway, name, card) for name, card in cards.items()],
             "weights": gateway.fleet.spec.weights,
+            "open_versions": {name: list(weights.open(name, own)) for name, own in gateway.fleet.spec.weights.items()},
             "workers": [_worker(worker, worker in standby) for worker in workers],
         }
     )
