@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 _SERVICES = {"render": "render", "worker-cpu": "worker", "gateway": "gateway"}
-_SLIM, _SLIM_BYTES = ("gateway", "render"), 600e6
+_SLIM = {"gateway": 600, "render": 850}
+"""The images without torch, and their limits in MB. Render has FFmpeg, for video and audio."""
 _USER = "10001"
 _START_TIMEOUT_S = 900
 
@@ -113,7 +114,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             image, config = container.image, container.config
             _require([*config["Entrypoint"], *config["Cmd"]] == ["tercet", _SERVICES[image]], f"{image} runs {config}")
             _require(container.has("torch") != (image in _SLIM), f"only workers should have torch; see {image}")
-            _require(image not in _SLIM or container.size_bytes < _SLIM_BYTES, f"{image} is 600 MB or more")
+            if limit := _SLIM.get(image):
+                _require(container.size_bytes < limit * 1e6, f"{image} is {limit} MB or more")
 
         port, render_port, worker_port = _free_ports(3)
         render.start(model, "--port", render_port)

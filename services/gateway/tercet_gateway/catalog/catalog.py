@@ -186,7 +186,9 @@ class Catalog:
         """Any of a model's names stands for all of them, and for its versions. An adapter and its base model do not
         stand for each other."""
         groups = self._fleet.spec.weights
-        names = {*served, *groups} if self._allowed is None else set(self._allowed)
+        if self._allowed is None:
+            return set(served).union(*groups.values())
+        names = set(self._allowed)
         whole = {name for name in names if name in groups or not self._group_of([name])}  # rather than one version
         names.update([name for name, card in served.items() if not whole.isdisjoint(card.names)])
         return names.union(*(groups[name] for name in names if name in groups))

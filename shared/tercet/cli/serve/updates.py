@@ -114,10 +114,8 @@ class ModelUpdates:
         name = self._names.get(name, name)
         if not (own := [one for one in self._versions.values() if one.name == name]):
             raise self._not_found(name)
-        if (
-            not (version or all_versions)
-            and len(kept := [one.served_name for one in own if one.state != "draining"]) > 1
-        ):
+        kept = [one.served_name for one in own if one.state != "draining"]
+        if len(kept) > 1 and not (version or all_versions):
             raise Conflict(f"{name} has the versions {', '.join(kept)}; name one, or ask for all (--all-versions).")
         if not (leaving := [one for one in own if version in (None, one.served_name)]):
             raise _no_version(name, version or "", [one.served_name for one in own])
@@ -178,10 +176,8 @@ class ModelUpdates:
         except StartupError as error:
             raise InvalidRequest(str(error)) from None
         for field in own.keys() & _COMMAND_LINE_ONLY:
-            if getattr(settings, field) not in (
-                getattr(self._settings, field),
-                ServeSettings.model_fields[field].default,
-            ):
+            allowed = getattr(self._settings, field), ServeSettings.model_fields[field].default
+            if getattr(settings, field) not in allowed:
                 raise InvalidRequest(f"{flag_names.flag_name(field)} may only be as the server's command line has it.")
         return settings
 
@@ -197,9 +193,8 @@ class ModelUpdates:
             revision = self._revision
 
             def is_ready() -> bool:
-                return (
-                    self._report.revision >= revision and version.served_name in self._report.ready and own.are_warm()
-                )
+                report = self._report
+                return report.revision >= revision and version.served_name in report.ready and own.are_warm()
 
             await self._supervisor.start(own.children, lambda: until(is_ready))
             self._check_task(version.name, model)  # another version may have come meanwhile
