@@ -60,7 +60,8 @@ class VersionWeights:
         self._forget_previous()
         cards, warnings = self._cards() if self._wanted else {}, set()
         for name, weights in self._wanted.items():
-            warnings |= {f"No service is named {one} yet, so it gets no requests" for one in weights.keys() - cards}
+            if (unknown := weights.keys() - cards) != weights.keys():  # or else the whole model is still starting
+                warnings |= {f"No service is named {one} yet, so it gets no requests" for one in unknown}
             if self._is_pooling(weights) and sum(map(bool, weights.values())) > 1:
                 warnings.add(f"{name} is a pooling model, which is never split: its heaviest version takes all")
         for warning in warnings - self._warnings:
