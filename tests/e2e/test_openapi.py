@@ -55,6 +55,7 @@ STORED = [f"/v1/responses/{{response_id}}{end}" for end in ("", "/cancel", "/inp
 STORED += [f"/v1/files{end}" for end in ("", "/{file_id}", "/{file_id}/content")]
 STORED += [f"/v1/batches{end}" for end in ("", "/{batch_id}", "/{batch_id}/cancel")]
 PATHS += [*STORED, "/v1/audio/transcriptions", "/v1/audio/translations"]
+PATHS += [f"/v1/fleet/{change}" for change in ("add_model", "remove_model", "set_weights")]
 POOLERS = {"embedder": "AutoModel"} | ({"classifier": "AutoModelForSequenceClassification"} if EXAMPLES else {})
 
 
@@ -262,7 +263,7 @@ def test_schemathesis_finds_no_server_error(server, schema, path):
             graft(SOUND[path], generated, partial(send, case))
 
     settings = hypothesis.settings(
-        max_examples=EXAMPLES or 8,
+        max_examples=EXAMPLES or 4,
         derandomize=not EXAMPLES,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),

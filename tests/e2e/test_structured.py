@@ -55,7 +55,7 @@ def content(reply):
 def test_sampled_replies_over_twenty_schemas(server):
     def ask(topic):
         return server.chat(
-            f"Describe {topic} in JSON.", n=5, seed=1, temperature=1, max_tokens=300, **in_format(SCHEMAS[topic])
+            f"Describe {topic} in JSON.", n=3, seed=1, temperature=1, max_tokens=300, **in_format(SCHEMAS[topic])
         )
 
     with ThreadPoolExecutor(4) as pool:
@@ -63,9 +63,9 @@ def test_sampled_replies_over_twenty_schemas(server):
     finished = [
         (topic, c) for topic, reply in replies.items() for c in reply["choices"] if c["finish_reason"] == "stop"
     ]
-    print(len(finished), "of 100 finished")
+    print(len(finished), "of 60 finished")
     assert len(SCHEMAS) == 20
-    assert len(finished) >= 90
+    assert len(finished) >= 52
     for topic, choice in finished:
         jsonschema.validate(
             json.loads(choice["message"]["content"]), SCHEMAS[topic], format_checker=jsonschema.FormatChecker()

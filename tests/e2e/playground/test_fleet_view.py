@@ -49,6 +49,13 @@ def test_polls_never_overlap_and_pause_while_the_tab_is_hidden(new_tab, front):
     polls[1].continue_()
 
 
+def test_a_version_shows_its_share(new_tab, front):
+    fleet = front.healthy().http.get("/v1/fleet").json() | {"weights": {"chat": {"quick": 1, "other": 7}}}
+    (page := new_tab(front.url)).route("**/v1/fleet", lambda route: route.fulfill(json=fleet))
+    opened(page, front.url)
+    expect(page.locator("#fleet-models")).to_contain_text("12.5% of chat · 1 worker")
+
+
 def test_a_server_that_comes_late_fails_and_goes_away(new_tab, start, render, quick_worker):
     flags = (
         "--render",
@@ -160,7 +167,8 @@ def test_the_fleets_figures_follow_the_work(front, quick_worker):
     before = idle()
     usage = front.chat("Hello", max_tokens=9, ignore_eos=True)["usage"]
     (was,), (worker,) = before.pop("workers"), idle()["workers"]
-    model = {"name": "quick", "task": "generate", "ready": True, "renders": 1, "backlog": 0}
+    model = {"name": "quick", "task": "generate", "ready": True, "hidden": False, "renders": 1, "backlog": 0}
+    assert (before.pop("weights"), before.pop("open_versions")) == ({}, {})
     assert before == {"version": __version__, "in_progress": 0, "redis": None, "models": [model]}
     assert worker == was | {
         "model": "quick",

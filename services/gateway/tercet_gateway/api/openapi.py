@@ -14,6 +14,7 @@ _ERRORS = {
     "403": "The key's tenant is not an admin",
     "404": "No such model or adapter is served, or no such object is stored",
     "408": "The body came too slowly",
+    "409": "The change does not fit what is being served",
     "413": "The body is too large",
     "429": "The key's tenant has reached a limit",
     "500": "A worker failed, or something unexpected happened",
@@ -78,7 +79,9 @@ def _amend_operation(path: str, operation: Json) -> None:
         if path in ("/health", "/ping"):
             responses["503"] = {"description": "Not ready"}
         return
-    statuses = [status for status in _ERRORS if status != "403" or path.endswith("_lora_adapter")]
+    changes_models = path.startswith("/v1/fleet/")
+    is_possible = {"403": changes_models or path.endswith("_lora_adapter"), "409": changes_models}
+    statuses = [status for status in _ERRORS if is_possible.get(status, True)]
     if path not in ("/v1/responses", "/v1/files", "/v1/batches"):
         statuses.remove("507")
     for status in _FEW_ERRORS.get(path, statuses):
