@@ -1,16 +1,14 @@
 """Two versions of a model side by side, as in a rollout, behind two gateways."""
 
-import contextlib
 import itertools
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from tercet.cli import status
 from tests.support.adapters import save_adapter
+from tests.support.load import under_load
 from tests.support.models import CHAT_MODEL, save_quick_chat_model
 from tests.support.processes import QUICK, eventually, free_port
 
@@ -33,27 +31,6 @@ def reply(front, **body):
 
 def replies(*fronts, **body):
     return {reply(front, **body) for front in fronts for _ in range(6)}
-
-
-@contextlib.contextmanager
-def under_load(*asks):
-    """Gives each one's answers, in order. A failed request fails the test."""
-    done, answers = threading.Event(), [[] for _ in asks]
-
-    def load(ask, own):
-        while not done.wait(0.005):
-            own.append(ask())
-        own.append(ask())
-
-    with ThreadPoolExecutor(len(asks)) as pool:
-        loads = [pool.submit(load, *pair) for pair in zip(asks, answers, strict=True)]
-        try:
-            eventually(lambda: all(answers) or any(one.done() for one in loads))
-            yield answers
-        finally:
-            done.set()
-    for one in loads:
-        one.result()
 
 
 def changes(answers):

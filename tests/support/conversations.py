@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 
-from tests.support.processes import eventually, streamed_text
+from tests.support.load import under_load
+from tests.support.processes import streamed_text
 
 
 class Chat:
@@ -34,24 +34,16 @@ class Chat:
 @contextlib.contextmanager
 def steady_chats(fronts, clients=2, turns=6):
     """Gives the conversations, as they begin. A failed request fails the test."""
-    done, chats, numbers = threading.Event(), [], itertools.count()
+    chats, numbers = [], itertools.count()
 
     def talk():
-        while not done.is_set():
-            chats.append(chat := Chat(fronts, f"Topic {id(chats)} {next(numbers)}"))
-            for _ in range(turns):
-                chat.turn()
-                done.wait(0.05)
+        chats.append(chat := Chat(fronts, f"Topic {id(chats)} {next(numbers)}"))
+        for _ in range(turns):
+            chat.turn()
+            time.sleep(0.05)
 
-    with ThreadPoolExecutor(clients) as pool:
-        talks = [pool.submit(talk) for _ in range(clients)]
-        try:
-            eventually(lambda: any(chat.versions for chat in chats) or any(one.done() for one in talks))
-            yield chats
-        finally:
-            done.set()
-    for one in talks:
-        one.result()
+    with under_load(*[talk] * clients):
+        yield chats
 
 
 def assert_none_moved(chats):

@@ -31,6 +31,19 @@ def load_as_text(content: bytes, max_bytes: int) -> Any:
         return yaml.load(content, _TextLoader)
 
 
+def field_name(spelling: str) -> str:
+    return spelling.lower().replace("-", "_")
+
+
+def by_field(raw: dict[str, Any]) -> dict[str, Any]:
+    """Two spellings of one field count as a repeat."""
+    fields: dict[str, Any] = {}
+    for spelling, value in raw.items():
+        name = field_name(spelling)
+        fields[name] = REPEATED if name in fields else value
+    return fields
+
+
 @contextlib.contextmanager
 def described(content: bytes) -> Iterator[None]:
     """Around the loading of `content`. A mistake in it becomes a `ValueError`."""

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from pydantic_core import ErrorDetails
 
 from tercet.runtime.keys import check_key
-from tercet.runtime.yaml_files import REPEATED, load_as_text
+from tercet.runtime.yaml_files import REPEATED, by_field, load_as_text
 from tercet_gateway.admission.keys import Key, parse_expiry
 
 DEFAULT_TENANT = "default"
@@ -137,18 +137,10 @@ class _KeyEntry(BaseModel):
 def _key(value: Any) -> Key:
     if not isinstance(value, dict):
         return Key(key_digest(value))
-    if not (fields := _by_field(value)).keys() & _KeyEntry.model_fields:
+    if not (fields := by_field(value)).keys() & _KeyEntry.model_fields:
         raise ValueError("a key is plain text with no space after `sha256:`, or has the fields key, name and expires")
     entry = _KeyEntry.model_validate(fields)
     return Key(entry.key, entry.name, entry.expires)
-
-
-def _by_field(raw: dict[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for spelling, value in raw.items():
-        name = spelling.lower().replace("-", "_")
-        fields[name] = REPEATED if name in fields else value
-    return fields
 
 
 class TenantEntry(TenantConfig):
@@ -164,7 +156,7 @@ class TenantEntry(TenantConfig):
         del blank["models"]
         return {
             name: value
-            for name, value in _by_field(raw).items()
+            for name, value in by_field(raw).items()
             if not (isinstance(value, str) and value.lower() in blank.get(name, ()))
         }
 

@@ -58,7 +58,8 @@ class Affinity:
         try:
             while await self._wake.wait():
                 self._wake.clear()
-                if not await self._flush(store, script):
+                await self._flush(store, script)
+                if not self.is_complete:
                     await asyncio.sleep(_RETRY_S)
                 if self._unsent or self._lookups or not self.is_complete:
                     self._wake.set()
@@ -66,7 +67,7 @@ class Affinity:
             await self._flush(store, script)
             await store.aclose()
 
-    async def _flush(self, store: redis_store.RedisStore, script: redis_store.FrequentScript) -> bool:
+    async def _flush(self, store: redis_store.RedisStore, script: redis_store.FrequentScript) -> None:
         writes, lookups = dict(itertools.islice(self._unsent.items(), _BATCH)), self._lookups[:_BATCH]
         pairs = itertools.chain.from_iterable(writes.items())
         wanted = (key for keys, _ in lookups for key in keys)
@@ -85,4 +86,3 @@ class Affinity:
             versions = list(itertools.islice(found, len(keys)))
             if not answer.done():
                 answer.set_result(versions)
-        return self.is_complete

@@ -28,12 +28,16 @@ def read(path: Path) -> spec.FleetSpec:
 class FleetFile:
     def __init__(self, path: Path, fleet: Fleet) -> None:
         self._path, self._fleet = path, fleet
-        self.stale = False  # the file has a mistake, so what it said before stands
         try:
             self._applied: spec.FleetSpec | str = read(path)
         except ValueError as error:
             raise StartupError(f"{error}.") from None
         fleet.apply(self._applied)
+
+    @property
+    def stale(self) -> bool:
+        """The file has a mistake, so what it said before stands."""
+        return isinstance(self._applied, str)
 
     async def follow(self) -> None:
         """A change applies when it is seen twice, since half of a file can be valid."""
@@ -43,7 +47,7 @@ class FleetFile:
             before, seen = seen, await asyncio.to_thread(self._spec_or_mistake)
             if not before == seen != self._applied:
                 continue
-            self._applied, self.stale = seen, isinstance(seen, str)
+            self._applied = seen
             if isinstance(seen, str):
                 _log.error("%s. What it said before stands", seen)
                 continue

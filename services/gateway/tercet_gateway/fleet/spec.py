@@ -1,5 +1,6 @@
 """What a gateway is told of its fleet while it runs, and the file that says it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from tercet.runtime.argument_types import suggestion, word_list
 from tercet.runtime.errors import quoted
 from tercet.runtime.settings import Addresses
-from tercet.runtime.yaml_files import REPEATED, load_as_text
+from tercet.runtime.yaml_files import REPEATED, by_field, field_name, load_as_text
 
 MAX_BYTES = 1 << 20
 _MAX_NAME, _MAX_WEIGHT = 1024, 10**9
@@ -75,19 +76,19 @@ class _File(FleetSpec):
 _SECTIONS = [name for name in _File.model_fields if name != "hidden"]
 
 
+@functools.lru_cache(maxsize=1)  # the file is read twice a second, and seldom changes
 def parse(content: bytes) -> FleetSpec:
     """Raises `ValueError`."""
     if not isinstance(sections := load_as_text(content, MAX_BYTES), dict):
         raise ValueError(f"the file must have one of the sections {', '.join(_SECTIONS)}")
     if sections.get("version", "1") != "1":
         raise ValueError("version: this gateway reads version 1 of the format")
-    fields: dict[str, Any] = {}
-    for label, value in sections.items():
-        if (name := label.lower().replace("-", "_")) not in _SECTIONS:
+    for label in sections:
+        if (name := field_name(label)) not in _SECTIONS:
             raise ValueError(f"there is no section {quoted(label)}{suggestion(name, _SECTIONS)}")
-        fields[name] = REPEATED if name in fields else value
+    stated = {name: value for name, value in by_field(sections).items() if value not in ("", "null", "~")}
     try:
-        return _File.model_validate({name: value for name, value in fields.items() if value not in ("", "null", "~")})
+        return _File.model_validate(stated)
     except ValidationError as error:
         detail = error.errors()[0]
         problem = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")

@@ -18,7 +18,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, http: Request) -> Response:
     pipeline = get_pipeline(http)
-    planned = await pipeline.plan(await _translate(body, http, needs_worker=True))
+    planned = await pipeline.plan(await _translate(body, http))
     writer = AnthropicWriter(body, await pipeline.generate(planned))
     return (
         EventStreamResponse(writer.stream(get_body_stream(http).post), writer.failure, writer.ping)
@@ -29,14 +29,15 @@ async def create_message(body: MessagesRequest, http: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountTokensRequest, http: Request) -> Response:
-    request = await _translate(body, http, needs_worker=False)
+    request = await _translate(body, http)
     return json_response({"input_tokens": await get_pipeline(http).planner.count_tokens(request)})
 
 
-async def _translate(body: CountTokensRequest, http: Request, *, needs_worker: bool) -> GenerationRequest:
+async def _translate(body: CountTokensRequest, http: Request) -> GenerationRequest:
     """The translation depends on the model, whose version depends on the translated conversation."""
     pipeline, overrides = get_pipeline(http), headers.overrides(http)
     assumed = pipeline.catalog.model(body.model, needs_worker=False)
     await pipeline.version.for_request(request := await offload(body.to_request, overrides, assumed))
-    model = pipeline.catalog.model(body.model, needs_worker=needs_worker)
-    return request if model.served_name == assumed.served_name else await offload(body.to_request, overrides, model)
+    if pipeline.catalog.version in (None, assumed.base_name):
+        return request
+    return await offload(body.to_request, overrides, pipeline.catalog.model(body.model, needs_worker=False))
